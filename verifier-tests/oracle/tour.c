@@ -52,7 +52,13 @@ FRAME void handler(int signal)
 
 FRAME void trap_at_entry(void)
 {
+#ifdef __aarch64__
+    /* There, __builtin_trap raises SIGTRAP, which the tracer takes for its own. */
+    __asm__("udf 0");
+    __builtin_unreachable();
+#else
     __builtin_trap();
+#endif
 }
 
 FRAME void signals(void)
@@ -152,10 +158,23 @@ FRAME int many_arguments(int a, int b, int c, int d, int e, int f, int g, int h,
     return visit(a + b + c + d + e + f + g) + h + i;
 }
 
+#ifdef __ARM_FEATURE_SVE
+FRAME void vectors(void)
+{
+    __SVInt64_t first, second;
+    KEEP(&first);
+    KEEP(&second);
+    visit(6);
+}
+#endif
+
 FRAME void frames(void)
 {
     char large[40000];
     KEEP(large);
+#ifdef __ARM_FEATURE_SVE
+    vectors();
+#endif
     many_arguments(9000, 2, 3, 4, 5, 6, 7, 8, 9);
 }
 

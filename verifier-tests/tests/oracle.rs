@@ -18,11 +18,21 @@ fn every_instruction_has_the_true_stack_or_a_marked_one() {
             built => built.unwrap(),
         };
         let report = oracle::run(&mut command, u64::MAX).unwrap();
-        assert!(!report.has_failed && report.steps() > 5000, "{name}");
-        assert_eq!(report.count(Verdict::Wrong), 0, "{name}: {report:#?}");
-        // What is left is in `swapcontext`, `sigsetjmp` and the last steps of a throw.
-        assert!(report.count(Verdict::WrongCfi) < 300, "{name}: {report:#?}");
-        let incomplete = report.count(Verdict::Incomplete);
-        assert!(incomplete * 100 < report.steps(), "{name}: {report:#?}");
+        assert!(!report.has_failed, "{name}");
+        assert_good(
+            Verdict::ALL.map(|verdict| report.count(verdict)),
+            &format!("{name}: {report:#?}"),
+        );
     }
+}
+
+/// Judges a program's numbers of steps with each verdict.
+#[track_caller]
+pub fn assert_good(counts: [u64; Verdict::ALL.len()], details: &str) {
+    let (steps, count) = (counts.iter().sum::<u64>(), |verdict| counts[verdict as usize]);
+    assert!(steps > 5000, "{details}");
+    assert_eq!(count(Verdict::Wrong), 0, "{details}");
+    // What is left is in `swapcontext`, `sigsetjmp` and the last steps of a throw.
+    assert!(count(Verdict::WrongCfi) < 300, "{details}");
+    assert!(count(Verdict::Incomplete) * 100 < steps, "{details}");
 }

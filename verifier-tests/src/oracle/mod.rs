@@ -1,5 +1,8 @@
 //! The single-step oracle: at every instruction of a program, holds the walker against the truth.
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
 mod programs;
 mod ptrace;
 mod report;

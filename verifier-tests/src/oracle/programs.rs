@@ -38,19 +38,29 @@ impl Program {
     /// Builds it in `directory`. The error is `NotFound` if its compiler isn't installed.
     pub fn build(&self, directory: &Path) -> io::Result<Command> {
         let binary = directory.join(self.name);
-        let mut words = self.build.split(' ');
-        let output = Command::new(words.next().unwrap_or_default())
-            .args(words)
-            .arg(source("oracle").join(self.source))
-            .args(["-pthread", "-o"])
-            .arg(&binary)
-            .output()?;
-        if !output.status.success() {
-            return Err(io::Error::other(String::from_utf8_lossy(&output.stderr)));
-        }
+        self.build_with(|compiler| Command::new(compiler), &binary)?;
         let mut command = Command::new(binary);
         // Every variable costs the loader thousands of steps.
         command.env_clear();
         Ok(command)
+    }
+
+    /// `compiler` gives the command that stands for `gcc` or its like.
+    pub fn build_with(
+        &self,
+        compiler: impl FnOnce(&str) -> Command,
+        binary: &Path,
+    ) -> io::Result<()> {
+        let mut words = self.build.split(' ');
+        let output = compiler(words.next().unwrap_or_default())
+            .args(words)
+            .arg(source("oracle").join(self.source))
+            .args(["-pthread", "-o"])
+            .arg(binary)
+            .output()?;
+        if !output.status.success() {
+            return Err(io::Error::other(String::from_utf8_lossy(&output.stderr)));
+        }
+        Ok(())
     }
 }

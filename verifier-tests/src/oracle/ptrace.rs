@@ -41,8 +41,28 @@ pub fn step(task: Pid, signal: i32) -> io::Result<()> {
 pub fn registers(task: Pid) -> io::Result<UserRegisters> {
     // SAFETY: the struct holds only integers.
     let mut registers: UserRegisters = unsafe { std::mem::zeroed() };
-    request(libc::PTRACE_GETREGS, task, &raw mut registers as usize)?;
+    transfer(libc::PTRACE_GETREGSET, task, &mut registers)?;
     Ok(registers)
+}
+
+#[cfg(target_arch = "aarch64")]
+pub fn set_registers(task: Pid, mut registers: UserRegisters) -> io::Result<()> {
+    transfer(libc::PTRACE_SETREGSET, task, &mut registers)
+}
+
+/// This thread's SVE vector length, if the CPU has one.
+#[cfg(target_arch = "aarch64")]
+pub fn vector_bytes() -> Option<u64> {
+    const PR_SVE_GET_VL: libc::c_int = 51;
+    // SAFETY: it takes no address.
+    let answer = unsafe { libc::prctl(PR_SVE_GET_VL, 0usize, 0usize, 0usize, 0usize) };
+    u64::try_from(answer).ok().map(|answer| answer & 0xffff)
+}
+
+fn transfer(request: libc::c_uint, task: Pid, registers: &mut UserRegisters) -> io::Result<()> {
+    let iov_len = size_of_val(registers);
+    let mut buffer = libc::iovec { iov_base: std::ptr::from_mut(registers).cast(), iov_len };
+    request_at(request, task, libc::NT_PRSTATUS as usize, &raw mut buffer as usize)
 }
 
 /// The next stop of any task that this thread traces.
@@ -68,8 +88,12 @@ pub fn wait() -> io::Result<(Pid, Stop)> {
 }
 
 fn request(request: libc::c_uint, task: Pid, data: usize) -> io::Result<()> {
+    request_at(request, task, 0, data)
+}
+
+fn request_at(request: libc::c_uint, task: Pid, address: usize, data: usize) -> io::Result<()> {
     // SAFETY: where a request writes through `data`, the callers above point it at the right type.
-    match unsafe { libc::ptrace(request, task, 0usize, data) } {
+    match unsafe { libc::ptrace(request, task, address, data) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),
     }

@@ -3,6 +3,23 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::arch::PUSHED_BY_CALL;
+
+/// What an instruction can do to the stack.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Flow {
+    Call {
+        back_to: u64,
+    },
+    Return,
+    IndirectJump,
+    SystemCall,
+    /// Nothing, but it can't be stepped like any other.
+    #[cfg(target_arch = "aarch64")]
+    Exclusive,
+    Other,
+}
+
 struct Frame {
     /// Where the caller goes on, and its stack pointer there.
     pc: u64,
@@ -22,7 +39,11 @@ pub struct ShadowStack {
 impl ShadowStack {
     /// The pcs of the callers, innermost first.
     pub fn callers(&self) -> impl Iterator<Item = u64> {
-        std::iter::successors(self.top.as_deref(), |frame| frame.callers.as_deref()).map(|f| f.pc)
+        self.frames().map(|frame| frame.pc)
+    }
+
+    fn frames(&self) -> impl Iterator<Item = &Frame> {
+        std::iter::successors(self.top.as_deref(), |frame| frame.callers.as_deref())
     }
 
     pub fn push(&mut self, pc: u64, sp: u64) {
@@ -35,33 +56,31 @@ impl ShadowStack {
         self.top = self.top.take().and_then(|frame| frame.callers.clone());
     }
 
-    /// Follows a `ret`. `word_at_sp` is the return address if it starts a new context instead.
-    pub fn returned_to(&mut self, pc: u64, sp: u64, word_at_sp: impl FnOnce() -> u64) {
-        match self.resumptions.get(&(pc, sp)) {
-            Some(callers) => self.top = callers.clone(),
-            None => {
-                self.top = None;
-                self.push(word_at_sp(), sp + 8);
-            }
-        }
-    }
-
-    /// Follows an indirect jump.
-    pub fn jumped_to(&mut self, pc: u64, sp: u64) {
-        let has_left = |top: &Callers| top.as_ref().is_some_and(|frame| frame.sp <= sp);
-        if !has_left(&self.top) && self.top.as_ref().is_none_or(|frame| frame.sp - sp < MAX_FRAME) {
+    /// Follows a return or an indirect jump. `return_address` is asked for if that starts a new context.
+    pub fn arrived(&mut self, by: Flow, pc: u64, sp: u64, return_address: impl FnOnce() -> u64) {
+        let is_within_frame = self.top.as_ref().is_none_or(|top| {
+            (top.pc, top.sp) != (pc, sp)
+                && (PUSHED_BY_CALL..MAX_FRAME).contains(&top.sp.wrapping_sub(sp))
+        });
+        if by == Flow::IndirectJump && is_within_frame {
             return;
         }
+        let is_far = self.top.as_ref().is_some_and(|top| top.sp.abs_diff(sp) > MAX_STACK);
         if let Some(callers) = self.resumptions.get(&(pc, sp)) {
             self.top = callers.clone();
-            return;
-        }
-        // A landing pad.
-        while has_left(&self.top) {
-            self.pop();
+        } else if (by == Flow::Return || is_far) && self.frames().all(|frame| frame.sp != sp) {
+            self.top = None;
+            self.push(return_address(), sp + PUSHED_BY_CALL);
+        } else {
+            // A landing pad.
+            while self.top.as_ref().is_some_and(|frame| frame.sp <= sp) {
+                self.pop();
+            }
         }
     }
 }
 
-/// A stack pointer further than this below its frame is on another stack.
+/// A stack pointer further than this below its frame may be on another stack.
 const MAX_FRAME: u64 = 16 << 10;
+/// And this far from it, it is.
+const MAX_STACK: u64 = 8 << 20;

@@ -43,7 +43,7 @@ pub struct Mappings(Vec<Mapping>);
 
 impl Memory {
     pub fn open(task: Pid) -> io::Result<Self> {
-        let file = File::open(format!("/proc/{task}/mem"))?;
+        let file = File::options().read(true).write(true).open(format!("/proc/{task}/mem"))?;
         let pages = Vec::new();
         Ok(Self { file, pages })
     }
@@ -69,9 +69,14 @@ impl Memory {
         Some(u64::from_le_bytes(*bytes[offset..].first_chunk()?))
     }
 
+    #[cfg(target_arch = "aarch64")]
+    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, address)
+    }
+
     /// Enough bytes for one instruction.
-    pub fn instruction(&self, address: u64) -> [u8; 15] {
-        let mut bytes = [0; 15];
+    pub fn instruction<const BYTES: usize>(&self, address: u64) -> [u8; BYTES] {
+        let mut bytes = [0; BYTES];
         // Near the end of a mapping the read is short.
         let _ = self.file.read_at(&mut bytes, address);
         bytes

@@ -2,18 +2,13 @@
 
 use std::io;
 
-use ehbpf_compiler::arch::x86_64::{FS_BASE, RIP};
-use ehbpf_compiler::{FrameAddress, Outcome, Register, Registers, Walker};
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use ehbpf_compiler::{FrameAddress, Outcome, Registers, Walker};
 
-use super::ptrace::{self, Pid, UserRegisters};
+use super::arch::{self, PUSHED_BY_CALL, SIGNAL_FRAME_PC, SYSTEM_CALL_BYTES, SYSTEM_CALL_NUMBER};
+use super::ptrace::{self, Pid};
 use super::report::{Report, Verdict};
-use super::shadow::ShadowStack;
+use super::shadow::{Flow, ShadowStack};
 use super::space::{Binaries, Mappings, Memory};
-
-/// Where a handler finds the interrupted pc, from its stack pointer on entry.
-const SIGNAL_FRAME_PC: u64 = 8 + 168;
-const SYSCALL_LENGTH: u64 = 2;
 
 /// The state that all tasks share.
 pub struct Judge {
@@ -31,7 +26,9 @@ pub struct Task {
     generation: Option<u64>,
     shadow: ShadowStack,
     /// At the last stop, and the instruction that was about to run.
-    before: Option<(UserRegisters, Instruction)>,
+    before: Option<(Registers, Flow)>,
+    #[cfg(target_arch = "aarch64")]
+    monitor: arch::ExclusiveMonitor,
     pub is_taking_signal: bool,
     /// Walks that differ from the shadow stack. `longjmp` and its like name their destination as
     /// their caller before they get there, so these wait until control leaves the function.
@@ -47,6 +44,8 @@ impl Task {
             generation: None,
             shadow: ShadowStack::default(),
             before: None,
+            #[cfg(target_arch = "aarch64")]
+            monitor: Default::default(),
             is_taking_signal: false,
             doubts: Vec::new(),
         })
@@ -54,67 +53,64 @@ impl Task {
 
     /// What a child that is created now starts with, if it has the same stack pointer.
     pub fn inheritance(&self) -> (u64, ShadowStack) {
-        let sp = self.before.map_or(0, |(registers, _)| registers.rsp);
+        let sp = self.before.map_or(0, |(registers, _)| registers.sp());
         (sp, self.shadow.clone())
     }
 
     pub fn inherit(&mut self, (sp, shadow): (u64, ShadowStack)) -> io::Result<()> {
-        if ptrace::registers(self.id)?.rsp == sp {
+        if arch::registers(&ptrace::registers(self.id)?).sp() == sp {
             self.shadow = shadow;
         }
         Ok(())
     }
 
     pub fn examine(&mut self, judge: &mut Judge) -> io::Result<()> {
-        let now = ptrace::registers(self.id)?;
+        let now = arch::registers(&ptrace::registers(self.id)?);
         self.memory.forget();
-        if let Some((before, instruction)) = self.before {
-            self.follow(judge, &before, &instruction, &now);
+        if let Some((before, flow)) = self.before {
+            self.follow(judge, &before, flow, &now);
         }
         if self.generation.replace(judge.generation) != Some(judge.generation) {
             self.mappings = Mappings::read(self.id, &self.memory, &mut judge.binaries)?;
         }
         self.walk(judge, &now);
-        let bytes = self.memory.instruction(now.rip);
-        let instruction = Decoder::with_ip(64, &bytes, now.rip, DecoderOptions::NONE).decode();
-        self.before = Some((now, instruction));
+        let flow = arch::flow(now.pc(), &self.memory);
+        self.before = Some((now, flow));
+        #[cfg(target_arch = "aarch64")]
+        if flow == Flow::Exclusive && self.monitor.intercept(self.id, &mut self.memory)? {
+            return self.examine(judge);
+        }
         Ok(())
     }
 
-    fn follow(
-        &mut self,
-        judge: &mut Judge,
-        before: &UserRegisters,
-        instruction: &Instruction,
-        now: &UserRegisters,
-    ) {
-        let memory = &mut self.memory;
-        let mut word = |address| memory.word(address).unwrap_or(0);
-        if std::mem::take(&mut self.is_taking_signal) && now.rsp != before.rsp {
+    fn follow(&mut self, judge: &mut Judge, before: &Registers, flow: Flow, now: &Registers) {
+        let (memory, pc, sp) = (&mut self.memory, now.pc(), now.sp());
+        if std::mem::take(&mut self.is_taking_signal) && sp != before.sp() {
             // A system call that will be restarted is rewound.
-            let interrupted = word(now.rsp + SIGNAL_FRAME_PC);
-            if [before.rip, before.rip - SYSCALL_LENGTH].contains(&interrupted) {
-                self.shadow.push(interrupted, before.rsp);
-                self.shadow.push(word(now.rsp), now.rsp + 8);
+            let interrupted = memory.word(sp + SIGNAL_FRAME_PC).unwrap_or(0);
+            if [before.pc(), before.pc() - SYSTEM_CALL_BYTES].contains(&interrupted) {
+                self.shadow.push(interrupted, before.sp());
+                self.shadow.push(arch::return_address(now, memory), sp + PUSHED_BY_CALL);
                 return;
             }
         }
-        match (instruction.mnemonic(), instruction.flow_control()) {
-            _ if (now.rip, now.rsp) == (before.rip, before.rsp) => return,
-            (Mnemonic::Syscall, _) => {
-                match before.rax as i64 {
+        match flow {
+            _ if (pc, sp) == (before.pc(), before.sp()) => return,
+            Flow::SystemCall => {
+                match before.get(SYSTEM_CALL_NUMBER).unwrap_or_default() as i64 {
                     libc::SYS_rt_sigreturn => self.shadow.pop(),
                     libc::SYS_mmap | libc::SYS_mprotect => judge.generation += 1,
                     _ => {}
                 }
                 return;
             }
-            (Mnemonic::Call, _) => return self.shadow.push(instruction.next_ip(), before.rsp),
-            (_, FlowControl::Return) => self.shadow.returned_to(now.rip, now.rsp, || word(now.rsp)),
-            (_, FlowControl::IndirectBranch) => self.shadow.jumped_to(now.rip, now.rsp),
+            Flow::Call { back_to } => return self.shadow.push(back_to, before.sp()),
+            Flow::Return | Flow::IndirectJump => {
+                self.shadow.arrived(flow, pc, sp, || arch::return_address(now, memory));
+            }
             _ => return,
         }
-        let destination = self.truth(now.rip);
+        let destination = self.truth(now.pc());
         self.settle(&mut judge.report, &destination);
     }
 
@@ -122,11 +118,11 @@ impl Task {
         std::iter::once(pc).chain(self.shadow.callers()).collect()
     }
 
-    fn walk(&mut self, judge: &mut Judge, now: &UserRegisters) {
+    fn walk(&mut self, judge: &mut Judge, now: &Registers) {
         let (memory, mappings) = (&mut self.memory, &self.mappings);
         let read = |address| memory.word(address);
-        let stack = (judge.walker).walk(&registers(now), read, |at| mappings.code_at(at));
-        let truth = self.truth(now.rip);
+        let stack = (judge.walker).walk(now, read, |at| mappings.code_at(at));
+        let truth = self.truth(now.pc());
         if !agrees(stack.frames, stack.outcome, &truth) {
             self.doubts.push((stack.frames.to_vec(), stack.outcome, truth));
         } else if let Outcome::Incomplete(reason) = stack.outcome {
@@ -180,17 +176,4 @@ fn agrees(frames: &[FrameAddress], outcome: Outcome, truth: &[u64]) -> bool {
 fn address(frame: FrameAddress) -> u64 {
     let (FrameAddress::Pc(address) | FrameAddress::Return(address)) = frame;
     address
-}
-
-fn registers(r: &UserRegisters) -> Registers {
-    let by_dwarf_number: [u64; RIP.0 as usize] = [
-        r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12,
-        r.r13, r.r14, r.r15,
-    ];
-    let mut registers = Registers::new(r.rip, r.rsp, r.rbp);
-    for (number, value) in (0..).zip(by_dwarf_number) {
-        registers.set(Register(number), value);
-    }
-    registers.set(FS_BASE, r.fs_base);
-    registers
 }
