@@ -1,4 +1,4 @@
-//! The cases of `workloads/cases.tsv`, and the judging of a profile against one.
+//! The cases of `workloads/cases*.tsv`, and the judging of a profile against one.
 
 use std::fs;
 use std::process::Command;
@@ -37,9 +37,21 @@ pub struct Case {
     pub what: &'static str,
 }
 
+const ANY_MACHINE: &str = include_str!("../workloads/cases.tsv");
+const X86_64: &str = include_str!("../workloads/cases-x86_64.tsv");
+const AARCH64: &str = include_str!("../workloads/cases-aarch64.tsv");
+
+/// Those for this machine.
 pub fn all() -> impl Iterator<Item = Case> {
-    let table = include_str!("../workloads/cases.tsv");
-    table.lines().skip(1).map(|line| {
+    parse([ANY_MACHINE, if cfg!(target_arch = "aarch64") { AARCH64 } else { X86_64 }])
+}
+
+pub fn aarch64() -> impl Iterator<Item = Case> {
+    parse([ANY_MACHINE, AARCH64])
+}
+
+fn parse(tables: [&'static str; 2]) -> impl Iterator<Item = Case> {
+    tables.into_iter().flat_map(|table| table.lines().skip(1)).map(|line| {
         let fields: Vec<_> = line.split('\t').collect();
         let [name, group, mode, command, least, in_kernel, select, expect, what] = fields[..]
         else {
@@ -51,7 +63,7 @@ pub fn all() -> impl Iterator<Item = Case> {
 }
 
 pub fn named(name: &str) -> Case {
-    let case = all().find(|case| case.name == name);
+    let case = all().chain(aarch64()).find(|case| case.name == name);
     case.unwrap_or_else(|| panic!("no case is called {name}"))
 }
 
@@ -155,7 +167,7 @@ mod tests {
 
     #[test]
     fn no_case_expects_just_anything() {
-        for case in all() {
+        for case in all().chain(aarch64()) {
             let broken = "comm;[incomplete: no-cfi];burn;spin";
             assert!(!matcher(case.expect)(broken), "{}", case.name);
         }

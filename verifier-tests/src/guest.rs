@@ -6,30 +6,40 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
+use crate::cross;
 use crate::machine::{ehbpf, locked_directory, skip, source};
 
-/// The versions that `vm/fetch` brings.
+/// The versions that `vm/fetch` brings for x86-64.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+/// Those for aarch64. The last has pages of 16 KiB.
+pub const ARM64_KERNELS: [&str; 3] = ["6.1", "6.12", "6.12-16k"];
 
-/// What `vm/fetch` filled, or why it couldn't. `EHBPF_VM_DIR` names one that is filled already.
-static DIRECTORY: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
+/// What `vm/fetch` filled, or why it couldn't.
+type Fetched = LazyLock<Result<PathBuf, String>>;
+static AMD64: Fetched = LazyLock::new(|| fetch("amd64", &KERNELS));
+static ARM64: Fetched = LazyLock::new(|| fetch("arm64", &ARM64_KERNELS));
+
+/// `EHBPF_VM_DIR` names a directory that is filled already.
+fn fetch(machine: &str, versions: &[&str]) -> Result<PathBuf, String> {
     if let Some(directory) = env::var_os("EHBPF_VM_DIR") {
         return Ok(directory.into());
     }
     let (directory, _lock) = locked_directory("vm");
-    if !KERNELS
-        .iter()
-        .map(|version| image(&directory, version))
-        .all(|image| image.exists() && overlay_module(&image).exists())
-    {
-        let fetch = Command::new(source("vm/fetch")).arg(&directory).output();
+    let mut images = versions.iter().map(|version| image(&directory, version, machine));
+    if !images.all(|image| image.exists() && overlay_module(&image).exists()) {
+        let fetch = Command::new(source("vm/fetch")).arg(&directory).arg(machine).output();
         let fetch = fetch.map_err(|error| error.to_string())?;
         if !fetch.status.success() {
             return Err(String::from_utf8_lossy(&fetch.stderr).into_owned());
         }
     }
     Ok(directory)
-});
+}
+
+/// Debian's libraries and a few programs for aarch64, once [`Guest::arm64`] has given a guest.
+pub fn arm64_root() -> PathBuf {
+    ARM64.as_ref().unwrap().join("root-arm64")
+}
 
 /// A guest that is yet to boot. It has busybox, one CPU, 1 GiB and no network.
 ///
@@ -37,22 +47,25 @@ static DIRECTORY: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
 pub struct Guest {
     command: Command,
     kernel: PathBuf,
+    /// The program under test, for the guest's machine.
+    ehbpf: PathBuf,
 }
 
 impl Guest {
     /// `None`, with the test reported as skipped, if QEMU or the kernel can't be had.
     pub fn new(version: &str) -> Option<Self> {
-        let kernel = DIRECTORY.as_ref().map(|directory| image(directory, version));
-        match kernel {
-            Ok(kernel) if kernel.exists() => {
-                let mut command = Command::new(source("vm/run"));
-                command.arg(&kernel);
-                return Some(Self { command, kernel });
-            }
-            Ok(_) => skip(format_args!("this system's apt sources have no Linux {version}")),
-            Err(cause) => skip(format_args!("vm/fetch failed: {cause}")),
-        }
-        None
+        Some(Self::of(kernel(&AMD64, version, "amd64")?, ehbpf()))
+    }
+
+    /// The same for aarch64, with pointer authentication and SVE. It needs the cross build too.
+    pub fn arm64(version: &str) -> Option<Self> {
+        Some(Self::of(kernel(&ARM64, version, "arm64")?, cross::program("ehbpf-under-test")?))
+    }
+
+    fn of(kernel: PathBuf, ehbpf: PathBuf) -> Self {
+        let mut command = Command::new(source("vm/run"));
+        command.arg(&kernel);
+        Self { command, kernel, ehbpf }
     }
 
     /// Copies in a file, with its libraries, or a directory. It has the same path as on the host,
@@ -66,9 +79,10 @@ impl Guest {
     /// Copies in the program under test, as `ehbpf`.
     #[must_use]
     pub fn with_ehbpf(self) -> Self {
-        let (directory, _lock) = locked_directory("guest-bin");
+        let name = self.kernel.file_name().unwrap().display();
+        let (directory, _lock) = locked_directory(&format!("guest-bin/{name}/bin"));
         let link = directory.join("ehbpf");
-        let program = ehbpf().canonicalize().unwrap();
+        let program = self.ehbpf.canonicalize().unwrap();
         if link.read_link().ok().as_ref() != Some(&program) {
             let _ = std::fs::remove_file(&link);
             symlink(program, &link).unwrap();
@@ -97,6 +111,13 @@ impl Guest {
         self
     }
 
+    /// Seconds after which the guest is stopped, in place of ten minutes.
+    #[must_use]
+    pub fn timeout(mut self, seconds: usize) -> Self {
+        self.command.env("TIMEOUT", seconds.to_string());
+        self
+    }
+
     /// Options for the kernel, such as `preempt=full`.
     #[must_use]
     pub fn kernel_options(mut self, options: &str) -> Self {
@@ -117,8 +138,17 @@ impl Guest {
     }
 }
 
-fn image(directory: &Path, version: &str) -> PathBuf {
-    directory.join(format!("{version}-amd64"))
+fn kernel(fetched: &Fetched, version: &str, machine: &str) -> Option<PathBuf> {
+    match fetched.as_ref().map(|directory| image(directory, version, machine)) {
+        Ok(kernel) if kernel.exists() => return Some(kernel),
+        Ok(_) => skip(format_args!("this system's apt sources have no Linux {version}-{machine}")),
+        Err(cause) => skip(format_args!("vm/fetch failed: {cause}")),
+    }
+    None
+}
+
+fn image(directory: &Path, version: &str, machine: &str) -> PathBuf {
+    directory.join(format!("{version}-{machine}"))
 }
 
 fn overlay_module(image: &Path) -> PathBuf {

@@ -1,6 +1,8 @@
 //! What the tests that need a kernel share: the workloads, their scoring, and QEMU guests.
 
+pub mod batch;
 pub mod cases;
+pub mod cross;
 pub mod guest;
 pub mod machine;
 pub mod oracle;

@@ -7,22 +7,31 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 
+use ehbpf_verifier_tests::guest::arm64_root;
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory};
 use tempfile::TempDir;
 
 use super::recorded::Recorded;
 
+/// In a guest, which has no compiler, `EHBPF_PROGRAMS` names those that were built for it.
 pub static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (directory, _lock) = locked_directory("recording-programs");
+    let built = std::env::var_os("EHBPF_PROGRAMS").map(PathBuf::from);
+    built.unwrap_or_else(|| build("recording-programs", None))
+});
+pub static AARCH64_PROGRAMS: LazyLock<PathBuf> =
+    LazyLock::new(|| build("recording-programs-aarch64", Some(arm64_root())));
+
+fn build(name: &str, arm64_root: Option<PathBuf>) -> PathBuf {
+    let (directory, _lock) = locked_directory(name);
     let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/recording/programs");
     let changed = |path: PathBuf| path.metadata().and_then(|file| file.modified()).ok();
     let newest = files_in(&sources).filter_map(changed).max();
     if changed(directory.join("foreign")) < newest {
         let mut build = Command::new(sources.join("build.sh"));
-        assert!(build.current_dir(&directory).status().unwrap().success());
+        assert!(build.args(arm64_root).current_dir(&directory).status().unwrap().success());
     }
     directory
-});
+}
 
 pub fn files_in(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(directory).unwrap();

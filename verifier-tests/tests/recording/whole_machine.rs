@@ -1,27 +1,38 @@
 //! The targets that watch every CPU. They are tried only in guests: see `whole_machine.sh`.
 
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 
 use super::recorded::Recorded;
-use super::recorder::{PROGRAMS, files_in};
+use super::recorder::{AARCH64_PROGRAMS, PROGRAMS, files_in};
 
 const WORKER: &str = "THREAD;worker";
 
 #[test]
 fn on_the_oldest_kernel() {
-    check(KERNELS[0]);
+    check(Guest::new(KERNELS[0]), &PROGRAMS);
 }
 
 #[test]
 fn on_the_newest_kernel() {
-    check(KERNELS[KERNELS.len() - 1]);
+    check(Guest::new(KERNELS[KERNELS.len() - 1]), &PROGRAMS);
 }
 
-fn check(version: &str) {
-    let Some(guest) = Guest::new(version) else {
+#[test]
+#[ignore = "takes minutes"]
+fn on_aarch64() {
+    for version in ["6.1", "6.12-16k"] {
+        check(Guest::arm64(version).map(|guest| guest.timeout(3600)), &AARCH64_PROGRAMS);
+    }
+}
+
+fn check(guest: Option<Guest>, programs: &LazyLock<PathBuf>) {
+    let Some(guest) = guest else {
         return;
     };
-    let guest = files_in(&PROGRAMS).fold(guest, Guest::file);
+    let guest = files_in(programs).fold(guest, Guest::file);
     let printed =
         guest.with_ehbpf().with_overlay_module().cpus(2).run(include_str!("whole_machine.sh"));
     let part = |name: String| {

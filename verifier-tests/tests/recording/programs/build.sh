@@ -1,10 +1,15 @@
 #!/bin/bash
-# Builds the programs of the recording tests into the current directory.
+# build.sh [ARM64-ROOT]: builds the programs of the recording tests into the current directory.
+# With the root that `vm/fetch DIR arm64` unpacks, it builds for aarch64.
 set -euo pipefail
 src=$(dirname "$0")
+machine=$(uname -m) compiler=(gcc)
+if [ $# -gt 0 ]; then
+    machine=aarch64 compiler=("$src/../../../vm/arm64-cc" "$1" gcc -mbranch-protection=standard)
+fi
 
 build() {
-    gcc -O2 -fomit-frame-pointer -fno-optimize-sibling-calls -fno-stack-protector -Wall -Wextra \
+    "${compiler[@]}" -O2 -fomit-frame-pointer -fno-optimize-sibling-calls -fno-stack-protector -Wall -Wextra \
         -D_GNU_SOURCE -I"$src/../../../workloads/src" -o "$@"
 }
 
@@ -23,4 +28,9 @@ done
 storm=("$src/storm.c" -fno-pie -no-pie -falign-functions=256 -ldl)
 build storm-a "${storm[@]}" -DSTAGE=stage_a -DSIZE=40 -DOTHER='"./storm-b"'
 build storm-b "${storm[@]}" -DSTAGE=stage_b -DSIZE=400 -DOTHER='"./storm-a"'
-build foreign "$src/foreign.S" -m32 -nostdlib -static
+if [ "$machine" = aarch64 ]; then
+    llvm-mc -triple armv7-linux-gnueabi -filetype obj -o foreign.o <<<'.arch armv7-a; .globl _start; _start: b _start'
+    ld.lld -o foreign foreign.o
+else
+    build foreign "$src/foreign.S" -m32 -nostdlib -static
+fi

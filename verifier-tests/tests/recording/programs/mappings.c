@@ -6,7 +6,7 @@
 #include "modes.h"
 #include "relay.h"
 
-#define PAGE 4096L
+#define PAGE ((long)getpagesize())
 #define PAGE_OF(address) ((char *)((long)(address) & -PAGE))
 
 static char *reserve(void *address, long bytes)
@@ -24,13 +24,19 @@ static void map_code(const char *path)
     close(file);
 }
 
+#ifdef __aarch64__
+/* stp x29, x30, [sp, -16]!; mov x29, sp; mov x2, x0; mov x0, x1; blr x2; ldp x29, x30, [sp], 16; ret */
+static const unsigned GENERATED[] = {0xa9bf7bfd, 0x910003fd, 0xaa0003e2, 0xaa0103e0, 0xd63f0040, 0xa8c17bfd, 0xd65f03c0};
+#else
 /* push %rbp; mov %rsp, %rbp; mov %rdi, %rax; mov %rsi, %rdi; call *%rax; leave; ret */
 static const char GENERATED[] = "\x55\x48\x89\xe5\x48\x89\xf8\x48\x89\xf7\xff\xd0\xc9\xc3";
+#endif
 
 static relay *generate(void *address)
 {
     CHECK(mprotect(PAGE_OF(address), PAGE, PROT_READ | PROT_WRITE) == 0);
     memcpy(address, GENERATED, sizeof GENERATED);
+    __builtin___clear_cache(address, (char *)address + sizeof GENERATED);
     CHECK(mprotect(PAGE_OF(address), PAGE, PROT_READ | PROT_EXEC) == 0);
     return (relay *)address;
 }

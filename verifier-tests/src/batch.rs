@@ -1,0 +1,95 @@
+//! Runs many cases in one boot of a guest, and judges each.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::cases::Case;
+use crate::guest::Guest;
+
+/// The most instructions that the verifier walks through in one program.
+const VERIFIER_LIMIT: u64 = 1_000_000;
+/// A guest's steady clock gives it a tenth or less of a real CPU's speed.
+const FREQUENCY: u64 = 99;
+const DEFAULT_FREQUENCY: u64 = 999;
+const SEPARATOR: &str = "=====";
+const SECONDS_A_RUN: usize = 120;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub case: Case,
+    pub engine: &'static str,
+    /// Built for the guest's machine.
+    pub workloads: &'static Path,
+}
+
+/// # Panics
+/// If a stack is wrong, or a program takes more than half of what the verifier allows.
+pub fn check(guest: Guest, version: &str, runs: &[Run]) {
+    let directories = BTreeSet::from_iter(runs.iter().map(|run| run.workloads));
+    let guest = guest.steady_clock().with_ehbpf().timeout(SECONDS_A_RUN * (runs.len() + 5));
+    let script: String = runs.iter().map(Run::script).collect();
+    let guest = directories.into_iter().fold(guest, Guest::file);
+    let printed = guest.run(&format!("echo $(uname -r){SEPARATOR}\n{script}"));
+    let mut parts = printed.split(SEPARATOR).map(str::trim);
+    let release = version.split('-').next().unwrap();
+    assert!(parts.next().unwrap().starts_with(&format!("{release}.")), "{printed}");
+
+    let mut failures = Vec::new();
+    for run in runs {
+        let [said, folded, stats] = [(); 3].map(|()| parts.next().unwrap());
+        let Run { case, engine, workloads } = run;
+        let title = format!("{} of {} with {engine}", case.name, workloads.display());
+        match run.judge(folded, stats) {
+            Ok(summary) => println!("{title}: {summary}"),
+            Err(fault) => failures.push(format!("{title}: {fault}\n{said}\n{folded:.3000}")),
+        }
+    }
+    assert!(failures.is_empty(), "{} of {}:\n{}", failures.len(), runs.len(), failures.join("\n"));
+}
+
+impl Run {
+    fn script(&self) -> String {
+        let Self { case: Case { mode, command, .. }, engine, workloads } = self;
+        // Behind `env`, a program's tables come only once it runs, which takes long on this CPU.
+        let (environment, command) = match command.strip_prefix("env ") {
+            Some(rest) => rest.split_once(' ').unwrap(),
+            None => ("", *command),
+        };
+        format!(
+            "cd {}; : >/tmp/out.folded; : >/tmp/stats\n\
+             {environment} ehbpf {mode} --engine {engine} -F {FREQUENCY} -o /tmp/out.folded --stats /tmp/stats \
+             -- {command} >/tmp/log 2>&1 || : >/tmp/stats\n\
+             for file in log out.folded stats; do cat /tmp/$file; echo {SEPARATOR}; done\n",
+            shlex::try_quote(workloads.to_str().unwrap()).unwrap()
+        )
+    }
+
+    fn judge(&self, folded: &str, stats: &str) -> Result<String, String> {
+        let stats: Value = serde_json::from_str(stats).map_err(|_| "ehbpf failed")?;
+        let case = self.case;
+        let in_guest = Case {
+            // Start-up is slow here, and the loader has no debug file to name it by.
+            select: match case.name {
+                "plt-resolve" => r"^plt-lazy;(?!\[ld-linux)<ANY>",
+                _ => case.select,
+            },
+            least: case.least * FREQUENCY / DEFAULT_FREQUENCY,
+            ..case
+        };
+        in_guest.judge(folded, &stats)?;
+        if self.engine == "code" && stats["frames_by_code"] == 0 {
+            return Err("no frame was resolved by a chunk".to_owned());
+        }
+
+        let programs = stats["verified_instructions"].as_object().unwrap();
+        let counts = programs.iter().map(|(program, count)| (count.as_u64().unwrap(), program));
+        let (count, program) = counts.max().unwrap();
+        let verified = format!("{program} takes the verifier {count} instructions");
+        if !(1..=VERIFIER_LIMIT / 2).contains(&count) {
+            return Err(verified);
+        }
+        Ok(format!("{} of {} in the kernel; {verified}", stats["in_kernel"], stats["samples"]))
+    }
+}
