@@ -4,11 +4,14 @@ mod binary_file;
 mod check;
 mod compile;
 mod dump;
+mod profiling;
 pub mod quantities;
 mod record;
 mod report;
 mod symbolize;
 mod symbols;
+mod target;
+mod unwinding;
 
 use std::fmt::Display;
 use std::io::Write;

@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+/// Samples a second.
+pub fn frequency() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=100_000)
+}
+
 /// `30`, `30s`, `500ms`, `1.5m`, `2h`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let (number, unit) = split(text).ok_or("expected a time such as 30, 30s, 500ms or 2m")?;

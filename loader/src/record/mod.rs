@@ -3,6 +3,8 @@
 mod command;
 mod ending;
 mod libraries;
+mod options;
+mod source;
 mod summary;
 mod target;
 mod tracker;
@@ -10,7 +12,6 @@ mod tracker;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -20,13 +21,14 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use command::{Command, StartError};
 pub use ending::Watch;
+pub use options::{Engine, Options, Unwinding};
+pub use source::Source;
 pub use summary::print_summary;
 pub use target::Target;
 
 use crate::attach::{self, Unwinder, sizes};
-use crate::cache::Cache;
 use crate::kernel;
-use crate::profile::{Namer, NamingArgs, Profile, Unit};
+use crate::profile::{Namer, Profile, Unit};
 use crate::sample::{Collector, GroupBy, Labels, Modules, Stats, read_kernel_symbols};
 use crate::sys::set_nice;
 use ending::wait;
@@ -36,30 +38,6 @@ use tracker::Tracker;
 const URGENT: i32 = -15;
 /// The inode number of the first PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Engine {
-    /// The fastest
-    Auto,
-    /// Look every rule up in its table
-    Table,
-    /// Run BPF code that is generated from each binary's rows
-    Code,
-}
-
-pub struct Options {
-    pub frequency: u32,
-    pub engine: Engine,
-    pub max_depth: u32,
-    pub max_map_memory: u64,
-    pub group_by: GroupBy,
-    pub timeline: bool,
-    /// Whether an output shows each sample's process and container.
-    pub labels: bool,
-    pub cross_check: bool,
-    pub naming: NamingArgs,
-    pub cache: Arc<Cache>,
-}
 
 pub struct Recording {
     tracker: Tracker,
@@ -84,7 +62,7 @@ impl Recording {
 
         let mut binaries = crate::binary::Binaries::new(
             !target.is_system_wide(),
-            options.cache.clone(),
+            options.unwinding.cache.clone(),
             &options.naming.debug_files.debug_dirs,
         )?;
         if let Target::Command(command) = &target {
@@ -101,7 +79,7 @@ impl Recording {
             .into_iter()
             .filter(|&hook| hook != Hook::Hotplug || target.is_system_wide())
             .collect();
-        let unwinder = Unwinder::load(config, options.max_map_memory, &hooks)?;
+        let unwinder = Unwinder::load(config, options.unwinding.max_map_memory, &hooks)?;
         if let Target::Cgroup(directory) = &target {
             unwinder.set_cgroup(
                 &File::open(directory)
@@ -109,11 +87,12 @@ impl Recording {
             )?;
         }
 
-        let period = Duration::from_secs(1) / options.frequency;
+        let Source::Cpu { frequency } = options.source;
+        let period = Duration::from_secs(1) / frequency;
         let mut profile = Profile::new(Unit::SAMPLES);
         (profile.period, profile.title) = (Some(period), target.title());
         let collector =
-            Collector::new(profile, modules, labels, options.max_depth, options.timeline);
+            Collector::new(profile, modules, labels, options.unwinding.max_depth, options.timeline);
         let mut tracker =
             Tracker::new(unwinder, binaries, collector, period, &target, options.group_by)?;
         if is_command {
@@ -196,14 +175,14 @@ fn configure(target: &Target, options: &Options) -> Result<Config> {
         kernel,
         filter,
         cpus,
-        max_depth: options.max_depth,
+        max_depth: options.unwinding.max_depth,
         sizes: Sizes {
-            chunks: if options.engine == Engine::Code { sizes::CHUNKS } else { 0 },
+            chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
             ..sizes::usual(cpus, target.is_system_wide())
         },
         by_thread: options.timeline || options.group_by == GroupBy::Tid,
         by_cgroup: options.group_by == GroupBy::Cgroup || options.labels,
         timeline: options.timeline,
-        cross_check: options.cross_check,
+        cross_check: options.unwinding.cross_check,
     })
 }

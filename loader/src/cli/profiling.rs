@@ -1,0 +1,97 @@
+//! What `record` and `trace` share: one run, whose profile is written at its end.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use super::target::TargetArgs;
+use super::unwinding::UnwindingArgs;
+use super::{quantities, say};
+use crate::kernel;
+use crate::output::{Caller, Destination, OutputArgs, UsageError};
+use crate::profile::NamingArgs;
+use crate::record::{Options, Recording, Source, print_summary};
+use crate::sample::GroupBy;
+
+#[derive(clap::Args)]
+pub struct ProfilingArgs {
+    /// Stop after this long: 30, 30s, 500ms, 2m
+    #[arg(short, long, value_parser = quantities::duration)]
+    duration: Option<Duration>,
+
+    #[command(flatten)]
+    output: OutputArgs,
+
+    /// Write the recording's figures to this file, as JSON
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+
+    /// What each stack's root frame is
+    #[arg(long, value_name = "WHAT", default_value = "comm")]
+    group_by: GroupBy,
+
+    /// Keep each sample's time, pid and tid
+    #[arg(long)]
+    timeline: bool,
+
+    #[command(flatten)]
+    naming: NamingArgs,
+
+    /// Under sudo, run the command as root, and let root own the outputs
+    #[arg(long)]
+    as_root: bool,
+
+    #[command(flatten)]
+    unwinding: UnwindingArgs,
+
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+pub fn run(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
+    args.target.exit(profile(args, source))
+}
+
+fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
+    let caller = Caller::from_sudo().filter(|_| !args.as_root);
+    let outputs = args.output.prepare(caller.as_ref())?;
+    let stats_file = args
+        .stats
+        .as_deref()
+        .map(|path| Destination::prepare(path, caller.as_ref()))
+        .transpose()?;
+    if let Some(stats) = stats_file.as_ref().filter(|stats| outputs.includes(stats)) {
+        let path = stats.path().display();
+        bail!(UsageError(format!(
+            "--stats would overwrite the output {path}; give it another file"
+        )));
+    }
+    let unwinding = args.unwinding.open(caller.as_ref())?;
+    let takes_stdout =
+        outputs.uses_stdout() || stats_file.as_ref().is_some_and(Destination::is_stdout);
+    let target = args.target.find(caller, takes_stdout)?;
+    kernel::check_requirements()?;
+    let options = Options {
+        source,
+        unwinding,
+        group_by: args.group_by,
+        timeline: args.timeline || outputs.needs_timeline(),
+        labels: outputs.needs_labels(),
+        naming: args.naming.clone(),
+    };
+
+    let recording = Recording::start(target, &options)?;
+    if !args.target.is_command() {
+        say("recording; press Ctrl-C to stop");
+    }
+    let (profile, stats, watch) = recording.run(args.duration);
+
+    let written = outputs.write(&profile);
+    let stats_written = stats_file.map_or(Ok(()), |file| file.write(|out| stats.write_json(out)));
+    let files = if written.is_ok() { outputs.files() } else { Vec::new() };
+    print_summary(&stats, profile.duration, &files);
+    let status = watch.status();
+    written.and(stats_written).map(|()| status.into())
+}

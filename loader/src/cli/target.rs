@@ -1,0 +1,75 @@
+//! The TARGET of each command that follows processes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use super::say;
+use crate::kernel::cgroup;
+use crate::output::{Caller, UsageError};
+use crate::record::{Command, StartError, Target};
+
+/// Statuses from here on are ours, not the command's.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+#[command(next_help_heading = "Target")]
+pub struct TargetArgs {
+    /// Running processes, with their threads and descendants
+    #[arg(short, long, value_name = "PID", value_delimiter = ',')]
+    pid: Vec<u32>,
+
+    /// Every process that runs this file, now or later
+    #[arg(long, value_name = "PATH")]
+    exe: Option<PathBuf>,
+
+    /// A v2 cgroup and those below it
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+
+    /// A container, by its id or the start of it
+    #[arg(long, value_name = "ID")]
+    container: Option<String>,
+
+    /// The whole machine
+    #[arg(short, long)]
+    all: bool,
+
+    /// A command to run, with its threads and descendants
+    #[arg(trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl TargetArgs {
+    pub fn is_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
+    /// The arguments are those of a [`Command`].
+    pub fn find(&self, caller: Option<Caller>, takes_stdout: bool) -> Result<Target> {
+        Ok(match self {
+            Self { all: true, .. } => Target::Machine,
+            Self { exe: Some(path), .. } => Target::executable(path)?,
+            Self { cgroup: Some(path), .. } => Target::Cgroup(cgroup::by_path(path)?),
+            Self { container: Some(id), .. } => Target::Cgroup(cgroup::by_container(id)?),
+            Self { pid, .. } if !pid.is_empty() => Target::processes(pid)?,
+            Self { command, .. } => {
+                Target::Command(Command { words: command.clone(), caller, takes_stdout })
+            }
+        })
+    }
+
+    /// With a command, the low exit statuses are its own, so our failure gets a high one.
+    pub fn exit(&self, result: Result<ExitCode>) -> Result<ExitCode> {
+        match result {
+            Err(error) if self.is_command() && !error.is::<UsageError>() => {
+                say(format_args!("error: {error:#}"));
+                Ok(error.downcast_ref().map_or(OWN_FAILURE, StartError::status).into())
+            }
+            result => result,
+        }
+    }
+}

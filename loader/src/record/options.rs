@@ -1,0 +1,36 @@
+//! What a recording is asked for.
+
+use std::sync::Arc;
+
+use super::Source;
+use crate::cache::Cache;
+use crate::profile::NamingArgs;
+use crate::sample::GroupBy;
+
+pub struct Options {
+    pub source: Source,
+    pub unwinding: Unwinding,
+    pub group_by: GroupBy,
+    pub timeline: bool,
+    /// Whether an output shows each sample's process and container.
+    pub labels: bool,
+    pub naming: NamingArgs,
+}
+
+pub struct Unwinding {
+    pub engine: Engine,
+    pub max_depth: u32,
+    pub max_map_memory: u64,
+    pub cross_check: bool,
+    pub cache: Arc<Cache>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Engine {
+    /// The fastest
+    Auto,
+    /// Look every rule up in its table
+    Table,
+    /// Run BPF code that is generated from each binary's rows
+    Code,
+}
