@@ -12,6 +12,8 @@ pub mod cli;
 pub mod kernel;
 #[doc(hidden)]
 pub mod output;
+#[doc(hidden)]
+pub mod probe;
 mod process;
 #[doc(hidden)]
 pub mod profile;

@@ -53,4 +53,6 @@ pub struct Sizes {
     pub ring_bytes: u32,
     /// How many chunks can be loaded at once. With 0, the walker never looks for one.
     pub chunks: u32,
+    /// How many argument specs there is room for. The first is never used.
+    pub specs: u32,
 }

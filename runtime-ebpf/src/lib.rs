@@ -22,6 +22,7 @@ mod scratch;
 mod snapshot;
 mod space;
 mod task;
+pub mod usdt;
 mod walk;
 mod x86_64;
 

@@ -5,7 +5,7 @@ use std::mem::size_of;
 use ehbpf_compiler::ir::{MapDef, MapType};
 
 use crate::Config;
-use crate::layout::{Layout, PAGE, Route, RouteKey, Space, counts_half_bytes};
+use crate::layout::{Layout, PAGE, Route, RouteKey, Space, Spec, counts_half_bytes};
 
 const NO_PREALLOCATION: u32 = 1;
 const MMAPABLE: u32 = 1 << 10;
@@ -36,12 +36,14 @@ pub enum Map {
     Cgroup,
     /// From [`RouteKey`] to [`Route`].
     Routes,
+    /// [`Spec`]s, by id.
+    Specs,
 }
 
 impl Map {
-    pub const ALL: [Self; 10] = {
+    pub const ALL: [Self; 11] = {
         use Map::*;
-        [Spaces, Layouts, Directory, Tables, Scratch, Counts, Ring, Programs, Cgroup, Routes]
+        [Spaces, Layouts, Directory, Tables, Scratch, Counts, Ring, Programs, Cgroup, Routes, Specs]
     };
 
     pub fn name(self) -> &'static str {
@@ -56,6 +58,7 @@ impl Map {
             Self::Programs => "ehbpf_programs",
             Self::Cgroup => "ehbpf_cgroup",
             Self::Routes => "ehbpf_routes",
+            Self::Specs => "ehbpf_specs",
         }
     }
 
@@ -77,6 +80,8 @@ impl Map {
             Self::Ring => MapDef::new(name, MapType::RingBuf, 0, 0, sizes.ring_bytes),
             Self::Programs => MapDef::new(name, MapType::ProgArray, 4, 4, 1 + sizes.chunks),
             Self::Cgroup => MapDef::new(name, MapType::CgroupArray, 4, 4, 1),
+            // The mask of an argument's number reaches into the next spec.
+            Self::Specs => array((sizes.specs + 1) * size_of::<Spec>() as u32),
             Self::Routes => {
                 let (key, value) = (size_of::<RouteKey>() as u32, size_of::<Route>() as u32);
                 let routes = (ROUTES_PER_CHUNK * sizes.chunks).max(1);

@@ -13,10 +13,14 @@ const SMALLEST: Sizes = Sizes {
     count_slots: 1024,
     ring_bytes: 128 << 10,
     chunks: 16,
+    specs: 1,
 };
 
 /// How many chunks the `code` engine has room for.
 pub const CHUNKS: u32 = 512;
+
+/// How many argument specs there is room for where there are probes.
+pub const SPECS: u32 = 1024;
 
 /// Creating a map costs about a millisecond a MiB, so only the tables leave room to grow.
 pub fn usual(cpus: u32, is_system_wide: bool) -> Sizes {
@@ -29,6 +33,7 @@ pub fn usual(cpus: u32, is_system_wide: bool) -> Sizes {
         // Each CPU may send snapshots while we wait to be scheduled.
         ring_bytes: (cpus.next_power_of_two() * MIB).clamp(8 * MIB, 16 * MIB * scale),
         chunks: 0,
+        specs: 1,
     }
 }
 
@@ -43,6 +48,7 @@ pub fn fit(config: &mut Config, ceiling: u64) -> Result<()> {
             count_slots: halve(sizes.count_slots, SMALLEST.count_slots),
             ring_bytes: halve(sizes.ring_bytes, SMALLEST.ring_bytes),
             chunks: halve(sizes.chunks, SMALLEST.chunks).min(sizes.chunks),
+            specs: sizes.specs,
         };
         if config.sizes == sizes {
             break;

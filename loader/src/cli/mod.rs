@@ -4,6 +4,7 @@ mod binary_file;
 mod check;
 mod compile;
 mod dump;
+mod probes;
 mod profiling;
 pub mod quantities;
 mod record;
@@ -41,6 +42,7 @@ enum Command {
     Check(check::Args),
     Symbolize(symbolize::Args),
     Symbols(symbols::Args),
+    Probes(probes::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -52,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Symbolize(args) => symbolize::run(&args),
         Command::Symbols(args) => symbols::run(&args),
+        Command::Probes(args) => probes::run(&args),
     };
     result.unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));

@@ -83,8 +83,18 @@ pub fn with_descendants(roots: &[u32]) -> Vec<u32> {
 }
 
 fn parent(pid: u32) -> Option<u32> {
+    stat_field(pid, 4)
+}
+
+/// In clock ticks since boot. With the pid, it names a process for good.
+pub fn start_time(pid: u32) -> Option<u64> {
+    stat_field(pid, 22)
+}
+
+/// A field of `/proc/PID/stat`, numbered as in proc(5).
+fn stat_field<T: std::str::FromStr>(pid: u32, number: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The name, in brackets, may hold anything.
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    std::str::from_utf8(after_name).ok()?.split_whitespace().nth(1)?.parse().ok()
+    std::str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }

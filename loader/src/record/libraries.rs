@@ -10,7 +10,8 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache};
 
 const MAX_FILES: usize = 256;
-const SYSTEM_DIRECTORIES: [&str; 4] = ["/usr/local/lib", "/lib64", "/usr/lib64", "/usr/lib"];
+const SYSTEM_DIRECTORIES: [&str; 5] =
+    ["/usr/local/lib", "/lib64", "/usr/lib64", "/usr/lib", "/lib"];
 
 /// The program, its loader, and the libraries that they name.
 pub fn with_libraries(program: &Path) -> Vec<PathBuf> {
@@ -54,10 +55,17 @@ fn needed_by(path: &Path) -> Option<Vec<PathBuf>> {
             }
         }
     }
-    directories.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
-    directories.push(format!("/lib/{}-linux-gnu", std::env::consts::ARCH).into());
-    directories.extend(SYSTEM_DIRECTORIES.map(PathBuf::from));
+    directories.extend(system_directories());
     let find =
         |name| directories.iter().find_map(|directory| directory.join(name).canonicalize().ok());
     Some(names.into_iter().take(MAX_FILES).filter_map(find).collect())
+}
+
+/// Where any program's libraries are looked for, in order.
+pub fn system_directories() -> Vec<PathBuf> {
+    let listed = std::env::var_os("LD_LIBRARY_PATH");
+    let mut directories: Vec<PathBuf> = listed.iter().flat_map(std::env::split_paths).collect();
+    directories.push(format!("/lib/{}-linux-gnu", std::env::consts::ARCH).into());
+    directories.extend(SYSTEM_DIRECTORIES.map(PathBuf::from));
+    directories
 }

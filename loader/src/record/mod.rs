@@ -2,7 +2,7 @@
 
 mod command;
 mod ending;
-mod libraries;
+pub mod libraries;
 mod options;
 mod source;
 mod summary;

@@ -138,6 +138,21 @@ pub fn attach_raw_tracepoint(
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attr) }
 }
 
+/// The program runs until the link is closed, and gets `cookie` from `bpf_get_attach_cookie`.
+pub fn link_perf_event(
+    program: BorrowedFd<'_>,
+    event: BorrowedFd<'_>,
+    cookie: u64,
+) -> io::Result<OwnedFd> {
+    let mut attr = blank();
+    attr.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+    attr.link_create.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
+    attr.link_create.attach_type = aya_obj::generated::bpf_attach_type::BPF_PERF_EVENT as u32;
+    attr.link_create.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+    // SAFETY: the command takes no address.
+    unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attr) }
+}
+
 /// Runs a raw tracepoint program once, on this thread, and gives its result.
 pub fn run_raw_tracepoint(program: BorrowedFd<'_>, arguments: &[u64]) -> io::Result<u32> {
     let mut attr = blank();

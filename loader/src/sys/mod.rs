@@ -4,6 +4,7 @@
 pub mod bpf;
 pub mod child;
 pub mod memory;
+pub mod mount;
 pub mod perf;
 
 use std::io;

@@ -63,6 +63,15 @@ impl Event {
         Ok(event)
     }
 
+    /// An event of tracefs. It only says where uprobes are set: a program that is linked to it
+    /// runs on every CPU, enabled or not.
+    pub fn trace(id: u64, scope: Scope) -> io::Result<Self> {
+        let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
+        (attr.type_, attr.config) = (perf_type_id::PERF_TYPE_TRACEPOINT as u32, id);
+        let cpu = matches!(scope, Scope::Cpu).then(|| rustix::thread::sched_getcpu() as u32);
+        Self::open(attr, scope, cpu)
+    }
+
     pub fn enable(&self) -> io::Result<()> {
         self.control(ENABLE, 0)
     }
@@ -94,6 +103,12 @@ impl Event {
     fn control(&self, request: libc::Ioctl, argument: i32) -> io::Result<()> {
         // SAFETY: each of our requests takes an integer, not an address.
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) }.into()).map(drop)
+    }
+}
+
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

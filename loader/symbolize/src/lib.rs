@@ -26,6 +26,7 @@ mod error;
 mod extract;
 mod frame;
 mod go;
+mod inspect;
 mod intervals;
 mod jit;
 mod kernel;
@@ -43,6 +44,8 @@ pub use debug_files::{Debuginfod, Download};
 pub use demangle::demangle;
 pub use error::{Error, ErrorKind};
 pub use frame::Frame;
+#[doc(hidden)]
+pub use inspect::{Symbol, SymbolKind};
 pub use jit::{JitDump, PerfMap};
 pub use kernel::{Kallsyms, Vmlinux};
 pub use options::Options;

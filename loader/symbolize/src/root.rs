@@ -44,12 +44,23 @@ impl Root {
         Ok(file.into())
     }
 
-    pub(crate) fn is_host(&self) -> bool {
+    /// The names in a directory.
+    #[doc(hidden)]
+    pub fn list(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
+        let entries = rustix::fs::Dir::new(self.open_with(directory, OFlags::DIRECTORY)?)?;
+        let name =
+            |entry: rustix::fs::DirEntry| OsStr::from_bytes(entry.file_name().to_bytes()).into();
+        Ok(entries.map_while(Result::ok).map(name).collect())
+    }
+
+    #[doc(hidden)]
+    pub fn is_host(&self) -> bool {
         self.0.is_none()
     }
 
     /// `path`, or what it leads to if it is a symbolic link.
-    pub(crate) fn resolve(&self, path: &Path) -> Option<PathBuf> {
+    #[doc(hidden)]
+    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut path = path.to_owned();
         for _ in 0..8 {
             let handle = self.open_with(&path, OFlags::PATH | OFlags::NOFOLLOW).ok()?;

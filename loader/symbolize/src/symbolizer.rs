@@ -65,6 +65,12 @@ impl Symbolizer {
         self.find(address, &mut { u64::MAX }).frames
     }
 
+    /// The end of the FDE that covers `address`.
+    #[doc(hidden)]
+    pub fn function_end(&mut self, address: u64) -> Option<u64> {
+        Some(self.linker_names.extents(&mut self.warnings)?.find(address)?.end)
+    }
+
     /// The start of the function that covers `address`, named or not: that of its FDE, or else
     /// of its symbol.
     pub fn function_start(&mut self, address: u64) -> Option<u64> {

@@ -1,0 +1,156 @@
+//! Which of a probe's arguments are wanted, and the assembler's notation for where they are.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use ehbpf_runtime::layout::{Argument, MAX_ARGUMENTS, Spec};
+
+use super::Kind;
+use super::machine::Machine;
+
+/// What a [`Point`](super::Point)'s spec holds. Fewer arguments can mean fewer points.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Arguments {
+    None,
+    /// This one, as argument 0.
+    Weight(Weight),
+    /// At a return, argument 0 is the result.
+    All,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Weight {
+    Argument(usize),
+    ReturnValue,
+    /// Of a tracepoint.
+    Field(String),
+}
+
+impl FromStr for Weight {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_name = text.starts_with(|c: char| !c.is_ascii_digit())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        match text.strip_prefix("arg").map(str::parse) {
+            _ if !is_name => Err("a weight is argN, retval or a tracepoint's field".to_owned()),
+            Some(Ok(number)) => Ok(Self::Argument(number)),
+            _ if text == "retval" => Ok(Self::ReturnValue),
+            _ => Ok(Self::Field(text.to_owned())),
+        }
+    }
+}
+
+impl fmt::Display for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Argument(number) => write!(f, "arg{number}"),
+            Self::ReturnValue => f.write_str("retval"),
+            Self::Field(name) => f.write_str(name),
+        }
+    }
+}
+
+impl Arguments {
+    /// Refuses a weight that this kind of probe never has.
+    pub(super) fn check(&self, kind: Kind) -> Result<()> {
+        match (self, kind) {
+            (Self::Weight(Weight::ReturnValue), Kind::Return) => Ok(()),
+            (Self::Weight(weight), Kind::Return) => {
+                bail!("there is no {weight} at a return; use --weight retval, or a uprobe")
+            }
+            (Self::Weight(_), Kind::Tracepoint) => Ok(()),
+            (Self::Weight(Weight::ReturnValue), _) => bail!("only a uretprobe has a retval"),
+            (Self::Weight(Weight::Field(name)), _) => {
+                bail!("only a tracepoint has fields such as '{name}'; use --weight argN")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The spec of the wanted ones among `all`.
+    pub(super) fn select(&self, all: &[Argument]) -> Result<Option<Spec>> {
+        let number = match self {
+            Self::None => return Ok(None),
+            Self::All => return Ok(Some(Spec::new(all))),
+            Self::Weight(Weight::Argument(number)) => *number,
+            Self::Weight(_) => 0,
+        };
+        match (all.get(number), all.len()) {
+            (Some(&argument), _) => Ok(Some(Spec::new(&[argument]))),
+            (None, 0) => bail!("it has no arguments"),
+            (None, count) => bail!("it has no arg{number}; its last is arg{}", count - 1),
+        }
+    }
+}
+
+/// What an operand's symbols mean.
+pub(super) struct Linkage<'a> {
+    /// The ELF address of the probe.
+    pub pc: u64,
+    /// The file runs at its ELF addresses.
+    pub is_fixed: bool,
+    pub address_of: &'a dyn Fn(&str) -> Result<u64>,
+}
+
+impl Linkage<'_> {
+    pub const NONE: Linkage<'static> =
+        Linkage { pc: 0, is_fixed: true, address_of: &|name| bail!("no symbol '{name}'") };
+
+    /// A sum such as `8+table-0x10`, and whether it holds a symbol's ELF address.
+    pub fn sum(&self, text: &str) -> Result<(u64, bool)> {
+        let (mut total, mut has_symbol, mut rest) = (0u64, false, text.trim());
+        ensure!(!rest.is_empty(), "a number is missing");
+        while !rest.is_empty() {
+            let is_negative = rest.starts_with('-');
+            rest = rest.strip_prefix(['-', '+']).unwrap_or(rest);
+            let (term, others) = rest.split_at(rest.find(['-', '+']).unwrap_or(rest.len()));
+            let value = match term.trim() {
+                term if term.starts_with(|c: char| c.is_ascii_digit()) || term.is_empty() => {
+                    number(term).with_context(|| format!("'{term}' is not a number"))?
+                }
+                name => {
+                    ensure!(!has_symbol && !is_negative, "it is not one symbol and an offset");
+                    has_symbol = true;
+                    (self.address_of)(name)?
+                }
+            };
+            total = total.wrapping_add(if is_negative { value.wrapping_neg() } else { value });
+            rest = others;
+        }
+        Ok((total, has_symbol))
+    }
+}
+
+fn number(text: &str) -> Option<u64> {
+    match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => u64::from_str_radix(text, if text.starts_with('0') { 8 } else { 10 }).ok(),
+    }
+}
+
+/// Splits `-4@%edi 8@[sp, 16]` at the spaces outside brackets.
+pub(super) fn split(text: &str) -> impl Iterator<Item = &str> {
+    let mut is_inside = false;
+    let is_gap = move |c: char| {
+        is_inside = matches!(c, '(' | '[') || is_inside && !matches!(c, ')' | ']');
+        c.is_whitespace() && !is_inside
+    };
+    // Old versions of `sdt.h` write a colon for no arguments.
+    text.split(is_gap).filter(|word| !word.is_empty() && *word != ":")
+}
+
+/// Each is `SIZE@OPERAND`. A negative size is signed, and one that ends in `f` a float.
+pub(super) fn parse(text: &str, machine: Machine, linkage: &Linkage<'_>) -> Result<Vec<Argument>> {
+    let words: Vec<&str> = split(text).take(MAX_ARGUMENTS + 1).collect();
+    ensure!(words.len() <= MAX_ARGUMENTS, "there are more than {MAX_ARGUMENTS}");
+    let parse_one = |word: &str| {
+        let (size, operand) = word.split_once('@').unwrap_or(("8", word));
+        let is_signed = size.starts_with('-') && !size.ends_with('f');
+        let bytes = size.trim_start_matches('-').trim_end_matches('f').parse();
+        let Ok(bytes @ (1 | 2 | 4 | 8)) = bytes else { bail!("its size is not 1, 2, 4 or 8") };
+        Ok(Argument { bytes, is_signed: is_signed.into(), ..machine.operand(operand, linkage)? })
+    };
+    words.into_iter().map(|word| parse_one(word).with_context(|| format!("'{word}'"))).collect()
+}

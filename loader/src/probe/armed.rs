@@ -1,0 +1,64 @@
+//! A point with a program on it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::Result;
+use ehbpf_runtime::usdt;
+
+use super::specs::Lease;
+use super::tracefs::{Definition, Tracefs};
+use super::{Kind, Point, Specs};
+use crate::sys::bpf::link_perf_event;
+use crate::sys::perf::{Event, Scope};
+
+/// The kernel's own "not supported", for which libc has no name.
+const ENOTSUPP: i32 = 524;
+
+/// Dropping it detaches the program, lowers the semaphores, removes the event and frees the spec,
+/// in the order of the fields.
+pub struct Armed {
+    link: Option<OwnedFd>,
+    events: Vec<Event>,
+    _definition: Option<Definition>,
+    spec: Option<Lease>,
+    program: OwnedFd,
+    cookie: u32,
+    id: u64,
+    kind: Kind,
+}
+
+impl Armed {
+    /// Defines the event. Nothing is probed until [`watch`](Self::watch) says whom.
+    pub fn new(point: &Point, specs: &Specs, program: BorrowedFd<'_>, cookie: u32) -> Result<Self> {
+        let spec = point.spec.as_ref().map(|spec| specs.insert(spec)).transpose()?;
+        let program = program.try_clone_to_owned()?;
+        let (id, _definition) = Tracefs::open()?.define(point)?;
+        let kind = point.kind;
+        Ok(Self { link: None, events: Vec::new(), _definition, spec, program, cookie, id, kind })
+    }
+
+    /// Sets the breakpoints in these tasks too. One call with `Scope::Cpu` covers the machine.
+    /// A kprobe or a tracepoint runs the program in every task, from the first call on.
+    pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
+        if self.kind.is_in_kernel() && !self.events.is_empty() {
+            return Ok(());
+        }
+        let event = Event::trace(self.id, scope).map_err(|error| match error.raw_os_error() {
+            Some(ENOTSUPP) => io::Error::other("the kernel can't probe that instruction"),
+            _ => error,
+        })?;
+        // The kernel keeps the program with the trace event, and runs it for all that open it.
+        if self.events.is_empty() {
+            let cookie = usdt::cookie(self.spec.as_ref().map_or(0, |spec| spec.id), self.cookie);
+            self.link = Some(link_perf_event(self.program.as_fd(), event.as_fd(), cookie)?);
+        }
+        self.events.push(event);
+        Ok(())
+    }
+
+    /// Stops the program for good. This is quick, whereas a drop waits for the kernel.
+    pub fn stop(&mut self) {
+        self.link = None;
+    }
+}

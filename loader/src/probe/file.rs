@@ -1,0 +1,33 @@
+//! A binary in which probes are set.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use ehbpf_symbolize::{Binary, Root};
+
+use super::machine::Machine;
+
+pub struct ProbedFile {
+    pub file: File,
+    /// Inside `root`. It may no longer lead to the file.
+    pub path: PathBuf,
+    pub root: Root,
+    pub(super) binary: Binary,
+    pub(super) machine: Machine,
+}
+
+impl ProbedFile {
+    pub fn new(file: File, path: PathBuf, root: &Root) -> Result<Self> {
+        let binary = Binary::from_file(file.try_clone()?, &path)?.in_root(root);
+        let machine = Machine::of(binary.machine())
+            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        Ok(Self { file, path, root: root.clone(), binary, machine })
+    }
+
+    /// The kernel names a place in a binary by its offset in the file.
+    pub(super) fn offset(&self, address: u64) -> Result<u64> {
+        let offset = self.binary.offset_of_address(address);
+        offset.with_context(|| format!("{} has no bytes at {address:#x}", self.path.display()))
+    }
+}

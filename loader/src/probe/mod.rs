@@ -1,0 +1,90 @@
+//! From a probe's text to an armed kernel event.
+//!
+//! A [`Probe`] is what the user wrote. [`resolve`] finds its sites and groups them into
+//! [`Point`]s, and changes nothing. Each point is then [`Armed`] with a program.
+
+mod aarch64;
+mod arguments;
+mod armed;
+mod file;
+mod functions;
+mod kernel;
+mod machine;
+mod names;
+mod places;
+mod resolve;
+mod specs;
+mod text;
+mod tracefs;
+pub mod usdt;
+mod x86_64;
+
+use std::sync::Arc;
+
+use ehbpf_compiler::ir::ProgramType;
+use ehbpf_runtime::layout::Spec;
+
+pub use arguments::{Arguments, Weight};
+pub use armed::Armed;
+pub use file::ProbedFile;
+pub use places::Places;
+pub use resolve::{Resolved, resolve};
+pub use specs::Specs;
+pub use text::Probe;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A function's first instruction, or the one at an address.
+    Entry,
+    /// The pc is the return address: the function's own frame is gone.
+    Return,
+    Usdt,
+    Kprobe,
+    Tracepoint,
+}
+
+impl Kind {
+    pub fn program_type(self) -> ProgramType {
+        if self == Self::Tracepoint { ProgramType::Tracepoint } else { ProgramType::Kprobe }
+    }
+
+    pub fn is_in_kernel(self) -> bool {
+        matches!(self, Self::Kprobe | Self::Tracepoint)
+    }
+}
+
+/// One kernel event: the sites of a probe that read their arguments alike.
+#[derive(Clone)]
+pub struct Point {
+    /// The index of its probe.
+    pub probe: usize,
+    pub kind: Kind,
+    pub sites: Vec<Site>,
+    /// `None` if no argument is wanted, or none can be read.
+    pub spec: Option<Spec>,
+}
+
+#[derive(Clone)]
+pub enum Site {
+    /// The offsets are in the file.
+    Instruction { file: Arc<ProbedFile>, offset: u64, semaphore: Option<u64> },
+    /// As `kprobe_events` takes it.
+    KernelFunction(String),
+    /// Its id.
+    Tracepoint(u64),
+}
+
+impl Point {
+    /// The binaries that it is in, each once.
+    pub fn files(&self) -> Vec<&ProbedFile> {
+        let mut files: Vec<&ProbedFile> = Vec::new();
+        for site in &self.sites {
+            if let Site::Instruction { file, .. } = site
+                && !files.iter().any(|known| std::ptr::eq(*known, &**file))
+            {
+                files.push(file);
+            }
+        }
+        files
+    }
+}

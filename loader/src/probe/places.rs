@@ -1,0 +1,213 @@
+//! From a probe's PATH to the files that it means.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use ehbpf_symbolize::{Options, Root};
+
+use super::ProbedFile;
+use super::machine::Machine;
+use super::names::suggest;
+use crate::binary::open::{display_path, mapped_file, root_of};
+use crate::process::procfs;
+use crate::process::region::{FileId, Region};
+use crate::record::libraries::{system_directories, with_libraries};
+
+const MAX_CACHE_BYTES: u64 = 16 << 20;
+const PROGRAM_DIRECTORIES: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+/// Where the target's files are.
+pub struct Places {
+    views: Vec<View>,
+    /// Where their debug files are.
+    pub options: Options,
+}
+
+/// A root directory, and the files that the target uses in it.
+struct View {
+    root: Root,
+    identity: Option<FileId>,
+    used: Vec<Used>,
+}
+
+struct Used {
+    path: PathBuf,
+    /// A thread that maps it.
+    mapping: Option<(u32, Region)>,
+}
+
+impl Places {
+    /// Our own root, for a target of which nothing is known.
+    pub fn host() -> Self {
+        let view = View { root: Root::host(), identity: None, used: Vec::new() };
+        Self { views: vec![view], options: Options::default() }
+    }
+
+    /// For a program that is yet to run in our own root.
+    pub fn program(program: &Path) -> Self {
+        let mut places = Self::host();
+        let used = with_libraries(program).into_iter().map(|path| Used { path, mapping: None });
+        places.views[0].used.extend(used);
+        places
+    }
+
+    /// The roots of these processes, and what they map now.
+    pub fn processes(pids: &[u32]) -> Self {
+        let (mut views, mut seen) = (Vec::<View>::new(), HashSet::new());
+        for (tid, regions) in pids.iter().filter_map(|&pid| procfs::regions(pid).ok()) {
+            let Ok(root) = std::fs::metadata(format!("/proc/{tid}/root")) else { continue };
+            let root = FileId::of(&root);
+            let index = views.iter().position(|view| view.identity == Some(root));
+            let index = index.unwrap_or_else(|| {
+                views.push(View { root: root_of(tid), identity: Some(root), used: Vec::new() });
+                views.len() - 1
+            });
+            for region in regions {
+                if region.file.is_some_and(|file| seen.insert((index, file))) {
+                    let path = display_path(&region, None);
+                    views[index].used.push(Used { path, mapping: Some((tid, region)) });
+                }
+            }
+        }
+        if views.is_empty() { Self::host() } else { Self { views, options: Options::default() } }
+    }
+
+    /// Each different file once, and at least one.
+    pub fn find(&self, path: &Path) -> Result<Vec<ProbedFile>> {
+        let is_short = !path.as_os_str().as_bytes().contains(&b'/');
+        let (mut files, mut cause) = (Vec::new(), None);
+        for view in &self.views {
+            match if is_short { view.by_short_name(path) } else { view.by_path(path) } {
+                Ok(found) => files.extend(found),
+                Err(error) => cause = cause.or(Some(error)),
+            }
+        }
+        if files.is_empty() {
+            // The file of a container may be named from outside, as /proc/PID/root/PATH is.
+            match (open(&Root::host(), path), cause) {
+                (Ok(file), _) => files.push(file),
+                (Err(error), cause) if !is_short => return Err(cause.unwrap_or(error)),
+                (Err(error), _) if path.is_file() => return Err(error),
+                _ => {
+                    let name = path.to_string_lossy();
+                    let paths = self.views.iter().flat_map(|view| {
+                        view.used.iter().map(|used| used.path.clone()).chain(view.installed())
+                    });
+                    let names = paths.filter_map(|path| {
+                        Some(path.file_name()?.to_str()?.split(".so").next()?.to_owned())
+                    });
+                    bail!(
+                        "the target has no library or program '{name}': give its path{}",
+                        suggest(&name, names)
+                    );
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        files.retain(|file| seen.insert(file.file.metadata().ok().map(|file| FileId::of(&file))));
+        Ok(files)
+    }
+}
+
+impl View {
+    /// What is there now, and what was there when the target mapped it.
+    fn by_path(&self, path: &Path) -> Result<Vec<ProbedFile>> {
+        let present = open(&self.root, path);
+        let real = present.as_ref().map_or(path, |file| &file.path);
+        let mut files = self.used_files(|used| used == real);
+        match present {
+            Ok(file) => files.push(file),
+            Err(error) if files.is_empty() => return Err(error),
+            Err(_) => {}
+        }
+        Ok(files)
+    }
+
+    fn by_short_name(&self, name: &Path) -> Result<Vec<ProbedFile>> {
+        let name = name.as_os_str();
+        let mut library = OsStr::new("lib").to_owned();
+        library.push(name);
+        let names = [name, &library];
+        // `server` must not mean `server.so` too, where the target has both.
+        let exact = self.used_files(|path| path.file_name() == Some(name));
+        let versioned = names.map(|name| self.used_files(|path| is_named(path, name)));
+        if let Some(files) = [exact].into_iter().chain(versioned).find(|files| !files.is_empty()) {
+            return Ok(files);
+        }
+        let installed = self.installed();
+        let libraries = |name| installed.iter().filter(move |path| is_named(path, name)).cloned();
+        let search_path = std::env::var_os("PATH").unwrap_or_default();
+        let programs = std::env::split_paths(&search_path)
+            .chain(PROGRAM_DIRECTORIES.map(PathBuf::from))
+            .map(|directory| directory.join(name));
+        let native = |path: PathBuf| {
+            open(&self.root, &path).ok().filter(|file| file.machine == Machine::HOST)
+        };
+        // Which version of a library will be loaded is not known, so each is probed.
+        let mut files: Vec<_> = libraries(name).filter_map(native).collect();
+        if files.is_empty() {
+            let others = [name.into()].into_iter().chain(programs).chain(libraries(&library));
+            files.extend(others.filter_map(native).next());
+        }
+        Ok(files)
+    }
+
+    fn used_files(&self, is_wanted: impl Fn(&Path) -> bool) -> Vec<ProbedFile> {
+        let open = |used: &Used| {
+            let file = match &used.mapping {
+                Some((tid, region)) => {
+                    mapped_file(*tid, crate::sys::monotonic_ns(), region, region.file?).ok()?.0
+                }
+                None => self.root.open_file(&used.path).ok()?,
+            };
+            ProbedFile::new(file, used.path.clone(), &self.root).ok()
+        };
+        self.used.iter().filter(|used| is_wanted(&used.path)).filter_map(open).collect()
+    }
+
+    /// The libraries that the target may load later.
+    fn installed(&self) -> Vec<PathBuf> {
+        let mut directories: Vec<PathBuf> =
+            self.used.iter().filter_map(|used| Some(used.path.parent()?.to_owned())).collect();
+        directories.extend(system_directories());
+        directories.sort();
+        directories.dedup();
+        let mut paths = cached_libraries(&self.root).unwrap_or_default();
+        for directory in directories {
+            let names = self.root.list(&directory).unwrap_or_default();
+            paths.extend(names.iter().map(|name| directory.join(name)));
+        }
+        paths.retain(|path| path.file_name().is_some_and(|n| n.to_string_lossy().contains(".so")));
+        paths
+    }
+}
+
+/// Every format of the dynamic loader's cache ends with its paths, as C strings.
+fn cached_libraries(root: &Root) -> io::Result<Vec<PathBuf>> {
+    let mut bytes = Vec::new();
+    root.open_file("/etc/ld.so.cache")?.take(MAX_CACHE_BYTES).read_to_end(&mut bytes)?;
+    let paths = bytes.split(|&byte| byte == 0).filter(|text| text.starts_with(b"/"));
+    Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
+}
+
+/// `libc` names `libc.so.6` and `libc-2.31.so`, and `python3` names `python3.11`.
+fn is_named(path: &Path, name: &OsStr) -> bool {
+    let own = path.file_name().unwrap_or_default().as_bytes();
+    matches!(
+        own.strip_prefix(name.as_bytes()),
+        Some([] | b".so" | [b'.', b's', b'o', b'.', ..] | [b'.' | b'-', b'0'..=b'9', ..])
+    )
+}
+
+fn open(root: &Root, path: &Path) -> Result<ProbedFile> {
+    let file: File =
+        root.open_file(path).map_err(|error| anyhow!("can't open {}: {error}", path.display()))?;
+    let real = if root.is_host() { path.canonicalize().ok() } else { root.resolve(path) };
+    ProbedFile::new(file, real.unwrap_or_else(|| path.to_owned()), root)
+}

@@ -1,0 +1,147 @@
+//! Finds the sites of probes, and groups them into points.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use ehbpf_runtime::layout::Spec;
+use indexmap::IndexMap;
+
+use super::functions::Functions;
+use super::machine::Machine;
+use super::names::{check_limit, glob_matches, suggest};
+use super::usdt::{Note, Notes};
+use super::{Arguments, Kind, Places, Point, Probe, ProbedFile, Site, kernel};
+
+/// The most call sites of one file that a USDT probe may have.
+const MAX_USDT_SITES: usize = 10_000;
+
+#[derive(Default)]
+pub struct Resolved {
+    /// In the order of their probes. Each probe has at least one.
+    pub points: Vec<Point>,
+    pub warnings: Vec<String>,
+}
+
+pub(super) type Sites = Vec<(Site, Option<Spec>)>;
+
+/// An error names the probe. Only kernel probes need privileges here.
+pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Result<Resolved> {
+    let mut resolved = Resolved::default();
+    for (index, probe) in probes.iter().enumerate() {
+        let mut search = Search { places, arguments, kind: probe.kind(), warnings: Vec::new() };
+        let sites = search.sites(probe).with_context(|| probe.to_string())?;
+        let mut groups: IndexMap<_, Vec<Site>> = IndexMap::new();
+        for (site, spec) in sites {
+            // Each tracepoint is an event already.
+            let tracepoint = if let Site::Tracepoint(id) = site { Some(id) } else { None };
+            groups.entry((spec, tracepoint)).or_default().push(site);
+        }
+        let point = |((spec, _), sites)| Point { probe: index, kind: search.kind, sites, spec };
+        resolved.points.extend(groups.into_iter().map(point));
+        search.warnings.dedup();
+        resolved.warnings.extend(search.warnings.iter().map(|text| format!("{probe}: {text}")));
+    }
+    Ok(resolved)
+}
+
+struct Search<'a> {
+    places: &'a Places,
+    arguments: &'a Arguments,
+    kind: Kind,
+    warnings: Vec<String>,
+}
+
+impl Search<'_> {
+    fn sites(&mut self, probe: &Probe) -> Result<Sites> {
+        self.arguments.check(self.kind)?;
+        match probe {
+            Probe::Uprobe { path, function } | Probe::Uretprobe { path, function } => {
+                self.in_files(path, |search, file| search.functions(file, function))
+            }
+            Probe::Usdt { path, provider, name } => {
+                self.in_files(path, |search, file| search.usdt(file, provider, name))
+            }
+            Probe::Tracepoint { group, name } => kernel::tracepoints(group, name, self.arguments),
+            Probe::Kprobe { function } => kernel::functions(function, self.arguments),
+        }
+    }
+
+    /// Of the files that a path means, some may lack what the others have.
+    fn in_files(
+        &mut self,
+        path: &Path,
+        find: impl Fn(&mut Self, &Arc<ProbedFile>) -> Result<Sites>,
+    ) -> Result<Sites> {
+        let files = self.places.find(path)?;
+        let (mut sites, mut errors) = (Vec::new(), Vec::new());
+        let mut find = |file: ProbedFile| {
+            ensure!(file.machine == Machine::HOST, "{} is for another CPU", file.path.display());
+            find(self, &Arc::new(file))
+        };
+        for file in files {
+            match find(file) {
+                Ok(found) => sites.extend(found),
+                Err(error) => errors.push(error),
+            }
+        }
+        if sites.is_empty() {
+            return Err(errors.swap_remove(0));
+        }
+        self.warnings.extend(errors.iter().map(|error| format!("{error:#}")));
+        Ok(sites)
+    }
+
+    fn functions(&mut self, file: &Arc<ProbedFile>, wanted: &str) -> Result<Sites> {
+        let all = file.machine.function_arguments(self.kind, file.binary.is_go())?;
+        let spec = self.arguments.select(&all)?;
+        let mut functions = Functions::read(file, &self.places.options);
+        let addresses = functions.find(wanted, self.kind)?;
+        self.warnings.append(&mut functions.warnings);
+        let site = |address| {
+            let offset = file.offset(address)?;
+            Ok((Site::Instruction { file: file.clone(), offset, semaphore: None }, spec))
+        };
+        addresses.into_iter().map(site).collect()
+    }
+
+    fn usdt(&mut self, file: &Arc<ProbedFile>, provider: &str, name: &str) -> Result<Sites> {
+        let mut notes = Notes::read(file, &self.places.options)?;
+        self.warnings.append(&mut notes.warnings);
+        let matching = |name: &str| -> Vec<&Note> {
+            let is_match =
+                |n: &&Note| glob_matches(provider, &n.provider) && glob_matches(name, &n.name);
+            notes.sites.iter().filter(is_match).collect()
+        };
+        // DTrace's provider files, and so most manuals, write `gc-start` for `gc__start`.
+        let mut matches = matching(name);
+        if matches.is_empty() {
+            matches = matching(&name.replace('-', "__"));
+        }
+        if matches.is_empty() {
+            let path = file.path.display();
+            ensure!(!notes.sites.is_empty(), "{path} has no USDT probes");
+            let names: BTreeSet<_> =
+                notes.sites.iter().map(|note| format!("{}:{}", note.provider, note.name)).collect();
+            let nearest = suggest(&format!("{provider}:{name}"), names);
+            bail!("{path} has no such probe (`ehbpf probes` lists them){nearest}");
+        }
+        check_limit(matches.len(), MAX_USDT_SITES, "call sites")?;
+        let mut sites = Vec::new();
+        for note in matches {
+            let spec = match (*self.arguments != Arguments::None).then(|| notes.arguments(note)) {
+                Some(Ok(all)) => self.arguments.select(&all)?,
+                Some(Err(error)) => {
+                    let address = note.address;
+                    self.warnings.push(format!("no arguments are read at {address:#x}: {error:#}"));
+                    None
+                }
+                None => None,
+            };
+            let (offset, semaphore) = (file.offset(note.address)?, notes.semaphore_offset(note)?);
+            sites.push((Site::Instruction { file: file.clone(), offset, semaphore }, spec));
+        }
+        Ok(sites)
+    }
+}

@@ -1,0 +1,186 @@
+//! Events of our own in tracefs.
+//!
+//! perf can make a uprobe with no name, but such an event can't be inherited: the target's `fork`
+//! would fail. One that is defined here can. It outlives us if we are killed, though it then does
+//! nothing, so its name says whose it is and a later run removes it.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::{Kind, Point, Site};
+use crate::process::procfs;
+
+const USUAL_PLACE: &str = "/sys/kernel/tracing";
+const MAGIC: u64 = 0x7472_6163;
+const GROUP_PREFIX: &str = "ehbpf_";
+/// A child between `fork` and `exec` holds our events for a moment.
+const REMOVAL_TRIES: u32 = 20;
+
+/// A file that lists the probes of one kind.
+#[derive(Clone, Copy)]
+pub struct List {
+    file: &'static str,
+    lack: &'static str,
+}
+
+pub const UPROBES: List =
+    List { file: "uprobe_events", lack: "this kernel has no uprobes (CONFIG_UPROBE_EVENTS)" };
+pub const KPROBES: List = List {
+    file: "kprobe_events",
+    lack: "this kernel has no kprobes (CONFIG_KPROBE_EVENTS); a tracepoint may serve",
+};
+
+pub struct Tracefs(OwnedFd);
+
+/// An event, which is removed on drop. Its perf events must be closed first.
+pub struct Definition {
+    list: File,
+    /// `GROUP/EVENT`.
+    name: String,
+}
+
+impl Tracefs {
+    /// If it isn't mounted, or only to be read, we get a mount that nobody else sees.
+    pub fn open() -> Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let usual = rustix::fs::open(USUAL_PLACE, flags, Mode::empty()).ok().filter(|directory| {
+            rustix::fs::fstatfs(directory).is_ok_and(|system| system.f_type as u64 == MAGIC)
+        });
+        let is_writable = |directory: &OwnedFd| {
+            let system = rustix::fs::fstatvfs(directory);
+            system
+                .is_ok_and(|system| !system.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+        };
+        let directory =
+            usual.filter(is_writable).map_or_else(|| crate::sys::mount::detached(c"tracefs"), Ok);
+        directory.map(Self).with_context(|| {
+            format!("probes need tracefs: run as root, or mount it at {USUAL_PLACE}")
+        })
+    }
+
+    fn file(&self, path: &str, flags: OFlags) -> rustix::io::Result<File> {
+        rustix::fs::openat(&self.0, path, flags | OFlags::CLOEXEC, Mode::empty()).map(File::from)
+    }
+
+    pub fn read(&self, path: &str) -> Result<String> {
+        let mut bytes = Vec::new();
+        let file = self.file(path, OFlags::RDONLY).map_err(io::Error::from);
+        file.and_then(|mut file| file.read_to_end(&mut bytes))
+            .with_context(|| format!("can't read {path} in tracefs"))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Of `GROUP/EVENT`.
+    pub fn id(&self, event: &str) -> Result<u64> {
+        Ok(self.read(&format!("events/{event}/id"))?.trim().parse()?)
+    }
+
+    /// Opens a list to add to it. Truncating it would remove everybody's probes.
+    pub fn require(&self, list: List) -> Result<File> {
+        match self.file(list.file, OFlags::WRONLY | OFlags::APPEND) {
+            Err(Errno::NOENT) => bail!(list.lack),
+            file => file.with_context(|| {
+                format!("can't write {} in tracefs, which takes root and no lockdown", list.file)
+            }),
+        }
+    }
+
+    /// The id of the point's event, and its definition unless the kernel had it already.
+    pub fn define(&self, point: &Point) -> Result<(u64, Option<Definition>)> {
+        static EVENTS: AtomicU64 = AtomicU64::new(0);
+        static TIDIED: Once = Once::new();
+        TIDIED.call_once(|| self.remove_leftovers());
+        if let [Site::Tracepoint(id)] = point.sites[..] {
+            return Ok((id, None));
+        }
+        let group = group_of(std::process::id()).context("can't find ourselves in /proc")?;
+        let mut event = Definition {
+            list: self.require(if point.kind == Kind::Kprobe { KPROBES } else { UPROBES })?,
+            name: format!("{group}/p{}", EVENTS.fetch_add(1, Ordering::Relaxed)),
+        };
+        let letter = if point.kind == Kind::Return { 'r' } else { 'p' };
+        let mut refusals = Vec::new();
+        for site in &point.sites {
+            let (place, title) = match site {
+                Site::Instruction { file, offset, semaphore } => {
+                    let semaphore = semaphore.map(|at| format!("({at:#x})")).unwrap_or_default();
+                    let descriptor = file.file.as_raw_fd();
+                    let title = format!("{}+{offset:#x}", file.path.display());
+                    (format!("/proc/self/fd/{descriptor}:{offset:#x}{semaphore}"), title)
+                }
+                Site::KernelFunction(name) => (name.clone(), name.clone()),
+                Site::Tracepoint(_) => bail!("a tracepoint is an event by itself"),
+            };
+            match event.list.write_all(format!("{letter}:{} {place}\n", event.name).as_bytes()) {
+                // Two containers' files can be one file of their image.
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                    refusals.push((title, error));
+                }
+                _ => {}
+            }
+        }
+        // Nothing that we can read says which kernel functions of a glob are off limits.
+        let is_tolerable = point.kind == Kind::Kprobe && refusals.len() < point.sites.len();
+        if let Some((title, error)) = refusals.into_iter().next().filter(|_| !is_tolerable) {
+            bail!("the kernel refuses a probe at {title}: {error}");
+        }
+        Ok((self.id(&event.name)?, Some(event)))
+    }
+
+    /// Removes the events of processes of our own PID namespace that are gone.
+    fn remove_leftovers(&self) {
+        for list in [UPROBES, KPROBES] {
+            let (Ok(text), Ok(mut file)) = (self.read(list.file), self.require(list)) else {
+                continue;
+            };
+            let names = text.lines().filter_map(|line| line.split([':', ' ']).nth(1));
+            for name in BTreeSet::from_iter(names).into_iter().filter(|name| is_leftover(name)) {
+                let _ = remove(&mut file, name);
+            }
+        }
+    }
+}
+
+fn is_leftover(name: &str) -> bool {
+    let Some((group, _)) = name.split_once('/') else { return false };
+    let owner = group.strip_prefix(&namespace_prefix());
+    let pid = owner.and_then(|owner| owner.split_once('_')?.0.parse().ok());
+    pid.is_some_and(|pid| group_of(pid).as_deref() != Some(group))
+}
+
+fn namespace_prefix() -> String {
+    let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
+    format!("{GROUP_PREFIX}{namespace}_")
+}
+
+/// `ehbpf_NAMESPACE_PID_START`, if there is such a process.
+fn group_of(pid: u32) -> Option<String> {
+    Some(format!("{}{pid}_{}", namespace_prefix(), procfs::start_time(pid)?))
+}
+
+fn remove(list: &mut File, name: &str) -> io::Result<()> {
+    list.write_all(format!("-:{name}\n").as_bytes())
+}
+
+impl Drop for Definition {
+    fn drop(&mut self) {
+        for _ in 0..REMOVAL_TRIES {
+            match remove(&mut self.list, &self.name) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                _ => break,
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! USDT probes, as `.note.stapsdt` describes them.
+
+use std::cell::OnceCell;
+
+use anyhow::{Context, Result, bail, ensure};
+use ehbpf_runtime::layout::Argument;
+use ehbpf_symbolize::{Options, Symbol};
+use object::LittleEndian;
+use object::elf::FileHeader64;
+use object::read::elf::NoteIterator;
+
+use super::ProbedFile;
+use super::arguments::{self, Linkage};
+
+const NOTE_TYPE: u32 = 3;
+
+/// One call site of a probe. The addresses are the ELF file's own.
+pub struct Note {
+    pub provider: String,
+    pub name: String,
+    pub address: u64,
+    pub semaphore: Option<u64>,
+    pub arguments: String,
+}
+
+impl Note {
+    pub fn argument_texts(&self) -> impl Iterator<Item = &str> {
+        arguments::split(&self.arguments)
+    }
+}
+
+pub struct Notes<'a> {
+    pub sites: Vec<Note>,
+    /// About the notes that were passed over.
+    pub warnings: Vec<String>,
+    file: &'a ProbedFile,
+    options: &'a Options,
+    symbols: OnceCell<Vec<Symbol>>,
+}
+
+impl<'a> Notes<'a> {
+    pub fn read(file: &'a ProbedFile, options: &'a Options) -> Result<Self> {
+        let bytes = file.binary.section_bytes(".note.stapsdt")?;
+        let base = file.binary.section_address(".stapsdt.base");
+        let (mut sites, mut damaged) = (Vec::new(), 0);
+        for note in NoteIterator::<FileHeader64<_>>::new(LittleEndian, 4, &bytes)? {
+            let Ok(note) = note else {
+                damaged += 1;
+                break;
+            };
+            if note.name() == b"stapsdt" && note.n_type(LittleEndian).0 == NOTE_TYPE {
+                match parse(note.desc(), base) {
+                    Some(site) if file.binary.is_code(site.address) => sites.push(site),
+                    // The linker keeps the notes of functions that it drops.
+                    Some(_) => {}
+                    None => damaged += 1,
+                }
+            }
+        }
+        let warning = || format!("{}: {damaged} USDT notes are damaged", file.path.display());
+        let warnings = (damaged > 0).then(warning).into_iter().collect();
+        Ok(Self { sites, warnings, file, options, symbols: OnceCell::new() })
+    }
+
+    /// Where a site's arguments are.
+    pub fn arguments(&self, site: &Note) -> Result<Vec<Argument>> {
+        let linkage = Linkage {
+            pc: site.address,
+            is_fixed: self.file.binary.has_fixed_addresses(),
+            address_of: &|name| self.address_of(name),
+        };
+        arguments::parse(&site.arguments, self.file.machine, &linkage)
+    }
+
+    fn address_of(&self, name: &str) -> Result<u64> {
+        let symbols = self.symbols.get_or_init(|| {
+            let mut symbols = self.file.binary.symbols(self.options);
+            symbols.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+            symbols
+        });
+        let from = &symbols[symbols.partition_point(|symbol| &*symbol.name < name)..];
+        let mut named = from.iter().take_while(|symbol| symbol.name == name);
+        let Some(first) = named.next() else { bail!("the file has no symbol '{name}'") };
+        ensure!(named.all(|other| other.address == first.address), "several symbols are '{name}'");
+        Ok(first.address)
+    }
+
+    /// The offset of a site's semaphore in the file.
+    pub(super) fn semaphore_offset(&self, site: &Note) -> Result<Option<u64>> {
+        let offset = site.semaphore.map(|address| self.file.offset(address)).transpose();
+        offset.context("the kernel can't raise its semaphore, which belongs in the section .probes")
+    }
+}
+
+/// A tool that moves a linked file's code moves `.stapsdt.base` too, but leaves the notes alone.
+fn parse(note: &[u8], actual_base: Option<u64>) -> Option<Note> {
+    let (words, text) = note.split_at_checked(24)?;
+    let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
+    let (address, base, semaphore) = (word(0), word(1), word(2));
+    let moved = actual_base.filter(|_| base != 0).map_or(0, |actual| actual.wrapping_sub(base));
+    let mut strings = text.split_inclusive(|&byte| byte == 0);
+    let mut string = || Some(String::from_utf8_lossy(strings.next()?.strip_suffix(&[0])?).into());
+    Some(Note {
+        provider: string()?,
+        name: string()?,
+        arguments: string().unwrap_or_default(),
+        address: address.wrapping_add(moved),
+        semaphore: (semaphore != 0).then(|| semaphore.wrapping_add(moved)),
+    })
+}

@@ -1,0 +1,140 @@
+//! x86-64: operands in AT&T syntax, the calling conventions, and the instructions.
+
+use anyhow::{Context, Result, bail, ensure};
+use ehbpf_compiler::Register;
+use ehbpf_compiler::arch::x86_64::*;
+use ehbpf_runtime::layout::{Argument, Operand};
+use ehbpf_runtime::usdt::x86_64_register;
+use iced_x86::{Decoder, DecoderOptions, EncodingKind, Instruction, OpKind};
+
+use super::arguments::Linkage;
+use super::machine::{Convention, Reference};
+
+pub const CONVENTION: Convention = Convention {
+    arguments: "%rdi %rsi %rdx %rcx %r8 %r9 8(%rsp) 16(%rsp) 24(%rsp) 32(%rsp) 40(%rsp) 48(%rsp)",
+    go_arguments: "%rax %rbx %rcx %rdi %rsi %r8 %r9 %r10 %r11",
+    result: "-8@%rax",
+};
+
+/// The names of 8, 4, 2 and 1 bytes of a register, and of its second byte.
+const NAMES: [(Register, &str); 17] = [
+    (RAX, "rax eax ax al ah"),
+    (RBX, "rbx ebx bx bl bh"),
+    (RCX, "rcx ecx cx cl ch"),
+    (RDX, "rdx edx dx dl dh"),
+    (RSI, "rsi esi si sil"),
+    (RDI, "rdi edi di dil"),
+    (RBP, "rbp ebp bp bpl"),
+    (RSP, "rsp esp sp spl"),
+    (R8, "r8 r8d r8w r8b"),
+    (R9, "r9 r9d r9w r9b"),
+    (R10, "r10 r10d r10w r10b"),
+    (R11, "r11 r11d r11w r11b"),
+    (R12, "r12 r12d r12w r12b"),
+    (R13, "r13 r13d r13w r13b"),
+    (R14, "r14 r14d r14w r14b"),
+    (R15, "r15 r15d r15w r15b"),
+    (RIP, "rip"),
+];
+
+fn register(text: &str) -> Result<Operand> {
+    let name = text.trim().strip_prefix('%');
+    let found = NAMES.iter().find_map(|&(register, names)| {
+        let part = names.split(' ').position(|known| Some(known) == name)?;
+        let offset = x86_64_register(register) + u16::from(part == 4);
+        Some(Operand::new(offset, [8, 4, 2, 1, 1][part]))
+    });
+    found.with_context(|| format!("{text} is not a general register"))
+}
+
+/// `$CONSTANT`, `%REGISTER` or `DISPLACEMENT(%BASE,%INDEX,SCALE)`.
+pub fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
+    ensure!(!text.contains(':'), "thread-local memory can't be read");
+    let mut argument = Argument::default();
+    if text.starts_with('%') {
+        return Ok(Argument { base: register(text)?, ..argument });
+    }
+    let sum = text.strip_prefix('$').unwrap_or(text);
+    if sum == text {
+        argument.place = Argument::USER_MEMORY;
+    }
+    let (sum, inside) = sum.strip_suffix(')').and_then(|s| s.rsplit_once('(')).unwrap_or((sum, ""));
+    let mut parts = inside.splitn(3, ',').map(str::trim);
+    for operand in [&mut argument.base, &mut argument.index] {
+        if let Some(name) = parts.next().filter(|name| !name.is_empty()) {
+            *operand = register(name)?;
+        }
+    }
+    let Ok(scale @ (1u8 | 2 | 4 | 8)) = parts.next().unwrap_or("1").parse() else {
+        bail!("its scale is not 1, 2, 4 or 8");
+    };
+    argument.shift = scale.ilog2() as u8;
+    let (displacement, has_symbol) =
+        if sum.is_empty() && !inside.is_empty() { (0, false) } else { linkage.sum(sum)? };
+    argument.displacement = displacement;
+
+    let pc = register("%rip")?;
+    if argument.base == pc || has_symbol && !linkage.is_fixed {
+        let has_room = argument.base == pc || argument.base == Operand::default();
+        ensure!(has_symbol && has_room, "its address depends on where the file is loaded");
+        (argument.base, argument.displacement) = (pc, displacement.wrapping_sub(linkage.pc));
+    }
+    Ok(argument)
+}
+
+fn decode(code: &[u8], start: u64) -> impl Iterator<Item = Instruction> {
+    let instructions = Decoder::with_ip(64, code, start, DecoderOptions::NONE).into_iter();
+    instructions.take_while(|instruction| !instruction.is_invalid())
+}
+
+pub fn references(code: &[u8], start: u64) -> Vec<Reference> {
+    use iced_x86::Mnemonic::{Lea, Mov};
+    let reference = |instruction: Instruction| match instruction.mnemonic() {
+        _ if instruction.op0_kind() == OpKind::NearBranch64 => {
+            Some(Reference::Branch(instruction.near_branch64()))
+        }
+        Lea if instruction.is_ip_rel_memory_operand() => {
+            Some(Reference::Address(instruction.ip_rel_memory_address()))
+        }
+        _ if instruction.is_ip_rel_memory_operand() => {
+            Some(Reference::Load(instruction.ip_rel_memory_address()))
+        }
+        Mov => instruction.try_immediate(1).ok().map(Reference::Address),
+        _ => None,
+    };
+    decode(code, start).filter_map(reference).collect()
+}
+
+pub fn starts_instruction(code: &[u8], start: u64, address: u64) -> bool {
+    decode(code, start).any(|instruction| instruction.ip() == address)
+}
+
+/// The kernel refuses a probe on a locked instruction. It takes a VEX or EVEX one for the old
+/// instruction of the same opcode, and so refuses it or runs it wrongly. The probe can go after
+/// them if they change no general register, and no branch leads there.
+pub fn probe_address(code: &[u8], start: u64) -> Option<u64> {
+    for instruction in decode(code, start) {
+        let is_awkward = instruction.has_lock_prefix()
+            || instruction.encoding() != EncodingKind::Legacy && !is_safe_vex(&instruction);
+        if !is_awkward {
+            let address = instruction.ip();
+            let skips = |reference: &Reference| matches!(*reference, Reference::Branch(to) if to > start && to <= address);
+            let is_sound = address == start || !references(code, start).iter().any(skips);
+            return is_sound.then_some(address);
+        }
+        if instruction.op0_register().is_gpr() {
+            return None;
+        }
+    }
+    None
+}
+
+/// BMI's instructions have opcodes that the kernel steps over unchanged.
+fn is_safe_vex(instruction: &Instruction) -> bool {
+    use iced_x86::Mnemonic::*;
+    let is_bmi = matches!(
+        instruction.mnemonic(),
+        Andn | Bextr | Blsi | Blsmsk | Blsr | Bzhi | Mulx | Pdep | Pext | Rorx | Sarx | Shlx | Shrx
+    );
+    is_bmi && !instruction.is_ip_rel_memory_operand()
+}
