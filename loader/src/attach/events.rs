@@ -39,10 +39,13 @@ pub struct Drained {
 }
 
 impl Events {
-    pub fn new(program: OwnedFd, period_ns: u64) -> Result<Self> {
+    /// Unless `is_lazy`, each record wakes us: a mapped file must be opened before it goes away.
+    pub fn new(program: OwnedFd, period_ns: u64, is_lazy: bool) -> Result<Self> {
         let online = kernel::online_cpus()?;
-        let ring =
-            |cpu| Ring::new(cpu, if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES });
+        let ring = |cpu| {
+            let bytes = if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES };
+            Ring::new(cpu, bytes, if is_lazy { bytes / 4 } else { 1 })
+        };
         let rings =
             (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)?;
         Ok(Self {

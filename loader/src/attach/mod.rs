@@ -38,9 +38,9 @@ use tables::Tables;
 /// What the maps hold at one moment.
 #[derive(Default, serde::Serialize)]
 pub struct MapUse {
-    processes: usize,
-    directory_bytes: usize,
-    table_bytes: usize,
+    pub processes: usize,
+    pub directory_bytes: usize,
+    pub table_bytes: usize,
 }
 
 pub struct Unwinder {
@@ -166,6 +166,17 @@ impl Unwinder {
             directory_bytes: self.directory.used_bytes(),
             table_bytes: self.tables.used_bytes(),
         }
+    }
+
+    /// What the maps can hold now, and the memory that they take.
+    pub fn map_sizes(&self) -> (MapUse, u64) {
+        let sizes = &self.config.sizes;
+        let room = MapUse {
+            processes: sizes.processes as usize,
+            directory_bytes: sizes.directory_bytes as usize,
+            table_bytes: sizes.tables_bytes as usize,
+        };
+        (room, self.config.map_bytes())
     }
 
     /// See [`Counts::capacity`].

@@ -1,5 +1,6 @@
 //! The command line: one file a command.
 
+mod agent;
 mod binary_file;
 mod check;
 mod compile;
@@ -37,6 +38,7 @@ struct Cli {
 enum Command {
     Record(Box<record::Args>),
     Report(Box<report::Args>),
+    Agent(Box<agent::Args>),
     Compile(compile::Args),
     Dump(dump::Args),
     Check(check::Args),
@@ -49,6 +51,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Record(args) => record::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Agent(args) => agent::run(&args),
         Command::Compile(args) => compile::run(&args),
         Command::Dump(args) => dump::run(&args),
         Command::Check(args) => check::run(&args),

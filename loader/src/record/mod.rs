@@ -2,6 +2,7 @@
 
 mod command;
 mod ending;
+mod intervals;
 pub mod libraries;
 mod options;
 mod source;
@@ -21,10 +22,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use command::{Command, StartError};
 pub use ending::Watch;
+pub use intervals::Interval;
 pub use options::{Engine, Options, Unwinding};
 pub use source::Source;
 pub use summary::print_summary;
 pub use target::Target;
+pub use tracker::interval::Figures;
 
 use crate::attach::{self, Unwinder, sizes};
 use crate::kernel;
@@ -61,7 +64,7 @@ impl Recording {
         );
 
         let mut binaries = crate::binary::Binaries::new(
-            !target.is_system_wide(),
+            !target.is_system_wide() && !options.continuous,
             options.unwinding.cache.clone(),
             &options.naming.debug_files.debug_dirs,
         )?;
@@ -93,8 +96,7 @@ impl Recording {
         (profile.period, profile.title) = (Some(period), target.title());
         let collector =
             Collector::new(profile, modules, labels, options.unwinding.max_depth, options.timeline);
-        let mut tracker =
-            Tracker::new(unwinder, binaries, collector, period, &target, options.group_by)?;
+        let mut tracker = Tracker::new(unwinder, binaries, collector, period, &target, options)?;
         if is_command {
             tracker.wait_for_tables();
         }
@@ -122,35 +124,54 @@ impl Recording {
     /// Records until the target exits, `duration` is over or a signal comes. What is left of the
     /// watch gives the exit status.
     pub fn run(mut self, duration: Option<Duration>) -> (Profile, Stats, Watch) {
-        // On a busy machine, the ring would fill and mapped files vanish while we wait our turn.
-        let is_ordinary = rustix::process::getpriority_process(None) == Ok(0);
-        if is_ordinary {
-            set_nice(URGENT);
-        }
-        while !self.watch.is_over() {
-            let left = duration
-                .map_or(Duration::MAX, |duration| duration.saturating_sub(self.started.elapsed()));
-            if left.is_zero() {
-                self.watch.time_is_up();
-                break;
-            }
+        let urgency = Urgency::claim();
+        self.follow_until(duration.unwrap_or(Duration::MAX));
+        self.watch.time_is_up();
+        let duration = self.stop();
+        drop(urgency);
+        let (mut profile, stats) = self.tracker.finish();
+        profile.duration = duration;
+        (profile, stats, self.watch)
+    }
+
+    /// `end` counts from the start. It returns sooner if the watch is over.
+    fn follow_until(&mut self, end: Duration) {
+        while !self.watch.is_over() && self.started.elapsed() < end {
             wait(
                 self.tracker.descriptors().chain(self.watch.descriptors()),
-                self.tracker.patience().min(left),
+                self.tracker.patience().min(end.saturating_sub(self.started.elapsed())),
             );
             self.tracker.catch_up();
         }
+    }
+
+    /// Gives how long it sampled for.
+    fn stop(&mut self) -> Duration {
         self.tracker.events.stop_sampling();
         let duration = self.started.elapsed();
         // What a process has mapped is read while it lives.
         self.tracker.catch_up();
         self.watch.stop_command();
-        if is_ordinary {
-            set_nice(0);
-        }
-        let (mut profile, stats) = self.tracker.finish();
-        profile.duration = duration;
-        (profile, stats, self.watch)
+        duration
+    }
+}
+
+/// On a busy machine, the ring would fill and mapped files vanish while we wait our turn.
+struct Urgency;
+
+impl Urgency {
+    /// `None` if the user has chosen a nice value.
+    fn claim() -> Option<Self> {
+        (rustix::process::getpriority_process(None) == Ok(0)).then(|| {
+            set_nice(URGENT);
+            Self
+        })
+    }
+}
+
+impl Drop for Urgency {
+    fn drop(&mut self) {
+        set_nice(0);
     }
 }
 

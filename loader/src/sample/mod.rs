@@ -1,5 +1,6 @@
 //! From what BPF sends and counts to a profile.
 
+mod interval;
 mod jit;
 mod labels;
 mod modules;
@@ -15,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 pub use jit::{Jit, JitNames};
 pub use labels::{GroupBy, Labels};
+pub use modules::interval::{IntervalNamer, Unnamed};
 pub use modules::{Modules, read_kernel_symbols};
 pub use snapshot::Snapshot;
 pub use stats::{RunTime, Stats};

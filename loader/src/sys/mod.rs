@@ -3,6 +3,7 @@
 
 pub mod bpf;
 pub mod child;
+pub mod heap;
 pub mod memory;
 pub mod mount;
 pub mod perf;

@@ -21,7 +21,10 @@ impl Tracker {
     /// Applies all that has happened up to now. A sample and the records that came before it are in
     /// different rings, so only what is older than the first read is sure to have all of its past.
     pub(super) fn read(&mut self) {
-        let horizon = monotonic_ns();
+        self.read_until(monotonic_ns());
+    }
+
+    pub(super) fn read_until(&mut self, horizon: u64) {
         let mut inputs = std::mem::take(&mut self.early);
         inputs.extend(
             self.ring

@@ -1,6 +1,7 @@
 //! Follows the kernel through a recording, a round each time that it has news.
 
 mod inputs;
+pub mod interval;
 mod upkeep;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,8 +11,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
-use super::Target;
 use super::ending::wait;
+use super::{Options, Target};
 use crate::attach::Unwinder;
 use crate::attach::events::Events;
 use crate::binary::{Binaries, Binary};
@@ -45,20 +46,28 @@ pub struct Tracker {
     lost_notices: u64,
     /// Publish a process's mappings before its first sample asks for them.
     is_eager: bool,
+    is_continuous: bool,
     wants_command_lines: bool,
 }
 
 impl Tracker {
     pub fn new(
         unwinder: Unwinder,
-        binaries: Binaries,
+        mut binaries: Binaries,
         collector: Collector,
         period: Duration,
         target: &Target,
-        group_by: GroupBy,
+        options: &Options,
     ) -> Result<Self> {
+        if options.continuous {
+            binaries.idle_sweeps = upkeep::CONTINUOUS_IDLE_SWEEPS;
+        }
         Ok(Self {
-            events: Events::new(unwinder.entry().try_clone_to_owned()?, period.as_nanos() as u64)?,
+            events: Events::new(
+                unwinder.entry().try_clone_to_owned()?,
+                period.as_nanos() as u64,
+                options.continuous,
+            )?,
             ring: Ring::new(unwinder.ring()?),
             unwinder,
             processes: Processes::default(),
@@ -70,8 +79,9 @@ impl Tracker {
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
             lost_notices: 0,
-            is_eager: !target.is_system_wide(),
-            wants_command_lines: group_by == GroupBy::Cmdline,
+            is_eager: !target.is_system_wide() && !options.continuous,
+            is_continuous: options.continuous,
+            wants_command_lines: options.group_by == GroupBy::Cmdline,
         })
     }
 
@@ -141,11 +151,7 @@ impl Tracker {
     /// Sampling must have stopped.
     pub fn finish(mut self) -> (Profile, Stats) {
         self.take_counts();
-        while self.collector.is_waiting() {
-            wait([self.binaries.descriptor()], Duration::MAX);
-            self.binaries.take_compiled();
-            self.collector.retry(&mut self.binaries);
-        }
+        self.walk_last_snapshots();
         let Collector { mut profile, modules, mut stats, .. } = self.collector;
         modules
             .finish(&mut profile)
