@@ -34,6 +34,17 @@ impl Counts {
         self.slots / 2
     }
 
+    /// Each stack's hash and samples so far. BPF goes on counting.
+    pub fn peek(&self) -> impl Iterator<Item = (u64, u64)> {
+        let read = |memory: &SharedMemory, at| memory.word(at).load(Ordering::Relaxed);
+        let start = read(&self.directory, offset_of!(Control, active_counts)) as usize;
+        let slots = (start..start + counts_half_bytes(self.slots)).step_by(size_of::<Count>());
+        slots.filter_map(move |slot| {
+            let hash = read(&self.memory, slot + offset_of!(Count, hash));
+            (hash != 0).then(|| (hash, read(&self.memory, slot + offset_of!(Count, samples))))
+        })
+    }
+
     /// Takes each stack's hash and count. BPF starts afresh, and sends each stack once more.
     pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, u64)> {
         let half = counts_half_bytes(self.slots);

@@ -184,6 +184,11 @@ impl Unwinder {
         self.counts.capacity()
     }
 
+    /// See [`Counts::peek`].
+    pub fn peek_counts(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.counts.peek()
+    }
+
     /// See [`Counts::take`].
     pub fn take_counts(&mut self) -> Vec<(u64, u64)> {
         self.counts.take(&self.scratch)

@@ -349,7 +349,12 @@ impl Binaries {
     }
 
     pub fn is_compiling(&self) -> bool {
-        self.compiler.is_busy()
+        self.compiling() > 0
+    }
+
+    /// How many tables are being compiled, or wait their turn.
+    pub fn compiling(&self) -> usize {
+        self.compiler.unfinished()
     }
 
     /// Readable when [`Self::take_compiled`] has something.

@@ -4,7 +4,9 @@ mod agent;
 mod binary_file;
 mod check;
 mod compile;
+mod completions;
 mod dump;
+mod manual;
 mod probes;
 mod profiling;
 pub mod quantities;
@@ -19,7 +21,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::{UsageError, terminal_safe};
 
@@ -29,6 +31,10 @@ const WRONG_USAGE: u8 = 2;
 /// Flame graphs of any native program, unwound inside the kernel with no frame pointers.
 #[derive(Parser)]
 #[command(name = "ehbpf", version)]
+#[command(after_help = "Examples:
+  sudo ehbpf record -- make -j8    write flamegraph.svg of a command and all that it starts
+  sudo ehbpf record -p 1234 -d 30  the same of a running process, for 30 seconds
+  ehbpf report ehbpf.pb.gz         the last recording, as a table of functions")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -45,6 +51,13 @@ enum Command {
     Symbolize(symbolize::Args),
     Symbols(symbols::Args),
     Probes(probes::Args),
+    Completions(completions::Args),
+    Manual(manual::Args),
+}
+
+/// Every command and option, as clap knows them.
+pub fn definition() -> clap::Command {
+    Cli::command()
 }
 
 pub fn main() -> ExitCode {
@@ -58,6 +71,8 @@ pub fn main() -> ExitCode {
         Command::Symbolize(args) => symbolize::run(&args),
         Command::Symbols(args) => symbols::run(&args),
         Command::Probes(args) => probes::run(&args),
+        Command::Completions(args) => completions::run(&args),
+        Command::Manual(args) => manual::run(&args),
     };
     result.unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));

@@ -156,13 +156,11 @@ impl Processes {
         pid: u32,
         binaries: &mut Binaries,
         generation: impl Fn() -> Option<u64>,
-    ) {
+    ) -> std::io::Result<()> {
         let (read_in, time) = (generation(), crate::sys::monotonic_ns());
-        let Ok((tid, regions)) = procfs::regions(pid) else {
-            return;
-        };
+        let (tid, regions) = procfs::regions(pid)?;
         if regions.is_empty() || generation() != read_in {
-            return;
+            return Ok(());
         }
         let mut space = AddressSpace::default();
         for mapping in regions.iter().filter_map(|region| binaries.mapping(tid, time, region)) {
@@ -177,6 +175,7 @@ impl Processes {
             ..Process::default()
         };
         self.by_pid.insert(pid, process);
+        Ok(())
     }
 
     /// `mremap` moved these addresses, and didn't say where to.

@@ -30,7 +30,7 @@ impl Recording {
             // Intervals that passed while we were stopped are not made up for.
             let passed = self.started.elapsed().as_nanos() / interval.as_nanos();
             let end = Duration::from_nanos_u128(interval.as_nanos() * (passed + 1));
-            self.follow_until(end.min(duration));
+            self.follow_until(end.min(duration), None);
             if end >= duration {
                 self.watch.time_is_up();
             }

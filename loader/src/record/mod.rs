@@ -6,6 +6,7 @@ mod intervals;
 pub mod libraries;
 mod options;
 mod source;
+mod status_line;
 mod summary;
 mod target;
 mod tracker;
@@ -35,6 +36,7 @@ use crate::profile::{Namer, Profile, Unit};
 use crate::sample::{Collector, GroupBy, Labels, Modules, Stats, read_kernel_symbols};
 use crate::sys::set_nice;
 use ending::wait;
+use status_line::StatusLine;
 use tracker::Tracker;
 
 /// The nice value of the thread that reads the rings, which does little else.
@@ -125,7 +127,8 @@ impl Recording {
     /// watch gives the exit status.
     pub fn run(mut self, duration: Option<Duration>) -> (Profile, Stats, Watch) {
         let urgency = Urgency::claim();
-        self.follow_until(duration.unwrap_or(Duration::MAX));
+        let line = StatusLine::new(self.watch.has_command());
+        self.follow_until(duration.unwrap_or(Duration::MAX), line);
         self.watch.time_is_up();
         let duration = self.stop();
         drop(urgency);
@@ -135,13 +138,18 @@ impl Recording {
     }
 
     /// `end` counts from the start. It returns sooner if the watch is over.
-    fn follow_until(&mut self, end: Duration) {
+    fn follow_until(&mut self, end: Duration, mut line: Option<StatusLine>) {
         while !self.watch.is_over() && self.started.elapsed() < end {
+            let left = end.saturating_sub(self.started.elapsed());
+            let left = line.as_ref().map_or(left, |line| line.patience().min(left));
             wait(
                 self.tracker.descriptors().chain(self.watch.descriptors()),
-                self.tracker.patience().min(end.saturating_sub(self.started.elapsed())),
+                self.tracker.patience().min(left),
             );
             self.tracker.catch_up();
+            if let Some(line) = &mut line {
+                line.update(self.started.elapsed(), || self.tracker.progress());
+            }
         }
     }
 

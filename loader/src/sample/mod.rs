@@ -4,6 +4,7 @@ mod interval;
 mod jit;
 mod labels;
 mod modules;
+mod progress;
 pub mod ring;
 mod snapshot;
 mod stats;
@@ -18,6 +19,7 @@ pub use jit::{Jit, JitNames};
 pub use labels::{GroupBy, Labels};
 pub use modules::interval::{IntervalNamer, Unnamed};
 pub use modules::{Modules, read_kernel_symbols};
+pub use progress::Progress;
 pub use snapshot::Snapshot;
 pub use stats::{RunTime, Stats};
 

@@ -7,6 +7,7 @@ pub mod heap;
 pub mod memory;
 pub mod mount;
 pub mod perf;
+pub mod terminal;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};

@@ -147,7 +147,14 @@ impl Ring {
         attr.set_watermark(1);
         attr.__bindgen_anon_2.wakeup_watermark = watermark as u32;
         let owner = Event::open_raw(&attr, 0, Some(cpu))?;
-        let memory = SharedMemory::map(owner.0.as_fd(), rustix::param::page_size() + bytes)?;
+        let memory = SharedMemory::map(owner.0.as_fd(), rustix::param::page_size() + bytes)
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::EPERM) => io::Error::new(
+                    io::ErrorKind::QuotaExceeded,
+                    "its rings are past the limit on locked memory",
+                ),
+                _ => error,
+            })?;
         Ok(Self { owner, memory, cpu })
     }
 

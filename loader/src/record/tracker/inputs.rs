@@ -4,6 +4,7 @@ use ehbpf_runtime::layout::Sample;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;
+use crate::kernel::privileges;
 use crate::process::records::Change;
 use crate::process::{AddressSpace, procfs};
 use crate::sample::Snapshot;
@@ -136,7 +137,15 @@ impl Tracker {
     }
 
     pub(super) fn read_process(&mut self, pid: u32) {
-        self.processes.read(pid, &mut self.binaries, || self.unwinder.directory.generation(pid));
+        let generation = || self.unwinder.directory.generation(pid);
+        let read = self.processes.read(pid, &mut self.binaries, generation);
+        // Any other failure is of a process that has exited.
+        if read.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) {
+            self.collector.stats.warn(format!(
+                "can't read the mappings of some processes, so their stacks are incomplete; {}",
+                privileges::remedy(privileges::OTHER_USERS)
+            ));
+        }
         self.note_command_line(pid);
     }
 

@@ -19,7 +19,7 @@ use crate::binary::{Binaries, Binary};
 use crate::process::Processes;
 use crate::profile::Profile;
 use crate::sample::ring::Ring;
-use crate::sample::{Collector, GroupBy, RunTime, Stats};
+use crate::sample::{Collector, GroupBy, Progress, RunTime, Stats};
 use crate::sys::monotonic_ns;
 use inputs::Input;
 
@@ -146,6 +146,13 @@ impl Tracker {
         if is_sweep_due {
             self.sweep();
         }
+    }
+
+    pub fn progress(&self) -> Progress {
+        let mut progress = self.collector.progress(self.unwinder.peek_counts());
+        progress.lost += self.unwinder.scratch.lost();
+        progress.compiling = self.binaries.compiling() as u64;
+        progress
     }
 
     /// Sampling must have stopped.
