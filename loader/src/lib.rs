@@ -1,6 +1,5 @@
 //! A profiler that unwinds stacks inside the kernel, with no frame pointers.
 
-mod agent;
 #[doc(hidden)]
 pub mod attach;
 mod binary;

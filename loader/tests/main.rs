@@ -2,4 +2,3 @@
 
 mod compiling;
 mod outputs;
-mod shell;

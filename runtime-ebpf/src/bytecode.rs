@@ -5,48 +5,28 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::expression::{BinaryOp, MAX_STACK, MAX_STEPS};
-use ehbpf_compiler::ir::{Builder, Cond, FuncId, Int, Ptr, field};
+use ehbpf_compiler::ir::{Builder, FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{Instruction, opcode};
 
-use crate::generator::{Cpu, Generator};
+use crate::generator::Generator;
 use crate::memory::Memory;
 use crate::replay::{DONE, Frame};
 use crate::scratch::{Scratch, progress};
 
 const INVALID: u32 = Incomplete::UnsupportedCfi as u32;
 
-/// The value of the `count` instructions at `start` in the tables. If they have none, the function
-/// returns how the walk ends.
-pub fn evaluate<'f>(
-    g: &Generator<'_>,
-    memory: Memory,
-    cpu: Cpu<'f>,
-    start: Int<'f>,
-    count: Int<'f>,
-) -> Int<'f> {
-    let (b, scratch, execute) = (start.builder(), cpu.scratch, define_execute(g, memory));
+/// Sets the machine at the first of the `count` instructions at `start` in the tables.
+pub fn begin<'f>(scratch: Ptr<'f>, start: Int<'f>, count: Int<'f>) {
     scratch.store(field!(Scratch, machine.start), start);
     scratch.store(field!(Scratch, machine.next), start);
     scratch.store(field!(Scratch, machine.end), start + count * size_of::<Instruction>());
     scratch.store(field!(Scratch, machine.height), 0);
-    g.repeat("interpret", MAX_STEPS as u32, cpu, |b, Cpu { slot, scratch }| {
-        let status = b.call(execute, (slot,));
-        scratch.store(field!(Scratch, machine.status), status);
-        b.ret(b.select(status.ne(DONE).or(has_ended(scratch)), 1, 0));
-    });
-    let status = scratch.load(field!(Scratch, machine.status));
-    b.ret_if(status.ne(DONE), status);
-    b.ret_if(!has_ended(scratch), INVALID);
-    let top = (scratch.load(field!(Scratch, machine.height)) - 1) & (MAX_STACK - 1);
-    scratch.element(field!(Scratch, machine.stack[0]), top).load64(0)
+    scratch.store(field!(Scratch, machine.executed), 0);
 }
 
-fn has_ended(scratch: Ptr<'_>) -> Cond {
-    scratch.load(field!(Scratch, machine.next)).ge(scratch.load(field!(Scratch, machine.end)))
-}
-
-/// `(slot)`: one instruction.
-fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
+/// `(slot)`: runs one instruction. Gives that it is still interpreting, how the walk ends, or
+/// [`DONE`] with the value in `Replay::value`.
+pub fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
     g.on_cpu("execute", 0, |b, cpu| {
         let scratch = cpu.scratch;
         let (next, height) = (
@@ -103,6 +83,15 @@ fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
             op.case(opcode::OUTERMOST, || b.ret(progress::WHOLE));
             b.ret(INVALID);
         });
+        let load = |field| scratch.load(field);
+        b.if_(load(field!(Scratch, machine.next)).lt(load(field!(Scratch, machine.end))), || {
+            let executed = load(field!(Scratch, machine.executed)) + 1;
+            scratch.store(field!(Scratch, machine.executed), executed);
+            b.ret(b.select(executed.lt(MAX_STEPS), progress::INTERPRETING, INVALID));
+        });
+        let top = (load(field!(Scratch, machine.height)) - 1) & (MAX_STACK - 1);
+        let value = scratch.element(field!(Scratch, machine.stack[0]), top).load64(0);
+        scratch.store(field!(Scratch, replay.value), value);
         b.ret(DONE);
     })
 }

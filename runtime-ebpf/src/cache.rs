@@ -7,6 +7,7 @@ use ehbpf_compiler::ir::{FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{FP_MASK, FP_SHIFT, KIND_MASK, Kind, OPERAND_SHIFT};
 
 use crate::generator::{Cpu, Generator};
+use crate::lookup::is_bare;
 use crate::scratch::Scratch;
 
 /// Few enough lines to be read ahead of every walk.
@@ -84,11 +85,17 @@ pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Pt
     entry.get()
 }
 
-/// `(slot)`: adds the rule of the walk's next frame, and gives 0. Gives 1 if it is not a simple one.
-pub fn define_add(g: &Generator<'_>, find_rule: FuncId) -> FuncId {
-    g.on_cpu("cache_rule", 0, |b, Cpu { slot, scratch }| {
-        let address = scratch.load(field!(Scratch, walk.address));
-        let word = b.call(find_rule, (slot, address));
+/// `(slot, word)`: adds the rule of the walk's next frame, and gives 0. Gives 1 if it is not a
+/// simple one. If the frame is a uretprobe's trampoline, the real one takes its place instead.
+pub fn define_add(g: &Generator<'_>, real_return: FuncId) -> FuncId {
+    g.on_cpu("cache_rule", 1, |b, Cpu { scratch, .. }| {
+        let (address, word) = (scratch.load(field!(Scratch, walk.address)), b.param(1));
+        b.if_(is_bare(word), || {
+            let real =
+                b.call(real_return, (address + 1, scratch.load(field!(Scratch, walk.sp)))) - 1;
+            scratch.store(field!(Scratch, walk.address), real);
+            b.ret(b.select(real.eq(address), 1, 0));
+        });
         let kind = word & KIND_MASK;
         let operand = b.select(kind.eq(Kind::Outermost as u8), 0, word >> OPERAND_SHIFT);
         let fits = !operand.any_bits(!(u64::from(u16::MAX) * 8));

@@ -9,17 +9,18 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
-use ehbpf_compiler::ir::{Cond, Field, FuncId, Helper, Int, Ptr, field};
+use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{
     BIAS_CELL, CELLS, FP_MASK, FP_SHIFT, KIND_MASK, Kind, OPERAND_SHIFT, PRESERVED_CELLS, SAVED,
     SAVED_LOST, SAVED_MASK,
 };
 
-use crate::count::mix;
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Mapping, Route, RouteKey};
 use crate::memory::Memory;
+use crate::replay::keep_frame;
 use crate::scratch::{Scratch, progress};
+use crate::slot;
 use crate::space::define_find_mapping;
 use crate::x86_64::{FP, PC, SP};
 use crate::{CHUNK, Map, WALKER_SLOT};
@@ -37,8 +38,9 @@ const KNOWN: Field = field!(Scratch, relay.state.frame.known);
 /// What chunks pass on to one another, besides the `Walk`.
 #[repr(C)]
 pub struct Relay {
-    /// Set while a chunk jumps back to the walker.
-    is_returning: u64,
+    /// The address of the program's context while a chunk jumps back to the walker. A program that
+    /// interrupts it has another.
+    returning: u64,
     chunks: u64,
     /// The frames that chunks have taken.
     frames: u64,
@@ -63,16 +65,18 @@ pub struct Departure {
 }
 
 impl Departure {
-    /// `None` if the configuration has no chunks.
+    /// `None` if the trigger has no chunks.
     pub fn define(g: &Generator<'_>) -> Option<Self> {
-        (g.config.sizes.chunks > 0).then(|| Self { route: define_route(g) })
+        (g.config.chunked_trigger() == g.trigger).then(|| Self { route: define_route(g) })
     }
 
-    /// Whether the walker was entered from a chunk, in the middle of a sample.
-    pub fn is_return<'f>(scratch: Ptr<'f>) -> Cond {
-        let is_returning = scratch.load(field!(Scratch, relay.is_returning));
-        scratch.store(field!(Scratch, relay.is_returning), 0);
-        is_returning.ne(0)
+    /// Runs `resume` if the walker was entered from a chunk, in the middle of a sample.
+    pub fn on_return<'f>(context: Ptr<'f>, scratch: Ptr<'f>, resume: impl FnOnce()) {
+        let is_return = scratch.load(field!(Scratch, relay.returning)).eq(context.address());
+        scratch.builder().if_(is_return, || {
+            scratch.store(field!(Scratch, relay.returning), 0);
+            resume();
+        });
     }
 
     /// Jumps to the chunk of the first frame, if it is loaded. The replay must be at that frame.
@@ -114,8 +118,9 @@ fn define_route(g: &Generator<'_>) -> FuncId {
         let (address, mapping) =
             (scratch.load(ADDRESS), scratch.at(field!(Scratch, relay.mapping)));
         b.if_(is_outside(mapping, address), || {
-            let found =
-                b.call(find_mapping, (g.current_layout(scratch, WALKER_SLOT.into()), address));
+            let layout = g.current_layout(scratch);
+            b.ret_if(layout.eq(0), WALKER_SLOT);
+            let found = b.call(find_mapping, (layout, address));
             mapping.copy_from(g.directory(found), size_of::<Mapping>());
             b.ret_if(is_outside(mapping, address), WALKER_SLOT);
         });
@@ -141,8 +146,9 @@ fn is_outside<'f>(mapping: Ptr<'f>, address: Int<'f>) -> Cond {
 /// Defines [`CHUNK`].
 pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
     let (route, frame) = (define_route(g), define_frame(g, chunk));
-    g.module.program(CHUNK, g.config.program_type, |b, context| {
-        let cpu = g.cpu(b.call(Helper::GetSmpProcessorId, ()).low32() * g.config.scratch_bytes());
+    let trigger = g.trigger.expect("a chunk is loaded for a trigger");
+    g.module.program(CHUNK, trigger.program_type(), |b, context| {
+        let cpu = slot::own(g, b);
         let scratch = cpu.scratch;
         // The place may have gone to another binary's chunk since the route was read.
         b.if_(scratch.load(field!(Scratch, relay.ticket)).eq(ticket), || {
@@ -157,15 +163,15 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
                 jump_to_chunk(g, route, context, cpu)
             });
         });
-        scratch.store(field!(Scratch, relay.is_returning), 1);
+        scratch.store(field!(Scratch, relay.returning), context);
         b.tail_call(context, g.map(Map::Programs), WALKER_SLOT);
 
         // The walker is gone, as at the end of a recording.
-        scratch.store(field!(Scratch, relay.is_returning), 0);
+        scratch.store(field!(Scratch, relay.returning), 0);
         scratch.store(field!(Scratch, relay.frames), 0);
         scratch.atomic_add(field!(Scratch, tally.lost), 1);
-        scratch.atomic_add(field!(Scratch, tally.activity), 1);
-        b.ret(0);
+        slot::release(scratch);
+        b.ret(trigger.result());
     });
 }
 
@@ -215,15 +221,6 @@ fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
         }
         b.ret(STAYING);
     })
-}
-
-fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
-    let depth = scratch.load(DEPTH);
-    scratch.builder().ret_if(depth.ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
-    scratch.element(field!(Scratch, frames[0]), depth).store64(0, address);
-    scratch
-        .store(field!(Scratch, walk.hash), mix(scratch.load(field!(Scratch, walk.hash)), address));
-    scratch.store(DEPTH, depth + 1);
 }
 
 /// `(slot, operand)`: takes a frame by the chunk's code for an extended rule.

@@ -1,13 +1,21 @@
 //! What the programs are generated for. All of it becomes constants in their code.
 
-use ehbpf_compiler::ir::ProgramType;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::KernelLayout;
+use crate::{KernelLayout, Trigger};
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub program_type: ProgramType,
+    /// At most two, of different program types. With none, the maps are for an embedder.
+    pub triggers: Vec<Trigger>,
+    pub weight: Option<Weight>,
     pub kernel: KernelLayout,
+    pub page_bytes: u32,
+    /// Take `kernel`, `page_bytes` and `namespace` from the directory at run time, so that the code
+    /// runs on any machine.
+    pub is_portable: bool,
+    /// User space's own pid. A child of it is followed from its `exec` on.
+    pub own_pid: u32,
     /// `None` in the first PID namespace.
     pub namespace: Option<Namespace>,
     pub filter: Filter,
@@ -24,10 +32,20 @@ pub struct Config {
     pub cross_check: bool,
 }
 
-/// The PID namespace whose pids user space knows.
+/// What a sample adds to its stack's count, in place of 1.
 #[derive(Clone, Copy, Debug)]
+pub enum Weight {
+    /// For each tick of the clock.
+    Constant(u32),
+    /// The first argument of the probe's spec.
+    Argument,
+}
+
+/// The PID namespace whose pids user space knows.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub struct Namespace {
-    pub level: u32,
+    pub level: u64,
     /// Of its `struct pid_namespace`.
     pub address: u64,
 }
@@ -36,6 +54,9 @@ pub struct Namespace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
+    /// Those of the processes that user space has put in [`Map::Spaces`](crate::Map::Spaces), and
+    /// of their descendants.
+    Followed,
     /// Those that run the file whose `struct inode` is at this address.
     Executable(u64),
     /// Those in or below the one in [`Map::Cgroup`](crate::Map::Cgroup).
@@ -51,6 +72,8 @@ pub struct Sizes {
     /// In each half.
     pub count_slots: u32,
     pub ring_bytes: u32,
+    /// How many blocks of memory can be known to be allocated.
+    pub blocks: u32,
     /// How many chunks can be loaded at once. With 0, the walker never looks for one.
     pub chunks: u32,
     /// How many argument specs there is room for. The first is never used.

@@ -7,10 +7,10 @@ use std::mem::size_of;
 
 use ehbpf_compiler::ir::{FuncId, Helper, Int, Ptr, field};
 
-use crate::Map;
 use crate::generator::{Cpu, Generator};
-use crate::layout::{Control, Count, KERNEL_FRAMES, PROBES, Sample, counts_half_bytes, kind};
+use crate::layout::{Control, Count, KERNEL_FRAMES, MAX_PROBES, PROBES, Sample, Sum, kind};
 use crate::scratch::Scratch;
+use crate::{Map, Trigger};
 
 /// Flags of `bpf_ringbuf_output`.
 pub const NO_WAKEUP: u32 = 1;
@@ -26,45 +26,104 @@ pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
     product ^ product >> 29
 }
 
-/// `(slot)`: `Scratch::sample` and its frames are complete, and `Walk::hash` covers the user frames.
-pub fn define(g: &Generator<'_>) -> FuncId {
-    let (key, send) = (define_key(g), define_send(g));
+#[derive(Clone, Copy)]
+pub struct Counter {
+    /// `(slot)`: `Scratch::sample` and its frames are complete, and `Walk::hash` covers the user frames.
+    pub count: FuncId,
+    /// `(slot, hash, weight)`: adds to the weight of a stack or snapshot that has been sent.
+    pub credit: Option<FuncId>,
+}
+
+impl Counter {
+    pub fn define(g: &Generator<'_>) -> Self {
+        let send = define_send(g);
+        let credit = (g.trigger == Some(Trigger::Switch)).then(|| define_credit(g, send));
+        Self { count: define_count(g, send), credit }
+    }
+}
+
+fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
+    let key = define_key(g);
     g.on_cpu("count", 0, |b, Cpu { slot, scratch }| {
         let hash = b.call(key, (slot,)) | 1;
         scratch.store(field!(Scratch, sample.hash), hash);
-        let slots = g.config.sizes.count_slots;
-        let half = b.select(
-            g.control(b).load(field!(Control, active_counts)).eq(0),
-            0,
-            counts_half_bytes(slots as usize),
-        );
-        let first = b.map_value(g.map(Map::Counts))
-            + (half + (hash >> (64 - slots.ilog2())) * size_of::<Count>());
-        let nearby = (0..PROBES).map(|index| first + index * size_of::<Count>());
-
-        b.block(|search| {
-            for count in nearby.clone() {
-                let found = count.load(field!(Count, hash));
-                b.if_(found.eq(hash), || {
-                    if g.config.timeline {
-                        b.call(send, (slot, kind::REPEAT));
-                    } else {
-                        count.atomic_add(field!(Count, samples), 1);
-                    }
-                    b.ret(0);
-                });
-                search.break_if(found.eq(0));
+        let nearby = nearby(g, hash);
+        search(&nearby, hash, |count| {
+            if g.config.timeline {
+                b.call(send, (slot, kind::REPEAT));
+            } else {
+                count.atomic_add(field!(Count, sum.samples), 1);
+                if g.config.weight.is_some() {
+                    let weight = scratch.load(field!(Scratch, sample.weight));
+                    count.atomic_add(field!(Count, sum.weight), weight);
+                }
             }
         });
         // The record counts for this sample. Only a stack that user space will get is remembered;
         // if its slots are all taken, it is sent each time until the table is emptied.
-        b.ret_if(b.call(send, (slot, kind::STACK)).ne(0), 0);
+        b.if_(b.call(send, (slot, kind::STACK)).ne(0), || {
+            scratch.store(field!(Scratch, sample.hash), 0);
+            b.ret(0);
+        });
         for count in nearby {
             let found = count.compare_exchange(field!(Count, hash), 0, hash);
             b.ret_if(found.eq(0).or(found.eq(hash)), 0);
         }
         b.ret(0);
     })
+}
+
+fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
+    g.on_cpu("credit", 2, |b, Cpu { slot, scratch }| {
+        let (hash, weight) = (b.param(1), b.param(2));
+        b.if_(hash.eq(0), || {
+            g.count_unplaced(b.int(0), b.int(0), weight);
+            b.ret(0);
+        });
+        if !g.config.timeline {
+            search(&nearby(g, hash), hash, |count| {
+                count.atomic_add(field!(Count, sum.weight), weight)
+            });
+        }
+        scratch.store(field!(Scratch, sample.hash), hash);
+        scratch.store(field!(Scratch, sample.weight), weight);
+        b.ret(b.call(send, (slot, kind::CREDIT)));
+    })
+}
+
+/// The [`Count`]s that a stack may use.
+fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; PROBES] {
+    let (b, stride) = (hash.builder(), g.config.count_bytes());
+    let active = g.control(b).load(field!(Control, active_counts));
+    let half = b.select(active.eq(0), 0, g.config.counts_half_bytes());
+    let index = hash >> (64 - g.config.sizes.count_slots.ilog2());
+    let first = b.map_value(g.map(Map::Counts)) + (half + index * stride);
+    std::array::from_fn(|index| first + index * stride)
+}
+
+/// If one of them has this hash, runs `add` on it and returns from the function.
+fn search<'f>(nearby: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
+    let b = hash.builder();
+    b.block(|search| {
+        for &count in nearby {
+            let found = count.load(field!(Count, hash));
+            b.if_(found.eq(hash), || {
+                add(count);
+                b.ret(0);
+            });
+            search.break_if(found.eq(0));
+        }
+    });
+}
+
+impl Generator<'_> {
+    /// Counts hits of which nothing more can be kept, so that the totals still add up.
+    pub fn count_unplaced<'f>(&self, probe: Int<'f>, samples: Int<'f>, weight: Int<'f>) {
+        let control = self.control(probe.builder());
+        let sum = control.element(field!(Control, unplaced[0]), probe & (MAX_PROBES - 1));
+        sum.atomic_add(field!(Sum, samples), samples);
+        sum.atomic_add(field!(Sum, weight), weight);
+    }
 }
 
 /// `(slot)`: the hash of all that tells one count from another.
@@ -89,6 +148,9 @@ fn define_key(g: &Generator<'_>) -> FuncId {
         let comm = sample.at(field!(Sample, comm));
         add(comm.load64(0));
         add(comm.load64(8));
+        if matches!(g.trigger, Some(Trigger::Probe | Trigger::Tracepoint)) {
+            add(sample.load(field!(Sample, probe)));
+        }
         if g.config.by_thread {
             add(sample.load(field!(Sample, tid)));
         }
@@ -130,7 +192,7 @@ pub fn output_sample<'f>(
     )
 }
 
-/// `(slot, kind)`: 0 if the record was sent. If not, the sample is lost.
+/// `(slot, kind)`: 0 if the record was sent. If not, a clock's sample is lost, and any other unplaced.
 fn define_send(g: &Generator<'_>) -> FuncId {
     g.on_cpu("send", 1, |b, Cpu { scratch, .. }| {
         let (sample, kind) = (scratch.at(field!(Scratch, sample)), b.param(1));
@@ -150,8 +212,17 @@ fn define_send(g: &Generator<'_>) -> FuncId {
         });
         let error = output_sample(g, scratch, words, wakeup.get());
         b.if_(error.ne(0), || {
-            scratch
-                .store(field!(Scratch, tally.lost), scratch.load(field!(Scratch, tally.lost)) + 1)
+            if g.config.may_nest() {
+                let samples = b.select(kind.eq(kind::CREDIT), 0, 1);
+                let load = |field| sample.load(field);
+                g.count_unplaced(
+                    load(field!(Sample, probe)),
+                    samples,
+                    load(field!(Sample, weight)),
+                );
+            } else {
+                scratch.atomic_add(field!(Scratch, tally.lost), 1);
+            }
         });
         b.ret(error);
     })

@@ -1,17 +1,19 @@
 //! What every part of the runtime is written with: the module, its maps and the configuration.
 
-use ehbpf_compiler::ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr};
+use ehbpf_compiler::ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr, field};
 
-use crate::layout::PAGE;
-use crate::{Config, Map};
+use crate::layout::{Control, PAGE};
+use crate::{Config, Map, Trigger};
 
 pub struct Generator<'m> {
     pub module: &'m Module,
     pub config: &'m Config,
+    /// What the module's walk is for. `None` in an embedder's, and where there is no walk.
+    pub trigger: Option<Trigger>,
     maps: [MapId; Map::ALL.len()],
 }
 
-/// A CPU's scratch space. Functions are handed `slot`, its offset, since a global function can
+/// The scratch space that a program has claimed, most often its CPU's. Functions are handed `slot`, its offset, since a global function can
 /// take no pointer to a map's value.
 #[derive(Clone, Copy)]
 pub struct Cpu<'f> {
@@ -20,10 +22,14 @@ pub struct Cpu<'f> {
 }
 
 impl Generator<'_> {
-    pub fn module(config: &Config, define: impl FnOnce(&Generator<'_>)) -> Module {
+    pub fn module(
+        config: &Config,
+        trigger: Option<Trigger>,
+        define: impl FnOnce(&Generator<'_>),
+    ) -> Module {
         let module = Module::new();
         let maps = Map::ALL.map(|map| module.map(map.definition(config)));
-        define(&Generator { module: &module, config, maps });
+        define(&Generator { module: &module, config, trigger, maps });
         module
     }
 
@@ -58,10 +64,44 @@ impl Generator<'_> {
         name: &str,
         body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>, Cpu<'f>),
     ) -> FuncId {
-        let params = [Param::Context(self.config.program_type), Param::Int];
-        self.module.function(name, Linkage::Global, &params, |b| {
+        let program_type = self.trigger.expect("only a trigger has a context").program_type();
+        let (linkage, context) = match program_type.context_struct() {
+            Some(_) => (Linkage::Global, Param::Context(program_type)),
+            None => (Linkage::Static, Param::Ptr),
+        };
+        self.module.function(name, linkage, &[context, Param::Int], |b| {
             body(b, b.ptr_param(0), self.cpu(b.param(1)))
         })
+    }
+
+    /// A function of a slot, and of the context if that is a clock's.
+    pub fn with_clock_context(
+        &self,
+        name: &str,
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Option<Ptr<'f>>, Cpu<'f>),
+    ) -> FuncId {
+        match self.trigger {
+            Some(Trigger::Clock) => {
+                self.with_context(name, |b, context, cpu| body(b, Some(context), cpu))
+            }
+            _ => self.on_cpu(name, 0, |b, cpu| body(b, None, cpu)),
+        }
+    }
+
+    /// Calls a function of [`Self::with_clock_context`].
+    pub fn call_in<'f>(&self, function: FuncId, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
+        let b = cpu.slot.builder();
+        match context.filter(|_| self.trigger == Some(Trigger::Clock)) {
+            Some(context) => b.call(function, (context, cpu.slot)),
+            None => b.call(function, (cpu.slot,)),
+        }
+    }
+
+    pub fn page_bytes<'f>(&self, b: &'f Builder<'f>) -> Int<'f> {
+        if self.config.is_portable {
+            return self.control(b).load(field!(Control, page_bytes));
+        }
+        b.int(self.config.page_bytes)
     }
 
     /// Runs `turn`, which returns 0 or 1, until it returns 1 or has run `turns` times. Keep it short:
@@ -83,7 +123,7 @@ impl Generator<'_> {
     pub fn cpu<'f>(&self, slot: Int<'f>) -> Cpu<'f> {
         let b = slot.builder();
         let slot = slot & -(PAGE as i64);
-        b.ret_if(slot.gt((self.config.cpus - 1) * self.config.scratch_bytes()).unlikely(), 0);
+        b.ret_if(slot.gt((self.config.slots() - 1) * self.config.scratch_bytes()).unlikely(), 0);
         Cpu { slot, scratch: b.map_value(self.map(Map::Scratch)) + slot }
     }
 
@@ -104,6 +144,13 @@ impl Generator<'_> {
 /// Puts a value on the stack, as a map's key or value.
 pub fn on_stack(value: Int<'_>) -> Ptr<'_> {
     let place = value.builder().slot(8);
+    place.store64(0, value);
+    place
+}
+
+/// Like [`on_stack`], for a key that is used before anything else is read or looked up.
+pub fn key(value: Int<'_>) -> Ptr<'_> {
+    let place = value.builder().spare_word();
     place.store64(0, value);
     place
 }

@@ -8,11 +8,12 @@ use std::mem::size_of;
 use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, IntoInt, ProgramType, Ptr, field};
 
 use crate::Map;
+use crate::begin::task_registers;
 use crate::count::FORCE_WAKEUP;
 use crate::generator::Generator;
+use crate::kernel::read_kernel;
 use crate::layout::{Control, Mapping, Notice, Space, kind};
 use crate::space::{Insert, define_find_mapping, first_mapping};
-use crate::task::read_kernel;
 use crate::x86_64::{ARGUMENTS, SYSTEM_CALL, saved, system_call};
 
 const PROT_EXEC: u32 = 0x4;
@@ -90,6 +91,10 @@ fn fork(g: &Generator<'_>, child: Int<'_>) {
     let b = child.builder();
     let (parent, child) = (g.current_pid(b), g.pid_of(child));
     b.ret_if(child.eq(parent), 0);
+    b.if_(parent.eq(g.config.own_pid), || {
+        g.insert_space(child, b.int(Space::BEFORE_EXEC), b.int(0), Insert::Always);
+        b.ret(0);
+    });
     let space = g.space(parent);
     b.if_(space.is_null(), || {
         // User space may have added the pid's last owner after its exit.
@@ -108,7 +113,7 @@ fn map(g: &Generator<'_>, arguments: Ptr<'_>) {
     b.ret_if((arguments.load64(8 * g.config.kernel.write_argument) & 0xff).eq(0), 0);
     let pid = g.current_pid(b);
     let space = followed_space(g, pid);
-    let registers = b.call_ptr(Helper::TaskPtRegs, (b.call_ptr(Helper::GetCurrentTaskBtf, ()),));
+    let registers = task_registers(b);
     let [start, length, protection, flags] =
         ARGUMENTS.map(|register| registers.load(saved(register)));
     let overlaps = define_overlaps(g);

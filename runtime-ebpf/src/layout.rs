@@ -2,8 +2,11 @@
 
 use std::mem::size_of;
 
+use ehbpf_compiler::ir::Int;
 use ehbpf_compiler::layout::CELLS;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::{Config, KernelLayout, Namespace};
 
 /// The most kernel frames in a sample.
 pub const KERNEL_FRAMES: usize = 127;
@@ -13,6 +16,8 @@ pub const MAX_MAPPINGS: usize = 1 << 16;
 pub const PAGE: usize = 4096;
 /// How many neighbouring [`Count`]s a stack may use. The table has this many spare at its end.
 pub const PROBES: usize = 8;
+/// The most probes that one recording tells apart.
+pub const MAX_PROBES: usize = 256;
 
 /// What BPF knows of a process. It is the value in `spaces`, by pid.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -23,6 +28,11 @@ pub struct Space {
     pub generation: u64,
     /// Code has been added that replaced nothing, so the published layout is right but not full.
     pub behind: u64,
+}
+
+impl Space {
+    /// The generation of a command that is still a copy of user space.
+    pub const BEFORE_EXEC: u64 = 0;
 }
 
 /// Where a generation's sorted [`Mapping`]s are in the directory. It is the value in `layouts`.
@@ -154,6 +164,120 @@ pub struct Control {
     pub seed: u64,
     /// Some JIT's names depend on when its code ran.
     pub is_jit_timed: u64,
+    /// Every trigger but the clock runs only while this is set, so that all start and stop at once.
+    pub is_armed: u64,
+    /// How many blocked threads, calls and blocks found no room in their map.
+    pub untracked: u64,
+    /// These three are for portable code. A namespace's address of 0 means the first one.
+    pub kernel: KernelLayout,
+    pub namespace: Namespace,
+    pub page_bytes: u64,
+    /// By probe: hits that had no scratch space, or whose new stack the ring didn't take.
+    pub unplaced: [Sum; MAX_PROBES],
+}
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Sum {
+    pub samples: u64,
+    /// Unused unless the recording [is weighted](Config::is_weighted).
+    pub weight: u64,
+}
+
+/// A mapped file, and a sign that it hasn't been written to since. It is the key in `files`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct FileKey {
+    /// The address of its `struct inode`.
+    pub inode: u64,
+    /// The low half of its size, and the nanoseconds of its last change.
+    pub size: u32,
+    pub modified: u32,
+}
+
+/// Where a file's code is in it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct FileCode {
+    /// As in [`Mapping::binary`].
+    pub binary: u64,
+    pub start: u64,
+    pub end: u64,
+    /// An ELF address there, less its offset in the file.
+    pub shift: u64,
+}
+
+/// The low half of the cookie that one of our own probes is attached with.
+#[derive(Clone, Copy)]
+pub struct Cookie {
+    /// Below [`MAX_PROBES`].
+    pub probe: u8,
+    pub role: Role,
+}
+
+impl Cookie {
+    pub fn bits(self) -> u32 {
+        u32::from(self.probe) | (self.role as u32) << 8
+    }
+
+    pub(crate) fn probe(bits: Int<'_>) -> Int<'_> {
+        bits & 0xff
+    }
+
+    pub(crate) fn role(bits: Int<'_>) -> Int<'_> {
+        bits >> 8 & 0xff
+    }
+}
+
+/// What a probe is on. Each of an allocator's roles is named for the arguments that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Role {
+    Other,
+    /// A return to user code, whose one argument is the result.
+    Return,
+    Malloc,
+    Calloc,
+    Realloc,
+    /// `aligned_alloc` or `memalign`.
+    Aligned,
+    PosixAligned,
+    Free,
+}
+
+/// A thread that is off CPU. It is the value in `blocked`, by the address of its task.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Blocked {
+    /// The [`Sample::hash`] of its stack.
+    pub hash: u64,
+    /// In microseconds of the monotonic clock.
+    pub since: u64,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct BlockKey {
+    pub address: u64,
+    pub process: u64,
+}
+
+/// Memory that is allocated. It is the value in `blocks`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Block {
+    /// The [`Sample::hash`] of the stack that asked for it.
+    pub hash: u64,
+    pub size: u64,
+}
+
+/// A return address that a uretprobe has replaced.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct PendingReturn {
+    /// The stack pointer at the probed function's first instruction.
+    pub entry_sp: u64,
+    pub address: u64,
 }
 
 /// A slot of the open hash table of stacks that user space has been sent.
@@ -162,8 +286,8 @@ pub struct Control {
 pub struct Count {
     /// Zero in a free slot.
     pub hash: u64,
-    /// Samples since the one that was sent.
-    pub samples: u64,
+    /// Since the sample that was sent. A recording with no weights leaves out the last word.
+    pub sum: Sum,
 }
 
 /// The first word of each record in the ring.
@@ -181,6 +305,11 @@ pub mod kind {
     pub const REMAP: u32 = 5;
     /// A [`Notice`](super::Notice) that a CPU is going on or off line.
     pub const HOTPLUG: u32 = 6;
+    /// A [`Piece`](super::Piece) at the uretprobes' trampoline, and [`PendingReturn`](super::PendingReturn)s.
+    pub const RETURNS: u32 = 7;
+    /// A [`Sample`](super::Sample) of which only the time, hash and weight count: the weight is due
+    /// to a stack or snapshot that has been sent.
+    pub const CREDIT: u32 = 8;
 }
 
 /// A frame is the address to look up: a pc, or a return address less one.
@@ -191,10 +320,14 @@ pub struct Sample {
     pub pid: u32,
     pub tid: u32,
     pub user_frames: u32,
-    pub cpu: u32,
+    /// The scratch space that it was taken in.
+    pub slot: u32,
     pub kernel_frames: u16,
     /// Zero for a whole stack, else the number of an `Incomplete`.
-    pub status: u16,
+    pub status: u8,
+    /// As in [`Cookie`].
+    pub probe: u8,
+    pub weight: u64,
     /// The cgroup's id, if samples are told apart by it.
     pub cgroup: u64,
     pub time: u64,
@@ -215,8 +348,8 @@ pub struct Registers {
 #[repr(C)]
 pub struct Piece {
     pub kind: u32,
-    pub cpu: u32,
-    /// With `cpu`, says which snapshot it belongs to.
+    pub slot: u32,
+    /// With `slot`, says which snapshot it belongs to.
     pub time: u64,
     pub address: u64,
 }
@@ -233,11 +366,11 @@ pub struct Notice {
     pub length: u64,
 }
 
-/// The start of each CPU's scratch space.
+/// The start of each slot of scratch space.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Tally {
-    /// Odd while a sample is being taken. Once it has changed or been even, this CPU no longer
+    /// Odd while a sample is being taken. Once it has changed or been even, this slot no longer
     /// reads what user space had withdrawn before.
     pub activity: u64,
     /// Samples that could be neither counted nor sent.
@@ -246,7 +379,14 @@ pub struct Tally {
     pub frames_by_code: u64,
 }
 
-/// The bytes of one half of `counts`.
-pub const fn counts_half_bytes(slots: usize) -> usize {
-    (slots + PROBES) * size_of::<Count>()
+impl Config {
+    /// From one [`Count`] to the next. None lies across two cache lines.
+    pub fn count_bytes(&self) -> usize {
+        size_of::<Count>().next_power_of_two() / if self.is_weighted() { 1 } else { 2 }
+    }
+
+    /// The bytes of one half of `counts`.
+    pub fn counts_half_bytes(&self) -> usize {
+        (self.sizes.count_slots as usize + PROBES) * self.count_bytes()
+    }
 }

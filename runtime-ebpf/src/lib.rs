@@ -4,24 +4,33 @@
 //! of `ehbpf`, and has no stable interface of its own.
 #![doc(hidden)]
 
+mod begin;
 mod bytecode;
 mod cache;
 mod chunk;
 mod config;
 mod count;
+mod extended;
+mod files;
 mod generator;
 mod hooks;
 mod kernel;
 pub mod layout;
+mod leaks;
 mod lookup;
 mod maps;
 mod memory;
+mod off_cpu;
 mod replay;
 mod sample;
 mod scratch;
+mod slot;
 mod snapshot;
 mod space;
 mod task;
+mod trigger;
+mod unwind;
+mod uprobes;
 pub mod usdt;
 mod walk;
 mod x86_64;
@@ -30,43 +39,48 @@ use ehbpf_compiler::bpf;
 use ehbpf_compiler::chunk::Chunk;
 use ehbpf_compiler::ir::Module;
 
-pub use config::{Config, Filter, Namespace, Sizes};
+pub use config::{Config, Filter, Namespace, Sizes, Weight};
 use generator::Generator;
 pub use hooks::Hook;
 pub use kernel::KernelLayout;
 pub use maps::Map;
 pub use task::{Introspection, introspection};
+pub use trigger::Trigger;
 
-/// The program that is attached to perf events. It only jumps to the walker, which can so be
-/// replaced: an inherited event keeps the program that it began with.
-pub const ENTRY: &str = "ehbpf_entry";
-/// The program that takes a sample.
-pub const WALKER: &str = "ehbpf_walk";
+/// A raw tracepoint program to run by hand, with an address where the caller has mapped a file, and
+/// that file's [`FileCode`](layout::FileCode). It gives 0, or 1 if it should be run again.
+pub const ADD_FILE: &str = "ehbpf_add_file";
 /// The program that a chunk is linked into.
 pub const CHUNK: &str = "ehbpf_chunk";
-/// The walker's place in [`Map::Programs`].
+/// A walker's place in [its array](Config::programs_of).
 pub const WALKER_SLOT: u32 = 0;
 
-/// [`ENTRY`], and a program for each [`Hook`]. None of them uses [`Map::Tables`].
+/// Each [`Trigger::entry`], a program for each [`Hook`], and [`ADD_FILE`] if it is of use. None of
+/// them uses [`Map::Tables`].
 pub fn fixed_programs(config: &Config) -> Module {
-    Generator::module(config, |g| {
-        g.module.program(ENTRY, config.program_type, |b, context| {
-            b.tail_call(context, g.map(Map::Programs), WALKER_SLOT);
-            b.ret(0);
-        });
+    Generator::module(config, None, |g| {
+        for &trigger in &config.triggers {
+            g.module.program(trigger.entry(), trigger.program_type(), |b, context| {
+                b.tail_call(context, g.map(config.programs_of(trigger)), WALKER_SLOT);
+                b.ret(trigger.result());
+            });
+        }
         hooks::define(g);
+        if config.finds_files() {
+            files::define_add(g);
+        }
     })
 }
 
-/// [`WALKER`].
-pub fn walker(config: &Config) -> Module {
-    Generator::module(config, sample::define)
+/// [`Trigger::walker`].
+pub fn walker(config: &Config, trigger: Trigger) -> Module {
+    Generator::module(config, Some(trigger), |g| sample::define(g, trigger))
 }
 
 /// The object of a [`CHUNK`], for routes with this [`ticket`](layout::Route::ticket).
 pub fn chunk(config: &Config, chunk: &Chunk, ticket: u32) -> Result<Vec<u8>, bpf::Error> {
     let mut code = Vec::new();
-    let module = Generator::module(config, |g| {
+    let module = Generator::module(config, config.chunked_trigger(), |g| {
         let imported = chunk.import(g.module);
         chunk::define_driver(g, &imported, ticket);
         code = imported.code;

@@ -4,7 +4,7 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{FuncId, Int, field};
+use ehbpf_compiler::ir::{Cond, FuncId, Int, field};
 use ehbpf_compiler::layout::{
     BLOCK_SHIFT, GROUP_SHIFT, Header, KIND_MASK, Kind, LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT,
     RuleWord, SHORT_ESCAPE, Slot, Span,
@@ -14,6 +14,7 @@ use crate::generator::{Cpu, Generator};
 use crate::layout::{Binary, Mapping};
 use crate::scratch::Scratch;
 use crate::space::define_find_mapping;
+use crate::{Trigger, files};
 
 /// In place of a rule's kind: there is no table here, and the operand is the [`Incomplete`].
 pub const NO_TABLE: u64 = KIND_MASK;
@@ -22,44 +23,62 @@ const MAX_SPANS: usize = 1 << 16;
 
 /// `(slot, address)`: the rule word. For one from a table, `Scratch::code` is then its mapping.
 pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
-    let find_code = define_find_code(g);
-    g.on_cpu("find_rule", 1, |b, Cpu { slot, scratch }| {
+    let find_mapping = define_find_mapping(g, "find_mapping");
+    g.on_cpu("find_rule", 1, |b, cpu @ Cpu { scratch, .. }| {
         let address = b.param(1);
         let within = address - scratch.load(field!(Scratch, code.start));
         b.if_(within.ge(scratch.load(field!(Scratch, code.length))), || {
-            let without_table = b.call(find_code, (slot, address));
-            b.ret_if(without_table.ne(0), without_table);
+            find_code(g, cpu, find_mapping, address)
         });
         let table = scratch.load(field!(Scratch, code.table));
         b.ret(search_table(g, table, address - scratch.load(field!(Scratch, code.bias))));
     })
 }
 
-/// `(slot, address)`: 0 after setting `Scratch::code`, or else what stands for the rule.
-fn define_find_code(g: &Generator<'_>) -> FuncId {
-    let find_mapping = define_find_mapping(g, "find_mapping");
-    g.on_cpu("find_code", 1, |b, Cpu { scratch, .. }| {
-        let no_table = |reason: Incomplete| NO_TABLE | (reason as u64) << OPERAND_SHIFT;
-        let address = b.param(1);
-        let layout = g.current_layout(scratch, no_table(Incomplete::NotReady));
-        let mapping = g.directory(b.call(find_mapping, (layout, address)));
-        let start = mapping.load(field!(Mapping, start));
-        let length = mapping.load(field!(Mapping, end)) - start;
-        b.ret_if((address - start).ge(length), no_table(Incomplete::UnknownMapping));
+/// Whether no file's rule is in force. So it is at the byte before the uretprobes' trampoline,
+/// which begins a page of the kernel's making.
+pub fn is_bare(word: Int<'_>) -> Cond {
+    let kind = word & KIND_MASK;
+    kind.eq(NO_TABLE).or(kind.eq(Kind::NoCfi as u8)).or(kind.eq(Kind::FramePointer as u8))
+}
 
-        let binary = mapping.load(field!(Mapping, binary));
-        b.ret_if(binary.eq(Mapping::JIT), RuleWord::new(Kind::FramePointer, 0).0);
-        let table = g.directory(binary).load(field!(Binary, table));
-        b.ret_if(table.eq(Binary::UNUSABLE), no_table(Incomplete::BadBinary));
-        // Pending, or in a larger array than the one that this program has.
-        b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
+/// Sets `Scratch::code`. If there is no table, the function returns what stands for the rule.
+fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address: Int<'f>) {
+    let (b, Cpu { slot, scratch }) = (address.builder(), cpu);
+    let no_table = |reason: Incomplete| NO_TABLE | (reason as u64) << OPERAND_SHIFT;
+    let (layout, mapping) = (g.current_layout(scratch), scratch.at(field!(Scratch, found)));
+    b.if_else(
+        layout.ne(0),
+        || {
+            mapping.copy_from(
+                g.directory(b.call(find_mapping, (layout, address))),
+                size_of::<Mapping>(),
+            )
+        },
+        || {
+            if g.config.finds_files() && g.trigger != Some(Trigger::Clock) {
+                files::find(g, slot, scratch, address);
+            } else {
+                b.ret(no_table(Incomplete::NotReady));
+            }
+            b.ret_if(mapping.load(field!(Mapping, end)).eq(0), no_table(Incomplete::NotReady));
+        },
+    );
+    let start = mapping.load(field!(Mapping, start));
+    let length = mapping.load(field!(Mapping, end)) - start;
+    b.ret_if((address - start).ge(length), no_table(Incomplete::UnknownMapping));
 
-        scratch.store(field!(Scratch, code.start), start);
-        scratch.store(field!(Scratch, code.length), length);
-        scratch.store(field!(Scratch, code.bias), mapping.load(field!(Mapping, bias)));
-        scratch.store(field!(Scratch, code.table), table);
-        b.ret(0);
-    })
+    let binary = mapping.load(field!(Mapping, binary));
+    b.ret_if(binary.eq(Mapping::JIT), RuleWord::new(Kind::FramePointer, 0).0);
+    let table = g.directory(binary).load(field!(Binary, table));
+    b.ret_if(table.eq(Binary::UNUSABLE), no_table(Incomplete::BadBinary));
+    // Pending, or in a larger array than the one that this program has.
+    b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
+
+    scratch.store(field!(Scratch, code.start), start);
+    scratch.store(field!(Scratch, code.length), length);
+    scratch.store(field!(Scratch, code.bias), mapping.load(field!(Mapping, bias)));
+    scratch.store(field!(Scratch, code.table), table);
 }
 
 fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<'f> {

@@ -4,8 +4,11 @@ use std::mem::size_of;
 
 use ehbpf_compiler::ir::{MapDef, MapType};
 
-use crate::Config;
-use crate::layout::{Layout, PAGE, Route, RouteKey, Space, Spec, counts_half_bytes};
+use crate::layout::{
+    Block, BlockKey, Blocked, FileCode, FileKey, Layout, PAGE, Route, RouteKey, Space, Spec,
+};
+use crate::leaks::Call;
+use crate::{Config, Trigger};
 
 const NO_PREALLOCATION: u32 = 1;
 const MMAPABLE: u32 = 1 << 10;
@@ -13,6 +16,7 @@ const MMAPABLE: u32 = 1 << 10;
 const SLACK: u32 = PAGE as u32;
 /// On average: a large chunk has a thousand pages, but most binaries have only a few.
 const ROUTES_PER_CHUNK: u32 = 128;
+const THREADS_PER_PROCESS: u32 = 4;
 /// What the kernel adds to each element of a hash map, with its bucket.
 const HASH_OVERHEAD: u64 = 64;
 
@@ -26,12 +30,23 @@ pub enum Map {
     Directory,
     /// Every binary's table. It is replaced by a larger one when it is full.
     Tables,
-    /// Each CPU's working memory.
+    /// Slots of working memory.
     Scratch,
     /// Two halves of `Count`s.
     Counts,
     Ring,
+    /// The first trigger's walker, and its chunks.
     Programs,
+    /// The second trigger's walker.
+    OtherPrograms,
+    /// From [`FileKey`] to [`FileCode`].
+    Files,
+    /// From thread to [`Blocked`].
+    Blocked,
+    /// From thread to its call of an allocator.
+    Calls,
+    /// From [`BlockKey`] to [`Block`].
+    Blocks,
     /// The one that [`Filter::Cgroup`](crate::Filter::Cgroup) means.
     Cgroup,
     /// From [`RouteKey`] to [`Route`].
@@ -41,9 +56,26 @@ pub enum Map {
 }
 
 impl Map {
-    pub const ALL: [Self; 11] = {
+    pub const ALL: [Self; 16] = {
         use Map::*;
-        [Spaces, Layouts, Directory, Tables, Scratch, Counts, Ring, Programs, Cgroup, Routes, Specs]
+        [
+            Spaces,
+            Layouts,
+            Directory,
+            Tables,
+            Scratch,
+            Counts,
+            Ring,
+            Programs,
+            OtherPrograms,
+            Files,
+            Blocked,
+            Calls,
+            Blocks,
+            Cgroup,
+            Routes,
+            Specs,
+        ]
     };
 
     pub fn name(self) -> &'static str {
@@ -56,6 +88,11 @@ impl Map {
             Self::Counts => "ehbpf_counts",
             Self::Ring => "ehbpf_ring",
             Self::Programs => "ehbpf_programs",
+            Self::OtherPrograms => "ehbpf_other",
+            Self::Files => "ehbpf_files",
+            Self::Blocked => "ehbpf_blocked",
+            Self::Calls => "ehbpf_calls",
+            Self::Blocks => "ehbpf_blocks",
             Self::Cgroup => "ehbpf_cgroup",
             Self::Routes => "ehbpf_routes",
             Self::Specs => "ehbpf_specs",
@@ -66,7 +103,39 @@ impl Map {
         let (name, sizes) = (self.name(), &config.sizes);
         // One entry, so that its address is a constant and every access a plain load.
         let array = |bytes| MapDef::array(name, bytes, 1).with_flags(MMAPABLE);
+        // A map that the recording doesn't use has one entry.
+        let hash = |key: usize, value: usize, is_used: bool, entries: u32| {
+            MapDef::new(
+                name,
+                MapType::Hash,
+                key as u32,
+                value as u32,
+                if is_used { entries } else { 1 },
+            )
+        };
+        let has = |trigger| config.triggers.contains(&trigger);
         match self {
+            Self::Files => hash(
+                size_of::<FileKey>(),
+                size_of::<FileCode>(),
+                config.finds_files(),
+                sizes.processes / 4,
+            ),
+            Self::Blocked => hash(
+                8,
+                size_of::<Blocked>(),
+                has(Trigger::Switch),
+                sizes.processes * THREADS_PER_PROCESS,
+            ),
+            Self::Calls => hash(8, size_of::<Call>(), has(Trigger::Allocator), sizes.processes),
+            Self::Blocks => hash(
+                size_of::<BlockKey>(),
+                size_of::<Block>(),
+                has(Trigger::Allocator),
+                sizes.blocks,
+            )
+            .with_flags(NO_PREALLOCATION),
+            Self::OtherPrograms => MapDef::new(name, MapType::ProgArray, 4, 4, 1),
             Self::Spaces => {
                 MapDef::new(name, MapType::Hash, 4, size_of::<Space>() as u32, sizes.processes)
             }
@@ -75,8 +144,8 @@ impl Map {
             }
             Self::Directory => array(sizes.directory_bytes + SLACK),
             Self::Tables => array(sizes.tables_bytes + SLACK),
-            Self::Scratch => array(config.cpus * config.scratch_bytes()),
-            Self::Counts => array(2 * counts_half_bytes(sizes.count_slots as usize) as u32),
+            Self::Scratch => array(config.slots() * config.scratch_bytes()),
+            Self::Counts => array(2 * config.counts_half_bytes() as u32),
             Self::Ring => MapDef::new(name, MapType::RingBuf, 0, 0, sizes.ring_bytes),
             Self::Programs => MapDef::new(name, MapType::ProgArray, 4, 4, 1 + sizes.chunks),
             Self::Cgroup => MapDef::new(name, MapType::CgroupArray, 4, 4, 1),

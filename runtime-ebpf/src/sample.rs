@@ -1,214 +1,141 @@
-//! One sample from start to end: who is running, the walk, and then a count or a snapshot.
-
-use std::mem::size_of;
+//! One sample or hit from start to end: whether it is wanted, the walk, and a count or a snapshot.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{FuncId, Helper, Int, Ptr, field};
-use ehbpf_compiler::layout::THREAD_POINTER_CELL;
+use ehbpf_compiler::ir::{Cond, FuncId, Helper, Int, Ptr, field};
 
 use crate::chunk::Departure;
-use crate::count::{self, kernel_frames_place};
+use crate::count::{Counter, kernel_frames_place, mix};
 use crate::generator::{Cpu, Generator};
-use crate::layout::{Control, KERNEL_FRAMES, Registers, Sample, Space};
-use crate::memory::Memory;
+use crate::layout::{Control, Cookie, KERNEL_FRAMES, Role};
 use crate::scratch::{Scratch, progress};
-use crate::space::Insert;
-use crate::x86_64::{self as arch, FP, PC, SAVED_REGISTERS, SP, SYSTEM_CALL, saved, system_call};
-use crate::{WALKER, cache, lookup, replay, snapshot, walk};
+use crate::slot::{self, NO_SLOT, Slots};
+use crate::unwind::Unwind;
+use crate::x86_64 as arch;
+use crate::{Trigger, Weight, leaks, off_cpu, snapshot, usdt};
 
-pub fn define(g: &Generator<'_>) {
-    let memory = Memory::define(g);
-    let find_rule = lookup::define_find_rule(g);
-    let walk = walk::define(g, memory, find_rule);
-    let replay = replay::define(g, memory, find_rule);
-    let (begin, save_registers) = (define_begin(g), define_save_registers(g));
-    let finish = define_finish(g, snapshot::define(g, memory), save_registers);
+pub fn define(g: &Generator<'_>, trigger: Trigger) {
+    let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
+    let finish = define_finish(g, &unwind, counter.count);
     let departure = Departure::define(g);
 
-    g.module.program(WALKER, g.config.program_type, |b, context| {
-        let number = b.call(Helper::GetSmpProcessorId, ()).low32();
-        let cpu @ Cpu { slot, scratch } = g.cpu(number * g.config.scratch_bytes());
-        let progress = b.var(0);
+    g.module.program(trigger.walker(), trigger.program_type(), |b, context| {
+        let (slot, progress) = (b.var(0), b.var(0));
         b.block(|begun| {
             if departure.is_some() {
-                progress.set(scratch.load(field!(Scratch, walk.progress)));
-                begun.break_if(Departure::is_return(scratch));
+                let own = slot::own(g, b);
+                slot.set(own.slot);
+                progress.set(own.scratch.load(field!(Scratch, walk.progress)));
+                Departure::on_return(context, own.scratch, || begun.break_());
             }
-            g.apply_filter(b);
-            // The kernel runs no second perf event program on a CPU that is in one.
-            scratch.atomic_add(field!(Scratch, tally.activity), 1);
-            scratch.store(field!(Scratch, sample.cpu), number);
-            progress.set(b.call(begin, (context, slot)));
+            let hit = admit(g, trigger, context, slots, counter);
+            slot.set(slots.claim(g, b));
+            if g.config.may_nest() {
+                b.if_(slot.eq(NO_SLOT).unlikely(), || {
+                    g.count_unplaced(hit.probe, b.int(1), hit.weight);
+                    b.ret(trigger.result());
+                });
+            }
+            let cpu @ Cpu { scratch, .. } = g.cpu(slot.get());
+            scratch.store(field!(Scratch, sample.slot), cpu.slot);
+            if g.config.may_nest() {
+                scratch.store(field!(Scratch, sample.probe), hit.probe);
+                scratch.store(field!(Scratch, sample.weight), hit.weight);
+                scratch.store(field!(Scratch, is_return), hit.is_return);
+            }
+            progress.set(unwind.begin(g, Some(context), cpu));
             if let Some(departure) = &departure {
-                begun.break_if(progress.ne(progress::WALKING));
-                b.call(save_registers, (context, slot));
+                // A chunk knows no slot but its CPU's own.
+                begun.break_if(progress.ne(progress::WALKING).or(slot.ne(slot::own(g, b).slot)));
+                unwind.save_registers(g, Some(context), cpu);
                 departure.depart(g, context, cpu);
             }
         });
-        b.if_(progress.eq(progress::WALKING), || progress.set(b.call(walk, (slot,))));
-        b.if_(progress.ge(progress::WALKING), || {
-            b.call(save_registers, (context, slot));
-            progress.set(walk_on(g, cpu, walk, replay));
-        });
-        scratch.store(field!(Scratch, walk.progress), progress);
+        let cpu @ Cpu { slot, scratch } = g.cpu(slot.get());
+        unwind.run(g, Some(context), cpu, progress);
         b.call(finish, (context, slot));
         if departure.is_some() {
             Departure::tally(scratch);
         }
-
-        scratch.atomic_add(field!(Scratch, tally.activity), 1);
-        // Zero keeps perf from recording the sample too.
-        b.ret(0);
-    });
-}
-
-/// `(context, slot)`: notes who is running, and sets the walk at its first frame if there is one.
-fn define_begin(g: &Generator<'_>) -> FuncId {
-    let find_process = define_find_process(g);
-    g.with_context("begin", |b, context, Cpu { slot, scratch }| {
-        let (task, sample) =
-            (b.call_ptr(Helper::GetCurrentTaskBtf, ()), scratch.at(field!(Scratch, sample)));
-        let (pid, tid) = g.current_ids(task);
-        sample.store(field!(Sample, pid), pid);
-        sample.store(field!(Sample, tid), tid);
-        sample.store(field!(Sample, generation), 0);
-        sample
-            .at(field!(Sample, comm))
-            .copy_from(task + g.config.kernel.task_comm, field!(Sample, comm).size);
-        if g.config.by_cgroup {
-            sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+        match trigger {
+            Trigger::Switch => off_cpu::switch_out(g, scratch),
+            Trigger::Allocator => leaks::attribute(g, scratch),
+            Trigger::Clock | Trigger::Probe | Trigger::Tracepoint => {}
         }
-        cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
-        scratch.store(field!(Scratch, walk.depth), 0);
-        scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
-        scratch.store(field!(Scratch, walk.has_jit_frames), 0);
-        scratch.store(field!(Scratch, window.length), 0);
-
-        with_user_registers(g, context, |registers, pc| {
-            b.ret_if((!arch::is_native(registers)).unlikely(), Incomplete::ForeignProcess as u32);
-            scratch.store(field!(Scratch, walk.address), pc);
-            scratch.store(field!(Scratch, walk.sp), registers.load(saved(SP)));
-            scratch.store(field!(Scratch, walk.fp), registers.load(saved(FP)));
-        });
-        b.ret_if(pid.eq(0).unlikely(), Incomplete::OtherNamespace as u32);
-
-        let changes = g.control(b).load(field!(Control, changes));
-        let is_known = scratch
-            .load(field!(Scratch, process.pid))
-            .eq(pid)
-            .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
-        b.if_(!is_known, || _ = b.call(find_process, (slot, pid, changes)));
-        sample.store(field!(Sample, generation), scratch.load(field!(Scratch, process.generation)));
-        b.ret(progress::WALKING);
-    })
-}
-
-/// Gives `body` the thread's user-mode registers and pc. If it has no user stack, its kernel frames
-/// alone are whole, and the function returns that.
-fn with_user_registers<'f>(g: &Generator<'_>, context: Ptr<'f>, body: impl Fn(Ptr<'f>, Int<'f>)) {
-    let b = context.builder();
-    b.if_else(
-        arch::is_user_mode(context),
-        || body(context, context.load(saved(PC))),
-        || {
-            let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
-            b.ret_if(g.never_returns_to_user_mode(task), progress::WHOLE);
-            let is_foreign =
-                task.load32(g.config.kernel.task_status).any_bits(arch::IN_FOREIGN_CALL);
-            b.ret_if(is_foreign, Incomplete::ForeignProcess as u32);
-            let registers = b.call_ptr(Helper::TaskPtRegs, (task,));
-            let call = registers.load(SYSTEM_CALL);
-            let is_in_exec = call.eq(system_call::EXECVE).or(call.eq(system_call::EXECVEAT));
-            b.ret_if(is_in_exec.or(!arch::is_user_mode(registers)), progress::WHOLE);
-            body(registers, arch::pc_in_kernel(registers));
-        },
-    );
-}
-
-/// `(slot, pid, changes)`: sets `Scratch::process`. A process is followed from its first sample on.
-fn define_find_process(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("find_process", 2, |b, Cpu { scratch, .. }| {
-        let pid = b.param(1);
-        scratch.store(field!(Scratch, process.pid), pid);
-        scratch.store(field!(Scratch, process.changes), b.param(2));
-        scratch.store(field!(Scratch, process.layout), 0);
-        scratch.store(field!(Scratch, code.length), 0);
-        b.if_(g.space(pid).is_null(), || {
-            g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
-        });
-        // If the map is full, no generation fits. Zero never gets a layout.
-        let (space, generation) = (g.space(pid), b.var(0));
-        b.if_(!space.is_null(), || generation.set(space.load(field!(Space, generation))));
-        scratch.store(field!(Scratch, process.generation), generation);
-        b.ret(0);
-    })
-}
-
-/// `(context, slot)`: sets `Scratch::registers`, and the replay at the first frame.
-fn define_save_registers(g: &Generator<'_>) -> FuncId {
-    g.with_context("save_registers", |b, context, Cpu { scratch, .. }| {
-        let cell = |cell: u8| field!(Scratch, registers.cells[cell as usize]);
-        with_user_registers(g, context, |registers, pc| {
-            for (register, field) in SAVED_REGISTERS {
-                scratch.store(cell(register.0), registers.load(field));
-            }
-            scratch.store(cell(PC.0), pc);
-        });
-        let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
-        scratch.store(cell(THREAD_POINTER_CELL), task.load64(g.config.kernel.task_thread_pointer));
-
-        let values = scratch.at(field!(Scratch, replay.frame.values));
-        values.copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
-        let known = SAVED_REGISTERS
-            .iter()
-            .fold(1 << THREAD_POINTER_CELL, |known: u64, (register, _)| known | 1 << register.0);
-        scratch.store(field!(Scratch, replay.frame.known), known);
-        scratch.store(field!(Scratch, replay.depth), 0);
-        scratch.store(field!(Scratch, replay.exact), 1);
-        b.ret(0);
-    })
-}
-
-/// Takes the walk to its end, and gives how it ended.
-fn walk_on<'f>(g: &Generator<'_>, cpu: Cpu<'f>, walk: FuncId, replay: FuncId) -> Int<'f> {
-    // A frame takes at most a turn that finds it odd and a turn that replays it.
-    g.repeat("walk_on", 2 * g.config.max_depth + 2, cpu, |b, Cpu { slot, scratch }| {
-        let progress = b.var(scratch.load(field!(Scratch, walk.progress)));
-        b.if_else(
-            progress.eq(progress::WALKING),
-            || progress.set(b.call(walk, (slot,))),
-            || progress.set(b.call(replay, (slot,))),
-        );
-        scratch.store(field!(Scratch, walk.progress), progress);
-        b.ret(b.select(progress.lt(progress::WALKING), 1, 0));
+        slot::release(scratch);
+        b.ret(trigger.result());
     });
-    let progress = cpu.scratch.load(field!(Scratch, walk.progress));
-    cpu.slot.builder().select(progress.lt(progress::WALKING), progress, Incomplete::TooDeep as u32)
 }
 
-/// `(context, slot)`: counts the stack, or has user space finish it.
-fn define_finish(g: &Generator<'_>, snapshot: FuncId, save_registers: FuncId) -> FuncId {
-    let count = count::define(g);
-    g.with_context("finish", |b, context, Cpu { slot, scratch }| {
-        let status = b.var(scratch.load(field!(Scratch, walk.progress)));
-        b.if_(status.eq(Incomplete::UnknownMapping as u32).unlikely(), || {
-            // The code may be among what the map hook let pass.
-            let space = g.space(scratch.load(field!(Scratch, sample.pid)));
-            b.if_(!space.is_null(), || {
-                b.if_(space.load(field!(Space, behind)).ne(0), || _ = g.advance(space));
-                let generation = space.load(field!(Space, generation));
-                b.if_(generation.ne(scratch.load(field!(Scratch, sample.generation))), || {
-                    scratch.store(field!(Scratch, sample.generation), generation);
-                    status.set(Incomplete::NotReady as u32);
-                });
-            });
-        });
+/// What a trigger says of the stack that is about to be taken.
+struct Hit<'f> {
+    probe: Int<'f>,
+    weight: Int<'f>,
+    /// 1 at a function's return.
+    is_return: Int<'f>,
+}
+
+/// Returns from the program unless a stack is wanted.
+fn admit<'f>(
+    g: &Generator<'_>,
+    trigger: Trigger,
+    context: Ptr<'f>,
+    slots: Slots,
+    counter: Counter,
+) -> Hit<'f> {
+    let b = context.builder();
+    let mut hit = Hit { probe: b.int(0), weight: b.int(0), is_return: b.int(0) };
+    if trigger != Trigger::Clock {
+        b.ret_if(g.control(b).load(field!(Control, is_armed)).eq(0), trigger.result());
+    }
+    if let (Trigger::Switch, Some(credit)) = (trigger, counter.credit) {
+        off_cpu::switch_in(g, context, slots, credit);
+        off_cpu::filter(g, context);
+    }
+    g.apply_filter(b, trigger);
+
+    match (trigger, g.config.weight) {
+        (Trigger::Clock, Some(Weight::Constant(weight))) => hit.weight = b.int(weight),
+        (Trigger::Clock | Trigger::Switch, _) => {}
+        (Trigger::Probe | Trigger::Tracepoint | Trigger::Allocator, weight) => {
+            let cookie = b.call(Helper::GetAttachCookie, (context,));
+            let role = Cookie::role(cookie);
+            let argument = |number: u32| {
+                usdt::read_argument(g, context, cookie, b.int(number), b.spare_word());
+                b.spare_word().load64(0)
+            };
+            if trigger == Trigger::Allocator {
+                leaks::note(g, context, role, argument);
+                return hit;
+            }
+            hit.probe = Cookie::probe(cookie);
+            hit.is_return = b.select(role.eq(Role::Return as u8), 1, 0);
+            if let Some(Weight::Argument) = weight {
+                let value = argument(0);
+                // An error code weighs nothing.
+                hit.weight = value & !value.sar(63);
+            }
+        }
+    }
+    hit
+}
+
+/// `(context, slot)`: counts the stack, or has user space finish it. `Sample::hash` is then what
+/// user space knows it by, or 0 if it doesn't.
+fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
+    let snapshot = snapshot::define(g, unwind.memory);
+    g.with_context("finish", |b, context, cpu @ Cpu { slot, scratch }| {
+        let status = scratch.load(field!(Scratch, walk.progress));
         scratch.store(field!(Scratch, sample.status), status);
         b.if_(status.eq(Incomplete::NotReady as u32).unlikely(), || {
+            let seed = || g.control(b).load(field!(Control, seed));
+            if g.config.pays_later() {
+                let unique = mix(mix(seed(), slot), scratch.load(field!(Scratch, tally.activity)));
+                scratch.store(field!(Scratch, sample.hash), unique | 1);
+            }
             b.ret_if(b.call(snapshot, (context, slot)).eq(0), 0);
             scratch.store(field!(Scratch, sample.status), Incomplete::NoRoom as u32);
             scratch.store(field!(Scratch, walk.depth), 0);
-            scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
+            scratch.store(field!(Scratch, walk.hash), seed());
         });
         scratch
             .store(field!(Scratch, sample.user_frames), scratch.load(field!(Scratch, walk.depth)));
@@ -217,7 +144,7 @@ fn define_finish(g: &Generator<'_>, snapshot: FuncId, save_registers: FuncId) ->
 
         if g.config.cross_check {
             b.ret_if(scratch.load(field!(Scratch, walk.depth)).eq(0), 0);
-            b.call(save_registers, (context, slot));
+            unwind.save_registers(g, Some(context), cpu);
             b.call(snapshot, (context, slot));
         }
         b.ret(0);
@@ -228,7 +155,7 @@ fn define_finish(g: &Generator<'_>, snapshot: FuncId, save_registers: FuncId) ->
 pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
     let b = context.builder();
     let frames = b.var(0);
-    b.if_(!arch::is_user_mode(context), || {
+    b.if_(is_in_kernel(g, context), || {
         let bytes = b.call(
             Helper::GetStack,
             (context, kernel_frames_place(g, scratch), KERNEL_FRAMES * 8, 0),
@@ -236,4 +163,12 @@ pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<
         b.if_(bytes.sgt(0), || frames.set(bytes >> 3));
     });
     scratch.store(field!(Scratch, sample.kernel_frames), frames);
+}
+
+fn is_in_kernel(g: &Generator<'_>, context: Ptr<'_>) -> Cond {
+    match g.trigger {
+        Some(Trigger::Tracepoint | Trigger::Switch) => context.builder().int(1).ne(0),
+        // The others' contexts begin with the registers.
+        _ => !arch::is_user_mode(context),
+    }
 }

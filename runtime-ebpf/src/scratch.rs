@@ -1,4 +1,4 @@
-//! One CPU's working memory. Only its [`Tally`] is for user space.
+//! One slot of working memory. Only its [`Tally`] is for user space.
 
 use std::mem::size_of;
 
@@ -8,7 +8,7 @@ use ehbpf_compiler::layout::CELLS;
 use crate::Config;
 use crate::cache::Cache;
 use crate::chunk::Relay;
-use crate::layout::{KERNEL_FRAMES, PAGE, Piece, Registers, Sample, Tally};
+use crate::layout::{FileKey, KERNEL_FRAMES, Mapping, PAGE, Piece, Registers, Sample, Tally};
 
 /// Holds the rest of a page, and a frame's saved registers in the page before.
 pub const WINDOW_BYTES: usize = 2 * PAGE;
@@ -26,6 +26,11 @@ pub struct Scratch {
     pub window: Window,
     /// The bytes of stacks sent since user space was last woken for them.
     pub unannounced: u64,
+    /// 1 if the pc is a return address, at a uretprobe.
+    pub is_return: u64,
+    /// What `files` works on, and what it finds.
+    pub file: FileKey,
+    pub found: Mapping,
     pub replay: Replay,
     pub machine: Machine,
     pub scan: Scan,
@@ -71,9 +76,13 @@ pub struct Walk {
 /// How far a walk is. Any other number is an `Incomplete`.
 pub mod progress {
     pub const WHOLE: u32 = 0;
-    /// These two go on; the rest have ended.
+    /// These go on; the rest have ended.
     pub const WALKING: u32 = 0x100;
     pub const REPLAYING: u32 = 0x101;
+    /// Between two steps of an extended rule.
+    pub const EXTENDING: u32 = 0x102;
+    /// Between two instructions of a step's bytecode.
+    pub const INTERPRETING: u32 = 0x103;
 }
 
 /// The last mapping of a table that was looked up, in [`Process::generation`].
@@ -104,6 +113,9 @@ pub struct Replay {
     pub exact: u64,
     pub frame: Cells,
     pub caller: Cells,
+    /// Offsets in the tables of the extended rule at hand, and of its next step.
+    pub record: u64,
+    pub step: u64,
     /// The result of the last read or step.
     pub value: u64,
 }
@@ -127,8 +139,8 @@ pub struct Machine {
     pub next: u64,
     pub end: u64,
     pub height: u64,
-    /// One of [`progress`], or a failure.
-    pub status: u64,
+    /// How many instructions have run.
+    pub executed: u64,
     pub stack: [u64; MAX_STACK],
 }
 
@@ -142,7 +154,7 @@ pub struct Scan {
 }
 
 impl Config {
-    /// From one CPU's scratch space to the next.
+    /// From one slot to the next.
     pub fn scratch_bytes(&self) -> u32 {
         let frames = self.user_words() as usize + KERNEL_FRAMES;
         (size_of::<Scratch>() + 8 * frames).next_multiple_of(PAGE) as u32

@@ -2,17 +2,18 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, Helper, Int, field};
+use ehbpf_compiler::ir::{FuncId, Helper, field};
 use ehbpf_compiler::layout::{CELLS, THREAD_POINTER_CELL};
 
 use crate::Map;
 use crate::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
-use crate::generator::{Cpu, Generator, on_stack};
+use crate::generator::{Cpu, Generator};
+use crate::kernel::{read_kernel, read_user};
 use crate::layout::{PAGE, Piece, Registers, kind};
 use crate::memory::{Memory, line_start};
 use crate::sample::take_kernel_frames;
 use crate::scratch::{Scratch, WINDOW_BYTES};
-use crate::task::read_kernel;
+use crate::uprobes::define_send_returns;
 use crate::x86_64::{PC, RED_ZONE, SP, signal_context};
 
 /// Most pages of a large frame were never touched and can't be read, so more is scanned than sent.
@@ -28,14 +29,13 @@ const UNREAD_BYTES: u32 = 0;
 pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
     let send_range = define_send_range(g, memory);
     let send_stack = define_send_stack(g, send_range);
-    let interrupted_sp = define_interrupted_sp(g);
+    let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
     g.with_context("snapshot", |b, context, Cpu { slot, scratch }| {
         let kernel = &g.config.kernel;
         let time = b.call(Helper::KtimeGetNs, ());
         scratch.store(field!(Scratch, sample.time), time);
         scratch.store(field!(Scratch, piece.time), time);
-        scratch.store(field!(Scratch, piece.kind), kind::PIECE);
-        scratch.store(field!(Scratch, piece.cpu), scratch.load(field!(Scratch, sample.cpu)));
+        scratch.store(field!(Scratch, piece.slot), scratch.load(field!(Scratch, sample.slot)));
         // The rest of the ring is for stacks and notices, which are small.
         let (room, unread) = (
             g.config.sizes.ring_bytes / 4 * 3,
@@ -44,6 +44,8 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
         b.ret_if(unread.gt(room - MAX_SENT.min(room / 2)), 1);
         scratch.store(field!(Scratch, scan.allowance), MAX_SENT.min(room / 2));
 
+        b.call(send_returns, (slot,));
+        scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
         // A frame-pointer step looks at the instruction.
         b.call(send_range, (slot, register(PC.0), register(PC.0) + 8));
@@ -134,11 +136,6 @@ fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
 
 /// `(slot, signal stack, its size)`: the sp in the outermost signal frame on it, or 0.
 fn define_interrupted_sp(g: &Generator<'_>) -> FuncId {
-    fn read_user(address: Int<'_>) -> Int<'_> {
-        let value = on_stack(address.builder().int(0));
-        address.builder().call(Helper::ProbeReadUser, (value, 8, address));
-        value.load64(0)
-    }
     g.on_cpu("interrupted_sp", 2, |b, cpu| {
         // The frame's place depends on the FPU's state, but it describes the stack that it is on.
         let (stack, size) = (b.param(1), b.param(2));

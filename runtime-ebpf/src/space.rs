@@ -5,7 +5,7 @@ use std::mem::size_of;
 use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, field};
 
 use crate::Map;
-use crate::generator::{Generator, on_stack};
+use crate::generator::{Generator, key};
 use crate::layout::{Control, Layout, MAX_MAPPINGS, Mapping, Space};
 use crate::lookup::last_at_most;
 use crate::scratch::Scratch;
@@ -20,7 +20,7 @@ pub enum Insert {
 impl Generator<'_> {
     /// A process's [`Space`], or null.
     pub fn space<'f>(&self, pid: Int<'f>) -> Ptr<'f> {
-        pid.builder().lookup(self.map(Map::Spaces), on_stack(pid))
+        pid.builder().lookup(self.map(Map::Spaces), key(pid))
     }
 
     pub fn insert_space<'f>(
@@ -34,13 +34,13 @@ impl Generator<'_> {
         let space = b.slot(size_of::<Space>());
         space.store(field!(Space, generation), generation);
         space.store(field!(Space, behind), behind);
-        b.call(Helper::MapUpdateElem, (self.map(Map::Spaces), on_stack(pid), space, insert as u32));
+        b.call(Helper::MapUpdateElem, (self.map(Map::Spaces), key(pid), space, insert as u32));
         self.announce_change(b);
     }
 
     pub fn remove_space(&self, pid: Int<'_>) {
         let b = pid.builder();
-        let error = b.call(Helper::MapDeleteElem, (self.map(Map::Spaces), on_stack(pid)));
+        let error = b.call(Helper::MapDeleteElem, (self.map(Map::Spaces), key(pid)));
         b.if_(error.low32().eq(0), || self.announce_change(b));
     }
 
@@ -62,13 +62,12 @@ impl Generator<'_> {
         self.control(b).atomic_add(field!(Control, changes), 1);
     }
 
-    /// The sampled process's [`Layout`] as one word. If it has none yet, the function returns `missing`.
-    pub fn current_layout<'f>(&self, scratch: Ptr<'f>, missing: u64) -> Int<'f> {
+    /// The sampled process's [`Layout`] as one word, or 0 if it has none yet.
+    pub fn current_layout<'f>(&self, scratch: Ptr<'f>) -> Int<'f> {
         let b = scratch.builder();
         let layout = b.var(scratch.load(field!(Scratch, process.layout)));
         b.if_(layout.eq(0), || {
             layout.set(self.layout(scratch.load(field!(Scratch, process.generation))));
-            b.ret_if(layout.eq(0), missing);
             scratch.store(field!(Scratch, process.layout), layout);
         });
         layout.get()
@@ -77,7 +76,7 @@ impl Generator<'_> {
     /// A generation's [`Layout`] as one word, or 0 if user space hasn't published it.
     pub fn layout<'f>(&self, generation: Int<'f>) -> Int<'f> {
         let b = generation.builder();
-        let (found, layout) = (b.lookup(self.map(Map::Layouts), on_stack(generation)), b.var(0));
+        let (found, layout) = (b.lookup(self.map(Map::Layouts), key(generation)), b.var(0));
         b.if_(!found.is_null(), || layout.set(found.load64(0)));
         layout.get()
     }

@@ -2,24 +2,20 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, Cond, Helper, Int, MapDef, Module, ProgramType, Ptr, field};
+use ehbpf_compiler::ir::{
+    Builder, Cond, Field, Helper, Int, MapDef, Module, ProgramType, Ptr, Width, field,
+};
 use zerocopy::FromBytes;
 
-use crate::generator::{Generator, on_stack};
-use crate::{Filter, KernelLayout, Map, Namespace};
+use crate::generator::Generator;
+use crate::kernel::{current_task, member, read_kernel};
+use crate::layout::{Control, Space};
+use crate::{Filter, KernelLayout, Map, Namespace, Trigger};
 
-const EXITING: u32 = 0x4;
+pub const EXITING: u32 = 0x4;
 const IO_WORKER: u32 = 0x10;
 const USER_WORKER: u32 = 0x4000;
 const KERNEL_THREAD: u32 = 0x20_0000;
-
-/// The eight bytes at `address + offset` in the kernel, or 0.
-pub fn read_kernel(address: Int<'_>, offset: u32) -> Int<'_> {
-    let b = address.builder();
-    let value = on_stack(b.int(0));
-    b.call(Helper::ProbeReadKernel, (value, 8, address + offset));
-    value.load64(0)
-}
 
 impl Generator<'_> {
     /// The current process's and thread's ids in our namespace, or zeros outside it.
@@ -27,69 +23,93 @@ impl Generator<'_> {
         let kernel = &self.config.kernel;
         match self.config.namespace {
             None => (task.load32(kernel.task_tgid), task.load32(kernel.task_pid)),
-            Some(namespace) => {
-                let task = task.builder().call(Helper::GetCurrentTask, ());
-                (self.pid_of(task), id_in(namespace, kernel, task))
+            Some(_) => {
+                let task = current_task(task.builder());
+                (self.pid_of(task), self.id_in_namespace(task))
             }
         }
     }
 
     pub fn current_pid<'f>(&self, b: &'f Builder<'f>) -> Int<'f> {
-        match self.config.namespace {
-            None => b.call(Helper::GetCurrentPidTgid, ()) >> 32,
-            Some(_) => self.pid_of(b.call(Helper::GetCurrentTask, ())),
-        }
+        let pid = b.var(b.call(Helper::GetCurrentPidTgid, ()) >> 32);
+        b.if_(self.namespace(b).1.ne(0), || {
+            pid.set(
+                self.id_in_namespace(self.follow(current_task(b), [member!(task_group_leader)])),
+            )
+        });
+        pid.get()
     }
 
     /// The pid of the process of the task at this address.
     pub fn pid_of<'f>(&self, task: Int<'f>) -> Int<'f> {
-        let kernel = &self.config.kernel;
         match self.config.namespace {
-            None => read_kernel(task, kernel.task_tgid).low32(),
-            Some(namespace) => {
-                id_in(namespace, kernel, read_kernel(task, kernel.task_group_leader))
-            }
+            None => self.follow(task, [member!(task_tgid)]).low32(),
+            Some(_) => self.id_in_namespace(self.follow(task, [member!(task_group_leader)])),
         }
     }
 
-    /// Returns from the function unless the current task is one of the target's.
-    pub fn apply_filter<'f>(&self, b: &'f Builder<'f>) {
-        let kernel = &self.config.kernel;
+    /// Its level and its address, which is 0 for the first.
+    fn namespace<'f>(&self, b: &'f Builder<'f>) -> (Int<'f>, Int<'f>) {
+        if self.config.is_portable {
+            let load = |field| self.control(b).load(field);
+            return (
+                load(field!(Control, namespace.level)),
+                load(field!(Control, namespace.address)),
+            );
+        }
+        let Namespace { level, address } = self.config.namespace.unwrap_or_default();
+        (b.int(level), b.int(address))
+    }
+
+    /// `bpf_get_ns_current_pid_tgid` would fail for a task in a namespace nested in ours.
+    fn id_in_namespace<'f>(&self, task: Int<'f>) -> Int<'f> {
+        let b = task.builder();
+        let pid = self.follow(task, [member!(task_thread_pid)]);
+        let id = b.var(0);
+        b.if_(self.follow(pid, [member!(pid_level)]).low32().ge(self.namespace(b).0), || {
+            let upid = upid(pid, self.namespace(b).0, |member| self.offset(b, member));
+            b.if_(self.follow(upid, [member!(upid_namespace)]).eq(self.namespace(b).1), || {
+                id.set(self.follow(upid, [member!(upid_number)]).low32())
+            });
+        });
+        id.get()
+    }
+
+    /// Returns from the program unless the current task is one of the target's.
+    pub fn apply_filter<'f>(&self, b: &'f Builder<'f>, trigger: Trigger) {
+        let leave_if = |condition| b.ret_if(condition, trigger.result());
         match self.config.filter {
+            // A clock is only on the target's threads, but a probe's program runs for any.
+            Filter::Followed if trigger == Trigger::Clock => return,
+            Filter::Followed => {
+                let space = self.space(self.current_pid(b));
+                leave_if(space.is_null());
+                return leave_if(space.load(field!(Space, generation)).eq(Space::BEFORE_EXEC));
+            }
             Filter::None => {}
             Filter::Executable(inode) => {
-                let path = [kernel.task_mm, kernel.mm_exe_file, kernel.file_inode];
-                b.ret_if(
-                    path.into_iter()
-                        .fold(b.call(Helper::GetCurrentTask, ()), read_kernel)
-                        .ne(inode),
-                    0,
-                );
+                let path = [member!(task_mm), member!(mm_exe_file), member!(file_inode)];
+                leave_if(self.follow(current_task(b), path).ne(inode));
             }
-            Filter::Cgroup => b.ret_if(
-                b.call(Helper::CurrentTaskUnderCgroup, (self.map(Map::Cgroup), 0)).ne(1),
-                0,
-            ),
+            Filter::Cgroup => {
+                leave_if(b.call(Helper::CurrentTaskUnderCgroup, (self.map(Map::Cgroup), 0)).ne(1))
+            }
+        }
+        if trigger != Trigger::Clock {
+            // What we do about each hit would make more of them.
+            leave_if(self.current_pid(b).eq(self.config.own_pid));
         }
     }
 
-    pub fn never_returns_to_user_mode(&self, task: Ptr<'_>) -> Cond {
-        task.load32(self.config.kernel.task_flags)
+    pub fn never_returns_to_user_mode<'f>(&self, b: &'f Builder<'f>) -> Cond {
+        self.task_field(b, member!(task_flags), Width::U32)
             .any_bits(KERNEL_THREAD | IO_WORKER | USER_WORKER | EXITING)
     }
 }
 
-/// `bpf_get_ns_current_pid_tgid` would fail for a task in a namespace nested in ours.
-fn id_in<'f>(namespace: Namespace, kernel: &KernelLayout, task: Int<'f>) -> Int<'f> {
-    let pid = read_kernel(task, kernel.task_thread_pid);
-    let upid = pid + (kernel.pid_numbers + namespace.level * kernel.upid_bytes());
-    let is_deep_enough = read_kernel(pid, kernel.pid_level).low32().ge(namespace.level);
-    let is_ours = read_kernel(upid, kernel.upid_namespace).eq(namespace.address);
-    task.builder().select(
-        is_deep_enough.and(is_ours),
-        read_kernel(upid, kernel.upid_number).low32(),
-        0,
-    )
+/// The address of a `struct pid`'s number at a level. The namespace is the last field of that.
+fn upid<'f>(pid: Int<'f>, level: Int<'f>, offset: impl Fn(Field) -> Int<'f>) -> Int<'f> {
+    pid + offset(member!(pid_numbers)) + level * (offset(member!(upid_namespace)) + 8)
 }
 
 /// What only the kernel can tell user space about itself.
@@ -111,7 +131,7 @@ pub fn introspection(kernel: &KernelLayout) -> Module {
         let pid = read_kernel(task, kernel.task_thread_pid);
         let level = read_kernel(pid, kernel.pid_level).low32();
         answer.store(field!(Introspection, namespace_level), level);
-        let upid = pid + kernel.pid_numbers + level * kernel.upid_bytes();
+        let upid = upid(pid, level, |member| b.int(kernel.get(member)));
         answer.store(field!(Introspection, namespace), read_kernel(upid, kernel.upid_namespace));
 
         let files = [kernel.task_files, kernel.files_table, kernel.table_files]

@@ -27,7 +27,6 @@ pub fn x86_64_register(register: Register) -> u16 {
 /// 0 there and gives `-ESRCH` for no spec, `-ENOENT` for no such argument, or `-EFAULT`.
 ///
 /// `context` is the program's own, and `cookie` its whole attach cookie. The code is inline.
-#[allow(dead_code)]
 pub(crate) fn read_argument<'f>(
     g: &Generator<'_>,
     context: Ptr<'f>,

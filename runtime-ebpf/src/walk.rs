@@ -18,8 +18,8 @@ use crate::scratch::{Scratch, progress};
 const TURNS_PER_CALL: u32 = 48;
 
 /// `(slot)`: walks some frames, and gives the walk's progress.
-pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
-    let cache_rule = cache::define_add(g, find_rule);
+pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return: FuncId) -> FuncId {
+    let cache_rule = cache::define_add(g, real_return);
     g.on_cpu("walk", 0, |b, Cpu { slot, scratch }| {
         let state = [
             field!(Scratch, walk.address),
@@ -54,7 +54,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
             scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
 
             let rule = cache::find(scratch, address.get(), || {
-                mend(&|| b.call(cache_rule, (slot,)));
+                mend(&|| b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get())))));
                 turns.continue_();
             });
             let kind = rule.load(field!(CachedRule, kind));

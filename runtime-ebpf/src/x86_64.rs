@@ -40,6 +40,10 @@ const CODE_SEGMENT: Field = word(17);
 const USER_SEGMENT_64: u8 = 0x33;
 /// In `thread_info.status`: the system call is a 32-bit one, or an exec of a 32-bit program.
 pub const IN_FOREIGN_CALL: u32 = 2;
+/// A call pushes this much.
+pub const RETURN_ADDRESS_BYTES: u32 = 8;
+/// `int3`, which leaves the pc after itself.
+pub const BREAKPOINT: u8 = 0xcc;
 const SYSCALL_BYTES: u8 = 2;
 
 pub mod system_call {

@@ -12,8 +12,7 @@ use ehbpf::attach::sizes;
 use ehbpf::chunks::Linker;
 use ehbpf::sys::bpf::program_info;
 use ehbpf_compiler::chunk::{Chunks, VERIFIER_BUDGET};
-use ehbpf_compiler::ir::ProgramType;
-use ehbpf_runtime::{Config, Filter, Sizes};
+use ehbpf_runtime::{Config, Filter, Sizes, Trigger};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::skip;
 
@@ -63,7 +62,11 @@ fn load_in_guests(sets: &[Chunks], limit: usize) {
 #[ignore = "the other tests run it"]
 fn inside_the_guest() {
     let config = Config {
-        program_type: ProgramType::PerfEvent,
+        triggers: vec![Trigger::Clock],
+        weight: None,
+        page_bytes: 4096,
+        is_portable: false,
+        own_pid: 0,
         kernel: ehbpf::kernel::layout().unwrap(),
         namespace: None,
         filter: Filter::None,

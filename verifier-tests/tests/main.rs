@@ -1,6 +1,5 @@
 //! One binary for all the tests that need a kernel, since each is slow to link.
 
-mod agent;
 mod back_end;
 mod cases;
 mod chunks;

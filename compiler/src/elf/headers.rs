@@ -53,7 +53,8 @@ impl Segment {
         self.address..self.address.saturating_add(self.size)
     }
 
-    fn offsets(&self) -> Range<u64> {
+    /// Where it is in the file.
+    pub fn offsets(&self) -> Range<u64> {
         self.offset..self.offset.saturating_add(self.size)
     }
 }

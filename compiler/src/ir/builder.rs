@@ -14,6 +14,7 @@ pub struct Builder<'f> {
     module: &'f Module,
     pub(super) function: RefCell<Function>,
     current: Cell<Block>,
+    spare_word: Cell<Option<Operand>>,
 }
 
 /// An integer or a pointer.
@@ -62,7 +63,8 @@ tuple_args!(A 0, B 1, C 2, D 3, E 4);
 
 impl<'f> Builder<'f> {
     pub(super) fn new(module: &'f Module, function: Function) -> Self {
-        Self { module, current: Cell::new(function.entry()), function: RefCell::new(function) }
+        let current = Cell::new(function.entry());
+        Self { module, current, function: RefCell::new(function), spare_word: Cell::new(None) }
     }
 
     pub(super) fn finish(&self) -> Function {
@@ -114,6 +116,13 @@ impl<'f> Builder<'f> {
     pub fn slot(&'f self, size: usize) -> Ptr<'f> {
         let slot = self.function.borrow_mut().slots.push(size);
         Ptr::new(self, Operand::Constant(Constant::Slot(slot, 0)))
+    }
+
+    /// A slot of 8 bytes that the whole function shares, for a value that is used at once.
+    pub fn spare_word(&'f self) -> Ptr<'f> {
+        let word = self.spare_word.get().unwrap_or_else(|| self.slot(8).operand(self));
+        self.spare_word.set(Some(word));
+        Ptr::new(self, word)
     }
 
     /// The address of the value of a one-entry array. It needs no call and no null check.

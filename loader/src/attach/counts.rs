@@ -4,7 +4,7 @@ use std::mem::{offset_of, size_of};
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
-use ehbpf_runtime::layout::{Control, Count, counts_half_bytes};
+use ehbpf_runtime::layout::{Control, Count, MAX_PROBES, Sum};
 use ehbpf_runtime::{Config, Map};
 
 use super::maps::Maps;
@@ -15,6 +15,9 @@ pub struct Counts {
     memory: SharedMemory,
     directory: SharedMemory,
     slots: usize,
+    stride: usize,
+    half_bytes: usize,
+    is_weighted: bool,
 }
 
 impl Counts {
@@ -26,6 +29,9 @@ impl Counts {
             memory: maps.memory(Map::Counts, config)?,
             directory,
             slots: config.sizes.count_slots as usize,
+            stride: config.count_bytes(),
+            half_bytes: config.counts_half_bytes(),
+            is_weighted: config.is_weighted(),
         })
     }
 
@@ -34,33 +40,34 @@ impl Counts {
         self.slots / 2
     }
 
-    /// Each stack's hash and samples so far. BPF goes on counting.
-    pub fn peek(&self) -> impl Iterator<Item = (u64, u64)> {
-        let read = |memory: &SharedMemory, at| memory.word(at).load(Ordering::Relaxed);
-        let start = read(&self.directory, offset_of!(Control, active_counts)) as usize;
-        let slots = (start..start + counts_half_bytes(self.slots)).step_by(size_of::<Count>());
-        slots.filter_map(move |slot| {
-            let hash = read(&self.memory, slot + offset_of!(Count, hash));
-            (hash != 0).then(|| (hash, read(&self.memory, slot + offset_of!(Count, samples))))
-        })
-    }
-
     /// Takes each stack's hash and count. BPF starts afresh, and sends each stack once more.
-    pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, u64)> {
-        let half = counts_half_bytes(self.slots);
+    pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, Sum)> {
+        let half = self.half_bytes;
         let active = self.directory.word(offset_of!(Control, active_counts));
         let start = active.fetch_xor(half as u64, Ordering::SeqCst) as usize;
         scratch.wait_for_samples();
         let take = |slot: usize, field| self.memory.word(slot + field).swap(0, Ordering::Relaxed);
         (start..start + half)
-            .step_by(size_of::<Count>())
+            .step_by(self.stride)
             .filter(|slot| {
                 self.memory.word(slot + offset_of!(Count, hash)).load(Ordering::Relaxed) != 0
             })
             .map(|slot| {
-                (take(slot, offset_of!(Count, hash)), take(slot, offset_of!(Count, samples)))
+                let samples = take(slot, offset_of!(Count, sum.samples));
+                let weight =
+                    if self.is_weighted { take(slot, offset_of!(Count, sum.weight)) } else { 0 };
+                (take(slot, offset_of!(Count, hash)), Sum { samples, weight })
             })
-            .filter(|&(_, samples)| samples != 0)
+            .filter(|(_, sum)| sum.samples != 0 || sum.weight != 0)
             .collect()
+    }
+
+    /// By probe, the hits that BPF could put under no stack.
+    pub fn unplaced(&self) -> impl Iterator<Item = Sum> {
+        (0..MAX_PROBES).map(|probe| {
+            let sum = offset_of!(Control, unplaced) + probe * size_of::<Sum>();
+            let load = |field: usize| self.directory.word(sum + field).load(Ordering::SeqCst);
+            Sum { samples: load(offset_of!(Sum, samples)), weight: load(offset_of!(Sum, weight)) }
+        })
     }
 }

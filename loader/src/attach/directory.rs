@@ -40,8 +40,13 @@ struct Published {
 
 impl Directory {
     pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
+        let memory = maps.memory(Map::Directory, config)?;
+        memory.write(offset_of!(Control, kernel), config.kernel.as_bytes());
+        memory
+            .write(offset_of!(Control, namespace), config.namespace.unwrap_or_default().as_bytes());
+        memory.write(offset_of!(Control, page_bytes), config.page_bytes.as_bytes());
         Ok(Self {
-            memory: maps.memory(Map::Directory, config)?,
+            memory,
             spaces: maps.typed(Map::Spaces)?,
             layouts: maps.typed(Map::Layouts)?,
             allocator: Allocator::new(size_of::<Control>()..config.sizes.directory_bytes as usize),
@@ -142,6 +147,11 @@ impl Directory {
         Some(range.start)
     }
 
+    /// Like [`Self::entry`], but makes none.
+    pub fn known_entry(&self, binary: BinaryId) -> Option<usize> {
+        self.binaries.get(&binary).map(|range| range.start)
+    }
+
     /// `table` is what [`layout::Binary::table`] holds. Says whether there was room.
     pub fn set_table(&mut self, binary: BinaryId, table: u64) -> bool {
         let entry = self.entry(binary);
@@ -208,6 +218,15 @@ impl Directory {
     /// Has stacks with JIT frames sent again and again from now on, each time with the time.
     pub fn time_jit_stacks(&self) {
         self.memory.word(offset_of!(Control, is_jit_timed)).store(1, Ordering::Relaxed);
+    }
+
+    /// Starts or stops every trigger but the clock.
+    pub fn set_armed(&self, is_armed: bool) {
+        self.memory.word(offset_of!(Control, is_armed)).store(is_armed.into(), Ordering::SeqCst);
+    }
+
+    pub fn untracked(&self) -> u64 {
+        self.memory.word(offset_of!(Control, untracked)).load(Ordering::SeqCst)
     }
 
     pub fn lost_notices(&self) -> u64 {

@@ -1,4 +1,4 @@
-//! The perf events on a target: the clock that samples it, and the side band that follows it.
+//! The perf events on a target: the clock that samples it, its probes, and the side band that follows it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::kernel::{self, privileges};
+use crate::kernel;
+use crate::probe::Armed;
 use crate::process::procfs;
 use crate::process::records::{self, Change};
 use crate::sys::monotonic_ns;
@@ -17,8 +18,8 @@ const RING_BYTES: usize = 256 << 10;
 const SPARE_RING_BYTES: usize = 64 << 10;
 
 pub struct Events {
-    program: OwnedFd,
-    period_ns: u64,
+    clock: Option<Clock>,
+    probes: Vec<Armed>,
     rings: Vec<Ring>,
     /// By thread or, for the whole machine, by CPU.
     watches: FxHashMap<u32, Watch>,
@@ -26,8 +27,13 @@ pub struct Events {
     pub bytes_read: u64,
 }
 
+pub struct Clock {
+    pub program: OwnedFd,
+    pub period_ns: u64,
+}
+
 struct Watch {
-    clock: Event,
+    clock: Option<Event>,
     _side_band: Vec<Event>,
 }
 
@@ -39,23 +45,42 @@ pub struct Drained {
 }
 
 impl Events {
-    /// Unless `is_lazy`, each record wakes us: a mapped file must be opened before it goes away.
-    pub fn new(program: OwnedFd, period_ns: u64, is_lazy: bool) -> Result<Self> {
+    pub fn new(clock: Option<Clock>, probes: Vec<Armed>) -> Result<Self> {
+        let online = kernel::online_cpus()?;
+        let ring =
+            |cpu| Ring::new(cpu, if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES });
+        let rings =
+            (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)?;
         Ok(Self {
-            program,
-            period_ns,
-            rings: open_rings(is_lazy)?,
+            clock,
+            probes,
+            rings,
             watches: FxHashMap::default(),
             backlog: Drained::default(),
             bytes_read: 0,
         })
     }
 
-    /// Samples each command that this thread starts from now on, from its first instruction.
-    pub fn watch_next_command(&mut self) -> Result<()> {
-        let watch = self.open(Scope::NextCommand, None).map_err(explain)?;
-        self.watches.insert(0, watch);
-        Ok(())
+    /// Follows the command that `start` starts, from its first instruction.
+    pub fn watch_command<T: Send>(
+        &mut self,
+        start: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        // A uprobe is set in the process of each thread that has its event. So the one that the
+        // command inherits from ends at once, and the kernel then takes them out of ours.
+        let launch = || {
+            let _own = Event::own().map_err(explain)?;
+            let watch = self.open(Scope::NextCommand, None).map_err(explain)?;
+            self.watches.insert(0, watch);
+            self.watch_probes(Scope::NextCommand).context("can't set the probes")?;
+            start()
+        };
+        std::thread::scope(|scope| scope.spawn(launch).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    fn watch_probes(&mut self, scope: Scope) -> io::Result<()> {
+        self.probes.iter_mut().try_for_each(|probe| probe.watch(scope))
     }
 
     /// Follows these processes and their descendants, and gives the pids of all of them.
@@ -74,7 +99,9 @@ impl Events {
             }));
             let watched = self.watches.len();
             for tid in tids.into_iter().filter(|&tid| seen.insert(tid)) {
-                match self.open(Scope::Thread(tid), None) {
+                let watch = self.open(Scope::Thread(tid), None);
+                match watch.and_then(|watch| self.watch_probes(Scope::Thread(tid)).map(|()| watch))
+                {
                     Ok(watch) => drop(self.watches.insert(tid, watch)),
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(error) => {
@@ -90,7 +117,8 @@ impl Events {
 
     /// Follows whatever runs on each CPU that is on line.
     pub fn watch_cpus(&mut self) -> Result<()> {
-        (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
+        (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))?;
+        self.watch_probes(Scope::Cpu).context("can't set the probes")
     }
 
     /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
@@ -98,7 +126,8 @@ impl Events {
         self.watch_cpu(cpu)?;
         self.watches
             .get(&cpu)
-            .map_or(Ok(()), |watch| watch.clock.enable())
+            .and_then(|watch| watch.clock.as_ref())
+            .map_or(Ok(()), Event::enable)
             .context("can't start sampling")
     }
 
@@ -120,22 +149,30 @@ impl Events {
             side_band.iter().try_for_each(Event::enable)?;
         }
         // Last, so that we hear of each thread that inherits it, and don't give that a second.
-        let clock = Event::cpu_clock(scope, cpu, self.period_ns, self.program.as_fd())?;
+        let clock =
+            |clock: &Clock| Event::cpu_clock(scope, cpu, clock.period_ns, clock.program.as_fd());
+        let clock = self.clock.as_ref().map(clock).transpose()?;
         Ok(Watch { clock, _side_band: side_band })
     }
 
     pub fn start_sampling(&self) -> Result<()> {
-        self.watches
-            .values()
-            .try_for_each(|watch| watch.clock.enable())
-            .context("can't start sampling")
+        self.clocks().try_for_each(Event::enable).context("can't start sampling")
     }
 
     pub fn stop_sampling(&self) {
-        for watch in self.watches.values() {
+        for clock in self.clocks() {
             // Fails only for an event that is dead already.
-            let _ = watch.clock.disable();
+            let _ = clock.disable();
         }
+    }
+
+    fn clocks(&self) -> impl Iterator<Item = &Event> {
+        self.watches.values().filter_map(|watch| watch.clock.as_ref())
+    }
+
+    /// Takes the breakpoints out of the target. The kernel takes a while over each probe.
+    pub fn remove_probes(&mut self) {
+        self.probes.clear();
     }
 
     pub fn drain(&mut self) -> Drained {
@@ -160,21 +197,10 @@ impl Events {
     }
 }
 
-/// A ring of side-band records for each CPU.
-pub fn open_rings(is_lazy: bool) -> Result<Vec<Ring>> {
-    let online = kernel::online_cpus()?;
-    let ring = |cpu| {
-        let bytes = if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES };
-        Ring::new(cpu, bytes, if is_lazy { bytes / 4 } else { 1 })
-    };
-    (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)
-}
-
 fn explain(error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => &format!("; {}", privileges::perf_remedy()),
-        None if error.kind() == io::ErrorKind::QuotaExceeded => {
-            &format!("; {}", privileges::locked_memory_remedy())
+        Some(libc::EACCES | libc::EPERM) => {
+            "; run as root, outside any seccomp filter or container that forbids it"
         }
         Some(libc::EMFILE) => "; raise the limit with `ulimit -n`",
         Some(libc::ENOSYS | libc::ENOENT) => "; boot a kernel built with CONFIG_PERF_EVENTS",

@@ -4,7 +4,9 @@ mod allocator;
 mod counts;
 mod directory;
 pub mod events;
+mod files;
 pub mod maps;
+mod outstanding;
 pub mod programs;
 mod scratch;
 pub mod sizes;
@@ -19,16 +21,18 @@ use aya::maps::{Array, MapData, RingBuf};
 use ehbpf_compiler::ir::Module;
 use ehbpf_compiler::layout::MAX_TABLE_BYTES;
 use ehbpf_runtime::{
-    Config, ENTRY, Hook, Introspection, KernelLayout, Map, WALKER, WALKER_SLOT, layout,
+    ADD_FILE, Config, Hook, Introspection, KernelLayout, Map, Trigger, WALKER_SLOT, layout,
 };
 
 use crate::binary::{Binary, BinaryId};
 use crate::chunks::Chunks;
+use crate::probe::{Armed, Point, Specs};
 use crate::sys::bpf::{
     ProgramInfo, attach_raw_tracepoint, program_info, run_raw_tracepoint, set_slot,
 };
 use counts::Counts;
 use directory::Directory;
+use files::Files;
 use maps::Maps;
 pub use maps::create as create_map;
 use programs::Program;
@@ -38,9 +42,9 @@ use tables::Tables;
 /// What the maps hold at one moment.
 #[derive(Default, serde::Serialize)]
 pub struct MapUse {
-    pub processes: usize,
-    pub directory_bytes: usize,
-    pub table_bytes: usize,
+    processes: usize,
+    directory_bytes: usize,
+    table_bytes: usize,
 }
 
 pub struct Unwinder {
@@ -54,6 +58,8 @@ pub struct Unwinder {
     ceiling: u64,
     maps: Maps,
     counts: Counts,
+    files: Files,
+    specs: Specs,
     tables: Tables,
     programs: Vec<Program>,
     _hooks: Vec<OwnedFd>,
@@ -65,16 +71,15 @@ impl Unwinder {
         sizes::fit(&mut config, ceiling)?;
         let maps = Maps::create(&config)?;
         let mut programs = load(&ehbpf_runtime::fixed_programs(&config), &maps)?;
-        programs.push(start_walker(&config, &maps)?);
-        let attach = |hook: &Hook| {
-            let link = attach_raw_tracepoint(find(&programs, hook.program()), hook.tracepoint());
-            link.with_context(|| {
-                format!(
-                    "can't attach to the tracepoint {:?}; boot a kernel with CONFIG_TRACING",
-                    hook.tracepoint()
-                )
+        programs.extend(start_walkers(&config, &maps)?);
+        let attach = |(program, tracepoint)| {
+            attach_raw_tracepoint(find(&programs, program), tracepoint).with_context(|| {
+                format!("can't attach to the tracepoint {tracepoint:?}; boot a kernel with CONFIG_TRACING")
             })
         };
+        let switch = config.triggers.iter().find(|&&trigger| trigger == Trigger::Switch);
+        let hooks = hooks.iter().map(|hook| (hook.program(), hook.tracepoint()));
+        let hooks = hooks.chain(switch.map(|switch| (switch.entry(), c"sched_switch")));
         let has_chunks = config.sizes.chunks > 0;
         let for_chunks =
             if has_chunks { (ceiling / 4).min(ceiling - config.map_bytes()) } else { 0 };
@@ -83,12 +88,14 @@ impl Unwinder {
             directory: Directory::new(&maps, &config)?,
             scratch: Scratch::new(&maps, &config)?,
             counts: Counts::new(&maps, &config)?,
+            files: Files::new(&maps)?,
+            specs: Specs::new(maps.memory(Map::Specs, &config)?, config.sizes.specs),
             tables: Tables::new(
                 maps.memory(Map::Tables, &config)?,
                 config.sizes.tables_bytes as usize,
             ),
             peak_map_bytes: config.map_bytes(),
-            _hooks: hooks.iter().map(attach).collect::<Result<_>>()?,
+            _hooks: hooks.map(attach).collect::<Result<_>>()?,
             config,
             ceiling: ceiling - for_chunks,
             maps,
@@ -97,8 +104,20 @@ impl Unwinder {
     }
 
     /// The program to attach to a trigger.
-    pub fn entry(&self) -> BorrowedFd<'_> {
-        find(&self.programs, ENTRY)
+    pub fn entry(&self, trigger: Trigger) -> BorrowedFd<'_> {
+        find(&self.programs, trigger.entry())
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Puts the program of its type on a point.
+    pub fn arm(&self, point: &Point, cookie: layout::Cookie) -> Result<Armed> {
+        let mut triggers = self.config.triggers.iter();
+        let trigger = triggers.find(|trigger| trigger.program_type() == point.kind.program_type());
+        let trigger = *trigger.context("the recording has no program for this kind of probe")?;
+        Armed::new(point, &self.specs, self.entry(trigger), cookie.bits())
     }
 
     pub fn ring(&self) -> Result<RingBuf<MapData>> {
@@ -122,7 +141,13 @@ impl Unwinder {
             }
             _ => Some(layout::Binary::UNUSABLE),
         };
-        Ok(table.is_some_and(|table| self.directory.set_table(binary.id, table)))
+        let is_placed = table.is_some_and(|table| self.directory.set_table(binary.id, table));
+        if let Some(entry) =
+            self.directory.known_entry(binary.id).filter(|_| self.config.finds_files())
+        {
+            self.files.add(find(&self.programs, ADD_FILE), binary, entry);
+        }
+        Ok(is_placed)
     }
 
     /// Moves the tables to an array with room for `more` bytes, and the walker with them.
@@ -138,12 +163,12 @@ impl Unwinder {
         let old = self.maps.recreate(Map::Tables, &config)?;
         let moved = self.maps.memory(Map::Tables, &config).and_then(|memory| {
             self.tables.copy_to(&memory);
-            Ok((memory, start_walker(&config, &self.maps)?))
+            Ok((memory, start_walkers(&config, &self.maps)?))
         });
-        let (memory, walker) = moved.inspect_err(|_| drop(self.maps.replace(Map::Tables, old)))?;
+        let (memory, walkers) = moved.inspect_err(|_| drop(self.maps.replace(Map::Tables, old)))?;
         self.tables.move_to(memory, bytes as usize);
-        self.programs.retain(|program| program.name != WALKER);
-        self.programs.push(walker);
+        self.programs.retain(|program| walkers.iter().all(|walker| walker.name != program.name));
+        self.programs.extend(walkers);
         self.peak_map_bytes = self.peak_map_bytes.max(with_both);
         self.config = config;
         Ok(true)
@@ -151,6 +176,8 @@ impl Unwinder {
 
     /// Frees the room of what is no longer in use, these binaries included.
     pub fn reclaim(&mut self, binaries: &[BinaryId]) {
+        let entries = binaries.iter().filter_map(|&binary| self.directory.known_entry(binary));
+        self.files.remove(&entries.collect::<Vec<_>>());
         self.scratch.wait_for_samples();
         for &binary in binaries {
             self.chunks.iter().for_each(|chunks| chunks.remove(binary));
@@ -168,30 +195,24 @@ impl Unwinder {
         }
     }
 
-    /// What the maps can hold now, and the memory that they take.
-    pub fn map_sizes(&self) -> (MapUse, u64) {
-        let sizes = &self.config.sizes;
-        let room = MapUse {
-            processes: sizes.processes as usize,
-            directory_bytes: sizes.directory_bytes as usize,
-            table_bytes: sizes.tables_bytes as usize,
-        };
-        (room, self.config.map_bytes())
-    }
-
     /// See [`Counts::capacity`].
     pub fn count_capacity(&self) -> usize {
         self.counts.capacity()
     }
 
-    /// See [`Counts::peek`].
-    pub fn peek_counts(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.counts.peek()
+    /// See [`Counts::take`].
+    pub fn take_counts(&mut self) -> Vec<(u64, layout::Sum)> {
+        self.counts.take(&self.scratch)
     }
 
-    /// See [`Counts::take`].
-    pub fn take_counts(&mut self) -> Vec<(u64, u64)> {
-        self.counts.take(&self.scratch)
+    /// See [`Counts::unplaced`].
+    pub fn unplaced(&self) -> impl Iterator<Item = layout::Sum> {
+        self.counts.unplaced()
+    }
+
+    /// See [`outstanding::read`].
+    pub fn outstanding(&self, now_ns: u64) -> Result<Vec<(u64, u64)>> {
+        outstanding::read(&self.maps, now_ns)
     }
 
     pub fn program_infos(&self) -> impl Iterator<Item = (&str, ProgramInfo)> {
@@ -212,12 +233,18 @@ fn find<'a>(programs: &'a [Program], name: &str) -> BorrowedFd<'a> {
     program.expect("the runtime defines each program that it names").descriptor.as_fd()
 }
 
-fn start_walker(config: &Config, maps: &Maps) -> Result<Program> {
-    let walker =
-        load(&ehbpf_runtime::walker(config), maps)?.pop().context("the runtime has no walker")?;
-    set_slot(maps.descriptor(Map::Programs), WALKER_SLOT, Some(walker.descriptor.as_fd()))
-        .context("can't install the walker")?;
-    Ok(walker)
+/// None is installed unless all are loaded.
+fn start_walkers(config: &Config, maps: &Maps) -> Result<Vec<Program>> {
+    let mut walkers = Vec::new();
+    for &trigger in &config.triggers {
+        walkers.extend(load(&ehbpf_runtime::walker(config, trigger), maps)?);
+    }
+    for &trigger in &config.triggers {
+        let array = maps.descriptor(config.programs_of(trigger));
+        set_slot(array, WALKER_SLOT, Some(find(&walkers, trigger.walker())))
+            .context("can't install the walker")?;
+    }
+    Ok(walkers)
 }
 
 /// Asks the kernel about our PID namespace, and about one of our open files.

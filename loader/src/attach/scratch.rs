@@ -1,4 +1,4 @@
-//! What user space reads of each CPU's scratch space.
+//! What user space reads of each slot of scratch space.
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -12,7 +12,7 @@ use crate::sys::memory::SharedMemory;
 
 pub struct Scratch {
     memory: SharedMemory,
-    cpus: usize,
+    slots: usize,
     stride: usize,
 }
 
@@ -20,12 +20,13 @@ impl Scratch {
     pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
         Ok(Self {
             memory: maps.memory(Map::Scratch, config)?,
-            cpus: config.cpus as usize,
+            slots: config.slots() as usize,
             stride: config.scratch_bytes() as usize,
         })
     }
 
-    /// Returns once every sample that had begun has ended, which takes microseconds.
+    /// Returns once every sample that had begun has ended, which takes microseconds unless one
+    /// has been preempted.
     pub fn wait_for_samples(&self) {
         fence(Ordering::SeqCst);
         for activity in self.each(offset_of!(Tally, activity)) {
@@ -49,6 +50,6 @@ impl Scratch {
     }
 
     fn each(&self, field: usize) -> impl Iterator<Item = &AtomicU64> {
-        (0..self.cpus).map(move |cpu| self.memory.word(cpu * self.stride + field))
+        (0..self.slots).map(move |slot| self.memory.word(slot * self.stride + field))
     }
 }

@@ -12,6 +12,7 @@ const SMALLEST: Sizes = Sizes {
     tables_bytes: 128 << 10,
     count_slots: 1024,
     ring_bytes: 128 << 10,
+    blocks: 1024,
     chunks: 16,
     specs: 1,
 };
@@ -32,6 +33,7 @@ pub fn usual(cpus: u32, is_system_wide: bool) -> Sizes {
         count_slots: 32_768 * scale,
         // Each CPU may send snapshots while we wait to be scheduled.
         ring_bytes: (cpus.next_power_of_two() * MIB).clamp(8 * MIB, 16 * MIB * scale),
+        blocks: 1 << 21,
         chunks: 0,
         specs: 1,
     }
@@ -47,6 +49,7 @@ pub fn fit(config: &mut Config, ceiling: u64) -> Result<()> {
             tables_bytes: halve(sizes.tables_bytes, SMALLEST.tables_bytes),
             count_slots: halve(sizes.count_slots, SMALLEST.count_slots),
             ring_bytes: halve(sizes.ring_bytes, SMALLEST.ring_bytes),
+            blocks: halve(sizes.blocks, SMALLEST.blocks),
             chunks: halve(sizes.chunks, SMALLEST.chunks).min(sizes.chunks),
             specs: sizes.specs,
         };

@@ -2,11 +2,10 @@
 
 mod compile;
 pub mod open;
-pub mod outcome;
 
-use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::hash::BuildHasher;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
@@ -62,10 +61,6 @@ pub struct Version {
 }
 
 impl Version {
-    pub fn size(self) -> u64 {
-        self.size
-    }
-
     fn of(file: &File, metadata: &Metadata) -> Self {
         let mut pages = [[0; 4096]; 2];
         for (page, offset) in pages.iter_mut().zip([0, metadata.size().saturating_sub(4096)]) {
@@ -133,6 +128,20 @@ impl Binary {
         self.compiled.get()
     }
 
+    /// The offsets of its code in the file, and what to add to one for its ELF address. `None`
+    /// unless that is the same for all.
+    pub fn code(&self) -> Option<(Range<u64>, u64)> {
+        let mut segments =
+            self.headers.as_ref()?.segments.iter().filter(|segment| segment.executable);
+        let first = segments.next()?;
+        let shift = first.address.wrapping_sub(first.offset);
+        let offsets = segments.try_fold(first.offsets(), |all, next| {
+            let offsets = all.start.min(next.offset)..all.end.max(next.offsets().end);
+            (next.address.wrapping_sub(next.offset) == shift).then_some(offsets)
+        })?;
+        Some((offsets, shift))
+    }
+
     /// Empty if it has none.
     pub fn build_id(&self) -> &[u8] {
         let id = self.headers.as_ref().and_then(any_build_id);
@@ -163,10 +172,6 @@ pub struct Binaries {
     compiler: Compiler,
     /// Compile each when it is mapped, rather than when a stack first passes through it.
     is_eager: bool,
-    /// How many sweeps an idle binary is kept for.
-    pub idle_sweeps: u32,
-    /// How many mappings of files have had each [`outcome`].
-    pub outcomes: BTreeMap<&'static str, u64>,
 }
 
 impl Binaries {
@@ -176,27 +181,22 @@ impl Binaries {
             aliases: FxHashMap::default(),
             compiler: Compiler::new(cache, debug_dirs)?,
             is_eager,
-            idle_sweeps: IDLE_SWEEPS,
-            outcomes: BTreeMap::new(),
         })
     }
 
-    pub fn count(&self) -> usize {
-        self.entries.len()
-    }
-
-    /// What thread `tid` mapped at `time`. `None` for the kernel's own page at the top of memory.
+    /// What thread `tid` mapped at `time`. `None` for the kernel's own page at the top of memory, and
+    /// for its pages for uprobes, whose code has no frame pointer either.
     pub fn mapping(&mut self, tid: u32, time: u64, region: &Region) -> Option<Mapping> {
         let addresses = region.addresses.clone();
-        i64::try_from(addresses.end).ok()?;
+        if i64::try_from(addresses.end).is_err() || region.path.starts_with(b"[uprobes") {
+            return None;
+        }
         let binary = match region.file {
             None if region.is_vdso() => Some(self.vdso()),
             // It may still be empty, like a binary that was truncated.
             Some(_) if open::is_jitdump_marker(region) => None,
             Some(id) if !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name)) => {
-                let (binary, outcome) = self.file(tid, time, region, id);
-                *self.outcomes.entry(outcome).or_default() += 1;
-                binary
+                self.file(tid, time, region, id)
             }
             _ => None,
         };
@@ -218,15 +218,9 @@ impl Binaries {
     }
 
     /// `None` if it isn't ELF for this architecture.
-    fn file(
-        &mut self,
-        tid: u32,
-        time: u64,
-        region: &Region,
-        id: FileId,
-    ) -> (Option<Arc<Binary>>, &'static str) {
+    fn file(&mut self, tid: u32, time: u64, region: &Region, id: FileId) -> Option<Arc<Binary>> {
         if let Some(known) = self.known(id) {
-            return (Some(known), outcome::OPENED);
+            return Some(known);
         }
         match open::mapped_file(tid, time, region, id) {
             Ok((file, metadata)) => {
@@ -236,20 +230,21 @@ impl Binaries {
                 }
                 // A file that has shrunk below its mapping was no JIT's.
                 let is_cut = metadata.size() <= region.offset;
-                let path = open::display_path(region, Some(&metadata));
-                let binary = self.add(file, &metadata, path, open::root_of(tid), is_cut);
-                let outcome = if binary.is_some() { outcome::OPENED } else { outcome::NOT_ELF };
-                (binary, outcome)
+                self.add(
+                    file,
+                    &metadata,
+                    open::display_path(region, Some(&metadata)),
+                    open::root_of(tid),
+                    is_cut,
+                )
             }
             Err(error) => {
                 let alias = self.aliases.get(&(id, region.path.clone())).copied();
-                if let Some(known) = alias.and_then(|id| self.known(id)) {
-                    return (Some(known), outcome::OPENED);
-                }
-                let path = open::display_path(region, None);
-                let key = Key::Missing(id, path.clone());
-                let missing = self.insert(key, || Binary::missing(path, error.to_string()));
-                (Some(missing), outcome::of_failure(&error))
+                alias.and_then(|id| self.known(id)).or_else(|| {
+                    let path = open::display_path(region, None);
+                    let key = Key::Missing(id, path.clone());
+                    Some(self.insert(key, || Binary::missing(path, error.to_string())))
+                })
             }
         }
     }
@@ -321,11 +316,15 @@ impl Binaries {
 
     /// Starts on a file that is about to be mapped.
     pub fn prepare(&mut self, path: PathBuf) {
-        let opened = Root::host().open_file(&path).and_then(|file| Ok((file.metadata()?, file)));
-        let path = path.canonicalize().unwrap_or(path);
-        if let Some(binary) = opened
-            .ok()
-            .and_then(|(metadata, file)| self.add(file, &metadata, path, Root::host(), false))
+        if let Ok(file) = Root::host().open_file(&path) {
+            self.prepare_file(file, path.canonicalize().unwrap_or(path), Root::host());
+        }
+    }
+
+    pub fn prepare_file(&mut self, file: File, path: PathBuf, root: Root) {
+        let metadata = file.metadata().ok();
+        if let Some(binary) =
+            metadata.and_then(|metadata| self.add(file, &metadata, path, root, false))
         {
             self.compile(&binary);
         }
@@ -349,12 +348,7 @@ impl Binaries {
     }
 
     pub fn is_compiling(&self) -> bool {
-        self.compiling() > 0
-    }
-
-    /// How many tables are being compiled, or wait their turn.
-    pub fn compiling(&self) -> usize {
-        self.compiler.unfinished()
+        self.compiler.is_busy()
     }
 
     /// Readable when [`Self::take_compiled`] has something.
@@ -374,7 +368,7 @@ impl Binaries {
         let limit = if at_once {
             1
         } else {
-            idle.get(MAX_IDLE).map_or(self.idle_sweeps, |&sweeps| sweeps.min(self.idle_sweeps))
+            idle.get(MAX_IDLE).map_or(IDLE_SWEEPS, |&sweeps| sweeps.min(IDLE_SWEEPS))
         };
         let evicted: Vec<_> = self
             .entries

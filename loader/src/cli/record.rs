@@ -8,21 +8,35 @@ use super::profiling::{self, ProfilingArgs};
 use super::quantities;
 use crate::record::Source;
 
-/// Sample stacks on CPU, and write a flame graph
+/// Sample stacks on CPU, off CPU or both, and write a flame graph
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  sudo ehbpf record -- make -j8               a command and all that it starts
-  sudo ehbpf record -p 1234 -d 30 -o api.svg  a running process, for 30 seconds
-  sudo ehbpf record -a -F 99 -d 1m -o -       the whole machine, as folded text")]
+  sudo ehbpf record -- make -j8              a command and all that it starts
+  sudo ehbpf record -p 1234 -d 30 -o api.svg a running process, for 30 seconds
+  sudo ehbpf record --off-cpu -- ./server     where it blocks, in microseconds
+  sudo ehbpf record -a -F 99 -d 1m -o -      the whole machine, as folded text")]
 pub struct Args {
     /// Samples a second of CPU time
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 999, value_parser = quantities::frequency())]
     frequency: u32,
+
+    /// Count the microseconds for which threads are blocked
+    #[arg(long, conflicts_with = "wall")]
+    off_cpu: bool,
+
+    /// Count microseconds on and off CPU together
+    #[arg(long)]
+    wall: bool,
 
     #[command(flatten)]
     profiling: ProfilingArgs,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    profiling::run(&args.profiling, Source::Cpu { frequency: args.frequency })
+    let source = match *args {
+        Args { off_cpu: true, .. } => Source::OffCpu,
+        Args { wall: true, frequency, .. } => Source::Wall { frequency },
+        Args { frequency, .. } => Source::Cpu { frequency },
+    };
+    profiling::run(&args.profiling, source)
 }

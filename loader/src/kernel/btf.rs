@@ -50,8 +50,8 @@ impl<'a> Btf<'a> {
         Ok(btf)
     }
 
-    /// The byte offset in a struct of a field such as `thread.fsbase`.
-    pub fn offset(&self, structure: &str, path: &str) -> Result<u32> {
+    /// The offset in bits in a struct of a field such as `thread.fsbase`.
+    pub fn bit_offset(&self, structure: &str, path: &str) -> Result<u32> {
         let mut within = self.named(BtfKind::Struct, structure)?;
         let mut bits = 0;
         for name in path.split('.') {
@@ -61,7 +61,7 @@ impl<'a> Btf<'a> {
             bits += offset;
             within = member;
         }
-        Ok(bits / 8)
+        Ok(bits)
     }
 
     pub fn tracepoint_arguments(&self, tracepoint: &str) -> Result<u32> {

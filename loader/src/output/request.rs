@@ -147,7 +147,7 @@ impl Outputs {
     }
 }
 
-pub(crate) fn gzip(
+fn gzip(
     out: &mut dyn Write,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {

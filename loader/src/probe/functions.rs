@@ -81,6 +81,10 @@ impl<'a> Functions<'a> {
         Ok(addresses)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.entries().any(|symbol| symbol.name.split('@').next() == Some(name))
+    }
+
     /// A breakpoint inside an instruction, or in data, would corrupt the target.
     fn at_address(&mut self, digits: &str, kind: Kind) -> Result<u64> {
         let address = u64::from_str_radix(digits, 16).ok().context("that is not an address")?;

@@ -4,6 +4,7 @@
 //! [`Point`]s, and changes nothing. Each point is then [`Armed`] with a program.
 
 mod aarch64;
+mod allocators;
 mod arguments;
 mod armed;
 mod file;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use ehbpf_compiler::ir::ProgramType;
 use ehbpf_runtime::layout::Spec;
 
+pub use allocators::allocators;
 pub use arguments::{Arguments, Weight};
 pub use armed::Armed;
 pub use file::ProbedFile;

@@ -109,10 +109,20 @@ impl Places {
                 }
             }
         }
-        let mut seen = HashSet::new();
-        files.retain(|file| seen.insert(file.file.metadata().ok().map(|file| FileId::of(&file))));
-        Ok(files)
+        Ok(each_once(files))
     }
+
+    /// The files that the target is known to use, and the C library that any child of it may.
+    pub fn used_and_libc(&self) -> Vec<ProbedFile> {
+        let used = self.views.iter().flat_map(|view| view.used_files(|_| true));
+        each_once(used.chain(self.find("libc".as_ref()).unwrap_or_default()).collect())
+    }
+}
+
+fn each_once(mut files: Vec<ProbedFile>) -> Vec<ProbedFile> {
+    let mut seen = HashSet::new();
+    files.retain(|file| seen.insert(file.file.metadata().ok().map(|file| FileId::of(&file))));
+    files
 }
 
 impl View {

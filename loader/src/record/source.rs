@@ -1,6 +1,109 @@
-//! What makes a recording take a stack.
+//! What makes a recording take a stack, and what that asks of the kernel.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ehbpf_runtime::layout::{Cookie, MAX_PROBES, Role};
+use ehbpf_runtime::{Trigger, Weight};
+
+use super::{Options, Target};
+use crate::cli::warn;
+use crate::probe::{self, Arguments, Kind, Point, Probe};
+use crate::profile::Unit;
 
 pub enum Source {
     /// A clock, this many times in a second of CPU time.
-    Cpu { frequency: u32 },
+    Cpu {
+        frequency: u32,
+    },
+    /// Each time that a thread blocks.
+    OffCpu,
+    /// A clock, and each time that a thread leaves its CPU.
+    Wall {
+        frequency: u32,
+    },
+    Probes {
+        probes: Vec<Probe>,
+        weight: Option<probe::Weight>,
+    },
+    /// Each call of an allocator.
+    Leaks,
+}
+
+pub struct Plan {
+    pub triggers: Vec<Trigger>,
+    pub weight: Option<Weight>,
+    pub unit: Unit,
+    /// The clock's, if there is one.
+    pub period: Option<Duration>,
+    pub points: Vec<(Point, Cookie)>,
+    /// The innermost frame of each probe's stacks. Empty unless there are several.
+    pub probe_frames: Vec<String>,
+}
+
+impl Plan {
+    /// Finds every probe, so that a wrong one is refused before anything runs.
+    pub fn new(target: &Target, options: &Options) -> Result<Self> {
+        let plan = |triggers: &[Trigger], unit| Self {
+            triggers: triggers.to_vec(),
+            weight: None,
+            unit,
+            period: None,
+            points: Vec::new(),
+            probe_frames: Vec::new(),
+        };
+        let places = || target.places(&options.naming.debug_files);
+        Ok(match &options.source {
+            Source::Cpu { frequency } => Self {
+                period: Some(Duration::from_secs(1) / *frequency),
+                ..plan(&[Trigger::Clock], Unit::SAMPLES)
+            },
+            Source::OffCpu => plan(&[Trigger::Switch], Unit::OFF_CPU),
+            Source::Wall { frequency } => {
+                let microseconds = 1_000_000 / frequency;
+                Self {
+                    period: Some(Duration::from_micros(microseconds.into())),
+                    weight: Some(Weight::Constant(microseconds)),
+                    ..plan(&[Trigger::Clock, Trigger::Switch], Unit::WALL)
+                }
+            }
+            Source::Leaks => {
+                let points = probe::allocators(&places()?)?.into_iter();
+                Self {
+                    points: points
+                        .map(|(point, role)| (point, Cookie { probe: 0, role }))
+                        .collect(),
+                    ..plan(&[Trigger::Allocator], Unit::LEAKED_BYTES)
+                }
+            }
+            Source::Probes { probes, weight } => {
+                ensure!(
+                    probes.len() <= MAX_PROBES,
+                    "there are more than {MAX_PROBES} probes; use a glob"
+                );
+                let arguments = weight.clone().map_or(Arguments::None, Arguments::Weight);
+                let resolved = probe::resolve(probes, &places()?, &arguments)?;
+                resolved.warnings.iter().for_each(warn);
+                let mut triggers = vec![Trigger::Probe, Trigger::Tracepoint];
+                triggers.retain(|trigger| {
+                    resolved
+                        .points
+                        .iter()
+                        .any(|point| point.kind.program_type() == trigger.program_type())
+                });
+                let with_cookie = |point: Point| {
+                    let role = if point.kind == Kind::Return { Role::Return } else { Role::Other };
+                    let cookie = Cookie { probe: point.probe as u8, role };
+                    (point, cookie)
+                };
+                let frames = probes.iter().filter(|_| probes.len() > 1);
+                Self {
+                    weight: weight.as_ref().map(|_| Weight::Argument),
+                    points: resolved.points.into_iter().map(with_cookie).collect(),
+                    probe_frames: frames.map(Probe::to_string).collect(),
+                    ..plan(&triggers, if weight.is_some() { Unit::WEIGHT } else { Unit::HITS })
+                }
+            }
+        })
+    }
 }

@@ -1,7 +1,6 @@
 //! What is to be profiled.
 
 use std::fs::File;
-use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -13,8 +12,9 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::command::{Command, find_program};
 use super::ending::wait;
-use crate::kernel::privileges;
+use crate::probe::Places;
 use crate::process::procfs;
+use crate::profile::DebugFileArgs;
 
 pub enum Target {
     Command(Command),
@@ -42,12 +42,6 @@ impl Target {
             ensure!(
                 !wait([std::os::fd::AsFd::as_fd(&process)], Duration::ZERO),
                 "process {id} has exited; give the pid of one that runs"
-            );
-            let denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
-            ensure!(
-                !File::open(format!("/proc/{id}/maps")).is_err_and(denied),
-                "permission denied: can't read the mappings of process {id}; {}",
-                privileges::remedy(privileges::OTHER_USERS)
             );
             processes.insert(pid.as_raw_pid() as u32, process);
         }
@@ -93,6 +87,21 @@ impl Target {
             _ => {}
         }
         pids
+    }
+
+    /// Where the files that its probes name are.
+    pub fn places(&self, debug_files: &DebugFileArgs) -> Result<Places> {
+        let mut places = match self {
+            Self::Command(command) => find_program(&command.words[0])
+                .map_or_else(Places::host, |path| Places::program(&path)),
+            Self::Processes(pids, _) => Places::processes(&procfs::with_descendants(pids)),
+            Self::Executable(path, _) if self.present_pids().is_empty() => Places::program(path),
+            Self::Executable(..) | Self::Cgroup(_) | Self::Machine => {
+                Places::processes(&self.present_pids())
+            }
+        };
+        places.options = debug_files.options();
+        Ok(places)
     }
 
     pub fn title(&self) -> String {

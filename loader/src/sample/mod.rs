@@ -1,10 +1,9 @@
 //! From what BPF sends and counts to a profile.
 
-mod interval;
+mod credit;
 mod jit;
 mod labels;
 mod modules;
-mod progress;
 pub mod ring;
 mod snapshot;
 mod stats;
@@ -12,20 +11,19 @@ mod stats;
 use std::sync::Arc;
 
 use ehbpf_compiler::{Incomplete, Walker};
-use ehbpf_runtime::layout::Sample;
+use ehbpf_runtime::Config;
+use ehbpf_runtime::layout::{Sample, Sum};
 use rustc_hash::FxHashMap;
 
 pub use jit::{Jit, JitNames};
 pub use labels::{GroupBy, Labels};
-pub use modules::interval::{IntervalNamer, Unnamed};
 pub use modules::{Modules, read_kernel_symbols};
-pub use progress::Progress;
 pub use snapshot::Snapshot;
 pub use stats::{RunTime, Stats};
 
 use crate::binary::{Binaries, Binary};
 use crate::process::{AddressSpace, Code, Process};
-use crate::profile::{Profile, SampleId, StackId};
+use crate::profile::{LocationId, Module, ModuleKind, Profile, SampleId, StackId};
 use labels::Owner;
 
 /// The most memory for snapshots that wait for a table.
@@ -40,6 +38,13 @@ pub struct Collector {
     pub start: u64,
     labels: Labels,
     keeps_times: bool,
+    is_weighted: bool,
+    /// Whether a stack may be credited with a weight at any later time.
+    pays_later: bool,
+    /// Credits whose snapshot has yet to be walked: hash, weight and time.
+    early_credits: Vec<(u64, u64, u64)>,
+    /// By probe, if there are several.
+    probe_frames: Vec<LocationId>,
     /// By hash: the stacks sent since the kernel's counts were last taken, and in the span before.
     /// One that was sent at about that moment may be counted in either.
     known: [FxHashMap<u64, Counted>; 2],
@@ -63,21 +68,33 @@ struct Waiting {
 
 impl Collector {
     pub fn new(
-        profile: Profile,
+        mut profile: Profile,
         modules: Modules,
         labels: Labels,
-        max_depth: u32,
-        keeps_times: bool,
+        config: &Config,
+        probes: &[String],
     ) -> Self {
+        let mut probe_frames = Vec::new();
+        if !probes.is_empty() {
+            let module = profile.add_module(Module::new(ModuleKind::Foreign, "[probes]", &[]));
+            for (address, probe) in (0..).zip(probes) {
+                probe_frames.push(profile.location(module, address));
+                profile.set_name(probe_frames[address as usize], probe);
+            }
+        }
         Self {
             profile,
             modules,
             stats: Stats::default(),
             labels,
             start: 0,
-            keeps_times,
+            keeps_times: config.timeline,
+            is_weighted: config.is_weighted(),
+            pays_later: config.pays_later(),
+            early_credits: Vec::new(),
+            probe_frames,
             known: Default::default(),
-            walker: Walker::new(max_depth as usize),
+            walker: Walker::new(config.max_depth as usize),
             waiting: Vec::new(),
             waiting_bytes: 0,
         }
@@ -105,17 +122,17 @@ impl Collector {
             incomplete,
         };
         self.known[0].insert(sample.hash, counted);
-        self.add_repeats(sample.hash, 1, sample.time);
+        self.add_repeats(sample.hash, sum_of(sample), sample.time);
     }
 
     /// More samples of a stack that has been sent.
-    pub fn add_repeats(&mut self, hash: u64, samples: u64, time: u64) {
+    pub fn add_repeats(&mut self, hash: u64, sum: Sum, time: u64) {
         match self.counted(hash) {
             Some(counted) => {
-                self.count(counted, samples, time);
-                self.stats.in_kernel += samples;
+                self.count(counted, sum, time);
+                self.stats.in_kernel += sum.samples;
             }
-            None => self.stats.lost += samples,
+            None => self.stats.lost += sum.samples,
         }
     }
 
@@ -124,12 +141,15 @@ impl Collector {
     }
 
     /// All that BPF had counted, once every stack that it sent before has been added.
-    pub fn add_counts(&mut self, counts: Vec<(u64, u64)>) {
-        for (hash, samples) in counts {
-            self.add_repeats(hash, samples, 0);
+    pub fn add_counts(&mut self, counts: Vec<(u64, Sum)>) {
+        for (hash, sum) in counts {
+            self.add_repeats(hash, sum, 0);
         }
-        self.known.swap(0, 1);
-        self.known[0].clear();
+        let [recent, older] = &mut self.known;
+        if !self.pays_later {
+            older.clear();
+        }
+        older.extend(recent.drain());
     }
 
     /// How many stacks BPF has sent since its counts were last taken.
@@ -144,7 +164,7 @@ impl Collector {
         process: Option<&Process>,
         binaries: &mut Binaries,
     ) {
-        if snapshot.sample.status != Incomplete::NotReady as u16 {
+        if snapshot.sample.status != Incomplete::NotReady as u8 {
             return self.cross_check(&snapshot, space);
         }
         if snapshot.sample.time > self.start + SECOND_NS {
@@ -182,11 +202,12 @@ impl Collector {
         let stack =
             self.stack(&snapshot.sample, &walk.frames, &snapshot.kernel, space, walk.incomplete);
         let sample = self.profile.sample(owner.of(stack));
-        self.count(
-            Counted { sample, user_frames: walk.frames.len() as u32, incomplete: walk.incomplete },
-            1,
-            snapshot.sample.time,
-        );
+        let counted =
+            Counted { sample, user_frames: walk.frames.len() as u32, incomplete: walk.incomplete };
+        if self.pays_later {
+            self.known[1].insert(snapshot.sample.hash, counted);
+        }
+        self.count(counted, sum_of(&snapshot.sample), snapshot.sample.time);
     }
 
     /// Holds our own walk of a snapshot against BPF's walk of the same sample.
@@ -219,6 +240,7 @@ impl Collector {
     ) -> StackId {
         let (profile, modules) = (&mut self.profile, &mut self.modules);
         let mut locations = Vec::with_capacity(kernel.len() + user.len());
+        locations.extend(self.probe_frames.get(usize::from(sample.probe)));
         // All of the kernel's but the first are return addresses.
         let kernel = kernel
             .iter()
@@ -238,15 +260,23 @@ impl Collector {
         profile.stack(&locations, incomplete.map(Incomplete::token))
     }
 
-    fn count(&mut self, counted: Counted, samples: u64, time: u64) {
-        if self.keeps_times {
+    fn count(&mut self, counted: Counted, sum: Sum, time: u64) {
+        let value = if self.is_weighted { sum.weight } else { sum.samples };
+        if self.keeps_times && value > 0 {
             let since_start = time.saturating_sub(self.start);
-            self.profile.add_at(counted.sample, samples, since_start);
+            self.profile.add_at(counted.sample, value, since_start);
         } else {
-            self.profile.add(counted.sample, samples);
+            self.profile.add(counted.sample, value);
         }
-        self.stats.add(counted.incomplete, counted.user_frames, samples);
+        if sum.samples > 0 {
+            self.stats.add(counted.incomplete, counted.user_frames, sum.samples);
+        }
     }
+}
+
+/// What one record from BPF adds to its stack.
+pub fn sum_of(sample: &Sample) -> Sum {
+    Sum { samples: 1, weight: sample.weight }
 }
 
 fn binary_at(space: &AddressSpace, address: u64) -> Option<&Arc<Binary>> {

@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use aya::maps::{MapData, RingBuf};
-use ehbpf_runtime::layout::{Notice, Piece, Registers, Sample, kind};
+use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, Registers, Sample, kind};
 use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
-use super::snapshot::Snapshot;
+use super::snapshot::{Returns, Snapshot};
 
 pub enum Message {
     /// A stack that BPF has walked. Frames are innermost first.
@@ -17,6 +17,8 @@ pub enum Message {
         kernel: Vec<u64>,
     },
     Repeat(Sample),
+    /// A weight for a stack or snapshot that came before.
+    Credit(Sample),
     Snapshot(Box<Snapshot>),
     Remap(Notice),
     Hotplug(Notice),
@@ -25,7 +27,7 @@ pub enum Message {
 impl Message {
     pub fn time(&self) -> u64 {
         match self {
-            Self::Stack { sample, .. } | Self::Repeat(sample) => sample.time,
+            Self::Stack { sample, .. } | Self::Repeat(sample) | Self::Credit(sample) => sample.time,
             Self::Snapshot(snapshot) => snapshot.sample.time,
             Self::Remap(notice) | Self::Hotplug(notice) => notice.time,
         }
@@ -38,11 +40,12 @@ pub struct Ring {
     pub bytes_read: u64,
 }
 
-/// The snapshot that a CPU is sending.
+/// The snapshot that is being sent from a slot of scratch space.
 #[derive(Default)]
 struct Pieces {
     time: u64,
     memory: Vec<(u64, Vec<u8>)>,
+    returns: Returns,
 }
 
 impl Ring {
@@ -85,21 +88,29 @@ fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> 
             Some(Message::Stack { sample, user: words(user), kernel: words(kernel) })
         }
         kind::REPEAT => Some(Message::Repeat(Sample::read_from_prefix(record).ok()?.0)),
-        kind::PIECE => {
+        kind::CREDIT => Some(Message::Credit(Sample::read_from_prefix(record).ok()?.0)),
+        kind::PIECE | kind::RETURNS => {
             let (piece, bytes) = Piece::read_from_prefix(record).ok()?;
-            let pieces = pieces.entry(piece.cpu).or_default();
+            let pieces = pieces.entry(piece.slot).or_default();
             if pieces.time != piece.time {
                 // The end of the last one found no room.
-                *pieces = Pieces { time: piece.time, memory: Vec::new() };
+                *pieces = Pieces { time: piece.time, ..Pieces::default() };
             }
-            pieces.memory.push((piece.address, bytes.to_vec()));
+            if piece.kind == kind::PIECE {
+                pieces.memory.push((piece.address, bytes.to_vec()));
+            } else {
+                let pending = bytes
+                    .chunks(size_of::<PendingReturn>())
+                    .flat_map(PendingReturn::read_from_bytes);
+                pieces.returns = Returns { trampoline: piece.address, pending: pending.collect() };
+            }
             None
         }
         kind::SNAPSHOT => {
             let (sample, rest) = Sample::read_from_prefix(record).ok()?;
             let (registers, kernel) = Registers::read_from_prefix(rest).ok()?;
             let pieces = pieces
-                .remove(&sample.cpu)
+                .remove(&sample.slot)
                 .filter(|pieces| pieces.time == sample.time)
                 .unwrap_or_default();
             Some(Message::Snapshot(Box::new(Snapshot::new(
@@ -107,6 +118,7 @@ fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> 
                 registers,
                 words(kernel),
                 pieces.memory,
+                pieces.returns,
             ))))
         }
         kind::REMAP => Some(Message::Remap(Notice::read_from_prefix(record).ok()?.0)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ehbpf_compiler::layout::register;
 use ehbpf_compiler::{Incomplete, Outcome, Walker};
-use ehbpf_runtime::layout::{Registers, Sample};
+use ehbpf_runtime::layout::{PendingReturn, Registers, Sample};
 
 use crate::binary::Binary;
 use crate::process::{AddressSpace, Code};
@@ -16,6 +16,25 @@ pub struct Snapshot {
     registers: ehbpf_compiler::Registers,
     /// Stretches of memory, each with its address.
     memory: Vec<(u64, Vec<u8>)>,
+    returns: Returns,
+}
+
+/// The return addresses that uretprobes have replaced with that of a trampoline.
+#[derive(Default)]
+pub struct Returns {
+    pub trampoline: u64,
+    pub pending: Vec<PendingReturn>,
+}
+
+impl Returns {
+    /// What belongs where `word` is, at `address`: a return address is kept at or below the stack
+    /// pointer that its function began with.
+    fn undo(&self, word: u64, address: u64) -> u64 {
+        let above = self.pending.iter().filter(|pending| pending.entry_sp >= address);
+        let nearest =
+            (word == self.trampoline).then(|| above.min_by_key(|pending| pending.entry_sp));
+        nearest.flatten().map_or(word, |pending| pending.address)
+    }
 }
 
 pub struct Walk {
@@ -32,6 +51,7 @@ impl Snapshot {
         saved: Registers,
         kernel: Vec<u64>,
         pieces: Vec<(u64, Vec<u8>)>,
+        returns: Returns,
     ) -> Self {
         let mut registers = ehbpf_compiler::Registers::new(0, 0, 0);
         for (cell, value) in (0..).zip(saved.cells) {
@@ -48,7 +68,7 @@ impl Snapshot {
                 _ => memory.push((address, bytes)),
             }
         }
-        Self { sample, kernel, registers, memory }
+        Self { sample, kernel, registers, memory, returns }
     }
 
     pub fn bytes(&self) -> usize {
@@ -89,7 +109,7 @@ impl Snapshot {
         self.memory.iter().rev().find_map(|(start, bytes)| {
             let word =
                 bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
-            Some(u64::from_ne_bytes(*word))
+            Some(self.returns.undo(u64::from_ne_bytes(*word), address))
         })
     }
 }

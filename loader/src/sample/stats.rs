@@ -61,6 +61,15 @@ impl Stats {
         }
     }
 
+    /// Threads or blocks that BPF had no room to keep track of.
+    pub fn note_untracked(&mut self, count: u64) {
+        if count > 0 {
+            self.warn(format!(
+                "{count} waits or allocations are left out: there were more at once than the maps hold"
+            ));
+        }
+    }
+
     pub fn note_faults(&mut self, binary: &Binary) {
         if let Some(Err(cause)) = binary.compiled() {
             let remedy = if binary.contents.is_some() {

@@ -56,3 +56,26 @@ impl Drop for SharedMemory {
         let _ = unsafe { munmap(self.start.as_ptr().cast(), self.words * 8) };
     }
 }
+
+/// A mapping of a file that can't be read or written, for the kernel to tell which file that is.
+pub struct Window(*mut std::ffi::c_void);
+
+impl Window {
+    pub fn on(file: BorrowedFd<'_>) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing of ours is replaced.
+        Ok(Self(unsafe {
+            mmap(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::PRIVATE, file, 0)
+        }?))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.0 as u64
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        // SAFETY: it is our own mapping, and nothing refers to it.
+        let _ = unsafe { munmap(self.0, 1) };
+    }
+}

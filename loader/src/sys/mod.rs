@@ -3,11 +3,9 @@
 
 pub mod bpf;
 pub mod child;
-pub mod heap;
 pub mod memory;
 pub mod mount;
 pub mod perf;
-pub mod terminal;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};

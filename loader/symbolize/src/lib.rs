@@ -26,8 +26,6 @@ mod error;
 mod extract;
 mod frame;
 mod go;
-#[doc(hidden)]
-pub mod https;
 mod inspect;
 mod intervals;
 mod jit;

@@ -6,5 +6,4 @@ mod mappings;
 mod processes;
 mod recorded;
 mod recorder;
-mod status_line;
 mod whole_machine;

@@ -6,7 +6,7 @@ use prost::Message;
 pub(super) const SAMPLE_FIELD: u32 = 2;
 
 #[derive(Clone, PartialEq, Message)]
-pub(in crate::output) struct Profile {
+pub(super) struct Profile {
     #[prost(message, repeated, tag = "1")]
     pub sample_type: Vec<ValueType>,
     #[prost(message, repeated, tag = "2")]
@@ -35,7 +35,7 @@ pub(in crate::output) struct Profile {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(in crate::output) struct ValueType {
+pub(super) struct ValueType {
     #[prost(uint64, tag = "1")]
     pub kind: u64,
     #[prost(uint64, tag = "2")]
@@ -43,7 +43,7 @@ pub(in crate::output) struct ValueType {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(in crate::output) struct Sample {
+pub(super) struct Sample {
     /// Innermost first.
     #[prost(uint64, repeated, tag = "1")]
     pub location_id: Vec<u64>,
@@ -54,7 +54,7 @@ pub(in crate::output) struct Sample {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(in crate::output) struct Label {
+pub(super) struct Label {
     #[prost(uint64, tag = "1")]
     pub key: u64,
     #[prost(uint64, tag = "2")]
@@ -66,7 +66,7 @@ pub(in crate::output) struct Label {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(in crate::output) struct Mapping {
+pub(super) struct Mapping {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
@@ -90,7 +90,7 @@ pub(in crate::output) struct Mapping {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(in crate::output) struct Location {
+pub(super) struct Location {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
@@ -103,7 +103,7 @@ pub(in crate::output) struct Location {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(in crate::output) struct Line {
+pub(super) struct Line {
     #[prost(uint64, tag = "1")]
     pub function_id: u64,
     #[prost(int64, tag = "2")]
@@ -111,7 +111,7 @@ pub(in crate::output) struct Line {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(in crate::output) struct Function {
+pub(super) struct Function {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]

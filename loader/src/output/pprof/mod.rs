@@ -1,12 +1,10 @@
 //! pprof, which is also the format of our saved recordings. `docs/outputs.md` has our conventions.
 
-pub(super) mod message;
+mod message;
 mod read;
-mod tables;
 mod write;
 
 pub(super) use read::decode;
-pub use tables::Tables;
 pub use write::encode;
 
 /// A comment of this and [`VERSION`] marks a profile as ours.
@@ -17,26 +15,19 @@ const TITLE_COMMENT: &str = "title: ";
 const FOREIGN_COMMENT: &str = "foreign mapping ";
 
 /// perf's name for a kernel mapping that starts at `_text`.
-pub(super) const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
+const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
 /// The pid and `]` follow.
-pub(super) const JIT_MAPPING: &str = "[jit:";
+const JIT_MAPPING: &str = "[jit:";
 
 const NANOSECONDS: &str = "nanoseconds";
 
 /// The keys of a sample's labels.
-pub(crate) mod key {
+mod key {
     pub const ROOT: &str = "group";
     pub const PID: &str = "pid";
     pub const TID: &str = "tid";
     pub const THREAD: &str = "thread";
     pub const CONTAINER: &str = "container";
-    pub const PROCESS: &str = "process";
-    pub const CGROUP: &str = "cgroup";
-    pub const UNIT: &str = "systemd_unit";
     /// Since the start of the profile.
     pub const TIME: &str = "time";
-    pub const OF_SAMPLES: &[&str] =
-        &[ROOT, PID, TID, THREAD, CONTAINER, PROCESS, CGROUP, UNIT, TIME];
-    /// An agent gives all of its samples this.
-    pub const HOST: &str = "host";
 }

@@ -4,11 +4,10 @@ use ehbpf_runtime::layout::Sample;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;
-use crate::kernel::privileges;
 use crate::process::records::Change;
 use crate::process::{AddressSpace, procfs};
-use crate::sample::Snapshot;
 use crate::sample::ring::Message;
+use crate::sample::{Snapshot, sum_of};
 use crate::sys::monotonic_ns;
 
 pub enum Input {
@@ -22,10 +21,7 @@ impl Tracker {
     /// Applies all that has happened up to now. A sample and the records that came before it are in
     /// different rings, so only what is older than the first read is sure to have all of its past.
     pub(super) fn read(&mut self) {
-        self.read_until(monotonic_ns());
-    }
-
-    pub(super) fn read_until(&mut self, horizon: u64) {
+        let horizon = monotonic_ns();
         let mut inputs = std::mem::take(&mut self.early);
         inputs.extend(
             self.ring
@@ -54,7 +50,10 @@ impl Tracker {
                     self.add_stack(&sample, &user, &kernel)
                 }
                 Input::Message(Message::Repeat(sample)) => {
-                    self.collector.add_repeats(sample.hash, 1, time)
+                    self.collector.add_repeats(sample.hash, sum_of(&sample), time)
+                }
+                Input::Message(Message::Credit(sample)) => {
+                    self.collector.credit(sample.hash, sample.weight, time)
                 }
                 Input::Message(Message::Snapshot(snapshot)) => self.add_snapshot(snapshot),
                 Input::Message(Message::Remap(notice)) => {
@@ -100,7 +99,12 @@ impl Tracker {
 
     fn add_stack(&mut self, sample: &Sample, user: &[u64], kernel: &[u64]) {
         let space = self.unwinder.directory.published(sample.generation).cloned();
-        let space = space.or_else(|| (!user.is_empty()).then(|| self.space_of(sample)).flatten());
+        let space = space.or_else(|| {
+            // BPF has found the files by itself, which is slower.
+            let space = (!user.is_empty()).then(|| self.space_of(sample))??;
+            self.unwinder.directory.publish(sample.generation, &space);
+            Some(space)
+        });
         if let (Some(chunks), Some(space)) = (&mut self.unwinder.chunks, &space) {
             chunks.want(space, user, |binary| self.unwinder.directory.entry(binary));
         }
@@ -137,15 +141,7 @@ impl Tracker {
     }
 
     pub(super) fn read_process(&mut self, pid: u32) {
-        let generation = || self.unwinder.directory.generation(pid);
-        let read = self.processes.read(pid, &mut self.binaries, generation);
-        // Any other failure is of a process that has exited.
-        if read.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) {
-            self.collector.stats.warn(format!(
-                "can't read the mappings of some processes, so their stacks are incomplete; {}",
-                privileges::remedy(privileges::OTHER_USERS)
-            ));
-        }
+        self.processes.read(pid, &mut self.binaries, || self.unwinder.directory.generation(pid));
         self.note_command_line(pid);
     }
 

@@ -1,7 +1,6 @@
 //! Follows the kernel through a recording, a round each time that it has news.
 
 mod inputs;
-pub mod interval;
 mod upkeep;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,17 +8,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use ehbpf_runtime::Trigger;
 use rustc_hash::FxHashMap;
 
+use super::Target;
 use super::ending::wait;
-use super::{Options, Target};
+use super::source::Plan;
 use crate::attach::Unwinder;
-use crate::attach::events::Events;
+use crate::attach::events::{Clock, Events};
 use crate::binary::{Binaries, Binary};
 use crate::process::Processes;
 use crate::profile::Profile;
 use crate::sample::ring::Ring;
-use crate::sample::{Collector, GroupBy, Progress, RunTime, Stats};
+use crate::sample::{Collector, GroupBy, RunTime, Stats};
 use crate::sys::monotonic_ns;
 use inputs::Input;
 
@@ -44,30 +45,33 @@ pub struct Tracker {
     last_sweep: Instant,
     hurried_sweeps: u32,
     lost_notices: u64,
+    /// When sampling ended, on the monotonic clock.
+    stopped: u64,
     /// Publish a process's mappings before its first sample asks for them.
     is_eager: bool,
-    is_continuous: bool,
     wants_command_lines: bool,
 }
 
 impl Tracker {
     pub fn new(
         unwinder: Unwinder,
-        mut binaries: Binaries,
+        binaries: Binaries,
         collector: Collector,
-        period: Duration,
+        plan: &Plan,
         target: &Target,
-        options: &Options,
+        group_by: GroupBy,
     ) -> Result<Self> {
-        if options.continuous {
-            binaries.idle_sweeps = upkeep::CONTINUOUS_IDLE_SWEEPS;
-        }
+        let clock = |period: Duration| {
+            let program = unwinder.entry(Trigger::Clock).try_clone_to_owned();
+            program.map(|program| Clock { program, period_ns: period.as_nanos() as u64 })
+        };
+        let probes = plan.points.iter().map(|(point, cookie)| unwinder.arm(point, *cookie));
         Ok(Self {
             events: Events::new(
-                unwinder.entry().try_clone_to_owned()?,
-                period.as_nanos() as u64,
-                options.continuous,
+                plan.period.map(clock).transpose()?,
+                probes.collect::<Result<_>>()?,
             )?,
+            stopped: 0,
             ring: Ring::new(unwinder.ring()?),
             unwinder,
             processes: Processes::default(),
@@ -79,9 +83,8 @@ impl Tracker {
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
             lost_notices: 0,
-            is_eager: !target.is_system_wide() && !options.continuous,
-            is_continuous: options.continuous,
-            wants_command_lines: options.group_by == GroupBy::Cmdline,
+            is_eager: !target.is_system_wide(),
+            wants_command_lines: group_by == GroupBy::Cmdline,
         })
     }
 
@@ -95,6 +98,10 @@ impl Tracker {
             }
         }
         self.catch_up();
+        if self.unwinder.config().finds_files() {
+            // Hits may come too fast for snapshots.
+            self.wait_for_tables();
+        }
         let started = self.start_clock();
         self.events.start_sampling()?;
         Ok(started)
@@ -104,7 +111,14 @@ impl Tracker {
     pub fn start_clock(&mut self) -> Instant {
         self.collector.start = monotonic_ns();
         self.collector.profile.start = Some(SystemTime::now());
+        self.unwinder.directory.set_armed(true);
         Instant::now()
+    }
+
+    pub fn stop_sampling(&mut self) {
+        self.events.stop_sampling();
+        self.unwinder.directory.set_armed(false);
+        self.stopped = monotonic_ns();
     }
 
     pub fn wait_for_tables(&mut self) {
@@ -148,17 +162,25 @@ impl Tracker {
         }
     }
 
-    pub fn progress(&self) -> Progress {
-        let mut progress = self.collector.progress(self.unwinder.peek_counts());
-        progress.lost += self.unwinder.scratch.lost();
-        progress.compiling = self.binaries.compiling() as u64;
-        progress
-    }
-
     /// Sampling must have stopped.
     pub fn finish(mut self) -> (Profile, Stats) {
         self.take_counts();
-        self.walk_last_snapshots();
+        self.events.remove_probes();
+        while self.collector.is_waiting() {
+            wait([self.binaries.descriptor()], Duration::MAX);
+            self.binaries.take_compiled();
+            self.collector.retry(&mut self.binaries);
+        }
+        if self.unwinder.config().pays_later() {
+            match self.unwinder.outstanding(self.stopped) {
+                Ok(owed) => self.collector.settle(owed, self.stopped),
+                Err(error) => {
+                    self.collector.stats.warn(format!("can't read what was outstanding: {error:#}"))
+                }
+            }
+            self.collector.stats.note_untracked(self.unwinder.directory.untracked());
+        }
+        self.collector.add_unplaced(self.unwinder.unplaced());
         let Collector { mut profile, modules, mut stats, .. } = self.collector;
         modules
             .finish(&mut profile)

@@ -1,0 +1,158 @@
+//! The first frame of a walk: the thread's user-mode registers, and the process that it is in.
+
+use std::mem::size_of;
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
+use ehbpf_compiler::layout::THREAD_POINTER_CELL;
+
+use crate::generator::{Cpu, Generator};
+use crate::kernel::member;
+use crate::layout::{Control, Registers, Sample, Space};
+use crate::scratch::{Scratch, progress};
+use crate::space::Insert;
+use crate::x86_64::{self as arch, FP, PC, SAVED_REGISTERS, SP, SYSTEM_CALL, saved, system_call};
+use crate::{Trigger, cache, uprobes};
+
+/// `(slot)`: notes who is running, and sets the walk at its first frame if there is one. It gives
+/// the walk's progress. See [`Generator::call_in`] for how to call it.
+pub fn define_begin(g: &Generator<'_>) -> FuncId {
+    let find_process = define_find_process(g);
+    g.with_clock_context("begin", |b, context, Cpu { slot, scratch }| {
+        let sample = scratch.at(field!(Scratch, sample));
+        let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
+        sample.store(field!(Sample, pid), pid);
+        sample.store(field!(Sample, generation), 0);
+        // A probe may fire far more often than a target can push the cache out.
+        if g.trigger == Some(Trigger::Clock) {
+            cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
+        }
+        scratch.store(field!(Scratch, walk.depth), 0);
+        scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
+        scratch.store(field!(Scratch, walk.has_jit_frames), 0);
+        scratch.store(field!(Scratch, window.length), 0);
+
+        with_user_registers(g, context, scratch, |registers, pc| {
+            b.ret_if((!arch::is_native(registers)).unlikely(), Incomplete::ForeignProcess as u32);
+            scratch.store(field!(Scratch, walk.address), pc);
+            scratch.store(field!(Scratch, walk.sp), registers.load(saved(SP)));
+            scratch.store(field!(Scratch, walk.fp), registers.load(saved(FP)));
+        });
+        b.ret_if(pid.eq(0).unlikely(), Incomplete::OtherNamespace as u32);
+
+        let changes = g.control(b).load(field!(Control, changes));
+        let is_known = scratch
+            .load(field!(Scratch, process.pid))
+            .eq(pid)
+            .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
+        b.if_(!is_known, || _ = b.call(find_process, (slot, pid, changes)));
+        sample.store(field!(Sample, generation), scratch.load(field!(Scratch, process.generation)));
+        b.ret(progress::WALKING);
+    })
+}
+
+/// Fills in what a count is labelled with, and gives the pid.
+fn describe_thread<'f>(g: &Generator<'_>, sample: Ptr<'f>) -> Int<'f> {
+    let b = sample.builder();
+    let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
+    let (pid, tid) = g.current_ids(task);
+    sample.store(field!(Sample, tid), tid);
+    sample
+        .at(field!(Sample, comm))
+        .copy_from(task + g.config.kernel.task_comm, field!(Sample, comm).size);
+    if g.config.by_cgroup {
+        sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+    }
+    pid
+}
+
+/// The registers that the thread had when it last left user mode.
+pub fn task_registers<'f>(b: &'f Builder<'f>) -> Ptr<'f> {
+    b.call_ptr(Helper::TaskPtRegs, (b.call_ptr(Helper::GetCurrentTaskBtf, ()),))
+}
+
+/// Gives `body` the thread's user-mode registers and pc. If it has no user stack, its kernel frames
+/// alone are whole, and the function returns that.
+fn with_user_registers<'f>(
+    g: &Generator<'_>,
+    clock_context: Option<Ptr<'f>>,
+    scratch: Ptr<'f>,
+    body: impl Fn(Ptr<'f>, Int<'f>),
+) {
+    let b = scratch.builder();
+    let from_task = || {
+        b.ret_if(g.never_returns_to_user_mode(b), progress::WHOLE);
+        let status = g.task_field(b, member!(task_status), Width::U32);
+        b.ret_if(status.any_bits(arch::IN_FOREIGN_CALL), Incomplete::ForeignProcess as u32);
+        let registers = task_registers(b);
+        let call = registers.load(SYSTEM_CALL);
+        b.if_(call.eq(system_call::EXECVE).or(call.eq(system_call::EXECVEAT)).unlikely(), || {
+            if clock_context.is_some() {
+                b.ret(progress::WHOLE);
+            }
+            // A probe on the system call wants to know who makes it.
+            let bits = g.task_field(b, member!(task_in_exec), Width::U8);
+            b.ret_if(bits.any_bits(g.offset(b, member!(in_exec_mask))), progress::WHOLE);
+        });
+        b.ret_if(!arch::is_user_mode(registers), progress::WHOLE);
+        let pc = b.var(arch::pc_in_kernel(registers));
+        if g.trigger == Some(Trigger::Probe) {
+            // The frame is the call that has just returned, not the instruction after it.
+            pc.set(pc - scratch.load(field!(Scratch, is_return)));
+        }
+        b.if_(call.slt(0), || pc.set(uprobes::probed_pc(g, pc.get())));
+        body(registers, pc.get());
+    };
+    match clock_context {
+        Some(context) => b.if_else(
+            arch::is_user_mode(context),
+            || body(context, context.load(saved(PC))),
+            from_task,
+        ),
+        None => from_task(),
+    }
+}
+
+/// `(slot, pid, changes)`: sets `Scratch::process`. A process is followed from its first sample on.
+fn define_find_process(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("find_process", 2, |b, Cpu { scratch, .. }| {
+        let pid = b.param(1);
+        scratch.store(field!(Scratch, process.pid), pid);
+        scratch.store(field!(Scratch, process.changes), b.param(2));
+        scratch.store(field!(Scratch, process.layout), 0);
+        scratch.store(field!(Scratch, code.length), 0);
+        b.if_(g.space(pid).is_null(), || {
+            g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
+        });
+        // If the map is full, no generation fits. Zero never gets a layout.
+        let (space, generation) = (g.space(pid), b.var(0));
+        b.if_(!space.is_null(), || generation.set(space.load(field!(Space, generation))));
+        scratch.store(field!(Scratch, process.generation), generation);
+        b.ret(0);
+    })
+}
+
+/// `(slot)`: sets `Scratch::registers`, and the replay at the first frame. It is called as `begin` is.
+pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
+    g.with_clock_context("save_registers", |b, context, Cpu { scratch, .. }| {
+        let cell = |cell: u8| field!(Scratch, registers.cells[cell as usize]);
+        with_user_registers(g, context, scratch, |registers, pc| {
+            for (register, field) in SAVED_REGISTERS {
+                scratch.store(cell(register.0), registers.load(field));
+            }
+            scratch.store(cell(PC.0), pc);
+        });
+        let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
+        scratch.store(cell(THREAD_POINTER_CELL), thread_pointer);
+
+        let values = scratch.at(field!(Scratch, replay.frame.values));
+        values.copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
+        let known = SAVED_REGISTERS
+            .iter()
+            .fold(1 << THREAD_POINTER_CELL, |known: u64, (register, _)| known | 1 << register.0);
+        scratch.store(field!(Scratch, replay.frame.known), known);
+        scratch.store(field!(Scratch, replay.depth), 0);
+        scratch.store(field!(Scratch, replay.exact), 1);
+        b.ret(0);
+    })
+}
