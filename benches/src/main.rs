@@ -5,6 +5,7 @@ mod cost;
 mod coverage;
 mod recording;
 mod scale;
+mod soak;
 mod speed;
 mod symbols;
 mod tables;
@@ -20,6 +21,7 @@ enum Bench {
     Coverage(coverage::Args),
     #[command(flatten)]
     Scale(scale::Bench),
+    Soak(soak::Args),
     Speed(speed::Args),
     Symbols(symbols::Args),
     Tables(tables::Args),
@@ -29,6 +31,7 @@ fn main() -> Result<()> {
     match Bench::parse() {
         Bench::Coverage(args) => coverage::run(&args),
         Bench::Scale(bench) => scale::run(bench),
+        Bench::Soak(args) => soak::run(&args),
         Bench::Speed(args) => speed::run(&args),
         Bench::Symbols(args) => symbols::run(&args),
         Bench::Tables(args) => tables::run(&args),

@@ -1,5 +1,6 @@
 //! A profiler that unwinds stacks inside the kernel, with no frame pointers.
 
+mod agent;
 #[doc(hidden)]
 pub mod attach;
 mod binary;

@@ -40,6 +40,17 @@ impl Counts {
         self.slots / 2
     }
 
+    /// Each stack's hash and samples so far. BPF goes on counting.
+    pub fn peek(&self) -> impl Iterator<Item = (u64, u64)> {
+        let read = |memory: &SharedMemory, at| memory.word(at).load(Ordering::Relaxed);
+        let start = read(&self.directory, offset_of!(Control, active_counts)) as usize;
+        let slots = (start..start + self.half_bytes).step_by(self.stride);
+        slots.filter_map(move |slot| {
+            let hash = read(&self.memory, slot + offset_of!(Count, hash));
+            (hash != 0).then(|| (hash, read(&self.memory, slot + offset_of!(Count, sum.samples))))
+        })
+    }
+
     /// Takes each stack's hash and count. BPF starts afresh, and sends each stack once more.
     pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, Sum)> {
         let half = self.half_bytes;

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Context, Result};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::kernel;
+use crate::kernel::{self, privileges};
 use crate::probe::Armed;
 use crate::process::procfs;
 use crate::process::records::{self, Change};
@@ -45,16 +45,12 @@ pub struct Drained {
 }
 
 impl Events {
-    pub fn new(clock: Option<Clock>, probes: Vec<Armed>) -> Result<Self> {
-        let online = kernel::online_cpus()?;
-        let ring =
-            |cpu| Ring::new(cpu, if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES });
-        let rings =
-            (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)?;
+    /// Unless `is_lazy`, each record wakes us: a mapped file must be opened before it goes away.
+    pub fn new(clock: Option<Clock>, probes: Vec<Armed>, is_lazy: bool) -> Result<Self> {
         Ok(Self {
             clock,
             probes,
-            rings,
+            rings: open_rings(is_lazy)?,
             watches: FxHashMap::default(),
             backlog: Drained::default(),
             bytes_read: 0,
@@ -197,10 +193,21 @@ impl Events {
     }
 }
 
+/// A ring of side-band records for each CPU.
+pub fn open_rings(is_lazy: bool) -> Result<Vec<Ring>> {
+    let online = kernel::online_cpus()?;
+    let ring = |cpu| {
+        let bytes = if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES };
+        Ring::new(cpu, bytes, if is_lazy { bytes / 4 } else { 1 })
+    };
+    (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)
+}
+
 fn explain(error: io::Error) -> anyhow::Error {
     let remedy = match error.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => {
-            "; run as root, outside any seccomp filter or container that forbids it"
+        Some(libc::EACCES | libc::EPERM) => &format!("; {}", privileges::perf_remedy()),
+        None if error.kind() == io::ErrorKind::QuotaExceeded => {
+            &format!("; {}", privileges::locked_memory_remedy())
         }
         Some(libc::EMFILE) => "; raise the limit with `ulimit -n`",
         Some(libc::ENOSYS | libc::ENOENT) => "; boot a kernel built with CONFIG_PERF_EVENTS",

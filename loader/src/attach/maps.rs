@@ -7,6 +7,7 @@ use aya::maps::MapData;
 use ehbpf_compiler::ir::MapDef;
 use ehbpf_runtime::{Config, Map};
 
+use crate::kernel::privileges;
 use crate::sys::memory::SharedMemory;
 
 /// One of each of the runtime's maps.
@@ -58,9 +59,9 @@ pub fn create(map: &MapDef) -> Result<MapData> {
     MapData::create(definition, &map.name, None).map_err(|error| {
         let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
         anyhow::anyhow!(
-            "can't create the BPF map {}: {cause}; run as root outside any user namespace or seccomp filter, \
-             or lower --max-map-memory if memory is short",
-            map.name
+            "can't create the BPF map {}: {cause}; {}, or lower --max-map-memory if memory is short",
+            map.name,
+            privileges::remedy(privileges::RECORD)
         )
     })
 }

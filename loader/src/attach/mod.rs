@@ -42,9 +42,9 @@ use tables::Tables;
 /// What the maps hold at one moment.
 #[derive(Default, serde::Serialize)]
 pub struct MapUse {
-    processes: usize,
-    directory_bytes: usize,
-    table_bytes: usize,
+    pub processes: usize,
+    pub directory_bytes: usize,
+    pub table_bytes: usize,
 }
 
 pub struct Unwinder {
@@ -195,9 +195,25 @@ impl Unwinder {
         }
     }
 
+    /// What the maps can hold now, and the memory that they take.
+    pub fn map_sizes(&self) -> (MapUse, u64) {
+        let sizes = &self.config.sizes;
+        let room = MapUse {
+            processes: sizes.processes as usize,
+            directory_bytes: sizes.directory_bytes as usize,
+            table_bytes: sizes.tables_bytes as usize,
+        };
+        (room, self.config.map_bytes())
+    }
+
     /// See [`Counts::capacity`].
     pub fn count_capacity(&self) -> usize {
         self.counts.capacity()
+    }
+
+    /// See [`Counts::peek`].
+    pub fn peek_counts(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.counts.peek()
     }
 
     /// See [`Counts::take`].

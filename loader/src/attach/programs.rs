@@ -12,6 +12,12 @@ use crate::sys::bpf::{ProgramImage, load_btf, load_program, verifier_log};
 /// How much of the verifier's log a rejection shows. The cause is at its end.
 const LOG_LINES: usize = 25;
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the kernel's lockdown keeps BPF from reading memory; boot with `lockdown=integrity`, or with no lockdown"
+)]
+pub struct Lockdown;
+
 pub struct Program {
     pub name: String,
     pub descriptor: OwnedFd,
@@ -55,6 +61,15 @@ fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error 
         return anyhow!(
             "can't load the BPF program {name}: {error}; it needs root, on a kernel with CONFIG_BPF_EVENTS that is not in lockdown"
         );
+    }
+    // A helper that every kernel has is taken away only by lockdown.
+    let is_withheld = |line: &&str| {
+        ["unknown func bpf_probe_read", "cannot use helper bpf_probe_read"]
+            .iter()
+            .any(|complaint| line.contains(complaint))
+    };
+    if lines.iter().any(is_withheld) {
+        return Lockdown.into();
     }
     anyhow!(
         "the kernel's verifier rejected the BPF program {name}: {error}\n\

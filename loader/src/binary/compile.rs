@@ -70,8 +70,8 @@ impl Compiler {
         binaries
     }
 
-    pub fn is_busy(&self) -> bool {
-        !self.running.is_empty()
+    pub fn unfinished(&self) -> usize {
+        self.running.len() + self.waiting.len()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

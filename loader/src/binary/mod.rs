@@ -2,7 +2,9 @@
 
 mod compile;
 pub mod open;
+pub mod outcome;
 
+use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -61,6 +63,10 @@ pub struct Version {
 }
 
 impl Version {
+    pub fn size(self) -> u64 {
+        self.size
+    }
+
     fn of(file: &File, metadata: &Metadata) -> Self {
         let mut pages = [[0; 4096]; 2];
         for (page, offset) in pages.iter_mut().zip([0, metadata.size().saturating_sub(4096)]) {
@@ -172,6 +178,10 @@ pub struct Binaries {
     compiler: Compiler,
     /// Compile each when it is mapped, rather than when a stack first passes through it.
     is_eager: bool,
+    /// How many sweeps an idle binary is kept for.
+    pub idle_sweeps: u32,
+    /// How many mappings of files have had each [`outcome`].
+    pub outcomes: BTreeMap<&'static str, u64>,
 }
 
 impl Binaries {
@@ -181,7 +191,13 @@ impl Binaries {
             aliases: FxHashMap::default(),
             compiler: Compiler::new(cache, debug_dirs)?,
             is_eager,
+            idle_sweeps: IDLE_SWEEPS,
+            outcomes: BTreeMap::new(),
         })
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.len()
     }
 
     /// What thread `tid` mapped at `time`. `None` for the kernel's own page at the top of memory, and
@@ -196,7 +212,9 @@ impl Binaries {
             // It may still be empty, like a binary that was truncated.
             Some(_) if open::is_jitdump_marker(region) => None,
             Some(id) if !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name)) => {
-                self.file(tid, time, region, id)
+                let (binary, outcome) = self.file(tid, time, region, id);
+                *self.outcomes.entry(outcome).or_default() += 1;
+                binary
             }
             _ => None,
         };
@@ -218,9 +236,15 @@ impl Binaries {
     }
 
     /// `None` if it isn't ELF for this architecture.
-    fn file(&mut self, tid: u32, time: u64, region: &Region, id: FileId) -> Option<Arc<Binary>> {
+    fn file(
+        &mut self,
+        tid: u32,
+        time: u64,
+        region: &Region,
+        id: FileId,
+    ) -> (Option<Arc<Binary>>, &'static str) {
         if let Some(known) = self.known(id) {
-            return Some(known);
+            return (Some(known), outcome::OPENED);
         }
         match open::mapped_file(tid, time, region, id) {
             Ok((file, metadata)) => {
@@ -230,21 +254,20 @@ impl Binaries {
                 }
                 // A file that has shrunk below its mapping was no JIT's.
                 let is_cut = metadata.size() <= region.offset;
-                self.add(
-                    file,
-                    &metadata,
-                    open::display_path(region, Some(&metadata)),
-                    open::root_of(tid),
-                    is_cut,
-                )
+                let path = open::display_path(region, Some(&metadata));
+                let binary = self.add(file, &metadata, path, open::root_of(tid), is_cut);
+                let outcome = if binary.is_some() { outcome::OPENED } else { outcome::NOT_ELF };
+                (binary, outcome)
             }
             Err(error) => {
                 let alias = self.aliases.get(&(id, region.path.clone())).copied();
-                alias.and_then(|id| self.known(id)).or_else(|| {
-                    let path = open::display_path(region, None);
-                    let key = Key::Missing(id, path.clone());
-                    Some(self.insert(key, || Binary::missing(path, error.to_string())))
-                })
+                if let Some(known) = alias.and_then(|id| self.known(id)) {
+                    return (Some(known), outcome::OPENED);
+                }
+                let path = open::display_path(region, None);
+                let key = Key::Missing(id, path.clone());
+                let missing = self.insert(key, || Binary::missing(path, error.to_string()));
+                (Some(missing), outcome::of_failure(&error))
             }
         }
     }
@@ -348,7 +371,12 @@ impl Binaries {
     }
 
     pub fn is_compiling(&self) -> bool {
-        self.compiler.is_busy()
+        self.compiling() > 0
+    }
+
+    /// How many tables are being compiled, or wait their turn.
+    pub fn compiling(&self) -> usize {
+        self.compiler.unfinished()
     }
 
     /// Readable when [`Self::take_compiled`] has something.
@@ -368,7 +396,7 @@ impl Binaries {
         let limit = if at_once {
             1
         } else {
-            idle.get(MAX_IDLE).map_or(IDLE_SWEEPS, |&sweeps| sweeps.min(IDLE_SWEEPS))
+            idle.get(MAX_IDLE).map_or(self.idle_sweeps, |&sweeps| sweeps.min(self.idle_sweeps))
         };
         let evicted: Vec<_> = self
             .entries

@@ -11,7 +11,9 @@ use std::time::{Duration, SystemTime};
 
 use ehbpf_symbolize::Root;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::thread::CapabilitySet;
 
+use crate::kernel::privileges;
 use crate::process::exists;
 use crate::process::region::{FileId, Region};
 
@@ -31,7 +33,7 @@ pub fn mapped_file(
     let path = Path::new(OsStr::from_bytes(&region.path));
     let addresses = &region.addresses;
     let ways: [&dyn Fn() -> io::Result<OwnedFd>; 4] = [
-        // Reaches deleted files too, but needs CAP_SYS_ADMIN and the mapping's present bounds.
+        // Reaches deleted files too, but needs CAP_CHECKPOINT_RESTORE and the mapping's present bounds.
         &|| locate(format!("/proc/{tid}/map_files/{:x}-{:x}", addresses.start, addresses.end)),
         &|| locate(format!("/proc/{tid}/exe")),
         &|| {
@@ -48,6 +50,12 @@ pub fn mapped_file(
             Err(error) if error.kind() != io::ErrorKind::NotFound && exists(tid) => cause = error,
             _ => {}
         }
+    }
+    let needed = privileges::OTHER_USERS | CapabilitySet::CHECKPOINT_RESTORE;
+    if cause.kind() == io::ErrorKind::PermissionDenied && !privileges::missing(needed).is_empty() {
+        let remedy = privileges::remedy(needed);
+        let text = format!("it is deleted, or we may not read it ({remedy})");
+        cause = io::Error::new(cause.kind(), text);
     }
     Err(cause)
 }

@@ -18,9 +18,14 @@ const WRONG_CFI: u8 = 3;
 /// Hold a binary's table and BPF against its CFI, and its CFI against its code
 #[derive(clap::Args)]
 #[command(
-    after_help = "The exit status is 3 if a binary's own CFI is wrong, and 1 if ehbpf is or if a file can't be read."
+    after_help = "The exit status is 3 if a binary's own CFI is wrong, and 1 if ehbpf is or if a file can't be read.
+
+Examples:
+  ehbpf check ./server              find the functions whose stacks would be wrong
+  ehbpf check --json /usr/lib/*.so  many binaries, for a script"
 )]
 pub struct Args {
+    /// Executables and shared libraries
     #[arg(value_name = "BINARY", required = true)]
     binaries: Vec<PathBuf>,
 

@@ -16,10 +16,14 @@ use crate::output::write_whole;
 
 /// Print what a binary compiles to, or what an artifact holds
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ehbpf dump --rows ./server        how each address finds its caller
+  ehbpf dump --bpf ./server | less  the code that `--engine code` would load")]
 pub struct Args {
     #[command(flatten)]
     view: View,
 
+    /// An executable, a shared library, or what `ehbpf compile` wrote
     #[arg(value_name = "BINARY|ARTIFACT")]
     file: PathBuf,
 

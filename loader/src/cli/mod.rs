@@ -1,9 +1,12 @@
 //! The command line: one file a command.
 
+mod agent;
 mod binary_file;
 mod check;
 mod compile;
+mod completions;
 mod dump;
+mod manual;
 mod probes;
 mod profiling;
 pub mod quantities;
@@ -19,7 +22,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::output::{UsageError, terminal_safe};
 
@@ -29,6 +32,10 @@ const WRONG_USAGE: u8 = 2;
 /// Flame graphs of any native program, unwound inside the kernel with no frame pointers.
 #[derive(Parser)]
 #[command(name = "ehbpf", version)]
+#[command(after_help = "Examples:
+  sudo ehbpf record -- make -j8    write flamegraph.svg of a command and all that it starts
+  sudo ehbpf record -p 1234 -d 30  the same of a running process, for 30 seconds
+  ehbpf report ehbpf.pb.gz         the last recording, as a table of functions")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -39,12 +46,20 @@ enum Command {
     Record(Box<record::Args>),
     Trace(Box<trace::Args>),
     Report(Box<report::Args>),
+    Agent(Box<agent::Args>),
     Compile(compile::Args),
     Dump(dump::Args),
     Check(check::Args),
     Symbolize(symbolize::Args),
     Symbols(symbols::Args),
     Probes(probes::Args),
+    Completions(completions::Args),
+    Manual(manual::Args),
+}
+
+/// Every command and option, as clap knows them.
+pub fn definition() -> clap::Command {
+    Cli::command()
 }
 
 pub fn main() -> ExitCode {
@@ -52,12 +67,15 @@ pub fn main() -> ExitCode {
         Command::Record(args) => record::run(&args),
         Command::Trace(args) => trace::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Agent(args) => agent::run(&args),
         Command::Compile(args) => compile::run(&args),
         Command::Dump(args) => dump::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Symbolize(args) => symbolize::run(&args),
         Command::Symbols(args) => symbols::run(&args),
         Command::Probes(args) => probes::run(&args),
+        Command::Completions(args) => completions::run(&args),
+        Command::Manual(args) => manual::run(&args),
     };
     result.unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));

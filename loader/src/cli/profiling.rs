@@ -79,6 +79,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         group_by: args.group_by,
         timeline: args.timeline || outputs.needs_timeline(),
         labels: outputs.needs_labels(),
+        continuous: false,
         naming: args.naming.clone(),
     };
 

@@ -16,7 +16,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         "" | "s" | "sec" => 1.0,
         "m" | "min" => 60.0,
         "h" => 3600.0,
-        _ => return Err(format!("unknown unit `{unit}`; use ms, s, m or h")),
+        "d" => 86_400.0,
+        _ => return Err(format!("unknown unit `{unit}`; use ms, s, m, h or d")),
     };
     Duration::try_from_secs_f64(number * seconds).map_err(|_| "the time is too long".to_owned())
 }

@@ -11,10 +11,10 @@ use crate::record::Source;
 /// Sample stacks on CPU, off CPU or both, and write a flame graph
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  sudo ehbpf record -- make -j8              a command and all that it starts
-  sudo ehbpf record -p 1234 -d 30 -o api.svg a running process, for 30 seconds
+  sudo ehbpf record -- make -j8               a command and all that it starts
+  sudo ehbpf record -p 1234 -d 30 -o api.svg  a running process, for 30 seconds
   sudo ehbpf record --off-cpu -- ./server     where it blocks, in microseconds
-  sudo ehbpf record -a -F 99 -d 1m -o -      the whole machine, as folded text")]
+  sudo ehbpf record -a -F 99 -d 1m -o -       the whole machine, as folded text")]
 pub struct Args {
     /// Samples a second of CPU time
     #[arg(short = 'F', long, value_name = "HZ", default_value_t = 999, value_parser = quantities::frequency())]

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{quantities, say, warn};
-use crate::output::{Baseline, Caller, Focus, Format, OutputArgs, profiles_in, read_profile};
+use crate::output::{Baseline, Caller, Focus, Format, OutputArgs, Span, profiles_in, read_profile};
 use crate::profile::{Moment, Namer, NamingArgs, Overlap, Profile, Unit, Window};
 
 /// Merge, name, filter, convert or compare saved profiles
@@ -111,14 +111,26 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
     let cutting = args.from.is_some() || args.to.is_some();
     let mut window = None;
     if cutting && files.len() > 1 {
-        // An agent's directory may be too large to hold, so it is read twice.
-        let starts = files.iter().map(|path| Ok(read_profile(path)?.start));
+        // They may be too large to hold, so any but an agent's are read twice.
+        let start = |path: &PathBuf| match Span::of_file(path) {
+            Some(span) => Ok(Some(span.start)),
+            None => Ok(read_profile(path)?.start),
+        };
+        let starts = files.iter().map(start);
         let starts = starts.collect::<Result<Vec<_>>>()?;
         window = Some(Window::new(args.from, args.to, starts.into_iter().flatten().min())?);
     }
     let mut merged = Profile::new(Unit::UNSTATED);
     for path in files {
-        let mut profile = read_profile(path)?;
+        let span = Span::of_file(path);
+        if span.zip(window).is_some_and(|(span, window)| window.misses(span.start, span.latest())) {
+            continue;
+        }
+        let mut profile = match read_profile(path) {
+            // A running agent has deleted it since the directory was listed.
+            Err(_) if span.is_some() && !args.profiles.contains(path) && !path.exists() => continue,
+            read => read?,
+        };
         if cutting {
             let window =
                 window.map_or_else(|| Window::new(args.from, args.to, profile.start), Ok)?;
@@ -126,7 +138,7 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
             match window.cut(&mut profile).with_context(context)? {
                 Overlap::None => continue,
                 Overlap::Exact => {}
-                Overlap::Inexact if files.len() > 1 => warn(format_args!(
+                Overlap::Inexact if files.len() > 1 || span.is_some() => warn(format_args!(
                     "'{}' is only partly between --from and --to, but has no timeline: \
                      all of it is counted",
                     path.display()

@@ -78,6 +78,16 @@ pub fn container_id(cgroup: &str) -> Option<&str> {
         .find(|digits| digits.len() == CONTAINER_ID_DIGITS)
 }
 
+/// The unit that a cgroup belongs to: the first part of its path that is no slice. What is below
+/// that is the unit's own, except in a user's manager, which has units again.
+pub fn systemd_unit(cgroup: &str) -> Option<&str> {
+    const KINDS: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
+    let parts = cgroup.split('/').filter(|part| !part.is_empty() && !part.ends_with(".slice"));
+    let mut units = parts.take_while(|part| KINDS.iter().any(|kind| part.ends_with(kind)));
+    let unit = units.next()?;
+    units.next().filter(|_| unit.starts_with("user@")).or(Some(unit))
+}
+
 /// Every cgroup's path within the hierarchy, by its id.
 pub fn paths_by_id() -> FxHashMap<u64, PathBuf> {
     let mut paths = FxHashMap::default();
@@ -119,6 +129,20 @@ fn walk(root: &Path, visit: &mut dyn FnMut(&Path)) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn finds_the_systemd_unit() {
+        for (path, unit) in [
+            ("/system.slice/ssh.service", Some("ssh.service")),
+            ("/machine.slice/box.scope/init.scope", Some("box.scope")),
+            ("/user.slice/user-1.slice/user@1.service/app.slice/a.service", Some("a.service")),
+            ("/user.slice/user-1.slice/user@1.service", Some("user@1.service")),
+            ("/docker/abc/init.scope", None),
+            ("/", None),
+        ] {
+            assert_eq!(systemd_unit(path), unit, "{path}");
+        }
+    }
 
     #[test]
     fn finds_the_container_id_in_each_runtime_s_names() {

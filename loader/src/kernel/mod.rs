@@ -2,6 +2,7 @@
 
 mod btf;
 pub mod cgroup;
+pub mod privileges;
 
 use std::fs;
 
@@ -9,7 +10,6 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_runtime::KernelLayout;
 use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 use object::read::elf::NoteIterator;
-use rustix::thread::{CapabilitySet, capabilities};
 
 use btf::Btf;
 
@@ -19,12 +19,15 @@ const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// Refuses, with the remedy, what would otherwise fail later with a bare error number.
 pub fn check_requirements() -> Result<()> {
     check_release(&rustix::system::uname().release().to_string_lossy())?;
-    let effective = capabilities(None).context("can't read our own capabilities")?.effective;
     ensure!(
-        effective.contains(CapabilitySet::SYS_ADMIN)
-            || effective.contains(CapabilitySet::BPF | CapabilitySet::PERFMON),
-        "permission denied: loading BPF programs needs root; run this with sudo, or with the capabilities CAP_BPF and CAP_PERFMON"
+        privileges::missing(privileges::RECORD).is_empty(),
+        "permission denied: can't load BPF programs; {}",
+        privileges::remedy(privileges::RECORD)
     );
+    check_procfs()
+}
+
+pub fn check_procfs() -> Result<()> {
     let own_entry = fs::read_link("/proc/self").ok();
     ensure!(
         own_entry.is_some_and(|entry| entry.as_os_str() == std::process::id().to_string().as_str()),
@@ -33,7 +36,7 @@ pub fn check_requirements() -> Result<()> {
     Ok(())
 }
 
-fn check_release(release: &str) -> Result<()> {
+pub fn check_release(release: &str) -> Result<()> {
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|digits| digits.parse::<u32>().ok());
     if let (Some(major), Some(minor)) = (numbers.next().flatten(), numbers.next().flatten())
@@ -46,6 +49,11 @@ fn check_release(release: &str) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// A number in `/proc/sys/kernel`.
+pub fn setting(name: &str) -> Option<i64> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
 pub fn layout() -> Result<KernelLayout> {

@@ -122,7 +122,7 @@ impl Destination {
     }
 }
 
-fn act<T: Send>(
+pub(crate) fn act<T: Send>(
     caller: Option<&Caller>,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {

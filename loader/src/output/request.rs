@@ -147,7 +147,7 @@ impl Outputs {
     }
 }
 
-fn gzip(
+pub(crate) fn gzip(
     out: &mut dyn Write,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {

@@ -21,7 +21,7 @@ pub fn terminal_safe(bytes: impl AsRef<[u8]>) -> String {
 }
 
 /// The text with a space for each control character.
-pub(super) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.replace(is_control, " ")
 }
 

@@ -135,6 +135,20 @@ impl Processes {
         self.by_pid.iter().filter(|(_, process)| has_grown(process)).map(|(&pid, _)| pid).collect()
     }
 
+    /// Those with a file that couldn't be opened from its record, whose thread may have been gone
+    /// by then. `/proc` is a second way to it, and each process is given here until it has been read.
+    pub fn with_missing_files(&self) -> Vec<u32> {
+        let is_missing = |mapping: &Mapping| matches!(&mapping.code, Code::Binary { binary, .. } if binary.contents.is_none());
+        let unread = self
+            .by_pid
+            .iter()
+            .filter(|(_, process)| !process.exited && process.mappings_when_read == 0);
+        let has_one = |process: &Process| {
+            process.space.iter().flat_map(AddressSpace::mappings).any(is_missing)
+        };
+        unread.filter(|(_, process)| has_one(process)).map(|(&pid, _)| pid).collect()
+    }
+
     /// Takes a process's mappings from `/proc`. They are kept only if `generation` gives the same
     /// before and after, since a file of many pages is not read in one instant.
     pub fn read(
@@ -142,13 +156,11 @@ impl Processes {
         pid: u32,
         binaries: &mut Binaries,
         generation: impl Fn() -> Option<u64>,
-    ) {
+    ) -> std::io::Result<()> {
         let (read_in, time) = (generation(), crate::sys::monotonic_ns());
-        let Ok((tid, regions)) = procfs::regions(pid) else {
-            return;
-        };
+        let (tid, regions) = procfs::regions(pid)?;
         if regions.is_empty() || generation() != read_in {
-            return;
+            return Ok(());
         }
         let mut space = AddressSpace::default();
         for mapping in regions.iter().filter_map(|region| binaries.mapping(tid, time, region)) {
@@ -163,6 +175,7 @@ impl Processes {
             ..Process::default()
         };
         self.by_pid.insert(pid, process);
+        Ok(())
     }
 
     /// `mremap` moved these addresses, and didn't say where to.

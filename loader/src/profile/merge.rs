@@ -115,6 +115,8 @@ impl Copier<'_> {
             root: self.text(to, sample.root),
             thread_name: self.text(to, sample.thread_name),
             container: self.text(to, sample.container),
+            process: self.text(to, sample.process),
+            cgroup: self.text(to, sample.cgroup),
             ..sample
         };
         to.sample(sample)

@@ -21,7 +21,7 @@ use rustc_hash::FxBuildHasher;
 pub use code::{Frame, Location, Module, ModuleKind, Names, Segment};
 pub use debug_files::DebugFileArgs;
 pub(crate) use interner::Interner;
-pub use naming::{Namer, NamingArgs};
+pub use naming::{Namer, NamingArgs, code_segment};
 pub use unit::Unit;
 pub use window::{Moment, Overlap, Window};
 
@@ -76,12 +76,25 @@ pub struct Sample {
     pub tid: u32,
     pub thread_name: Option<TextId>,
     pub container: Option<TextId>,
+    /// The name of the process's main thread.
+    pub process: Option<TextId>,
+    /// The path of its v2 cgroup.
+    pub cgroup: Option<TextId>,
 }
 
 impl Sample {
     /// A sample of which only the stack is known.
     pub fn of(stack: StackId) -> Self {
-        Self { stack, root: None, pid: 0, tid: 0, thread_name: None, container: None }
+        Self {
+            stack,
+            root: None,
+            pid: 0,
+            tid: 0,
+            thread_name: None,
+            container: None,
+            process: None,
+            cgroup: None,
+        }
     }
 }
 

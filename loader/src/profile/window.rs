@@ -48,6 +48,11 @@ impl Window {
         Ok(Self { from, to })
     }
 
+    /// Whether it ends by `first` or starts after `last`.
+    pub fn misses(self, first: SystemTime, last: SystemTime) -> bool {
+        self.to <= since_1970(first) || self.from > since_1970(last)
+    }
+
     pub fn cut(self, profile: &mut Profile) -> Result<Overlap> {
         let start = since_1970(profile.start.context("it doesn't say when it was recorded")?);
         let (from, to) = (self.from.saturating_sub(start), self.to.saturating_sub(start));

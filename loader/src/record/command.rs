@@ -58,6 +58,7 @@ impl Command {
             child::run_as(&mut command, caller.uid, caller.gid, caller.groups.clone());
             command.envs(callers_environment(caller));
         }
+        child::withhold(&mut command, crate::kernel::privileges::ALL);
         command.spawn().map_err(|error| {
             let name = program.to_string_lossy().into_owned();
             if error.kind() == io::ErrorKind::NotFound && find_program(program).is_none() {

@@ -62,6 +62,10 @@ impl Watch {
         self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signals.get_read().as_fd()])
     }
 
+    pub fn has_command(&self) -> bool {
+        self.child.is_some()
+    }
+
     pub fn time_is_up(&mut self) {
         self.cause.get_or_insert(Cause::Duration);
     }
@@ -120,7 +124,7 @@ pub fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: 
     poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()).is_ok_and(|ready| ready > 0)
 }
 
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status
         .lines()

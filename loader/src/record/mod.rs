@@ -3,9 +3,11 @@
 mod command;
 mod configure;
 mod ending;
+mod intervals;
 pub mod libraries;
 mod options;
 mod source;
+mod status_line;
 mod summary;
 mod target;
 mod tracker;
@@ -19,10 +21,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use command::{Command, StartError};
 pub use ending::Watch;
+pub use intervals::Interval;
 pub use options::{Engine, Options, Unwinding};
 pub use source::Source;
 pub use summary::print_summary;
 pub use target::Target;
+pub use tracker::interval::Figures;
 
 use crate::attach::Unwinder;
 use crate::profile::{Namer, Profile};
@@ -31,6 +35,7 @@ use crate::sys::set_nice;
 use configure::configure;
 use ending::wait;
 use source::Plan;
+use status_line::StatusLine;
 use tracker::Tracker;
 
 /// The nice value of the thread that reads the rings, which does little else.
@@ -59,7 +64,7 @@ impl Recording {
         );
 
         let mut binaries = crate::binary::Binaries::new(
-            !target.is_system_wide(),
+            !target.is_system_wide() && !options.continuous,
             options.unwinding.cache.clone(),
             &options.naming.debug_files.debug_dirs,
         )?;
@@ -93,8 +98,7 @@ impl Recording {
         profile.title = target.title();
         let collector =
             Collector::new(profile, modules, labels, unwinder.config(), &plan.probe_frames);
-        let mut tracker =
-            Tracker::new(unwinder, binaries, collector, &plan, &target, options.group_by)?;
+        let mut tracker = Tracker::new(unwinder, binaries, collector, &plan, &target, options)?;
         tracker.wait_for_tables();
         let mut watch = Watch::new()?;
         let started = match target {
@@ -120,34 +124,59 @@ impl Recording {
     /// Records until the target exits, `duration` is over or a signal comes. What is left of the
     /// watch gives the exit status.
     pub fn run(mut self, duration: Option<Duration>) -> (Profile, Stats, Watch) {
-        // On a busy machine, the ring would fill and mapped files vanish while we wait our turn.
-        let is_ordinary = rustix::process::getpriority_process(None) == Ok(0);
-        if is_ordinary {
-            set_nice(URGENT);
-        }
-        while !self.watch.is_over() {
-            let left = duration
-                .map_or(Duration::MAX, |duration| duration.saturating_sub(self.started.elapsed()));
-            if left.is_zero() {
-                self.watch.time_is_up();
-                break;
-            }
+        let urgency = Urgency::claim();
+        let line = StatusLine::new(self.watch.has_command());
+        self.follow_until(duration.unwrap_or(Duration::MAX), line);
+        self.watch.time_is_up();
+        let duration = self.stop();
+        drop(urgency);
+        let (mut profile, stats) = self.tracker.finish();
+        profile.duration = duration;
+        (profile, stats, self.watch)
+    }
+
+    /// `end` counts from the start. It returns sooner if the watch is over.
+    fn follow_until(&mut self, end: Duration, mut line: Option<StatusLine>) {
+        while !self.watch.is_over() && self.started.elapsed() < end {
+            let left = end.saturating_sub(self.started.elapsed());
+            let left = line.as_ref().map_or(left, |line| line.patience().min(left));
             wait(
                 self.tracker.descriptors().chain(self.watch.descriptors()),
                 self.tracker.patience().min(left),
             );
             self.tracker.catch_up();
+            if let Some(line) = &mut line {
+                line.update(self.started.elapsed(), || self.tracker.progress());
+            }
         }
+    }
+
+    /// Gives how long it sampled for.
+    fn stop(&mut self) -> Duration {
         self.tracker.stop_sampling();
         let duration = self.started.elapsed();
         // What a process has mapped is read while it lives.
         self.tracker.catch_up();
         self.watch.stop_command();
-        if is_ordinary {
-            set_nice(0);
-        }
-        let (mut profile, stats) = self.tracker.finish();
-        profile.duration = duration;
-        (profile, stats, self.watch)
+        duration
+    }
+}
+
+/// On a busy machine, the ring would fill and mapped files vanish while we wait our turn.
+struct Urgency;
+
+impl Urgency {
+    /// `None` if the user has chosen a nice value.
+    fn claim() -> Option<Self> {
+        (rustix::process::getpriority_process(None) == Ok(0)).then(|| {
+            set_nice(URGENT);
+            Self
+        })
+    }
+}
+
+impl Drop for Urgency {
+    fn drop(&mut self) {
+        set_nice(0);
     }
 }

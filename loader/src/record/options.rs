@@ -14,6 +14,9 @@ pub struct Options {
     pub timeline: bool,
     /// Whether an output shows each sample's process and container.
     pub labels: bool,
+    /// Whether it goes on for ever, at a low rate. It then wakes as seldom as it can, and reads
+    /// and compiles only what a sample needs.
+    pub continuous: bool,
     pub naming: NamingArgs,
 }
 

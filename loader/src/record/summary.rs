@@ -29,8 +29,7 @@ fn figures(stats: &Stats, duration: Duration) -> String {
             "0 samples in {seconds:.2} s: the target used too little CPU time; record for longer, or raise -F"
         );
     }
-    // Rounded down, so that only all is 100%.
-    let share = |part: u64| (part * 1000 / samples) as f64 / 10.0;
+    let share = |part| percentage(part, samples);
     let mut text = format!(
         "{} sample{} in {seconds:.2} s: {} whole ({:.1}%), {:.1}% unwound in the kernel",
         with_commas(samples),
@@ -59,6 +58,11 @@ fn figures(stats: &Stats, duration: Duration) -> String {
         );
     }
     text
+}
+
+/// Rounded down to a tenth, so that only all is 100%.
+pub fn percentage(part: u64, all: u64) -> f64 {
+    (part * 1000 / all) as f64 / 10.0
 }
 
 fn explanation(reason: Incomplete) -> &'static str {

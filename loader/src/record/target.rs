@@ -1,6 +1,7 @@
 //! What is to be profiled.
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::command::{Command, find_program};
 use super::ending::wait;
+use crate::kernel::privileges;
 use crate::probe::Places;
 use crate::process::procfs;
 use crate::profile::DebugFileArgs;
@@ -42,6 +44,12 @@ impl Target {
             ensure!(
                 !wait([std::os::fd::AsFd::as_fd(&process)], Duration::ZERO),
                 "process {id} has exited; give the pid of one that runs"
+            );
+            let denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
+            ensure!(
+                !File::open(format!("/proc/{id}/maps")).is_err_and(denied),
+                "permission denied: can't read the mappings of process {id}; {}",
+                privileges::remedy(privileges::OTHER_USERS)
             );
             processes.insert(pid.as_raw_pid() as u32, process);
         }

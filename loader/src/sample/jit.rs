@@ -8,7 +8,7 @@ use ehbpf_symbolize::{Frame, JitDump, PerfMap, Root};
 
 use crate::binary::open::{display_path, is_jitdump_marker, mapped_file, root_of};
 use crate::process::procfs;
-use crate::process::region::Region;
+use crate::process::region::{FileId, Region};
 use crate::profile::ModuleId;
 
 /// One process that has mapped code with no file.
@@ -23,6 +23,16 @@ pub struct Jit {
     users: Vec<u32>,
     /// The jitdump file that it has mapped as a marker.
     dump: Option<(PathBuf, std::io::Result<File>)>,
+}
+
+/// Changes when a runtime's files do: the identity, size and time of each.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Stamp([Option<(FileId, u64, i64, i64)>; 2]);
+
+impl Stamp {
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().flatten().fold(0, |sum, &(_, size, ..)| sum.saturating_add(size))
+    }
 }
 
 pub struct JitNames {
@@ -60,6 +70,30 @@ impl Jit {
         if file.is_ok() || self.dump.is_none() {
             self.dump = Some((display_path(region, None), file.map(|(file, _)| file)));
         }
+    }
+
+    /// One with the same files, for another thread to read.
+    pub fn duplicate(&self) -> Self {
+        let duplicate = |file: &std::io::Result<File>| match file {
+            Ok(file) => file.try_clone(),
+            Err(error) => Err(std::io::Error::other(error.to_string())),
+        };
+        Self {
+            module: None,
+            root: self.root.clone(),
+            map_path: self.map_path.clone(),
+            map: self.map.as_ref().and_then(|map| map.try_clone().ok()),
+            users: self.users.clone(),
+            dump: self.dump.as_ref().map(|(path, file)| (path.clone(), duplicate(file))),
+        }
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        let dump = self.dump.as_ref().and_then(|(_, file)| file.as_ref().ok());
+        Stamp([self.map.as_ref(), dump].map(|file| {
+            let file = file?.metadata().ok()?;
+            Some((FileId::of(&file), file.size(), file.mtime(), file.mtime_nsec()))
+        }))
     }
 
     /// Whether its names depend on when the code ran.

@@ -10,6 +10,8 @@ use crate::kernel::cgroup;
 use crate::process::Process;
 use crate::profile::{self, Profile, StackId, TextId};
 
+/// How many paths are kept from one profile to the next.
+const MAX_CGROUPS: usize = 4096;
 const UNKNOWN: &[u8] = b"[unknown]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -36,12 +38,23 @@ pub struct Owner {
     tid: u32,
     thread_name: Option<TextId>,
     container: Option<TextId>,
+    process: Option<TextId>,
+    cgroup: Option<TextId>,
 }
 
 impl Owner {
     pub fn of(self, stack: StackId) -> profile::Sample {
-        let Self { root, pid, tid, thread_name, container } = self;
-        profile::Sample { stack, root, pid, tid, thread_name, container }
+        let Self { root, pid, tid, thread_name, container, process, cgroup } = self;
+        profile::Sample { stack, root, pid, tid, thread_name, container, process, cgroup }
+    }
+
+    /// The same owner in another profile.
+    pub fn moved(mut self, from: &Profile, to: &mut Profile) -> Self {
+        let Self { root, thread_name, container, process, cgroup, .. } = &mut self;
+        for text in [root, thread_name, container, process, cgroup].into_iter().flatten() {
+            *text = to.text(&from[*text]);
+        }
+        self
     }
 }
 
@@ -84,6 +97,15 @@ impl Labels {
             tid: if self.keeps_tids { sample.tid } else { 0 },
             thread_name: Some(profile.text(comm)),
             container: cgroup::container_id(&cgroup).map(|id| profile.text(id)),
+            process: self.keeps_pids.then(|| profile.text(name)),
+            cgroup: (self.keeps_pids && !cgroup.is_empty()).then(|| profile.text(&cgroup)),
+        }
+    }
+
+    /// Those that still exist are found again, all at once.
+    pub fn forget_old_cgroups(&mut self) {
+        if self.cgroups.len() > MAX_CGROUPS {
+            self.cgroups = FxHashMap::default();
         }
     }
 

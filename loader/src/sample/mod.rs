@@ -1,9 +1,11 @@
 //! From what BPF sends and counts to a profile.
 
 mod credit;
+mod interval;
 mod jit;
 mod labels;
 mod modules;
+mod progress;
 pub mod ring;
 mod snapshot;
 mod stats;
@@ -17,7 +19,9 @@ use rustc_hash::FxHashMap;
 
 pub use jit::{Jit, JitNames};
 pub use labels::{GroupBy, Labels};
+pub use modules::interval::{IntervalNamer, Unnamed};
 pub use modules::{Modules, read_kernel_symbols};
+pub use progress::Progress;
 pub use snapshot::Snapshot;
 pub use stats::{RunTime, Stats};
 

@@ -1,5 +1,8 @@
 //! From a runtime address to a place in a module of the profile, and at the end to names.
 
+pub mod interval;
+mod symbolizers;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::thread::JoinHandle;

@@ -4,7 +4,8 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use super::checked;
 
@@ -13,6 +14,23 @@ pub fn limit_descriptors(command: &mut Command, limit: Rlimit) {
     let restore = move || Ok(setrlimit(Resource::Nofile, limit)?);
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(restore) };
+}
+
+/// Keeps these capabilities from the command, unless it runs as root. They leave the ambient set
+/// with the others.
+pub fn withhold(command: &mut Command, ours: CapabilitySet) {
+    let give_up = move || -> io::Result<()> {
+        if geteuid().is_root() {
+            return Ok(());
+        }
+        let mut sets = capabilities(None)?;
+        for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
+            set.remove(ours);
+        }
+        Ok(set_capabilities(None, sets)?)
+    };
+    // SAFETY: the closure only makes system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(give_up) };
 }
 
 /// Has the command run as another user. Unlike `Command::uid`, this keeps their groups.

@@ -3,9 +3,11 @@
 
 pub mod bpf;
 pub mod child;
+pub mod heap;
 pub mod memory;
 pub mod mount;
 pub mod perf;
+pub mod terminal;
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};

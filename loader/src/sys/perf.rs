@@ -147,14 +147,20 @@ pub struct Ring {
 }
 
 impl Ring {
-    /// `bytes` is a power of two, and at least a page.
-    pub fn new(cpu: u32, bytes: usize) -> io::Result<Self> {
+    /// `bytes` is a power of two, and at least a page. It becomes readable once it holds `watermark`.
+    pub fn new(cpu: u32, bytes: usize, watermark: usize) -> io::Result<Self> {
         let mut attr = dummy();
-        // Wake at every record: a mapped file must be opened before it goes away.
         attr.set_watermark(1);
-        attr.__bindgen_anon_2.wakeup_watermark = 1;
+        attr.__bindgen_anon_2.wakeup_watermark = watermark as u32;
         let owner = Event::open_raw(&attr, 0, Some(cpu))?;
-        let memory = SharedMemory::map(owner.0.as_fd(), rustix::param::page_size() + bytes)?;
+        let memory = SharedMemory::map(owner.0.as_fd(), rustix::param::page_size() + bytes)
+            .map_err(|error| match error.raw_os_error() {
+                Some(libc::EPERM) => io::Error::new(
+                    io::ErrorKind::QuotaExceeded,
+                    "its rings are past the limit on locked memory",
+                ),
+                _ => error,
+            })?;
         Ok(Self { owner, memory, cpu })
     }
 

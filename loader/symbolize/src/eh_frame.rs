@@ -33,6 +33,10 @@ impl FunctionExtents {
         Ok(extents)
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.eh_frame.len() + size_of_val(self.fdes.as_slice())
+    }
+
     /// Takes the FDEs from the search table of `.eh_frame_hdr`, without parsing them.
     fn read_header(&mut self, elf: &Elf) -> io::Result<()> {
         let Some(segment) = elf.segment(object::elf::PT_GNU_EH_FRAME) else {

@@ -31,6 +31,10 @@ impl GoTable {
         Ok(Some(Self { image, location, starts }))
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.image.len() + size_of_val(self.starts.as_slice())
+    }
+
     /// The frames at `address`. Lowers `until` to where the answer may change.
     pub fn find(&self, address: u64, until: &mut u64) -> Option<InlineStack> {
         let next = self.starts.get(self.starts.partition_point(|&start| start <= address));

@@ -26,6 +26,8 @@ mod error;
 mod extract;
 mod frame;
 mod go;
+#[doc(hidden)]
+pub mod https;
 mod inspect;
 mod intervals;
 mod jit;

@@ -43,6 +43,11 @@ impl LinkerNames {
         }
     }
 
+    pub fn held_bytes(&self) -> usize {
+        let extents = self.extents.iter().flatten().map(FunctionExtents::held_bytes);
+        self.symbols.held_bytes() + extents.sum::<usize>()
+    }
+
     /// The function at `address`. Lowers `until` to where the answer may change.
     pub fn find(
         &mut self,

@@ -77,6 +77,13 @@ impl SymbolTable {
         table
     }
 
+    pub fn held_bytes(&self) -> usize {
+        const USUAL_NAME_BYTES: usize = 128;
+        size_of_val(self.symbols.as_slice())
+            + size_of_val(self.extents.iter().as_slice())
+            + self.names.len() * USUAL_NAME_BYTES
+    }
+
     fn add_symtab(&mut self, elf: &Elf, code: &[Range<u64>]) -> io::Result<()> {
         let Some(section) = elf.section_of_kind(elf::SHT_SYMTAB) else {
             return Ok(());

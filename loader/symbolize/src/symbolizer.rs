@@ -82,6 +82,19 @@ impl Symbolizer {
         })
     }
 
+    /// About how much memory it holds, which grows as look-ups read more.
+    #[doc(hidden)]
+    pub fn held_bytes(&self) -> usize {
+        let go = self.go.iter().flatten().map(GoTable::held_bytes).sum::<usize>();
+        self.linker_names.held_bytes() + self.dwarf.as_ref().map_or(0, Dwarf::held_bytes) + go
+    }
+
+    /// Whether it holds debug information that it would seldom read without [`Options::inlines`].
+    #[doc(hidden)]
+    pub fn would_shrink_without_inlines(&self) -> bool {
+        self.search.options.inlines && (self.dwarf.is_some() || matches!(self.go, Some(Some(_))))
+    }
+
     /// The warnings since the last call.
     pub fn take_warnings(&mut self) -> Vec<Error> {
         self.warnings.take()

@@ -81,6 +81,8 @@ fn example() -> Profile {
             tid,
             thread_name: name,
             container: Some(profile.text("c0ffee")),
+            process: None,
+            cgroup: None,
         };
         let sample = profile.sample(sample);
         for _ in 0..count {

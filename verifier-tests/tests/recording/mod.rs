@@ -6,4 +6,5 @@ mod mappings;
 mod processes;
 mod recorded;
 mod recorder;
+mod status_line;
 mod whole_machine;

@@ -27,6 +27,10 @@ use sink::Sink;
 
 /// Compile binaries ahead of time, into the cache or for --artifacts
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo ehbpf compile ./server               into root's cache, so that a recording starts at once
+  ehbpf compile /usr/bin -o artifacts/      a whole directory, for --artifacts
+  ehbpf compile --json ./server -o s.ehbpf  one file, and the size of its table")]
 pub struct Args {
     /// Executables, shared libraries, and directories to search for them
     #[arg(value_name = "BINARY", required = true)]

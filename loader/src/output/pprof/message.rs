@@ -6,7 +6,7 @@ use prost::Message;
 pub(super) const SAMPLE_FIELD: u32 = 2;
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Profile {
+pub(in crate::output) struct Profile {
     #[prost(message, repeated, tag = "1")]
     pub sample_type: Vec<ValueType>,
     #[prost(message, repeated, tag = "2")]
@@ -35,7 +35,7 @@ pub(super) struct Profile {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct ValueType {
+pub(in crate::output) struct ValueType {
     #[prost(uint64, tag = "1")]
     pub kind: u64,
     #[prost(uint64, tag = "2")]
@@ -43,7 +43,7 @@ pub(super) struct ValueType {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Sample {
+pub(in crate::output) struct Sample {
     /// Innermost first.
     #[prost(uint64, repeated, tag = "1")]
     pub location_id: Vec<u64>,
@@ -54,7 +54,7 @@ pub(super) struct Sample {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Label {
+pub(in crate::output) struct Label {
     #[prost(uint64, tag = "1")]
     pub key: u64,
     #[prost(uint64, tag = "2")]
@@ -66,7 +66,7 @@ pub(super) struct Label {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Mapping {
+pub(in crate::output) struct Mapping {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
@@ -90,7 +90,7 @@ pub(super) struct Mapping {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(super) struct Location {
+pub(in crate::output) struct Location {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]
@@ -103,7 +103,7 @@ pub(super) struct Location {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Line {
+pub(in crate::output) struct Line {
     #[prost(uint64, tag = "1")]
     pub function_id: u64,
     #[prost(int64, tag = "2")]
@@ -111,7 +111,7 @@ pub(super) struct Line {
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub(super) struct Function {
+pub(in crate::output) struct Function {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(uint64, tag = "2")]

@@ -1,10 +1,12 @@
 //! pprof, which is also the format of our saved recordings. `docs/outputs.md` has our conventions.
 
-mod message;
+pub(super) mod message;
 mod read;
+mod tables;
 mod write;
 
 pub(super) use read::decode;
+pub use tables::Tables;
 pub use write::encode;
 
 /// A comment of this and [`VERSION`] marks a profile as ours.
@@ -15,19 +17,26 @@ const TITLE_COMMENT: &str = "title: ";
 const FOREIGN_COMMENT: &str = "foreign mapping ";
 
 /// perf's name for a kernel mapping that starts at `_text`.
-const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
+pub(super) const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
 /// The pid and `]` follow.
-const JIT_MAPPING: &str = "[jit:";
+pub(super) const JIT_MAPPING: &str = "[jit:";
 
 const NANOSECONDS: &str = "nanoseconds";
 
 /// The keys of a sample's labels.
-mod key {
+pub(crate) mod key {
     pub const ROOT: &str = "group";
     pub const PID: &str = "pid";
     pub const TID: &str = "tid";
     pub const THREAD: &str = "thread";
     pub const CONTAINER: &str = "container";
+    pub const PROCESS: &str = "process";
+    pub const CGROUP: &str = "cgroup";
+    pub const UNIT: &str = "systemd_unit";
     /// Since the start of the profile.
     pub const TIME: &str = "time";
+    pub const OF_SAMPLES: &[&str] =
+        &[ROOT, PID, TID, THREAD, CONTAINER, PROCESS, CGROUP, UNIT, TIME];
+    /// An agent gives all of its samples this.
+    pub const HOST: &str = "host";
 }

@@ -242,6 +242,8 @@ impl<'a> Decoder<'a> {
                 key::ROOT => who.root = text,
                 key::THREAD => who.thread_name = text,
                 key::CONTAINER => who.container = text,
+                key::PROCESS => who.process = text,
+                key::CGROUP => who.cgroup = text,
                 key::PID => who.pid = label.number.try_into().unwrap_or(0),
                 key::TID => who.tid = label.number.try_into().unwrap_or(0),
                 key::TIME => time = label.number.try_into().ok(),

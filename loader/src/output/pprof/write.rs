@@ -11,12 +11,28 @@ use super::{
     FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, NANOSECONDS, TITLE_COMMENT, VERSION,
     VERSION_COMMENT, key, message,
 };
+use crate::kernel::cgroup::systemd_unit;
 use crate::output::label::{Label, placeholder};
 use crate::output::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, TextId, Unit};
 
 /// The protobuf message, not yet gzipped.
 pub fn encode(profile: &Profile) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    // Concatenated messages merge, so the samples need not all be in memory twice.
+    let tables = convert(profile, |sample| {
+        let one = message::Profile { sample: vec![sample], ..Default::default() };
+        bytes.extend(one.encode_to_vec());
+    });
+    bytes.extend(tables.encode_to_vec());
+    bytes
+}
+
+/// Hands each sample to `take`, and gives all the rest.
+pub(super) fn convert(
+    profile: &Profile,
+    mut take: impl FnMut(message::Sample),
+) -> message::Profile {
     let mut encoder = Encoder {
         profile,
         strings: IndexSet::from_iter([Vec::new()]),
@@ -25,17 +41,10 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
         mark_ids: FxHashMap::default(),
         tables: message::Profile::default(),
     };
-    let mut bytes = Vec::new();
-    // Concatenated messages merge, so the samples need not all be in memory twice.
     for (sample, value, time) in profile.parts() {
-        let one = message::Profile {
-            sample: vec![encoder.sample(sample, value, time)],
-            ..Default::default()
-        };
-        bytes.extend(one.encode_to_vec());
+        take(encoder.sample(sample, value, time));
     }
-    bytes.extend(encoder.finish().encode_to_vec());
-    bytes
+    encoder.finish()
 }
 
 struct Encoder<'a> {
@@ -59,14 +68,18 @@ impl Encoder<'_> {
         location_id.extend(stack.incomplete.map(|reason| self.mark(reason)));
 
         let mut label = Vec::new();
+        let text = |id: Option<TextId>| id.map(|id| &profile[id]);
         for (key, text) in [
-            (key::ROOT, sample.root),
-            (key::THREAD, sample.thread_name),
-            (key::CONTAINER, sample.container),
+            (key::ROOT, text(sample.root)),
+            (key::THREAD, text(sample.thread_name)),
+            (key::CONTAINER, text(sample.container)),
+            (key::PROCESS, text(sample.process)),
+            (key::CGROUP, text(sample.cgroup)),
+            (key::UNIT, text(sample.cgroup).and_then(systemd_unit)),
         ] {
             label.extend(text.map(|text| message::Label {
                 key: self.string(key),
-                text: self.string(&profile[text]),
+                text: self.string(text),
                 ..Default::default()
             }));
         }

@@ -77,7 +77,16 @@ impl Namer {
     /// The warnings since the last call. They are not yet safe for a terminal.
     pub fn take_warnings(&mut self) -> Vec<String> {
         self.warnings.extend(self.symbfiles.unused());
+        self.take_file_warnings()
+    }
+
+    /// The same while more profiles are to come, which a symbfile may yet fit.
+    pub fn take_file_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.warnings)
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
     }
 
     fn warn(&mut self, warnings: Vec<ehbpf_symbolize::Error>) {
@@ -98,9 +107,17 @@ impl Namer {
 
     /// Names a module from a binary that is known to be the right one, such as the vDSO's image.
     pub fn name_binary(&mut self, profile: &mut Profile, module: ModuleId, binary: Binary) {
+        self.name_with(profile, module, &mut Symbolizer::new(binary, &self.options));
+    }
+
+    pub fn name_with(
+        &mut self,
+        profile: &mut Profile,
+        module: ModuleId,
+        symbolizer: &mut Symbolizer,
+    ) {
         // Only a file can be named later.
         let named_later = self.no_symbols && profile[module].kind == ModuleKind::File;
-        let mut symbolizer = Symbolizer::new(binary, &self.options);
         for location in by_address(profile, module) {
             let address = profile[location].address;
             if !named_later {
@@ -202,7 +219,7 @@ fn set_frames(profile: &mut Profile, location: LocationId, frames: &[ehbpf_symbo
 }
 
 /// From the first executable segment to the end of the last.
-fn code_segment(file: &File) -> Option<Segment> {
+pub fn code_segment(file: &File) -> Option<Segment> {
     let mut head = [0; 4096];
     let length = file.read_at(&mut head, 0).ok()?;
     let head = &head[..length];

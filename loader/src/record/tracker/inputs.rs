@@ -4,6 +4,7 @@ use ehbpf_runtime::layout::Sample;
 use rustc_hash::FxHashSet;
 
 use super::Tracker;
+use crate::kernel::privileges;
 use crate::process::records::Change;
 use crate::process::{AddressSpace, procfs};
 use crate::sample::ring::Message;
@@ -21,7 +22,10 @@ impl Tracker {
     /// Applies all that has happened up to now. A sample and the records that came before it are in
     /// different rings, so only what is older than the first read is sure to have all of its past.
     pub(super) fn read(&mut self) {
-        let horizon = monotonic_ns();
+        self.read_until(monotonic_ns());
+    }
+
+    pub(super) fn read_until(&mut self, horizon: u64) {
         let mut inputs = std::mem::take(&mut self.early);
         inputs.extend(
             self.ring
@@ -141,7 +145,15 @@ impl Tracker {
     }
 
     pub(super) fn read_process(&mut self, pid: u32) {
-        self.processes.read(pid, &mut self.binaries, || self.unwinder.directory.generation(pid));
+        let generation = || self.unwinder.directory.generation(pid);
+        let read = self.processes.read(pid, &mut self.binaries, generation);
+        // Any other failure is of a process that has exited.
+        if read.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied) {
+            self.collector.stats.warn(format!(
+                "can't read the mappings of some processes, so their stacks are incomplete; {}",
+                privileges::remedy(privileges::OTHER_USERS)
+            ));
+        }
         self.note_command_line(pid);
     }
 

@@ -1,6 +1,7 @@
 //! Follows the kernel through a recording, a round each time that it has news.
 
 mod inputs;
+pub mod interval;
 mod upkeep;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,16 +12,16 @@ use anyhow::Result;
 use ehbpf_runtime::Trigger;
 use rustc_hash::FxHashMap;
 
-use super::Target;
 use super::ending::wait;
 use super::source::Plan;
+use super::{Options, Target};
 use crate::attach::Unwinder;
 use crate::attach::events::{Clock, Events};
 use crate::binary::{Binaries, Binary};
 use crate::process::Processes;
 use crate::profile::Profile;
 use crate::sample::ring::Ring;
-use crate::sample::{Collector, GroupBy, RunTime, Stats};
+use crate::sample::{Collector, GroupBy, Progress, RunTime, Stats};
 use crate::sys::monotonic_ns;
 use inputs::Input;
 
@@ -49,18 +50,22 @@ pub struct Tracker {
     stopped: u64,
     /// Publish a process's mappings before its first sample asks for them.
     is_eager: bool,
+    is_continuous: bool,
     wants_command_lines: bool,
 }
 
 impl Tracker {
     pub fn new(
         unwinder: Unwinder,
-        binaries: Binaries,
+        mut binaries: Binaries,
         collector: Collector,
         plan: &Plan,
         target: &Target,
-        group_by: GroupBy,
+        options: &Options,
     ) -> Result<Self> {
+        if options.continuous {
+            binaries.idle_sweeps = upkeep::CONTINUOUS_IDLE_SWEEPS;
+        }
         let clock = |period: Duration| {
             let program = unwinder.entry(Trigger::Clock).try_clone_to_owned();
             program.map(|program| Clock { program, period_ns: period.as_nanos() as u64 })
@@ -70,6 +75,7 @@ impl Tracker {
             events: Events::new(
                 plan.period.map(clock).transpose()?,
                 probes.collect::<Result<_>>()?,
+                options.continuous,
             )?,
             stopped: 0,
             ring: Ring::new(unwinder.ring()?),
@@ -83,8 +89,9 @@ impl Tracker {
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
             lost_notices: 0,
-            is_eager: !target.is_system_wide(),
-            wants_command_lines: group_by == GroupBy::Cmdline,
+            is_eager: !target.is_system_wide() && !options.continuous,
+            is_continuous: options.continuous,
+            wants_command_lines: options.group_by == GroupBy::Cmdline,
         })
     }
 
@@ -162,15 +169,18 @@ impl Tracker {
         }
     }
 
+    pub fn progress(&self) -> Progress {
+        let mut progress = self.collector.progress(self.unwinder.peek_counts());
+        progress.lost += self.unwinder.scratch.lost();
+        progress.compiling = self.binaries.compiling() as u64;
+        progress
+    }
+
     /// Sampling must have stopped.
     pub fn finish(mut self) -> (Profile, Stats) {
         self.take_counts();
         self.events.remove_probes();
-        while self.collector.is_waiting() {
-            wait([self.binaries.descriptor()], Duration::MAX);
-            self.binaries.take_compiled();
-            self.collector.retry(&mut self.binaries);
-        }
+        self.walk_last_snapshots();
         if self.unwinder.config().pays_later() {
             match self.unwinder.outstanding(self.stopped) {
                 Ok(owed) => self.collector.settle(owed, self.stopped),

@@ -8,7 +8,11 @@ use crate::binary::Binary;
 use crate::sys::monotonic_ns;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// The same, while a map is filling up.
+/// The same, in a continuous recording. It is also the longest that perf's records wait.
+const CONTINUOUS_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// A job that runs every few minutes finds its tables still there.
+pub const CONTINUOUS_IDLE_SWEEPS: u32 = 72;
+/// The interval while a map is filling up.
 const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// How many sweeps it takes to free the table of a process that has just exited.
 const SWEEPS_TO_EVICT: u32 = 6;
@@ -86,6 +90,8 @@ impl Tracker {
     pub(super) fn sweep_interval(&self) -> Duration {
         if self.hurried_sweeps > 0 || self.unwinder.directory.is_filling_up() {
             HURRIED_SWEEP_INTERVAL
+        } else if self.is_continuous {
+            CONTINUOUS_SWEEP_INTERVAL
         } else {
             SWEEP_INTERVAL
         }
@@ -96,7 +102,11 @@ impl Tracker {
         for pid in self.processes.sweep() {
             self.collector.modules.end_process(&mut self.collector.profile, pid);
         }
-        for pid in self.processes.overgrown() {
+        let mut outdated = self.processes.overgrown();
+        if self.is_continuous {
+            outdated.extend(self.processes.with_missing_files());
+        }
+        for pid in outdated {
             self.read_process(pid);
             // Its published mappings hold on to the binaries too.
             self.unwinder.directory.advance(pid);

@@ -1,12 +1,10 @@
 //! A GET request that gives up on a server that stalls.
 
 use std::io::{self, Read};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use crate::https;
 
 /// A server must send this much within the timeout, as elfutils demands too.
 const BLOCK_BYTES: u64 = 100 << 10;
@@ -22,18 +20,14 @@ impl Response {
     pub fn get(url: &str, timeout: Duration) -> io::Result<Option<Self>> {
         // Far from where a deadline would overflow.
         let timeout = timeout.min(Duration::from_secs(u32::MAX.into()));
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls())
-            .user_agent(concat!("ehbpf/", env!("CARGO_PKG_VERSION")))
+        // A plain URL needs the system's roots too, as it may redirect to HTTPS.
+        let config = https::client(None, None)
             .timeout_resolve(Some(timeout))
             .timeout_connect(Some(timeout))
             .timeout_send_request(Some(timeout))
             .timeout_recv_response(Some(timeout))
             .timeout_recv_body(Some(Duration::from_secs(24 * 3600)));
-        // The cryptography asserts that the CPU has what it needs: on x86-64, ADX and AVX2.
-        let call = AssertUnwindSafe(|| config.build().new_agent().get(url).call());
-        let no_tls = |_| io::Error::other("this CPU is too old for our HTTPS");
-        let body = match catch_unwind(call).map_err(no_tls)? {
+        let body = match https::call(|| config.build().new_agent().get(url).call())? {
             Ok(response) => response.into_body(),
             Err(ureq::Error::StatusCode(404)) => return Ok(None),
             Err(error) => return Err(error.into_io()),
@@ -61,16 +55,4 @@ impl Response {
             Err(RecvTimeoutError::Timeout) => Err(io::ErrorKind::TimedOut.into()),
         }
     }
-}
-
-/// Trusts what the system does. A plain URL needs it too, as it may redirect to HTTPS.
-fn tls() -> TlsConfig {
-    static ROOTS: LazyLock<RootCerts> = LazyLock::new(|| {
-        let system = rustls_native_certs::load_native_certs().certs;
-        system.iter().map(|der| Certificate::from_der(der).to_owned()).into()
-    });
-    TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(rustls_graviola::default_provider().into())
-        .root_certs(ROOTS.clone())
-        .build()
 }

@@ -12,6 +12,7 @@ use crate::error::Warnings;
 
 /// A unit's abbreviations are bulky, and quick to parse again.
 const CACHED_UNITS: usize = 64;
+const USUAL_UNIT_BYTES: usize = 32 << 10;
 
 pub(super) struct Info {
     pub sections: Sections,
@@ -23,6 +24,10 @@ pub(super) struct Info {
 impl Info {
     pub fn new(sections: Sections) -> Self {
         Self { sections, extents: BTreeMap::new(), units: FxHashMap::default() }
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.sections.held_bytes() + self.units.len() * USUAL_UNIT_BYTES
     }
 
     pub fn unit(&mut self, offset: u64) -> io::Result<Arc<Unit>> {

@@ -80,6 +80,12 @@ impl Dwarf {
         }
     }
 
+    pub fn held_bytes(&self) -> usize {
+        let supplement = self.supplement.as_ref().map_or(0, Info::held_bytes);
+        // Spare capacity and the names that have been fetched about double a parsed unit.
+        2 * self.cached_bytes + self.info.held_bytes() + supplement
+    }
+
     /// The frames at `address`. Lowers `until` to where the answer may change. A frame whose name
     /// is unknown has an empty one. The outermost is `symbol`, if there is one.
     pub fn find(

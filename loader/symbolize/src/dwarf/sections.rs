@@ -63,6 +63,15 @@ impl Sections {
         }
     }
 
+    pub fn held_bytes(&self) -> usize {
+        let parts =
+            [&self.info, &self.line, &self.strings, &self.line_strings, &self.string_offsets];
+        let wholes = [&self.abbreviations, &self.addresses, &self.ranges, &self.range_lists];
+        let of_whole =
+            |whole: &Whole| whole.contents.held_bytes() + whole.bytes.get().map_or(0, Vec::len);
+        parts.map(Contents::held_bytes).into_iter().chain(wholes.map(of_whole)).sum()
+    }
+
     pub fn slice<'a>(&self, bytes: &'a [u8]) -> Slice<'a> {
         Slice::new(bytes, self.endian)
     }

@@ -59,6 +59,16 @@ impl Contents {
         self.size
     }
 
+    /// What has been decompressed so far.
+    pub fn held_bytes(&self) -> usize {
+        match &self.storage {
+            Storage::Plain(_) => 0,
+            Storage::Compressed(inflater) => {
+                inflater.lock().unwrap_or_else(PoisonError::into_inner).prefix.len()
+            }
+        }
+    }
+
     pub fn slice(&self, offset: u64, size: u64) -> io::Result<Self> {
         Ok(Self { start: self.position(offset, size)?, size, storage: self.storage.clone() })
     }

@@ -1,0 +1,33 @@
+#!/bin/sh
+# lanes.sh DIRECTORY [COMMAND...]: from the first line of its input until the end of that, runs a
+# loop for each DIRECTORY/lane-*: of the command, or else of the lane's programs. It must lead a
+# process group.
+top=$1
+shift
+
+run() {
+    "$@" </dev/null 2>"$lane/said" &
+    echo $! >>"$top/pids"
+    wait $! || { echo "$*" && cat "$lane/said" && exit; } >>"$top/failed"
+}
+
+read -r _ || exit
+for lane in "$top"/lane-*; do
+    while :; do
+        if [ $# -gt 0 ]; then
+            run "$@"
+        else
+            cd "$lane" || exit
+            # shellcheck disable=SC2086 # Each line is a command and its arguments.
+            while read -r program; do run $program; done <programs
+        fi
+    done &
+    echo $! >>"$top/lanes"
+done
+read -r _
+trap '' TERM
+kill -TERM 0
+wait
+# Runtimes leave these behind.
+sleep 1
+while read -r pid; do rm -f "/tmp/perf-$pid.map"; done <"$top/pids"

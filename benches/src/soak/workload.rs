@@ -1,0 +1,71 @@
+//! Keeps every core busy with real programs, one after another.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::usage::cpu_times;
+use crate::coverage::{PROGRAMS, inputs};
+
+pub struct Workload {
+    shell: Child,
+    directory: PathBuf,
+}
+
+impl Workload {
+    /// It waits for [`Self::start`], so that the agent can attach to one process.
+    pub fn prepare(directory: &Path, command: &[OsString], nice: u8) -> Result<Self> {
+        let mut shell = Command::new("nice");
+        shell.args([
+            "-n",
+            &nice.to_string(),
+            "setsid",
+            "sh",
+            "-c",
+            include_str!("lanes.sh"),
+            "lanes",
+        ]);
+        let cores = std::thread::available_parallelism()?.get();
+        for core in 0..cores {
+            let lane = directory.join(format!("lane-{core}"));
+            fs::create_dir(&lane)?;
+            let mut programs = PROGRAMS.map(|(_, command)| format!("{command}\n"));
+            // The cores are out of step with each other.
+            programs.rotate_left(core * PROGRAMS.len() / cores);
+            fs::write(lane.join("programs"), programs.concat())?;
+            if command.is_empty() {
+                inputs::write(&lane)?;
+            }
+        }
+        shell.arg(directory).args(command).stdin(Stdio::piped()).stdout(Stdio::null());
+        Ok(Self { shell: shell.spawn()?, directory: directory.to_owned() })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.shell.id()
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        Ok(self.shell.stdin.as_ref().context("it has no input")?.write_all(b"\n")?)
+    }
+
+    /// That of the programs that have ended.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let failed = fs::read_to_string(self.directory.join("failed")).unwrap_or_default();
+        ensure!(failed.is_empty(), "the workload failed: {failed}");
+        let lanes = fs::read_to_string(self.directory.join("lanes"))?;
+        lanes.lines().map(|pid| Ok(cpu_times(pid.parse()?)?.iter().sum::<Duration>())).sum()
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        // This closes its input, at which it ends all that it has started.
+        let _ = self.shell.wait();
+    }
+}

@@ -1,0 +1,118 @@
+//! Sends one sink's profiles in order, and again when that may help.
+
+use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
+
+use super::log::Log;
+use super::queue::{Fate, Queue};
+use super::sink::{Answer, Parcel, Sink};
+use crate::cli::say;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const MAX_BACKOFF: Duration = Duration::from_mins(1);
+/// A longer `Retry-After` is more likely a mistake than a plan.
+const MAX_ASKED_WAIT: Duration = Duration::from_hours(1);
+/// One profile that always fails mustn't hold up the rest for ever.
+const MAX_ATTEMPTS: u32 = 10;
+
+struct Courier<'a> {
+    sink: &'a Sink,
+    queue: &'a Queue,
+    log: Log,
+    /// Attempts in a row that have to be made again, whichever profiles they were for.
+    failures: u32,
+    /// Until when we back off. When the agent is told to exit, that ends once.
+    backoff: Instant,
+    is_closing: bool,
+    /// Until when the back end asked to be left alone.
+    asked: Instant,
+}
+
+/// Never returns.
+pub fn run(sink: &Sink, queue: &Queue) {
+    let (now, log) = (Instant::now(), Log::default());
+    let mut courier =
+        Courier { sink, queue, log, failures: 0, backoff: now, is_closing: false, asked: now };
+    loop {
+        let parcel = queue.pop();
+        queue.settle(parcel.samples, courier.deliver(&parcel));
+    }
+}
+
+impl Courier<'_> {
+    fn deliver(&mut self, parcel: &Parcel) -> Fate {
+        for _ in 0..MAX_ATTEMPTS {
+            if !self.wait_for_turn() {
+                return Fate::Shutdown;
+            }
+            let answer = self.sink.send(parcel);
+            self.queue.note(&answer);
+            let (fate, remark) = match answer {
+                Answer::Accepted(warning) => (Some(Fate::Exported), warning),
+                Answer::PartlyAccepted(why) => (Some(Fate::PartlyRejected), Some(why)),
+                Answer::Refused(why) => (Some(Fate::Refused), Some(why)),
+                Answer::Busy(why, asked) => (None, Some(self.back_off(&why, asked))),
+                Answer::Failed(why) => (None, Some(self.back_off(&why, None))),
+            };
+            let name = self.sink.name();
+            self.log.warn(remark.map(|remark| format!("{name}: {remark}")));
+            if let Some(fate) = fate {
+                if std::mem::take(&mut self.failures) > 0 && fate == Fate::Exported {
+                    say(format_args!("{name}: exporting again"));
+                }
+                return fate;
+            }
+        }
+        Fate::GivenUp
+    }
+
+    /// Gives the line for the log.
+    fn back_off(&mut self, why: &str, asked: Option<Duration>) -> String {
+        let now = Instant::now();
+        self.asked = now + asked.unwrap_or_default().min(MAX_ASKED_WAIT);
+        // Even after `Retry-After: 0`, or a fleet would hammer a back end that is in trouble.
+        self.backoff = now + backoff(if asked.is_some() { 0 } else { self.failures });
+        self.failures = self.failures.saturating_add(1);
+        format!("{why}; trying again")
+    }
+
+    /// Says whether the turn comes before the agent exits.
+    fn wait_for_turn(&mut self) -> bool {
+        self.queue.sleep_while_open(self.backoff.max(self.asked));
+        let Some(deadline) = self.queue.deadline() else {
+            return true;
+        };
+        if !std::mem::replace(&mut self.is_closing, true) {
+            (self.backoff, self.failures) = (Instant::now(), self.failures.min(1));
+        }
+        let turn = self.backoff.max(self.asked);
+        if turn < deadline {
+            std::thread::sleep(turn.saturating_duration_since(Instant::now()));
+        }
+        turn < deadline
+    }
+}
+
+/// Doubles with each failure. Up to half is taken off at random, so that a fleet spreads out.
+fn backoff(failures: u32) -> Duration {
+    let whole = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(failures)).min(MAX_BACKOFF);
+    let random = RandomState::new().hash_one(failures) as f64 / u64::MAX as f64;
+    whole.mul_f64(1.0 - random / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn backoff_doubles_up_to_its_ceiling_and_is_jittered() {
+        for (failures, millis) in
+            [(0, 500), (1, 1000), (5, 16_000), (7, 60_000), (u32::MAX, 60_000)]
+        {
+            let whole = Duration::from_millis(millis);
+            let waits: Vec<_> = (0..20).map(|_| backoff(failures)).collect();
+            assert!(waits.iter().all(|wait| (whole / 2..=whole).contains(wait)), "{waits:?}");
+            assert!(waits.iter().any(|&wait| wait != waits[0]));
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! A directory of pprof files, one an interval, of which the oldest are deleted.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::sink::Parcel;
+use crate::output::{Caller, Destination, Span, write_whole};
+
+/// Profiles show what every process does, and where the kernel is in memory.
+const MODE: u32 = 0o750;
+
+pub struct Retention {
+    pub age: Duration,
+    pub bytes: u64,
+}
+
+pub struct Directory {
+    path: PathBuf,
+    caller: Option<Caller>,
+    retention: Retention,
+    /// Ours, an earlier run's too, with their sizes. To list thousands each time would cost more
+    /// than all the profiling.
+    files: Mutex<BTreeMap<Span, u64>>,
+}
+
+impl Directory {
+    /// Creates it if need be, and checks that it can be written to.
+    pub fn open(path: &Path, caller: Option<Caller>, retention: Retention) -> Result<Self> {
+        let mut this = Self { path: path.to_owned(), caller, retention, files: Mutex::default() };
+        let files = this.act(|| this.create().and_then(|()| list(path)));
+        this.files = files.with_context(|| format!("--output-dir {}", path.display()))?.into();
+        Destination::prepare(&path.join("ehbpf.pb.gz"), this.caller.as_ref())?;
+        Ok(this)
+    }
+
+    /// Gives a warning if an old file can't be deleted.
+    pub(super) fn write(&self, parcel: &Parcel) -> Result<Option<String>> {
+        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        let (span, size) = (parcel.span.rounded(), parcel.body.len() as u64);
+        // First, so that a disk that we have filled takes the new one.
+        let mut bytes = files.values().sum::<u64>() + size;
+        let mut warning = None;
+        while let Some(oldest) = files.first_entry() {
+            let age = span.start.duration_since(oldest.key().start).unwrap_or_default();
+            if bytes <= self.retention.bytes && age <= self.retention.age {
+                break;
+            }
+            let path = self.path.join(oldest.key().file_name());
+            bytes -= oldest.remove();
+            if let Err(error) = self.act(|| fs::remove_file(&path))
+                && error.kind() != ErrorKind::NotFound
+            {
+                warning = Some(format!("can't delete {}: {error}", path.display()));
+            }
+        }
+        if !self.path.exists() {
+            // If this fails, the write says why.
+            let _ = self.act(|| self.create());
+        }
+        let path = self.path.join(span.file_name());
+        write_whole(&path, self.caller.as_ref(), |out| out.write_all(&parcel.body))?;
+        files.insert(span, size);
+        Ok(warning)
+    }
+
+    fn create(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(MODE).create(&self.path)
+    }
+
+    fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        crate::output::act(self.caller.as_ref(), work)
+    }
+}
+
+fn list(directory: &Path) -> io::Result<BTreeMap<Span, u64>> {
+    let ours = |entry: fs::DirEntry| {
+        let span = Span::of_file(&entry.path())?;
+        Some((span, entry.metadata().ok().filter(fs::Metadata::is_file)?.len()))
+    };
+    Ok(fs::read_dir(directory)?.flatten().filter_map(ours).collect())
+}

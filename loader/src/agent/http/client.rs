@@ -1,0 +1,76 @@
+//! How connections to back ends are made: whom we trust, who we are, and how long we wait.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ehbpf_symbolize::https;
+use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, parse_pem};
+
+use super::headers::read_small_file;
+
+/// Longer than the usual interval, so that one connection serves them all.
+const MAX_IDLE: Duration = Duration::from_secs(55);
+
+#[derive(clap::Args)]
+pub struct TlsArgs {
+    /// Trust these PEM certificates, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+
+    /// Show the back ends this PEM certificate
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// The private key of --tls-cert
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+pub struct Client {
+    roots: Option<RootCerts>,
+    identity: Option<ClientCert>,
+    timeout: Duration,
+}
+
+impl Client {
+    /// `timeout` is for a whole request.
+    pub fn new(args: &TlsArgs, timeout: Duration) -> Result<Self> {
+        let roots = args.tls_ca.as_deref().map(certificates).transpose().context("--tls-ca")?;
+        let identity = args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(|(chain, key)| {
+            let chain = certificates(chain).context("--tls-cert")?;
+            anyhow::Ok(ClientCert::new_with_certs(&chain, private_key(key).context("--tls-key")?))
+        });
+        Ok(Self { roots: roots.map(RootCerts::from), identity: identity.transpose()?, timeout })
+    }
+
+    pub(super) fn agent(&self, is_tls: bool) -> ureq::Agent {
+        // The system's certificates take memory, and a plain URL has no use for them.
+        let none = || (!is_tls).then(|| RootCerts::new_with_certs(&[]));
+        https::client(self.roots.clone().or_else(none), self.identity.clone())
+            .timeout_global(Some(self.timeout))
+            .max_idle_age(MAX_IDLE)
+            .http_status_as_error(false)
+            // Credentials go only where the user sent them.
+            .max_redirects(0)
+            .build()
+            .new_agent()
+    }
+}
+
+fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>> {
+    let pem = read_small_file(path)?;
+    let found = parse_pem(&pem).map_while(Result::ok).filter_map(|item| match item {
+        PemItem::Certificate(certificate) => Some(certificate),
+        _ => None,
+    });
+    let found: Vec<_> = found.collect();
+    ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(found)
+}
+
+fn private_key(path: &Path) -> Result<PrivateKey<'static>> {
+    // The parser's own error may quote a line of the key.
+    let key = PrivateKey::from_pem(&read_small_file(path)?).ok();
+    key.with_context(|| format!("{} holds no unencrypted PEM private key", path.display()))
+}

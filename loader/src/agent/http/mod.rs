@@ -1,0 +1,159 @@
+//! What the back ends that are reached over HTTP have in common.
+
+mod client;
+mod headers;
+
+use std::io::Read;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, bail};
+use ehbpf_symbolize::https;
+use ureq::http::header::RETRY_AFTER;
+use ureq::http::{HeaderMap, StatusCode, Uri};
+
+pub use client::{Client, TlsArgs};
+pub use headers::Headers;
+
+use super::sink::Answer;
+use crate::cli::warn;
+use crate::output::{UsageError, terminal_safe};
+
+const MAX_REPLY_BYTES: u64 = 64 << 10;
+const MAX_QUOTED_CHARACTERS: usize = 300;
+
+pub(super) struct Protocol {
+    pub option: &'static str,
+    /// Added to a URL that doesn't end in it.
+    pub path: &'static str,
+    pub headers: &'static [(&'static str, &'static str)],
+    pub is_retryable: fn(u16) -> bool,
+    /// Finds it in a body that is not text.
+    pub failure_message: fn(&[u8]) -> Option<String>,
+}
+
+pub(super) struct Endpoint {
+    protocol: &'static Protocol,
+    url: String,
+    /// All of the URL that is logged: its path or query may hold a token.
+    origin: String,
+    headers: Headers,
+    client: ureq::Agent,
+}
+
+pub(super) struct Reply<'a> {
+    pub body: Vec<u8>,
+    origin: &'a str,
+    /// Those of the request.
+    secrets: HeaderMap,
+}
+
+impl Endpoint {
+    pub fn new(
+        protocol: &'static Protocol,
+        url: &str,
+        headers: Headers,
+        client: &Client,
+    ) -> Result<Self> {
+        let option = protocol.option;
+        let uri = url.trim().parse::<Uri>().ok();
+        let parts = uri.as_ref().and_then(|uri| Some((uri, uri.scheme_str()?, uri.authority()?)));
+        let Some((uri, scheme @ ("http" | "https"), authority)) = parts else {
+            bail!(UsageError(format!("{option} takes a URL that starts with http:// or https://")));
+        };
+        if authority.as_str().contains('@') {
+            bail!(UsageError(format!(
+                "{option}: any user can read a password on a command line; \
+                 put an Authorization header in {option}-headers-file"
+            )));
+        } else if authority.host().is_empty()
+            || authority.port_u16().is_none() && authority.as_str() != authority.host()
+        {
+            bail!(UsageError(format!("{option}: the URL has no valid host and port")));
+        }
+        let origin = format!("{scheme}://{authority}");
+        let host = authority.host().trim_matches(['[', ']']);
+        let is_local = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        if headers.read()?.contains_key("authorization") && scheme == "http" && !is_local {
+            warn(format_args!("{option}: credentials go to {origin} unencrypted; use https://"));
+        }
+        let base = uri.path().trim_end_matches('/').trim_end_matches(protocol.path);
+        let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+        let url = format!("{origin}{base}{}{query}", protocol.path);
+        Ok(Self { protocol, url, origin, headers, client: client.agent(scheme == "https") })
+    }
+
+    /// Gives the reply to a request that succeeded.
+    pub fn post(&self, query: &[(&str, String)], body: &[u8]) -> Result<Reply<'_>, Answer> {
+        let origin = &self.origin;
+        let secrets = self.headers.read().map_err(|error| Answer::Failed(format!("{error:#}")))?;
+        let mut request = self.client.post(&self.url).query_pairs(query.iter().cloned());
+        for &(name, value) in self.protocol.headers {
+            request = request.header(name, value);
+        }
+        if let Some(headers) = request.headers_mut() {
+            headers.extend(secrets.clone());
+        }
+        let response = https::call(|| request.send(body))
+            .and_then(|response| response.map_err(ureq::Error::into_io))
+            .map_err(|error| Answer::Failed(format!("no answer from {origin}: {error}")))?;
+        let (head, body) = response.into_parts();
+        let mut reply = Reply { body: Vec::new(), origin, secrets };
+        // The status stands even if the body is cut short.
+        let _ = body.into_reader().take(MAX_REPLY_BYTES).read_to_end(&mut reply.body);
+        if head.status.is_success() {
+            return Ok(reply);
+        }
+        let message = (self.protocol.failure_message)(&reply.body);
+        let message = message.unwrap_or_else(|| String::from_utf8_lossy(&reply.body).into_owned());
+        let mut why = reply.quote(&format!("answered {}", head.status), &message);
+        if (self.protocol.is_retryable)(head.status.as_u16()) {
+            let asked = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+            return Err(Answer::Busy(why, asked.and_then(retry_after)));
+        }
+        let option = self.protocol.option;
+        match head.status {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                why += &format!("; check the credentials in {option}-headers-file");
+            }
+            StatusCode::NOT_FOUND => {
+                why += &format!("; check that it serves {}", self.protocol.path)
+            }
+            status if status.is_redirection() => why += &format!("; give {option} the final URL"),
+            _ => {}
+        }
+        Err(Answer::Refused(why))
+    }
+}
+
+impl Reply<'_> {
+    /// A line for the log. A server may repeat the credentials that it was sent.
+    pub fn quote(&self, deed: &str, message: &str) -> String {
+        let message = headers::redact(message.trim(), &self.secrets);
+        let message = terminal_safe(String::from_iter(message.chars().take(MAX_QUOTED_CHARACTERS)));
+        let colon = if message.is_empty() { "" } else { ": " };
+        format!("{} {deed}{colon}{message}", self.origin)
+    }
+}
+
+/// Seconds, or a date.
+fn retry_after(value: &str) -> Option<Duration> {
+    value.trim().parse().map(Duration::from_secs).ok().or_else(|| {
+        let date = httpdate::parse_http_date(value).ok()?;
+        Some(date.duration_since(SystemTime::now()).unwrap_or_default())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        assert_eq!(retry_after("120"), Some(Duration::from_mins(2)));
+        assert_eq!(retry_after("Sun, 06 Nov 1994 08:49:37 GMT"), Some(Duration::ZERO));
+        let later = httpdate::fmt_http_date(SystemTime::now() + Duration::from_hours(1));
+        assert!(retry_after(&later).is_some_and(|wait| (3000..=3600).contains(&wait.as_secs())));
+        assert_eq!(retry_after("-1"), None);
+    }
+}

@@ -1,0 +1,63 @@
+//! The labels that all of an agent's samples have: the host, and those of `--label`.
+
+use std::ops::Deref;
+
+use anyhow::{Result, ensure};
+
+use crate::output::pprof::key;
+use crate::output::{UsageError, otlp};
+
+/// Pyroscope's own limit is a little higher.
+const MAX_BYTES: usize = 1024;
+
+pub struct Labels(Vec<(String, String)>);
+
+/// Reads `KEY=VALUE`. The key must suit every back end, and Prometheus once its dots are gone.
+pub fn label(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as env=prod")?;
+    let name = name.trim();
+    let name = if otlp::pprof_key(name) == Some(key::HOST) { key::HOST } else { name };
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
+    if !name.starts_with(|c: char| c.is_ascii_alphabetic()) || !name.chars().all(is_allowed) {
+        Err("a key starts with a letter, and has only letters, digits, `_` and `.`".to_owned())
+    } else if key::OF_SAMPLES.contains(&&*plain(name)) || otlp::pprof_key(name).is_some() {
+        Err(format!("the agent sets `{name}` itself, for each sample; choose another key"))
+    } else if value.trim().is_empty() {
+        Err("the value is empty".to_owned())
+    } else if text.len() > MAX_BYTES {
+        Err(format!("a label has at most {MAX_BYTES} bytes"))
+    } else {
+        Ok((name.to_owned(), value.to_owned()))
+    }
+}
+
+/// A key as Prometheus and Pyroscope have it.
+pub fn plain(key: &str) -> String {
+    key.replace('.', "_")
+}
+
+impl Labels {
+    pub fn new(given: &[(String, String)]) -> Result<Self> {
+        let mut labels = Vec::<(String, String)>::new();
+        for (name, value) in given {
+            ensure!(
+                labels.iter().all(|(other, _)| plain(other) != plain(name)),
+                UsageError(format!("--label {name} is given twice; `.` and `_` count as the same"))
+            );
+            labels.push((name.clone(), value.clone()));
+        }
+        if labels.iter().all(|(name, _)| name != key::HOST) {
+            let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+            labels.insert(0, (key::HOST.to_owned(), host));
+        }
+        Ok(Self(labels))
+    }
+}
+
+impl Deref for Labels {
+    type Target = [(String, String)];
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}

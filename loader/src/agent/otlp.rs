@@ -1,0 +1,43 @@
+//! OTLP/HTTP, in binary protobuf.
+
+use anyhow::Result;
+
+use super::http::{Client, Endpoint, Headers, Protocol};
+use super::sink::{Answer, Parcel};
+use crate::output::otlp::{failure_message, partial_success};
+
+const PROTOCOL: Protocol = Protocol {
+    option: "--otlp",
+    path: "/v1development/profiles",
+    headers: &[("content-type", "application/x-protobuf"), ("content-encoding", "gzip")],
+    is_retryable: |status| matches!(status, 429 | 502..=504),
+    failure_message,
+};
+
+pub struct Otlp(Endpoint);
+
+impl Otlp {
+    /// The first of these that is set has the headers, as OpenTelemetry's own exporters do it.
+    pub const VARIABLES: &[&str] =
+        &["OTEL_EXPORTER_OTLP_PROFILES_HEADERS", "OTEL_EXPORTER_OTLP_HEADERS"];
+
+    pub fn new(url: &str, headers: Headers, client: &Client) -> Result<Self> {
+        Endpoint::new(&PROTOCOL, url, headers, client).map(Self)
+    }
+
+    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
+        let reply = match self.0.post(&[], &parcel.body) {
+            Ok(reply) => reply,
+            Err(answer) => return answer,
+        };
+        match partial_success(&reply.body) {
+            None => Answer::Accepted(None),
+            Some(partial) if partial.rejected_profiles == 0 => {
+                Answer::Accepted(Some(reply.quote("warns", &partial.message)))
+            }
+            Some(partial) => {
+                Answer::PartlyAccepted(reply.quote("rejected part of a profile", &partial.message))
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Pyroscope's `/ingest`, with pprof as the body. It makes series of the samples' own labels.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+
+use super::http::{Client, Endpoint, Headers, Protocol};
+use super::labels::{Labels, plain};
+use super::sink::{Answer, Parcel};
+use crate::output::printable;
+
+const PROTOCOL: Protocol = Protocol {
+    option: "--pyroscope",
+    path: "/ingest",
+    headers: &[("content-type", "application/octet-stream")],
+    // Its API states no rule. This is that of Grafana's own client, Alloy.
+    is_retryable: |status| matches!(status, 408 | 429 | 500..),
+    failure_message: |_| None,
+};
+
+const SERVICE_KEY: &str = "service_name";
+
+pub struct Pyroscope {
+    endpoint: Endpoint,
+    series: String,
+    frequency: u32,
+}
+
+impl Pyroscope {
+    pub const VARIABLES: &[&str] = &["EHBPF_PYROSCOPE_HEADERS"];
+
+    pub fn new(
+        url: &str,
+        headers: Headers,
+        client: &Client,
+        labels: &Labels,
+        frequency: u32,
+    ) -> Result<Self> {
+        let endpoint = Endpoint::new(&PROTOCOL, url, headers, client)?;
+        Ok(Self { endpoint, series: series(labels), frequency })
+    }
+
+    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
+        let seconds = |time: SystemTime| {
+            time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().to_string()
+        };
+        let query = [
+            ("name", self.series.clone()),
+            ("from", seconds(parcel.span.start)),
+            ("until", seconds(parcel.span.start + parcel.span.duration)),
+            ("format", "pprof".to_owned()),
+            ("sampleRate", self.frequency.to_string()),
+            ("spyName", "ehbpf".to_owned()),
+        ];
+        self.endpoint.post(&query, &parcel.body).err().unwrap_or(Answer::Accepted(None))
+    }
+}
+
+/// `service{key=value,...}`. The syntax has no escapes, so what would end a part becomes `_`.
+fn series(labels: &Labels) -> String {
+    let (mut service, mut pairs) = ("ehbpf".to_owned(), Vec::new());
+    for (key, value) in labels.iter().map(|(key, value)| (plain(key), value)) {
+        if key == SERVICE_KEY {
+            service =
+                value.replace(|c: char| !c.is_ascii_alphanumeric() && !"-./".contains(c), "_");
+        } else {
+            pairs.push(format!("{key}={}", printable(value).replace([',', '{', '}', '='], "_")));
+        }
+    }
+    format!("{service}{{{}}}", pairs.join(","))
+}

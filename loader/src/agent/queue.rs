@@ -1,0 +1,173 @@
+//! The profiles that wait for one sink, and what became of all the earlier ones.
+
+use std::collections::VecDeque;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use super::sink::{Answer, Parcel};
+
+/// Every profile meets exactly one of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Exported,
+    PartlyRejected,
+    Refused,
+    GivenUp,
+    QueueFull,
+    NamingBehind,
+    Shutdown,
+}
+
+impl Fate {
+    pub const ALL: [Self; 7] = {
+        use Fate::*;
+        [Exported, PartlyRejected, Refused, GivenUp, QueueFull, NamingBehind, Shutdown]
+    };
+
+    pub fn token(self) -> &'static str {
+        match self {
+            Self::Exported => "exported",
+            Self::PartlyRejected => "partly-rejected",
+            Self::Refused => "refused",
+            Self::GivenUp => "given-up",
+            Self::QueueFull => "queue-full",
+            Self::NamingBehind => "naming-behind",
+            Self::Shutdown => "shutdown",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Count {
+    pub profiles: u64,
+    pub samples: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Tally {
+    pub fates: [Count; Fate::ALL.len()],
+    pub answers: [u64; Answer::TOKENS.len()],
+    /// Those that have no fate yet: being named, waiting or being sent.
+    pub pending: Count,
+    pub waiting_bytes: u64,
+}
+
+pub struct Queue {
+    pub sink: &'static str,
+    max_bytes: u64,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Parcel>,
+    tally: Tally,
+    /// When the agent exits, once that is known.
+    deadline: Option<Instant>,
+}
+
+impl Tally {
+    fn settle(&mut self, count: Count, fate: Fate) {
+        // After the deadline, all that was pending has been settled already.
+        if count.profiles <= self.pending.profiles {
+            self.pending.profiles -= count.profiles;
+            self.pending.samples -= count.samples;
+            self.fates[fate as usize].profiles += count.profiles;
+            self.fates[fate as usize].samples += count.samples;
+        }
+    }
+}
+
+impl Queue {
+    pub fn new(sink: &'static str, max_bytes: u64) -> Self {
+        Self { sink, max_bytes, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while(
+        &self,
+        until: Instant,
+        condition: impl FnMut(&mut State) -> bool,
+    ) -> MutexGuard<'_, State> {
+        let left = until.saturating_duration_since(Instant::now());
+        let waited = self.changed.wait_timeout_while(self.lock(), left, condition);
+        waited.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.lock().tally.clone()
+    }
+
+    /// A profile is on its way: [`Self::push`] or [`Self::cancel`] follows.
+    pub fn expect(&self, samples: u64) {
+        let pending = &mut self.lock().tally.pending;
+        pending.profiles += 1;
+        pending.samples += samples;
+    }
+
+    pub fn cancel(&self, samples: u64) {
+        self.settle(samples, Fate::NamingBehind);
+    }
+
+    /// Drops the oldest to make room, and says how many. The newest always stays.
+    pub fn push(&self, parcel: Parcel) -> usize {
+        let state = &mut *self.lock();
+        let before = state.waiting.len();
+        state.tally.waiting_bytes += parcel.body.len() as u64;
+        while state.tally.waiting_bytes > self.max_bytes
+            && let Some(oldest) = state.waiting.pop_front()
+        {
+            state.tally.waiting_bytes -= oldest.body.len() as u64;
+            state.tally.settle(Count { profiles: 1, samples: oldest.samples }, Fate::QueueFull);
+        }
+        let dropped = before - state.waiting.len();
+        state.waiting.push_back(parcel);
+        self.changed.notify_all();
+        dropped
+    }
+
+    /// Waits for the oldest. [`Self::settle`] follows.
+    pub fn pop(&self) -> Parcel {
+        let mut state = self.lock();
+        loop {
+            if let Some(parcel) = state.waiting.pop_front() {
+                state.tally.waiting_bytes -= parcel.body.len() as u64;
+                return parcel;
+            }
+            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+
+    pub fn note(&self, answer: &Answer) {
+        self.lock().tally.answers[answer.index()] += 1;
+    }
+
+    pub fn settle(&self, samples: u64, fate: Fate) {
+        self.lock().tally.settle(Count { profiles: 1, samples }, fate);
+        self.changed.notify_all();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.lock().deadline
+    }
+
+    /// Sleeps until then, or until there is a deadline.
+    pub fn sleep_while_open(&self, until: Instant) {
+        drop(self.wait_while(until, |state| state.deadline.is_none()));
+    }
+
+    pub fn close_by(&self, deadline: Instant) {
+        self.lock().deadline = Some(deadline);
+        self.changed.notify_all();
+    }
+
+    /// What is still pending at the deadline counts as dropped.
+    pub fn wait_until_empty(&self, deadline: Instant) {
+        let tally = &mut self.wait_while(deadline, |state| state.tally.pending.profiles > 0).tally;
+        tally.settle(tally.pending, Fate::Shutdown);
+    }
+}

@@ -1,0 +1,85 @@
+//! A place that profiles go to.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::directory::Directory;
+use super::{Labels, Otlp, Pyroscope};
+use crate::output::pprof::Tables;
+use crate::output::{Span, gzip};
+use crate::profile::Profile;
+
+pub enum Sink {
+    Otlp(Otlp),
+    Pyroscope(Pyroscope),
+    Directory(Directory),
+}
+
+/// A profile, ready for one sink.
+pub struct Parcel {
+    /// Gzipped.
+    pub body: Box<[u8]>,
+    pub span: Span,
+    pub samples: u64,
+}
+
+/// What came of one attempt to deliver a parcel. The texts are for the log.
+pub enum Answer {
+    /// With the back end's warning, if it gave one.
+    Accepted(Option<String>),
+    PartlyAccepted(String),
+    /// To send it again would be no use.
+    Refused(String),
+    /// The back end asks us to try later, and may say when.
+    Busy(String, Option<Duration>),
+    /// No answer came, or the file couldn't be written.
+    Failed(String),
+}
+
+impl Answer {
+    pub const TOKENS: [&str; 5] = ["accepted", "partly-accepted", "refused", "busy", "failed"];
+
+    /// Into [`Self::TOKENS`].
+    pub fn index(&self) -> usize {
+        match self {
+            Self::Accepted(_) => 0,
+            Self::PartlyAccepted(_) => 1,
+            Self::Refused(_) => 2,
+            Self::Busy(..) => 3,
+            Self::Failed(_) => 4,
+        }
+    }
+}
+
+impl Sink {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Otlp(_) => "otlp",
+            Self::Pyroscope(_) => "pyroscope",
+            Self::Directory(_) => "directory",
+        }
+    }
+
+    pub(super) fn encode(&self, profile: &Profile, tables: &Tables, labels: &Labels) -> Parcel {
+        let message = match self {
+            Self::Otlp(_) => crate::output::otlp::encode(tables, labels),
+            // Its labels go in the URL.
+            Self::Pyroscope(_) => tables.encode(&[]),
+            Self::Directory(_) => tables.encode(labels),
+        };
+        let mut body = Vec::new();
+        gzip(&mut body, |out| out.write_all(&message)).expect("a vector takes every write");
+        let span = Span { start: profile.start.unwrap_or(UNIX_EPOCH), duration: profile.duration };
+        Parcel { body: body.into(), span, samples: profile.total() }
+    }
+
+    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
+        match self {
+            Self::Otlp(otlp) => otlp.send(parcel),
+            Self::Pyroscope(pyroscope) => pyroscope.send(parcel),
+            Self::Directory(directory) => match directory.write(parcel) {
+                Ok(warning) => Answer::Accepted(warning),
+                Err(error) => Answer::Failed(format!("{error:#}")),
+            },
+        }
+    }
+}

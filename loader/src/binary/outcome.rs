@@ -1,0 +1,23 @@
+//! What came of opening the file behind a mapping.
+
+use std::io;
+
+pub const OPENED: &str = "opened";
+/// It is no ELF file for this machine, and is taken for a JIT's.
+pub const NOT_ELF: &str = "not-elf";
+/// It was deleted or replaced, or went with its process's root.
+const GONE: &str = "gone";
+const DENIED: &str = "denied";
+const NO_DESCRIPTORS: &str = "no-descriptors";
+const OTHER: &str = "other";
+
+pub const NOT_OPENED: [&str; 5] = [NOT_ELF, GONE, DENIED, NO_DESCRIPTORS, OTHER];
+
+pub fn of_failure(error: &io::Error) -> &'static str {
+    match error.raw_os_error() {
+        None | Some(libc::ENOENT | libc::ESRCH) => GONE,
+        Some(libc::EACCES | libc::EPERM) => DENIED,
+        Some(libc::EMFILE | libc::ENFILE) => NO_DESCRIPTORS,
+        Some(_) => OTHER,
+    }
+}

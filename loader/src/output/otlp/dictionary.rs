@@ -1,0 +1,147 @@
+//! The tables that a request's profiles share: no entry twice, and none that nothing uses.
+
+use std::hash::Hash;
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::message::{self, AnyValue, Attribute, Function, Line, Location, Mapping, Stack, Value};
+use crate::output::pprof::{JIT_MAPPING, KERNEL_MAPPING, message as pprof};
+
+pub(super) struct Dictionary<'a> {
+    pprof: &'a pprof::Profile,
+    mappings: Table<Mapping>,
+    locations: Table<Location>,
+    functions: Table<Function>,
+    strings: Table<&'a str>,
+    attributes: Table<Attribute>,
+    stacks: Table<Stack>,
+    /// By pprof's id; 0 until it is used.
+    location_indexes: Vec<u32>,
+    /// By pprof's id: its index, and the attribute that says what kind its frames are.
+    mapping_indexes: FxHashMap<u64, (u32, Option<u32>)>,
+}
+
+struct Table<T>(IndexSet<T, FxBuildHasher>);
+
+impl<T: Default + Hash + Eq> Table<T> {
+    fn new() -> Self {
+        Self(IndexSet::from_iter([T::default()]))
+    }
+
+    fn index(&mut self, entry: T) -> u32 {
+        self.0.insert_full(entry).0 as u32
+    }
+
+    fn finish<U: From<T>>(self) -> Vec<U> {
+        self.0.into_iter().map(U::from).collect()
+    }
+}
+
+impl<'a> Dictionary<'a> {
+    /// `pprof` must be of our own writing, in which locations and functions count from 1.
+    pub fn new(pprof: &'a pprof::Profile) -> Self {
+        Self {
+            pprof,
+            mappings: Table::new(),
+            locations: Table::new(),
+            functions: Table::new(),
+            strings: Table::new(),
+            attributes: Table::new(),
+            stacks: Table::new(),
+            location_indexes: vec![0; pprof.location.len() + 1],
+            mapping_indexes: FxHashMap::default(),
+        }
+    }
+
+    pub fn stack(&mut self, location_ids: &[u64]) -> u32 {
+        let locations = location_ids.iter().map(|&id| self.location(id as usize)).collect();
+        self.stacks.index(Stack { locations })
+    }
+
+    pub fn attribute(&mut self, key: &'a str, value: Value) -> u32 {
+        let (key, value) = (self.strings.index(key), Some(AnyValue { value: Some(value) }));
+        self.attributes.index(Attribute { key, value })
+    }
+
+    pub fn value_type(&mut self, kind: &pprof::ValueType) -> message::ValueType {
+        message::ValueType { kind: self.string(kind.kind), unit: self.string(kind.unit) }
+    }
+
+    fn string(&mut self, index: u64) -> u32 {
+        self.strings.index(self.pprof.string(index))
+    }
+
+    fn location(&mut self, id: usize) -> u32 {
+        if self.location_indexes[id] == 0 {
+            let location = &self.pprof.location[id - 1];
+            let (mapping, frame_type) = self.mapping(location.mapping_id);
+            let lines = location.line.iter().map(|line| self.line(line)).collect();
+            let (address, attributes) = (location.address, Vec::from_iter(frame_type));
+            self.location_indexes[id] =
+                self.locations.index(Location { mapping, address, lines, attributes });
+        }
+        self.location_indexes[id]
+    }
+
+    fn line(&mut self, line: &pprof::Line) -> Line {
+        let function = self.pprof.function[line.function_id as usize - 1];
+        let (name, filename) = (self.string(function.name), self.string(function.filename));
+        Line { function: self.functions.index(Function { name, filename }), line: line.line }
+    }
+
+    fn mapping(&mut self, id: u64) -> (u32, Option<u32>) {
+        if let Some(&known) = self.mapping_indexes.get(&id) {
+            return known;
+        }
+        let pprof = self.pprof;
+        let Some(mapping) = pprof.mapping.iter().find(|mapping| mapping.id == id) else {
+            return (0, None);
+        };
+        let frame_type = match pprof.string(mapping.filename) {
+            KERNEL_MAPPING => Some("kernel"),
+            // The conventions would have its language, which we don't know.
+            name if name.starts_with(JIT_MAPPING) => None,
+            _ => Some("native"),
+        };
+        let frame_type =
+            frame_type.map(|kind| self.attribute("profile.frame.type", Value::Text(kind.into())));
+        let build_id = build_id(pprof.string(mapping.build_id));
+        let mapping = Mapping {
+            memory_start: mapping.memory_start,
+            memory_limit: mapping.memory_limit,
+            file_offset: mapping.file_offset,
+            filename: self.string(mapping.filename),
+            attributes: Vec::from_iter(build_id.map(|(key, id)| self.attribute(key, id))),
+        };
+        let indexes = (self.mappings.index(mapping), frame_type);
+        self.mapping_indexes.insert(id, indexes);
+        indexes
+    }
+
+    pub fn finish(self) -> message::Dictionary {
+        message::Dictionary {
+            mappings: self.mappings.finish(),
+            locations: self.locations.finish(),
+            functions: self.functions.finish(),
+            links: vec![()],
+            strings: self.strings.finish(),
+            attributes: self.attributes.finish(),
+            stacks: self.stacks.finish(),
+        }
+    }
+}
+
+/// GNU's is any bytes, shown in hex. Go's is text: hashes in base64, with slashes between.
+fn build_id(hex: &str) -> Option<(&'static str, Value)> {
+    /// Too many for GNU's to be text by chance.
+    const LEAST_GO_BYTES: usize = 32;
+    let character = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok().map(char::from);
+    let text: String = (0..hex.len()).step_by(2).filter_map(character).collect();
+    let is_go = text.len() >= LEAST_GO_BYTES && text.bytes().all(|byte| byte.is_ascii_graphic());
+    match hex {
+        "" => None,
+        _ if is_go => Some(("process.executable.build_id.go", Value::Text(text))),
+        _ => Some(("process.executable.build_id.gnu", Value::Text(hex.to_owned()))),
+    }
+}

@@ -1,0 +1,46 @@
+//! A profile as pprof's tables, made once for all that an agent exports.
+
+use prost::Message;
+
+use super::{message, write};
+use crate::output::text::printable;
+use crate::profile::Profile;
+
+pub struct Tables(pub(in crate::output) message::Profile);
+
+impl Tables {
+    pub fn new(profile: &Profile) -> Self {
+        let mut sample = Vec::new();
+        let tables = write::convert(profile, |one| sample.push(one));
+        Self(message::Profile { sample, ..tables })
+    }
+
+    /// The protobuf message, with these labels too on each sample.
+    pub fn encode(&self, labels: &[(String, String)]) -> Vec<u8> {
+        if labels.is_empty() {
+            return self.0.encode_to_vec();
+        }
+        let mut profile = self.0.clone();
+        let mut string = |text: &str| {
+            profile.string_table.push(printable(text).into_bytes());
+            profile.string_table.len() as u64 - 1
+        };
+        let label = |(key, text): &(String, String)| message::Label {
+            key: string(key),
+            text: string(text),
+            ..Default::default()
+        };
+        let labels: Vec<_> = labels.iter().map(label).collect();
+        for sample in &mut profile.sample {
+            sample.label.extend(&labels);
+        }
+        profile.encode_to_vec()
+    }
+}
+
+impl message::Profile {
+    /// Of a profile that we wrote, whose strings are all UTF-8.
+    pub(in crate::output) fn string(&self, index: u64) -> &str {
+        str::from_utf8(&self.string_table[index as usize]).unwrap_or_default()
+    }
+}

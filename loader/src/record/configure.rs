@@ -1,0 +1,56 @@
+//! What the BPF programs of a recording are generated for.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::Result;
+use ehbpf_runtime::{Config, Filter, Namespace, Sizes};
+
+use super::source::Plan;
+use super::{Engine, Options, Target};
+use crate::attach::{self, sizes};
+use crate::kernel;
+use crate::sample::GroupBy;
+
+/// The inode number of the first PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Config> {
+    let (kernel, cpus) = (kernel::layout()?, kernel::possible_cpus()?);
+    // A kernel without PID namespaces has no such file.
+    let own_namespace = File::open("/proc/self/ns/pid").ok();
+    let nested = own_namespace
+        .filter(|file| file.metadata().is_ok_and(|file| file.ino() != INITIAL_PID_NAMESPACE));
+    let namespace = nested.map(|file| attach::introspect(&kernel, file.as_fd())).transpose()?;
+    let filter = match target {
+        Target::Executable(_, file) => {
+            Filter::Executable(attach::introspect(&kernel, file.as_fd())?.inode)
+        }
+        Target::Cgroup(_) => Filter::Cgroup,
+        Target::Command(_) | Target::Processes(..) => Filter::Followed,
+        Target::Machine => Filter::None,
+    };
+    Ok(Config {
+        triggers: plan.triggers.clone(),
+        weight: plan.weight,
+        page_bytes: rustix::param::page_size() as u32,
+        is_portable: false,
+        own_pid: std::process::id(),
+        namespace: namespace
+            .map(|own| Namespace { level: own.namespace_level, address: own.namespace }),
+        kernel,
+        filter,
+        cpus,
+        max_depth: options.unwinding.max_depth,
+        sizes: Sizes {
+            chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
+            specs: if plan.points.is_empty() { 1 } else { sizes::SPECS },
+            ..sizes::usual(cpus, target.is_system_wide())
+        },
+        by_thread: options.timeline || options.group_by == GroupBy::Tid,
+        by_cgroup: options.group_by == GroupBy::Cgroup || options.labels,
+        timeline: options.timeline,
+        cross_check: options.unwinding.cross_check,
+    })
+}

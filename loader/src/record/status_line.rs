@@ -1,0 +1,174 @@
+//! A line on the terminal that says how a recording is going.
+//!
+//! The profiled command writes to the same terminal, and we never see what. So the line has the
+//! bottom row to itself, outside the region that scrolls, and the cursor is put back where it was.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{LocalModes, isatty, tcgetattr, tcgetpgrp, tcgetwinsize};
+use signal_hook::consts::{SIGQUIT, SIGTSTP, SIGWINCH};
+
+use super::ending::is_ignored;
+use super::summary::percentage;
+use crate::output::with_commas;
+use crate::sample::Progress;
+use crate::sys::terminal::write_before_signal;
+
+const INTERVAL: Duration = Duration::from_millis(500);
+/// Lets every row scroll, and takes a step down and back up, which leaves a row below the cursor.
+const MAKE_ROOM: &str = "\x1b7\x1b[r\x1b8\x1bD\x1b[A";
+const ERASE_BOTTOM_ROW: &str = "\x1b7\x1b[r\x1b[9999;1H\x1b[m\x1b[2K\x1b8";
+const ERASE_BELOW_CURSOR: &str = "\x1b7\x1b[m\x1b[E\x1b[J\x1b8";
+const ERASE_IN_PLACE: &str = "\r\x1b[K";
+/// For a terminal that doesn't know its size.
+const USUAL_COLUMNS: usize = 80;
+
+pub struct StatusLine {
+    place: Place,
+    due: Instant,
+    is_drawn: Arc<AtomicBool>,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    BottomRow,
+    /// Where the cursor is. It needs no size, but only we may be writing.
+    InPlace,
+}
+
+impl StatusLine {
+    /// `None` unless standard error is a terminal that can show one.
+    pub fn new(shares_terminal: bool) -> Option<Self> {
+        if !isatty(io::stderr()) || std::env::var_os("TERM").is_some_and(|name| name == "dumb") {
+            return None;
+        }
+        let place = match size() {
+            (0, _) | (_, 0) if shares_terminal => return None,
+            (0, _) | (_, 0) => Place::InPlace,
+            _ => Place::BottomRow,
+        };
+        let is_drawn = Arc::<AtomicBool>::default();
+        // The signals that end a recording in good order are not among these.
+        for signal in [SIGTSTP, SIGQUIT].into_iter().filter(|&signal| !is_ignored(signal)) {
+            write_before_signal(signal, place.eraser().into(), is_drawn.clone()).ok()?;
+        }
+        if matches!(place, Place::BottomRow) {
+            // A resize leaves the line in some other row, where output would soon run into it.
+            let eraser = [MAKE_ROOM, ERASE_BELOW_CURSOR].concat();
+            write_before_signal(SIGWINCH, eraser, is_drawn.clone()).ok()?;
+        }
+        Some(Self { place, due: Instant::now() + INTERVAL, is_drawn })
+    }
+
+    /// How long until it is to be drawn again.
+    pub fn patience(&self) -> Duration {
+        self.due.saturating_duration_since(Instant::now())
+    }
+
+    pub fn update(&mut self, elapsed: Duration, progress: impl FnOnce() -> Progress) {
+        if !self.patience().is_zero() {
+            return;
+        }
+        self.due = Instant::now() + INTERVAL;
+        if !takes_output_now() {
+            return;
+        }
+        let (rows, columns) = size();
+        let is_cramped = matches!(self.place, Place::BottomRow) && rows < 3;
+        if is_cramped || !is_ours_to_draw_on() {
+            return self.erase();
+        }
+        let mut text = describe(&progress(), elapsed);
+        // Short of the last column, where some terminals wrap.
+        text.truncate(if columns == 0 { USUAL_COLUMNS } else { columns.into() } - 1);
+        self.is_drawn.store(true, Ordering::SeqCst);
+        write(&match self.place {
+            Place::InPlace => format!("{ERASE_IN_PLACE}{text}"),
+            // The region is set each time, since a command may have undone it.
+            Place::BottomRow => format!(
+                "{MAKE_ROOM}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[m\x1b[2K\x1b[7m{text}\x1b[m\x1b8",
+                rows - 1
+            ),
+        });
+    }
+
+    fn erase(&self) {
+        if self.is_drawn.swap(false, Ordering::SeqCst) {
+            write(self.place.eraser());
+        }
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        self.erase();
+    }
+}
+
+impl Place {
+    fn eraser(self) -> &'static str {
+        match self {
+            Self::BottomRow => ERASE_BOTTOM_ROW,
+            Self::InPlace => ERASE_IN_PLACE,
+        }
+    }
+}
+
+/// In one call, which the terminal keeps apart from other writers'. Nobody need be listening.
+fn write(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Rows and columns.
+fn size() -> (u16, u16) {
+    tcgetwinsize(io::stderr()).map_or((0, 0), |size| (size.ws_row, size.ws_col))
+}
+
+/// Not after Ctrl-S, when a write would keep us from the rings, nor in the midst of another's.
+fn takes_output_now() -> bool {
+    let terminal = io::stderr();
+    let mut watched = [PollFd::new(&terminal, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+}
+
+/// Not from the background, nor while an editor, a pager or a prompt reads single keys.
+fn is_ours_to_draw_on() -> bool {
+    let is_behind = tcgetpgrp(io::stderr()).is_ok_and(|group| group != rustix::process::getpgrp());
+    let modes = tcgetattr(io::stderr());
+    !is_behind && modes.is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
+}
+
+fn describe(progress: &Progress, elapsed: Duration) -> String {
+    let plural = |count| if count == 1 { "" } else { "s" };
+    let walked = progress.whole + progress.incomplete + progress.lost;
+    let (samples, seconds) = (walked + progress.waiting, elapsed.as_secs());
+    let (minutes, seconds) = (seconds / 60, seconds % 60);
+    let mut parts = vec![format!("{} sample{}", with_commas(samples), plural(samples))];
+    if walked > 0 {
+        parts.push(format!("{:.1}% whole", percentage(progress.whole, walked)));
+    }
+    parts.push(format!("{} lost", with_commas(progress.lost)));
+    if progress.compiling > 0 {
+        parts.push(format!("{} table{} compiling", progress.compiling, plural(progress.compiling)));
+    }
+    format!("ehbpf {minutes}:{seconds:02}  {}", parts.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_share_is_of_the_samples_that_have_been_walked() {
+        let progress = Progress { whole: 1997, incomplete: 1, lost: 2, waiting: 500, compiling: 1 };
+        assert_eq!(
+            describe(&progress, Duration::from_secs(65)),
+            "ehbpf 1:05  2,500 samples, 99.8% whole, 2 lost, 1 table compiling"
+        );
+        assert_eq!(describe(&Progress::default(), Duration::ZERO), "ehbpf 0:00  0 samples, 0 lost");
+    }
+}

@@ -1,0 +1,43 @@
+//! Values that come apart from their stacks: time off CPU, bytes not freed, and hits with no stack.
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_runtime::layout::Sum;
+
+use super::{Collector, Counted};
+
+impl Collector {
+    /// Adds a weight to the stack or snapshot with this hash.
+    pub fn credit(&mut self, hash: u64, weight: u64, time: u64) {
+        match self.counted(hash) {
+            Some(counted) => self.count(counted, Sum { samples: 0, weight }, time),
+            None => self.early_credits.push((hash, weight, time)),
+        }
+    }
+
+    /// Adds the last weights, by hash, once every snapshot has been walked.
+    pub fn settle(&mut self, owed: Vec<(u64, u64)>, time: u64) {
+        let owed = owed.into_iter().map(|(hash, weight)| (hash, weight, time));
+        for (hash, weight, time) in std::mem::take(&mut self.early_credits).into_iter().chain(owed)
+        {
+            let counted = self.counted(hash).unwrap_or_else(|| self.without_stack(0));
+            self.count(counted, Sum { samples: 0, weight }, time);
+        }
+    }
+
+    /// By probe, what BPF had no room for.
+    pub fn add_unplaced(&mut self, sums: impl Iterator<Item = Sum>) {
+        for (probe, sum) in sums.enumerate().filter(|(_, sum)| sum.samples > 0 || sum.weight > 0) {
+            let counted = self.without_stack(probe);
+            self.count(counted, sum, self.start);
+            self.stats.in_kernel += sum.samples;
+        }
+    }
+
+    fn without_stack(&mut self, probe: usize) -> Counted {
+        let frame = self.probe_frames.get(probe).copied();
+        let stack = self.profile.stack(frame.as_slice(), Some(Incomplete::NoRoom.token()));
+        let owner = self.labels.nobody(&mut self.profile);
+        let sample = self.profile.sample(owner.of(stack));
+        Counted { sample, user_frames: 0, incomplete: Some(Incomplete::NoRoom) }
+    }
+}

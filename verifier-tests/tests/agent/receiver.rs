@@ -1,0 +1,118 @@
+//! A back end on loopback that keeps each request, and answers as its script says.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+
+use super::eventually;
+
+#[derive(Clone)]
+pub enum Act {
+    /// A status, header lines and a body.
+    Answer(u16, &'static str, Vec<u8>),
+    /// Says nothing until the client gives up.
+    Hang,
+    Disconnect,
+}
+
+pub const OK: Act = status(200);
+
+pub const fn status(code: u16) -> Act {
+    Act::Answer(code, "", Vec::new())
+}
+
+#[derive(Clone)]
+pub struct Request {
+    pub time: Instant,
+    /// The method, the path and the query.
+    pub line: String,
+    /// By name, in lower case.
+    pub headers: HashMap<String, String>,
+    pub body: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub struct Receiver {
+    pub url: String,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    requests: Vec<Request>,
+    /// The last act is repeated.
+    script: Vec<Act>,
+}
+
+impl Receiver {
+    pub fn new(script: &[Act]) -> Self {
+        Self::start(script, None)
+    }
+
+    pub fn start(script: &[Act], tls: Option<Arc<ServerConfig>>) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let this = Self {
+            url: format!("{scheme}://{}", listener.local_addr().unwrap()),
+            state: Arc::new(Mutex::new(State { requests: Vec::new(), script: script.into() })),
+        };
+        let receiver = this.clone();
+        std::thread::spawn(move || {
+            for stream in listener.incoming().map(Result::unwrap) {
+                let (receiver, tls) = (receiver.clone(), tls.clone());
+                std::thread::spawn(move || match tls {
+                    Some(tls) => receiver
+                        .serve(StreamOwned::new(ServerConnection::new(tls).unwrap(), stream)),
+                    None => receiver.serve(stream),
+                });
+            }
+        });
+        this
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.state.lock().unwrap().requests.clone()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, count: usize) -> Vec<Request> {
+        eventually(|| Some(self.requests()).filter(|requests| requests.len() >= count))
+    }
+
+    fn serve(&self, stream: impl Read + Write) -> io::Result<()> {
+        let mut stream = BufReader::new(stream);
+        loop {
+            let request = read_request(&mut stream)?;
+            let mut state = self.state.lock().unwrap();
+            let act = state.script[state.requests.len().min(state.script.len() - 1)].clone();
+            state.requests.push(request);
+            drop(state);
+            match act {
+                Act::Answer(status, headers, body) => {
+                    let length = body.len();
+                    let head =
+                        format!("HTTP/1.1 {status} X\r\n{headers}Content-Length: {length}\r\n\r\n");
+                    stream.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
+                }
+                Act::Hang => return io::copy(&mut stream, &mut io::sink()).map(drop),
+                Act::Disconnect => return Ok(()),
+            }
+        }
+    }
+}
+
+fn read_request(stream: &mut impl BufRead) -> io::Result<Request> {
+    let mut lines = stream.lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let line = lines.next().ok_or(io::ErrorKind::UnexpectedEof)?;
+    let header = |line: String| {
+        line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+    };
+    let headers: HashMap<_, _> = lines.filter_map(header).collect();
+    let length = headers.get("content-length").ok_or(io::ErrorKind::UnexpectedEof)?;
+    let mut body = vec![0; length.parse().unwrap()];
+    stream.read_exact(&mut body)?;
+    Ok(Request { time: Instant::now(), line, headers, body })
+}
