@@ -13,8 +13,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         Some(hex) => u64::from_str_radix(hex.trim_start_matches("0x"), 16)?,
         None => Headers::read(&file)?.entry,
     };
-    match compile_from(&file, None)?.table().lookup(address) {
-        Some(rule) => println!("{address:#x}: {rule:#}"),
+    let artifact = compile_from(&file, None)?;
+    match artifact.table().lookup(address) {
+        Some(rule) => println!("{address:#x}: {:#}", rule.display(artifact.arch())),
         None => println!("{address:#x}: no rule"),
     }
     Ok(())

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use ehbpf_compiler::elf::Headers;
-use ehbpf_compiler::{Artifact, Code, Registers, Walker, compile_from};
+use ehbpf_compiler::{Arch, Artifact, Code, Registers, Walker, compile_from};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -39,7 +39,7 @@ fn print_stack(process: &str) -> Result<()> {
     let [.., sp, pc] = call.split_whitespace().collect::<Vec<_>>()[..] else {
         return Err("the child is not asleep".into());
     };
-    let registers = Registers::without_fp(hex(pc)?, hex(sp)?);
+    let registers = Registers::of(Arch::HOST, hex(pc)?, hex(sp)?);
 
     let read = |address| {
         let mut word = [0; 8];

@@ -22,7 +22,7 @@ pub fn compile_from(elf: &dyn Input, debug_file: Option<&dyn Input>) -> Result<A
     let code = image.headers.code();
     let mut cfi = CallFrames::read(&image, debug_file)?;
     crate::synth::complete(&image, &mut cfi);
-    let table = Table::build(&cfi.rows, &code)?;
+    let table = Table::build(image.headers.arch, &cfi.rows, &code)?;
     Ok(Artifact::new(table, &cfi, image.headers.build_id, elf.finish(debug_file)?))
 }
 
@@ -39,10 +39,10 @@ pub struct CallFrames {
 
 impl CallFrames {
     pub fn read(image: &Image, debug_file: Option<&dyn Input>) -> Result<Self, Error> {
-        let code = image.headers.code();
+        let (arch, code) = (image.headers.arch, image.headers.code());
         let mut all = Self::default();
         if let Some(found) = find_eh_frame(image)? {
-            let cfi = cfi::eh_frame(&found, &code);
+            let cfi = cfi::eh_frame(arch, &found, &code);
             all = Self {
                 rows: cfi.rows,
                 functions: cfi.functions,
@@ -59,7 +59,7 @@ impl CallFrames {
                 all.bad_entries += 1;
                 continue;
             };
-            let mut cfi = cfi::debug_frame(&bytes, &code);
+            let mut cfi = cfi::debug_frame(arch, &bytes, &code);
             cfi.functions.retain(|function| all.rows.find(function.start).is_none());
             all.functions.append(&mut cfi.functions);
             all.functions.sort_by_key(|function| function.start);

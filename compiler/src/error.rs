@@ -8,7 +8,7 @@ pub enum Error {
     #[error("not an ELF file")]
     NotElf,
     /// The ELF file is for a machine that isn't supported.
-    #[error("built for {0}; only x86-64 is supported")]
+    #[error("built for {0}; only x86-64 and aarch64 are supported")]
     Machine(String),
     /// The ELF file is of a kind that is never mapped to run.
     #[error("{0}, not an executable or a shared library")]

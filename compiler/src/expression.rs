@@ -19,7 +19,7 @@ pub struct Expression(#[doc(hidden)] pub Vec<Op>);
 pub enum Op {
     /// Pushes a constant.
     Const(i64),
-    /// Pushes a register of this frame: a general one, the pc or the thread pointer.
+    /// Pushes a register of this frame: a general one, the pc, the thread pointer or VG.
     Register(Register),
     /// Pushes the CFA. Not allowed in the CFA's own expression.
     Cfa,

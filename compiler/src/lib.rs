@@ -1,6 +1,6 @@
 //! Compiles call frame information into unwind tables and BPF.
 //!
-//! An x86-64 executable or shared library goes in, and an [`Artifact`] comes out. Its [`Table`] gives
+//! An x86-64 or aarch64 executable or shared library goes in, and an [`Artifact`] comes out. Its [`Table`] gives
 //! the [`Rule`] at any address, and a [`Walker`] follows the rules through a captured stack.
 //!
 //! ```
@@ -41,6 +41,7 @@ mod rule;
 mod table;
 mod walk;
 
+pub use arch::Arch;
 pub use artifact::{Artifact, Summary};
 pub use check::{Fault, Finding, Report, check};
 pub use compile::{compile, compile_from};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::arch::Arch;
 use crate::expression::Expression;
 
 /// A register, by its DWARF number.
@@ -98,9 +99,10 @@ impl Rule {
 pub struct Frame {
     /// The canonical frame address. It is the caller's stack pointer, unless `registers` says otherwise.
     pub cfa: Cfa,
-    /// The caller's pc. If it is undefined, this is the outermost frame.
+    /// The caller's pc, once any signature is stripped. If it is undefined, this is the outermost
+    /// frame.
     pub return_address: RegisterRule,
-    /// Sorted by register. One that isn't listed keeps its value.
+    /// Sorted by register. One that isn't listed keeps its value, but for the link register.
     pub registers: Vec<(Register, RegisterRule)>,
     /// The caller was interrupted: its pc is not a return address.
     pub signal: bool,
@@ -108,6 +110,8 @@ pub struct Frame {
     pub switches_stack: bool,
     /// The code shows that there is no caller, whatever the rest says.
     pub outermost: bool,
+    /// The register that holds the return address is the CIE's column for it. Only text shows this.
+    pub(crate) own_column: bool,
 }
 
 impl Frame {
@@ -120,6 +124,15 @@ impl Frame {
             signal: false,
             switches_stack: false,
             outermost: false,
+            own_column: false,
+        }
+    }
+
+    /// The frame at a function's first instruction.
+    pub fn at_entry(arch: Arch) -> Self {
+        match arch.link() {
+            Some(link) => Self::new(Cfa::Offset(arch.sp(), 0), RegisterRule::Register(link)),
+            None => Self::new(Cfa::Offset(arch.sp(), 8), RegisterRule::AtCfa(-8)),
         }
     }
 

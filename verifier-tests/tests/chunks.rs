@@ -112,7 +112,7 @@ fn every_chunk_of_cc1_loads() {
 fn the_costliest_chunks_load() {
     let tables = [
         random_table::simple_table(1, 0x1000, 90_000, 1 << 20),
-        random_table::extended_table(1, 512),
+        random_table::extended_table(ehbpf_compiler::Arch::HOST, 1, 512),
     ];
     load_in_guests(&tables.map(|table| Chunks::compile(&table, None).unwrap()), 1);
 }

@@ -1,6 +1,7 @@
 //! x86-64's registers, numbered as in the System V psABI.
 #![allow(missing_docs)]
 
+use super::{Description, FrameEdge};
 use crate::rule::Register;
 
 pub const RAX: Register = Register(0);
@@ -24,29 +25,28 @@ pub const RIP: Register = Register(16);
 /// The thread pointer.
 pub const FS_BASE: Register = Register(58);
 
-/// By DWARF number.
-pub(crate) const NAMES: [&str; RIP.0 as usize + 1] = [
-    "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13",
-    "r14", "r15", "rip",
-];
-
 /// The registers that a call preserves, apart from the stack pointer.
 pub const CALLEE_SAVED: [Register; 6] = [RBP, RBX, R12, R13, R14, R15];
 
-/// How far above the stack pointer a frame pointer is believed.
-#[doc(hidden)]
-pub const MAX_FRAME_POINTER_DISTANCE: u64 = 1 << 20;
+pub(super) const DESCRIPTION: Description = Description {
+    name: "x86-64",
+    register_names: &[
+        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12",
+        "r13", "r14", "r15", "rip",
+    ],
+    special: &[(FS_BASE, "fs.base")],
+    sp: RSP,
+    fp: RBP,
+    link: None,
+    callee_saved: &CALLEE_SAVED,
+    instruction_shift: 0,
+    tag_mask: 0,
+    pointer_auth_mask: 0,
+    frame_edges: &FRAME_EDGES,
+};
 
-/// Code at which a function that keeps a frame pointer still has, or again has, its caller's.
 #[doc(hidden)]
-#[derive(Clone, Copy, Debug)]
-pub struct FrameEdge {
-    /// Matches if the eight bytes at the pc, under `mask`, are `bytes`.
-    pub bytes: u64,
-    pub mask: u64,
-    /// There, the CFA is this far above the stack pointer.
-    pub cfa_offset: u64,
-}
+pub use super::MAX_FRAME_POINTER_DISTANCE;
 
 #[doc(hidden)]
 pub const FRAME_EDGES: [FrameEdge; 9] = [

@@ -6,13 +6,13 @@ mod origin;
 pub use origin::Key;
 pub(crate) use origin::Recorder;
 
-use crate::Error;
 use crate::chunk::Chunks;
 use crate::compile::CallFrames;
 use crate::elf::{Image, Input};
 use crate::rule::{Row, Source};
 use crate::table::Table;
 use crate::table::layout::Kind;
+use crate::{Arch, Error};
 use origin::Origin;
 
 /// What compiling a binary gives.
@@ -57,13 +57,15 @@ impl Artifact {
         let mut current = Source::EhFrame;
         for row in cfi.rows.rows() {
             if std::mem::replace(&mut current, row.source) != row.source {
-                sources.push((row.start, row.source));
+                let start = table.arch().align(row.start);
+                sources.pop_if(|last: &mut (u64, Source)| last.0 == start);
+                sources.push((start, row.source));
             }
         }
         let words = table.words();
         let mut summary = Summary {
             fdes: cfi.functions.len() as u64,
-            rules: words.len() as u64 - 1,
+            rules: table.rule_count() as u64,
             bad_entries: cfi.bad_entries,
             eh_frame_bytes: cfi.eh_frame_bytes,
             ..Summary::default()
@@ -81,6 +83,11 @@ impl Artifact {
             origin,
             chunks: None,
         }
+    }
+
+    /// The machine that the binary is built for.
+    pub fn arch(&self) -> Arch {
+        self.table.arch()
     }
 
     /// The unwind table.

@@ -15,6 +15,16 @@ impl Entry {
         (self.id != 0).then(|| self.id_offset.wrapping_sub(self.id as usize))
     }
 
+    /// The offset of what follows its id.
+    pub fn body(&self) -> usize {
+        self.id_offset + 4
+    }
+
+    /// Whether it is a CIE, by the conventions of `.eh_frame`.
+    pub fn is_eh_frame_cie(&self) -> bool {
+        self.id == 0
+    }
+
     /// Whether it is a CIE, by the conventions of `.debug_frame`.
     pub fn is_debug_frame_cie(&self) -> bool {
         self.id == u32::MAX

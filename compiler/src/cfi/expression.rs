@@ -2,19 +2,24 @@
 
 use gimli::{Encoding, EndianSlice, LittleEndian, Operation, UnitOffset};
 
-use crate::arch::x86_64::{FS_BASE, RIP};
+use crate::arch::Arch;
 use crate::expression::{BinaryOp::*, Expression, MAX_OPS, Op};
 use crate::rule::Register;
 
 /// The register of this number, if the walker knows its value.
-pub(super) fn readable(register: gimli::Register) -> Option<Register> {
+pub(super) fn readable(arch: Arch, register: gimli::Register) -> Option<Register> {
     let register = Register(register.0.try_into().ok()?);
-    (register <= RIP || register == FS_BASE).then_some(register)
+    arch.cell(register).map(|_| register)
 }
 
 /// Translates `bytes`, to run after `prefix`. `None` if it is malformed, too long, or uses an
 /// operator that has no meaning in CFI.
-pub(super) fn translate(bytes: &[u8], encoding: Encoding, prefix: &[Op]) -> Option<Expression> {
+pub(super) fn translate(
+    arch: Arch,
+    bytes: &[u8],
+    encoding: Encoding,
+    prefix: &[Op],
+) -> Option<Expression> {
     let mut ops = prefix.to_vec();
     // Each operator's offset in `bytes` and its index in `ops`.
     let mut starts = Vec::new();
@@ -32,7 +37,7 @@ pub(super) fn translate(bytes: &[u8], encoding: Encoding, prefix: &[Op]) -> Opti
             branches.push((ops.len(), next.checked_add_signed(target.into())?));
             ops.push(Op::Branch(0));
         } else {
-            append(&mut ops, operation)?;
+            append(arch, &mut ops, operation)?;
         }
         // One place is kept for the load that ends a rule of the form `*expression`.
         if ops.len().max(starts.len()) >= MAX_OPS {
@@ -47,7 +52,11 @@ pub(super) fn translate(bytes: &[u8], encoding: Encoding, prefix: &[Op]) -> Opti
     Some(Expression(ops))
 }
 
-fn append(ops: &mut Vec<Op>, operation: Operation<EndianSlice<LittleEndian>>) -> Option<()> {
+fn append(
+    arch: Arch,
+    ops: &mut Vec<Op>,
+    operation: Operation<EndianSlice<LittleEndian>>,
+) -> Option<()> {
     use Op::{Binary, Const, Pick, Swap};
     const GENERIC: UnitOffset = UnitOffset(0);
     let same: &[Op] = match operation {
@@ -55,10 +64,10 @@ fn append(ops: &mut Vec<Op>, operation: Operation<EndianSlice<LittleEndian>>) ->
             &[Op::Load(size)]
         }
         Operation::RegisterOffset { register, offset, base_type: GENERIC } => {
-            &[Op::Register(readable(register)?), Const(offset), Binary(Add)]
+            &[Op::Register(readable(arch, register)?), Const(offset), Binary(Add)]
         }
         // Not valid in CFI, but libgcc takes it for the register's value.
-        Operation::Register { register } => &[Op::Register(readable(register)?)],
+        Operation::Register { register } => &[Op::Register(readable(arch, register)?)],
         Operation::Address { address } => &[Op::Bias, Const(address as i64), Binary(Add)],
         Operation::UnsignedConstant { value } => &[Const(value as i64)],
         Operation::SignedConstant { value } => &[Const(value)],

@@ -3,6 +3,7 @@
 //! gimli parses the entries and instructions, but the table is computed here: `check` holds it
 //! against gimli's own evaluation, and we follow libgcc where gimli refuses.
 
+mod augmentation;
 pub(crate) mod entries;
 mod expression;
 mod state;
@@ -15,10 +16,12 @@ use gimli::{
 };
 use rustc_hash::FxHashMap;
 
+use crate::arch::Arch;
 use crate::elf::EhFrame;
 use crate::expression::Op;
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Rule, Source};
+pub(crate) use augmentation::without_ignored_letters;
 use entries::{Entries, Entry};
 use state::{Machine, State};
 
@@ -28,7 +31,7 @@ type Reader<'a> = EndianSlice<'a, LittleEndian>;
 const MAX_CIE_BYTES: usize = 4096;
 /// Three bytes of CFI can make a new row with a new rule, so both need a bound of their own.
 const MAX_ROWS: usize = 1 << 25;
-const MAX_RULE_BYTES: usize = 64 << 20;
+const MAX_RULE_BYTES: usize = 120 << 20;
 
 /// What a section of CFI holds.
 #[derive(Default)]
@@ -41,24 +44,44 @@ pub(crate) struct Cfi {
 }
 
 /// The rows of `.eh_frame` that lie in `code`.
-pub(crate) fn eh_frame(found: &EhFrame, code: &[Range<u64>]) -> Cfi {
-    let mut section = gimli::EhFrame::new(&found.bytes, LittleEndian);
-    section.set_address_size(8);
+pub(crate) fn eh_frame(arch: Arch, found: &EhFrame, code: &[Range<u64>]) -> Cfi {
+    let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
     let bases = BaseAddresses::default().set_eh_frame(found.address);
-    let (mut fdes, broken) = fde_offsets(&found.bytes, |entry| entry.eh_frame_cie().is_some());
+    let (mut fdes, broken) = fde_offsets(&bytes, |entry| !entry.is_eh_frame_cie());
     fdes.extend(&found.stray_fdes);
     fdes.sort_unstable();
     fdes.dedup();
-    Parser::new(section, &found.bytes, bases, Source::EhFrame).run(&fdes, broken, code)
+    let section = eh_frame_section(arch, &bytes);
+    Parser::new(arch, section, &bytes, bases, Source::EhFrame).run(&fdes, broken, code)
 }
 
 /// The rows of `.debug_frame` that lie in `code`.
-pub(crate) fn debug_frame(bytes: &[u8], code: &[Range<u64>]) -> Cfi {
+pub(crate) fn debug_frame(arch: Arch, bytes: &[u8], code: &[Range<u64>]) -> Cfi {
+    let bytes = without_ignored_letters(arch, bytes, Entry::is_debug_frame_cie);
+    let (fdes, broken) = fde_offsets(&bytes, |entry| !entry.is_debug_frame_cie());
+    let (section, bases) = (debug_frame_section(arch, &bytes), BaseAddresses::default());
+    Parser::new(arch, section, &bytes, bases, Source::DebugFrame).run(&fdes, broken, code)
+}
+
+pub(crate) fn eh_frame_section(arch: Arch, bytes: &[u8]) -> gimli::EhFrame<Reader<'_>> {
+    let mut section = gimli::EhFrame::new(bytes, LittleEndian);
+    section.set_address_size(8);
+    section.set_vendor(vendor(arch));
+    section
+}
+
+pub(crate) fn debug_frame_section(arch: Arch, bytes: &[u8]) -> gimli::DebugFrame<Reader<'_>> {
     let mut section = gimli::DebugFrame::new(bytes, LittleEndian);
     section.set_address_size(8);
-    let (fdes, broken) = fde_offsets(bytes, |entry| !entry.is_debug_frame_cie());
-    let bases = BaseAddresses::default();
-    Parser::new(section, bytes, bases, Source::DebugFrame).run(&fdes, broken, code)
+    section.set_vendor(vendor(arch));
+    section
+}
+
+fn vendor(arch: Arch) -> gimli::Vendor {
+    match arch {
+        Arch::X86_64 => gimli::Vendor::Default,
+        Arch::Aarch64 => gimli::Vendor::AArch64,
+    }
 }
 
 /// Also says whether the chain of entries broke off.
@@ -81,6 +104,7 @@ struct Cie<'a> {
 }
 
 struct Parser<'a, S> {
+    arch: Arch,
     section: S,
     bytes: &'a [u8],
     bases: BaseAddresses,
@@ -92,8 +116,9 @@ struct Parser<'a, S> {
 }
 
 impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
-    fn new(section: S, bytes: &'a [u8], bases: BaseAddresses, source: Source) -> Self {
+    fn new(arch: Arch, section: S, bytes: &'a [u8], bases: BaseAddresses, source: Source) -> Self {
         Self {
+            arch,
             section,
             bytes,
             bases,
@@ -142,11 +167,11 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
     }
 
     fn fde(&mut self, offset: usize) -> gimli::Result<FrameDescriptionEntry<Reader<'a>>> {
-        let cies = &mut self.cies;
+        let (arch, cies) = (self.arch, &mut self.cies);
         self.section.fde_from_offset(&self.bases, offset.into(), |section, bases, offset| {
             let cie = cies.entry(UnwindOffset::into(offset)).or_insert_with(|| {
                 let entry = section.cie_from_offset(bases, offset)?;
-                let initial = initial_state(&entry, section, bases);
+                let initial = initial_state(arch, &entry, section, bases);
                 Ok(Cie { entry, initial })
             });
             cie.as_ref().map(|cie| cie.entry.clone()).map_err(|e| *e)
@@ -205,6 +230,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
 }
 
 fn initial_state<'a>(
+    arch: Arch,
     cie: &CommonInformationEntry<Reader<'a>>,
     section: &impl UnwindSection<Reader<'a>>,
     bases: &BaseAddresses,
@@ -212,7 +238,7 @@ fn initial_state<'a>(
     if cie.entry_len() > MAX_CIE_BYTES {
         return None;
     }
-    let mut machine = Machine::new(cie);
+    let mut machine = Machine::new(arch, cie);
     let mut instructions = cie.instructions(section, bases);
     while let Some(instruction) = instructions.next().ok()? {
         machine.execute(instruction)?;

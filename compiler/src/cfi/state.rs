@@ -6,12 +6,13 @@ use gimli::{CallFrameInstruction as Instruction, Encoding, UnwindExpression};
 use rustc_hash::FxBuildHasher;
 
 use super::expression::{readable, translate};
-use crate::arch::x86_64::{RIP, RSP};
+use crate::arch::Arch;
 use crate::expression::Op;
-use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
+use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 
-/// Columns for vector and other registers are ignored: no frame is found through them.
-const COLUMNS: usize = RIP.0 as usize + 1;
+/// One for each cell of a register. Those for vector and other registers are ignored: no frame is
+/// found through them.
+const COLUMNS: usize = Arch::Aarch64.cfa_cell() as usize;
 const MAX_REMEMBERED: usize = 256;
 
 /// The place of an expression in the section.
@@ -51,9 +52,10 @@ pub(super) struct State {
     /// A hash of the columns, kept up as they change: a row changes few of them.
     digest: u64,
     /// A bit for each column that isn't `Unchanged`. Only those need comparing.
-    changed: u32,
+    changed: u64,
     return_column: gimli::Register,
     signal: bool,
+    arch: Arch,
 }
 
 impl PartialEq for State {
@@ -91,16 +93,17 @@ pub(super) struct Machine {
 
 impl Machine {
     /// The machine as the instructions of a CIE find it.
-    pub fn new(cie: &gimli::CommonInformationEntry<super::Reader>) -> Self {
+    pub fn new(arch: Arch, cie: &gimli::CommonInformationEntry<super::Reader>) -> Self {
         let state = State {
             cfa_register: None,
             cfa_offset: 0,
             cfa_expression: None,
-            columns: Default::default(),
+            columns: [Column::Unchanged; COLUMNS],
             digest: 0,
             changed: 0,
             return_column: cie.return_address_register(),
             signal: cie.is_signal_trampoline(),
+            arch,
         };
         Self::starting_at(state, cie.data_alignment_factor())
     }
@@ -150,14 +153,14 @@ impl Machine {
                 state.set(register, Column::Value(expression.into()))
             }
             I::Restore { register } => {
-                let initial = self.initial.columns.get(usize::from(register.0));
-                state.set(register, initial.copied().unwrap_or_default());
+                state.set(register, self.initial.column(register).unwrap_or_default())
             }
             I::RememberState if self.remembered.len() < MAX_REMEMBERED => {
                 self.remembered.push(*state)
             }
             I::RestoreState => *state = self.remembered.pop()?,
-            I::ArgsSize { .. } | I::Nop => {}
+            // Every return address is stripped, which does nothing to one that isn't signed.
+            I::NegateRaState | I::ArgsSize { .. } | I::Nop => {}
             _ => return None,
         }
         Some(())
@@ -171,16 +174,26 @@ impl State {
         self.cfa_expression = None;
     }
 
+    #[inline]
+    fn index(&self, register: gimli::Register) -> Option<usize> {
+        self.arch.cell(crate::Register(register.0.try_into().ok()?)).map(usize::from)
+    }
+
+    fn column(&self, register: gimli::Register) -> Option<Column> {
+        Some(self.columns[self.index(register)?])
+    }
+
     fn set(&mut self, register: gimli::Register, rule: Column) {
-        if let Some(column) = self.columns.get_mut(usize::from(register.0)) {
+        if let Some(index) = self.index(register) {
+            let column = &mut self.columns[index];
             // The rotation and the second round keep columns that trade places from cancelling out.
             let hash = |column: Column| {
                 FxBuildHasher.hash_one(FxBuildHasher.hash_one((register, column)).rotate_left(17))
             };
             self.digest ^= hash(*column) ^ hash(rule);
             *column = rule;
-            self.changed &= !(1 << register.0);
-            self.changed |= u32::from(rule != Column::Unchanged) << register.0;
+            self.changed &= !(1 << index);
+            self.changed |= u64::from(rule != Column::Unchanged) << index;
         }
     }
 
@@ -193,14 +206,16 @@ impl State {
     }
 
     fn return_rule(&self) -> Option<Column> {
-        self.columns.get(usize::from(self.return_column.0)).copied()
+        self.column(self.return_column)
     }
 
     /// `None` if the caller's pc or stack pointer can't be computed.
     fn frame(&self, section: &[u8], encoding: Encoding) -> Option<Frame> {
+        let arch = self.arch;
+        let readable = |register| readable(arch, register);
         let expression = |place: Place, prefix: &[Op]| {
             let bytes = section.get(place.offset as usize..)?.get(..place.len as usize)?;
-            translate(bytes, encoding, prefix)
+            translate(arch, bytes, encoding, prefix)
         };
         let register_rule = |column: Column| match column {
             Column::Unchanged | Column::Undefined => None,
@@ -211,10 +226,11 @@ impl State {
             Column::Value(place) => expression(place, &[Op::Cfa]).map(RegisterRule::Value),
         };
 
+        let return_column = readable(self.return_column)?;
         let return_address = match self.return_rule()? {
             Column::Undefined => RegisterRule::Undefined,
-            Column::Unchanged if self.return_column.0 != u16::from(RIP.0) => {
-                RegisterRule::Register(readable(self.return_column)?)
+            Column::Unchanged if return_column != arch.pc() => {
+                RegisterRule::Register(return_column)
             }
             column => register_rule(column)?,
         };
@@ -224,18 +240,23 @@ impl State {
         };
         let mut frame = Frame::new(cfa, return_address);
         frame.signal = self.signal;
-        for (register, &column) in (0..RIP.0).map(Register).zip(&self.columns) {
+        frame.own_column = arch.link().is_some_and(|link| link != return_column)
+            && self.return_rule() == Some(Column::Unchanged);
+        for cell in (0..arch.cfa_cell()).filter(|&cell| arch.is_restorable(cell)) {
+            let (register, column) = (arch.register(cell)?, self.columns[usize::from(cell)]);
             let rule = match column {
+                // That is the return address, and not what the caller had there before its call.
+                _ if register == return_column && arch.link() == Some(register) => continue,
                 Column::Unchanged => continue,
-                Column::Undefined if register == RSP => continue,
-                _ if register == RSP => register_rule(column)?,
+                Column::Undefined if register == arch.sp() => continue,
+                _ if register == arch.sp() => register_rule(column)?,
                 _ => register_rule(column).unwrap_or(RegisterRule::Undefined),
             };
             frame.registers.push((register, rule));
         }
         // This is how `setcontext` and coroutine libraries link one stack to another.
         let loads_cfa = matches!(&frame.cfa, Cfa::Expression(e) if e.0.contains(&Op::Load(8)));
-        frame.switches_stack = loads_cfa || frame.register(RSP).is_some();
+        frame.switches_stack = loads_cfa || frame.register(arch.sp()).is_some();
         Some(frame)
     }
 }

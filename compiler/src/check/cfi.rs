@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use gimli::{
-    BaseAddresses, CieOrFde, FrameDescriptionEntry, LittleEndian, UnwindContext, UnwindSection,
-};
+use gimli::{BaseAddresses, CieOrFde, FrameDescriptionEntry, UnwindContext, UnwindSection};
 
 use super::probe::{Probe, Step};
 use super::reference::{Reader, Reference};
 use super::{Fault, Finding, Report, Storage};
+use crate::cfi::entries::Entry;
+use crate::cfi::{debug_frame_section, eh_frame_section, without_ignored_letters};
 use crate::elf::{Image, Input, find_eh_frame};
 use crate::{Artifact, Error, Rule, Source};
 
@@ -18,6 +18,7 @@ pub(super) fn check_table(
     debug_file: Option<&dyn Input>,
     report: &mut Report,
 ) -> Result<(), Error> {
+    let arch = image.headers.arch;
     let mut checker = Checker {
         artifact,
         code: image.headers.code(),
@@ -27,8 +28,8 @@ pub(super) fn check_table(
         report,
     };
     if let Some(found) = find_eh_frame(image)? {
-        let mut section = gimli::EhFrame::new(&found.bytes, LittleEndian);
-        section.set_address_size(8);
+        let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
+        let section = eh_frame_section(arch, &bytes);
         let bases = BaseAddresses::default().set_eh_frame(found.address);
         checker.section(&section, &bases, Source::EhFrame);
     }
@@ -37,8 +38,8 @@ pub(super) fn check_table(
         if let Some(bytes) =
             image.debug_frame().map(|section| image.section_data(section)).transpose()?
         {
-            let mut section = gimli::DebugFrame::new(&bytes, LittleEndian);
-            section.set_address_size(8);
+            let bytes = without_ignored_letters(arch, &bytes, Entry::is_debug_frame_cie);
+            let section = debug_frame_section(arch, &bytes);
             checker.section(&section, &BaseAddresses::default(), Source::DebugFrame);
         }
     }
@@ -70,7 +71,7 @@ impl Checker<'_> {
         bases: &BaseAddresses,
         source: Source,
     ) {
-        let fdes = self.fdes(section, bases, source);
+        let (arch, fdes) = (self.artifact.arch(), self.fdes(section, bases, source));
         let mut context = UnwindContext::<usize, Storage>::new_in();
         let mut covered = Vec::new();
         for (index, fde) in fdes.iter().enumerate() {
@@ -80,14 +81,15 @@ impl Checker<'_> {
             };
             let next = fdes.get(index + 1).map_or(u64::MAX, |next| next.initial_address());
             let end = function.saturating_add(fde.len()).min(next).min(segment.end);
-            covered.push(function..end);
+            covered.push(arch.align(function)..arch.align(end));
             self.report.fdes += 1;
 
             let mut address = function;
             let result = fde.rows(section, bases, &mut context).and_then(|mut rows| {
                 while let Some(row) = rows.next_row()?.filter(|_| address < end) {
-                    let range = address..row.end_address().clamp(address, end);
-                    address = range.end;
+                    let next = row.end_address().clamp(address, end);
+                    let range = arch.align(address)..arch.align(next);
+                    address = next;
                     self.row(function, range, &Reference { section, cie: fde.cie(), row });
                 }
                 Ok(())
@@ -155,14 +157,15 @@ impl Checker<'_> {
             return;
         }
         self.report.rows += 1;
-        let mut addresses = vec![range.start, range.end - 1];
+        let arch = self.artifact.arch();
+        let mut addresses = vec![range.start, range.end - (1 << arch.instruction_shift())];
         let first = self.rows.partition_point(|row| row.end <= range.start);
         let rows = self.rows[first..].iter().take_while(|row| row.start < range.end);
         addresses.extend(rows.flat_map(|row| [row.start, row.end]).filter(|a| range.contains(a)));
         addresses.sort_unstable();
         addresses.dedup();
-        let ends = addresses.into_iter().map(|address| Probe::new(address, 0));
-        let inside = reference.has_expression().then(|| Probe::for_expression(range));
+        let ends = addresses.into_iter().map(|address| Probe::new(arch, address, 0));
+        let inside = reference.has_expression().then(|| Probe::for_expression(arch, range));
 
         for probe in ends.chain(inside.into_iter().flatten()) {
             // An earlier section has the first word.
@@ -182,7 +185,7 @@ impl Checker<'_> {
                 && !self.is_overruled(probe.address)
                 && !(got == Step::Refused && probe.is_implausible(&expected))
             {
-                let message = format!("the table gives {}", got.difference(&expected));
+                let message = format!("the table gives {}", got.difference(arch, &expected));
                 return self.find(Fault::Table, function, probe.address, message);
             }
         }

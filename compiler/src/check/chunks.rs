@@ -20,7 +20,7 @@ pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
         let last = (row.end - 1 > row.start).then_some(row.end - 1);
         let ends = [gap_before, Some(row.start), last, gap_after].into_iter().flatten();
         let is_extended = table.words()[number as usize].kind() == Kind::Extended;
-        let inside = is_extended.then(|| Probe::for_expression(row.clone()));
+        let inside = is_extended.then(|| Probe::for_expression(table.arch(), row.clone()));
 
         let lookups = ends.map(|address| (address, compare_lookup(table, &runner, address)));
         let steps = inside
@@ -52,5 +52,6 @@ fn compare_step(table: &Table, runner: &Runner, probe: &Probe) -> Difference {
         return Ok(None);
     };
     let (got, expected) = (Step::of(result, &registers), probe.step(table));
-    Ok((got != expected).then(|| format!("the chunk gives {}", got.difference(&expected))))
+    Ok((got != expected)
+        .then(|| format!("the chunk gives {}", got.difference(table.arch(), &expected))))
 }

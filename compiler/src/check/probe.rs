@@ -3,15 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::arch::x86_64::{FS_BASE, RIP, RSP};
-use crate::rule::Register;
+use crate::arch::Arch;
 use crate::table::Table;
+use crate::table::layout::CELLS;
 use crate::walk::{Incomplete, Outcome, Registers};
 
 const STACK: u64 = 0x7000_0000_0000;
 const EXPRESSION_ADDRESSES: usize = 32;
 const EXPRESSION_ROUNDS: u64 = 2;
-const GENERAL: usize = RIP.0 as usize + 1;
 
 pub(super) struct Probe {
     pub address: u64,
@@ -24,7 +23,8 @@ pub(super) struct Probe {
 #[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub(super) enum Step {
     Caller {
-        registers: [Option<u64>; GENERAL],
+        /// By cell.
+        registers: [Option<u64>; CELLS],
         signal: bool,
     },
     Outermost,
@@ -40,25 +40,32 @@ impl Probe {
 
     /// The state at an ELF address. All values lie above the stack pointer, so that a CFA which
     /// is taken from one of them is believable.
-    pub fn new(address: u64, round: u64) -> Self {
+    pub fn new(arch: Arch, address: u64, round: u64) -> Self {
         let seed = mix(address ^ mix(round));
         let mut registers =
-            Registers::without_fp(address.wrapping_add(Self::BIAS), STACK + (seed & 0xfff8));
-        for register in (0..RIP.0).map(Register).filter(|&r| r != RSP).chain([FS_BASE]) {
+            Registers::of(arch, address.wrapping_add(Self::BIAS), STACK + (seed & 0xfff8));
+        for register in
+            (0..arch.cfa_cell()).filter(|&c| !arch.is_vital(c)).flat_map(|c| arch.register(c))
+        {
             registers.set(register, above_stack(seed.wrapping_add(register.0.into())));
+        }
+        if let Some(link) = arch.link() {
+            let signature = seed & arch.usual_pointer_auth_mask();
+            registers.set(link, above_stack(!seed) | signature);
         }
         Self { address, registers, seed }
     }
 
     /// More states for a row with an expression, which can depend on the pc, as a PLT's does, and
     /// can branch on any value.
-    pub fn for_expression(row: Range<u64>) -> impl Iterator<Item = Self> {
-        let rounds = |address| (0..EXPRESSION_ROUNDS).map(move |round| Self::new(address, round));
-        row.take(EXPRESSION_ADDRESSES).flat_map(rounds)
+    pub fn for_expression(arch: Arch, row: Range<u64>) -> impl Iterator<Item = Self> {
+        let rounds =
+            move |address| (0..EXPRESSION_ROUNDS).map(move |round| Self::new(arch, address, round));
+        row.step_by(1 << arch.instruction_shift()).take(EXPRESSION_ADDRESSES).flat_map(rounds)
     }
 
     pub fn memory(&self, address: u64) -> u64 {
-        above_stack(address ^ self.seed)
+        above_stack(address & !self.registers.arch().tag_mask() ^ self.seed)
     }
 
     /// The step that the table takes.
@@ -75,14 +82,18 @@ impl Probe {
         let Step::Caller { registers, signal } = step else {
             return false;
         };
-        let get = |register: Register| registers[usize::from(register.0)];
-        get(RIP) == Some(0) || (!signal && get(RSP) <= Some(self.registers.sp()))
+        let arch = self.registers.arch();
+        let [pc, sp] = [arch.pc(), arch.sp()].map(|register| registers[usize::from(register.0)]);
+        pc == Some(0) || (!signal && sp <= Some(self.registers.sp()))
     }
 }
 
 impl Step {
     pub fn caller(registers: &Registers, signal: bool) -> Self {
-        let registers = std::array::from_fn(|number| registers.get(Register(number as u8)));
+        let arch = registers.arch();
+        let is_compared = |&cell: &u8| arch.is_restorable(cell) || cell == arch.pc().0;
+        let registers =
+            std::array::from_fn(|cell| registers.cell(Some(cell as u8).filter(is_compared)?));
         Self::Caller { registers, signal }
     }
 
@@ -97,14 +108,15 @@ impl Step {
     }
 
     /// Says how this differs from what was expected.
-    pub fn difference(&self, expected: &Self) -> String {
+    pub fn difference(&self, arch: Arch, expected: &Self) -> String {
         if let (Self::Caller { registers: got, .. }, Self::Caller { registers: wanted, .. }) =
             (self, expected)
-            && let Some(number) = (0..GENERAL).rfind(|&number| got[number] != wanted[number])
+            && let Some(number) = (0..CELLS).rfind(|&number| got[number] != wanted[number])
+            && let Some(register) = arch.register(number as u8)
         {
             let text =
                 |value: Option<u64>| value.map_or("unknown".into(), |value| format!("{value:#x}"));
-            let register = Register(number as u8);
+            let register = register.display(arch);
             return format!(
                 "{register} = {} in place of {}",
                 text(got[number]),

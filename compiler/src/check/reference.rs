@@ -9,7 +9,6 @@ use gimli::{
 
 use super::Storage;
 use super::probe::{Probe, Step};
-use crate::arch::x86_64::{RIP, RSP};
 use crate::rule::Register;
 use crate::walk::Registers;
 
@@ -43,6 +42,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
     }
 
     fn caller(&self, probe: &Probe, gave_up: &Cell<bool>) -> Option<Step> {
+        let arch = probe.registers.arch();
         let cfa = match self.row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => {
                 value_of(probe, *register)?.wrapping_add_signed(*offset)
@@ -51,11 +51,11 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
         };
         let column = |register: gimli::Register| match self.row.register(register) {
             None | Some(RegisterRule::SameValue | RegisterRule::Undefined)
-                if register.0 == RSP.0.into() =>
+                if register.0 == arch.sp().0.into() =>
             {
                 Some(cfa)
             }
-            None | Some(RegisterRule::SameValue) if register.0 != RIP.0.into() => {
+            None | Some(RegisterRule::SameValue) if register.0 != arch.pc().0.into() => {
                 value_of(probe, register)
             }
             Some(RegisterRule::Offset(offset)) => {
@@ -71,10 +71,21 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
         };
         let dwarf = |register: Register| gimli::Register(register.0.into());
         let signal = self.cie.is_signal_trampoline();
-        let mut registers =
-            Registers::without_fp(column(self.cie.return_address_register())?, column(dwarf(RSP))?);
-        for register in (0..RIP.0).map(Register) {
-            if let Some(value) = column(dwarf(register)) {
+        let return_column = self.cie.return_address_register();
+        let pc = column(return_column)? & !(arch.usual_pointer_auth_mask() | arch.tag_mask());
+        let mut registers = Registers::of(arch, pc, column(dwarf(arch.sp()))?);
+        // The call overwrote the link register, so only a rule of its own brings it back.
+        let is_overwritten = |register: Register| {
+            arch.link() == Some(register)
+                && (dwarf(register) == return_column
+                    || matches!(
+                        self.row.register(dwarf(register)),
+                        None | Some(RegisterRule::SameValue)
+                    ))
+        };
+        for cell in (0..arch.cfa_cell()).filter(|&cell| arch.is_restorable(cell)) {
+            let register = arch.register(cell)?;
+            if let Some(value) = column(dwarf(register)).filter(|_| !is_overwritten(register)) {
                 registers.set(register, value);
             }
         }

@@ -7,6 +7,7 @@
 //! - `step(operand, &mut State)` applies the extended rule that has this operand, and gives a
 //!   [`Stepped`].
 
+mod aarch64;
 mod cluster;
 mod cost;
 mod format;
@@ -50,8 +51,10 @@ pub struct Cells {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct State {
-    /// With the bias among its values. It becomes the caller's if the step succeeds.
+    /// With the bias among its values, and a known sp. It becomes the caller's if the step succeeds.
     pub frame: Cells,
+    /// The bits of a return address that are part of the address. Not read on x86-64.
+    pub address_mask: u64,
     caller: Cells,
     /// An expression's stack, where it branches.
     stack: [u64; MAX_STACK],

@@ -6,12 +6,12 @@ use std::ops::Range;
 use cranelift_entity::EntityRef;
 
 use super::cluster::cluster;
-use super::{Chunk, ELSEWHERE, PAGE_SHIFT, Role, cost, record, tree, x86_64};
-use crate::Table;
+use super::{Chunk, ELSEWHERE, PAGE_SHIFT, Role, aarch64, cost, record, tree, x86_64};
 use crate::bpf::{self, Symbol};
 use crate::elf::Image;
 use crate::ir::Module;
 use crate::layout::{Kind, RuleWord};
+use crate::{Arch, Table};
 
 /// How much code is decoded at a time.
 const SWEEP_BYTES: u64 = 1 << 20;
@@ -138,9 +138,11 @@ fn calls(image: &Image<'_>, pages: &[u64]) -> Vec<(u32, u32)> {
         for start in code.clone().step_by(SWEEP_BYTES as usize) {
             // Code that can't be read only leaves its calls out.
             let bytes = image.read(start, SWEEP_BYTES.min(code.end - start)).unwrap_or_default();
-            x86_64::calls(&bytes, start, |site, target| {
-                calls.extend(index(target).zip(index(site)))
-            });
+            let visit = |site, target| calls.extend(index(target).zip(index(site)));
+            match image.headers.arch {
+                Arch::X86_64 => x86_64::calls(&bytes, start, visit),
+                Arch::Aarch64 => aarch64::calls(&bytes, start, visit),
+            }
         }
     }
     calls

@@ -8,15 +8,12 @@ use std::collections::BTreeMap;
 use super::tree::{dispatch, function};
 use super::{Role, State, Stepped, cost};
 use crate::Table;
-use crate::arch::x86_64::{RIP, RSP};
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::ir::{Builder, Field, Helper, Int, Label, Module, Ptr, field};
-use crate::layout::{self, *};
+use crate::layout::*;
 
 const KNOWN: Field = field!(State, frame.known);
 const CALLER_KNOWN: Field = field!(State, caller.known);
-/// These need no test.
-const ALWAYS_KNOWN: [u8; 4] = [RSP.0, RIP.0, CFA_CELL, BIAS_CELL];
 
 fn own(cell: u8) -> Field {
     field!(State, frame.values[cell.into()])
@@ -89,36 +86,40 @@ impl<'f, 't> Writer<'f, 't> {
 
     fn record(&self, flags: u32, steps: &[Step]) {
         let Self { b, state, declined, .. } = *self;
-        let is_vital = |step: &&Step| [CFA_CELL, RSP.0, RIP.0].contains(&step.target);
+        let arch = self.table.arch();
+        let is_vital = |step: &&Step| arch.is_vital(step.target);
         let others = || steps.iter().filter(|step| !is_vital(step));
-        let replaced = others().fold(0, |mask, step| mask | 1 << step.target);
-        state.store(CALLER_KNOWN, state.load(KNOWN) & (PRESERVED_CELLS & !replaced));
+        let replaced = others().fold(0, |mask, step| mask | 1_u64 << step.target);
+        state.store(CALLER_KNOWN, state.load(KNOWN) & (arch.preserved_cells() & !replaced));
 
         // A trampoline's frame is named by its exact pc, which the driver learns only from `Interrupted`.
         let outermost = if flags & SIGNAL == 0 { Stepped::Outermost } else { Stepped::Declined };
         for step in steps {
             let next = b.label();
             let value = self.value(step, if is_vital(&step) { declined } else { next }, outermost);
-            if step.target == CFA_CELL {
-                state.store(own(CFA_CELL), value);
-                state.store(callers(RSP.0), value);
+            if step.target == arch.cfa_cell() {
+                state.store(own(arch.cfa_cell()), value);
+                state.store(callers(arch.sp().0), value);
             } else {
                 state.store(callers(step.target), value);
             }
             if !is_vital(&step) {
-                state.store(CALLER_KNOWN, state.load(CALLER_KNOWN) | 1 << step.target);
+                state.store(CALLER_KNOWN, state.load(CALLER_KNOWN) | 1_u64 << step.target);
             }
             next.place();
         }
 
-        let (pc, sp) = (state.load(callers(RIP.0)), state.load(callers(RSP.0)));
+        let (mut pc, sp) = (state.load(callers(arch.pc().0)), state.load(callers(arch.sp().0)));
+        if arch.tag_mask() != 0 {
+            pc = pc & state.load(field!(State, address_mask));
+        }
         declined.jump_if(pc.eq(0));
         if flags & MAY_SWITCH_STACK == 0 {
-            let old = state.load(own(RSP.0));
+            let old = state.load(own(arch.sp().0));
             declined.jump_if(if flags & MAY_KEEP_SP == 0 { sp.le(old) } else { sp.lt(old) });
         }
-        state.store(own(RIP.0), pc);
-        state.store(own(RSP.0), sp);
+        state.store(own(arch.pc().0), pc);
+        state.store(own(arch.sp().0), sp);
         for step in others().filter(|step| step.kind != step::LOSE) {
             state.store(own(step.target), state.load(callers(step.target)));
         }
@@ -132,7 +133,7 @@ impl<'f, 't> Writer<'f, 't> {
             (step::ADD, _) => base() + step.operand,
             (step::LOAD, _) => self.read(base() + step.operand, failed),
             (step::PLT, _) => {
-                let in_entry = self.cell(RIP.0, failed) & PLT_MASK;
+                let in_entry = self.cell(self.table.arch().pc().0, failed) & PLT_MASK;
                 base() + (!(in_entry - step.detail).sar(63) & step.operand)
             }
             (step::RUN, Some(expression)) => self.expression(&expression, failed, outermost),
@@ -144,13 +145,18 @@ impl<'f, 't> Writer<'f, 't> {
     }
 
     fn cell(&self, cell: u8, failed: Label<'f>) -> Int<'f> {
-        if !ALWAYS_KNOWN.contains(&cell) {
-            failed.jump_if((self.state.load(KNOWN) & 1 << cell).eq(0));
+        let arch = self.table.arch();
+        if !arch.is_vital(cell) && cell != arch.bias_cell() {
+            failed.jump_if((self.state.load(KNOWN) & 1_u64 << cell).eq(0));
         }
         self.state.load(own(cell))
     }
 
     fn read(&self, address: Int<'f>, failed: Label<'f>) -> Int<'f> {
+        let address = match self.table.arch().tag_mask() {
+            0 => address,
+            tag => address & !tag,
+        };
         failed.jump_if(self.b.call(Helper::ProbeReadUser, (self.buffer, 8, address)).ne(0));
         self.buffer.load64(0)
     }
@@ -207,7 +213,7 @@ impl<'f, 't> Writer<'f, 't> {
     }
 
     fn operation(&self, op: Op, stack: &mut Vec<Int<'f>>, failed: Label<'f>) {
-        match (op, layout::input_cell(op), &mut stack[..]) {
+        match (op, self.table.arch().input_cell(op), &mut stack[..]) {
             (Op::Const(value), ..) => stack.push(self.b.int(value)),
             (_, Some(cell), _) => stack.push(self.cell(cell, failed)),
             (Op::Load(8), _, [.., top]) => *top = self.read(*top, failed),

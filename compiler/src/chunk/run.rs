@@ -9,7 +9,7 @@ use super::{Chunk, Chunks, Role, State, Stepped, callee};
 use crate::bpf::Insn;
 use crate::bpf::interpret::{self, Fault, Memory};
 use crate::ir::{Helper, Width};
-use crate::layout::{BIAS_CELL, CFA_CELL, RuleWord};
+use crate::layout::RuleWord;
 use crate::{Outcome, Registers};
 
 const EFAULT: i64 = 14;
@@ -77,12 +77,13 @@ impl Runner {
         let Some([_, step]) = self.programs_at(address) else {
             return Ok(None);
         };
-        let mut state = State::new_zeroed();
-        for cell in 0..CFA_CELL {
+        let (arch, mut state) = (registers.arch(), State::new_zeroed());
+        state.address_mask = !registers.stripped;
+        for cell in 0..arch.cfa_cell() {
             state.frame.values[usize::from(cell)] = registers.cell(cell).unwrap_or(0);
             state.frame.known |= u64::from(registers.cell(cell).is_some()) << cell;
         }
-        state.frame.values[usize::from(BIAS_CELL)] = bias;
+        state.frame.values[usize::from(arch.bias_cell())] = bias;
         let mut memory = Memory::default();
         let state = memory.add(state.as_bytes());
 
@@ -103,7 +104,7 @@ impl Runner {
         };
         let mut load = |offset: usize| memory.load(state + offset as u64, Width::U64);
         let known = load(offset_of!(State, frame.known))?;
-        for cell in 0..CFA_CELL {
+        for cell in 0..arch.cfa_cell() {
             let value = load(offset_of!(State, frame.values) + 8 * usize::from(cell))?;
             registers.put(cell, (known >> cell & 1 != 0).then_some(value));
         }

@@ -7,9 +7,9 @@ use object::elf::{self, FileHeader64, ProgramHeader64};
 use object::read::elf::NoteIterator;
 
 use super::input::{Input, read};
-use crate::Error;
+use crate::{Arch, Error};
 
-const PAGE_SIZE: u64 = 4096;
+const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
 const MAX_NOTE_BYTES: u64 = 64 << 10;
 const MAX_NOTE_SEGMENTS: usize = 16;
 
@@ -17,6 +17,8 @@ const MAX_NOTE_SEGMENTS: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Headers {
+    /// The machine that it is built for.
+    pub arch: Arch,
     /// The entry point, or 0.
     pub entry: u64,
     /// The loadable segments, in the file's order.
@@ -60,7 +62,7 @@ impl Segment {
 }
 
 impl Headers {
-    /// Reads the headers, and refuses a file that isn't an x86-64 executable or shared library.
+    /// Reads the headers, and refuses a file that isn't an executable or shared library for an [`Arch`].
     pub fn read(input: &dyn Input) -> Result<Self, Error> {
         Self::read_after(&file_header(input)?, input)
     }
@@ -77,6 +79,7 @@ impl Headers {
             .map_err(|()| Error::Corrupt("program headers"))?;
 
         let mut headers = Self {
+            arch: arch(file)?,
             entry: file.e_entry.get(LE),
             segments: Vec::new(),
             eh_frame_hdr: None,
@@ -138,9 +141,10 @@ impl Headers {
             .iter()
             .filter(|segment| segment.offset < end && offset < segment.offsets().end)
             .max_by_key(|segment| {
-                let first_page = segment.offset & !(PAGE_SIZE - 1);
+                let starts_it =
+                    PAGE_SIZES.iter().any(|size| segment.offset & !(size - 1) == offset);
                 let overlap = segment.offsets().end.min(end) - segment.offset.max(offset);
-                (segment.executable, first_page == offset, overlap)
+                (segment.executable, starts_it, overlap)
             })?;
         Some(segment.address.wrapping_sub(segment.offset).wrapping_add(offset))
     }
@@ -190,35 +194,38 @@ pub(super) fn file_header(input: &dyn Input) -> Result<FileHeader64<LE>, Error> 
     // The fields up to the machine lie alike in every class.
     let (&file, _) = object::pod::from_bytes::<FileHeader64<LE>>(&bytes)
         .map_err(|()| Error::Truncated("ELF header"))?;
-    let little_endian = file.e_ident.data == elf::ELFDATA2LSB;
-    let mut machine = file.e_machine.get(LE);
-    if !little_endian {
-        machine.0 = machine.0.swap_bytes();
-    }
-    let other = match machine {
-        elf::EM_X86_64 => match file.e_ident.class {
-            elf::ELFCLASS64 if little_endian => None,
-            elf::ELFCLASS32 if little_endian => Some("x32 (32-bit pointers)".into()),
-            _ => return Err(Error::Corrupt("ELF header")),
-        },
-        elf::EM_386 => Some("32-bit x86".into()),
-        elf::EM_AARCH64 => Some("aarch64".into()),
-        elf::EM_ARM => Some("32-bit ARM".into()),
-        elf::EM_RISCV => Some("RISC-V".into()),
-        elf::EM_PPC | elf::EM_PPC64 => Some("PowerPC".into()),
-        elf::EM_S390 => Some("s390".into()),
-        elf::EM_MIPS => Some("MIPS".into()),
-        elf::EM_LOONGARCH => Some("LoongArch".into()),
-        elf::EM_BPF => Some("BPF".into()),
-        other => Some(format!("ELF machine {}", other.0)),
-    };
-    if let Some(name) = other {
-        return Err(Error::Machine(name));
-    }
+    arch(&file)?;
     match file.e_type.get(LE) {
         elf::ET_EXEC | elf::ET_DYN => Ok(file),
         elf::ET_REL => Err(Error::NotLoadable("an object file")),
         elf::ET_CORE => Err(Error::NotLoadable("a core dump")),
         _ => Err(Error::Corrupt("ELF header")),
     }
+}
+
+fn arch(file: &FileHeader64<LE>) -> Result<Arch, Error> {
+    let little_endian = file.e_ident.data == elf::ELFDATA2LSB;
+    let mut machine = file.e_machine.get(LE);
+    if !little_endian {
+        machine.0 = machine.0.swap_bytes();
+    }
+    let name = match (machine, file.e_ident.class, little_endian) {
+        (elf::EM_X86_64, elf::ELFCLASS64, true) => return Ok(Arch::X86_64),
+        (elf::EM_AARCH64, elf::ELFCLASS64, true) => return Ok(Arch::Aarch64),
+        (elf::EM_X86_64, elf::ELFCLASS32, true) => "x32 (32-bit pointers)",
+        (elf::EM_AARCH64, elf::ELFCLASS32, true) => "aarch64 with 32-bit pointers",
+        (elf::EM_AARCH64, _, false) => "big-endian aarch64",
+        (elf::EM_X86_64 | elf::EM_AARCH64, ..) => return Err(Error::Corrupt("ELF header")),
+        (elf::EM_386, ..) => "32-bit x86",
+        (elf::EM_ARM, ..) => "32-bit ARM",
+        (elf::EM_RISCV, ..) => "RISC-V",
+        (elf::EM_PPC | elf::EM_PPC64, ..) => "PowerPC",
+        (elf::EM_S390, ..) => "s390",
+        (elf::EM_MIPS, ..) => "MIPS",
+        (elf::EM_LOONGARCH, ..) => "LoongArch",
+        (elf::EM_SPARC | elf::EM_SPARC32PLUS | elf::EM_SPARCV9, ..) => "SPARC",
+        (elf::EM_BPF, ..) => "BPF",
+        (other, ..) => return Err(Error::Machine(format!("ELF machine {}", other.0))),
+    };
+    Err(Error::Machine(name.into()))
 }

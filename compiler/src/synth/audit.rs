@@ -50,6 +50,7 @@ impl fmt::Display for Fault {
             Self::CfaBaseLost => f.write_str("the CFA counts from a register that has changed"),
             Self::Overwritten => f.write_str("this call overwrites the return address"),
             Self::Misplaced(register) => {
+                let register = register.display(crate::Arch::X86_64);
                 write!(f, "the caller's {register} is not where the CFI says")
             }
         }
@@ -58,6 +59,9 @@ impl fmt::Display for Fault {
 
 /// The functions with wrong CFI, in order. What the code doesn't prove is not reported.
 pub fn audit(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
+    if image.headers.arch != crate::Arch::X86_64 {
+        return Vec::new();
+    }
     let mut program = Program::new(image, cfi, instructions(image));
     let starts: Vec<u64> = cfi.functions.iter().map(|f| f.start).collect();
     program.set_boundaries(starts.clone(), Vec::new());

@@ -19,6 +19,9 @@ use program::Program;
 
 /// Adds rules to the gaps in `cfi`, and mends the ones that miss an end or a switch of stacks.
 pub fn complete(image: &Image, cfi: &mut CallFrames) {
+    if image.headers.arch != crate::Arch::X86_64 {
+        return;
+    }
     let mut code = instructions(image);
     if let Some(go) = go::read(image) {
         // Go's own `.debug_frame` knows nothing of its switches of stacks.

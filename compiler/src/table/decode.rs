@@ -1,9 +1,9 @@
 //! Rule words and extended records back to rules. What doesn't decode is not a valid table.
 
 use super::Table;
-use super::encode::sum;
+use super::encode::{rises, sum};
 use super::layout::*;
-use crate::arch::x86_64::{RBP, RIP, RSP};
+use crate::arch::Arch;
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 
@@ -11,38 +11,46 @@ impl Table {
     /// `None` for a gap, and for a word that is invalid.
     #[doc(hidden)]
     pub fn decode(&self, word: RuleWord) -> Option<Rule> {
+        let arch = self.arch;
         Some(match word.kind() {
             Kind::NoCfi => return None,
             Kind::Unsupported => Rule::Unsupported,
-            Kind::Outermost if word.operand() == 0 => Rule::Outermost,
-            Kind::Outermost if word.0 & OVERRULED != 0 => {
-                Rule::Frame(Frame { outermost: true, ..simple(RSP, RuleWord(word.0 & !OVERRULED)) })
-            }
-            Kind::Outermost => {
-                Rule::Frame(Frame { return_address: RegisterRule::Undefined, ..simple(RSP, word) })
-            }
+            Kind::Outermost if word.0 & !KIND_MASK == 0 => Rule::Outermost,
+            Kind::Outermost if word.0 & OVERRULED != 0 => Rule::Frame(Frame {
+                outermost: true,
+                ..simple(arch, arch.sp(), RuleWord(word.0 & !OVERRULED))
+            }),
+            Kind::Outermost => Rule::Frame(Frame {
+                return_address: RegisterRule::Undefined,
+                ..simple(arch, arch.sp(), word)
+            }),
             Kind::FramePointer => Rule::FramePointer,
-            Kind::Sp if word.operand() < 8 => return None,
-            Kind::Sp => Rule::Frame(simple(RSP, word)),
-            Kind::Fp => Rule::Frame(simple(RBP, word)),
+            Kind::Sp if !rises(arch, word) => return None,
+            Kind::Sp => Rule::Frame(simple(arch, arch.sp(), word)),
+            Kind::Fp => Rule::Frame(simple(arch, arch.fp(), word)),
             Kind::Extended => Rule::Frame(self.extended(word)?),
         })
     }
 
     fn extended(&self, word: RuleWord) -> Option<Frame> {
         let (flags, steps) = self.record(word)?;
-        let (cfa, rest) = steps.split_at(steps.iter().position(|s| s.target != CFA_CELL)?);
+        let (cfa, rest) =
+            steps.split_at(steps.iter().position(|s| s.target != self.arch.cfa_cell())?);
         let (pc, registers) = rest.split_first()?;
         let sorted = registers.is_sorted_by(|a, b| a.target < b.target);
-        if pc.target != RIP.0 || !sorted || registers.iter().any(|s| s.target >= RIP.0) {
+        if pc.target != self.arch.pc().0
+            || !sorted
+            || registers.iter().any(|s| !self.arch.is_restorable(s.target))
+        {
             return None;
         }
         let mut frame = Frame::new(self.cfa(cfa)?, self.register_rule(pc)?);
         for step in registers {
-            frame.registers.push((Register(step.target), self.register_rule(step)?));
+            frame.registers.push((self.arch.register(step.target)?, self.register_rule(step)?));
         }
         frame.signal = flags & SIGNAL != 0;
         frame.switches_stack = flags & MAY_SWITCH_STACK != 0;
+        frame.own_column = flags & OWN_COLUMN != 0;
         Some(frame)
     }
 
@@ -50,18 +58,18 @@ impl Table {
         use {BinaryOp::*, Op::*};
         let (first, rest) = steps.split_first()?;
         let mut expression = self.value(first).filter(|e| !e.0.contains(&Cfa))?;
-        match (rest, register(first.base)) {
+        match (rest, self.arch.register(first.base)) {
             ([], Some(base)) if first.kind == step::ADD => {
                 return Some(crate::Cfa::Offset(base, first.operand.into()));
             }
             ([], _) => {}
-            ([second], _) if second.base == CFA_CELL && first.kind != step::RUN => {
+            ([second], _) if second.base == self.arch.cfa_cell() && first.kind != step::RUN => {
                 expression.0.push(Const(second.operand.into()));
                 match second.kind {
                     step::ADD => {}
                     step::PLT => expression.0.extend([
                         Const(i64::from(second.detail) - 1),
-                        Register(RIP),
+                        Register(self.arch.pc()),
                         Const(PLT_MASK as i64),
                         Binary(And),
                         Binary(Lt),
@@ -78,10 +86,11 @@ impl Table {
 
     fn register_rule(&self, step: &Step) -> Option<RegisterRule> {
         let offset = step.operand.into();
-        Some(match (step.kind, step.base, register(step.base)) {
-            (step::LOSE, BIAS_CELL, _) => RegisterRule::Undefined,
-            (step::LOAD, CFA_CELL, _) => RegisterRule::AtCfa(offset),
-            (step::ADD, CFA_CELL, _) => RegisterRule::CfaPlus(offset),
+        let from_cfa = step.base == self.arch.cfa_cell();
+        Some(match (step.kind, from_cfa, self.arch.register(step.base)) {
+            (step::LOSE, ..) if step.base == self.arch.bias_cell() => RegisterRule::Undefined,
+            (step::LOAD, true, _) => RegisterRule::AtCfa(offset),
+            (step::ADD, true, _) => RegisterRule::CfaPlus(offset),
             (step::ADD, _, Some(register)) if offset == 0 => RegisterRule::Register(register),
             _ => {
                 let mut value = self.value(step)?;
@@ -97,11 +106,11 @@ impl Table {
     /// What a step computes.
     fn value(&self, step: &Step) -> Option<Expression> {
         let cell = Instruction { opcode: opcode::CELL, operand: step.base.into() };
-        let mut expression = sum(cell.decode()?, step.operand.into());
+        let mut expression = sum(cell.decode(self.arch)?, step.operand.into());
         match step.kind {
             step::ADD => {}
             step::LOAD => expression.0.push(Op::Load(8)),
-            step::RUN if step.base == BIAS_CELL => {
+            step::RUN if step.base == self.arch.bias_cell() => {
                 return self.bytecode(step).filter(Expression::is_well_formed);
             }
             _ => return None,
@@ -110,19 +119,15 @@ impl Table {
     }
 }
 
-fn simple(base: Register, word: RuleWord) -> Frame {
-    let cfa = Cfa::Offset(base, word.operand() as i64);
-    let saved = |field: u64| RegisterRule::AtCfa(-8 * field as i64);
-    let mut frame = Frame::new(cfa, saved(1));
-    if word.fp_field() != 0 {
-        frame = frame.with(RBP, saved(word.fp_field()));
-    }
-    for (register, shift) in SAVED {
-        frame = match word.saved_field(shift) {
-            0 => frame,
-            SAVED_LOST => frame.with(register, RegisterRule::Undefined),
-            field => frame.with(register, saved(field)),
-        };
-    }
-    frame
+fn simple(arch: Arch, base: Register, word: RuleWord) -> Frame {
+    let saved = |depth: u64| RegisterRule::AtCfa(depth.wrapping_neg() as i64);
+    let return_address =
+        word.return_depth(arch).map_or(Frame::at_entry(arch).return_address, saved);
+    let frame = Frame::new(Cfa::Offset(base, word.operand() as i64), return_address);
+    let fp = word.fp_depth(arch).map(|depth| (arch.fp(), Place::Below(depth)));
+    word.saved(arch).chain(fp).fold(frame, |frame, (register, place)| match place {
+        Place::Unchanged => frame,
+        Place::Lost => frame.with(register, RegisterRule::Undefined),
+        Place::Below(depth) => frame.with(register, saved(depth)),
+    })
 }

@@ -4,7 +4,7 @@ use zerocopy::IntoBytes;
 
 use super::layout::*;
 use super::shape::{Shape, recognise};
-use crate::arch::x86_64::{RBP, RIP, RSP};
+use crate::arch::Arch;
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 
@@ -14,16 +14,16 @@ pub(super) enum Encoded {
     Record { flags: u32, steps: Vec<(Step, Vec<Instruction>)> },
 }
 
-pub(super) fn encode(rule: &Rule) -> Encoded {
+pub(super) fn encode(arch: Arch, rule: &Rule) -> Encoded {
     let plain = |kind| Encoded::Word(RuleWord::new(kind, 0));
     match rule {
         Rule::Unsupported => plain(Kind::Unsupported),
         Rule::Outermost => plain(Kind::Outermost),
         Rule::FramePointer => plain(Kind::FramePointer),
-        Rule::Frame(frame) if rule.is_outermost() => Encoded::Word(outermost(frame)),
-        Rule::Frame(frame) => simple(frame)
+        Rule::Frame(frame) if rule.is_outermost() => Encoded::Word(outermost(arch, frame)),
+        Rule::Frame(frame) => simple(arch, frame)
             .map(Encoded::Word)
-            .or_else(|| extended(frame))
+            .or_else(|| extended(arch, frame))
             .unwrap_or(plain(Kind::Unsupported)),
     }
 }
@@ -54,48 +54,41 @@ impl Encoded {
 }
 
 /// No walker needs the rest of the rule, but it is kept for `dump` where it fits.
-fn outermost(frame: &Frame) -> RuleWord {
-    let ordinary = Frame { return_address: RegisterRule::AtCfa(-8), ..frame.clone() };
-    let rest = simple(&ordinary).filter(|word| word.kind() == Kind::Sp && word.0 & OVERRULED == 0);
+fn outermost(arch: Arch, frame: &Frame) -> RuleWord {
+    let ordinary = Frame { return_address: Frame::at_entry(arch).return_address, ..frame.clone() };
+    let rest = simple(arch, frame).or_else(|| simple(arch, &ordinary));
+    let rest = rest.filter(|word| word.kind() == Kind::Sp && word.0 & OVERRULED == 0);
     let mark = if frame.outermost { OVERRULED } else { 0 };
     RuleWord(rest.map_or(0, |word| word.0 & !KIND_MASK) | mark | Kind::Outermost as u64)
 }
 
-fn simple(frame: &Frame) -> Option<RuleWord> {
-    if frame.signal || frame.switches_stack || frame.return_address != RegisterRule::AtCfa(-8) {
-        return None;
-    }
+fn simple(arch: Arch, frame: &Frame) -> Option<RuleWord> {
     let (kind, offset) = match frame.cfa {
-        Cfa::Offset(RSP, offset @ 8..) => (Kind::Sp, offset),
-        Cfa::Offset(RBP, offset) => (Kind::Fp, offset),
+        _ if frame.signal || frame.switches_stack => return None,
+        Cfa::Offset(base, offset) if base == arch.sp() => (Kind::Sp, offset),
+        Cfa::Offset(base, offset) if base == arch.fp() => (Kind::Fp, offset),
         _ => return None,
     };
-    let mut word = RuleWord::new(kind, offset.try_into().ok()?);
-    for (register, rule) in &frame.registers {
-        let field = |most: u64| match *rule {
-            RegisterRule::AtCfa(offset @ ..0) if offset % 8 == 0 => {
-                Some(offset.unsigned_abs() / 8).filter(|&field| field <= most)
-            }
-            _ => None,
-        };
-        word.0 |= match SAVED.iter().find(|saved| saved.0 == *register) {
-            Some((_, shift)) if *rule == RegisterRule::Undefined => SAVED_LOST << shift,
-            Some((_, shift)) => field(SAVED_LOST - 1)? << shift,
-            None if *register == RBP => field(FP_MASK)? << FP_SHIFT,
-            None => return None,
-        };
-    }
-    Some(word)
+    let word = RuleWord::new(kind, offset.try_into().ok()?).with_places(arch, frame)?;
+    rises(arch, word).then_some(word)
+}
+
+/// Whether a simple rule that has the return address on the stack leaves room for it there.
+pub(super) fn rises(arch: Arch, word: RuleWord) -> bool {
+    word.kind() != Kind::Sp || word.return_depth(arch).is_none() || word.operand() >= 8
 }
 
 type Planned = (Step, Vec<Instruction>);
 
-fn extended(frame: &Frame) -> Option<Encoded> {
-    let mut steps = cfa_steps(&frame.cfa)?;
-    steps.push(register_step(RIP.0, &frame.return_address)?);
-    for (register, rule) in frame.registers.iter().filter(|(r, _)| *r < RIP) {
-        steps.push(match register_step(register.0, rule) {
-            None if *register != RSP => data(step::LOSE, register.0, BIAS_CELL, 0)?,
+fn extended(arch: Arch, frame: &Frame) -> Option<Encoded> {
+    let mut steps = cfa_steps(arch, &frame.cfa)?;
+    steps.push(register_step(arch, arch.pc().0, &frame.return_address)?);
+    for (register, rule) in &frame.registers {
+        let Some(cell) = arch.cell(*register).filter(|&cell| arch.is_restorable(cell)) else {
+            continue;
+        };
+        steps.push(match register_step(arch, cell, rule) {
+            None if *register != arch.sp() => data(step::LOSE, cell, arch.bias_cell(), 0)?,
             step => step?,
         });
     }
@@ -109,31 +102,34 @@ fn extended(frame: &Frame) -> Option<Encoded> {
     if !matches!(frame.return_address, RegisterRule::AtCfa(_) | RegisterRule::At(_)) {
         flags |= MAY_KEEP_SP;
     }
-    (steps.len() <= MAX_RECORD_STEPS).then_some(Encoded::Record { flags, steps })
+    if frame.own_column {
+        flags |= OWN_COLUMN;
+    }
+    (steps.len() <= max_record_steps(arch)).then_some(Encoded::Record { flags, steps })
 }
 
-fn cfa_steps(cfa: &Cfa) -> Option<Vec<Planned>> {
+fn cfa_steps(arch: Arch, cfa: &Cfa) -> Option<Vec<Planned>> {
     let expression = match cfa {
         Cfa::Offset(register, offset) => &sum(Op::Register(*register), *offset),
         Cfa::Expression(expression) if expression.0.contains(&Op::Cfa) => return None,
         Cfa::Expression(expression) => expression,
     };
-    let as_data = || match recognise(expression)? {
+    let as_data = || match recognise(arch, expression)? {
         Shape::Loaded { cell, offset, addend } if addend != 0 => Some(vec![
-            data(step::LOAD, CFA_CELL, cell, offset)?,
-            data(step::ADD, CFA_CELL, CFA_CELL, addend)?,
+            data(step::LOAD, arch.cfa_cell(), cell, offset)?,
+            data(step::ADD, arch.cfa_cell(), arch.cfa_cell(), addend)?,
         ]),
         Shape::Plt { cell, offset, threshold, extra } => {
-            let mut raise = data(step::PLT, CFA_CELL, CFA_CELL, extra)?;
+            let mut raise = data(step::PLT, arch.cfa_cell(), arch.cfa_cell(), extra)?;
             raise.0.detail = threshold;
-            Some(vec![data(step::ADD, CFA_CELL, cell, offset)?, raise])
+            Some(vec![data(step::ADD, arch.cfa_cell(), cell, offset)?, raise])
         }
         _ => None,
     };
-    as_data().or_else(|| Some(vec![compute(CFA_CELL, expression)?]))
+    as_data().or_else(|| Some(vec![compute(arch, arch.cfa_cell(), expression)?]))
 }
 
-fn register_step(target: u8, rule: &RegisterRule) -> Option<Planned> {
+fn register_step(arch: Arch, target: u8, rule: &RegisterRule) -> Option<Planned> {
     let load = |mut address: Expression| {
         address.0.push(Op::Load(8));
         address
@@ -146,22 +142,22 @@ fn register_step(target: u8, rule: &RegisterRule) -> Option<Planned> {
         RegisterRule::At(address) => load(address.clone()),
         RegisterRule::Value(value) => value.clone(),
     };
-    compute(target, &expression)
+    compute(arch, target, &expression)
 }
 
 /// One step that gives `target` the value of an expression.
-fn compute(target: u8, expression: &Expression) -> Option<Planned> {
-    let as_data = match recognise(expression) {
+fn compute(arch: Arch, target: u8, expression: &Expression) -> Option<Planned> {
+    let as_data = match recognise(arch, expression) {
         Some(Shape::Sum { cell, offset }) => data(step::ADD, target, cell, offset),
         Some(Shape::Loaded { cell, offset, addend: 0 }) => data(step::LOAD, target, cell, offset),
         _ => None,
     };
     as_data.or_else(|| {
-        let (mut run, _) = data(step::RUN, target, BIAS_CELL, 0)?;
+        let (mut run, _) = data(step::RUN, target, arch.bias_cell(), 0)?;
         run.detail = expression.0.len().try_into().ok()?;
-        let code = expression.0.iter().map(|&op| Instruction::encode(op));
+        let code = expression.0.iter().map(|&op| Instruction::encode(arch, op));
         let code: Vec<_> = code.collect::<Option<_>>()?;
-        let valid = expression.is_well_formed() && code.iter().all(|i| i.decode().is_some());
+        let valid = expression.is_well_formed() && code.iter().all(|i| i.decode(arch).is_some());
         valid.then_some((run, code))
     })
 }

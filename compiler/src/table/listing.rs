@@ -3,22 +3,25 @@
 use std::fmt;
 
 use super::Table;
-use super::layout::{self, *};
+use super::layout::*;
+use crate::Arch;
 
 /// What `ehbpf dump --table` prints. Not a stable format.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Header { rule_count, slot_count, .. } = self.header();
-        writeln!(f, "{} bytes: {rule_count} rules, {slot_count} slots", self.as_bytes().len())?;
+        let (arch, bytes) = (self.arch, self.as_bytes().len());
+        writeln!(f, "{bytes} bytes for {arch}: {rule_count} rules, {slot_count} slots")?;
         for Span { start, len, .. } in self.spans() {
-            writeln!(f, "span {start:#x}..{:#x}: {} blocks", start + len, len >> BLOCK_SHIFT)?;
+            let blocks = len >> (BLOCK_SHIFT + arch.instruction_shift());
+            writeln!(f, "span {start:#x}..{:#x}: {blocks} blocks", start + len)?;
         }
         for (number, &word) in self.words().iter().enumerate() {
             write!(f, "rule {number}: {:016x} {:?}", word.0, word.kind())?;
             match self.record(word).filter(|_| word.kind() == Kind::Extended) {
                 Some((flags, steps)) => self.list_record(f, flags, steps)?,
                 None => match self.decode(word) {
-                    Some(rule) => writeln!(f, " {rule}")?,
+                    Some(rule) => writeln!(f, " {}", rule.display(arch))?,
                     None => writeln!(f)?,
                 },
             }
@@ -40,15 +43,15 @@ impl Table {
         }
         writeln!(f)?;
         for step @ Step { operand, detail, .. } in steps {
-            let base = cell_name(step.base);
-            write!(f, "    {} = ", cell_name(step.target))?;
+            let base = cell_name(self.arch, step.base);
+            write!(f, "    {} = ", cell_name(self.arch, step.target))?;
             match (step.kind, self.bytecode(step)) {
                 (step::ADD, _) => writeln!(f, "{base}{operand:+}")?,
                 (step::LOAD, _) => writeln!(f, "*({base}{operand:+})")?,
                 (step::PLT, _) => {
                     writeln!(f, "{base}, {operand:+} if pc & {PLT_MASK} >= {detail}")?
                 }
-                (step::RUN, Some(code)) => writeln!(f, "run {code}")?,
+                (step::RUN, Some(code)) => writeln!(f, "run {}", code.display(self.arch))?,
                 _ => writeln!(f, "lost")?,
             }
         }
@@ -56,10 +59,10 @@ impl Table {
     }
 }
 
-fn cell_name(cell: u8) -> String {
-    match layout::register(cell) {
-        Some(register) => register.to_string(),
-        None if cell == CFA_CELL => "cfa".into(),
+fn cell_name(arch: Arch, cell: u8) -> String {
+    match arch.register(cell) {
+        Some(register) => register.display(arch).to_string(),
+        None if cell == arch.cfa_cell() => "cfa".into(),
         None => "bias".into(),
     }
 }

@@ -6,6 +6,7 @@ mod encode;
 #[doc(hidden)]
 pub mod layout;
 mod listing;
+mod pool;
 mod shape;
 mod validate;
 
@@ -14,9 +15,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::Error;
 use crate::expression::Expression;
 use crate::rule::Rule;
+use crate::{Arch, Error};
 use layout::*;
 
 /// The unwind table of one binary: the bytes that the kernel holds for it.
@@ -25,6 +26,8 @@ pub struct Table {
     /// As `u64`, for the alignment.
     blob: Box<[u64]>,
     header: Header,
+    arch: Arch,
+    words: Box<[RuleWord]>,
     /// Tells tables apart in a walker's cache, which outlives them.
     id: u64,
 }
@@ -47,7 +50,16 @@ impl Table {
         let mut blob = vec![0u64; bytes.len() / 8].into_boxed_slice();
         blob.as_mut_bytes().copy_from_slice(bytes);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { blob, header, id })
+        let arch =
+            *Arch::ALL.get(usize::from(header.arch)).ok_or(Error::Corrupt("unwind table"))?;
+        let table = Self { blob, header, arch, words: Box::default(), id };
+        Ok(Self { words: table.unpack_words().ok_or(Error::Corrupt("unwind table"))?, ..table })
+    }
+
+    /// The machine that the binary is built for.
+    #[inline]
+    pub fn arch(&self) -> Arch {
+        self.arch
     }
 
     /// The table as BPF reads it.
@@ -76,8 +88,7 @@ impl Table {
     #[doc(hidden)]
     #[inline]
     pub fn words(&self) -> &[RuleWord] {
-        let Header { rules, rule_count, .. } = self.header;
-        self.array(rules as usize, rule_count as usize).unwrap_or_default()
+        &self.words
     }
 
     #[doc(hidden)]
@@ -88,23 +99,26 @@ impl Table {
     /// Every row but the gaps, in order: its addresses and the number of its rule.
     #[doc(hidden)]
     pub fn ranges(&self) -> impl Iterator<Item = (Range<u64>, u32)> {
-        let mut open = (0, 0);
+        let (mut open, shift) = ((0, 0), self.arch.instruction_shift());
         let changes = self.spans().iter().flat_map(move |span| {
-            (0..span.len).step_by(1 << BLOCK_SHIFT).flat_map(move |x| {
+            (0..span.len >> shift).step_by(1 << BLOCK_SHIFT).flat_map(move |x| {
                 let slots = self.slots();
                 let block = self.block(span, x).unwrap_or_default();
                 let end = block.end;
                 block
                     .filter(move |&at| at + 1 == end || slots[at + 1].offset != slots[at].offset)
                     .filter_map(move |at| {
-                        let address = span.start + x + u64::from(slots[at].offset);
+                        let address = span.start + ((x + u64::from(slots[at].offset)) << shift);
                         Some((address, rule_number(&slots[..=at])?))
                     })
             })
         });
         changes.filter_map(move |change| {
-            let (start, number) = std::mem::replace(&mut open, change);
-            (number != 0).then_some((start..change.0, number))
+            let (mut start, number) = std::mem::replace(&mut open, change);
+            if self.is_padded(number) {
+                start = (start >> shift | u64::from(PADDING_MASK)).saturating_add(1) << shift;
+            }
+            (number != 0 && start < change.0).then_some((start..change.0, number))
         })
     }
 
@@ -129,7 +143,7 @@ impl Table {
         let offset = word.operand() as usize;
         let record: &Record = self.array(offset, 1)?.first()?;
         let steps = self.array(offset + size_of::<Record>(), record.steps as usize)?;
-        (offset.is_multiple_of(8) && steps.len() <= MAX_RECORD_STEPS)
+        (offset.is_multiple_of(8) && steps.len() <= max_record_steps(self.arch))
             .then_some((record.flags, steps))
     }
 
@@ -137,7 +151,7 @@ impl Table {
     #[doc(hidden)]
     pub fn bytecode(&self, step: &Step) -> Option<Expression> {
         let code: &[Instruction] = self.array(step.operand.try_into().ok()?, step.detail.into())?;
-        code.iter().map(|i| i.decode()).collect::<Option<_>>().map(Expression)
+        code.iter().map(|i| i.decode(self.arch)).collect::<Option<_>>().map(Expression)
     }
 
     #[inline]
@@ -148,14 +162,29 @@ impl Table {
     fn search(&self, address: u64) -> Option<RuleWord> {
         let spans = self.spans();
         let span = spans[..spans.partition_point(|span| span.start <= address)].last()?;
-        let x = Some(address - span.start).filter(|&x| x < span.len)?;
+        let x =
+            Some(address - span.start).filter(|&y| y < span.len)? >> self.arch.instruction_shift();
         let (slots, block) = (self.slots(), self.block(span, x)?);
         let passed = slots.get(block.clone())?.partition_point(|slot| slot.offset <= x as u8);
-        let number = rule_number(&slots[..block.start + passed])?;
+        let found = &slots[..block.start + passed];
+        let number = rule_number(found)?;
+        if self.is_padded(number) && passed > 0 && found.last()?.offset ^ x as u8 <= PADDING_MASK {
+            return None;
+        }
         self.words().get(number as usize).copied()
     }
 
-    /// The numbers of the slots of the block that holds the byte `x` of a span.
+    #[inline]
+    fn is_padded(&self, number: u32) -> bool {
+        is_packed(self.arch) && number == PADDED
+    }
+
+    /// How many different rules its rows have.
+    pub(crate) fn rule_count(&self) -> usize {
+        self.words.len() - 1 - usize::from(is_packed(self.arch))
+    }
+
+    /// The numbers of the slots of the block that holds the place `x` of a span.
     #[inline]
     fn block(&self, span: &Span, x: u64) -> Option<Range<usize>> {
         let (group, block) = ((x >> GROUP_SHIFT) as usize, (x >> BLOCK_SHIFT) as usize);

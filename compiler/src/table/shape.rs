@@ -1,7 +1,7 @@
 //! Recognises the common shapes of expression by evaluating them on unknown registers.
 
-use super::layout::{self, PLT_MASK};
-use crate::arch::x86_64::RIP;
+use super::layout::PLT_MASK;
+use crate::arch::Arch;
 use crate::expression::{BinaryOp, Expression, Failure, Machine, Op};
 
 /// What an expression computes.
@@ -15,8 +15,8 @@ pub(super) enum Shape {
     Plt { cell: u8, offset: i64, threshold: u8, extra: i64 },
 }
 
-pub(super) fn recognise(expression: &Expression) -> Option<Shape> {
-    let at = |pc_bits| match expression.evaluate(&mut Symbolic { pc_bits, loads: 0 }) {
+pub(super) fn recognise(arch: Arch, expression: &Expression) -> Option<Shape> {
+    let at = |pc_bits| match expression.evaluate(&mut Symbolic { arch, pc_bits, loads: 0 }) {
         Ok(Value::Shape(shape)) => Some(shape),
         _ => None,
     };
@@ -49,6 +49,7 @@ enum Value {
 
 /// Knows only the low bits of the pc. Any failure means that the shape isn't a common one.
 struct Symbolic {
+    arch: Arch,
     pc_bits: u64,
     loads: u32,
 }
@@ -61,7 +62,7 @@ impl Machine for Symbolic {
     }
 
     fn input(&mut self, op: Op) -> Result<Value, Failure> {
-        let cell = layout::input_cell(op).ok_or(Failure::Invalid)?;
+        let cell = self.arch.input_cell(op).ok_or(Failure::Invalid)?;
         Ok(Value::Shape(Shape::Sum { cell, offset: 0 }))
     }
 
@@ -86,7 +87,7 @@ impl Machine for Symbolic {
         };
         match (op, &mut shape) {
             (BinaryOp::And, Shape::Sum { cell, offset })
-                if *cell == RIP.0 && constant <= PLT_MASK =>
+                if *cell == self.arch.pc().0 && constant <= PLT_MASK =>
             {
                 Some(Value::Constant(self.pc_bits.wrapping_add(*offset as u64) & constant))
             }

@@ -9,21 +9,22 @@ impl Table {
         require(self.spans().len() == header.spans as usize)?;
         require(header.slots.is_multiple_of(8) && slots.first()?.code == 0)?;
         let (&gap, rules) = words.split_first()?;
-        require(gap == RuleWord::NO_CFI)?;
+        require(gap == RuleWord::NO_CFI && rules.len() >= usize::from(is_packed(self.arch)))?;
         for &word in rules {
             require(word.kind() as u64 == word.0 & KIND_MASK)?;
             self.decode(word)?;
         }
 
+        let shift = self.arch.instruction_shift();
         let mut next_address = 0;
         let mut next_slot = 1;
         let mut next_index = 0;
         for span in self.spans() {
             require(span.start >= next_address && span.blocks as u64 >= next_index)?;
-            require((span.start | span.len).is_multiple_of(1 << BLOCK_SHIFT))?;
+            require((span.start | span.len).is_multiple_of(1 << (BLOCK_SHIFT + shift)))?;
             next_address = span.start.checked_add(span.len)?;
-            next_index = u64::from(span.blocks) + 2 * (span.len >> BLOCK_SHIFT);
-            for x in (0..span.len).step_by(1 << BLOCK_SHIFT) {
+            next_index = u64::from(span.blocks) + 2 * (span.len >> (BLOCK_SHIFT + shift));
+            for x in (0..span.len >> shift).step_by(1 << BLOCK_SHIFT) {
                 let block = self.block(span, x)?;
                 require(block.start == next_slot)?;
                 next_slot = block.end;

@@ -1,8 +1,11 @@
 //! The checked frame-pointer step, for code that has no table.
+//!
+//! On aarch64 the pair that x29 points to may be anywhere in its frame, so the step gives only a
+//! lower bound for the caller's sp. The next frame that has a table finds it again, by x29.
 
 use super::{Incomplete, Registers};
-use crate::arch::x86_64::{FRAME_EDGES, MAX_FRAME_POINTER_DISTANCE, RBP, RIP, RSP};
-use crate::table::layout::FRAME_POINTER_CELLS;
+use crate::arch::MAX_FRAME_POINTER_DISTANCE;
+use crate::table::layout::RuleWord;
 
 /// `exact` says that the pc is not a return address, so the frame may not be set up.
 pub(super) fn step(
@@ -10,29 +13,48 @@ pub(super) fn step(
     exact: bool,
     read: &mut impl FnMut(u64) -> Option<u64>,
 ) -> Result<(), Incomplete> {
-    let sp = registers.sp();
-    let mut fp = registers.cell(RBP.0);
+    let arch = registers.arch();
+    let mut fp = registers.get(arch.fp());
     let code = if exact { read(registers.pc()) } else { None };
-    let edge = code.and_then(|code| FRAME_EDGES.iter().find(|e| code & e.mask == e.bytes));
+    let edge = code.and_then(|code| arch.frame_edges().iter().find(|e| code & e.mask == e.bytes));
     let cfa = match edge {
         // The frame pointer is the caller's.
-        Some(edge) => sp.wrapping_add(edge.cfa_offset),
+        Some(edge) => registers.sp().wrapping_add(edge.cfa_offset),
         None => {
-            let base = fp.ok_or(Incomplete::LostRegister)?;
-            if !base.is_multiple_of(8) || base.wrapping_sub(sp) > MAX_FRAME_POINTER_DISTANCE {
-                return Err(Incomplete::NoFramePointer);
-            }
+            let base = believable_fp(registers)?;
             fp = Some(read(base).ok_or(Incomplete::UnreadableStack)?);
             base.wrapping_add(16)
         }
     };
-    let pc = read(cfa.wrapping_sub(8)).ok_or(Incomplete::UnreadableStack)?;
+    let pc = match (edge, arch.link()) {
+        (Some(_), Some(link)) => registers.get(link).ok_or(Incomplete::LostRegister)?,
+        _ => read(cfa.wrapping_sub(8)).ok_or(Incomplete::UnreadableStack)?,
+    } & !registers.stripped;
     if pc == 0 {
         return Err(Incomplete::BadFrame);
     }
-    registers.known &= FRAME_POINTER_CELLS;
-    registers.put(RBP.0, fp);
-    registers.put(RSP.0, Some(cfa));
-    registers.put(RIP.0, Some(pc));
+    registers.known &= arch.frame_pointer_cells();
+    registers.put(arch.fp().0, fp);
+    registers.put(arch.sp().0, Some(cfa));
+    registers.put(arch.pc().0, Some(pc));
+    if arch.link().is_some() {
+        registers.known &= !(1 << arch.sp().0);
+    }
     Ok(())
+}
+
+/// The stack pointer of a frame that has only a bound for it, and whose rule `word` counts from it.
+pub(super) fn recover_sp(registers: &Registers, word: RuleWord) -> Result<u64, Incomplete> {
+    let arch = registers.arch();
+    let pair =
+        word.fp_depth(arch).filter(|depth| word.return_depth(arch) == Some(depth.wrapping_sub(8)));
+    let cfa = believable_fp(registers)?.wrapping_add(pair.ok_or(Incomplete::NoFramePointer)?);
+    let sp = cfa.wrapping_sub(word.operand());
+    (sp >= registers.sp()).then_some(sp).ok_or(Incomplete::NoFramePointer)
+}
+
+fn believable_fp(registers: &Registers) -> Result<u64, Incomplete> {
+    let fp = registers.get(registers.arch().fp()).ok_or(Incomplete::LostRegister)?;
+    let is_near = fp.wrapping_sub(registers.sp()) <= MAX_FRAME_POINTER_DISTANCE;
+    (fp.is_multiple_of(8) && is_near).then_some(fp).ok_or(Incomplete::NoFramePointer)
 }

@@ -8,6 +8,7 @@ mod step;
 pub use incomplete::Incomplete;
 pub use registers::Registers;
 
+use crate::arch::Arch;
 use crate::table::Table;
 use crate::table::layout::{KIND_MASK, Kind, RuleWord, SIGNAL};
 use step::Core;
@@ -113,24 +114,31 @@ impl Walker {
     }
 
     /// Walks from `registers`. `read` gives the eight bytes at an address, and `code_at` what is
-    /// mapped there. Both may be asked the same thing twice.
+    /// mapped there. Both may be asked the same thing twice, and neither gets a tagged address.
     pub fn walk<'t>(
         &mut self,
         registers: &Registers,
         mut read: impl FnMut(u64) -> Option<u64>,
         mut code_at: impl FnMut(u64) -> Code<'t>,
     ) -> Stack<'_> {
-        let outcome = self.walk_simple(registers, &mut read, &mut code_at).unwrap_or_else(|| {
+        // Each arm is compiled for its machine.
+        let outcome = match registers.arch() {
+            arch @ Arch::X86_64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
+            arch @ Arch::Aarch64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
+        };
+        let outcome = outcome.unwrap_or_else(|| {
+            let mut read = |address| read(address & !registers.arch().tag_mask());
             let Err(outcome) = self.walk_all(*registers, &mut read, &mut code_at);
             outcome
         });
         Stack { frames: &self.frames, outcome }
     }
 
-    /// Tracks only the pc, sp and fp. `None` at anything but a simple or an outermost frame.
-    #[inline]
+    /// Tracks only the [`Core`]. `None` at anything but a simple or an outermost frame.
+    #[inline(always)]
     fn walk_simple<'t>(
         &mut self,
+        arch: Arch,
         registers: &Registers,
         read: &mut impl FnMut(u64) -> Option<u64>,
         code_at: &mut impl FnMut(u64) -> Code<'t>,
@@ -143,13 +151,16 @@ impl Walker {
             let Code::Table { table, bias } = code_at(address) else {
                 return None;
             };
+            if table.arch() != arch {
+                return None;
+            }
             self.frames.push(frame);
             let word = self.rule(table, address.wrapping_sub(bias));
             let kind = word.0 & KIND_MASK;
             if kind != Kind::Sp as u64 && kind != Kind::Fp as u64 {
                 return (kind == Kind::Outermost as u64).then_some(Outcome::Whole);
             }
-            core = core.caller(word, read).ok()?;
+            core = core.caller(arch, word, &mut |address| read(address & !arch.tag_mask())).ok()?;
             frame = FrameAddress::Return(core.pc);
         }
         None

@@ -1,55 +1,72 @@
 //! The registers of one frame.
 
-use crate::arch::x86_64::{RBP, RIP, RSP};
+use crate::arch::Arch;
 use crate::rule::Register;
-use crate::table::layout::{self, CELLS};
+use crate::table::layout::CELLS;
 
 /// The registers of a frame, each known or not.
 #[derive(Clone, Copy, Debug)]
 pub struct Registers {
     values: [u64; CELLS],
-    /// A bit for each cell.
-    pub(super) known: u32,
+    /// A bit for each cell. A stack pointer that isn't known is at least its value.
+    pub(super) known: u64,
+    /// The bits of a return address that aren't part of the address.
+    pub(crate) stripped: u64,
+    arch: Arch,
 }
 
 impl Registers {
-    /// The three that most frames need. Set the others too if you have them.
+    /// The three that most frames of a thread on this machine need. Set the others too if you have
+    /// them, above all aarch64's x30, which a leaf function returns by.
     pub fn new(pc: u64, sp: u64, fp: u64) -> Self {
-        let mut registers = Self::without_fp(pc, sp);
-        registers.set(RBP, fp);
+        let mut registers = Self::of(Arch::HOST, pc, sp);
+        registers.set(Arch::HOST.fp(), fp);
         registers
     }
 
-    /// For a frame whose frame pointer is not known.
-    pub fn without_fp(pc: u64, sp: u64) -> Self {
-        let mut registers = Self { values: [0; CELLS], known: 0 };
-        registers.set(RIP, pc);
-        registers.set(RSP, sp);
+    /// For a thread on any machine. No other register is known yet.
+    pub fn of(arch: Arch, pc: u64, sp: u64) -> Self {
+        let mut registers = Self { values: [0; CELLS], known: 0, stripped: 0, arch };
+        registers.set_pointer_auth_mask(arch.usual_pointer_auth_mask());
+        registers.set(arch.pc(), pc);
+        registers.set(arch.sp(), sp);
         registers
     }
 
-    /// Sets a general register, the pc or the thread pointer. Others are ignored.
+    /// Sets a general register, the pc, the thread pointer or aarch64's VG. Others are ignored.
     pub fn set(&mut self, register: Register, value: u64) {
-        if let Some(cell) = layout::cell(register) {
+        if let Some(cell) = self.arch.cell(register) {
             self.put(cell, Some(value));
         }
     }
 
+    /// Says which bits of a return address hold its signature on aarch64: the `insn_mask` of
+    /// ptrace's `NT_ARM_PAC_MASK`. Until then, addresses are taken to have 48 bits.
+    pub fn set_pointer_auth_mask(&mut self, mask: u64) {
+        self.stripped = mask | self.arch.tag_mask();
+    }
+
     /// The value of a register, if it is known.
     pub fn get(&self, register: Register) -> Option<u64> {
-        self.cell(layout::cell(register)?)
+        self.cell(self.arch.cell(register)?)
+    }
+
+    /// The machine that they are of.
+    #[inline]
+    pub fn arch(&self) -> Arch {
+        self.arch
     }
 
     /// The program counter.
     #[inline]
     pub fn pc(&self) -> u64 {
-        self.values[usize::from(RIP.0)]
+        self.values[usize::from(self.arch.pc().0)]
     }
 
     /// The stack pointer.
     #[inline]
     pub fn sp(&self) -> u64 {
-        self.values[usize::from(RSP.0)]
+        self.values[usize::from(self.arch.sp().0)]
     }
 
     #[inline]
@@ -61,6 +78,6 @@ impl Registers {
     #[inline]
     pub(crate) fn put(&mut self, cell: u8, value: Option<u64>) {
         self.values[usize::from(cell)] = value.unwrap_or(0);
-        self.known = self.known & !(1 << cell) | u32::from(value.is_some()) << cell;
+        self.known = self.known & !(1 << cell) | u64::from(value.is_some()) << cell;
     }
 }

@@ -1,10 +1,10 @@
 //! One step from a frame to its caller, with all registers.
 
 use super::{Incomplete, Outcome, Registers, frame_pointer};
-use crate::arch::x86_64::{RBP, RIP, RSP};
+use crate::arch::Arch;
 use crate::expression::{BinaryOp, Failure, Machine, Op};
 use crate::table::Table;
-use crate::table::layout::{self, *};
+use crate::table::layout::*;
 
 impl Table {
     /// Turns a frame's registers into its caller's by the rule `word`, or says why the walk ends.
@@ -18,6 +18,9 @@ impl Table {
         exact: bool,
         read: &mut impl FnMut(u64) -> Option<u64>,
     ) -> Result<bool, Outcome> {
+        if registers.arch() != self.arch() {
+            Err(Incomplete::BadBinary)?;
+        }
         match word.kind() {
             Kind::NoCfi => Err(Incomplete::NoCfi)?,
             Kind::Unsupported => Err(Incomplete::UnsupportedCfi)?,
@@ -37,25 +40,27 @@ impl Table {
         read: &mut dyn FnMut(u64) -> Option<u64>,
     ) -> Result<bool, Outcome> {
         let (flags, steps) = self.record(word).ok_or(Incomplete::UnsupportedCfi)?;
+        let arch = self.arch();
         let mut frame = Live { cells: *caller, read };
-        frame.cells.put(BIAS_CELL, Some(bias));
-        caller.known &= PRESERVED_CELLS;
+        frame.cells.put(arch.bias_cell(), Some(bias));
+        caller.known &= arch.preserved_cells();
         for step in steps {
             let value = match frame.compute(self, step) {
                 Ok(value) => Some(value),
                 Err(Failure::Outermost) => return Err(Outcome::Whole),
-                Err(_) if ![CFA_CELL, RSP.0, RIP.0].contains(&step.target) => None,
+                Err(_) if !arch.is_vital(step.target) => None,
                 Err(Failure::LostRegister) => Err(Incomplete::LostRegister)?,
                 Err(Failure::Unreadable) => Err(Incomplete::UnreadableStack)?,
                 Err(Failure::Invalid) => Err(Incomplete::UnsupportedCfi)?,
             };
-            if step.target == CFA_CELL {
-                frame.cells.put(CFA_CELL, value);
-                caller.put(RSP.0, value);
+            if step.target == arch.cfa_cell() {
+                frame.cells.put(arch.cfa_cell(), value);
+                caller.put(arch.sp().0, value);
             } else {
                 caller.put(step.target, value);
             }
         }
+        caller.set(arch.pc(), caller.pc() & !caller.stripped);
         let (old, new) = (frame.cells.sp(), caller.sp());
         let moved =
             new > old || flags & MAY_SWITCH_STACK != 0 || (new == old && flags & MAY_KEEP_SP != 0);
@@ -66,24 +71,34 @@ impl Table {
     }
 }
 
-/// The three registers that simple rules need.
+/// The registers that simple rules need.
 #[derive(Clone, Copy)]
 pub(super) struct Core {
     pub pc: u64,
     pub sp: u64,
     pub fp: Option<u64>,
+    link: Option<u64>,
+    stripped: u64,
 }
 
 impl Core {
     #[inline]
     pub fn of(registers: &Registers) -> Self {
-        Self { pc: registers.pc(), sp: registers.sp(), fp: registers.cell(RBP.0) }
+        let arch = registers.arch();
+        Self {
+            pc: registers.pc(),
+            sp: registers.sp(),
+            fp: registers.cell(arch.fp().0),
+            link: arch.link().and_then(|link| registers.cell(link.0)),
+            stripped: registers.stripped,
+        }
     }
 
     /// The caller, by a rule of the kind [`Kind::Sp`] or [`Kind::Fp`].
     #[inline(always)]
     pub fn caller(
         self,
+        arch: Arch,
         word: RuleWord,
         read: &mut impl FnMut(u64) -> Option<u64>,
     ) -> Result<Self, Incomplete> {
@@ -93,20 +108,24 @@ impl Core {
             self.fp.ok_or(Incomplete::LostRegister)?
         };
         let cfa = base.wrapping_add(word.operand());
-        if cfa <= self.sp {
-            return Err(Incomplete::BadFrame);
-        }
         let mut saved =
-            |field: u64| read(cfa.wrapping_sub(8 * field)).ok_or(Incomplete::UnreadableStack);
-        let pc = saved(1)?;
-        let fp = match word.fp_field() {
-            0 => self.fp,
-            field => Some(saved(field)?),
+            |depth: u64| read(cfa.wrapping_sub(depth)).ok_or(Incomplete::UnreadableStack);
+        let mut pc = match word.return_depth(arch) {
+            Some(depth) if cfa > self.sp => saved(depth)?,
+            None if cfa >= self.sp => self.link.ok_or(Incomplete::LostRegister)?,
+            _ => return Err(Incomplete::BadFrame),
         };
+        let fp = match word.fp_depth(arch) {
+            None => self.fp,
+            Some(depth) => Some(saved(depth)?),
+        };
+        if arch.tag_mask() != 0 {
+            pc &= !self.stripped;
+        }
         if pc == 0 {
             return Err(Incomplete::BadFrame);
         }
-        Ok(Self { pc, sp: cfa, fp })
+        Ok(Self { pc, sp: cfa, fp, link: None, ..self })
     }
 }
 
@@ -115,16 +134,20 @@ fn simple(
     registers: &mut Registers,
     read: &mut impl FnMut(u64) -> Option<u64>,
 ) -> Result<(), Incomplete> {
-    let Core { pc, sp, fp } = Core::of(registers).caller(word, read)?;
-    registers.known &= PRESERVED_CELLS;
-    registers.put(RIP.0, Some(pc));
-    registers.put(RSP.0, Some(sp));
-    registers.put(RBP.0, fp);
-    for (register, shift) in SAVED {
-        match word.saved_field(shift) {
-            0 => {}
-            SAVED_LOST => registers.put(register.0, None),
-            field => registers.put(register.0, read(sp.wrapping_sub(8 * field))),
+    let (arch, mut core) = (registers.arch(), Core::of(registers));
+    if registers.cell(arch.sp().0).is_none() && word.kind() == Kind::Sp {
+        core.sp = frame_pointer::recover_sp(registers, word)?;
+    }
+    let Core { pc, sp, fp, .. } = core.caller(arch, word, read)?;
+    registers.known &= arch.preserved_cells();
+    registers.put(arch.pc().0, Some(pc));
+    registers.put(arch.sp().0, Some(sp));
+    registers.put(arch.fp().0, fp);
+    for (register, place) in word.saved(arch) {
+        match place {
+            Place::Unchanged => {}
+            Place::Lost => registers.put(register.0, None),
+            Place::Below(depth) => registers.put(register.0, read(sp.wrapping_sub(depth))),
         }
     }
     Ok(())
@@ -159,7 +182,7 @@ impl Machine for Live<'_> {
     }
 
     fn input(&mut self, op: Op) -> Result<u64, Failure> {
-        let cell = layout::input_cell(op).ok_or(Failure::Invalid)?;
+        let cell = self.cells.arch().input_cell(op).ok_or(Failure::Invalid)?;
         self.cells.cell(cell).ok_or(Failure::LostRegister)
     }
 

@@ -2,14 +2,12 @@
 
 mod random_table;
 
-use ehbpf_compiler::arch::x86_64::{FS_BASE, RBP, RBX, RIP, RSP};
+use ehbpf_compiler::arch::x86_64::{RBP, RBX, RIP, RSP};
 use ehbpf_compiler::chunk::{Chunks, Plan};
 use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::expression::{BinaryOp, Op};
 use ehbpf_compiler::layout::Kind;
-use ehbpf_compiler::{
-    Cfa, Expression, Frame, Outcome, Register, RegisterRule, Registers, Rule, Table,
-};
+use ehbpf_compiler::{Arch, Cfa, Expression, Frame, Outcome, RegisterRule, Registers, Rule, Table};
 
 use crate::random::Generator;
 use random_table::{extended_table, frame_of_size, simple_table, table_of};
@@ -58,22 +56,24 @@ fn compare_steps(table: &Table, tries: usize) -> [usize; 3] {
     let runner = Chunks::compile(table, None).unwrap().runner();
     let mut random = Generator(7);
     let mut read = |address: u64| Some(Generator(address).word()).filter(|word| word % 8 != 0);
-    let names = || (0..=16).map(Register).chain([FS_BASE]);
+    let arch = table.arch();
+    let names = || (0..arch.cfa_cell()).flat_map(|cell| arch.register(cell));
     let mut counts = [0; 3];
     for (row, number) in table.ranges() {
         let word = table.words()[number as usize];
         for _ in (0..tries).filter(|_| word.kind() == Kind::Extended) {
             let (address, bias) =
                 (row.start + random.word() % (row.end - row.start), random.word() << 12);
-            let mut expected = Registers::new(0, random.number(), random.number());
+            let mut expected = Registers::of(arch, 0, random.number());
             for register in names() {
                 if random.below(8) != 0 {
                     expected.set(register, random.number());
                 }
             }
-            expected.set(RIP, address.wrapping_add(bias));
+            expected.set(arch.pc(), address.wrapping_add(bias));
             let mut actual = expected;
-            let wanted = table.step(word, bias, &mut expected, true, &mut read);
+            let wanted =
+                table.step(word, bias, &mut expected, true, &mut |at| read(at & !arch.tag_mask()));
             let is_signal = matches!(table.decode(word), Some(Rule::Frame(frame)) if frame.signal);
             let wanted = Some(wanted)
                 .filter(|&step| step.is_ok() || step == Err(Outcome::Whole) && !is_signal);
@@ -109,8 +109,8 @@ fn common_shapes_step_as_the_table_does() {
 
 #[test]
 fn random_rules_step_as_the_table_does() {
-    for seed in 0..4 {
-        let counts = compare_steps(&extended_table(seed, 150), 12);
+    for (seed, &arch) in (0..6).zip(Arch::ALL.iter().cycle()) {
+        let counts = compare_steps(&extended_table(arch, seed, 150), 12);
         assert!(counts[0] > 400 && counts[1] > 100 && counts[2] > 0, "{counts:?}");
     }
 }

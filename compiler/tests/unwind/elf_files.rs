@@ -56,7 +56,11 @@ fn debug_frame_fills_the_gaps() {
     );
     let plain = checked(&workshop.read("plain"));
     assert!(rows_from(&plain, Source::DebugFrame) >= 4 && rows_from(&plain, Source::EhFrame) >= 2);
-    assert!(plain.rows().any(|row| row.to_string().ends_with(" source=debug_frame")));
+    assert!(
+        plain
+            .rows()
+            .any(|row| row.display(plain.arch()).to_string().ends_with(" source=debug_frame"))
+    );
     for name in ["zlib", "zlib-gnu", "zstd"] {
         assert_eq!(cfi_rows(&checked(&workshop.read(name))), cfi_rows(&plain), "{name}");
     }
@@ -108,8 +112,11 @@ fn refusals_say_why() {
     assert_eq!(refusal(b"#!/bin/sh\n"), "not an ELF file");
     assert_eq!(refusal(&good[..20]), "truncated: the file ends before the end of its ELF header");
     assert_eq!(refusal(&good[..0x800]), "truncated: the file ends before the end of its code");
-    assert_eq!(patched(18, 183), "built for aarch64; only x86-64 is supported");
-    assert_eq!(patched(18, 3), "built for 32-bit x86; only x86-64 is supported");
-    assert_eq!(patched(4, 1), "built for x32 (32-bit pointers); only x86-64 is supported");
+    assert_eq!(patched(18, 243), "built for RISC-V; only x86-64 and aarch64 are supported");
+    assert_eq!(patched(18, 3), "built for 32-bit x86; only x86-64 and aarch64 are supported");
+    assert_eq!(
+        patched(4, 1),
+        "built for x32 (32-bit pointers); only x86-64 and aarch64 are supported"
+    );
     assert_eq!(patched(16, 1), "an object file, not an executable or a shared library");
 }

@@ -10,10 +10,11 @@ const NAMES: &[u8] = b"\0.eh_frame\0";
 const AT_ENTRY: [u8; 5] = [0x0c, 7, 8, 0x90, 1];
 
 /// An `.eh_frame` whose FDEs hold absolute addresses.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct EhFrame {
     pub bytes: Vec<u8>,
     cie: usize,
+    is_aarch64: bool,
 }
 
 impl EhFrame {
@@ -24,6 +25,12 @@ impl EhFrame {
 
     pub fn signal() -> Self {
         Self::default().cie("S", 1, 16, &AT_ENTRY)
+    }
+
+    /// Starts with `DW_CFA_def_cfa sp, 0`.
+    pub fn aarch64(augmentation: &str, code_alignment: u8, return_column: u8) -> Self {
+        let empty = Self { is_aarch64: true, ..Self::default() };
+        empty.cie(augmentation, code_alignment, return_column, &[0x0c, 31, 0])
     }
 
     pub fn cie(
@@ -87,7 +94,7 @@ impl EhFrame {
         header.e_ident.class = elf::ELFCLASS64;
         header.e_ident.data = elf::ELFDATA2LSB;
         header.e_type.set(LE, elf::ET_DYN);
-        header.e_machine.set(LE, elf::EM_X86_64);
+        header.e_machine.set(LE, if self.is_aarch64 { elf::EM_AARCH64 } else { elf::EM_X86_64 });
         header.e_phoff.set(LE, size_of_val(&header) as u64);
         header.e_phentsize.set(LE, size_of::<ProgramHeader64<LE>>() as u16);
         header.e_phnum.set(LE, programs.len() as u16);

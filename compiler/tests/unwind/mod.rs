@@ -1,3 +1,4 @@
+mod aarch64;
 mod artifacts;
 mod elf_files;
 mod handmade;

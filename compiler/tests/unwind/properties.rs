@@ -1,7 +1,7 @@
 //! Seeded random inputs.
 
 use ehbpf_compiler::rows::Rows;
-use ehbpf_compiler::{Code, Registers, Rule, Source, Table, Walker, check, compile};
+use ehbpf_compiler::{Arch, Code, Registers, Rule, Source, Table, Walker, check, compile};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -14,16 +14,24 @@ fn number() -> impl Strategy<Value = i64> {
     prop_oneof![6 => 0..20i64, 2 => -300..300i64, 1 => any::<i32>().prop_map(i64::from), 1 => any::<i64>()]
 }
 
-fn register() -> impl Strategy<Value = u8> {
-    prop_oneof![select(&[3, 6, 7, 12, 15, 16][..]), 0..19u8]
+const ARCHES: [Arch; 2] = [Arch::X86_64, Arch::Aarch64];
+
+fn register(arch: Arch) -> impl Strategy<Value = u8> {
+    let common: &[u8] = match arch {
+        Arch::Aarch64 => &[19, 20, 21, 28, 29, 29, 30, 30, 31, 46],
+        _ => &[3, 6, 7, 12, 15, 16],
+    };
+    // 34 says whether the return address is signed, and gimli won't have two kinds of rule for it.
+    prop_oneof![select(common), 0..(arch.pc().0 + 3).min(34)]
 }
 
 /// A DWARF expression that pushes one value.
-fn expression() -> impl Strategy<Value = Vec<u8>> {
+fn expression(arch: Arch) -> impl Strategy<Value = Vec<u8>> {
     let leaf = prop_oneof![
         number().prop_map(|n| [vec![0x11], sleb(n)].concat()),
-        (0..17u8, number()).prop_map(|(r, n)| [vec![0x70 + r], sleb(n)].concat()),
-        Just(vec![0x80, 0, 0x3f, 0x1a]),
+        (prop_oneof![9 => 0..=arch.pc().0, 1 => Just(arch.thread_pointer().0)], number())
+            .prop_map(|(r, n)| [vec![0x92, r], sleb(n)].concat()),
+        Just(vec![0x92, arch.pc().0, 0, 0x3f, 0x1a]),
     ];
     let unary: &[&[u8]] =
         &[&[0x06], &[0x06], &[0x94, 2], &[0x19], &[0x1f], &[0x20], &[0x23, 8], &[0x12, 0x1e]];
@@ -46,28 +54,61 @@ fn expression() -> impl Strategy<Value = Vec<u8>> {
     .prop_filter("branches stay short", |bytes| bytes.len() < 64)
 }
 
-fn instruction() -> impl Strategy<Value = Vec<u8>> {
+fn instruction(arch: Arch) -> impl Strategy<Value = Vec<u8>> {
     let small = || 0..40i64;
     prop_oneof![
         8 => (0..64u8).prop_map(|delta| vec![0x40 + delta]),
-        3 => (register(), number()).prop_map(|(r, n)| [vec![0x0c, r], uleb(n as u64)].concat()),
-        3 => (select(&[6, 7][..]), small()).prop_map(|(r, n)| [vec![0x12, r], sleb(-n)].concat()),
-        4 => (register(), small()).prop_map(|(r, n)| vec![0x80 + r, n as u8]),
-        1 => (select(&[0x11, 0x15][..]), register(), -300..300i64).prop_map(|(op, r, n)| [vec![op, r], sleb(n)].concat()),
-        2 => (select(&[0x06, 0x06, 0x07, 0x08][..]), register()).prop_map(|(op, r)| vec![op, r]),
-        1 => (register(), register()).prop_map(|(a, b)| vec![0x09, a, b]),
+        3 => (register(arch), number()).prop_map(|(r, n)| [vec![0x0c, r], uleb(n as u64)].concat()),
+        3 => (select(vec![arch.fp().0, arch.sp().0]), small()).prop_map(|(r, n)| [vec![0x12, r], sleb(-n)].concat()),
+        4 => (register(arch), small()).prop_map(|(r, n)| vec![0x80 + r, n as u8]),
+        1 => (select(&[0x11, 0x15][..]), register(arch), -300..300i64).prop_map(|(op, r, n)| [vec![op, r], sleb(n)].concat()),
+        2 => (select(&[0x06, 0x06, 0x07, 0x08][..]), register(arch)).prop_map(|(op, r)| vec![op, r]),
+        1 => (register(arch), register(arch)).prop_map(|(a, b)| vec![0x09, a, b]),
         1 => select(&[0x0a, 0x0a, 0x0b][..]).prop_map(|op| vec![op]),
-        1 => expression().prop_map(|e| with_expression(&[0x0f], &e)),
-        2 => (select(&[0x10, 0x16][..]), register(), expression(), any::<bool>()).prop_map(|(op, r, e, add_cfa)| {
+        1 => expression(arch).prop_map(|e| with_expression(&[0x0f], &e)),
+        2 => (select(&[0x10, 0x16][..]), register(arch), expression(arch), any::<bool>()).prop_map(|(op, r, e, add_cfa)| {
             with_expression(&[op, r], &[e, Vec::from_iter(add_cfa.then_some(0x22))].concat())
         }),
     ]
 }
 
+/// Registers saved side by side, as aarch64's compilers do, and nearly so.
+fn saves() -> impl Strategy<Value = Vec<u8>> {
+    let step = prop_oneof![8 => Just(1), 1 => 0..3i64];
+    (vec((any::<bool>(), step), 12), 0..12usize, any::<bool>(), 26..300i64, 0..200i64).prop_map(
+        |(saves, first, is_upward, mut depth, below)| {
+            let mut bytes = [vec![0x0e], uleb(8 * (depth + below) as u64)].concat();
+            for (index, (_, step)) in saves.into_iter().enumerate().filter(|(_, save)| save.0) {
+                let register = 19 + (index + if first < 8 { 10 } else { first }) as u8 % 12;
+                bytes.extend([vec![0x80 + register], uleb(depth as u64)].concat());
+                depth += if is_upward { -step } else { step };
+            }
+            bytes
+        },
+    )
+}
+
+fn functions(arch: Arch) -> impl Strategy<Value = Vec<(u64, u64, Vec<Vec<u8>>)>> {
+    let instruction = match arch {
+        Arch::Aarch64 => {
+            prop_oneof![6 => instruction(arch), 3 => saves(), 1 => Just(vec![0x2d]), 6 => Just(vec![0x41])].boxed()
+        }
+        _ => instruction(arch).boxed(),
+    };
+    vec((0..20u64, 1..400u64, vec(instruction, 0..24)), 1..8)
+}
+
 fn library() -> impl Strategy<Value = Vec<u8>> {
-    let function = (0..20u64, 1..400u64, vec(instruction(), 0..24));
-    (prop::bool::weighted(0.2), vec(function, 1..8)).prop_map(|(signal, functions)| {
-        let mut frames = if signal { EhFrame::signal() } else { EhFrame::new() };
+    let x86_64 = prop::bool::weighted(0.2)
+        .prop_map(|signal| if signal { EhFrame::signal() } else { EhFrame::new() });
+    let aarch64 = (
+        select(&["", "", "B", "BG", "SB"][..]),
+        select(&[4, 4, 1][..]),
+        select(&[30, 30, 30, 15, 32][..]),
+    )
+        .prop_map(|(letters, alignment, column)| EhFrame::aarch64(letters, alignment, column));
+    let [on_x86_64, on_aarch64] = ARCHES.map(functions);
+    prop_oneof![(x86_64, on_x86_64), (aarch64, on_aarch64)].prop_map(|(mut frames, functions)| {
         let mut address = CODE;
         for (gap, len, instructions) in functions {
             frames = frames.fde(address + gap, len, &instructions.concat());
@@ -86,7 +127,8 @@ fn exercise(table: &Table) {
     table.to_string();
     let mut walker = Walker::new(8);
     for (range, _) in table.ranges() {
-        let registers = Registers::new(range.start, 0x8000, 0x8100);
+        let mut registers = Registers::of(table.arch(), range.start, 0x8000);
+        registers.set(table.arch().fp(), 0x8100);
         let stack =
             walker.walk(&registers, |_| Some(range.end), |_| Code::Table { table, bias: 0 });
         assert!((1..=8).contains(&stack.frames.len()));
@@ -94,7 +136,7 @@ fn exercise(table: &Table) {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn the_walker_and_gimli_agree_on_random_cfi(elf in library()) {

@@ -2,17 +2,18 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io::Write;
+use std::process::Command;
+use std::sync::LazyLock;
 
-use ehbpf_compiler::{Row, Source, compile_from};
+use ehbpf_compiler::{Arch, Artifact, Row, Source, compile_from};
 
-use super::toolchain::Workshop;
+use super::toolchain::{Workshop, checked};
 
-const COLUMNS: [&str; 8] = ["CFA", "ra", "rbp", "rbx", "r12", "r13", "r14", "r15"];
-
-type Cells<'a> = [&'a str; COLUMNS.len()];
+type Cells<'a> = Vec<&'a str>;
 
 /// Each row's start, end and cells, sorted.
-fn parse(listing: &str) -> Vec<(u64, u64, Cells<'_>)> {
+fn parse<'a>(listing: &'a str, columns: &[String]) -> Vec<(u64, u64, Cells<'a>)> {
     let hex = |text: &str| u64::from_str_radix(text, 16).unwrap();
     let mut cies = HashMap::new();
     let mut all = Vec::new();
@@ -28,19 +29,23 @@ fn parse(listing: &str) -> Vec<(u64, u64, Cells<'_>)> {
             let cell = |column| names.iter().position(|&name| name == column).map(|at| cells[at]);
             rows.push((
                 hex(cells[0]),
-                COLUMNS.map(|c| cell(c).filter(|&c| c != "s").unwrap_or("u")),
+                columns.iter().map(|c| cell(c).filter(|&c| c != "s").unwrap_or("u")).collect(),
             ));
         }
         match title[..] {
-            [offset, _, _, "CIE", ..] => drop(cies.insert(offset, rows.last().map(|row| row.1))),
+            [offset, _, _, "CIE", ..] => {
+                drop(cies.insert(offset, rows.last().map(|row| row.1.clone())))
+            }
             [_, _, _, "FDE", cie, range] => {
                 let (start, end) = range["pc=".len()..].split_once("..").unwrap();
                 if rows.is_empty() {
-                    rows.push((hex(start), cies[&cie["cie=".len()..]].unwrap()));
+                    rows.push((hex(start), cies[&cie["cie=".len()..]].clone().unwrap()));
                 }
                 let ends = rows.iter().skip(1).map(|row| row.0).chain([hex(end)]);
                 all.extend(
-                    rows.iter().zip(ends).map(|(row, next)| (row.0, next.min(hex(end)), row.1)),
+                    rows.iter()
+                        .zip(ends)
+                        .map(|(row, next)| (row.0, next.min(hex(end)), row.1.clone())),
                 );
             }
             _ => {}
@@ -51,7 +56,7 @@ fn parse(listing: &str) -> Vec<(u64, u64, Cells<'_>)> {
     all
 }
 
-fn agrees(path_command: &str) {
+fn agrees(path_command: &str) -> Artifact {
     let workshop = Workshop::with("empty", "");
     let path = workshop.run(path_command);
     let listing =
@@ -60,20 +65,28 @@ fn agrees(path_command: &str) {
     assert_eq!(artifact.summary().unsupported_rows, 0);
     let rows: Vec<Row> = artifact.rows().filter(|row| row.source == Source::EhFrame).collect();
 
-    let expected = parse(&listing);
+    let arch = artifact.arch();
+    let saved = arch.callee_saved().iter().map(|register| register.display(arch).to_string());
+    let columns: Vec<_> = ["CFA".into(), "ra".into()].into_iter().chain(saved).collect();
+    let expected = parse(&listing, &columns);
     assert!(expected.len() > 1000);
-    for &(start, end, cells) in &expected {
+    for &(start, end, ref cells) in &expected {
         let row = &rows[rows.partition_point(|row| row.end <= start)];
-        assert!(row.start <= start && end <= row.end, "{start:x}..{end:x} is not in {row}");
-        let text = row.rule.to_string();
+        let text = row.display(arch).to_string();
+        assert!(row.start <= start && end <= row.end, "{start:x}..{end:x} is not in {text}");
         let cell = |column: &str| {
             let mut pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|pair| pair.0.eq_ignore_ascii_case(column)).map_or("u", |pair| pair.1)
         };
-        assert_eq!(COLUMNS.map(cell), cells, "at {start:x}");
+        assert_eq!(
+            &Cells::from_iter(columns.iter().map(|column| cell(column))),
+            cells,
+            "at {start:x}"
+        );
     }
     let bytes: u64 = rows.iter().map(|row| row.end - row.start).sum();
     assert_eq!(bytes, expected.iter().map(|row| row.1 - row.0).sum());
+    artifact
 }
 
 #[test]
@@ -99,4 +112,35 @@ fn libcrypto() {
 #[test]
 fn cc1() {
     agrees("gcc -print-prog-name=cc1");
+}
+
+fn arm64_agrees_and_is_small(library: &str) {
+    const ROOT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/debian-arm64");
+    const FETCH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/unwind/fetch-arm64");
+    static FETCHED: LazyLock<bool> =
+        LazyLock::new(|| Command::new(FETCH).arg(ROOT).status().is_ok_and(|s| s.success()));
+    if !*FETCHED {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "{FETCH} failed");
+        return writeln!(std::io::stderr(), "SKIPPED {library}: {FETCH} failed").unwrap();
+    }
+    let find = format!("find '{ROOT}' -name {library}");
+    let artifact = agrees(&find);
+    let (bytes, rows) = (artifact.table().as_bytes().len() as u64, artifact.summary().rows);
+    assert!(artifact.arch() == Arch::Aarch64 && bytes <= 3 * rows, "{bytes} bytes, {rows} rows");
+    checked(&std::fs::read(Workshop::with("empty", "").run(&find).trim()).unwrap());
+}
+
+#[test]
+fn arm64_libc() {
+    arm64_agrees_and_is_small("libc.so.6");
+}
+
+#[test]
+fn arm64_libstdcxx() {
+    arm64_agrees_and_is_small("libstdc++.so.6");
+}
+
+#[test]
+fn arm64_libcrypto() {
+    arm64_agrees_and_is_small("libcrypto.so.3");
 }

@@ -14,7 +14,8 @@ fn assemble(body: &str) -> Artifact {
 
 fn listing(body: &str) -> String {
     let artifact = assemble(body);
-    let rows: String = artifact.rows().map(|row| format!("{row}\n")).collect();
+    let rows: String =
+        artifact.rows().map(|row| format!("{}\n", row.display(artifact.arch()))).collect();
     format!("{rows}\n{}", artifact.table())
 }
 

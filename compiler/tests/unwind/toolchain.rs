@@ -47,5 +47,8 @@ pub fn checked(elf: &[u8]) -> Artifact {
 pub fn cfi_rows(artifact: &Artifact) -> String {
     let rows =
         artifact.rows().filter(|row| matches!(row.source, Source::EhFrame | Source::DebugFrame));
-    rows.map(|row| format!("{:x}..{:x} {:#}\n", row.start, row.end, row.rule)).collect()
+    rows.map(|row| {
+        format!("{:x}..{:x} {:#}\n", row.start, row.end, row.rule.display(artifact.arch()))
+    })
+    .collect()
 }

@@ -7,8 +7,8 @@ use ehbpf_compiler::arch::x86_64::{FS_BASE, R11, RBP, RBX, RSP};
 use ehbpf_compiler::expression::{BinaryOp, Op};
 use ehbpf_compiler::rows::Rows;
 use ehbpf_compiler::{
-    Cfa, Code, Expression, Frame, FrameAddress, Incomplete, Outcome, RegisterRule, Registers, Rule,
-    Source, Table, Walker,
+    Arch, Cfa, Code, Expression, Frame, FrameAddress, Incomplete, Outcome, RegisterRule, Registers,
+    Rule, Source, Table, Walker,
 };
 
 const BIAS: u64 = 0x40_0000;
@@ -53,7 +53,7 @@ fn table() -> Table {
         let rule = rows.intern(rule);
         rows.push(start..start + 16, rule, Source::Code);
     }
-    Table::build(&rows, std::slice::from_ref(&(0..0x1000))).unwrap()
+    Table::build(Arch::X86_64, &rows, std::slice::from_ref(&(0..0x1000))).unwrap()
 }
 
 /// Walks with `stack` at [`SP`], and `more` elsewhere in memory.
@@ -168,7 +168,7 @@ fn jit_code_keeps_its_caller_in_its_prologue_and_at_its_return() {
 #[test]
 fn a_walker_never_takes_one_table_for_another() {
     let mut walker = Walker::new(5);
-    let empty = Table::build(&Rows::default(), &[]).unwrap();
+    let empty = Table::build(Arch::X86_64, &Rows::default(), &[]).unwrap();
     for (table, outcome) in [(table(), Outcome::Whole), (empty, Incomplete::NoCfi.into())] {
         let stack =
             walker.walk(&at(START), |_| None, |_| Code::Table { table: &table, bias: BIAS });

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
-use ehbpf_compiler::Artifact;
+use ehbpf_compiler::{Arch, Artifact};
 use ehbpf_symbolize::Options;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{EventfdFlags, eventfd};
@@ -161,5 +161,10 @@ fn compile(binary: &Binary, cache: &Cache, debug_files: &Options) -> Result<Arti
     if !contents.is_intact() {
         return Err("it was written to after it was mapped".to_owned());
     }
-    artifact.map_err(|error| error.to_string())
+    match artifact {
+        Ok(artifact) if artifact.arch() != Arch::HOST => {
+            Err(format!("built for {}, and this machine is {}", artifact.arch(), Arch::HOST))
+        }
+        artifact => artifact.map_err(|error| error.to_string()),
+    }
 }

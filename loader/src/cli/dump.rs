@@ -92,6 +92,6 @@ fn print(
         }
         Some(chunks) if view.bpf => out.write_all(chunks.listing().as_bytes()),
         _ if view.table => write!(out, "{}", artifact.table()),
-        _ => artifact.rows().try_for_each(|row| writeln!(out, "{row}")),
+        _ => artifact.rows().try_for_each(|row| writeln!(out, "{}", row.display(artifact.arch()))),
     }
 }

@@ -1,0 +1,41 @@
+//! Takes out of CIEs the letters that gimli refuses and that mean nothing to a walk.
+
+use std::borrow::Cow;
+
+use super::entries::{Entries, Entry};
+use crate::arch::Arch;
+
+/// Return addresses are signed with the B key; the frame's memory is tagged. Neither has data.
+const IGNORED: &[u8] = b"BG";
+const MAX_LETTERS: usize = 16;
+const DW_CFA_NOP: u8 = 0;
+
+/// What follows a letter moves down over it, so every entry keeps its place and its length. A
+/// personality routine's relative address is then wrong, but nothing here reads it.
+pub(crate) fn without_ignored_letters(
+    arch: Arch,
+    section: &[u8],
+    is_cie: fn(&Entry) -> bool,
+) -> Cow<'_, [u8]> {
+    let mut bytes = Cow::Borrowed(section);
+    let mut entries = Entries::new(section);
+    if arch != Arch::Aarch64 {
+        return bytes;
+    }
+    loop {
+        for cie in entries.by_ref().filter(is_cie) {
+            // The version comes first.
+            let start = (cie.body() + 1).min(cie.end);
+            let letters = section[start..cie.end].iter().take(MAX_LETTERS);
+            let len = letters.take_while(|&&letter| letter != 0).count();
+            for at in (start..start + len).rev().filter(|&at| IGNORED.contains(&section[at])) {
+                let bytes = bytes.to_mut();
+                bytes.copy_within(at + 1..cie.end, at);
+                bytes[cie.end - 1] = DW_CFA_NOP;
+            }
+        }
+        if !entries.skip_terminator() {
+            return bytes;
+        }
+    }
+}
