@@ -27,6 +27,7 @@ mod scratch;
 mod slot;
 mod snapshot;
 mod space;
+pub mod symbol;
 mod task;
 mod trigger;
 mod unwind;

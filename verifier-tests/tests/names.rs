@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, skip};
 use ehbpf_verifier_tests::workloads;
 
@@ -101,4 +102,35 @@ fn a_jitdump_of_node_names_javascript_functions() {
         text.split([';', '\n']).any(|frame| frame.contains("hotLoop") && frame.contains("_[j]")),
         "{text}"
     );
+}
+
+#[test]
+fn the_kernel_names_its_functions_as_it_lists_them() {
+    if !is_root() {
+        return;
+    }
+    let mut symbols = ehbpf::kernel::Symbols::open().unwrap();
+    assert!(symbols.stays_current(), "the BPF program was not loaded");
+    let list = std::fs::read_to_string("/proc/kallsyms").unwrap();
+    let address_of = |name| {
+        let line = list.lines().find(|line| line.split(' ').nth(2) == Some(name))?;
+        u64::from_str_radix(line.split(' ').next()?, 16).ok()
+    };
+    assert_eq!(symbols.text_address(), address_of("_text").unwrap_or_default());
+    for name in ["vfs_read", "schedule", "do_exit"] {
+        let start = address_of(name).unwrap();
+        let symbol = symbols.find(start + 4).unwrap();
+        assert_eq!((&*symbol.name, symbol.addresses.start), (name, start));
+    }
+    assert_eq!(symbols.find(0x1000), None);
+}
+
+#[test]
+fn so_do_the_stock_kernels() {
+    let tests = std::env::current_exe().unwrap();
+    for guest in KERNELS.into_iter().filter_map(Guest::new) {
+        let script = format!("'{}' the_kernel_names_its_functions", tests.display());
+        let printed = guest.file(&tests).run(&script);
+        assert!(printed.contains(" 1 passed"), "{printed}");
+    }
 }

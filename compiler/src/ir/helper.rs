@@ -62,6 +62,7 @@ helpers! {
     TaskStorageGet = 156 (map, task, value, flags) -> Ptr,
     TaskStorageDelete = 157 (map, task) -> Int,
     GetCurrentTaskBtf = 158 () -> Ptr,
+    Snprintf = 165 (buffer, size, format, arguments, arguments_size) -> Int,
     GetAttachCookie = 174 (context) -> Int,
     TaskPtRegs = 175 (task) -> Ptr,
     FindVma = 180 (task, address, callback, data, flags) -> Int,

@@ -124,9 +124,8 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        let rest =
-            self.strings.get(offset as usize..).and_then(|text| text.strip_prefix(name.as_bytes()));
-        rest.is_some_and(|rest| rest.first() == Some(&0))
+        let text = self.strings.get(offset as usize..).unwrap_or_default();
+        text.get(name.len()) == Some(&0) && text.starts_with(name.as_bytes())
     }
 }
 

@@ -3,7 +3,9 @@
 mod btf;
 pub mod cgroup;
 pub mod privileges;
+mod symbols;
 
+use std::borrow::Cow;
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,7 +13,9 @@ use ehbpf_runtime::KernelLayout;
 use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
 use object::read::elf::NoteIterator;
 
+use crate::sys::memory::Constant;
 use btf::Btf;
+pub use symbols::{Symbol, Symbols};
 
 const OLDEST: (u32, u32) = (6, 1);
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
@@ -57,7 +61,13 @@ pub fn setting(name: &str) -> Option<i64> {
 }
 
 pub fn layout() -> Result<KernelLayout> {
-    let bytes = fs::read(BTF_PATH).with_context(|| {
+    // Linux 6.16 and later let it be mapped, which spares a copy of several megabytes.
+    let mapped = Constant::map(BTF_PATH).ok();
+    let bytes = match &mapped {
+        Some(mapped) => Ok(Cow::Borrowed(mapped.bytes())),
+        None => fs::read(BTF_PATH).map(Cow::Owned),
+    };
+    let bytes = bytes.with_context(|| {
         format!(
             "can't read {BTF_PATH}; boot a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys"
         )

@@ -1,6 +1,6 @@
 //! A frame as people see it: a name and a kind.
 
-use crate::profile::{LocationId, Module, ModuleKind, Profile};
+use crate::profile::{LocationId, Module, ModuleId, ModuleKind, Profile, TextId};
 
 use super::text::printable;
 
@@ -51,20 +51,41 @@ impl Label {
 
     /// The frames of a location, outermost first. There is at least one.
     pub fn of_location(profile: &Profile, id: LocationId) -> Vec<Self> {
-        let module = &profile[profile[id].module];
-        let names = profile.names(id);
-        let (outer, inner) = match module.kind {
+        Origin::all(profile, id).map(|origin| origin.label(profile)).collect()
+    }
+}
+
+/// What a label is made from: far cheaper to compare than its text.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Origin {
+    Named(TextId, Kind),
+    Nameless(ModuleId, u64, Kind),
+}
+
+impl Origin {
+    /// Those of a location's frames, outermost first.
+    pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
+        let (location, names) = (profile[id], profile.names(id));
+        let (outer, inner) = match profile[location.module].kind {
             ModuleKind::Kernel { .. } => (Kind::Kernel, Kind::Kernel),
             ModuleKind::Jit { .. } => (Kind::Jit, Kind::Jit),
             _ => (Kind::User, Kind::Inlined),
         };
-        if names.frames.is_empty() {
-            let address = names.function_start.unwrap_or(profile[id].address);
-            return vec![Self::new(&placeholder(module, address), outer)];
-        }
+        let address = names.function_start.unwrap_or(location.address);
+        let nameless = Self::Nameless(location.module, address, outer);
         let kinds = std::iter::once(outer).chain(std::iter::repeat(inner));
         let frames = names.frames.iter().rev().zip(kinds);
-        frames.map(|(frame, kind)| Self::new(&profile[frame.function], kind)).collect()
+        let named = frames.map(|(frame, kind)| Self::Named(frame.function, kind));
+        named.chain(names.frames.is_empty().then_some(nameless))
+    }
+
+    pub fn label(self, profile: &Profile) -> Label {
+        match self {
+            Self::Named(function, kind) => Label::new(&profile[function], kind),
+            Self::Nameless(module, address, kind) => {
+                Label::new(&placeholder(&profile[module], address), kind)
+            }
+        }
     }
 }
 

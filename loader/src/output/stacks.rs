@@ -1,10 +1,12 @@
 //! A profile reduced to what folded text, the flame graph and the table show: named stacks.
 
+use std::ops::Range;
+
 use cranelift_entity::{SecondaryMap, entity_impl};
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::label::{Kind, Label};
+use super::label::{Kind, Label, Origin};
 use super::text::{printable, with_commas};
 use crate::profile::{Interner, LocationId, Profile, StackId, TextId};
 
@@ -55,6 +57,15 @@ pub(super) struct NamedStacks {
     pub absolute: bool,
 }
 
+/// The labels of the locations of one profile.
+#[derive(Default)]
+struct Located {
+    /// Into `labels`; empty until the location is met.
+    ranges: SecondaryMap<LocationId, Range<u32>>,
+    labels: Vec<LabelId>,
+    by_origin: FxHashMap<Origin, LabelId>,
+}
+
 impl NamedStacks {
     pub fn new(profile: &Profile, baseline: Option<Baseline>) -> Self {
         let mut stacks = Self::default();
@@ -94,9 +105,10 @@ impl NamedStacks {
         for (_, sample, value) in profile.samples() {
             *sums.entry((sample.root, sample.stack)).or_default() += as_values(value);
         }
-        let mut by_location: SecondaryMap<LocationId, Vec<LabelId>> = SecondaryMap::new();
+        let mut located = Located::default();
         let mut by_root: FxHashMap<TextId, LabelId> = FxHashMap::default();
         let mut labels = Vec::new();
+        self.paths.reserve(sums.len());
         for ((root, stack), values) in sums {
             let stack = &profile[stack];
             labels.clear();
@@ -108,10 +120,11 @@ impl NamedStacks {
                 labels.push(self.labels.intern(Label::incomplete(&profile[reason])));
             }
             for &location in stack.locations.iter().rev() {
-                if by_location[location].is_empty() {
-                    by_location[location] = self.intern_location(profile, location);
+                if located.ranges[location].is_empty() {
+                    self.locate(profile, location, &mut located);
                 }
-                labels.extend(&by_location[location]);
+                let Range { start, end } = located.ranges[location];
+                labels.extend(located.labels[start as usize..end as usize].iter().copied());
             }
             if labels.is_empty() {
                 labels.push(self.labels.intern(Label::new("[no frames]", Kind::User)));
@@ -122,17 +135,19 @@ impl NamedStacks {
         }
     }
 
-    fn intern_location(&mut self, profile: &Profile, location: LocationId) -> Vec<LabelId> {
-        let module = &profile[profile[location].module];
-        let intern = |label| {
-            let id = self.labels.intern(label);
-            if self.modules[id].is_empty() {
-                self.modules[id] = printable(&module.short_name());
-            }
-            id
-        };
-        let labels = Label::of_location(profile, location);
-        labels.into_iter().map(intern).collect()
+    fn locate(&mut self, profile: &Profile, location: LocationId, located: &mut Located) {
+        let start = located.labels.len() as u32;
+        for origin in Origin::all(profile, location) {
+            let intern = || {
+                let id = self.labels.intern(origin.label(profile));
+                if self.modules[id].is_empty() {
+                    self.modules[id] = printable(&profile[profile[location].module].short_name());
+                }
+                id
+            };
+            located.labels.push(*located.by_origin.entry(origin).or_insert_with(intern));
+        }
+        located.ranges[location] = start..located.labels.len() as u32;
     }
 
     /// Something of each label, in the order of their ids.

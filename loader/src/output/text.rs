@@ -22,7 +22,12 @@ pub fn terminal_safe(bytes: impl AsRef<[u8]>) -> String {
 
 /// The text with a space for each control character.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(is_control, " ")
+    if is_plain(text) { text.to_owned() } else { text.replace(is_control, " ") }
+}
+
+/// Whether it is all printable ASCII, as nearly every name is. It has no branch for each byte.
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'))
 }
 
 /// Also what breaks a line, reorders its neighbours, or is forbidden in XML.

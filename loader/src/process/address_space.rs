@@ -29,7 +29,8 @@ impl AddressSpace {
     }
 
     pub fn find(&self, address: u64) -> Option<&Mapping> {
-        self.overlapping(&(address..address.saturating_add(1))).first()
+        let next = self.0.partition_point(|mapping| mapping.addresses.end <= address);
+        self.0.get(next).filter(|mapping| mapping.addresses.start <= address)
     }
 
     pub fn overlapping(&self, addresses: &Range<u64>) -> &[Mapping] {

@@ -25,7 +25,13 @@ impl DebugFileArgs {
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let missing = self.debug_dirs.iter().filter(|path| !path.is_dir());
-        missing.map(|path| format!("--debug-dir {}: no such directory", path.display()))
+        missing.map(|path| {
+            let cause = match path.exists() {
+                true => "this is a file; give the directory that holds it",
+                false => "no such directory",
+            };
+            format!("--debug-dir {}: {cause}", path.display())
+        })
     }
 }
 

@@ -5,6 +5,7 @@
 mod code;
 mod debug_files;
 mod interner;
+mod locations;
 mod merge;
 mod naming;
 mod symbfiles;
@@ -21,6 +22,7 @@ use rustc_hash::FxBuildHasher;
 pub use code::{Frame, Location, Module, ModuleKind, Names, Segment};
 pub use debug_files::DebugFileArgs;
 pub(crate) use interner::Interner;
+use locations::Locations;
 pub use naming::{Namer, NamingArgs, code_segment};
 pub use unit::Unit;
 pub use window::{Moment, Overlap, Window};
@@ -47,8 +49,7 @@ pub struct Profile {
     pub title: String,
     texts: Interner<TextId, Box<str>>,
     modules: PrimaryMap<ModuleId, Module>,
-    locations: Interner<LocationId, Location>,
-    locations_by_module: SecondaryMap<ModuleId, Vec<LocationId>>,
+    locations: Locations,
     names: SecondaryMap<LocationId, Names>,
     stacks: Interner<StackId, Stack>,
     samples: Interner<SampleId, Sample>,
@@ -117,8 +118,7 @@ impl Profile {
             title: String::new(),
             texts: Interner::default(),
             modules: PrimaryMap::new(),
-            locations: Interner::default(),
-            locations_by_module: SecondaryMap::new(),
+            locations: Locations::default(),
             names: SecondaryMap::new(),
             stacks: Interner::default(),
             samples: Interner::default(),
@@ -149,12 +149,7 @@ impl Profile {
 
     /// A location in JIT code: see [`Location::time`].
     pub fn location_at(&mut self, module: ModuleId, address: u64, time: u64) -> LocationId {
-        let location = Location { module, address, time };
-        self.locations.find(&location).unwrap_or_else(|| {
-            let id = self.locations.intern(location);
-            self.locations_by_module[module].push(id);
-            id
-        })
+        self.locations.intern(Location { module, address, time })
     }
 
     /// A location whose names are known already, as those of a saved profile are. One address
@@ -223,7 +218,7 @@ impl Profile {
 
     /// A module's locations, in the order of their arrival.
     pub fn locations_in(&self, module: ModuleId) -> &[LocationId] {
-        &self.locations_by_module[module]
+        self.locations.in_module(module)
     }
 
     /// The samples whose value isn't 0, with that value.

@@ -30,7 +30,7 @@ pub use tracker::interval::Figures;
 
 use crate::attach::Unwinder;
 use crate::profile::{Namer, Profile};
-use crate::sample::{Collector, Labels, Modules, Stats, read_kernel_symbols};
+use crate::sample::{Collector, Labels, Modules, Stats};
 use crate::sys::set_nice;
 use configure::configure;
 use ending::wait;
@@ -55,7 +55,7 @@ impl Recording {
         if options.naming.vmlinux.is_some() {
             namer.check_vmlinux(&crate::kernel::build_id())?;
         }
-        let modules = Modules::new(namer, is_command.then(read_kernel_symbols).flatten());
+        let modules = Modules::new(namer);
         // Each binary takes a descriptor, and each thread one for every CPU.
         let descriptor_limit = getrlimit(Resource::Nofile);
         let _ = setrlimit(

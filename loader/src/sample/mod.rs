@@ -19,8 +19,8 @@ use rustc_hash::FxHashMap;
 
 pub use jit::{Jit, JitNames};
 pub use labels::{GroupBy, Labels};
+pub use modules::Modules;
 pub use modules::interval::{IntervalNamer, Unnamed};
-pub use modules::{Modules, read_kernel_symbols};
 pub use progress::Progress;
 pub use snapshot::Snapshot;
 pub use stats::{RunTime, Stats};

@@ -5,23 +5,18 @@ mod symbolizers;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use ehbpf_symbolize::Kallsyms;
 use rustc_hash::FxHashMap;
 
 use super::jit::Jit;
 use crate::binary::{Binary, BinaryId, Contents, Version};
+use crate::kernel;
 use crate::process::{AddressSpace, Code};
 use crate::profile::{LocationId, Module, ModuleId, ModuleKind, Namer, Profile};
 
 /// Naming a binary can take seconds, in which no record is read. So it waits for the end, with the
 /// file open, unless more than this many files are held for nothing else.
 const MAX_HELD_FILES: usize = 128;
-/// The kernel's own code lies within this many bytes of `_text`; modules and BPF programs don't.
-const KERNEL_IMAGE_BYTES: u64 = 64 << 20;
-
-type KernelSymbols = Result<Kallsyms, ehbpf_symbolize::Error>;
 
 pub struct Modules {
     namer: Namer,
@@ -31,18 +26,13 @@ pub struct Modules {
     by_version: FxHashMap<Version, ModuleId>,
     jits: FxHashMap<u32, Jit>,
     kernel: Option<ModuleId>,
+    kernel_symbols: Option<kernel::Symbols>,
     unknown: Option<ModuleId>,
-    early_kernel_symbols: Option<JoinHandle<KernelSymbols>>,
     warnings: Vec<String>,
 }
 
-/// The kernel takes longer to list its symbols than a short command takes to run, so start early.
-pub fn read_kernel_symbols() -> Option<JoinHandle<KernelSymbols>> {
-    std::thread::Builder::new().name("ehbpf-kallsyms".to_owned()).spawn(Kallsyms::load).ok()
-}
-
 impl Modules {
-    pub fn new(namer: Namer, early_kernel_symbols: Option<JoinHandle<KernelSymbols>>) -> Self {
+    pub fn new(namer: Namer) -> Self {
         Self {
             namer,
             by_binary: FxHashMap::default(),
@@ -50,8 +40,8 @@ impl Modules {
             by_version: FxHashMap::default(),
             jits: FxHashMap::default(),
             kernel: None,
+            kernel_symbols: None,
             unknown: None,
-            early_kernel_symbols,
             warnings: Vec::new(),
         }
     }
@@ -187,30 +177,12 @@ impl Modules {
     }
 
     fn name_kernel(&mut self, profile: &mut Profile, module: ModuleId) -> Result<(), String> {
-        // Modules and BPF programs come and go, so only the kernel's own symbols keep.
-        let covers = |symbols: &Kallsyms| {
-            let text = symbols.text_address().unwrap_or_default();
-            profile
-                .locations_in(module)
-                .iter()
-                .all(|&location| profile[location].address.wrapping_sub(text) < KERNEL_IMAGE_BYTES)
-        };
-        let early = self
-            .early_kernel_symbols
-            .take()
-            .and_then(|thread| thread.join().ok()?.ok())
-            .filter(covers);
-        let symbols = early
-            .map_or_else(Kallsyms::load, Ok)
-            .map_err(|error| format!("no names for kernel frames: {error}"))?;
-        if symbols.is_hidden() {
-            return Err("no names for kernel frames: kernel.kptr_restrict hides their addresses; \
-                run as root, with `sysctl kernel.kptr_restrict=1` or less"
-                .to_owned());
-        }
-        *profile.module_mut(module) =
-            Module::kernel(symbols.text_address().unwrap_or_default(), &crate::kernel::build_id());
-        self.namer.name_kernel(profile, module, &symbols);
+        let symbols = self.kernel_symbols.take().map_or_else(kernel::Symbols::open, Ok);
+        let mut symbols =
+            symbols.map_err(|error| format!("no names for kernel frames: {error}"))?;
+        *profile.module_mut(module) = Module::kernel(symbols.text_address(), &kernel::build_id());
+        self.namer.name_kernel(profile, module, &mut symbols);
+        self.kernel_symbols = Some(symbols).filter(kernel::Symbols::stays_current);
         Ok(())
     }
 }

@@ -167,6 +167,14 @@ pub fn run_raw_tracepoint(program: BorrowedFd<'_>, arguments: &[u64]) -> io::Res
     Ok(unsafe { attr.test.retval })
 }
 
+/// Forbids further changes to a map by system calls.
+pub fn freeze(map: BorrowedFd<'_>) -> io::Result<()> {
+    let mut attr = blank();
+    attr.__bindgen_anon_2.map_fd = map.as_raw_fd() as u32;
+    // SAFETY: the command takes no address.
+    unsafe { bpf(bpf_cmd::BPF_MAP_FREEZE, &mut attr) }.map(drop)
+}
+
 /// Puts a descriptor into a program array or a cgroup array, or with `None` empties the slot.
 pub fn set_slot(
     array: BorrowedFd<'_>,

@@ -1,5 +1,6 @@
 //! Memory shared with the kernel.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
@@ -77,5 +78,38 @@ impl Drop for Window {
     fn drop(&mut self) {
         // SAFETY: it is our own mapping, and nothing refers to it.
         let _ = unsafe { munmap(self.0, 1) };
+    }
+}
+
+/// A file of the kernel's that never changes, such as its BTF.
+pub struct Constant {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+impl Constant {
+    /// Refuses a file outside sysfs, which somebody could change or cut short under us.
+    pub fn map(path: &str) -> io::Result<Self> {
+        let file = File::open(path)?;
+        if rustix::fs::fstatfs(&file)?.f_type as u64 != libc::SYSFS_MAGIC as u64 {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let bytes = file.metadata()?.len() as usize;
+        // SAFETY: the kernel picks the address, so nothing of ours is replaced.
+        let start =
+            unsafe { mmap(ptr::null_mut(), bytes, ProtFlags::READ, MapFlags::PRIVATE, file, 0) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, bytes })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping is this long, never written to, and lives as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.bytes) }
+    }
+}
+
+impl Drop for Constant {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the bytes outlives `self`.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }

@@ -77,6 +77,36 @@ fn after_call_offset(text: &str) -> Option<&str> {
 
 fn cpp_name(symbol: &str) -> Option<String> {
     let symbol = symbol.split_once('.').map_or(symbol, |(name, _)| name);
+    plain_cpp_name(symbol).or_else(|| parsed_cpp_name(symbol))
+}
+
+/// Most names are only identifiers, and parsing their signatures would be most of the work.
+fn plain_cpp_name(symbol: &str) -> Option<String> {
+    let rest = symbol.strip_prefix("_Z")?;
+    let Some(rest) = rest.strip_prefix('N') else {
+        let (name, signature) = identifier(rest.strip_prefix('L').unwrap_or(rest))?;
+        // Template arguments, an ABI tag or a discriminator would be part of the name.
+        return (!signature.starts_with(['I', 'B', '_'])).then(|| name.to_owned());
+    };
+    let (first, mut rest) = identifier(rest.strip_prefix('K').unwrap_or(rest))?;
+    let mut name = first.to_owned();
+    while !rest.starts_with('E') {
+        let (next, after) = identifier(rest)?;
+        name.extend(["::", next]);
+        rest = after;
+    }
+    Some(name)
+}
+
+/// Splits off `LENGTH NAME`, unless it stands for an anonymous namespace.
+fn identifier(text: &str) -> Option<(&str, &str)> {
+    let (length, rest) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
+    let (name, rest) = rest.split_at_checked(length.parse().ok()?)?;
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    (is_plain && !length.starts_with('0') && !name.starts_with("_GLOBAL_")).then_some((name, rest))
+}
+
+fn parsed_cpp_name(symbol: &str) -> Option<String> {
     let parse = ParseOptions::default().recursion_limit(160);
     let print = DemangleOptions::new().no_params().no_return_type().recursion_limit(192);
     // The tail is a signature that didn't parse, as some of gcc's don't. It isn't shown anyway.
@@ -131,7 +161,26 @@ impl Write for Bounded {
 
 #[cfg(test)]
 mod tests {
-    use super::demangle;
+    use super::{demangle, parsed_cpp_name, plain_cpp_name};
+
+    #[test]
+    fn the_short_cut_agrees_with_the_parser() {
+        let starts = ["_Z", "_ZL", "_ZN", "_ZNK", "_ZNKR", "_ZNSt", "_ZZ"];
+        let parts = ["", "1a", "3foo", "12_GLOBAL__N_1", "B5cxx11", "IiE", "C1", "L2id", "cl", "E"];
+        let mut taken = 0;
+        for (start, first) in starts.iter().flat_map(|start| parts.map(|part| (start, part))) {
+            for (second, third) in parts.iter().flat_map(|a| parts.map(|b| (a, b))) {
+                for end in ["v", "Ev", "EPK4treei", "_0v"] {
+                    let symbol = format!("{start}{first}{second}{third}{end}");
+                    if let Some(name) = plain_cpp_name(&symbol) {
+                        assert_eq!(Some(name), parsed_cpp_name(&symbol), "{symbol}");
+                        taken += 1;
+                    }
+                }
+            }
+        }
+        assert!(taken > 1000);
+    }
 
     #[test]
     fn names_are_as_people_write_them() {

@@ -15,12 +15,19 @@ pub(crate) struct FunctionExtents {
     address: u64,
     /// The first address of each FDE and its offset, sorted.
     fdes: Vec<(u64, usize)>,
+    /// The FDE that was parsed last, by its offset.
+    last: Option<(usize, Range<u64>)>,
 }
 
 impl FunctionExtents {
     pub fn load(elf: &Elf) -> io::Result<Self> {
-        let mut extents =
-            Self { layout: elf.layout, eh_frame: Vec::new(), address: 0, fdes: Vec::new() };
+        let mut extents = Self {
+            layout: elf.layout,
+            eh_frame: Vec::new(),
+            address: 0,
+            fdes: Vec::new(),
+            last: None,
+        };
         let section = elf.section(".eh_frame");
         if let Some(section) = section {
             extents.address = section.address;
@@ -84,18 +91,22 @@ impl FunctionExtents {
     }
 
     /// The extent of the FDE that covers `address`.
-    pub fn find(&self, address: u64) -> Option<Range<u64>> {
+    pub fn find(&mut self, address: u64) -> Option<Range<u64>> {
         let &(_, offset) = self.fdes[..self.count_up_to(address)].last()?;
-        let (section, bases) = self.section();
-        let fde = section.fde_from_offset(&bases, EhFrameOffset(offset), EhFrame::cie_from_offset);
-        let fde = fde.ok()?;
-        Some(fde.initial_address()..fde.end_address()).filter(|extent| extent.contains(&address))
+        if self.last.as_ref().is_none_or(|last| last.0 != offset) {
+            let (section, bases) = self.section();
+            let fde = section
+                .fde_from_offset(&bases, EhFrameOffset(offset), EhFrame::cie_from_offset)
+                .ok()?;
+            self.last = Some((offset, fde.initial_address()..fde.end_address()));
+        }
+        Some(self.last.clone()?.1).filter(|extent| extent.contains(&address))
     }
 
     /// Where code that begins at `start` ends at the latest: with its FDE, or else at the next.
-    pub fn limit(&self, start: u64) -> u64 {
-        let next = || self.fdes.get(self.count_up_to(start)).map(|fde| fde.0);
+    pub fn limit(&mut self, start: u64) -> u64 {
         let own = self.find(start).map(|extent| extent.end);
+        let next = || self.fdes.get(self.count_up_to(start)).map(|fde| fde.0);
         own.or_else(next).unwrap_or(u64::MAX)
     }
 

@@ -108,10 +108,10 @@ impl LinkerNames {
         self.symbols.forget_names();
     }
 
-    pub fn extents(&mut self, warnings: &mut Warnings) -> Option<&FunctionExtents> {
+    pub fn extents(&mut self, warnings: &mut Warnings) -> Option<&mut FunctionExtents> {
         let elf = &self.elf;
         let load = || warnings.check(&elf.path, ".eh_frame", FunctionExtents::load(elf));
-        self.extents.get_or_insert_with(load).as_ref()
+        self.extents.get_or_insert_with(load).as_mut()
     }
 }
 

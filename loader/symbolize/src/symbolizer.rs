@@ -71,6 +71,13 @@ impl Symbolizer {
         Some(self.linker_names.extents(&mut self.warnings)?.find(address)?.end)
     }
 
+    /// Also gives an address up to which the frames stay the same.
+    #[doc(hidden)]
+    pub fn lookup_run(&mut self, address: u64) -> (Vec<Frame>, u64) {
+        let mut until = u64::MAX;
+        (self.find(address, &mut until).frames, until)
+    }
+
     /// The start of the function that covers `address`, named or not: that of its FDE, or else
     /// of its symbol.
     pub fn function_start(&mut self, address: u64) -> Option<u64> {

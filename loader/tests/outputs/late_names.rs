@@ -58,6 +58,16 @@ fn only_the_same_build_gives_names() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("another build"));
     assert_eq!(super::printed(output), raw);
     assert_eq!(scratch.report("raw.pb.gz --debug-dir debug -o -"), "square 2\n");
+
+    fs::create_dir_all(scratch.path("any/depth")).unwrap();
+    fs::rename(scratch.path(&debug_file), scratch.path("any/depth/any-name")).unwrap();
+    let output = scratch.command("raw.pb.gz --debug-dir any -o -").output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    assert_eq!(super::printed(output), "square 2\n");
+
+    scratch.put("raw.folded", raw);
+    let output = scratch.command("raw.folded --debug-dir any -o -").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("give the recording's .pb.gz"));
 }
 
 #[test]

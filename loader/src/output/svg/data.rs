@@ -3,15 +3,32 @@
 use std::io::{self, Write};
 
 use cranelift_entity::EntityRef;
-use serde_json::json;
+use serde::Serialize;
 
-use super::{GEOMETRY, Graph, escape, palette};
+use super::{GEOMETRY, Geometry, Graph, escape, palette};
 
 /// A number is written in base 32, lowest digit first. Its last digit is from the first half of
 /// this alphabet, and the others are from the second.
 const DIGITS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 /// libxml2 refuses a text of more than 10 MB.
 const PIECE_BYTES: usize = 1 << 20;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Data<'a> {
+    geometry: Geometry,
+    noun: &'a str,
+    rooted: bool,
+    old_scale: Option<f64>,
+    neutral_class: String,
+    change_classes: Vec<String>,
+    change_steps: &'a [f64],
+    /// Name, kind, module and class.
+    labels: Vec<(&'a str, &'a str, &'a str, String)>,
+    frames: usize,
+    digits: &'a str,
+    branches: String,
+}
 
 pub(super) fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
     let stacks = graph.stacks;
@@ -26,22 +43,21 @@ pub(super) fn write(graph: &Graph, out: &mut dyn Write) -> io::Result<()> {
     }
     let labels = stacks.labels.iter().map(|(id, label)| {
         let kind = palette::family(label.kind).legend;
-        (&label.name, kind, &stacks.modules[id], palette::label_class(label))
+        (&*label.name, kind, &*stacks.modules[id], palette::label_class(label))
     });
-    let data = json!({
-        "geometry": GEOMETRY,
-        "noun": graph.profile.unit.noun(),
-        "rooted": graph.rooted,
-        "oldScale": stacks.old_scale,
-        "neutralClass": palette::neutral_class(),
-        "changeClasses": palette::change_classes(),
-        "changeSteps": palette::CHANGE_STEPS,
-        "labels": labels.collect::<Vec<_>>(),
-        "frames": graph.branches.iter().map(|branch| branch.rest.len()).sum::<usize>(),
-        "digits": DIGITS,
-        "branches": packed,
-    });
-    let text = data.to_string();
+    let text = serde_json::to_string(&Data {
+        geometry: GEOMETRY,
+        noun: graph.profile.unit.noun(),
+        rooted: graph.rooted,
+        old_scale: stacks.old_scale,
+        neutral_class: palette::neutral_class(),
+        change_classes: palette::change_classes(),
+        change_steps: &palette::CHANGE_STEPS,
+        labels: labels.collect(),
+        frames: graph.branches.iter().map(|branch| branch.rest.len()).sum(),
+        digits: DIGITS,
+        branches: packed,
+    })?;
     let mut rest = &text[..];
     while !rest.is_empty() {
         let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));

@@ -247,6 +247,11 @@ fn shorten(text: &str, characters: usize) -> String {
 
 /// For the content of an element.
 fn escape(text: &str) -> String {
-    let text = printable(text).replace('&', "&amp;");
-    text.replace('<', "&lt;").replace('>', "&gt;")
+    let mut text = printable(text);
+    for (special, entity) in [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;")] {
+        if text.contains(special) {
+            text = text.replace(special, entity);
+        }
+    }
+    text
 }

@@ -16,23 +16,31 @@ pub(super) struct Branch<'a> {
 /// The stacks from left to right: by name, then the incomplete ones, then a caller's own value.
 pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
     let mut by_name: Vec<_> = stacks.labels.iter().collect();
-    by_name.sort_by_key(|(_, label)| (label.kind == Kind::Incomplete, &label.name, label.kind));
+    by_name.sort_unstable_by_key(|(_, label)| {
+        (label.kind == Kind::Incomplete, &label.name, label.kind)
+    });
     let mut rank = vec![0; by_name.len()];
     for (place, (id, _)) in by_name.iter().enumerate() {
-        rank[id.index()] = place;
+        rank[id.index()] = place as u32;
     }
-    let mut paths: Vec<_> = stacks.paths.iter().collect();
-    paths.sort_unstable_by(|(a, _), (b, _)| {
-        let shared = shared_prefix(&a.labels, &b.labels);
-        let next =
-            |labels: &[LabelId]| labels.get(shared).map_or(usize::MAX, |label| rank[label.index()]);
-        next(&a.labels).cmp(&next(&b.labels))
-    });
+    let mut paths: Vec<_> =
+        stacks.paths.iter().map(|(path, values)| (0, &*path.labels, values)).collect();
+    // One depth at a time, so that the frames that many stacks share are not compared again and again.
+    let mut groups = vec![(0, &mut paths[..])];
+    while let Some((depth, group)) = groups.pop() {
+        for (key, labels, _) in &mut *group {
+            *key = labels.get(depth).map_or(u32::MAX, |label| rank[label.index()]);
+        }
+        group.sort_unstable_by_key(|path| path.0);
+        let callees = group.chunk_by_mut(|a, b| a.0 == b.0);
+        let unsorted = callees.filter(|group| group.len() > 1 && group[0].0 != u32::MAX);
+        groups.extend(unsorted.map(|group| (depth + 1, group)));
+    }
     let mut previous: &[LabelId] = &[];
-    let branches = paths.into_iter().map(|(path, &values)| {
-        let shared = shared_prefix(previous, &path.labels);
-        previous = &path.labels;
-        Branch { shared, rest: &path.labels[shared..], values }
+    let branches = paths.into_iter().map(|(_, labels, &values)| {
+        let shared = shared_prefix(previous, labels);
+        previous = labels;
+        Branch { shared, rest: &labels[shared..], values }
     });
     branches.collect()
 }

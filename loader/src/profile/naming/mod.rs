@@ -1,5 +1,6 @@
 //! Gives a profile's locations their names, one module at a time.
 
+mod by_build_id;
 mod saved;
 
 use std::fs::File;
@@ -7,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use ehbpf_symbolize::{Binary, Kallsyms, Options, Root, Symbolizer, Vmlinux, demangle};
+use ehbpf_symbolize::{Binary, Options, Root, Symbolizer, Vmlinux, demangle};
 use object::elf::{FileHeader64, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 
@@ -15,6 +16,7 @@ use super::symbfiles::Symbfiles;
 use super::{
     DebugFileArgs, Frame, Location, LocationId, Module, ModuleId, ModuleKind, Profile, Segment,
 };
+use crate::kernel::{Symbol, Symbols};
 
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct NamingArgs {
@@ -118,10 +120,17 @@ impl Namer {
     ) {
         // Only a file can be named later.
         let named_later = self.no_symbols && profile[module].kind == ModuleKind::File;
+        // Neighbours often have the same answer.
+        let (mut frames, mut until) = (Box::default(), 0);
         for location in by_address(profile, module) {
             let address = profile[location].address;
             if !named_later {
-                set_frames(profile, location, &symbolizer.lookup(address));
+                if address >= until {
+                    let found;
+                    (found, until) = symbolizer.lookup_run(address);
+                    frames = intern_frames(profile, &found);
+                }
+                improve_frames(profile, location, frames.clone());
             }
             let names = profile.names_mut(location);
             if names.frames.is_empty() {
@@ -146,10 +155,14 @@ impl Namer {
     }
 
     /// Even with `--no-symbols`: these names end with the running kernel.
-    pub fn name_kernel(&mut self, profile: &mut Profile, module: ModuleId, symbols: &Kallsyms) {
+    pub fn name_kernel(&mut self, profile: &mut Profile, module: ModuleId, symbols: &mut Symbols) {
+        let mut symbol: Option<Symbol> = None;
         for location in by_address(profile, module) {
-            if let Some(name) = symbols.lookup(profile[location].address) {
-                profile.set_name(location, &demangle(name));
+            let address = profile[location].address;
+            symbol.take_if(|last| !last.addresses.contains(&address));
+            symbol = symbol.or_else(|| symbols.find(address));
+            if let Some(symbol) = &symbol {
+                profile.set_name(location, &demangle(&symbol.name));
             }
         }
         let named = self.name_from_vmlinux(profile, module);
@@ -193,7 +206,7 @@ impl Namer {
 /// Neighbours share the debug information that a look-up parses.
 fn by_address(profile: &Profile, module: ModuleId) -> Vec<LocationId> {
     let mut locations = profile.locations_in(module).to_vec();
-    locations.sort_unstable_by_key(|&location| profile[location].address);
+    locations.sort_by_cached_key(|&location| profile[location].address);
     locations
 }
 
@@ -203,19 +216,26 @@ fn has_lines(profile: &Profile, module: ModuleId) -> bool {
     frames.any(|frame| frame.line != 0)
 }
 
-/// Keeps the old names if the new ones tell less.
 fn set_frames(profile: &mut Profile, location: LocationId, frames: &[ehbpf_symbolize::Frame]) {
-    let had_lines = profile.names(location).frames.iter().any(|frame| frame.line != 0);
-    if frames.is_empty() || had_lines && frames.iter().all(|frame| frame.line.is_none()) {
-        return;
-    }
+    let frames = intern_frames(profile, frames);
+    improve_frames(profile, location, frames);
+}
+
+fn intern_frames(profile: &mut Profile, frames: &[ehbpf_symbolize::Frame]) -> Box<[Frame]> {
     let frames = frames.iter().map(|frame| Frame {
         function: profile.text(&*frame.function),
         file: frame.file.as_deref().map(|file| profile.text(file)),
         line: frame.line.unwrap_or(0),
     });
-    let frames = frames.collect();
-    profile.names_mut(location).frames = frames;
+    frames.collect()
+}
+
+/// Keeps the old names if the new ones tell less.
+fn improve_frames(profile: &mut Profile, location: LocationId, frames: Box<[Frame]>) {
+    let has_line = |frames: &[Frame]| frames.iter().any(|frame| frame.line != 0);
+    if has_line(&frames) || !frames.is_empty() && !has_line(&profile.names(location).frames) {
+        profile.names_mut(location).frames = frames;
+    }
 }
 
 /// From the first executable segment to the end of the last.

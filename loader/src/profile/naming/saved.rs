@@ -1,12 +1,13 @@
 //! Names a saved profile, whose binaries may be elsewhere or gone.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ehbpf_compiler::elf::Headers;
 use ehbpf_symbolize::{Binary, Root};
 
-use super::{Namer, has_lines};
+use super::{Namer, by_build_id, has_lines};
 use crate::profile::{Module, ModuleId, ModuleKind, Profile};
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
@@ -19,16 +20,37 @@ impl Namer {
         let (ids, mut files): (Vec<ModuleId>, Vec<&Module>) = used.unzip();
         files.retain(|module| module.kind == ModuleKind::File);
         self.warnings.extend(self.symbfiles.assume_executable(&files));
+        let directories = self.options.debug_dirs.clone();
+        if !directories.is_empty()
+            && profile
+                .modules()
+                .all(|(_, module)| module.build_id.is_empty() && module.kind != ModuleKind::File)
+        {
+            self.warnings.push(
+                "--debug-dir is of no use: this profile doesn't say which files its code was in; give the recording's .pb.gz file"
+                    .to_owned(),
+            );
+        }
+        let index = LazyCell::new(|| by_build_id::index(&directories));
         for id in ids {
             match profile[id].kind {
-                ModuleKind::File if !self.no_symbols => self.name_saved_file(profile, id),
+                ModuleKind::File if !self.no_symbols => {
+                    let missing = self.name_saved_file(profile, id);
+                    let copies = lacks_names(profile, id).then(|| index.get(&profile[id].build_id));
+                    let copies = copies.flatten().map_or(&[][..], Vec::as_slice);
+                    for binary in copies.iter().flat_map(Binary::open) {
+                        self.name_binary(profile, id, binary);
+                    }
+                    self.warnings.extend(missing.filter(|_| copies.is_empty()));
+                }
                 _ => self.name_from_vmlinux(profile, id)?,
             }
         }
         Ok(())
     }
 
-    fn name_saved_file(&mut self, profile: &mut Profile, id: ModuleId) {
+    /// Says why, if the module is left with no names.
+    fn name_saved_file(&mut self, profile: &mut Profile, id: ModuleId) -> Option<String> {
         let (module, has_names) = (&profile[id], profile.has_names(id));
         let may_learn = !self.options.debug_dirs.is_empty()
             || self.options.debuginfod.is_some()
@@ -38,10 +60,11 @@ impl Namer {
             Some(Ok(binary)) => self.name_binary(profile, id, binary),
             missing => {
                 if !self.name_from_symbfiles(profile, id) && !has_names {
-                    self.warnings.extend(missing.and_then(Result::err));
+                    return missing.and_then(Result::err);
                 }
             }
         }
+        None
     }
 
     /// The module's own file, a copy of it, or its debug file.
@@ -108,6 +131,10 @@ impl Namer {
         candidates.insert(place, module.path.clone());
         candidates
     }
+}
+
+fn lacks_names(profile: &Profile, module: ModuleId) -> bool {
+    profile.locations_in(module).iter().any(|&location| profile.names(location).frames.is_empty())
 }
 
 /// A profile knows a Go binary that has no GNU build ID by Go's own.

@@ -55,7 +55,7 @@ pub struct IntervalNamer {
 impl IntervalNamer {
     pub fn new(namer: Namer, max_bytes: u64) -> Self {
         Self {
-            modules: Modules::new(namer, None),
+            modules: Modules::new(namer),
             symbolizers: Symbolizers::default(),
             jits: FxHashMap::default(),
             max_bytes,

@@ -12,6 +12,9 @@ const PATH: &str = "/proc/kallsyms";
 /// The list has no sizes, so a function is taken to reach the next symbol, but no further than this.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 
+/// `_text` is among the first few, which are all at one address.
+const HEAD_FUNCTIONS: usize = 32;
+
 /// The functions of the running kernel, its modules and its BPF programs.
 #[derive(Default)]
 pub struct Kallsyms {
@@ -36,11 +39,26 @@ impl Kallsyms {
             .map_err(|error| Error::io(Path::new(PATH), error))
     }
 
+    /// Reads only as far as the first functions, which is enough for [`Self::is_hidden`] and
+    /// [`Self::text_address`].
+    #[doc(hidden)]
+    pub fn load_head() -> Result<Self, Error> {
+        File::open(PATH)
+            .and_then(|file| Self::parse_some(BufReader::new(file), HEAD_FUNCTIONS))
+            .map_err(|error| Error::io(Path::new(PATH), error))
+    }
+
     /// Reads text in the format of `/proc/kallsyms` or `System.map`, skipping other lines.
-    pub fn parse(mut input: impl BufRead) -> io::Result<Self> {
+    pub fn parse(input: impl BufRead) -> io::Result<Self> {
+        Self::parse_some(input, usize::MAX)
+    }
+
+    fn parse_some(mut input: impl BufRead, mut functions: usize) -> io::Result<Self> {
         let mut table = Self::default();
         let mut line = Vec::new();
-        while input.read_until(b'\n', &mut line)? > 0 {
+        while functions > 0 && input.read_until(b'\n', &mut line)? > 0 {
+            // Before Linux 6.15, the offsets of per-CPU variables come first.
+            functions -= usize::from(line.split(|&byte| byte == b' ').nth(1) == Some(b"T"));
             table.add(&line);
             line.clear();
         }

@@ -1,0 +1,53 @@
+//! A profile's locations. Every frame of every new stack is looked up here, with cold caches.
+
+use std::ops::Index;
+
+use cranelift_entity::{PrimaryMap, SecondaryMap};
+use rustc_hash::FxHashMap;
+
+use super::{Location, LocationId, ModuleId};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Locations {
+    all: PrimaryMap<LocationId, Location>,
+    by_module: SecondaryMap<ModuleId, OfModule>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct OfModule {
+    in_order: Vec<LocationId>,
+    /// Those with a low address and no time, as in any file: an entry takes only eight bytes.
+    small: FxHashMap<u32, LocationId>,
+    others: FxHashMap<(u64, u64), LocationId>,
+}
+
+impl Locations {
+    pub fn intern(&mut self, location: Location) -> LocationId {
+        let OfModule { in_order, small, others } = &mut self.by_module[location.module];
+        let add = || {
+            let id = self.all.push(location);
+            in_order.push(id);
+            id
+        };
+        match (u32::try_from(location.address), location.time) {
+            (Ok(address), 0) => *small.entry(address).or_insert_with(add),
+            (_, time) => *others.entry((location.address, time)).or_insert_with(add),
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (LocationId, &Location)> {
+        self.all.iter()
+    }
+
+    pub fn in_module(&self, module: ModuleId) -> &[LocationId] {
+        &self.by_module[module].in_order
+    }
+}
+
+impl Index<LocationId> for Locations {
+    type Output = Location;
+
+    fn index(&self, id: LocationId) -> &Location {
+        &self.all[id]
+    }
+}

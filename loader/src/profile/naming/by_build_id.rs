@@ -1,0 +1,32 @@
+//! Finds the files of a build in directories where they may have any name.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::path::PathBuf;
+
+use ehbpf_symbolize::Binary;
+use rustc_hash::FxHashMap;
+
+/// Somebody may name `/`. The shallowest entries come first.
+const MAX_ENTRIES: usize = 100_000;
+
+pub fn index(directories: &[PathBuf]) -> FxHashMap<Vec<u8>, Vec<PathBuf>> {
+    let mut files: FxHashMap<_, Vec<_>> = FxHashMap::default();
+    let mut waiting: VecDeque<_> = directories.iter().cloned().collect();
+    let mut budget = MAX_ENTRIES;
+    while let Some(directory) = waiting.pop_front().filter(|_| budget > 0) {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten().take(budget) {
+            budget -= 1;
+            // Not through a link, which may lead in a circle.
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                waiting.push_back(entry.path());
+            } else if let Ok(binary) = Binary::open(entry.path())
+                && let Some(id) = binary.build_id()
+            {
+                files.entry(id.to_vec()).or_default().push(entry.path());
+            }
+        }
+    }
+    files.values_mut().for_each(|paths| paths.sort());
+    files
+}
