@@ -49,7 +49,6 @@ pub struct Recording {
 
 impl Recording {
     pub fn start(target: Target, options: &Options) -> Result<Self> {
-        let is_command = matches!(target, Target::Command(_));
         let plan = Plan::new(&target, options)?;
         let namer = Namer::new(&options.naming)?;
         if options.naming.vmlinux.is_some() {
