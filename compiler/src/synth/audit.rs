@@ -3,8 +3,9 @@
 use std::fmt;
 use std::ops::Range;
 
+use super::analysis::instruction_set::InstructionSet;
 use super::program::Program;
-use super::{instructions, x86_64};
+use super::{X86_64, analysis, instructions};
 use crate::compile::CallFrames;
 use crate::elf::Image;
 use crate::rule::Register;
@@ -59,14 +60,15 @@ impl fmt::Display for Fault {
 
 /// The functions with wrong CFI, in order. What the code doesn't prove is not reported.
 pub fn audit(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
-    if image.headers.arch != crate::Arch::X86_64 {
-        return Vec::new();
-    }
+    audit_for::<X86_64>(image, cfi)
+}
+
+fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
     let mut program = Program::new(image, cfi, instructions(image));
     let starts: Vec<u64> = cfi.functions.iter().map(|f| f.start).collect();
     program.set_boundaries(starts.clone(), Vec::new());
-    let mut faults = x86_64::faults(&program, &starts);
-    let calls = x86_64::overwriting_calls(&program);
+    let mut faults = analysis::faults::<S>(&program, &starts);
+    let calls = analysis::overwriting_calls::<S>(&program);
     faults.extend(calls.iter().map(|call| (call.start, Fault::Overwritten)));
     faults.sort_unstable();
     faults.dedup_by_key(|(address, _)| *address);

@@ -2,6 +2,7 @@
 //!
 //! `docs/no-cfi.md` says what counts as proof. Code with none stays a gap.
 
+mod analysis;
 mod audit;
 mod go;
 mod linkage;
@@ -15,15 +16,18 @@ pub use audit::{Fault, WrongCfi, audit};
 
 use crate::compile::CallFrames;
 use crate::elf::Image;
+use go::GoConventions;
 use program::Program;
+use x86_64::X86_64;
 
 /// Adds rules to the gaps in `cfi`, and mends the ones that miss an end or a switch of stacks.
 pub fn complete(image: &Image, cfi: &mut CallFrames) {
-    if image.headers.arch != crate::Arch::X86_64 {
-        return;
-    }
+    complete_for::<X86_64>(image, cfi);
+}
+
+fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     let mut code = instructions(image);
-    if let Some(go) = go::read(image) {
+    if let Some(go) = go::read::<S>(image) {
         // Go's own `.debug_frame` knows nothing of its switches of stacks.
         cfi.rows.clip(&subtract(&image.headers.code(), &go.code));
         cfi.rows.overlay(&go.rows);
@@ -31,7 +35,7 @@ pub fn complete(image: &Image, cfi: &mut CallFrames) {
     }
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
     let program = Program::new(image, cfi, gaps.collect());
-    let mut found = x86_64::discover(program, &code);
+    let mut found = analysis::discover::<S>(program, &code);
     found.clip(&image.headers.code());
     cfi.rows.overrule(found);
 }

@@ -4,6 +4,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKi
 
 use crate::arch::x86_64::*;
 use crate::rule::Register;
+use crate::synth::analysis::instruction_set::{self, Flow};
 use crate::synth::program::Program;
 
 pub const MAX_INSTRUCTION_LENGTH: usize = 15;
@@ -41,59 +42,58 @@ pub fn general(register: iced_x86::Register) -> Option<Register> {
     register.is_gpr().then(|| BY_ENCODING[register.full_register().number()])
 }
 
-pub fn direct_target(instruction: &Instruction) -> Option<u64> {
-    (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch64())
-}
-
 /// The address of a memory operand like `[rip+x]`: for a branch, a slot of the GOT.
 pub fn fixed_operand(instruction: &Instruction) -> Option<u64> {
     instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address())
 }
 
-/// Whether the program dies here.
-pub fn is_trap(instruction: &Instruction) -> bool {
-    matches!(instruction.mnemonic(), Mnemonic::Hlt | Mnemonic::Int3)
-        || instruction.flow_control() == FlowControl::Exception
-        || (instruction.mnemonic() == Mnemonic::Int && instruction.immediate8() == 3)
-}
-
-pub fn falls_through(instruction: &Instruction) -> bool {
-    use FlowControl::*;
-    let flow = instruction.flow_control();
-    !matches!(flow, Return | UnconditionalBranch | IndirectBranch) && !is_trap(instruction)
-}
-
-/// Whether this is more likely data than an instruction of a user program.
-pub fn is_implausible(instruction: &Instruction) -> bool {
-    use Mnemonic::*;
-    let is_zeros = instruction.code() == iced_x86::Code::Add_rm8_r8
-        && instruction.memory_base() == iced_x86::Register::RAX
-        && instruction.op1_register() == iced_x86::Register::AL;
-    is_zeros
-        || (instruction.is_privileged() && instruction.mnemonic() != Hlt)
-        || matches!(instruction.mnemonic(), Retf | Iret | Iretd | Int1)
-        || instruction.is_jmp_far_indirect()
-        || instruction.is_call_far_indirect()
-}
-
-/// The address after the no-ops at `address`.
-pub fn skip_nops(program: &Program, address: u64) -> u64 {
-    const MAX_NOPS: usize = 64;
-    let nops = Instructions::at(program, address).take_while(|i| i.mnemonic() == Mnemonic::Nop);
-    nops.take(MAX_NOPS).last().map_or(address, |i| i.next_ip())
-}
-
-/// The address after what linkers and assemblers put between functions, or `limit`.
-pub fn skip_padding(program: &Program, mut address: u64, limit: u64) -> u64 {
-    while address < limit {
-        let code = program.memory.code(address).iter();
-        let code = code.take((limit - address) as usize);
-        let filler = code.take_while(|&&byte| matches!(byte, 0 | 0xcc)).count();
-        let next = skip_nops(program, address + filler as u64);
-        if next == address {
-            break;
-        }
-        address = next;
+impl instruction_set::Instruction for Instruction {
+    fn ip(&self) -> u64 {
+        self.ip()
     }
-    address.min(limit)
+
+    fn next_ip(&self) -> u64 {
+        self.next_ip()
+    }
+
+    fn flow(&self) -> Flow {
+        match (self.mnemonic(), self.flow_control()) {
+            (Mnemonic::Call, _) => Flow::Call,
+            (Mnemonic::Hlt | Mnemonic::Int3, _) | (_, FlowControl::Exception) => Flow::Trap,
+            (Mnemonic::Int, _) if self.immediate8() == 3 => Flow::Trap,
+            (_, FlowControl::Return) => Flow::Return,
+            (_, FlowControl::UnconditionalBranch) => Flow::Jump,
+            (_, FlowControl::IndirectBranch) => Flow::IndirectJump,
+            _ => Flow::Next,
+        }
+    }
+
+    fn target(&self) -> Option<u64> {
+        (self.op0_kind() == OpKind::NearBranch64).then(|| self.near_branch64())
+    }
+
+    fn is_nop(&self) -> bool {
+        self.mnemonic() == Mnemonic::Nop
+    }
+
+    fn is_system_call(&self) -> bool {
+        self.mnemonic() == Mnemonic::Syscall
+    }
+
+    fn is_implausible(&self) -> bool {
+        use Mnemonic::*;
+        let is_zeros = self.code() == iced_x86::Code::Add_rm8_r8
+            && self.memory_base() == iced_x86::Register::RAX
+            && self.op1_register() == iced_x86::Register::AL;
+        is_zeros
+            || (self.is_privileged() && self.mnemonic() != Hlt)
+            || matches!(self.mnemonic(), Retf | Iret | Iretd | Int1)
+            || self.is_jmp_far_indirect()
+            || self.is_call_far_indirect()
+    }
+
+    /// Old glibc jumps over a `lock` prefix.
+    fn has_optional_prefix(&self) -> bool {
+        self.has_lock_prefix()
+    }
 }

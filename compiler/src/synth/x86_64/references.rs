@@ -2,16 +2,8 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
-
+use crate::synth::analysis::References;
 use crate::synth::program::Program;
-
-/// Bytes that only look like a branch count too. For a call, with its 32 bits, that is rare.
-#[derive(Default)]
-pub struct References {
-    pub called: FxHashSet<u64>,
-    pub jumped_to: FxHashSet<u64>,
-}
 
 /// `targets` is sorted. Short jumps count only from code that has CFI.
 pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {

@@ -4,13 +4,11 @@ use iced_x86::{
     ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
 };
 
+use super::State;
 use super::decode::{fixed_operand, general};
-use super::state::{Base, Comparison, Element, Role, State, Value};
 use crate::arch::x86_64::{R11, RAX, RBP, RCX, RSI, RSP};
-use crate::rule::Register;
-
-const SYS_CLONE: u64 = 56;
-const SYS_CLONE3: u64 = 435;
+use crate::synth::analysis::state::{Comparison, Relation};
+use crate::synth::analysis::value::{Element, Value};
 
 /// A smaller displacement is that of a field, not the address of an array.
 const LOWEST_ADDRESS: u64 = 0x400;
@@ -19,12 +17,13 @@ pub struct Interpreter {
     info: InstructionInfoFactory,
 }
 
-impl Interpreter {
-    pub fn new() -> Self {
+impl Default for Interpreter {
+    fn default() -> Self {
         Self { info: InstructionInfoFactory::new() }
     }
+}
 
-    /// Moves on to the next instruction in memory: a call has returned, a branch was not taken.
+impl Interpreter {
     pub fn step(&mut self, state: &mut State, instruction: &Instruction) {
         if instruction.flow_control() == FlowControl::ConditionalBranch {
             assume(state, instruction, false);
@@ -34,12 +33,9 @@ impl Interpreter {
         if step_precisely(state, instruction).is_none() {
             self.forget_outputs(state, instruction);
         }
-        if state.role == Role::Cloned && state.get(RAX) != Value::CloneResult {
-            *state = State::unknown(Role::Callee);
-        }
+        state.check_clone_result();
     }
 
-    /// Moves on to the target of a direct jump.
     pub fn take_branch(&mut self, state: &mut State, branch: &Instruction) {
         assume(state, branch, true);
         if branch.is_loop() || branch.is_loopcc() {
@@ -57,7 +53,7 @@ impl Interpreter {
         }
         for used in info.used_registers() {
             if let Some(register) = general(used.register()).filter(|_| writes(used.access())) {
-                assign(state, instruction, register, Value::Unknown);
+                state.assign(instruction.ip(), register, Value::Unknown);
             }
         }
     }
@@ -76,7 +72,9 @@ fn step_precisely(state: &mut State, instruction: &Instruction) -> Option<()> {
             return Some(());
         }
         Syscall => {
-            system_call(state);
+            state.system_call(RSI);
+            state.set(RCX, Value::Unknown);
+            state.set(R11, Value::Unknown);
             return Some(());
         }
         Push | Pushfq => {
@@ -91,7 +89,7 @@ fn step_precisely(state: &mut State, instruction: &Instruction) -> Option<()> {
         }
         Pop => pop(state, increment()),
         Leave => {
-            assign(state, instruction, RSP, state.get(RBP));
+            state.assign(instruction.ip(), RSP, state.get(RBP));
             let saved = pop(state, 8);
             state.set(RBP, saved);
             return Some(());
@@ -124,7 +122,7 @@ fn step_precisely(state: &mut State, instruction: &Instruction) -> Option<()> {
         },
         Lea => address(state, instruction),
         Xor if instruction.op0_register() == instruction.op1_register() => Value::Const(0),
-        Add if is_wide => sum(read(state, instruction, 0), read(state, instruction, 1)),
+        Add if is_wide => read(state, instruction, 0).sum(read(state, instruction, 1)),
         Sub if is_wide => match read(state, instruction, 1) {
             Value::Const(value) => read(state, instruction, 0).plus((value as i64).wrapping_neg()),
             _ => Value::Unknown,
@@ -145,46 +143,14 @@ fn assume(state: &mut State, branch: &Instruction, is_taken: bool) {
     if !is_taken {
         branch.negate_condition_code();
     }
-    let comparison = state.comparison;
-    match (comparison, branch.condition_code()) {
-        (Some(Comparison::Constant(RAX, 0)), condition) if state.role == Role::Cloned => {
-            match condition {
-                e => *state = State::unknown(Role::Outermost),
-                ne | l | s | g => state.role = Role::Callee,
-                _ => {}
-            }
-        }
-        (Some(Comparison::Constant(register, limit)), condition @ (be | b)) => {
-            let last = u16::try_from(limit.wrapping_sub(u64::from(condition == b)));
-            if let (Ok(last), Value::Unknown | Value::AtMost(_) | Value::Element(_)) =
-                (last, state.get(register))
-            {
-                state.set(register, Value::AtMost(last));
-            }
-        }
-        // The end of a loop that probes the stack page by page.
-        (Some(Comparison::Registers(RSP, other) | Comparison::Registers(other, RSP)), e) => {
-            if let value @ Value::Stack(Base::Cfa, _) = state.get(other) {
-                state.set(RSP, value);
-            }
-        }
-        _ => {}
-    }
-    state.comparison = comparison.filter(|_| state.role != Role::Outermost);
-}
-
-fn system_call(state: &mut State) {
-    // With no new stack, `clone` is a fork: both sides keep their callers.
-    let starts_thread = matches!(state.get(RAX), Value::Const(SYS_CLONE | SYS_CLONE3))
-        && state.get(RSI) != Value::Const(0)
-        && state.role == Role::Callee;
-    for register in [RAX, RCX, R11] {
-        state.set(register, Value::Unknown);
-    }
-    if starts_thread {
-        state.role = Role::Cloned;
-        state.set(RAX, Value::CloneResult);
-    }
+    let relation = match branch.condition_code() {
+        e => Relation::Equal,
+        ne | l | s | g => Relation::Unequal,
+        b => Relation::Below,
+        be => Relation::AtMost,
+        _ => Relation::Other,
+    };
+    state.assume(state.comparison, relation);
 }
 
 fn pop(state: &mut State, size: i64) -> Value {
@@ -193,20 +159,6 @@ fn pop(state: &mut State, size: i64) -> Value {
     state.store(top, size as usize, Value::Unknown);
     state.set(RSP, top.plus(size));
     value
-}
-
-fn sum(a: Value, b: Value) -> Value {
-    match (a, b) {
-        (Value::Element(element), Value::Const(origin))
-        | (Value::Const(origin), Value::Element(element))
-            if element.origin.is_none() =>
-        {
-            let origin = i32::try_from(origin.wrapping_sub(element.array) as i64).ok();
-            origin.map_or(Value::Unknown, |_| Value::Element(Element { origin, ..element }))
-        }
-        (value, Value::Const(addend)) | (Value::Const(addend), value) => value.plus(addend as i64),
-        _ => Value::Unknown,
-    }
 }
 
 fn operand_size(instruction: &Instruction, operand: u32) -> usize {
@@ -240,7 +192,7 @@ fn address(state: &State, instruction: &Instruction) -> Value {
         (index, 1) => index,
         _ => Value::Unknown,
     };
-    sum(base, index).plus(instruction.memory_displacement64() as i64)
+    base.sum(index).plus(instruction.memory_displacement64() as i64)
 }
 
 fn element(state: &State, instruction: &Instruction) -> Option<Element> {
@@ -259,6 +211,8 @@ fn element(state: &State, instruction: &Instruction) -> Option<Element> {
         size: size as u8,
         last_index,
         origin: None,
+        is_signed: true,
+        shift: 0,
     })
 }
 
@@ -301,11 +255,5 @@ fn write(state: &mut State, instruction: &Instruction, operand: u32, value: Valu
         }
         _ => Value::Unknown,
     };
-    assign(state, instruction, register, value);
-}
-
-fn assign(state: &mut State, instruction: &Instruction, register: Register, value: Value) {
-    let is_moved = register == RSP && !matches!(value, Value::Stack(..));
-    let moved = Value::Stack(Base::Moved(instruction.ip32()), 0);
-    state.set(register, if is_moved { moved } else { value });
+    state.assign(instruction.ip(), register, value);
 }

@@ -8,14 +8,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use iced_x86::Instruction;
 use rustc_hash::FxHashSet;
 
-use super::decode::Instructions;
+use super::instruction_set::{Instruction, InstructionSet};
 use super::jump_table::Surroundings;
 use super::noreturn::Callees;
 use super::state::{Role, State};
-use super::step::Interpreter;
 use crate::synth::program::Program;
 
 const MAX_BLOCKS: usize = 1 << 16;
@@ -48,8 +46,8 @@ pub(super) struct CallEdge {
 pub(super) struct Contradiction(pub Option<CallEdge>);
 
 /// Straight-line code that is entered only at its start.
-pub(super) struct Block {
-    state: State,
+pub(super) struct Block<S: InstructionSet> {
+    state: State<S>,
     end: u64,
     /// The last call edge on the path that found it.
     pub via: Option<CallEdge>,
@@ -59,8 +57,8 @@ pub(super) struct Block {
 }
 
 #[derive(Default)]
-pub struct Trace {
-    pub(super) blocks: BTreeMap<u64, Block>,
+pub struct Trace<S: InstructionSet> {
+    pub(super) blocks: BTreeMap<u64, Block<S>>,
     /// Targets of calls and of tail calls.
     pub callees: Vec<u64>,
     /// Some path ends in a way that only works at the height that was assumed.
@@ -74,32 +72,29 @@ pub struct Trace {
 }
 
 /// What the traces of one file share.
-pub struct Tracer {
-    pub(super) interpreter: Interpreter,
+#[derive(Default)]
+pub struct Tracer<S: InstructionSet> {
+    pub(super) interpreter: S::Interpreter,
     pub(super) callees: Callees,
     pub(super) surroundings: Surroundings,
 }
 
 /// One attempt at a trace.
-pub(super) struct Attempt<'a> {
-    pub tracer: &'a mut Tracer,
+pub(super) struct Attempt<'a, S: InstructionSet> {
+    pub tracer: &'a mut Tracer<S>,
     pub program: &'a Program<'a>,
     pub entry: u64,
     pub scope: &'a Scope,
     pub cut_calls: &'a FxHashSet<u64>,
-    pub trace: Trace,
+    pub trace: Trace<S>,
     pending: BTreeSet<u64>,
     /// Followed last, so that the jumps have had their say.
-    pub call_edges: BTreeMap<u64, (CallEdge, State)>,
+    pub call_edges: BTreeMap<u64, (CallEdge, State<S>)>,
 }
 
-impl Tracer {
-    pub fn new() -> Self {
-        Self {
-            interpreter: Interpreter::new(),
-            callees: Callees::default(),
-            surroundings: Surroundings::default(),
-        }
+impl<S: InstructionSet> Tracer<S> {
+    pub fn new(interpreter: S::Interpreter) -> Self {
+        Self { interpreter, ..Self::default() }
     }
 
     /// `None` if the code at `entry` can't run from `state`.
@@ -107,9 +102,9 @@ impl Tracer {
         &mut self,
         program: &Program,
         entry: u64,
-        state: &State,
+        state: &State<S>,
         scope: &Scope,
-    ) -> Option<Trace> {
+    ) -> Option<Trace<S>> {
         let mut cut_calls = FxHashSet::default();
         let mut was_contradicted = false;
         for _ in 0..MAX_ATTEMPTS {
@@ -147,20 +142,20 @@ impl Tracer {
     pub fn replay(
         &mut self,
         program: &Program,
-        trace: &Trace,
-        mut visit: impl FnMut(&Instruction, &State),
+        trace: &Trace<S>,
+        mut visit: impl FnMut(&S::Instruction, &State<S>),
     ) {
         for (&start, block) in &trace.blocks {
             let mut state = block.state.clone();
-            for instruction in Instructions::at(program, start).take_while(|i| i.ip() < block.end) {
+            for instruction in S::instructions(program, start).take_while(|i| i.ip() < block.end) {
                 visit(&instruction, &state);
-                self.interpreter.step(&mut state, &instruction);
+                S::step(&mut self.interpreter, &mut state, &instruction);
             }
         }
     }
 }
 
-impl Trace {
+impl<S: InstructionSet> Trace<S> {
     /// Padding aligns a jump's target. If there is no such jump, it aligns the next function.
     fn calls_into_padding(&self) -> impl Iterator<Item = u64> {
         let blocks = self.blocks.values();
@@ -169,8 +164,8 @@ impl Trace {
     }
 }
 
-impl Attempt<'_> {
-    fn run(mut self, state: &State) -> Result<Trace, Contradiction> {
+impl<S: InstructionSet> Attempt<'_, S> {
+    fn run(mut self, state: &State<S>) -> Result<Trace<S>, Contradiction> {
         self.add_block(self.entry, state, None, false)?;
         loop {
             if let Some(start) = self.pending.pop_first() {
@@ -188,7 +183,7 @@ impl Attempt<'_> {
     fn follow_call_edge(
         &mut self,
         target: u64,
-        state: &State,
+        state: &State<S>,
         edge: CallEdge,
     ) -> Result<(), Contradiction> {
         match self.trace.blocks.get_mut(&target) {
@@ -207,7 +202,7 @@ impl Attempt<'_> {
     pub fn merge(
         &mut self,
         target: u64,
-        state: &State,
+        state: &State<S>,
         via: Option<CallEdge>,
     ) -> Result<(), Contradiction> {
         let Some(block) = self.trace.blocks.get_mut(&target) else {
@@ -237,7 +232,7 @@ impl Attempt<'_> {
     fn add_block(
         &mut self,
         start: u64,
-        state: &State,
+        state: &State<S>,
         via: Option<CallEdge>,
         follows_call: bool,
     ) -> Result<(), Contradiction> {
@@ -269,7 +264,7 @@ impl Attempt<'_> {
 }
 
 /// Whether compiled code could not reach one place in both states.
-fn disagree(a: &State, b: &State) -> bool {
+fn disagree<S: InstructionSet>(a: &State<S>, b: &State<S>) -> bool {
     let heights_differ = a.height().zip(b.height()).is_some_and(|(a, b)| a != b);
     a.role != b.role || (heights_differ && !(a.has_frame_pointer() && b.has_frame_pointer()))
 }

@@ -2,19 +2,16 @@
 
 use std::ops::Range;
 
-use iced_x86::Mnemonic;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::decode::{Instructions, falls_through, is_implausible};
-use super::decode::{skip_nops, skip_padding};
-use super::flow::FUNCTION_ALIGNMENT;
+use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::Layout;
-use super::state::{State, Value};
+use super::padding::{FUNCTION_ALIGNMENT, skip_nops, skip_padding};
+use super::state::State;
 use super::sweep::{Sweep, holds_v8_builtins};
 use super::trace::{Scope, Trace, Tracer};
-use super::trampolines::{after_signal_trampolines, signal_frame};
+use super::trampolines::Trampoline;
 use super::unconfirmed::Unconfirmed;
-use crate::arch::x86_64::RAX;
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Row, Rule, Source};
 use crate::synth::linkage::{Dynamic, function_symbols};
@@ -28,9 +25,9 @@ const SEARCHABLE_CODE: u64 = 16 << 20;
 /// The most that compilers and BOLT align a function to.
 const MAX_ALIGNMENT: u64 = 64;
 
-pub(super) struct Discovery<'a> {
+pub struct Discovery<'a, S: InstructionSet> {
     pub program: Program<'a>,
-    pub tracer: Tracer,
+    pub tracer: Tracer<S>,
     pub unconfirmed: Vec<Unconfirmed>,
     rules: FxHashMap<Layout, RuleId>,
     /// Rows that take the place of what is there.
@@ -39,57 +36,59 @@ pub(super) struct Discovery<'a> {
 }
 
 /// Returns the new rows, a few of which lie over old ones. `code` is sorted.
-pub fn discover(program: Program, code: &[Range<u64>]) -> Rows {
+pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Rows {
     let size: u64 = code.iter().map(|range| range.end - range.start).sum();
     let mut symbols = function_symbols(program.image);
     symbols.retain(|&symbol| program.gap_at(symbol).is_some());
     symbols.sort_unstable();
     symbols.dedup();
     let dynamic = Dynamic::read(program.image);
-    let mut gaps = unexplained_gaps(&program, size);
+    let mut gaps = unexplained_gaps::<S>(&program, size);
     let mut discovery = Discovery {
         program,
-        tracer: Tracer::new(),
+        tracer: Tracer::<S>::default(),
         unconfirmed: Vec::new(),
         rules: FxHashMap::default(),
         replacements: Vec::new(),
         tried_callees: FxHashSet::default(),
     };
 
-    for gap in Vec::from_iter(gaps.extract_if(.., |gap| holds_v8_builtins(&discovery.program, gap)))
+    for gap in
+        Vec::from_iter(gaps.extract_if(.., |gap| holds_v8_builtins::<S>(&discovery.program, gap)))
     {
         let rule = discovery.program.rules.intern(Rule::FramePointer);
         discovery.program.claim(gap, rule);
     }
     let mut sweep = Sweep::default();
-    gaps.iter().for_each(|gap| sweep.add(&discovery.program, gap));
+    gaps.iter().for_each(|gap| sweep.add::<S>(&discovery.program, gap));
     discovery.program.set_boundaries(symbols.clone(), sweep.called);
-    for (start, bytes) in sweep.signal_trampolines {
-        let rule = discovery.program.rules.intern(signal_frame());
-        discovery.program.claim(start..bytes.end, rule);
-        discovery.replace(bytes, signal_frame());
+    for Trampoline { start, bytes, rule } in sweep.signal_trampolines {
+        let claimed = discovery.program.rules.intern(rule.clone());
+        discovery.program.claim(start..bytes.end, claimed);
+        discovery.replace(bytes, rule);
     }
     // A library's entry point is often just the start of its code.
     if dynamic.is_self_contained() || discovery.program.image.headers.has_interpreter {
         discovery.claim_outermost(discovery.program.image.headers.entry);
     }
-    if dynamic.is_self_contained() || (size <= SMALL_CODE && dynamic.mentions(b"makecontext")) {
-        for range in code {
-            discovery.claim_context_trampolines(range.clone());
-        }
+    let may_be_libc =
+        dynamic.is_self_contained() || (size <= SMALL_CODE && dynamic.mentions(b"makecontext"));
+    let libc = if may_be_libc { code } else { &[] };
+    for range in libc {
+        discovery.claim_context_trampolines(range.clone());
     }
     for &symbol in &symbols {
         discovery.try_entry(symbol);
     }
-    for gap in gaps {
-        discovery.guess_entries(gap);
+    for gap in &gaps {
+        discovery.guess_entries(gap.clone());
     }
     if size <= SEARCHABLE_CODE {
         sweep.taken.sort_unstable();
         discovery.settle_unconfirmed(code, &symbols, &sweep.taken);
     }
-    for bytes in after_signal_trampolines(&discovery.program) {
-        discovery.replace(bytes, signal_frame());
+    for (bytes, rule) in S::corrections(&discovery.program, &gaps, libc) {
+        discovery.replace(bytes, rule);
     }
     let mut rows = discovery.program.into_claims();
     rows.overlay(&discovery.replacements.into_iter().collect());
@@ -97,18 +96,18 @@ pub fn discover(program: Program, code: &[Range<u64>]) -> Rows {
 }
 
 /// The gaps that hold more than padding.
-fn unexplained_gaps(program: &Program, code_size: u64) -> Vec<Range<u64>> {
+fn unexplained_gaps<S: InstructionSet>(program: &Program, code_size: u64) -> Vec<Range<u64>> {
     let gaps = program.gaps().iter().filter(|gap| {
         let length = gap.end - gap.start;
         let looks_like_padding = length < MAX_ALIGNMENT
             && gap.end.is_multiple_of((length + 1).next_power_of_two().max(FUNCTION_ALIGNMENT));
         (code_size <= SMALL_CODE || !looks_like_padding)
-            && skip_padding(program, gap.start, gap.end) < gap.end
+            && skip_padding::<S>(program, gap.start, gap.end) < gap.end
     });
     gaps.cloned().collect()
 }
 
-impl Discovery<'_> {
+impl<S: InstructionSet> Discovery<'_, S> {
     /// Tries the first instruction after each stretch of code that has a rule or has failed.
     fn guess_entries(&mut self, gap: Range<u64>) {
         let mut address = gap.start;
@@ -118,7 +117,7 @@ impl Discovery<'_> {
                 continue;
             }
             let limit = self.program.next_covered(address);
-            let entry = skip_padding(&self.program, address, limit);
+            let entry = skip_padding::<S>(&self.program, address, limit);
             if entry < limit && !self.try_entry(entry) {
                 address = self.next_guess(entry).min(limit);
                 continue;
@@ -127,29 +126,27 @@ impl Discovery<'_> {
             if let Some((_, rule)) = self.program.claim_at(entry).filter(|_| entry < limit) {
                 self.program.claim(address..entry, rule);
             }
-            address = entry.max(address + 1);
+            address = entry.max(address + S::INSTRUCTION_ALIGNMENT);
         }
     }
 
     /// The next address after a failed guess where a function may start.
     fn next_guess(&self, failed: u64) -> u64 {
         let boundary = self.program.between_boundaries(failed).end;
-        for instruction in Instructions::at(&self.program, failed) {
+        for instruction in S::instructions(&self.program, failed) {
             let next = instruction.next_ip();
-            if is_implausible(&instruction) {
+            if instruction.is_implausible() {
                 break;
             }
-            let is_call = instruction.mnemonic() == Mnemonic::Call;
-            if next >= boundary || is_call || !falls_through(&instruction) {
+            let is_call = instruction.flow() == Flow::Call;
+            if next >= boundary || is_call || !instruction.falls_through() {
                 return next.min(boundary);
             }
         }
-        // This is data. Code resumes at an aligned address, after padding.
-        let first = (failed + 1).next_multiple_of(FUNCTION_ALIGNMENT);
-        let mut aligned = (first..boundary).step_by(FUNCTION_ALIGNMENT as usize);
-        let follows_padding =
-            |&at: &u64| matches!(self.program.memory.data(at - 1), Some([0 | 0x90 | 0xcc]));
-        aligned.find(follows_padding).unwrap_or(boundary)
+        // This is data. Code resumes at an aligned address.
+        let first = (failed + 1).next_multiple_of(S::ENTRY_ALIGNMENT);
+        let mut aligned = (first..boundary).step_by(S::ENTRY_ALIGNMENT as usize);
+        aligned.find(|&at| S::may_follow_data(&self.program, at)).unwrap_or(boundary)
     }
 
     /// Tells whether `entry` now has a rule.
@@ -161,13 +158,7 @@ impl Discovery<'_> {
             true => Scope::Proved,
             false => Scope::Candidate,
         };
-        let mut state = State::entry();
-        // glibc ends the FDE of `clone` between `mov eax, N` and `syscall`.
-        if let Some([0xb8, a, b, c, d, 0x0f, 0x05]) =
-            self.program.memory.data(entry.wrapping_sub(5))
-        {
-            state.set(RAX, Value::Const(u32::from_le_bytes([a, b, c, d]).into()));
-        }
+        let state = S::state_at_entry(&self.program, entry);
         let Some(trace) = self.tracer.trace(&self.program, entry, &state, &scope) else {
             return false;
         };
@@ -180,7 +171,7 @@ impl Discovery<'_> {
         self.program.claim_at(entry).is_some()
     }
 
-    pub fn accept(&mut self, trace: Trace) {
+    pub fn accept(&mut self, trace: Trace<S>) {
         self.claim(&trace);
         self.accept_callees(trace.callees);
     }
@@ -198,16 +189,16 @@ impl Discovery<'_> {
         }
     }
 
-    fn claim(&mut self, trace: &Trace) {
+    fn claim(&mut self, trace: &Trace<S>) {
         for (range, layout) in self.layouts(trace) {
             let rules = &mut self.program.rules;
-            let rule = self.rules.entry(layout).or_insert_with(|| rules.intern(layout.rule()));
+            let rule = self.rules.entry(layout).or_insert_with(|| rules.intern(layout.rule::<S>()));
             self.program.claim(range, *rule);
         }
     }
 
     /// The runs of a trace that share a layout. Padding inside it goes with the run before.
-    fn layouts(&mut self, trace: &Trace) -> Vec<(Range<u64>, Layout)> {
+    fn layouts(&mut self, trace: &Trace<S>) -> Vec<(Range<u64>, Layout)> {
         let program = &self.program;
         let mut runs: Vec<(Range<u64>, Layout)> = Vec::new();
         self.tracer.replay(program, trace, |instruction, state| {
@@ -216,7 +207,7 @@ impl Discovery<'_> {
                 return;
             };
             if let Some((last, same)) = runs.last_mut() {
-                if last.end < start && skip_nops(program, last.end) == start {
+                if last.end < start && skip_nops::<S>(program, last.end) == start {
                     last.end = start;
                 }
                 if last.end == start && *same == layout {

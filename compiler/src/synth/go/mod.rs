@@ -1,14 +1,17 @@
 //! Rules for Go code, from the stack heights in `.gopclntab`.
 
+mod rules;
+
 use std::ops::Range;
 
 use ehbpf_gopclntab::Table;
 
 use super::program::Program;
-use super::x86_64::GoRules;
 use crate::compile::CallFrames;
 use crate::elf::Image;
 use crate::rows::Rows;
+use rules::GoRules;
+pub use rules::{GoConventions, Kind};
 
 pub struct GoCode {
     /// The functions that Go's table describes, sorted. Nothing else may give them rules.
@@ -17,7 +20,7 @@ pub struct GoCode {
 }
 
 /// `None` unless this is a Go binary with a table that we can read.
-pub fn read(image: &Image) -> Option<GoCode> {
+pub fn read<S: GoConventions>(image: &Image) -> Option<GoCode> {
     let mut names = image.sections.iter().map(|section| section.name.as_str());
     if image.headers.go_build_id.is_none() && !names.any(ehbpf_gopclntab::is_go_section) {
         return None;
@@ -26,7 +29,7 @@ pub fn read(image: &Image) -> Option<GoCode> {
     let table = Table::parse(&bytes).ok()??;
     let none = CallFrames::default();
     let program = Program::new(image, &none, image.headers.code());
-    let mut rules = GoRules::new(&program);
+    let mut rules = GoRules::<S>::new(&program);
     let mut code: Vec<Range<u64>> = Vec::new();
     // C functions that Go's own linker took in are listed too, with no heights.
     let described = table.functions().filter(|f| f.stack_heights().next().is_some());

@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use iced_x86::{FlowControl, InstructionInfoFactory};
+use rustc_hash::FxHashSet;
 
-use super::decode::{Instructions, general};
 use super::discover::Discovery;
-use super::flow::FUNCTION_ALIGNMENT;
-use super::references::references;
-use crate::arch::x86_64::{CALLEE_SAVED, RSP};
+use super::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::program::Program;
+
+/// The direct calls and jumps to some addresses. Bytes that only look like a branch count too.
+#[derive(Default)]
+pub struct References {
+    pub called: FxHashSet<u64>,
+    pub jumped_to: FxHashSet<u64>,
+}
 
 pub struct Unconfirmed {
     pub entry: u64,
@@ -17,7 +21,7 @@ pub struct Unconfirmed {
     pub only_loops: bool,
 }
 
-impl Discovery<'_> {
+impl<S: InstructionSet> Discovery<'_, S> {
     /// Accepts what something calls. If nothing jumps there, it also accepts endless loops that
     /// have a symbol, and thunks whose address is taken. `symbols` and `taken` are sorted.
     pub(super) fn settle_unconfirmed(
@@ -30,17 +34,17 @@ impl Discovery<'_> {
         let is_symbol = |entry: u64| symbols.binary_search(&entry).is_ok();
         candidates.retain(|&Unconfirmed { entry, .. }| {
             self.program.claim_at(entry).is_none()
-                && (is_symbol(entry) || entry.is_multiple_of(FUNCTION_ALIGNMENT))
+                && (is_symbol(entry) || entry.is_multiple_of(S::ENTRY_ALIGNMENT))
         });
         if candidates.is_empty() {
             return;
         }
         candidates.sort_unstable_by_key(|candidate| candidate.entry);
         let entries: Vec<u64> = candidates.iter().map(|candidate| candidate.entry).collect();
-        let found = references(&self.program, code, &entries);
+        let found = S::references(&self.program, code, &entries);
         for Unconfirmed { entry, only_loops } in candidates {
             let looks_like_function = (only_loops && is_symbol(entry))
-                || (taken.binary_search(&entry).is_ok() && is_thunk(&self.program, entry));
+                || (taken.binary_search(&entry).is_ok() && is_thunk::<S>(&self.program, entry));
             if found.called.contains(&entry)
                 || (looks_like_function && !found.jumped_to.contains(&entry))
             {
@@ -52,18 +56,9 @@ impl Discovery<'_> {
 
 /// A few instructions on the arguments, and a jump. An interpreter's handler, which is entered
 /// with a live frame, would use the stack or a callee-saved register.
-fn is_thunk(program: &Program, entry: u64) -> bool {
+fn is_thunk<S: InstructionSet>(program: &Program, entry: u64) -> bool {
     const MAX_INSTRUCTIONS: usize = 6;
-    let mut info = InstructionInfoFactory::new();
-    for instruction in Instructions::at(program, entry).take(MAX_INSTRUCTIONS) {
-        let used = info.info(&instruction).used_registers().iter();
-        let mut used = used.filter_map(|used| general(used.register()));
-        if used.any(|register| register == RSP || CALLEE_SAVED.contains(&register)) {
-            return false;
-        }
-        if instruction.flow_control() != FlowControl::Next {
-            return instruction.flow_control() == FlowControl::IndirectBranch;
-        }
-    }
-    false
+    let instructions = S::instructions(program, entry).take(MAX_INSTRUCTIONS);
+    let mut flows = instructions.take_while(S::uses_only_scratch).map(|i| (i.flow(), i.target()));
+    flows.find(|&step| step != (Flow::Next, None)) == Some((Flow::IndirectJump, None))
 }

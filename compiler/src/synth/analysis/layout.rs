@@ -1,13 +1,12 @@
 //! From a [`State`] to a rule, and back.
 
-use super::state::{Base, Role, State, Value};
-use crate::arch::x86_64::*;
+use super::instruction_set::InstructionSet;
+use super::state::{Role, State};
+use super::value::{Base, Value};
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 
-/// The registers that survive calls come first, as only they can be read in an outer frame.
-const DURABLE: [Register; 7] = [RSP, RBP, RBX, R12, R13, R14, R15];
-const SCRATCH: [Register; 9] = [RAX, RDX, RCX, RSI, RDI, R8, R9, R10, R11];
+const MAX_CALLEE_SAVED: usize = 11;
 
 /// A rule in a form that is cheap to make and compare at every instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,8 +18,8 @@ pub enum Layout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Saves {
     return_address: Place,
-    /// In the order of [`CALLEE_SAVED`].
-    registers: [Option<Place>; 6],
+    /// In the order of [`InstructionSet::CALLEE_SAVED`].
+    registers: [Option<Place>; MAX_CALLEE_SAVED],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +31,7 @@ pub enum Place {
 
 impl Layout {
     /// `None` if the CFA or the return address is lost.
-    pub fn of(state: &State) -> Option<Self> {
+    pub fn of<S: InstructionSet>(state: &State<S>) -> Option<Self> {
         if state.role == Role::Outermost {
             return Some(Self::Outermost);
         }
@@ -43,7 +42,7 @@ impl Layout {
         })
     }
 
-    pub fn rule(&self) -> Rule {
+    pub fn rule<S: InstructionSet>(&self) -> Rule {
         let &Self::Frame { cfa: (place, offset), saves, is_cloned } = self else {
             return Rule::Outermost;
         };
@@ -56,25 +55,25 @@ impl Layout {
             }
             Place::AtCfa(_) => return Rule::Unsupported,
         };
-        let frame = saves.frame(cfa);
+        let frame = saves.frame::<S>(cfa);
         Rule::Frame(match is_cloned {
-            true => outermost_unless(vec![Op::Register(RAX)], frame),
+            true => outermost_unless(vec![Op::Register(S::RESULT)], frame),
             false => frame,
         })
     }
 }
 
 impl Saves {
-    pub fn of(state: &State) -> Option<Self> {
+    pub fn of<S: InstructionSet>(state: &State<S>) -> Option<Self> {
         Some(Self {
-            return_address: find_entry_value(state, RIP)?,
-            registers: CALLEE_SAVED.map(|register| find_entry_value(state, register)),
+            return_address: find_entry_value(state, S::PC)?,
+            registers: std::array::from_fn(|at| find_entry_value(state, *S::CALLEE_SAVED.get(at)?)),
         })
     }
 
-    pub fn frame(&self, cfa: Cfa) -> Frame {
+    pub fn frame<S: InstructionSet>(&self, cfa: Cfa) -> Frame {
         let frame = Frame::new(cfa, self.return_address.rule());
-        let registers = CALLEE_SAVED.into_iter().zip(self.registers);
+        let registers = S::CALLEE_SAVED.iter().copied().zip(self.registers);
         registers.fold(frame, |frame, (register, place)| match place {
             Some(Place::Register(holder)) if holder == register => frame,
             Some(place) => frame.with(register, place.rule()),
@@ -119,9 +118,14 @@ pub fn outermost_unless(condition: Vec<Op>, mut frame: Frame) -> Frame {
     frame
 }
 
+/// The registers that survive calls. They are tried first, as only they can be read in an outer frame.
+fn durable<S: InstructionSet>() -> impl Iterator<Item = Register> {
+    std::iter::once(S::SP).chain(S::CALLEE_SAVED.iter().copied())
+}
+
 /// A place that holds the CFA plus an offset.
-fn find_cfa(state: &State) -> Option<(Place, i32)> {
-    let in_register = |&register: &Register| match state.get(register) {
+fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
+    let in_register = |register: Register| match state.get(register) {
         Value::Stack(Base::Cfa, offset) => Some((Place::Register(register), offset)),
         _ => None,
     };
@@ -133,17 +137,17 @@ fn find_cfa(state: &State) -> Option<(Place, i32)> {
             _ => None,
         })
     };
-    if state.has_frame_pointer() {
-        return in_register(&RBP);
+    if S::PREFERS_FRAME_POINTER && state.has_frame_pointer() {
+        return in_register(S::FP);
     }
-    (DURABLE.iter().find_map(in_register))
+    (durable::<S>().find_map(in_register))
         .or_else(in_slot)
-        .or_else(|| SCRATCH.iter().find_map(in_register))
+        .or_else(|| S::SCRATCH.iter().copied().find_map(in_register))
 }
 
-fn through_register(state: &State, base: Base, offset: i32) -> Option<Place> {
-    // rbp before rsp, because it changes less often.
-    let mut registers = std::iter::once(RBP).chain(DURABLE);
+fn through_register<S: InstructionSet>(state: &State<S>, base: Base, offset: i32) -> Option<Place> {
+    // The frame pointer comes first, because it changes less often.
+    let mut registers = std::iter::once(S::FP).chain(durable::<S>());
     registers.find_map(|register| match state.get(register) {
         Value::Stack(held, from) if held == base => {
             Some(Place::AtRegister(register, offset.checked_sub(from)?))
@@ -152,7 +156,7 @@ fn through_register(state: &State, base: Base, offset: i32) -> Option<Place> {
     })
 }
 
-fn find_entry_value(state: &State, register: Register) -> Option<Place> {
+fn find_entry_value<S: InstructionSet>(state: &State<S>, register: Register) -> Option<Place> {
     let value = Value::Entry(register);
     let is_intact = state.get(register) == value;
     let mut slots = state.slots.iter().filter(|slot| slot.value == value);
@@ -162,13 +166,14 @@ fn find_entry_value(state: &State, register: Register) -> Option<Place> {
         base => through_register(state, base, slot.offset),
     });
     in_slot.or_else(|| {
-        let mut holders = std::iter::once(register).chain(DURABLE).chain(SCRATCH);
+        let mut holders =
+            std::iter::once(register).chain(durable::<S>()).chain(S::SCRATCH.iter().copied());
         holders.find(|&r| state.get(r) == value).map(Place::Register)
     })
 }
 
 /// What a rule's CFA comes to in `state`. The rule is right if that is the CFA itself.
-pub fn evaluate_cfa(cfa: &Cfa, state: &State, pc: u64) -> Value {
+pub fn evaluate_cfa<S: InstructionSet>(cfa: &Cfa, state: &State<S>, pc: u64) -> Value {
     match cfa {
         Cfa::Offset(register, offset) => state.get(*register).plus(*offset),
         Cfa::Expression(expression) => evaluate(expression, state, pc).unwrap_or(Value::Unknown),
@@ -176,12 +181,16 @@ pub fn evaluate_cfa(cfa: &Cfa, state: &State, pc: u64) -> Value {
 }
 
 /// Evaluates an expression with no branches.
-pub fn evaluate(expression: &Expression, state: &State, pc: u64) -> Option<Value> {
+pub fn evaluate<S: InstructionSet>(
+    expression: &Expression,
+    state: &State<S>,
+    pc: u64,
+) -> Option<Value> {
     let mut stack = Vec::new();
     for op in &expression.0 {
         let value = match *op {
             Op::Const(value) => Value::Const(value as u64),
-            Op::Register(RIP) => Value::Const(pc),
+            Op::Register(register) if register == S::PC => Value::Const(pc),
             Op::Register(register) => state.get(register),
             Op::Cfa => Value::Stack(Base::Cfa, 0),
             Op::Load(8) => state.load(stack.pop()?),

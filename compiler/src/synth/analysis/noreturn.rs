@@ -2,10 +2,10 @@
 //!
 //! Compilers put unrelated code, at another stack height, right after a call that doesn't.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::decode::{Instructions, direct_target, falls_through, fixed_operand, skip_nops};
+use super::instruction_set::{Flow, Instruction, InstructionSet};
+use super::padding::skip_nops;
 use crate::synth::program::Program;
 
 const MAX_CALL_DEPTH: usize = 6;
@@ -27,9 +27,13 @@ pub struct Callees {
 
 impl Callees {
     /// Whether the target of a call or of a tail call returns.
-    pub fn returns(&mut self, program: &Program, call: &Instruction) -> Returns {
-        let Some(target) = direct_target(call) else {
-            let import = fixed_operand(call).and_then(|slot| program.import(slot));
+    pub fn returns<S: InstructionSet>(
+        &mut self,
+        program: &Program,
+        call: &S::Instruction,
+    ) -> Returns {
+        let Some(target) = call.target() else {
+            let import = S::pointer_slot(program, call).and_then(|slot| program.import(slot));
             return match import {
                 Some(name) if never_returns(&name) => Returns::Never,
                 _ => Returns::Perhaps,
@@ -43,24 +47,26 @@ impl Callees {
         }
         self.answers.insert(target, Returns::Perhaps);
         self.depth += 1;
-        let answer = self.search(program, target);
+        let answer = self.search::<S>(program, target);
         self.depth -= 1;
         self.answers.insert(target, answer);
         answer
     }
 
-    fn search(&mut self, program: &Program, entry: u64) -> Returns {
+    fn search<S: InstructionSet>(&mut self, program: &Program, entry: u64) -> Returns {
         let mut answer = Returns::Never;
         let mut seen = FxHashSet::default();
         // Paths that make no call come first: they are cheaper, and surer.
-        let (mut pending, mut after_calls) = (vec![entry], Vec::<Instruction>::new());
+        let (mut pending, mut after_calls) = (vec![entry], Vec::<S::Instruction>::new());
         loop {
             let start = match (pending.pop(), after_calls.last().copied()) {
                 (Some(start), _) => start,
                 (None, Some(call)) => {
                     after_calls.pop();
-                    let next = skip_nops(program, call.next_ip());
-                    if program.is_boundary(next) || self.returns(program, &call) == Returns::Never {
+                    let next = skip_nops::<S>(program, call.next_ip());
+                    if program.is_boundary(next)
+                        || self.returns::<S>(program, &call) == Returns::Never
+                    {
                         continue;
                     }
                     next
@@ -70,25 +76,25 @@ impl Callees {
             if program.memory.code(start).is_empty() {
                 answer = Returns::Perhaps;
             }
-            for instruction in Instructions::at(program, start) {
+            for instruction in S::instructions(program, start) {
                 if seen.len() > MAX_INSTRUCTIONS {
                     return Returns::Perhaps;
                 }
                 if !seen.insert(instruction.ip()) {
                     break;
                 }
-                if instruction.mnemonic() == Mnemonic::Call {
+                if instruction.flow() == Flow::Call {
                     after_calls.push(instruction);
                     break;
                 }
-                match instruction.flow_control() {
-                    FlowControl::Return => return Returns::Yes,
-                    FlowControl::IndirectBranch => {
-                        answer = answer.max(self.returns(program, &instruction));
+                match instruction.flow() {
+                    Flow::Return => return Returns::Yes,
+                    Flow::IndirectJump => {
+                        answer = answer.max(self.returns::<S>(program, &instruction));
                     }
-                    _ => pending.extend(direct_target(&instruction)),
+                    _ => pending.extend(instruction.target()),
                 }
-                if !falls_through(&instruction) {
+                if !instruction.falls_through() {
                     break;
                 }
             }

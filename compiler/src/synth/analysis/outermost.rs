@@ -3,18 +3,19 @@
 use std::ops::Range;
 
 use super::discover::Discovery;
+use super::instruction_set::InstructionSet;
 use super::state::{Role, State};
 use super::trace::Scope;
-use super::trampolines::{before_outermost, context_trampolines};
+use super::trampolines::before_outermost;
 use crate::rule::Rule;
 
-impl Discovery<'_> {
+impl<S: InstructionSet> Discovery<'_, S> {
     pub(super) fn claim_context_trampolines(&mut self, code: Range<u64>) {
-        for start in context_trampolines(&self.program, code) {
-            if let Some(rule) = before_outermost(&self.program, start)
+        for start in S::context_trampolines(&self.program, code) {
+            if let Some(rule) = before_outermost::<S>(&self.program, start)
                 && self.claim_outermost(start)
             {
-                self.replace(start - 1..start, rule);
+                self.replace(start - S::INSTRUCTION_ALIGNMENT..start, rule);
             }
         }
     }

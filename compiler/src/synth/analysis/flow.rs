@@ -1,48 +1,44 @@
 //! Runs one block of a trace: where control goes, and what that proves or disproves.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic};
-
-use super::decode::*;
+use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::evaluate_cfa;
 use super::noreturn::Returns;
-use super::state::{Base, ENTRY_HEIGHT, Role, State, Value};
-use super::step::read;
+use super::padding::{FUNCTION_ALIGNMENT, skip_nops};
+use super::state::{Role, State};
 use super::trace::{Attempt, CallEdge, Contradiction, Scope};
-use crate::arch::x86_64::RAX;
+use super::value::{Base, Value};
 use crate::rule::Rule;
 
 const STACK_ALIGNMENT: i32 = 16;
-pub const FUNCTION_ALIGNMENT: u64 = 16;
-/// `rt_sigreturn`, `exit` and `exit_group`.
-const FINAL_SYSTEM_CALLS: [u64; 3] = [15, 60, 231];
 
 type Checked = Result<(), Contradiction>;
 
-impl Attempt<'_> {
+impl<S: InstructionSet> Attempt<'_, S> {
     /// Returns the address after the block's last instruction.
     pub fn run_block(
         &mut self,
         start: u64,
-        mut state: State,
+        mut state: State<S>,
         via: Option<CallEdge>,
     ) -> Result<u64, Contradiction> {
         let limit = self.limit(start);
         let mut next_block = self.block_after(start);
-        for instruction in Instructions::at(self.program, start) {
+        for instruction in S::instructions(self.program, start) {
             let next = instruction.next_ip();
+            let flow = instruction.flow();
             let has_left_frame = state.height().is_some_and(|height| height < 0);
-            self.require(!is_implausible(&instruction) && !has_left_frame, via)?;
-            // Old glibc jumps over a `lock` prefix. Any other overlap means that this isn't code.
-            let overlaps = next_block < next && !instruction.has_lock_prefix();
+            self.require(!instruction.is_implausible() && !has_left_frame, via)?;
+            self.require(S::is_expected(&state, &instruction), via)?;
+            let overlaps = next_block < next && !instruction.has_optional_prefix();
             self.require(!overlaps && next <= limit, via)?;
 
-            if instruction.mnemonic() == Mnemonic::Call {
+            if flow == Flow::Call {
                 self.call(&instruction, state, via)?;
                 return Ok(next);
             }
-            if let Some(target) = direct_target(&instruction) {
+            if let Some(target) = instruction.target() {
                 let mut taken = state.clone();
-                self.tracer.interpreter.take_branch(&mut taken, &instruction);
+                S::take_branch(&mut self.tracer.interpreter, &mut taken, &instruction);
                 let is_new = !self.trace.blocks.contains_key(&target);
                 self.jump(target, &taken, via)?;
                 if is_new && (start..next).contains(&target) {
@@ -50,22 +46,22 @@ impl Attempt<'_> {
                     return Ok(next);
                 }
                 next_block = self.block_after(instruction.ip());
-            } else if instruction.flow_control() == FlowControl::IndirectBranch {
+            } else if flow == Flow::IndirectJump {
                 let block_count = self.trace.blocks.len();
                 self.jump_indirectly(&instruction, &state, via)?;
                 if self.trace.blocks.len() > block_count && self.block_after(start) < next {
                     self.rerun(start);
                 }
-            } else if instruction.flow_control() == FlowControl::Return {
+            } else if flow == Flow::Return {
                 self.ret(&state, via)?;
             }
-            self.trace.has_open_exit |= is_trap(&instruction);
-            let is_final = instruction.mnemonic() == Mnemonic::Syscall
-                && matches!(state.get(RAX), Value::Const(n) if FINAL_SYSTEM_CALLS.contains(&n));
-            if is_final || !falls_through(&instruction) {
+            self.trace.has_open_exit |= flow == Flow::Trap;
+            let is_final =
+                instruction.is_system_call() && state.is_system_call(&S::FINAL_SYSTEM_CALLS);
+            if is_final || flow != Flow::Next {
                 return Ok(next);
             }
-            self.tracer.interpreter.step(&mut state, &instruction);
+            S::step(&mut self.tracer.interpreter, &mut state, &instruction);
             if next_block < next {
                 next_block = self.block_after(instruction.ip() + 1);
             }
@@ -99,7 +95,7 @@ impl Attempt<'_> {
         }
     }
 
-    fn jump(&mut self, target: u64, state: &State, via: Option<CallEdge>) -> Checked {
+    fn jump(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Checked {
         if self.limit(target) == target {
             return self.leave_scope(target, state, via);
         }
@@ -119,7 +115,7 @@ impl Attempt<'_> {
     }
 
     /// The rule that is already at `target` must agree.
-    fn leave_scope(&mut self, target: u64, state: &State, via: Option<CallEdge>) -> Checked {
+    fn leave_scope(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Checked {
         if let Some(Rule::Frame(frame)) = self.program.rule_at(target)
             && let Value::Stack(Base::Cfa, error) = evaluate_cfa(&frame.cfa, state, target)
         {
@@ -132,29 +128,23 @@ impl Attempt<'_> {
 
     fn jump_indirectly(
         &mut self,
-        jump: &Instruction,
-        state: &State,
+        jump: &S::Instruction,
+        state: &State<S>,
         via: Option<CallEdge>,
     ) -> Checked {
         if state.role == Role::Outermost {
             return Ok(());
         }
-        if let Some(slot) = fixed_operand(jump) {
-            // The head of a lazy PLT pushes GOT[1] on the stub's index, and jumps through GOT[2].
-            const PUSH_LENGTH: u64 = 6;
-            let before = Instructions::at(self.program, jump.ip().wrapping_sub(PUSH_LENGTH)).next();
-            let is_plt_head = before.is_some_and(|push| {
-                push.mnemonic() == Mnemonic::Push
-                    && fixed_operand(&push) == Some(slot.wrapping_sub(8))
-            });
-            let expected = ENTRY_HEIGHT + if is_plt_head { 16 } else { 0 };
+        if let Some(slot) = S::pointer_slot(self.program, jump) {
+            let expected = S::ENTRY_HEIGHT + S::pushed_by_plt(self.program, jump, slot);
             self.trace.is_confirmed |= state.height() == Some(expected);
             return self.require(state.height().is_none_or(|height| height == expected), via);
         }
-        let targets = match read(state, jump, 0) {
+        let targets = match S::jump_target(state, jump) {
+            Value::Const(target) => vec![target],
             Value::Element(element) => {
                 let surroundings = &mut self.tracer.surroundings;
-                surroundings.targets(self.program, self.entry, jump.ip(), element)
+                surroundings.targets::<S>(self.program, self.entry, jump.ip(), element)
             }
             _ => Vec::new(),
         };
@@ -162,22 +152,30 @@ impl Attempt<'_> {
         targets.into_iter().try_for_each(|target| self.jump(target, state, via))
     }
 
-    fn ret(&mut self, state: &State, via: Option<CallEdge>) -> Checked {
+    fn ret(&mut self, state: &State<S>, via: Option<CallEdge>) -> Checked {
         self.trace.is_confirmed |= state.is_like_entry();
         self.trace.returns = true;
         let holds = match state.height() {
-            Some(height) => height == ENTRY_HEIGHT,
+            Some(height) => height == S::ENTRY_HEIGHT,
             // A switch of contexts returns on another stack.
             None => via.is_none() && state.role == Role::Callee,
         };
         self.require(holds, via)
     }
 
-    fn call(&mut self, call: &Instruction, mut state: State, via: Option<CallEdge>) -> Checked {
+    fn call(
+        &mut self,
+        call: &S::Instruction,
+        mut state: State<S>,
+        via: Option<CallEdge>,
+    ) -> Checked {
         let returns = match self.scope {
             Scope::Within(_) => Returns::Yes,
-            _ => self.tracer.callees.returns(self.program, call),
+            _ => self.tracer.callees.returns::<S>(self.program, call),
         };
+        // A function saves its return address before it calls: this is the middle of one.
+        let loses_caller = S::LINK.is_some() && !state.keeps_return_address();
+        self.require(!loses_caller || *self.scope != Scope::Candidate, via)?;
         let is_aligned = state.height().map(|height| height % STACK_ALIGNMENT == 0);
         if is_aligned == Some(false) {
             // Compilers skip the alignment for some local callees, but then in a whole function.
@@ -188,10 +186,10 @@ impl Attempt<'_> {
         self.trace.has_aligned_call |= is_aligned == Some(true) && state.keeps_return_address();
         self.trace.has_open_exit = true;
 
-        let target = skip_nops(self.program, call.next_ip());
+        let target = skip_nops::<S>(self.program, call.next_ip());
         // Such a call only pushes its own address, to learn the pc.
-        let is_push = direct_target(call) == Some(call.next_ip());
-        self.trace.callees.extend(direct_target(call));
+        let is_push = call.target() == Some(call.next_ip());
+        self.trace.callees.extend(call.target());
         let is_last = match self.scope {
             Scope::Within(_) => self.limit(target) == target,
             _ => target >= self.limit(call.ip()) || self.program.is_boundary(target),
@@ -199,7 +197,7 @@ impl Attempt<'_> {
         if is_last || is_push || returns == Returns::Never || self.cut_calls.contains(&call.ip()) {
             return Ok(());
         }
-        self.tracer.interpreter.step(&mut state, call);
+        S::step(&mut self.tracer.interpreter, &mut state, call);
         if *self.scope == Scope::Audit && self.cfi_shows_noreturn(call, target, &state) {
             return Ok(());
         }
@@ -207,14 +205,15 @@ impl Attempt<'_> {
             call: call.ip(),
             is_aligned,
             // Unoptimized code has single no-ops after calls.
-            is_padded: target - call.next_ip() > 1 && target.is_multiple_of(FUNCTION_ALIGNMENT),
+            is_padded: target - call.next_ip() > S::INSTRUCTION_ALIGNMENT
+                && target.is_multiple_of(FUNCTION_ALIGNMENT),
         };
         self.call_edges.insert(target, (edge, state));
         Ok(())
     }
 
     /// Whether the CFI changes the CFA from the call to what follows it.
-    fn cfi_shows_noreturn(&self, call: &Instruction, next: u64, state: &State) -> bool {
+    fn cfi_shows_noreturn(&self, call: &S::Instruction, next: u64, state: &State<S>) -> bool {
         let [at_call, after] = [call.ip(), next].map(|pc| match self.program.rule_at(pc) {
             Some(Rule::Frame(frame)) => Some(evaluate_cfa(&frame.cfa, state, pc)),
             _ => None,

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use iced_x86::OpKind;
 use rustc_hash::FxHashSet;
 
-use super::decode::Instructions;
-use super::state::Element;
+use super::instruction_set::{Instruction, InstructionSet};
+use super::value::Element;
 use crate::synth::program::Program;
 
 const MAX_TARGETS: u64 = 4096;
@@ -24,12 +23,19 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    pub fn targets(&mut self, program: &Program, entry: u64, jump: u64, of: Element) -> Vec<u64> {
-        if (of.size == 4) != of.origin.is_some() {
+    pub fn targets<S: InstructionSet>(
+        &mut self,
+        program: &Program,
+        entry: u64,
+        jump: u64,
+        of: Element,
+    ) -> Vec<u64> {
+        // Past the end of a table of bytes, anything looks like a target.
+        if (of.size < 8) != of.origin.is_some() || (of.size < 4 && of.last_index.is_none()) {
             return Vec::new();
         }
         if !self.range.contains(&jump) {
-            *self = Self::sweep(program, entry, jump);
+            *self = Self::sweep::<S>(program, entry, jump);
         }
         let count = of.last_index.map_or(MAX_TARGETS, |last| u64::from(last) + 1);
         let target = |index: u64| {
@@ -39,8 +45,8 @@ impl Surroundings {
             }
             let target = match of.origin {
                 Some(origin) => {
-                    let offset = i32::from_le_bytes(program.memory.data(slot)?);
-                    (of.array).wrapping_add_signed(i64::from(origin) + i64::from(offset))
+                    let offset = offset(program, slot, of)? << of.shift;
+                    (of.array).wrapping_add_signed(i64::from(origin) + offset)
                 }
                 None => program.pointer(slot)?,
             };
@@ -57,18 +63,28 @@ impl Surroundings {
         targets
     }
 
-    fn sweep(program: &Program, entry: u64, jump: u64) -> Self {
+    fn sweep<S: InstructionSet>(program: &Program, entry: u64, jump: u64) -> Self {
         let between = program.between_boundaries(jump);
         let start = between.start.max(if entry <= jump { entry } else { 0 });
         let start = if jump - start < MAX_SPAN { start } else { jump };
         let range = start..between.end.min(start.saturating_add(MAX_SPAN));
         let mut sweep = Self::default();
-        for instruction in Instructions::at(program, start).take_while(|i| i.ip() < range.end) {
+        for instruction in S::instructions(program, start).take_while(|i| i.ip() < range.end) {
             sweep.instructions.insert(instruction.ip());
-            if instruction.op_kinds().any(|kind| kind == OpKind::Memory) {
-                sweep.mentioned.insert(instruction.memory_displacement64());
-            }
+            sweep.mentioned.extend(S::mentioned_address(program, &instruction));
         }
         Self { range, ..sweep }
     }
+}
+
+fn offset(program: &Program, slot: u64, of: Element) -> Option<i64> {
+    let memory = &program.memory;
+    Some(match (of.size, of.is_signed) {
+        (1, false) => u8::from_le_bytes(memory.data(slot)?).into(),
+        (1, true) => i8::from_le_bytes(memory.data(slot)?).into(),
+        (2, false) => u16::from_le_bytes(memory.data(slot)?).into(),
+        (2, true) => i16::from_le_bytes(memory.data(slot)?).into(),
+        (_, false) => u32::from_le_bytes(memory.data(slot)?).into(),
+        (_, true) => i32::from_le_bytes(memory.data(slot)?).into(),
+    })
 }

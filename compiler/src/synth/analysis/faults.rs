@@ -1,21 +1,22 @@
 //! Finds the instructions at which CFI contradicts the code.
 
+use super::instruction_set::{Instruction, InstructionSet};
 use super::layout::{Layout, evaluate, evaluate_cfa};
-use super::state::{Base, Role, State, Value};
+use super::state::{Role, State};
 use super::trace::{Scope, Tracer};
-use crate::arch::x86_64::{CALLEE_SAVED, RIP, RSP};
+use super::value::{Base, Value};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::Fault;
 use crate::synth::program::Program;
 
 /// Traces from each of `entries` that the CFI itself takes for the target of a call.
-pub fn faults(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
+pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
     let frame_at = |address| match program.rule_at(address) {
-        Some(Rule::Frame(frame)) if !frame.signal && frame.register(RSP).is_none() => Some(frame),
+        Some(Rule::Frame(frame)) if !frame.signal && frame.register(S::SP).is_none() => Some(frame),
         _ => None,
     };
-    let start = State::entry();
-    let mut tracer = Tracer::new();
+    let start = State::<S>::entry();
+    let mut tracer = Tracer::<S>::default();
     let mut faults = Vec::new();
     for &entry in entries {
         let is_entry = frame_at(entry).is_some_and(|frame| {
@@ -48,7 +49,7 @@ pub fn faults(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
     faults
 }
 
-fn fault(frame: &Frame, state: &State, pc: u64) -> Option<Fault> {
+fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<Fault> {
     match evaluate_cfa(&frame.cfa, state, pc) {
         Value::Stack(Base::Cfa, 0) => {}
         Value::Stack(Base::Cfa, error) => return Some(Fault::CfaOffBy(error)),
@@ -58,19 +59,26 @@ fn fault(frame: &Frame, state: &State, pc: u64) -> Option<Fault> {
         }
         _ => return None,
     }
-    let saved = CALLEE_SAVED.map(|register| (register, frame.register(register)));
-    let mut registers = std::iter::once((RIP, Some(&frame.return_address))).chain(saved);
+    let saved = S::CALLEE_SAVED.iter().map(|&register| (register, frame.register(register)));
+    let mut registers = std::iter::once((S::PC, Some(&frame.return_address))).chain(saved);
     let (register, _) = registers.find(|&(r, rule)| is_misplaced(r, rule, state, pc))?;
     Some(Fault::Misplaced(register))
 }
 
-fn is_misplaced(register: Register, rule: Option<&RegisterRule>, state: &State, pc: u64) -> bool {
+fn is_misplaced<S: InstructionSet>(
+    register: Register,
+    rule: Option<&RegisterRule>,
+    state: &State<S>,
+    pc: u64,
+) -> bool {
     let wanted = Value::Entry(register);
+    // Saving a register shows that the function means to keep it.
+    let has_left =
+        |holder| state.get(holder) != wanted && state.slots.iter().any(|slot| slot.value == wanted);
     let found = match rule {
-        None => {
-            // Saving a register shows that the function means to keep it.
-            let is_saved = state.slots.iter().any(|slot| slot.value == wanted);
-            return is_saved && state.get(register) != wanted;
+        None => return has_left(register),
+        Some(&RegisterRule::Register(holder)) if Some(holder) == S::LINK => {
+            return has_left(holder);
         }
         Some(RegisterRule::AtCfa(offset)) => state.load(Value::Stack(Base::Cfa, 0).plus(*offset)),
         Some(RegisterRule::At(address)) => {

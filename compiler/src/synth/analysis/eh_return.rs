@@ -1,0 +1,33 @@
+//! The end of libgcc's `_Unwind_RaiseException` and its kin, where their CFI stops being true.
+//!
+//! They call `uw_install_context`, which overwrites their saved registers and return address with
+//! those of the handler, and then jump there. No rule can bring the caller back.
+
+use std::ops::Range;
+
+use super::instruction_set::{Flow, Instruction, InstructionSet};
+use crate::synth::program::Program;
+
+/// The one that overwrites, and a hook for debuggers.
+const LAST_CALLS: usize = 2;
+
+/// The calls during which the caller of such a function is lost.
+pub fn overwriting_calls<S: InstructionSet>(program: &Program) -> Vec<Range<u64>> {
+    let switches = S::switches_to_handlers(program).into_iter();
+    switches.flat_map(|switch| calls_before::<S>(program, switch)).collect()
+}
+
+fn calls_before<S: InstructionSet>(program: &Program, switch: u64) -> Vec<Range<u64>> {
+    let start = program.function_at(switch).start;
+    let mut calls = Vec::new();
+    for instruction in S::instructions(program, start).take_while(|i| i.ip() < switch) {
+        let target = instruction.target();
+        let stays_before_switch = target.is_some_and(|to| (instruction.ip()..switch).contains(&to));
+        if instruction.flow() == Flow::Call {
+            calls.push(instruction.ip()..instruction.next_ip());
+        } else if !instruction.falls_through() && !stays_before_switch {
+            calls.clear();
+        }
+    }
+    calls.split_off(calls.len().saturating_sub(LAST_CALLS))
+}

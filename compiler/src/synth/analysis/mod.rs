@@ -1,0 +1,24 @@
+//! The analysis of machine code, for any [`instruction_set::InstructionSet`].
+
+mod discover;
+mod eh_return;
+pub mod epilogue;
+mod faults;
+mod flow;
+pub mod instruction_set;
+mod jump_table;
+pub mod layout;
+mod noreturn;
+mod outermost;
+mod padding;
+pub mod state;
+mod sweep;
+pub mod trace;
+pub mod trampolines;
+mod unconfirmed;
+pub mod value;
+
+pub use discover::discover;
+pub use eh_return::overwriting_calls;
+pub use faults::faults;
+pub use unconfirmed::References;

@@ -1,0 +1,248 @@
+//! What is known about the registers and the stack before an instruction.
+
+use std::borrow::Cow;
+
+use super::instruction_set::{Flow, Instruction, InstructionSet};
+use super::value::{Base, Value};
+use crate::rule::Register;
+
+/// Slots that hold constants only help to find jump tables, so they get part of the room.
+const MAX_SLOTS: usize = 24;
+const MAX_CONSTANT_SLOTS: usize = 12;
+
+/// Eight bytes of the stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    pub base: Base,
+    pub offset: i32,
+    pub value: Value,
+}
+
+/// Whether the code has a caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Callee,
+    /// The first frame of a process, thread or coroutine.
+    Outermost,
+    /// After `clone`, before the result is tested: the child is outermost, the parent isn't.
+    Cloned,
+}
+
+/// What the flags were set from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    Constant(Register, u64),
+    Registers(Register, Register),
+}
+
+/// What one side of a branch shows about the two things that were compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relation {
+    Equal,
+    Unequal,
+    /// As unsigned numbers.
+    Below,
+    AtMost,
+    Other,
+}
+
+#[derive(Clone)]
+pub struct State<S: InstructionSet> {
+    registers: S::Registers,
+    /// Oldest first. Stores through unknown pointers are taken to miss them.
+    pub slots: Vec<Slot>,
+    pub role: Role,
+    pub comparison: Option<Comparison>,
+}
+
+impl<S: InstructionSet> State<S> {
+    /// At the target of a call.
+    pub fn entry() -> Self {
+        let mut state = Self::unknown(Role::Callee);
+        for &register in S::CALLEE_SAVED {
+            state.set(register, Value::Entry(register));
+        }
+        state.set(S::SP, Value::Stack(Base::Cfa, -S::ENTRY_HEIGHT));
+        match S::LINK {
+            Some(link) => state.set(link, Value::Entry(S::PC)),
+            None => state.store(state.get(S::SP), 8, Value::Entry(S::PC)),
+        }
+        state
+    }
+
+    pub fn unknown(role: Role) -> Self {
+        Self { registers: S::UNKNOWN, slots: Vec::new(), role, comparison: None }
+    }
+
+    pub fn get(&self, register: Register) -> Value {
+        let value = self.registers.as_ref().get(usize::from(register.0));
+        value.copied().unwrap_or(Value::Unknown)
+    }
+
+    pub fn set(&mut self, register: Register, value: Value) {
+        self.registers.as_mut()[usize::from(register.0)] = value;
+        self.comparison = self.comparison.filter(|comparison| match *comparison {
+            Comparison::Constant(a, _) => a != register,
+            Comparison::Registers(a, b) => a != register && b != register,
+        });
+    }
+
+    /// Like [`State::set`], but a stack pointer that the instruction at `pc` loses is a new base.
+    pub fn assign(&mut self, pc: u64, register: Register, value: Value) {
+        let is_moved = register == S::SP && !matches!(value, Value::Stack(..));
+        let moved = Value::Stack(Base::Moved(pc as u32), 0);
+        self.set(register, if is_moved { moved } else { value });
+    }
+
+    /// The distance from the stack pointer up to the CFA.
+    pub fn height(&self) -> Option<i32> {
+        match self.get(S::SP) {
+            Value::Stack(Base::Cfa, offset) => offset.checked_neg(),
+            _ => None,
+        }
+    }
+
+    /// Whether the frame pointer points at the caller's, right below the return address.
+    pub fn has_frame_pointer(&self) -> bool {
+        let record = self.get(S::FP);
+        let is_below_return_address = match S::LINK {
+            Some(_) => self.load(record.plus(8)) == Value::Entry(S::PC),
+            None => record == Value::Stack(Base::Cfa, -S::ENTRY_HEIGHT - 8),
+        };
+        is_below_return_address && self.load(record) == Value::Entry(S::FP)
+    }
+
+    /// Whether a jump from here is as good as a call.
+    pub fn is_like_entry(&self) -> bool {
+        self.height() == Some(S::ENTRY_HEIGHT)
+            && match S::LINK {
+                Some(link) => self.get(link) == Value::Entry(S::PC),
+                None => self.keeps_return_address(),
+            }
+    }
+
+    /// Whether the return address is on the stack, where the call or the prologue put it.
+    pub fn keeps_return_address(&self) -> bool {
+        match S::LINK {
+            Some(_) => self.slots.iter().any(|slot| slot.value == Value::Entry(S::PC)),
+            None => self.load(Value::Stack(Base::Cfa, -S::ENTRY_HEIGHT)) == Value::Entry(S::PC),
+        }
+    }
+
+    pub fn load(&self, address: Value) -> Value {
+        let mut slots = self.slots.iter();
+        let slot = slots.find(|slot| Value::Stack(slot.base, slot.offset) == address);
+        slot.map_or(Value::Unknown, |slot| slot.value)
+    }
+
+    pub fn store(&mut self, address: Value, size: usize, value: Value) {
+        let Value::Stack(base, offset) = address else {
+            return;
+        };
+        let touched = i64::from(offset) - 7..i64::from(offset) + size as i64;
+        self.slots.retain(|slot| slot.base != base || !touched.contains(&slot.offset.into()));
+        let room = match value {
+            Value::Entry(_) => MAX_SLOTS,
+            Value::Stack(..) | Value::Const(_) => MAX_CONSTANT_SLOTS,
+            _ => 0,
+        };
+        if size == 8 && self.slots.len() < room {
+            self.slots.push(Slot { base, offset, value });
+        }
+    }
+
+    pub fn is_below_stack_pointer(&self, slot: &Slot) -> bool {
+        matches!(self.get(S::SP), Value::Stack(base, top) if base == slot.base && slot.offset < top)
+    }
+
+    /// Forgets what a callee may overwrite.
+    pub fn clobber_by_call(&mut self) {
+        for register in (0..S::UNKNOWN.as_ref().len() as u8).map(Register) {
+            if register != S::SP && !S::CALLEE_SAVED.contains(&register) {
+                self.set(register, Value::Unknown);
+            }
+        }
+        if let Value::Stack(base, top) = self.get(S::SP) {
+            self.slots.retain(|slot| slot.base != base || slot.offset >= top);
+        }
+        self.comparison = None;
+    }
+
+    /// What a rule for `instruction` can rely on: a call's rule is used while its callee runs.
+    pub fn during(&self, instruction: &S::Instruction) -> Cow<'_, Self> {
+        let mut state = Cow::Borrowed(self);
+        if instruction.flow() == Flow::Call {
+            S::enter_callee(state.to_mut());
+        }
+        state
+    }
+
+    /// Adds what a conditional branch shows about `comparison`.
+    pub fn assume(&mut self, comparison: Option<Comparison>, relation: Relation) {
+        let flags = self.comparison;
+        match (comparison, relation) {
+            (Some(Comparison::Constant(register, 0)), _)
+                if register == S::RESULT && self.role == Role::Cloned =>
+            {
+                match relation {
+                    Relation::Equal => *self = Self::unknown(Role::Outermost),
+                    Relation::Unequal => self.role = Role::Callee,
+                    _ => {}
+                }
+            }
+            (Some(Comparison::Constant(register, limit)), Relation::Below | Relation::AtMost) => {
+                let last = limit.wrapping_sub(u64::from(relation == Relation::Below));
+                if let (Ok(last), Value::Unknown | Value::AtMost(_) | Value::Element(_)) =
+                    (u16::try_from(last), self.get(register))
+                {
+                    self.set(register, Value::AtMost(last));
+                }
+            }
+            // The end of a loop that probes the stack page by page.
+            (Some(Comparison::Registers(a, b)), Relation::Equal) if a == S::SP || b == S::SP => {
+                let other = if a == S::SP { b } else { a };
+                if let value @ Value::Stack(Base::Cfa, _) = self.get(other) {
+                    self.set(S::SP, value);
+                }
+            }
+            _ => {}
+        }
+        self.comparison = flags.filter(|_| self.role != Role::Outermost);
+    }
+
+    /// Returns from a system call, which takes a new stack in `second_argument` if it is `clone`.
+    pub fn system_call(&mut self, second_argument: Register) {
+        // With no new stack, `clone` is a fork: both sides keep their callers.
+        let starts_thread = self.is_system_call(&S::CLONE_SYSTEM_CALLS)
+            && ![Value::Const(0), self.get(S::SP)].contains(&self.get(second_argument))
+            && self.role == Role::Callee;
+        self.set(S::RESULT, Value::Unknown);
+        if starts_thread {
+            self.role = Role::Cloned;
+            self.set(S::RESULT, Value::CloneResult);
+        }
+    }
+
+    /// Whether a system call from here would be one of `numbers`.
+    pub fn is_system_call(&self, numbers: &[u64]) -> bool {
+        matches!(self.get(S::SYSTEM_CALL_NUMBER), Value::Const(number) if numbers.contains(&number))
+    }
+
+    /// Gives up if the result of `clone` is gone untested: nothing then tells parent from child.
+    pub fn check_clone_result(&mut self) {
+        if self.role == Role::Cloned && self.get(S::RESULT) != Value::CloneResult {
+            *self = Self::unknown(Role::Callee);
+        }
+    }
+
+    /// Keeps only what also holds in `other`, and tells whether anything was lost.
+    pub fn join(&mut self, other: &Self) -> bool {
+        let before = (self.registers, self.slots.len(), self.comparison);
+        for (value, other) in self.registers.as_mut().iter_mut().zip(other.registers.as_ref()) {
+            *value = value.join(*other);
+        }
+        self.slots.retain(|slot| other.slots.contains(slot));
+        self.comparison = self.comparison.filter(|&own| Some(own) == other.comparison);
+        before != (self.registers, self.slots.len(), self.comparison)
+    }
+}

@@ -1,0 +1,48 @@
+//! A first, linear look at the gaps. It may read data as code, so it only gives hints.
+
+use std::ops::Range;
+
+use super::instruction_set::{Flow, Instruction, InstructionSet};
+use super::trampolines::Trampoline;
+use crate::synth::program::Program;
+
+const V8_LEAST_PROLOGUES: usize = 32;
+const V8_LEAST_BYTES: u64 = 128 << 10;
+
+#[derive(Default)]
+pub struct Sweep {
+    /// Targets of direct calls.
+    pub called: Vec<u64>,
+    /// Addresses in gaps that are loaded into a register.
+    pub taken: Vec<u64>,
+    pub signal_trampolines: Vec<Trampoline>,
+}
+
+impl Sweep {
+    pub fn add<S: InstructionSet>(&mut self, program: &Program, gap: &Range<u64>) {
+        let mut address = gap.start;
+        while address < gap.end && program.spend(1) {
+            let mut may_start = true;
+            for instruction in S::instructions(program, address).take_while(|i| i.ip() < gap.end) {
+                if may_start {
+                    self.signal_trampolines.extend(S::signal_trampoline(program, address));
+                }
+                let taken = S::taken_address(program, &instruction);
+                self.taken.extend(taken.filter(|&at| program.gap_at(at).is_some()));
+                let flow = instruction.flow();
+                if flow == Flow::Call {
+                    self.called.extend(instruction.target());
+                }
+                may_start = flow != Flow::Next || instruction.is_nop();
+                address = instruction.next_ip();
+            }
+            address += S::INSTRUCTION_ALIGNMENT;
+        }
+    }
+}
+
+/// V8's builtins jump to each other with live frames, but they keep the frame pointer.
+pub fn holds_v8_builtins<S: InstructionSet>(program: &Program, gap: &Range<u64>) -> bool {
+    gap.end - gap.start >= V8_LEAST_BYTES
+        && program.memory.find(gap.clone(), S::V8_PROLOGUE).len() >= V8_LEAST_PROLOGUES
+}

@@ -1,0 +1,87 @@
+//! What the analysis can know about a register or a stack slot.
+
+use crate::rule::Register;
+
+/// What a stack address counts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Base {
+    Cfa,
+    /// The stack pointer that the instruction with these low address bits made, by realigning it,
+    /// say. A loop can't mix up two turns' values: the join at its head forgets them.
+    Moved(u32),
+    /// The CFA plus this many eighths of the length of a scalable vector.
+    Scaled(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value {
+    Unknown,
+    Const(u64),
+    Stack(Base, i32),
+    /// The caller's value of this register. That of the pc is the return address.
+    Entry(Register),
+    /// An index that has passed a bounds check.
+    AtMost(u16),
+    Element(Element),
+    /// What `clone` returned: zero in the child.
+    CloneResult,
+    /// What a call left in the link register.
+    Link,
+}
+
+/// Some element of an array at a known address: perhaps the target of a jump table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Element {
+    pub array: u64,
+    pub size: u8,
+    pub last_index: Option<u16>,
+    /// What has been added to it, as a distance from the array.
+    pub origin: Option<i32>,
+    pub is_signed: bool,
+    /// How far it was shifted left before that.
+    pub shift: u8,
+}
+
+impl Element {
+    pub fn added_to(self, origin: u64) -> Value {
+        match (self.origin, i32::try_from(origin.wrapping_sub(self.array) as i64)) {
+            (None, Ok(origin)) => Value::Element(Self { origin: Some(origin), ..self }),
+            _ => Value::Unknown,
+        }
+    }
+}
+
+impl Value {
+    pub fn plus(self, addend: i64) -> Self {
+        match self {
+            _ if addend == 0 => self,
+            Self::Const(value) => Self::Const(value.wrapping_add_signed(addend)),
+            Self::Stack(base, offset) => i32::try_from(addend.saturating_add(offset.into()))
+                .map_or(Self::Unknown, |offset| Self::Stack(base, offset)),
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn sum(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Element(element), Self::Const(origin))
+            | (Self::Const(origin), Self::Element(element))
+                if element.origin.is_none() =>
+            {
+                element.added_to(origin)
+            }
+            (value, Self::Const(addend)) | (Self::Const(addend), value) => {
+                value.plus(addend as i64)
+            }
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn join(self, other: Self) -> Self {
+        match (self, other) {
+            _ if self == other => self,
+            (Self::AtMost(a), Self::AtMost(b)) => Self::AtMost(a.max(b)),
+            _ => Self::Unknown,
+        }
+    }
+}

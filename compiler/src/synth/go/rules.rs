@@ -1,0 +1,185 @@
+//! Rules for Go functions: from their stack heights if compiled, from their code if hand-written.
+
+use std::hash::Hash;
+use std::ops::Range;
+
+use ehbpf_gopclntab::Function;
+use rustc_hash::FxHashMap;
+
+use crate::rows::{Rows, RuleId};
+use crate::rule::{Frame, Rule, Source};
+use crate::synth::analysis::epilogue::Symbols;
+use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
+use crate::synth::analysis::layout::{Layout, Saves};
+use crate::synth::analysis::state::{Role, State};
+use crate::synth::analysis::trace::{Scope, Tracer};
+use crate::synth::program::Program;
+
+/// How Go uses a machine.
+pub trait GoConventions: InstructionSet {
+    /// What tells the frames of compiled functions apart.
+    type Shape: Copy + Eq + Hash;
+
+    /// Visits the parts of a function in order, going by its stack heights.
+    fn shapes(program: &Program, function: &Function, visit: impl FnMut(Range<u64>, Self::Shape));
+
+    fn frame(shape: Self::Shape) -> Frame;
+
+    /// Adds to `frame` what the runtime knows about a function of this kind.
+    fn adapt(frame: &mut Frame, kind: Kind);
+
+    fn go_interpreter() -> Self::Interpreter {
+        Self::Interpreter::default()
+    }
+
+    /// Runs an instruction of the runtime's assembly on symbols.
+    fn step_symbols(symbols: &mut Symbols, instruction: &Self::Instruction);
+
+    /// The frame at `pc` of code that is about to jump to where a goroutine stopped.
+    fn resumption(program: &Program, pc: u64) -> Option<Frame>;
+}
+
+/// What the runtime does with a function, beyond calling it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Plain,
+    Outermost,
+    /// A signal handler made it look as if the interrupted instruction had called it.
+    Injected,
+    /// Starts afresh on the thread's own stack, and never comes back to the goroutine.
+    LeavesGoroutine,
+    /// The same, called by a function that has no frame yet.
+    GrowsStack,
+    /// Visits the thread's own stack, while the goroutine's may be moved.
+    BorrowsStack,
+    /// Loads a goroutine's stack pointer, and jumps to where it stopped.
+    Resumes,
+}
+
+impl Kind {
+    fn of(function: &Function) -> Self {
+        match function.name() {
+            // Go's own tracebacks end here, but a signal frame follows.
+            b"runtime.sigtramp" => Self::Plain,
+            b"_rt0_amd64" | b"_rt0_amd64_linux" | b"_rt0_arm64_linux" => Self::Outermost,
+            _ if function.is_top_frame() => Self::Outermost,
+            b"runtime.asyncPreempt" | b"runtime.sigpanic" | b"runtime.sigpanic0" => Self::Injected,
+            b"runtime.mcall" => Self::LeavesGoroutine,
+            b"runtime.morestack" | b"runtime.morestack_noctxt" => Self::GrowsStack,
+            b"runtime.systemstack" | b"runtime.asmcgocall" => Self::BorrowsStack,
+            b"gogo" => Self::Resumes,
+            _ => Self::Plain,
+        }
+    }
+}
+
+pub struct GoRules<'a, S: GoConventions> {
+    program: &'a Program<'a>,
+    tracer: Tracer<S>,
+    /// From the stack heights.
+    rows: Rows,
+    /// From the code. They take precedence.
+    traced: Rows,
+    by_shape: FxHashMap<(S::Shape, Kind), RuleId>,
+}
+
+impl<'a, S: GoConventions> GoRules<'a, S> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        Self {
+            program,
+            tracer: Tracer::new(S::go_interpreter()),
+            rows: Rows::default(),
+            traced: Rows::default(),
+            by_shape: FxHashMap::default(),
+        }
+    }
+
+    /// Functions must come in order.
+    pub fn add(&mut self, function: &Function) {
+        let kind = Kind::of(function);
+        let range = function.start()..function.end();
+        if kind == Kind::Outermost {
+            let rule = self.rows.intern(Rule::Outermost);
+            return self.rows.push(range, rule, Source::Go);
+        }
+        if !function.writes_stack_pointer() {
+            self.add_heights(function, kind);
+        }
+        if function.is_assembly() {
+            match S::signal_trampoline(self.program, range.start) {
+                Some(trampoline) => push(&mut self.traced, trampoline.bytes, trampoline.rule),
+                None => self.add_assembly(range, kind),
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Rows {
+        self.rows.overlay(&self.traced);
+        self.rows
+    }
+
+    fn add_heights(&mut self, function: &Function, kind: Kind) {
+        S::shapes(self.program, function, |range, shape| {
+            let rule = self.by_shape.entry((shape, kind)).or_insert_with(|| {
+                let mut frame = S::frame(shape);
+                S::adapt(&mut frame, kind);
+                self.rows.intern(Rule::Frame(frame))
+            });
+            self.rows.push(range, *rule, Source::Go);
+        });
+    }
+
+    fn add_assembly(&mut self, range: Range<u64>, kind: Kind) {
+        let (program, traced) = (self.program, &mut self.traced);
+        let scope = Scope::Within(range.clone());
+        let Some(trace) = self.tracer.trace(program, range.start, &State::entry(), &scope) else {
+            return;
+        };
+        self.tracer.replay(program, &trace, |instruction, state| {
+            if let Some(rule) = assembly_rule(program, kind, instruction, state) {
+                push(traced, instruction.ip()..instruction.next_ip(), rule);
+            }
+        });
+    }
+}
+
+fn push(rows: &mut Rows, range: Range<u64>, rule: Rule) {
+    let rule = rows.intern(rule);
+    rows.push(range, rule, Source::Go);
+}
+
+fn assembly_rule<S: GoConventions>(
+    program: &Program,
+    kind: Kind,
+    instruction: &S::Instruction,
+    state: &State<S>,
+) -> Option<Rule> {
+    let state = state.during(instruction);
+    let has_moved = state.height().is_none() && state.role == Role::Callee;
+    let saves = Saves::of(&state);
+    // A link register is given up a few instructions before the stack is.
+    let has_left = has_moved || (saves.is_none() && state.role == Role::Callee);
+    let from_epilogue = || {
+        let (symbols, exit) = Symbols::at_exit::<S>(program, instruction.ip(), S::step_symbols)?;
+        let top = symbols.get(S::SP).filter(|_| exit.flow() == Flow::Return)?;
+        Some(Rule::Frame(saves?.frame::<S>(top.plus(S::ENTRY_HEIGHT.into()).into_cfa())))
+    };
+    let from_state = || Layout::of(&state).map(|layout| layout.rule::<S>());
+    let mut rule = match kind {
+        Kind::LeavesGoroutine | Kind::GrowsStack if has_left => Rule::Outermost,
+        Kind::Resumes if has_left => {
+            let mut frame = S::resumption(program, instruction.ip())?;
+            // A new goroutine resumes at its function's first byte.
+            frame.signal = true;
+            Rule::Frame(frame)
+        }
+        // A frame pointer into the goroutine's stack goes stale when that is moved.
+        Kind::BorrowsStack if has_moved => from_epilogue()?,
+        _ => from_state().or_else(from_epilogue)?,
+    };
+    if let Rule::Frame(frame) = &mut rule {
+        frame.switches_stack = has_left;
+        S::adapt(frame, kind);
+    }
+    Some(rule)
+}
