@@ -6,9 +6,9 @@ use std::io;
 use crate::elf::Contents;
 use crate::error::malformed;
 use crate::intervals::{Interval, Intervals};
+use crate::machine::Machine;
 use crate::range::{Range, RangeTree, ReturnPad};
 use crate::symbolizer::Symbolizer;
-use crate::x86_64;
 
 /// The unit of the code that no DWARF unit covers.
 const NO_UNIT: u64 = u64::MAX;
@@ -40,14 +40,13 @@ impl Symbolizer {
 
     fn return_addresses(&self, function: &Range) -> io::Result<Vec<u64>> {
         let elf = &self.search.binary.elf;
-        if elf.machine != object::elf::EM_X86_64 {
-            return Err(malformed("only x86-64 code can be disassembled"));
-        }
+        let machine = Machine::of(elf)
+            .ok_or_else(|| malformed("only x86-64 and aarch64 code can be disassembled"))?;
         let code = elf
             .memory_from(function.address)
             .map_err(|_| malformed("the code is not in this file"))?;
         let code = Contents::plain(code).read_up_to(0, function.length.into())?;
-        Ok(x86_64::calls::return_addresses(&code, function.address))
+        Ok((machine.return_addresses)(&code, function.address))
     }
 
     /// Gives the ranges of each function to `visit`, a unit at a time.

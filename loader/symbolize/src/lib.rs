@@ -16,6 +16,7 @@
 
 #![warn(missing_docs)]
 
+mod aarch64;
 mod binary;
 mod debug_files;
 mod demangle;
@@ -33,7 +34,9 @@ mod intervals;
 mod jit;
 mod kernel;
 mod linker_names;
+mod machine;
 mod options;
+mod plt;
 mod range;
 mod root;
 mod symbfile;

@@ -9,8 +9,9 @@ use crate::eh_frame::FunctionExtents;
 use crate::elf::{Dynamic, Elf};
 use crate::error::{Warnings, malformed};
 use crate::intervals::Intervals;
+use crate::machine::Machine;
+use crate::plt::{self, Stub, Target};
 use crate::symbol_table::SymbolTable;
-use crate::x86_64::plt::{self, Stub, Target};
 
 pub(crate) struct LinkerNames {
     elf: Arc<Elf>,
@@ -29,10 +30,10 @@ pub(crate) struct Function {
 impl LinkerNames {
     /// `others` are files with more symbols for `elf`.
     pub fn load(elf: &Arc<Elf>, others: &[&Elf], warnings: &mut Warnings) -> Self {
-        let stub_regions = match elf.machine {
-            object::elf::EM_X86_64 if elf.sections.is_empty() => elf.code(),
-            object::elf::EM_X86_64 => plt::sections(elf),
-            _ => Vec::new(),
+        let stub_regions = match Machine::of(elf) {
+            Some(_) if elf.sections.is_empty() => elf.code(),
+            Some(_) => plt::sections(elf),
+            None => Vec::new(),
         };
         Self {
             elf: elf.clone(),

@@ -73,6 +73,9 @@ impl SymbolTable {
         let added = table.add_dynsym(binary, &code);
         warnings.check(&binary.path, ".dynsym", added);
         table.symbols.sort_by_key(|s| (s.start, Reverse(s.size)));
+        if binary.machine == elf::EM_AARCH64 {
+            table.drop_mapping_symbols();
+        }
         table.extents = table.extents(&code);
         table
     }
@@ -138,6 +141,19 @@ impl SymbolTable {
             }
         }
         Ok(())
+    }
+
+    /// `$x` and `$d` mark where code and data start, and must not end a symbol that has no size.
+    /// There are more of them than functions, so only those outside all sized symbols are read.
+    fn drop_mapping_symbols(&mut self) {
+        let mut covered = 0;
+        self.symbols.retain(|symbol| {
+            covered = covered.max(symbol.start.saturating_add(symbol.size));
+            let strings = &self.strings[usize::from(symbol.strings)];
+            let is_mapping =
+                || strings.read_up_to(symbol.name.into(), 1).is_ok_and(|name| *name == *b"$");
+            symbol.standing != Standing::Untyped || symbol.start < covered || !is_mapping()
+        });
     }
 
     /// Symbols with a size lie over those without, and a nested one over the one around it.

@@ -19,6 +19,23 @@ fn stripped_go_agrees_with_the_go_tool() {
         assert_eq!(describe(&frames), "main.low inlined.go:8 < main.outer inlined.go:11");
     }
 
+    agrees_with_addr2line(&shop);
+}
+
+#[test]
+fn stripped_go_for_aarch64_agrees_too() {
+    if !has_tool("go") {
+        return;
+    }
+    let shop = Workshop::new();
+    shop.run(
+        "export GOARCH=arm64
+        go build -o full $SRC/inlined.go; go build -ldflags='-s -w' -o stripped $SRC/inlined.go",
+    );
+    agrees_with_addr2line(&shop);
+}
+
+fn agrees_with_addr2line(shop: &Workshop) {
     let mut symbolizer = shop.symbolizer("stripped");
     let mut bytes = Vec::new();
     symbolizer.write_symbfile(Records::Ranges, &mut bytes).unwrap();

@@ -1,5 +1,6 @@
 //! Tests on programs that are built on the spot.
 
+mod aarch64;
 mod damage;
 mod debug_files;
 mod debuginfod;

@@ -76,7 +76,12 @@ impl<'a> Dynamic<'a> {
         };
         let table = Contents::plain(self.elf.memory_from(address)?).read_up_to(0, 16 << 20)?;
         let count = layout.gnu_hash_symbol_count(&table);
-        count.ok_or_else(|| malformed("corrupt GNU hash table"))
+        let mut count = count.ok_or_else(|| malformed("corrupt GNU hash table"))?;
+        // If nothing is exported, GNU ld's table doesn't count the imports.
+        if count <= 1 {
+            self.relocations(|relocation| count = count.max(relocation.symbol.saturating_add(1)))?;
+        }
+        Ok(count)
     }
 
     /// The relocations that are applied at run time. Without sections, only those of the PLT.
