@@ -97,8 +97,11 @@ pub fn check(
         function: wrong.function.start,
         address: wrong.address,
         message: match wrong.instructions {
-            1 => wrong.fault.to_string(),
-            count => format!("{} ({count} instructions have a wrong rule)", wrong.fault),
+            1 => wrong.fault.display(image.headers.arch).to_string(),
+            count => format!(
+                "{} ({count} instructions have a wrong rule)",
+                wrong.fault.display(image.headers.arch)
+            ),
         },
     }));
     report.findings.sort_by_key(|f| (f.function, f.fault, f.address));

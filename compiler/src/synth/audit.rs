@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::analysis::instruction_set::InstructionSet;
 use super::program::Program;
-use super::{X86_64, analysis, instructions};
+use super::{Aarch64, X86_64, analysis, instructions};
+use crate::Arch;
 use crate::compile::CallFrames;
 use crate::elf::Image;
 use crate::rule::Register;
@@ -39,11 +40,10 @@ impl Fault {
     fn is_minor(self) -> bool {
         matches!(self, Self::Misplaced(_))
     }
-}
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
+    /// Says what is wrong, with the names that `arch` has for its registers.
+    pub fn display(self, arch: Arch) -> impl fmt::Display {
+        fmt::from_fn(move |f| match self {
             Self::CfaOffBy(error) => {
                 let direction = if error < 0 { "low" } else { "high" };
                 write!(f, "the CFA is {} bytes too {direction}", error.unsigned_abs())
@@ -51,16 +51,20 @@ impl fmt::Display for Fault {
             Self::CfaBaseLost => f.write_str("the CFA counts from a register that has changed"),
             Self::Overwritten => f.write_str("this call overwrites the return address"),
             Self::Misplaced(register) => {
-                let register = register.display(crate::Arch::X86_64);
+                let register = register.display(arch);
                 write!(f, "the caller's {register} is not where the CFI says")
             }
-        }
+        })
     }
 }
 
-/// The functions with wrong CFI, in order. What the code doesn't prove is not reported.
+/// The functions with wrong CFI, in order. What the code doesn't prove is not reported, nor is
+/// what the compiler mends.
 pub fn audit(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
-    audit_for::<X86_64>(image, cfi)
+    match image.headers.arch {
+        Arch::X86_64 => audit_for::<X86_64>(image, cfi),
+        Arch::Aarch64 => audit_for::<Aarch64>(image, cfi),
+    }
 }
 
 fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
@@ -68,6 +72,8 @@ fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi
     let starts: Vec<u64> = cfi.functions.iter().map(|f| f.start).collect();
     program.set_boundaries(starts.clone(), Vec::new());
     let mut faults = analysis::faults::<S>(&program, &starts);
+    let mended = analysis::mend::<S>(image, cfi);
+    faults.retain(|&(address, _)| mended.find(address).is_none());
     let calls = analysis::overwriting_calls::<S>(&program);
     faults.extend(calls.iter().map(|call| (call.start, Fault::Overwritten)));
     faults.sort_unstable();

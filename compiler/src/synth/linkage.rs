@@ -7,6 +7,7 @@ use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::pod::{Pod, slice_from_bytes};
 use rustc_hash::FxHashMap;
 
+use crate::Arch;
 use crate::elf::Image;
 
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
@@ -53,7 +54,11 @@ impl<'a> Dynamic<'a> {
     pub fn relative_relocations(&self) -> FxHashMap<u64, u64> {
         let bytes = self.table(elf::DT_RELA, elf::DT_RELASZ);
         let relocations = records::<Rela64<LE>>(&bytes).iter();
-        let relative = relocations.filter(|r| r.r_type(LE, false) == elf::R_X86_64_RELATIVE);
+        let kind = match self.image.headers.arch {
+            Arch::X86_64 => elf::R_X86_64_RELATIVE,
+            Arch::Aarch64 => elf::R_AARCH64_RELATIVE,
+        };
+        let relative = relocations.filter(|r| r.r_type(LE, false) == kind);
         relative.map(|r| (r.r_offset.get(LE), r.r_addend.get(LE) as u64)).collect()
     }
 

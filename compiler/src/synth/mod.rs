@@ -2,6 +2,7 @@
 //!
 //! `docs/no-cfi.md` says what counts as proof. Code with none stays a gap.
 
+mod aarch64;
 mod analysis;
 mod audit;
 mod go;
@@ -14,15 +15,20 @@ use std::ops::Range;
 
 pub use audit::{Fault, WrongCfi, audit};
 
+use crate::Arch;
 use crate::compile::CallFrames;
 use crate::elf::Image;
+use aarch64::Aarch64;
 use go::GoConventions;
 use program::Program;
 use x86_64::X86_64;
 
-/// Adds rules to the gaps in `cfi`, and mends the ones that miss an end or a switch of stacks.
+/// Adds rules to the gaps in `cfi`, and mends those that miss an end, an epilogue or a switch of stacks.
 pub fn complete(image: &Image, cfi: &mut CallFrames) {
-    complete_for::<X86_64>(image, cfi);
+    match image.headers.arch {
+        Arch::X86_64 => complete_for::<X86_64>(image, cfi),
+        Arch::Aarch64 => complete_for::<Aarch64>(image, cfi),
+    }
 }
 
 fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
@@ -33,6 +39,8 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
         cfi.rows.overlay(&go.rows);
         code = subtract(&code, &go.code);
     }
+    let mended = analysis::mend::<S>(image, cfi);
+    cfi.rows.overlay(&mended);
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
     let program = Program::new(image, cfi, gaps.collect());
     let mut found = analysis::discover::<S>(program, &code);

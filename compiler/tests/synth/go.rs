@@ -1,15 +1,20 @@
 //! The rules of the Go runtime's special functions. `verifier-tests` profiles live Go programs.
 
-use ehbpf_compiler::{Cfa, Frame, Rule, compile};
-use ehbpf_gopclntab::Table;
+use ehbpf_compiler::arch::aarch64::{X30, x};
+use ehbpf_compiler::{Cfa, Frame, RegisterRule, Rule, compile};
+use ehbpf_gopclntab::{Function, Table};
 
 #[test]
 fn the_runtime_has_its_ends_and_its_switches_of_stacks() {
-    let Some(elf) = super::build("go build -ldflags=-s", "empty.go") else {
-        return;
-    };
-    let artifact = compile(&elf).unwrap();
-    let table = Table::parse(&elf).unwrap().unwrap();
+    for machine in ["amd64", "arm64"] {
+        let command = format!("GOARCH={machine} go build -ldflags=-s");
+        super::build(&command, "empty.go").inspect(|elf| check_runtime(elf));
+    }
+}
+
+fn check_runtime(elf: &[u8]) {
+    let artifact = compile(elf).unwrap();
+    let table = Table::parse(elf).unwrap().unwrap();
     let rules = |name: &str| -> Vec<Rule> {
         let named = table.functions().filter(|f| f.name() == name.as_bytes());
         let addresses = named.flat_map(|f| f.start()..f.end());
@@ -35,10 +40,19 @@ fn the_runtime_has_its_ends_and_its_switches_of_stacks() {
     assert!(has_frame("runtime.asyncPreempt", |frame| frame.signal));
     assert!(!rules("runtime.sigtramp").contains(&Rule::Outermost));
 
-    // Every address that the runtime can unwind from has a rule.
-    for function in table.functions().filter(|f| !f.writes_stack_pointer()) {
+    // All compiled code has rules, and on x86-64 all that the runtime can unwind from.
+    let has_link = artifact.arch().link().is_some();
+    let is_described = |f: &Function| !f.writes_stack_pointer() && !(has_link && f.is_assembly());
+    for function in table.functions().filter(is_described) {
         for (range, _) in function.stack_heights() {
-            assert!(artifact.table().lookup(range.start).is_some());
+            assert!(range.step_by(4).all(|at| artifact.table().lookup(at).is_some()));
         }
+    }
+    if has_link {
+        assert!(has_frame("runtime.asyncPreempt", |frame| frame.register(X30).is_some()));
+        assert!(rules("runtime.asyncPreempt").len() > 256, "it has a rule past its call");
+        // A function calls `morestack` with its own return address in x3.
+        assert!(has_frame("runtime.main", |f| f.return_address == RegisterRule::Register(x(3))));
+        assert!(has_frame("runtime.morestack", |frame| frame.register(x(3)).is_some()));
     }
 }

@@ -2,14 +2,16 @@
 
 use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::{CallFrames, compile, synth};
+use object::elf::{EM_AARCH64, EM_X86_64, Machine};
 
-const ADDRESS: u64 = 0x40_0000;
-const HEADERS: usize = 128;
+pub const ADDRESS: u64 = 0x40_0000;
+pub const HEADERS: usize = 128;
 
 /// An executable with one segment and no sections.
-fn executable(code: &[u8]) -> Vec<u8> {
+pub fn executable(machine: Machine, code: &[u8]) -> Vec<u8> {
     let size = (HEADERS + code.len()) as u64;
-    let mut elf = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01\0\0\0".to_vec();
+    let mut elf = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\0\0\x01\0\0\0".to_vec();
+    elf[18..20].copy_from_slice(&machine.0.to_le_bytes());
     elf.extend([ADDRESS + HEADERS as u64, 64, 0].map(u64::to_le_bytes).concat());
     elf.extend([0, 0, 64, 56, 1, 0, 0, 0].map(u16::to_le_bytes).concat());
     elf.extend([1 | 5 << 32, 0, ADDRESS, ADDRESS, size, size, 4096].map(u64::to_le_bytes).concat());
@@ -42,18 +44,59 @@ fn random_code_gives_rows_within_it() {
         b"\x85\xc0",
         b"\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff\x74",
     ];
+    compile_random(EM_X86_64, &PIECES, 1);
+}
+
+#[test]
+fn random_aarch64_code_gives_rows_within_it() {
+    const WORDS: [u32; 28] = [
+        0xa9bf_7bfd, // stp x29, x30, [sp, #-16]!
+        0xa8c1_7bfd, // ldp x29, x30, [sp], #16
+        0xd65f_03c0, // ret
+        0xd503_201f, // nop
+        0x9100_03fd, // mov x29, sp
+        0x9100_03bf, // mov sp, x29
+        0xd17f_ffff, // sub sp, sp, #0xfff000
+        0xcb20_63ff, // sub sp, sp, x0
+        0xd2b0_0000, // mov x0, #0x80000000
+        0xd2f0_0000, // mov x0, #0x8000000000000000
+        0x043f_541f, // addvl sp, sp, #-32
+        0x5400_0068, // b.hi .+12
+        0xb4ff_ffa0, // cbz x0, .-12
+        0x1400_0005, // b .+20
+        0x9400_0009, // bl .+36
+        0x97ff_fff9, // bl .-28
+        0x7100_fc1f, // cmp w0, #63
+        0x1000_0001, // adr x1, .
+        0x3860_4820, // ldrb w0, [x1, w0, uxtw]
+        0xb8a0_7820, // ldrsw x0, [x1, x0, lsl #2]
+        0x8b00_fc20, // add x0, x1, x0, lsl #63
+        0x8b20_8820, // add x0, x1, w0, sxtb #2
+        0xd61f_0000, // br x0
+        0x5800_0040, // ldr x0, .+8
+        0xd280_1b88, // mov x8, #220
+        0xd280_1168, // mov x8, #139
+        0xd400_0001, // svc #0
+        0xaa13_03e0, // mov x0, x19
+    ];
+    let words = WORDS.map(u32::to_le_bytes);
+    compile_random(EM_AARCH64, &words.each_ref().map(|word| &word[..]), 4);
+}
+
+/// Mixes `pieces` with more and more noise, which comes `unit` bytes at a time.
+fn compile_random(machine: Machine, pieces: &[&[u8]], unit: usize) {
     let mut seed = 1u64;
     let mut rows = 0;
     for round in 0..60 {
         let mut code = Vec::new();
         while code.len() < 2000 {
             seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1);
-            match PIECES.get((seed >> 33) as usize % (PIECES.len() + round % 40)) {
+            match pieces.get((seed >> 33) as usize % (pieces.len() + round % 40)) {
                 Some(piece) => code.extend(*piece),
-                None => code.push((seed >> 50) as u8),
+                None => code.extend(&(seed >> 24).to_le_bytes()[..unit]),
             }
         }
-        let elf = executable(&code);
+        let elf = executable(machine, &code);
         for row in compile(&elf).unwrap().rows() {
             assert!(ADDRESS <= row.start && row.end <= ADDRESS + elf.len() as u64);
             rows += 1;
@@ -67,7 +110,7 @@ fn random_code_gives_rows_within_it() {
 fn work_is_bounded() {
     let mut code = b"\xeb\x00".repeat(60_000);
     code.extend(b"\x5d\xc3");
-    let elf = executable(&code);
+    let elf = executable(EM_X86_64, &code);
     let bytes = &elf[..];
     let mut cfi = CallFrames::default();
     synth::complete(&Image::open(&bytes).unwrap(), &mut cfi);

@@ -1,17 +1,28 @@
-//! The installed glibc, with its CFI hidden, against that CFI.
+//! Installed libraries, with their CFI hidden, against that CFI.
 
 use std::fs::File;
+use std::process::Command;
 
+use ehbpf_compiler::arch::aarch64::{SP, X29};
 use ehbpf_compiler::arch::x86_64::{RIP, RSP};
 use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::expression::Op;
-use ehbpf_compiler::{CallFrames, Cfa, RegisterRule, Rule, synth};
+use ehbpf_compiler::{Arch, CallFrames, Cfa, RegisterRule, Rule, synth};
 
 /// The C library that this test runs on.
 fn open_libc() -> File {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let mut paths = maps.lines().filter_map(|line| line.split(' ').next_back());
     File::open(paths.find(|path| path.ends_with("/libc.so.6")).unwrap()).unwrap()
+}
+
+/// One of the cross compiler's libraries.
+pub fn open_for_aarch64(name: &str) -> Option<File> {
+    let found =
+        Command::new("aarch64-linux-gnu-gcc").arg(format!("-print-file-name={name}")).output();
+    let file =
+        found.ok().and_then(|path| File::open(str::from_utf8(&path.stdout).ok()?.trim()).ok());
+    file.or_else(|| super::skip(&format!("aarch64's {name}")))
 }
 
 /// The PLT's CFA is an expression in the stack pointer and the pc. This is its value at one pc.
@@ -41,22 +52,29 @@ fn resolve(cfa: &Cfa, pc: u64) -> Cfa {
 
 /// The same CFA and return address, and no register saved in two different slots. Compilers note
 /// a save late and a restore never, so one side may have a register that the other hasn't.
-fn agree(cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
+fn agree(arch: Arch, cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
     let (Rule::Frame(cfi), Rule::Frame(synthesized)) = (cfi, synthesized) else {
-        return cfi == synthesized;
+        return cfi.is_outermost() == synthesized.is_outermost();
     };
     let is_same_slot = |(register, rule): &(_, RegisterRule)| {
         cfi.register(*register).is_none_or(|other| other == rule)
     };
-    resolve(&cfi.cfa, pc) == synthesized.cfa
-        && cfi.return_address == synthesized.return_address
+    let is_same_cfa = match (resolve(&cfi.cfa, pc), &synthesized.cfa) {
+        // On aarch64 we count from sp while we can. Then only the slots can be compared.
+        (Cfa::Offset(X29, _), Cfa::Offset(SP, _)) if arch == Arch::Aarch64 => true,
+        (cfa, synthesized) => cfa == *synthesized,
+    };
+    let is_noted_late = arch.link().map(RegisterRule::Register).as_ref()
+        == Some(&cfi.return_address)
+        && matches!(synthesized.return_address, RegisterRule::AtCfa(_));
+    is_same_cfa
+        && (cfi.return_address == synthesized.return_address || is_noted_late)
         && synthesized.registers.iter().all(is_same_slot)
 }
 
-#[test]
-fn synthesized_rules_agree_with_the_hidden_cfi() {
-    let file = open_libc();
-    let image = Image::open(&file).unwrap();
+/// The percentage of the code with CFI that gets rules without it, and of that which agrees.
+fn coverage_and_agreement(name: &str, file: &File) -> (f64, f64) {
+    let image = Image::open(file).unwrap();
     let cfi = CallFrames::read(&image, None).unwrap().rows;
     let mut blind = CallFrames::default();
     synth::complete(&image, &mut blind);
@@ -66,23 +84,52 @@ fn synthesized_rules_agree_with_the_hidden_cfi() {
         for address in row.start..row.end {
             bytes += 1;
             if let Some(found) = blind.rows.find(address) {
+                let (cfi, synthesized) = (cfi.rule(row.rule), blind.rows.rule(found.rule));
                 covered += 1;
-                agreed +=
-                    u32::from(agree(cfi.rule(row.rule), blind.rows.rule(found.rule), address));
+                agreed += u32::from(agree(image.headers.arch, cfi, synthesized, address));
             }
         }
     }
     let coverage = 100.0 * f64::from(covered) / f64::from(bytes);
     let agreement = 100.0 * f64::from(agreed) / f64::from(covered);
-    println!("{coverage:.2}% of {bytes} bytes are covered, and {agreement:.3}% of those agree");
+    println!(
+        "{name}: {coverage:.2}% of {bytes} bytes are covered, and {agreement:.3}% of those agree"
+    );
+    (coverage, agreement)
+}
+
+fn wrong_functions(file: &File) -> Vec<synth::WrongCfi> {
+    let image = Image::open(file).unwrap();
+    synth::audit(&image, &CallFrames::read(&image, None).unwrap())
+}
+
+#[test]
+fn synthesized_rules_agree_with_the_hidden_cfi() {
+    let (coverage, agreement) = coverage_and_agreement("this machine's libc", &open_libc());
     assert!(coverage >= 90.0 && agreement > 99.9);
 }
 
 #[test]
+fn synthesized_rules_for_aarch64_agree_with_the_hidden_cfi() {
+    for name in ["libc.so.6", "libstdc++.so.6"] {
+        let Some(file) = open_for_aarch64(name) else { return };
+        let (coverage, agreement) = coverage_and_agreement(&format!("aarch64's {name}"), &file);
+        assert!(coverage >= 90.0 && agreement > 99.9);
+    }
+}
+
+#[test]
 fn the_audit_reports_only_a_handful_of_functions() {
-    let file = open_libc();
-    let image = Image::open(&file).unwrap();
-    let wrong = synth::audit(&image, &CallFrames::read(&image, None).unwrap());
-    // In 2.36: `__mpn_addmul_1`, `__mpn_submul_1` and `swapcontext`.
-    assert!(wrong.len() <= 5, "{wrong:#x?}");
+    for file in std::iter::once(open_libc()).chain(open_for_aarch64("libc.so.6")) {
+        let wrong = wrong_functions(&file);
+        // In 2.36 for x86-64: `__mpn_addmul_1`, `__mpn_submul_1` and `swapcontext`.
+        assert!(wrong.len() <= 5, "{wrong:#x?}");
+    }
+}
+
+#[test]
+fn the_audit_knows_where_libgcc_for_aarch64_overwrites_its_frame() {
+    let Some(file) = open_for_aarch64("libgcc_s.so.1") else { return };
+    let faults = Vec::from_iter(wrong_functions(&file).iter().map(|wrong| wrong.fault));
+    assert_eq!(faults, [synth::Fault::Overwritten; 4]);
 }

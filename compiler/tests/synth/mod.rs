@@ -3,33 +3,47 @@
 mod go;
 mod hostile;
 mod libc;
+mod trampolines;
 
 use std::process::Command;
 
-use ehbpf_compiler::arch::x86_64::{R11, R12, RAX, RBP, RBX, RSP};
+use ehbpf_compiler::arch::aarch64::PC;
+use ehbpf_compiler::arch::x86_64::RBX;
 use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::synth::{Fault, audit};
-use ehbpf_compiler::{CallFrames, Cfa, Register, RegisterRule, Rule, compile};
+use ehbpf_compiler::{Arch, CallFrames, Cfa, RegisterRule, Rule, compile};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSymbol};
 
-/// Runs `command -o OUTPUT source` and returns the output, or `None` if the tool is missing.
+/// Runs `[NAME=VALUE] command -o OUTPUT source` and returns the output, or `None` if the tool is missing.
 fn build(command: &str, source: &str) -> Option<Vec<u8>> {
     let directory = tempfile::tempdir().unwrap();
     let output = directory.path().join("program");
-    let (tool, flags) = command.split_once(' ').unwrap();
+    let mut words = command.split(' ').peekable();
+    let setting = words.next_if(|word| word.contains('=')).and_then(|word| word.split_once('='));
+    let tool = words.next().unwrap();
     let mut command = Command::new(tool);
-    command.args(flags.split(' ')).arg("-o").arg(&output);
+    command.envs(setting).args(words).arg("-o").arg(&output);
     let Ok(status) = command.arg(format!("tests/synth/{source}")).status() else {
-        assert!(std::env::var_os("CI").is_none(), "{tool} is not installed");
-        eprintln!("SKIPPED: {tool} is not installed");
-        return None;
+        return skip(tool);
     };
     assert!(status.success());
     Some(std::fs::read(output).unwrap())
 }
 
-const ASSEMBLE: &str = "gcc -nostdlib -static";
+fn skip<T>(missing: &str) -> Option<T> {
+    assert!(std::env::var_os("CI").is_none(), "{missing} is not installed");
+    eprintln!("SKIPPED: {missing} is not installed");
+    None
+}
+
+fn assemble(arch: Arch, flags: &str, source: &str) -> Option<Vec<u8>> {
+    let machine = match arch {
+        Arch::Aarch64 => "aarch64",
+        _ => "x86_64",
+    };
+    build(&format!("{machine}-linux-gnu-gcc -nostdlib {flags}"), &format!("{machine}/{source}"))
+}
 
 fn symbols(elf: &[u8]) -> Vec<(String, u64)> {
     let file = ElfFile64::<LittleEndian>::parse(elf).unwrap();
@@ -38,16 +52,7 @@ fn symbols(elf: &[u8]) -> Vec<(String, u64)> {
 }
 
 /// In the notation of `without_cfi.S`.
-fn describe(rule: Option<Rule>) -> String {
-    let name = |register: Register| match register {
-        RAX => "rax",
-        RBX => "rbx",
-        RBP => "rbp",
-        RSP => "rsp",
-        R11 => "r11",
-        R12 => "r12",
-        _ => "other",
-    };
+fn describe(arch: Arch, rule: Option<Rule>) -> String {
     match rule {
         None => "gap".into(),
         Some(Rule::Outermost) => "outermost".into(),
@@ -56,11 +61,17 @@ fn describe(rule: Option<Rule>) -> String {
             let Cfa::Offset(base, offset) = frame.cfa else {
                 return "expression".into();
             };
+            let link = match (arch.link(), &frame.return_address) {
+                (None, _) => String::new(),
+                (_, RegisterRule::AtCfa(slot)) => format!(" at_{}", -slot),
+                (_, RegisterRule::Register(holder)) => format!(" in_{}", holder.display(arch)),
+                (_, other) => format!(" {other:?}"),
+            };
             let saved = frame.registers.iter().map(|(register, rule)| match rule {
-                RegisterRule::AtCfa(slot) => format!(" {}_{}", name(*register), -slot),
-                _ => format!(" {}_elsewhere", name(*register)),
+                RegisterRule::AtCfa(slot) => format!(" {}_{}", register.display(arch), -slot),
+                _ => format!(" {}_elsewhere", register.display(arch)),
             });
-            format!("{}_{offset}{}", name(base), saved.collect::<String>())
+            format!("{}_{offset}{link}{}", base.display(arch), saved.collect::<String>())
         }
         Some(other) => format!("{other:?}"),
     }
@@ -68,29 +79,29 @@ fn describe(rule: Option<Rule>) -> String {
 
 #[test]
 fn assembly_gets_the_rules_that_it_expects() {
-    let Some(named) = build(ASSEMBLE, "without_cfi.S") else {
-        return;
-    };
-    let stripped = build(&format!("{ASSEMBLE} -s"), "without_cfi.S").unwrap();
-    let mut labels = symbols(&named);
-    labels.retain(|(name, _)| name.starts_with("expect "));
-    assert!(labels.len() > 30);
     let mut mistakes = Vec::new();
-    for (kind, elf) in [("named", named), ("stripped", stripped)] {
-        let artifact = compile(&elf).unwrap();
-        for (label, address) in &labels {
-            let found = describe(artifact.table().lookup(*address));
-            if label.splitn(3, ' ').last() != Some(&found) {
-                mistakes.push(format!("{kind}, {address:x}: {label}, found {found}"));
+    for &arch in Arch::ALL {
+        let Some(named) = assemble(arch, "-static", "without_cfi.S") else { continue };
+        let stripped = assemble(arch, "-static -s", "without_cfi.S").unwrap();
+        let mut labels = symbols(&named);
+        labels.retain(|(name, _)| name.starts_with("expect "));
+        assert!(labels.len() > 30);
+        for (kind, elf) in [("named", named), ("stripped", stripped)] {
+            let artifact = compile(&elf).unwrap();
+            for (label, address) in &labels {
+                let found = describe(arch, artifact.table().lookup(*address));
+                if label.splitn(3, ' ').last() != Some(&found) {
+                    mistakes.push(format!("{arch}, {kind}, {address:x}: {label}, found {found}"));
+                }
             }
         }
     }
     assert!(mistakes.is_empty(), "{mistakes:#?}");
 }
 
-#[test]
-fn the_audit_finds_each_kind_of_fault() {
-    let Some(elf) = build(ASSEMBLE, "wrong_cfi.S") else {
+/// Each fault is a function, the offset in it, and what is wrong there.
+fn expect_faults(arch: Arch, faults: &[(&str, u64, Fault)]) {
+    let Some(elf) = assemble(arch, "-static", "wrong_cfi.S") else {
         return;
     };
     let symbols = symbols(&elf);
@@ -99,10 +110,22 @@ fn the_audit_finds_each_kind_of_fault() {
     let image = Image::open(&bytes).unwrap();
     let wrong = audit(&image, &CallFrames::read(&image, None).unwrap());
     let found = wrong.iter().map(|w| (w.function.start, w.address - w.function.start, w.fault));
-    let expected = [
-        (start("wrong_height"), 4, Fault::CfaOffBy(-8)),
-        (start("wrong_base"), 7, Fault::CfaBaseLost),
-        (start("wrong_slot"), 2, Fault::Misplaced(RBX)),
+    let expected = faults.iter().map(|&(name, offset, fault)| (start(name), offset, fault));
+    assert_eq!(Vec::from_iter(found), Vec::from_iter(expected));
+}
+
+#[test]
+fn the_audit_finds_each_kind_of_fault() {
+    let faults = [
+        ("wrong_height", 4, Fault::CfaOffBy(-8)),
+        ("wrong_base", 7, Fault::CfaBaseLost),
+        ("wrong_slot", 2, Fault::Misplaced(RBX)),
     ];
-    assert_eq!(found.collect::<Vec<_>>(), expected);
+    expect_faults(Arch::X86_64, &faults);
+    let faults = [
+        ("wrong_height", 4, Fault::CfaOffBy(-16)),
+        ("wrong_slot", 4, Fault::Misplaced(PC)),
+        ("unsaved_link", 8, Fault::Misplaced(PC)),
+    ];
+    expect_faults(Arch::Aarch64, &faults);
 }

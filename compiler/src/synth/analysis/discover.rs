@@ -33,6 +33,9 @@ pub struct Discovery<'a, S: InstructionSet> {
     /// Rows that take the place of what is there.
     replacements: Vec<Row>,
     tried_callees: FxHashSet<u64>,
+    /// Instructions that a trace reached with its caller lost. They would seem to start a function,
+    /// as a `ret` by a link register works whatever that holds.
+    lost: FxHashSet<u64>,
 }
 
 /// Returns the new rows, a few of which lie over old ones. `code` is sorted.
@@ -51,6 +54,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         rules: FxHashMap::default(),
         replacements: Vec::new(),
         tried_callees: FxHashSet::default(),
+        lost: FxHashSet::default(),
     };
 
     for gap in
@@ -156,6 +160,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
         }
         let scope = match self.program.is_called(entry) {
             true => Scope::Proved,
+            false if self.lost.contains(&entry) => return false,
             false => Scope::Candidate,
         };
         let state = S::state_at_entry(&self.program, entry);
@@ -204,6 +209,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
         self.tracer.replay(program, trace, |instruction, state| {
             let start = instruction.ip();
             let Some(layout) = Layout::of(&state.during(instruction)) else {
+                self.lost.extend(S::LINK.map(|_| start));
                 return;
             };
             if let Some((last, same)) = runs.last_mut() {

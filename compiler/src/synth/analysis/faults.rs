@@ -11,10 +11,7 @@ use crate::synth::program::Program;
 
 /// Traces from each of `entries` that the CFI itself takes for the target of a call.
 pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
-    let frame_at = |address| match program.rule_at(address) {
-        Some(Rule::Frame(frame)) if !frame.signal && frame.register(S::SP).is_none() => Some(frame),
-        _ => None,
-    };
+    let frame_at = |address| plain_frame::<S>(program, address);
     let start = State::<S>::entry();
     let mut tracer = Tracer::<S>::default();
     let mut faults = Vec::new();
@@ -49,7 +46,15 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
     faults
 }
 
-fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<Fault> {
+/// The rule at `address`, if it is of a kind that [`fault`] can judge.
+pub fn plain_frame<'a, S: InstructionSet>(program: &'a Program, address: u64) -> Option<&'a Frame> {
+    match program.rule_at(address)? {
+        Rule::Frame(frame) if !frame.signal && frame.register(S::SP).is_none() => Some(frame),
+        _ => None,
+    }
+}
+
+pub fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<Fault> {
     match evaluate_cfa(&frame.cfa, state, pc) {
         Value::Stack(Base::Cfa, 0) => {}
         Value::Stack(Base::Cfa, error) => return Some(Fault::CfaOffBy(error)),
@@ -57,7 +62,11 @@ fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<
             // With no other hold on the CFA, the move may be a restore that we can't follow.
             return Layout::of(state).map(|_| Fault::CfaBaseLost);
         }
-        _ => return None,
+        _ => {
+            let is_restored = |base| state.get(base) == Value::Entry(base);
+            let is_lost = matches!(frame.cfa, Cfa::Offset(base, _) if is_restored(base));
+            return is_lost.then_some(Fault::CfaBaseLost);
+        }
     }
     let saved = S::CALLEE_SAVED.iter().map(|&register| (register, frame.register(register)));
     let mut registers = std::iter::once((S::PC, Some(&frame.return_address))).chain(saved);

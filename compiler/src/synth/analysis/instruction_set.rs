@@ -6,6 +6,7 @@ use super::state::State;
 use super::trampolines::Trampoline;
 use super::unconfirmed::References;
 use super::value::Value;
+use crate::Arch;
 use crate::rule::{Register, Rule};
 use crate::synth::program::Program;
 
@@ -51,19 +52,23 @@ pub trait InstructionSet: Clone + Default {
     type Registers: Copy + PartialEq + AsRef<[Value]> + AsMut<[Value]>;
     const UNKNOWN: Self::Registers;
 
-    const PC: Register;
-    const SP: Register;
-    const FP: Register;
-    /// Where a call puts the return address, unless it pushes it.
-    const LINK: Option<Register>;
-    /// The frame pointer comes first.
-    const CALLEE_SAVED: &[Register];
+    const ARCH: Arch;
+    const PC: Register = Self::ARCH.pc();
+    const SP: Register = Self::ARCH.sp();
+    const FP: Register = Self::ARCH.fp();
+    const LINK: Option<Register> = Self::ARCH.link();
+    const CALLEE_SAVED: &[Register] = Self::ARCH.callee_saved();
     /// All the other general registers, but for the stack pointer.
     const SCRATCH: &[Register];
     /// The height of the stack at a function's entry.
     const ENTRY_HEIGHT: i32 = if Self::LINK.is_some() { 0 } else { 8 };
     /// Whether a rule counts from a frame pointer even if the stack's height is known.
     const PREFERS_FRAME_POINTER: bool;
+
+    /// Whether compilers write CFI that is only true at calls.
+    const HAS_SYNCHRONOUS_CFI: bool = false;
+    /// The register that holds an eighth of the length of a scalable vector.
+    const VECTOR_GRANULES: Option<Register> = None;
 
     const SYSTEM_CALL_NUMBER: Register;
     /// Where a system call leaves its result.
@@ -73,7 +78,7 @@ pub trait InstructionSet: Clone + Default {
     /// `rt_sigreturn`, `exit` and `exit_group`.
     const FINAL_SYSTEM_CALLS: [u64; 3];
 
-    const INSTRUCTION_ALIGNMENT: u64;
+    const INSTRUCTION_ALIGNMENT: u64 = 1 << Self::ARCH.instruction_shift();
     /// What a function that has no symbol must be aligned to, to be looked for.
     const ENTRY_ALIGNMENT: u64;
     /// The byte that a linker pads with, if not zero.

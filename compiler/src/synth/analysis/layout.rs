@@ -27,6 +27,8 @@ pub enum Place {
     Register(Register),
     AtCfa(i32),
     AtRegister(Register, i32),
+    /// The stack pointer less this many times the register that measures vectors.
+    Scaled(Register, i32),
 }
 
 impl Layout {
@@ -51,6 +53,16 @@ impl Layout {
             Place::Register(register) => Cfa::Offset(register, offset),
             Place::AtRegister(register, slot) => {
                 let ops = [plus(Op::Register(register), slot.into()), plus(Op::Load(8), offset)];
+                Cfa::Expression(Expression(ops.concat()))
+            }
+            Place::Scaled(granules, count) => {
+                let vectors =
+                    [Op::Register(granules), Op::Const(count.into()), Op::Binary(BinaryOp::Mul)];
+                let ops = [
+                    &plus(Op::Register(S::SP), offset)[..],
+                    &vectors,
+                    &[Op::Binary(BinaryOp::Sub)],
+                ];
                 Cfa::Expression(Expression(ops.concat()))
             }
             Place::AtCfa(_) => return Rule::Unsupported,
@@ -87,6 +99,7 @@ impl Place {
         match self {
             Self::Register(register) => RegisterRule::Register(register),
             Self::AtCfa(offset) => RegisterRule::AtCfa(offset.into()),
+            Self::Scaled(..) => RegisterRule::Undefined,
             Self::AtRegister(register, offset) => {
                 RegisterRule::At(Expression(plus(Op::Register(register), offset.into())))
             }
@@ -137,11 +150,18 @@ fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
             _ => None,
         })
     };
+    let scaled = || match state.get(S::SP) {
+        Value::Stack(Base::Scaled(count), offset) => {
+            Some((Place::Scaled(S::VECTOR_GRANULES?, count), offset))
+        }
+        _ => None,
+    };
     if S::PREFERS_FRAME_POINTER && state.has_frame_pointer() {
         return in_register(S::FP);
     }
     (durable::<S>().find_map(in_register))
         .or_else(in_slot)
+        .or_else(scaled)
         .or_else(|| S::SCRATCH.iter().copied().find_map(in_register))
 }
 

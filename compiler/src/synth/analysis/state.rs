@@ -6,10 +6,6 @@ use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::value::{Base, Value};
 use crate::rule::Register;
 
-/// Slots that hold constants only help to find jump tables, so they get part of the room.
-const MAX_SLOTS: usize = 24;
-const MAX_CONSTANT_SLOTS: usize = 12;
-
 /// Eight bytes of the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot {
@@ -56,6 +52,10 @@ pub struct State<S: InstructionSet> {
 }
 
 impl<S: InstructionSet> State<S> {
+    /// Slots that hold constants only help to find jump tables, so they get part of the room.
+    const MAX_SLOTS: usize = 4 * S::CALLEE_SAVED.len();
+    const MAX_CONSTANT_SLOTS: usize = Self::MAX_SLOTS / 2;
+
     /// At the target of a call.
     pub fn entry() -> Self {
         let mut state = Self::unknown(Role::Callee);
@@ -142,8 +142,8 @@ impl<S: InstructionSet> State<S> {
         let touched = i64::from(offset) - 7..i64::from(offset) + size as i64;
         self.slots.retain(|slot| slot.base != base || !touched.contains(&slot.offset.into()));
         let room = match value {
-            Value::Entry(_) => MAX_SLOTS,
-            Value::Stack(..) | Value::Const(_) => MAX_CONSTANT_SLOTS,
+            Value::Entry(_) => Self::MAX_SLOTS,
+            Value::Stack(..) | Value::Const(_) => Self::MAX_CONSTANT_SLOTS,
             _ => 0,
         };
         if size == 8 && self.slots.len() < room {

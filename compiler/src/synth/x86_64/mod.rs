@@ -16,6 +16,7 @@ use super::analysis::trampolines::Trampoline;
 use super::analysis::value::Value;
 use super::analysis::{References, state};
 use super::program::Program;
+use crate::Arch;
 use crate::arch::x86_64::*;
 use crate::rule::{Cfa, Register, Rule};
 use decode::{Instructions, fixed_operand, general};
@@ -32,11 +33,7 @@ impl InstructionSet for X86_64 {
     type Registers = [Value; RIP.0 as usize];
     const UNKNOWN: Self::Registers = [Value::Unknown; _];
 
-    const PC: Register = RIP;
-    const SP: Register = RSP;
-    const FP: Register = RBP;
-    const LINK: Option<Register> = None;
-    const CALLEE_SAVED: &[Register] = &CALLEE_SAVED;
+    const ARCH: Arch = Arch::X86_64;
     const SCRATCH: &[Register] = &[RAX, RDX, RCX, RSI, RDI, R8, R9, R10, R11];
     const PREFERS_FRAME_POINTER: bool = true;
 
@@ -45,7 +42,6 @@ impl InstructionSet for X86_64 {
     const CLONE_SYSTEM_CALLS: [u64; 2] = [56, 435];
     const FINAL_SYSTEM_CALLS: [u64; 3] = [15, 60, 231];
 
-    const INSTRUCTION_ALIGNMENT: u64 = 1;
     const ENTRY_ALIGNMENT: u64 = 16;
     const FILLER: u8 = 0xcc;
     /// `push rbp; mov rbp, rsp; push rsi; push rdi; push rax`

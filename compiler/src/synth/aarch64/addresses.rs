@@ -1,0 +1,95 @@
+//! Addresses that take several instructions to make, and the branches to a few addresses.
+
+use std::ops::Range;
+
+use super::decode::{decode, instruction_at};
+use super::instruction::{Formula, Instruction, LENGTH, Operand, Operation, Transfer};
+use crate::arch::aarch64::{SP, X30, x};
+use crate::rule::Register;
+use crate::synth::analysis::References;
+use crate::synth::analysis::instruction_set::Instruction as _;
+use crate::synth::program::Program;
+
+/// How far back the parts of an address are looked for.
+const MAX_DISTANCE: u64 = 8;
+
+/// The instructions that run into `address`, the nearest first.
+fn before<'a>(program: &'a Program<'a>, address: u64) -> impl Iterator<Item = Instruction> {
+    let at = move |distance| instruction_at(program, address.checked_sub(distance * LENGTH)?);
+    (1..=MAX_DISTANCE).map_while(at).take_while(Instruction::falls_through)
+}
+
+fn last_writer(program: &Program, user: &Instruction, register: Register) -> Option<Instruction> {
+    before(program, user.address).find(|instruction| instruction.writes_to(register))
+}
+
+/// `register` plus `offset`, if `adrp` has set that shortly before `user`.
+fn in_page(program: &Program, user: &Instruction, register: Register, offset: i64) -> Option<u64> {
+    match last_writer(program, user, register)?.formula()? {
+        Formula::Address(page) => Some(page.wrapping_add_signed(offset)),
+        _ => None,
+    }
+}
+
+/// The address that `instruction` makes or completes.
+pub fn made_by(program: &Program, instruction: &Instruction) -> Option<u64> {
+    match instruction.formula()? {
+        Formula::Address(address) => Some(address),
+        Formula::Add(page, Operand::Immediate(offset)) if page != SP => {
+            in_page(program, instruction, page, offset)
+        }
+        _ => None,
+    }
+}
+
+pub fn pointer_slot(program: &Program, branch: &Instruction) -> Option<u64> {
+    let (Operation::JumpTo(target) | Operation::CallTo(target)) = branch.operation else {
+        return None;
+    };
+    let load = last_writer(program, branch, target)?;
+    match load.operation {
+        Operation::Load(Transfer {
+            count: 1, base, offset: Operand::Immediate(offset), ..
+        }) => in_page(program, &load, base, offset),
+        Operation::LoadLiteral(slot) => Some(slot),
+        _ => None,
+    }
+}
+
+/// The head of a PLT pushes x16 and x30, and its trampoline for TLS descriptors x2 and x3.
+pub fn pushed_by_plt(program: &Program, jump: &Instruction) -> i32 {
+    const PUSHED: [[Option<Register>; 2]; 2] = [[Some(x(16)), Some(X30)], [Some(x(2)), Some(x(3))]];
+    match last_writer(program, jump, SP).map(|push| push.operation) {
+        Some(Operation::Store(push)) if PUSHED.contains(&push.registers) => {
+            -i32::from(push.writeback)
+        }
+        _ => 0,
+    }
+}
+
+/// `targets` is sorted. Conditional branches count only from code that has CFI.
+pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {
+    const BRANCH_CLASS: (u32, u32) = (0x1400_0000, 0x1c00_0000);
+    let mut found = References::default();
+    let mut search = |start: u64, bytes: &[u8]| {
+        let words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+        let words = words.zip((start..).step_by(LENGTH as usize));
+        for (word, address) in words.filter(|(word, _)| word & BRANCH_CLASS.1 == BRANCH_CLASS.0) {
+            let (set, target) = match decode(word, address).operation {
+                Operation::Call(target) => (&mut found.called, target),
+                Operation::Jump(target) => (&mut found.jumped_to, target),
+                Operation::Branch(target, _) if program.gap_at(address).is_none() => {
+                    (&mut found.jumped_to, target)
+                }
+                _ => continue,
+            };
+            if targets.binary_search(&target).is_ok() {
+                set.insert(target);
+            }
+        }
+    };
+    for range in code {
+        program.memory.scan(range.start.next_multiple_of(LENGTH)..range.end, &mut search);
+    }
+    found
+}

@@ -1,0 +1,189 @@
+//! Go's frames on aarch64.
+//!
+//! A frame has the return address at the stack pointer, and the caller's frame pointer below that.
+
+use std::ops::Range;
+
+use ehbpf_gopclntab::Function;
+
+use super::Aarch64;
+use super::decode::{instruction_at, instructions};
+use super::instruction::{Formula, Instruction, LENGTH, Operand, Operation, Transfer};
+use super::step::{Interpreter, MORESTACK_LINK};
+use crate::arch::aarch64::{SP, X29, X30};
+use crate::expression::{BinaryOp, Expression};
+use crate::rule::{Cfa, Frame, RegisterRule};
+use crate::synth::analysis::epilogue::{Symbols, Term};
+use crate::synth::analysis::instruction_set::{Flow, Instruction as _};
+use crate::synth::go::{GoConventions, Kind};
+use crate::synth::program::Program;
+
+/// What a signal handler takes from the stack to save the link register, when it injects a call.
+const INJECTED_BYTES: i64 = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Shape {
+    /// The return address is in the link register, and the stack is this high.
+    Leaf(i64),
+    CallsMorestack,
+    Framed {
+        height: i64,
+        has_saved_fp: bool,
+    },
+}
+
+impl GoConventions for Aarch64 {
+    type Shape = Shape;
+
+    fn shapes(program: &Program, function: &Function, mut visit: impl FnMut(Range<u64>, Shape)) {
+        // Assembly keeps its return address where it likes.
+        if function.is_assembly() {
+            return;
+        }
+        for (range, height) in function.stack_heights() {
+            match height {
+                _ if height < 0 || !program.spend(1) => return,
+                0 => frameless(program, range, &mut visit),
+                _ => framed(program, range, height.into(), &mut visit),
+            }
+        }
+    }
+
+    fn frame(shape: Shape) -> Frame {
+        let in_register =
+            |height, link| Frame::new(Cfa::Offset(SP, height), RegisterRule::Register(link));
+        match shape {
+            Shape::Leaf(height) => in_register(height, X30),
+            Shape::CallsMorestack => in_register(0, MORESTACK_LINK),
+            Shape::Framed { height, has_saved_fp } => {
+                let frame = Frame::new(Cfa::Offset(SP, height), RegisterRule::AtCfa(-height));
+                if has_saved_fp { frame.with(X29, RegisterRule::AtCfa(-height - 8)) } else { frame }
+            }
+        }
+    }
+
+    fn adapt(frame: &mut Frame, kind: Kind) {
+        match (kind, &mut frame.cfa) {
+            (Kind::Injected, Cfa::Offset(_, offset)) => {
+                *offset += INJECTED_BYTES;
+                let saved = frame.registers.iter_mut().map(|(_, rule)| rule);
+                for rule in saved.chain([&mut frame.return_address]) {
+                    if let RegisterRule::AtCfa(offset) = rule {
+                        *offset -= INJECTED_BYTES;
+                    }
+                }
+                *frame = frame.clone().with(X30, RegisterRule::AtCfa(-INJECTED_BYTES));
+                frame.signal = true;
+            }
+            (Kind::GrowsStack, _) => {
+                *frame = frame.clone().with(MORESTACK_LINK, RegisterRule::Register(MORESTACK_LINK));
+            }
+            _ => {}
+        }
+    }
+
+    fn go_interpreter() -> Interpreter {
+        Interpreter { is_go: true }
+    }
+
+    /// A call is taken to keep all registers: the code relies on none that its callee doesn't.
+    fn step_symbols(symbols: &mut Symbols, instruction: &Instruction) {
+        let read = |symbols: &Symbols, operand| match operand {
+            Operand::Immediate(value) => Some(Term::new(&[], value)),
+            Operand::Register { register, size: 8, shift: 0, .. } => symbols.get(register),
+            Operand::Register { .. } => None,
+        };
+        let binary = |left, op, right| symbols.get(left)?.combine(op, read(symbols, right)?);
+        let address = |t: &Transfer, at| Some(binary(t.base, BinaryOp::Add, t.offset)?.plus(at));
+        let result = match instruction.formula() {
+            Some(Formula::Constant(value)) => Some(Term::new(&[], value as i64)),
+            Some(Formula::Add(left, right)) => binary(left, BinaryOp::Add, right),
+            Some(Formula::Subtract(left, right)) => binary(left, BinaryOp::Sub, right),
+            Some(Formula::And(left, mask)) => {
+                binary(left, BinaryOp::And, Operand::Immediate(mask as i64))
+            }
+            _ => None,
+        };
+        let (Operation::Load(transfer) | Operation::Store(transfer)) = instruction.operation else {
+            return instruction
+                .written()
+                .for_each(|register| symbols.set(register, result.clone()));
+        };
+        let parts: Vec<_> = transfer.parts().map(|(at, r)| (address(&transfer, at), r)).collect();
+        let base = symbols.get(transfer.base).map(|base| base.plus(transfer.writeback.into()));
+        symbols.set(transfer.base, base);
+        let is_wide = transfer.size == 8;
+        for (address, register) in parts {
+            match (instruction.operation, address, register) {
+                (Operation::Load(_), address, Some(register)) => {
+                    let value = address.and_then(|address| symbols.load(address));
+                    symbols.set(register, value.filter(|_| is_wide));
+                }
+                (Operation::Store(_), Some(address), register) => {
+                    let value = register.and_then(|register| symbols.get(register));
+                    symbols.store(address, value.filter(|_| is_wide));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn resumption(program: &Program, pc: u64) -> Option<Frame> {
+        let (symbols, exit) = Symbols::at_exit::<Self>(program, pc, Self::step_symbols)?;
+        let Operation::JumpTo(target) = exit.operation else { return None };
+        let value =
+            |register| Some(RegisterRule::Value(Expression(symbols.get(register)?.into_ops())));
+        let frame = Frame::new(symbols.get(SP)?.into_cfa(), value(target)?);
+        Some(frame.with(X29, value(X29)?).with(X30, value(X30)?))
+    }
+}
+
+/// Code with no frame calls nothing but `morestack`.
+fn frameless(program: &Program, range: Range<u64>, visit: &mut impl FnMut(Range<u64>, Shape)) {
+    let mut start = range.start;
+    let mut has_copied_link = false;
+    for instruction in instructions(program, start).take_while(|i| i.address < range.end) {
+        if instruction.flow() == Flow::Call {
+            visit(start..instruction.address, Shape::Leaf(0));
+            start = instruction.next_ip();
+            if has_copied_link {
+                visit(instruction.address..start, Shape::CallsMorestack);
+            }
+        }
+        has_copied_link = instruction.writes_to(MORESTACK_LINK)
+            && instruction.formula() == Some(Formula::Add(X30, Operand::Immediate(0)));
+    }
+    visit(start..range.end, Shape::Leaf(0));
+}
+
+fn framed(
+    program: &Program,
+    mut range: Range<u64>,
+    height: i64,
+    visit: &mut impl FnMut(Range<u64>, Shape),
+) {
+    let at = |address| instruction_at(program, address).filter(|_| range.contains(&address));
+    let [first, second_last, last] =
+        [range.start, range.end.wrapping_sub(2 * LENGTH), range.end.wrapping_sub(LENGTH)].map(at);
+    // A small frame's prologue makes room first and saves the frame pointer next.
+    if let Some(Operation::Store(Transfer { registers: [Some(X29), None], base: SP, .. })) =
+        first.map(|first| first.operation)
+    {
+        visit(range.start..range.start + LENGTH, Shape::Framed { height, has_saved_fp: false });
+        range.start += LENGTH;
+    }
+    // Older releases free a large frame in two steps, and the table shows only the second.
+    let freed = |instruction: Option<Instruction>| match instruction
+        .filter(|i| i.writes_to(SP))?
+        .formula()?
+    {
+        Formula::Add(SP, Operand::Immediate(bytes)) => Some(bytes),
+        _ => None,
+    };
+    let rest = freed(second_last).and(freed(last));
+    let end = range.end - if rest.is_some() { LENGTH } else { 0 };
+    visit(range.start..end, Shape::Framed { height, has_saved_fp: true });
+    if let Some(rest) = rest {
+        visit(end..range.end, Shape::Leaf(rest));
+    }
+}

@@ -1,0 +1,167 @@
+//! aarch64 machine code, for the analysis.
+
+mod addresses;
+mod corrections;
+mod decode;
+mod go;
+mod instruction;
+mod step;
+mod trampolines;
+
+use std::ops::Range;
+
+use super::analysis::instruction_set::InstructionSet;
+use super::analysis::trampolines::Trampoline;
+use super::analysis::value::Value;
+use super::analysis::{References, state};
+use super::program::Program;
+use crate::Arch;
+use crate::arch::aarch64::{SP, VG, X30, x};
+use crate::rule::{Register, Rule};
+use instruction::{Formula, Instruction, LENGTH, Operand, Operation};
+use step::Interpreter;
+
+#[derive(Clone, Default)]
+pub struct Aarch64;
+
+type State = state::State<Aarch64>;
+
+/// The registers that veneers and PLT stubs may use. Compilers make indirect tail calls by them.
+const INTRA_PROCEDURE: [Register; 2] = [x(16), x(17)];
+
+impl InstructionSet for Aarch64 {
+    type Instruction = Instruction;
+    type Interpreter = Interpreter;
+    type Registers = [Value; SP.0 as usize + 1];
+    const UNKNOWN: Self::Registers = [Value::Unknown; _];
+
+    const ARCH: Arch = Arch::Aarch64;
+    /// The link register, and x0 to x18.
+    const SCRATCH: &[Register] = &{
+        let mut registers = [X30; 20];
+        let mut at = 1;
+        while at < registers.len() {
+            registers[at] = x(at as u8 - 1);
+            at += 1;
+        }
+        registers
+    };
+    /// The stack pointer moves only in prologues and epilogues, so that would save no rows.
+    const PREFERS_FRAME_POINTER: bool = false;
+    const HAS_SYNCHRONOUS_CFI: bool = true;
+    const VECTOR_GRANULES: Option<Register> = Some(VG);
+
+    const SYSTEM_CALL_NUMBER: Register = x(8);
+    const RESULT: Register = x(0);
+    const CLONE_SYSTEM_CALLS: [u64; 2] = [220, 435];
+    const FINAL_SYSTEM_CALLS: [u64; 3] = [139, 93, 94];
+
+    const ENTRY_ALIGNMENT: u64 = LENGTH;
+    const FILLER: u8 = 0xd4;
+    /// `stp x29, x30, [sp, #-16]!; mov x29, sp; stp xzr, x0, [sp, #-32]!; stp x1, x27, [sp, #16]`
+    const V8_PROLOGUE: &[u8] = b"\xfd\x7b\xbf\xa9\xfd\x03\x00\x91\xff\x03\xbe\xa9\xe1\x6f\x01\xa9";
+
+    fn instructions<'a>(program: &'a Program<'a>, at: u64) -> impl Iterator<Item = Instruction> {
+        decode::instructions(program, at)
+    }
+
+    fn step(interpreter: &mut Interpreter, state: &mut State, instruction: &Instruction) {
+        interpreter.step(state, instruction);
+    }
+
+    fn take_branch(_: &mut Interpreter, state: &mut State, branch: &Instruction) {
+        if let Operation::Branch(_, condition) = branch.operation {
+            step::assume(state, condition, true);
+        }
+    }
+
+    fn enter_callee(state: &mut State) {
+        step::enter_callee(state);
+    }
+
+    /// What a call left in the link register is of no use. Code that takes it for its own return
+    /// address is another function, or another path, after a call that doesn't return.
+    fn is_expected(state: &State, instruction: &Instruction) -> bool {
+        state.get(X30) != Value::Link
+            || match instruction.operation {
+                Operation::LandingPad | Operation::Return(X30) => false,
+                Operation::Store(transfer) => !transfer.registers.contains(&Some(X30)),
+                Operation::JumpTo(target) => {
+                    !INTRA_PROCEDURE.contains(&target)
+                        || matches!(state.get(target), Value::Element(_))
+                }
+                _ => true,
+            }
+    }
+
+    fn jump_target(state: &State, jump: &Instruction) -> Value {
+        match jump.operation {
+            Operation::JumpTo(target) => state.get(target),
+            _ => Value::Unknown,
+        }
+    }
+
+    fn pointer_slot(program: &Program, branch: &Instruction) -> Option<u64> {
+        addresses::pointer_slot(program, branch)
+    }
+
+    fn pushed_by_plt(program: &Program, jump: &Instruction, _: u64) -> i32 {
+        addresses::pushed_by_plt(program, jump)
+    }
+
+    fn taken_address(program: &Program, instruction: &Instruction) -> Option<u64> {
+        addresses::made_by(program, instruction)
+    }
+
+    fn mentioned_address(program: &Program, instruction: &Instruction) -> Option<u64> {
+        addresses::made_by(program, instruction)
+    }
+
+    fn uses_only_scratch(instruction: &Instruction) -> bool {
+        let (first, second) = match instruction.operation {
+            Operation::Nop | Operation::LandingPad | Operation::LoadLiteral(_) => (None, None),
+            Operation::Compute { formula, .. } => match formula {
+                Formula::Add(left, right) | Formula::Subtract(left, right) => {
+                    (Some(left), Some(right))
+                }
+                Formula::And(source, _) | Formula::AddVectors(source, _) => (Some(source), None),
+                _ => (None, None),
+            },
+            Operation::Load(transfer) => (Some(transfer.base), Some(transfer.offset)),
+            Operation::JumpTo(target) => (Some(target), None),
+            _ => return false,
+        };
+        let second = match second {
+            Some(Operand::Register { register, .. }) => Some(register),
+            _ => None,
+        };
+        instruction.written().chain(first).chain(second).all(|used| Self::SCRATCH.contains(&used))
+    }
+
+    fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {
+        addresses::references(program, code, targets)
+    }
+
+    fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> {
+        trampolines::signal_trampoline(program, address)
+    }
+
+    fn context_trampolines(program: &Program, code: Range<u64>) -> Vec<u64> {
+        trampolines::context_trampolines(program, code)
+    }
+
+    fn corrections(
+        program: &Program,
+        gaps: &[Range<u64>],
+        libc: &[Range<u64>],
+    ) -> Vec<(Range<u64>, Rule)> {
+        let veneers = gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap));
+        veneers
+            .chain(libc.iter().flat_map(|code| corrections::after_clone(program, code)))
+            .collect()
+    }
+
+    fn switches_to_handlers(program: &Program) -> Vec<u64> {
+        corrections::switches_to_handlers(program)
+    }
+}

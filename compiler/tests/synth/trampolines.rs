@@ -1,0 +1,73 @@
+//! Walks through aarch64's signal frames, and the ends of stacks that glibc's CFI doesn't mark.
+
+use ehbpf_compiler::arch::aarch64::{X30, x};
+use ehbpf_compiler::{Arch, Code, FrameAddress, Outcome, Registers, Table, Walker, compile};
+use object::elf::EM_AARCH64;
+use object::{Object, ObjectSymbol};
+
+use super::hostile::{ADDRESS, HEADERS, executable};
+
+const STACK: u64 = 0x7000_0000;
+
+fn walk(table: &Table, registers: &Registers, stack: &[u64]) -> (Vec<FrameAddress>, Outcome) {
+    let read = |address: u64| stack.get(address.checked_sub(STACK)? as usize / 8).copied();
+    let mut walker = Walker::new(16);
+    let stack = walker.walk(registers, read, |_| Code::Table { table, bias: 0 });
+    (stack.frames.to_vec(), stack.outcome)
+}
+
+#[test]
+fn a_signal_trampoline_may_follow_a_return_as_in_musl() {
+    let code: [u32; 6] = [
+        0x9400_0002, // bl leaf
+        0xd420_0000, // brk #0
+        0xd280_0000, // leaf: mov x0, #0
+        0xd65f_03c0, // ret
+        0xd280_1168, // mov x8, #139
+        0xd400_0001, // svc #0
+    ];
+    let [_, called_from, leaf, ret, trampoline] =
+        std::array::from_fn(|at| ADDRESS + (HEADERS + 4 * at) as u64);
+    let artifact =
+        compile(&executable(EM_AARCH64, code.map(u32::to_le_bytes).as_flattened())).unwrap();
+    // x30, sp and pc of a `struct rt_sigframe`.
+    let mut stack = [0; 80];
+    stack[69..72].copy_from_slice(&[called_from, STACK + 0x2000, leaf]);
+
+    let mut handler = Registers::of(Arch::Aarch64, leaf, STACK);
+    handler.set(X30, trampoline);
+    let frames = [leaf, trampoline, leaf].map(FrameAddress::Pc);
+    let whole = [&frames[..], &[FrameAddress::Return(called_from)]].concat();
+    assert_eq!(walk(artifact.table(), &handler, &stack), (whole, Outcome::Whole));
+
+    let (frames, outcome) =
+        walk(artifact.table(), &Registers::of(Arch::Aarch64, ret, STACK), &stack);
+    assert!(frames == [FrameAddress::Pc(ret)] && outcome != Outcome::Whole);
+}
+
+#[test]
+fn a_new_thread_and_a_new_context_have_no_caller() {
+    let Some(mut file) = super::libc::open_for_aarch64("libc.so.6") else { return };
+    let mut elf = Vec::new();
+    std::io::Read::read_to_end(&mut file, &mut elf).unwrap();
+    let artifact = compile(&elf).unwrap();
+    let parsed = object::File::parse(&elf[..]).unwrap();
+    // Its code lies at its addresses.
+    let after = |function, instruction: u32| {
+        let start = parsed.dynamic_symbols().find(|s| s.name() == Ok(function)).unwrap().address();
+        let mut words = elf[start as usize..].chunks(4);
+        start + 4 * (1 + words.position(|word| word == instruction.to_le_bytes()).unwrap() as u64)
+    };
+    let depth = |pc, x0, x30| {
+        let mut registers = Registers::of(Arch::Aarch64, pc, STACK);
+        registers.set(x(0), x0);
+        registers.set(X30, x30);
+        let (frames, outcome) = walk(artifact.table(), &registers, &[]);
+        (outcome == Outcome::Whole).then_some(frames.len())
+    };
+    // `mov x0, x19` starts `__startcontext`, but for a landing pad.
+    let start_context = after("setcontext", 0xaa13_03e0) - 8;
+    let cloned = after("clone", 0xd400_0001);
+    assert_eq!(depth(cloned, 0, start_context), Some(1));
+    assert_eq!(depth(cloned, 1234, start_context), Some(2));
+}
