@@ -63,7 +63,7 @@ fn agrees(path_command: &str) -> Artifact {
         workshop.run(&format!("readelf --debug-dump=frames-interp,no-follow-links {path}"));
     let artifact = compile_from(&File::open(path.trim()).unwrap(), None).unwrap();
     assert_eq!(artifact.summary().unsupported_rows, 0);
-    let rows: Vec<Row> = artifact.rows().filter(|row| row.source == Source::EhFrame).collect();
+    let rows: Vec<Row> = artifact.rows().collect();
 
     let arch = artifact.arch();
     let saved = arch.callee_saved().iter().map(|register| register.display(arch).to_string());
@@ -71,21 +71,31 @@ fn agrees(path_command: &str) -> Artifact {
     let expected = parse(&listing, &columns);
     assert!(expected.len() > 1000);
     for &(start, end, ref cells) in &expected {
-        let row = &rows[rows.partition_point(|row| row.end <= start)];
-        let text = row.display(arch).to_string();
-        assert!(row.start <= start && end <= row.end, "{start:x}..{end:x} is not in {text}");
-        let cell = |column: &str| {
-            let mut pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
-            pairs.find(|pair| pair.0.eq_ignore_ascii_case(column)).map_or("u", |pair| pair.1)
-        };
-        assert_eq!(
-            &Cells::from_iter(columns.iter().map(|column| cell(column))),
-            cells,
-            "at {start:x}"
-        );
+        // A few rows are split, where the code shows more than the CFI does.
+        let mut next = start;
+        for row in rows[rows.partition_point(|row| row.end <= start)..]
+            .iter()
+            .take_while(|row| row.start < end)
+        {
+            let text = row.display(arch).to_string();
+            assert!(row.start <= next, "{next:x} has no row");
+            next = row.end;
+            let cell = |column: &str| {
+                let mut pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
+                pairs.find(|pair| pair.0.eq_ignore_ascii_case(column)).map_or("u", |pair| pair.1)
+            };
+            assert_eq!(
+                &Cells::from_iter(columns.iter().map(|column| cell(column))),
+                cells,
+                "at {start:x}"
+            );
+        }
+        assert!(next >= end, "{next:x} has no row");
     }
-    let bytes: u64 = rows.iter().map(|row| row.end - row.start).sum();
-    assert_eq!(bytes, expected.iter().map(|row| row.1 - row.0).sum());
+    let from_cfi = rows.iter().filter(|row| row.source == Source::EhFrame);
+    let bytes: u64 = from_cfi.map(|row| row.end - row.start).sum();
+    let described: u64 = expected.iter().map(|row| row.1 - row.0).sum();
+    assert!((bytes..bytes + 64).contains(&described), "{bytes} of {described} bytes");
     artifact
 }
 

@@ -5,10 +5,10 @@ use std::ops::Range;
 use super::Aarch64;
 use super::decode::{instruction_at, instructions};
 use super::instruction::{LENGTH, Operand, Operation, Transfer};
-use crate::arch::aarch64::{X29, X30, x};
-use crate::rule::{RegisterRule, Rule};
+use crate::arch::aarch64::{SP, X29, X30, x};
+use crate::expression::{Expression, Op};
+use crate::rule::{Frame, Register, RegisterRule, Rule};
 use crate::synth::analysis::instruction_set::{Instruction, InstructionSet};
-use crate::synth::analysis::layout::Layout;
 use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::trace::{Scope, Tracer};
 use crate::synth::program::Program;
@@ -45,12 +45,41 @@ pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rul
         let (entry, scope) = (function.start, Scope::Within(function));
         let Some(trace) = tracer.trace(program, entry, &State::entry(), &scope) else { continue };
         tracer.replay(program, &trace, |instruction, state| {
-            let layout = Layout::of(state).filter(|_| state.role != Role::Callee);
-            let range = instruction.ip()..instruction.next_ip();
-            rows.extend(layout.map(|layout| (range, layout.rule::<Aarch64>())));
+            let rule = match (state.role, program.rule_at(instruction.ip())) {
+                (Role::Outermost, _) => Rule::Outermost,
+                (Role::Cloned, Some(Rule::Frame(frame))) => {
+                    let in_parent =
+                        vec![Op::Register(Aarch64::RESULT), Op::Branch(3), Op::Outermost, Op::Cfa];
+                    Rule::Frame(frame.clone().with(SP, RegisterRule::Value(Expression(in_parent))))
+                }
+                _ => return,
+            };
+            rows.push((instruction.ip()..instruction.next_ip(), rule));
         });
     }
     rows
+}
+
+/// CFI that names another register for the return address does so for a whole function, as in
+/// glibc's `rawmemchr`. It is only true once the link register has been copied there.
+pub fn before_link_is_copied(program: &Program) -> Vec<(Range<u64>, Rule)> {
+    fn other_link(rule: &Rule) -> Option<Register> {
+        match rule {
+            Rule::Frame(Frame { return_address: RegisterRule::Register(link), .. }) => {
+                Some(*link).filter(|&link| link != X30)
+            }
+            _ => None,
+        }
+    }
+    let rows = program.known_rows_where(|rule| other_link(rule).is_some()).filter_map(|row| {
+        let is_start = program.function_at(row.start).start == row.start;
+        let link = other_link(program.rule_at(row.start).filter(|_| is_start)?)?;
+        let mut code = instructions(program, row.start).take_while(|i| i.address < row.end);
+        let first = code.find(|i| [link, X30, SP].iter().any(|&register| i.writes_to(register)))?;
+        let is_copy = first.writes_to(link) && first.copies() == Some(X30);
+        is_copy.then(|| (row.start..first.next_ip(), Rule::Frame(Frame::at_entry(Aarch64::ARCH))))
+    });
+    rows.collect()
 }
 
 /// A function that uses `__builtin_eh_return` saves x0 to x3, and stores the handler's address

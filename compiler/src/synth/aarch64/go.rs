@@ -150,8 +150,8 @@ fn frameless(program: &Program, range: Range<u64>, visit: &mut impl FnMut(Range<
                 visit(instruction.address..start, Shape::CallsMorestack);
             }
         }
-        has_copied_link = instruction.writes_to(MORESTACK_LINK)
-            && instruction.formula() == Some(Formula::Add(X30, Operand::Immediate(0)));
+        has_copied_link =
+            instruction.writes_to(MORESTACK_LINK) && instruction.copies() == Some(X30);
     }
     visit(start..range.end, Shape::Leaf(0));
 }

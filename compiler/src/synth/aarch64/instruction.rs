@@ -142,6 +142,14 @@ impl Instruction {
         self.writes >> register.0 & 1 != 0
     }
 
+    /// The register that it copies, if it is a `mov`.
+    pub fn copies(&self) -> Option<Register> {
+        match self.formula()? {
+            Formula::Add(source, Operand::Immediate(0)) => Some(source),
+            _ => None,
+        }
+    }
+
     /// What it computes, if on all 64 bits.
     pub fn formula(&self) -> Option<Formula> {
         match self.operation {

@@ -156,9 +156,8 @@ impl InstructionSet for Aarch64 {
         libc: &[Range<u64>],
     ) -> Vec<(Range<u64>, Rule)> {
         let veneers = gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap));
-        veneers
-            .chain(libc.iter().flat_map(|code| corrections::after_clone(program, code)))
-            .collect()
+        let clones = libc.iter().flat_map(|code| corrections::after_clone(program, code));
+        veneers.chain(clones).chain(corrections::before_link_is_copied(program)).collect()
     }
 
     fn switches_to_handlers(program: &Program) -> Vec<u64> {

@@ -265,3 +265,13 @@ function cold_part
     blr x0
     brk #0
     .cfi_endproc
+
+function returns_by_x15
+    .cfi_startproc
+    .cfi_return_column x15
+    expect "sp_0 in_x30"
+    mov x15, x30
+    expect "sp_0 in_x15"
+    blr x0
+    ret x15
+    .cfi_endproc

@@ -151,7 +151,7 @@ fn control(word: Word) -> Instruction {
 /// Floating point and Advanced SIMD.
 fn floating(word: Word) -> Instruction {
     // Negative numbers in a literal pool land here.
-    if !matches!(word.field(28, 4), ..0b1000 | 0b1001 | 0b1100) {
+    if word.bit(31) && !matches!(word.field(28, 3), 0b001 | 0b100) {
         return word.means(Operation::Invalid, []);
     }
     let opcode = word.field(16, 3);
