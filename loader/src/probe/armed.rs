@@ -41,19 +41,20 @@ impl Armed {
     /// Sets the breakpoints in these tasks too. One call with `Scope::Cpu` covers the machine.
     /// A kprobe or a tracepoint runs the program in every task, from the first call on.
     pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
-        if self.kind.is_in_kernel() && !self.events.is_empty() {
-            return Ok(());
-        }
-        let event = Event::trace(self.id, scope).map_err(|error| match error.raw_os_error() {
+        let explain = |error: io::Error| match error.raw_os_error() {
             Some(ENOTSUPP) => io::Error::other("the kernel can't probe that instruction"),
             _ => error,
-        })?;
+        };
         // The kernel keeps the program with the trace event, and runs it for all that open it.
         if self.events.is_empty() {
+            let event = Event::trace_for_link(self.id, scope).map_err(explain)?;
             let cookie = usdt::cookie(self.spec.as_ref().map_or(0, |spec| spec.id), self.cookie);
             self.link = Some(link_perf_event(self.program.as_fd(), event.as_fd(), cookie)?);
+            self.events.push(event);
         }
-        self.events.push(event);
+        if !self.kind.is_in_kernel() && !matches!(scope, Scope::Cpu) {
+            self.events.push(Event::trace(self.id, scope).map_err(explain)?);
+        }
         Ok(())
     }
 

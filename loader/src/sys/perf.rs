@@ -72,10 +72,23 @@ impl Event {
     /// An event of tracefs. It only says where uprobes are set: a program that is linked to it
     /// runs on every CPU, enabled or not.
     pub fn trace(id: u64, scope: Scope) -> io::Result<Self> {
-        let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
-        (attr.type_, attr.config) = (perf_type_id::PERF_TYPE_TRACEPOINT as u32, id);
         let cpu = matches!(scope, Scope::Cpu).then(|| rustix::thread::sched_getcpu() as u32);
-        Self::open(attr, scope, cpu)
+        Self::open(tracepoint(id), scope, cpu)
+    }
+
+    /// The same for a program to be linked to, which nobody inherits. On Linux 6.12 an inherited
+    /// copy of an event has its program too, and the first task to exit with one detaches it.
+    pub fn trace_for_link(id: u64, scope: Scope) -> io::Result<Self> {
+        match scope {
+            Scope::Cpu => Self::trace(id, scope),
+            Scope::Thread(tid) => Self::open_raw(&tracepoint(id), tid as i32, None),
+            Scope::NextCommand => {
+                // So that it sets no breakpoint in us.
+                let mut attr = tracepoint(id);
+                attr.set_enable_on_exec(1);
+                Self::open_raw(&attr, 0, None)
+            }
+        }
     }
 
     pub fn enable(&self) -> io::Result<()> {
@@ -126,6 +139,11 @@ fn software(event: perf_sw_ids) -> perf_event_attr {
     attr.config = event as u64;
     attr.set_disabled(1);
     attr
+}
+
+fn tracepoint(id: u64) -> perf_event_attr {
+    let type_ = perf_type_id::PERF_TYPE_TRACEPOINT as u32;
+    perf_event_attr { type_, config: id, ..software(perf_sw_ids::PERF_COUNT_SW_DUMMY) }
 }
 
 /// An event that counts nothing, whose records end in the time on BPF's clock.
