@@ -154,3 +154,49 @@ pub(super) fn parse(text: &str, machine: Machine, linkage: &Linkage<'_>) -> Resu
     };
     words.into_iter().map(|word| parse_one(word).with_context(|| format!("'{word}'"))).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use ehbpf_runtime::layout::Operand;
+
+    use super::*;
+
+    const LINKAGE: Linkage<'_> =
+        Linkage { pc: 0x1000, is_fixed: false, address_of: &|_| Ok(0x4020) };
+
+    /// Tests on a kernel see only its own machine's syntax.
+    #[test]
+    fn the_syntax_is_the_file_s() {
+        let text = "-4@[x2, w3, sxtw 2] 2@[sp, #-8] 8@[x0, #:lo12:table+4] 1@-7";
+        let memory = |base, bytes| Argument {
+            base: Operand::new(base, 8),
+            place: Argument::USER_MEMORY,
+            bytes,
+            ..Argument::default()
+        };
+        let index = Operand { offset: 24, bytes: 4, is_signed: 1 };
+        let expected = [
+            Argument { index, shift: 2, is_signed: 1, ..memory(16, 4) },
+            Argument { displacement: -8i64 as u64, ..memory(248, 2) },
+            Argument { displacement: 0x24, ..memory(0, 8) },
+            Argument { displacement: -7i64 as u64, bytes: 1, ..Argument::default() },
+        ];
+        assert_eq!(parse(text, Machine::Aarch64, &LINKAGE).unwrap(), expected);
+        let relative = Argument { displacement: 0x3028, ..memory(128, 4) };
+        assert_eq!(parse("4@8+table(%rip)", Machine::X86_64, &LINKAGE).unwrap(), [relative]);
+    }
+
+    #[test]
+    fn what_can_t_be_read_is_never_guessed() {
+        let too_many = "8@1 ".repeat(MAX_ARGUMENTS + 1);
+        let neither =
+            ["8@", "@", "3@1", "16@1", "8@1+", "8@(", "8@[", "8@99999999999999999999", &too_many];
+        let x86_64 = ["8@%fs:8", "8@8(%rip)", "8@(%rax,%rbx,3)", "8@table(%rax)", "8@a-b(%rip)"];
+        let aarch64 = ["8@x31", "8@[x0, x1, lsl 9]", "8@[x0]!", "8@d0", "8@[x0, 4+table]"];
+        for (machine, own) in [(Machine::X86_64, x86_64), (Machine::Aarch64, aarch64)] {
+            for text in neither.iter().chain(&own) {
+                assert!(parse(text, machine, &LINKAGE).is_err(), "{text}");
+            }
+        }
+    }
+}

@@ -29,6 +29,9 @@ const NO_PLAIN_RETURN: [&str; 8] = [
     "dl_runtime_resolve",
 ];
 
+const UNWINDING: &str =
+    "if an exception or a panic passes through a function with a uretprobe, the target aborts";
+
 pub struct Functions<'a> {
     file: &'a ProbedFile,
     symbols: Vec<Symbol>,
@@ -56,6 +59,13 @@ impl<'a> Functions<'a> {
             None => self.named(wanted)?,
         };
         if kind == Kind::Return {
+            let may_unwind = |symbol: &Symbol| {
+                ["_Z", "_R"].iter().any(|mangled| symbol.name.starts_with(mangled))
+                    && entries.contains(&symbol.address)
+            };
+            if self.symbols.iter().any(may_unwind) {
+                self.warnings.push(UNWINDING.to_owned());
+            }
             for symbol in &self.symbols {
                 let name = symbol.name.trim_start_matches('_');
                 let name = name.split("_xsave").next().unwrap_or(name);

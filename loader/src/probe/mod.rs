@@ -16,7 +16,7 @@ mod places;
 mod resolve;
 mod specs;
 mod text;
-mod tracefs;
+pub mod tracefs;
 pub mod usdt;
 mod x86_64;
 

@@ -89,8 +89,19 @@ impl Places {
             }
         }
         if files.is_empty() {
-            // The file of a container may be named from outside, as /proc/PID/root/PATH is.
+            // A container's file may be named from outside. One of ours would never be hit.
+            let is_meant = |file: &ProbedFile| {
+                let id = file.file.metadata().ok().map(|file| FileId::of(&file));
+                let mut mappings =
+                    self.views.iter().flat_map(|view| &view.used).flat_map(|used| &used.mapping);
+                path.is_relative()
+                    || path.starts_with("/proc")
+                    || mappings.any(|(_, region)| region.file == id)
+            };
             match (open(&Root::host(), path), cause) {
+                (Ok(file), Some(cause)) if !is_meant(&file) => {
+                    return Err(cause.context("in the target's root"));
+                }
                 (Ok(file), _) => files.push(file),
                 (Err(error), cause) if !is_short => return Err(cause.unwrap_or(error)),
                 (Err(error), _) if path.is_file() => return Err(error),
@@ -209,6 +220,10 @@ fn cached_libraries(root: &Root) -> io::Result<Vec<PathBuf>> {
 /// `libc` names `libc.so.6` and `libc-2.31.so`, and `python3` names `python3.11`.
 fn is_named(path: &Path, name: &OsStr) -> bool {
     let own = path.file_name().unwrap_or_default().as_bytes();
+    // musl's C library is its dynamic loader.
+    if name == "libc" && own.starts_with(b"ld-musl-") {
+        return true;
+    }
     matches!(
         own.strip_prefix(name.as_bytes()),
         Some([] | b".so" | [b'.', b's', b'o', b'.', ..] | [b'.' | b'-', b'0'..=b'9', ..])

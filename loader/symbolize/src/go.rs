@@ -7,6 +7,10 @@ use ehbpf_gopclntab::{Location, Table};
 use crate::elf::Elf;
 use crate::error::malformed;
 use crate::frame::{Frame, InlineStack};
+use crate::inspect::{Symbol, SymbolKind};
+
+/// A damaged table can give every function one long name.
+const MAX_NAME: usize = 1024;
 
 pub(crate) struct GoTable {
     image: Vec<u8>,
@@ -33,6 +37,21 @@ impl GoTable {
 
     pub fn held_bytes(&self) -> usize {
         self.image.len() + size_of_val(self.starts.as_slice())
+    }
+
+    pub fn symbols(&self) -> Vec<Symbol> {
+        let functions =
+            Table::at(&self.image, &self.location).into_iter().flat_map(|t| t.functions());
+        let symbol = |function: ehbpf_gopclntab::Function<'_>| Symbol {
+            name: String::from_utf8_lossy(&function.name()[..function.name().len().min(MAX_NAME)])
+                .into(),
+            version: None,
+            is_obsolete: false,
+            kind: SymbolKind::Function,
+            address: function.start(),
+            size: function.end() - function.start(),
+        };
+        functions.map(symbol).collect()
     }
 
     /// The frames at `address`. Lowers `until` to where the answer may change.

@@ -11,6 +11,7 @@ use crate::binary::Binary;
 use crate::debug_files::{Search, mini_debug_info};
 use crate::elf::{Contents, Dynamic, Elf};
 use crate::error::{Error, Warnings};
+use crate::go::GoTable;
 use crate::options::Options;
 use crate::symbol_table::containing;
 
@@ -58,6 +59,11 @@ impl Binary {
                 .map(|table| list(own, elf.contents(table)?, elf.linked_contents(table)?, &[]));
             symbols.extend(listed.and_then(Result::ok).unwrap_or_default());
         }
+        if symbols.is_empty()
+            && let Ok(Some(table)) = GoTable::load(own)
+        {
+            symbols = table.symbols();
+        }
         let dynamic = Dynamic::parse(own).and_then(|dynamic| {
             let tables = dynamic.symbols()?;
             list(own, tables.symbols, tables.strings, &tables.versions.into_bytes()?)
@@ -77,9 +83,7 @@ impl Binary {
     }
 
     pub fn is_go(&self) -> bool {
-        let sections =
-            [".gopclntab", ".data.rel.ro.gopclntab", ".go.buildinfo", ".note.go.buildid"];
-        sections.iter().any(|name| self.elf.section(name).is_some())
+        ehbpf_gopclntab::Location::telltale_sections().any(|name| self.elf.section(name).is_some())
     }
 
     pub fn is_code(&self, address: u64) -> bool {
