@@ -48,7 +48,7 @@ macro_rules! groups {
     };
 }
 
-groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols);
+groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger);
 
 #[test]
 fn the_table_engine_alone() {

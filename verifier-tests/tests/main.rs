@@ -14,3 +14,4 @@ mod oracle;
 #[path = "../../compiler/tests/random/mod.rs"]
 mod random;
 mod recording;
+mod tracing;

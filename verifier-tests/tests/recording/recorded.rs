@@ -34,6 +34,13 @@ impl Recorded {
         recorded
     }
 
+    /// From the parts `NAME.folded`, `NAME.json` and `NAME.said` of what a guest printed.
+    pub fn from_guest(printed: &str, name: &str) -> Self {
+        let [folded, stats, said] =
+            ["folded", "json", "said"].map(|ending| part(printed, &format!("{name}.{ending}")));
+        Self::new(folded, stats, said)
+    }
+
     pub fn stat(&self, field: &str) -> u64 {
         self.stats[field].as_u64().unwrap()
     }
@@ -86,13 +93,23 @@ impl Recorded {
     }
 }
 
+/// What follows the line `==== NAME`, up to the next such line.
+pub fn part<'a>(printed: &'a str, name: &str) -> &'a str {
+    let (_, rest) = printed.split_once(&format!("==== {name}\n")).unwrap();
+    rest.split("==== ").next().unwrap()
+}
+
 fn burns(stack: &str) -> bool {
     stack.split(';').any(|name| ["burn", "spin"].contains(&name))
 }
 
-fn fits(stack: &str, chain: &str) -> bool {
+pub fn expand(chain: &str) -> String {
     let expand = |text: String, (name, expansion)| text.replace(name, expansion);
-    let chain = MACROS.into_iter().fold(chain.to_owned(), expand);
+    MACROS.into_iter().fold(chain.to_owned(), expand)
+}
+
+fn fits(stack: &str, chain: &str) -> bool {
+    let chain = expand(chain);
     let expected: Vec<_> = chain.split(';').collect();
     let frames = stack.split(';');
     let callers: Vec<_> = frames.take_while(|name| !burns(name)).collect();

@@ -13,22 +13,25 @@ use tempfile::TempDir;
 
 use super::recorded::Recorded;
 
-/// In a guest, which has no compiler, `EHBPF_PROGRAMS` names those that were built for it.
 pub static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
+    // A guest has no compiler, and is told of those that were built for it.
     let built = std::env::var_os("EHBPF_PROGRAMS").map(PathBuf::from);
-    built.unwrap_or_else(|| build("recording-programs", None))
+    built.unwrap_or_else(|| build("recording", None))
 });
 pub static AARCH64_PROGRAMS: LazyLock<PathBuf> =
-    LazyLock::new(|| build("recording-programs-aarch64", Some(arm64_root())));
+    LazyLock::new(|| build("recording", Some(arm64_root())));
 
-fn build(name: &str, arm64_root: Option<PathBuf>) -> PathBuf {
-    let (directory, _lock) = locked_directory(name);
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/recording/programs");
+/// Builds `tests/SUITE/programs`, unless it is older than its last build.
+pub fn build(suite: &str, arm64_root: Option<PathBuf>) -> PathBuf {
+    let machine = if arm64_root.is_some() { "-aarch64" } else { "" };
+    let (directory, _lock) = locked_directory(&format!("{suite}-programs{machine}"));
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/{suite}/programs"));
+    let stamp = directory.with_extension("built");
     let changed = |path: PathBuf| path.metadata().and_then(|file| file.modified()).ok();
-    let newest = files_in(&sources).filter_map(changed).max();
-    if changed(directory.join("foreign")) < newest {
+    if changed(stamp.clone()) < files_in(&sources).filter_map(changed).max() {
         let mut build = Command::new(sources.join("build.sh"));
         assert!(build.args(arm64_root).current_dir(&directory).status().unwrap().success());
+        fs::write(stamp, suite).unwrap();
     }
     directory
 }
@@ -45,9 +48,14 @@ pub struct Recorder {
 impl Recorder {
     /// `None`, with the test reported as skipped, if we aren't root.
     pub fn new() -> Option<Self> {
+        Self::with(&PROGRAMS)
+    }
+
+    /// The same with other programs.
+    pub fn with(programs: &LazyLock<PathBuf>) -> Option<Self> {
         let directory = is_root().then(|| tempfile::tempdir().unwrap())?;
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
-        for program in files_in(&PROGRAMS) {
+        for program in files_in(programs) {
             let name = program.file_name().unwrap();
             // Not by us: a descriptor open for writing would leak into other tests' children.
             let mut copy = Command::new("cp");
@@ -61,17 +69,19 @@ impl Recorder {
         self.directory.path().join(name)
     }
 
-    /// In the script, `$EHBPF` is the program and `$RECORD` starts a command that [`Self::read`]
-    /// can read the outputs of.
+    /// In the script, `$EHBPF` is the program and `$RECORD` or `$TRACE` starts a command that
+    /// [`Self::read`] can read the outputs of.
     pub fn shell(&self, script: &str) -> Command {
         let program = ehbpf().canonicalize().unwrap();
-        let record = format!("{} record -o out.folded --stats out.json", program.display());
+        let [record, trace] = ["record", "trace"]
+            .map(|mode| format!("{} {mode} -o out.folded --stats out.json", program.display()));
         let mut shell = Command::new("sh");
         shell
             .args(["-c", script])
             .current_dir(&self.directory)
             .env("EHBPF", program)
             .env("RECORD", record)
+            .env("TRACE", trace)
             .env("XDG_CACHE_HOME", self.path("cache"))
             .env_remove("SUDO_UID")
             .env_remove("DEBUGINFOD_URLS")
@@ -95,12 +105,16 @@ impl Recorder {
 
     /// Starts on running processes, and waits until they are being sampled.
     pub fn attach(&self, arguments: &str) -> Child {
-        let script = format!("exec $RECORD {arguments}");
-        let mut child = self.shell(&script).spawn().unwrap();
+        self.start_until_it_says(&format!("exec $RECORD {arguments}"), "recording")
+    }
+
+    /// Starts a script, and waits for the first line of its standard error, which has `word`.
+    pub fn start_until_it_says(&self, script: &str, word: &str) -> Child {
+        let mut child = self.shell(script).spawn().unwrap();
         let mut said = String::new();
         let mut errors = BufReader::with_capacity(1, child.stderr.as_mut().unwrap());
         errors.read_line(&mut said).unwrap();
-        assert!(said.contains("recording"), "{said}");
+        assert!(said.contains(word), "{said}");
         child
     }
 

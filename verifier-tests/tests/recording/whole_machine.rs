@@ -35,15 +35,7 @@ fn check(guest: Option<Guest>, programs: &LazyLock<PathBuf>) {
     let guest = files_in(programs).fold(guest, Guest::file);
     let printed =
         guest.with_ehbpf().with_overlay_module().cpus(2).run(include_str!("whole_machine.sh"));
-    let part = |name: String| {
-        let (_, rest) = printed.split_once(&format!("==== {name}\n")).unwrap();
-        rest.split("==== ").next().unwrap()
-    };
-    let recorded = |name| {
-        let [folded, stats, said] =
-            ["folded", "json", "said"].map(|ending| part(format!("{name}.{ending}")));
-        Recorded::new(folded, stats, said)
-    };
+    let recorded = |name| Recorded::from_guest(&printed, name);
     let (a, b) = (storm("storm-a", "stage_a"), storm("storm-b", "stage_b"));
 
     let all = recorded("all");

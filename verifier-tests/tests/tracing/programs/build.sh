@@ -1,0 +1,25 @@
+#!/bin/bash
+# build.sh [ARM64-ROOT]: builds the programs of the tracing tests into the current directory.
+# With the root that `vm/fetch DIR arm64` unpacks, it builds for aarch64.
+set -euo pipefail
+src=$(dirname "$0")
+workloads=$src/../../../workloads/src
+cross=() tools=''
+if [ $# -gt 0 ]; then
+    cross=("$src/../../../vm/arm64-cc" "$1") tools=aarch64-linux-gnu-
+fi
+
+# build COMPILER OUTPUT ARGUMENT...
+build() {
+    "${cross[@]}" "$1" -O2 -fomit-frame-pointer -fno-optimize-sibling-calls -Wall -Wextra -D_GNU_SOURCE \
+        -I"$workloads" -o "${@:2}"
+}
+
+build gcc calls "$src/calls.c" -pthread -ldl
+build gcc liblate.so "$src/late.c" -shared -fPIC -s -Wl,--version-script="$src/late.map"
+build gcc usdt "$workloads/usdt.c"
+build gcc specs "$src/specs.S" -fPIE -pie
+build gcc specs-fixed "$src/specs.S" -fno-pie -no-pie
+build g++ names "$src/names.cc"
+"${tools}objcopy" --only-keep-debug names stripped.debug
+"${tools}objcopy" --strip-all --add-gnu-debuglink=stripped.debug names stripped
