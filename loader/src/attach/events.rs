@@ -79,6 +79,11 @@ impl Events {
         self.probes.iter_mut().try_for_each(|probe| probe.watch(scope))
     }
 
+    /// Keeps the probes in a process that has just begun, or begun a program.
+    pub fn follow(&mut self, pid: u32) {
+        self.probes.iter_mut().for_each(|probe| probe.follow(pid));
+    }
+
     /// Follows these processes and their descendants, and gives the pids of all of them.
     pub fn watch_processes(&mut self, roots: &[u32]) -> Result<Vec<u32>> {
         // A thread that is started by a watched one has inherited its events. Any other, started

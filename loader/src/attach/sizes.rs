@@ -23,6 +23,10 @@ pub const CHUNKS: u32 = 512;
 /// How many argument specs there is room for where there are probes.
 pub const SPECS: u32 = 1024;
 
+/// A probe can be hit thousands of times while a library that was just loaded is being compiled,
+/// and each hit is then a snapshot.
+pub const PROBE_RING_BYTES: u32 = 32 * MIB;
+
 /// Creating a map costs about a millisecond a MiB, so only the tables leave room to grow.
 pub fn usual(cpus: u32, is_system_wide: bool) -> Sizes {
     let scale = if is_system_wide { 4 } else { 1 };

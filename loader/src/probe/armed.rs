@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::Result;
 use ehbpf_runtime::usdt;
+use rustc_hash::FxHashMap;
 
 use super::specs::Lease;
 use super::tracefs::{Definition, Tracefs};
@@ -20,6 +21,8 @@ const ENOTSUPP: i32 = 524;
 pub struct Armed {
     link: Option<OwnedFd>,
     events: Vec<Event>,
+    /// By pid, on a kernel that needs them: see [`Self::follow`].
+    anchors: Option<FxHashMap<u32, Event>>,
     _definition: Option<Definition>,
     spec: Option<Lease>,
     program: OwnedFd,
@@ -35,7 +38,17 @@ impl Armed {
         let program = program.try_clone_to_owned()?;
         let (id, _definition) = Tracefs::open()?.define(point)?;
         let kind = point.kind;
-        Ok(Self { link: None, events: Vec::new(), _definition, spec, program, cookie, id, kind })
+        Ok(Self {
+            link: None,
+            events: Vec::new(),
+            anchors: None,
+            _definition,
+            spec,
+            program,
+            cookie,
+            id,
+            kind,
+        })
     }
 
     /// Sets the breakpoints in these tasks too. One call with `Scope::Cpu` covers the machine.
@@ -53,9 +66,30 @@ impl Armed {
             self.events.push(event);
         }
         if !self.kind.is_in_kernel() && !matches!(scope, Scope::Cpu) {
-            self.events.push(Event::trace(self.id, scope).map_err(explain)?);
+            let event = match Event::trace_unswapped(self.id, scope) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                    self.anchors.get_or_insert_default();
+                    Event::trace(self.id, scope)
+                }
+                event => event,
+            };
+            self.events.push(event.map_err(explain)?);
         }
         Ok(())
+    }
+
+    /// To be called as soon as a watched task has started a process.
+    ///
+    /// A process has the breakpoints while some event names one of its threads. Before Linux 6.12,
+    /// a child can exit with its parent's inherited event, so each process gets one more.
+    pub fn follow(&mut self, pid: u32) {
+        let Some(anchors) = &mut self.anchors else { return };
+        if anchors.len() == anchors.capacity() {
+            anchors.retain(|&pid, _| crate::process::exists(pid));
+            anchors.reserve(anchors.len());
+        }
+        // It may be gone already.
+        anchors.extend(Event::trace_alone(self.id, pid).map(|event| (pid, event)));
     }
 
     /// Stops the program for good. This is quick, whereas a drop waits for the kernel.

@@ -31,6 +31,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         Target::Command(_) | Target::Processes(..) => Filter::Followed,
         Target::Machine => Filter::None,
     };
+    let usual = sizes::usual(cpus, target.is_system_wide());
     Ok(Config {
         triggers: plan.triggers.clone(),
         weight: plan.weight,
@@ -46,7 +47,12 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         sizes: Sizes {
             chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
             specs: if plan.points.is_empty() { 1 } else { sizes::SPECS },
-            ..sizes::usual(cpus, target.is_system_wide())
+            ring_bytes: usual.ring_bytes.max(if plan.points.is_empty() {
+                0
+            } else {
+                sizes::PROBE_RING_BYTES
+            }),
+            ..usual
         },
         by_thread: options.timeline || options.group_by == GroupBy::Tid,
         by_cgroup: options.group_by == GroupBy::Cgroup || options.labels,

@@ -76,12 +76,25 @@ impl Event {
         Self::open(tracepoint(id), scope, cpu)
     }
 
+    /// The same, but each task keeps its own copy. Otherwise a parent and a child may swap theirs,
+    /// to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
+    pub fn trace_unswapped(id: u64, scope: Scope) -> io::Result<Self> {
+        use perf_event_sample_format::{PERF_SAMPLE_READ, PERF_SAMPLE_TID};
+        let sample_type = PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64;
+        Self::open(perf_event_attr { sample_type, ..tracepoint(id) }, scope, None)
+    }
+
+    /// The same for one thread, and none that it starts.
+    pub fn trace_alone(id: u64, tid: u32) -> io::Result<Self> {
+        Self::open_raw(&tracepoint(id), tid as i32, None)
+    }
+
     /// The same for a program to be linked to, which nobody inherits. On Linux 6.12 an inherited
     /// copy of an event has its program too, and the first task to exit with one detaches it.
     pub fn trace_for_link(id: u64, scope: Scope) -> io::Result<Self> {
         match scope {
             Scope::Cpu => Self::trace(id, scope),
-            Scope::Thread(tid) => Self::open_raw(&tracepoint(id), tid as i32, None),
+            Scope::Thread(tid) => Self::trace_alone(id, tid),
             Scope::NextCommand => {
                 // So that it sets no breakpoint in us.
                 let mut attr = tracepoint(id);

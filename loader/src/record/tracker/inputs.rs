@@ -83,6 +83,7 @@ impl Tracker {
             _ => None,
         };
         if is_new_program {
+            self.events.follow(pid);
             self.collector.modules.end_process(&mut self.collector.profile, pid);
         }
         let was_jit = mapped
