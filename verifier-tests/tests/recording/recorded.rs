@@ -14,19 +14,13 @@ pub struct Recorded {
     pub printed: String,
 }
 
+/// [`Recorded::new`] or [`Recorded::weighted`].
+pub type Parse = fn(&str, &str, &str) -> Recorded;
+
 impl Recorded {
     /// Checks that the stacks and the figures add up.
     pub fn new(folded: &str, stats: &str, said: &str) -> Self {
-        let stacks = folded.lines().map(|line| {
-            let (stack, count) = line.rsplit_once(' ').unwrap();
-            (stack.to_owned(), count.parse().unwrap())
-        });
-        let recorded = Self {
-            stacks: stacks.collect(),
-            stats: serde_json::from_str(stats).unwrap(),
-            said: said.to_owned(),
-            printed: String::new(),
-        };
+        let recorded = Self::weighted(folded, stats, said);
         let written = recorded.count(|_| true);
         let whole = recorded.count(|stack| !stack.contains("[incomplete: "));
         assert_eq!(written + recorded.stat("lost"), recorded.stat("samples"));
@@ -34,11 +28,25 @@ impl Recorded {
         recorded
     }
 
+    /// Its stacks have sums of weights, whereas its figures count samples.
+    pub fn weighted(folded: &str, stats: &str, said: &str) -> Self {
+        let stacks = folded.lines().map(|line| {
+            let (stack, count) = line.rsplit_once(' ').unwrap();
+            (stack.to_owned(), count.parse().unwrap())
+        });
+        Self {
+            stacks: stacks.collect(),
+            stats: serde_json::from_str(stats).unwrap(),
+            said: said.to_owned(),
+            printed: String::new(),
+        }
+    }
+
     /// From the parts `NAME.folded`, `NAME.json` and `NAME.said` of what a guest printed.
-    pub fn from_guest(printed: &str, name: &str) -> Self {
+    pub fn from_guest(printed: &str, name: &str, parse: Parse) -> Self {
         let [folded, stats, said] =
             ["folded", "json", "said"].map(|ending| part(printed, &format!("{name}.{ending}")));
-        Self::new(folded, stats, said)
+        parse(folded, stats, said)
     }
 
     pub fn stat(&self, field: &str) -> u64 {

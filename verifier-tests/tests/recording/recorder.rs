@@ -11,7 +11,7 @@ use ehbpf_verifier_tests::guest::arm64_root;
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory};
 use tempfile::TempDir;
 
-use super::recorded::Recorded;
+use super::recorded::{Parse, Recorded};
 
 pub static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
     // A guest has no compiler, and is told of those that were built for it.
@@ -124,6 +124,10 @@ impl Recorder {
     }
 
     pub fn read(&self, output: Output, status: i32) -> Recorded {
+        self.read_as(output, status, Recorded::new)
+    }
+
+    pub fn read_as(&self, output: Output, status: i32, parse: Parse) -> Recorded {
         let said = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(status), "{said}");
         let [folded, stats] = ["out.folded", "out.json"].map(|name| {
@@ -131,7 +135,7 @@ impl Recorder {
             fs::remove_file(self.path(name)).unwrap();
             text
         });
-        let mut recorded = Recorded::new(&folded, &stats, &said);
+        let mut recorded = parse(&folded, &stats, &said);
         recorded.printed = String::from_utf8(output.stdout).unwrap();
         recorded
     }

@@ -35,7 +35,7 @@ fn check(guest: Option<Guest>, programs: &LazyLock<PathBuf>) {
     let guest = files_in(programs).fold(guest, Guest::file);
     let printed =
         guest.with_ehbpf().with_overlay_module().cpus(2).run(include_str!("whole_machine.sh"));
-    let recorded = |name| Recorded::from_guest(&printed, name);
+    let recorded = |name| Recorded::from_guest(&printed, name, Recorded::new);
     let (a, b) = (storm("storm-a", "stage_a"), storm("storm-b", "stage_b"));
 
     let all = recorded("all");

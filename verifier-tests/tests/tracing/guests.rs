@@ -30,7 +30,7 @@ fn check(guest: Option<Guest>, programs: impl FnOnce() -> PathBuf) {
     let guest = files_in(&programs).filter(is_needed).fold(guest, Guest::file);
     let script = format!("PENDING='{PENDING}'\n{}", include_str!("guests.sh"));
     let printed = guest.with_ehbpf().run(&script);
-    let recorded = |name| Recorded::from_guest(&printed, name);
+    let recorded = |name| Recorded::from_guest(&printed, name, Recorded::weighted);
 
     assert_pending(&recorded("pending"));
     assert_family(&recorded("family"), 30);

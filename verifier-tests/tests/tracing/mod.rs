@@ -21,7 +21,8 @@ fn tracer() -> Option<Recorder> {
 
 /// A trace that must succeed.
 fn trace(tracer: &Recorder, arguments: &str) -> Recorded {
-    tracer.read(tracer.run(&format!("$TRACE {arguments}")), 0)
+    let parse = if arguments.contains("--weight") { Recorded::weighted } else { Recorded::new };
+    tracer.read_as(tracer.run(&format!("$TRACE {arguments}")), 0, parse)
 }
 
 /// The sum of the stacks that are this chain. `*` is any one frame.
@@ -60,9 +61,9 @@ fn assert_nest(traced: &Recorded, through: &str, turns: u64) {
 /// What `calls family` does.
 fn assert_family(traced: &Recorded, turns: u64) {
     let chains = [
-        ("calls;MAIN;family;churn;leaf", 2 * turns),
-        ("calls;MAIN;family;churn;in_child;leaf", turns),
-        ("calls;THREAD;in_thread;leaf", turns),
+        ("calls;MAIN;family;churn;leaf", 4 * turns),
+        ("calls;MAIN;family;churn;in_child;leaf", 2 * turns),
+        ("calls;THREAD;in_thread;leaf", 2 * turns),
     ];
     assert_only(traced, &chains);
 }

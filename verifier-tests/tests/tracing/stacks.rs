@@ -28,7 +28,9 @@ fn at_a_return_and_below_pending_returns() {
 #[test]
 fn in_children_and_threads() {
     let Some(tracer) = tracer() else { return };
-    assert_family(&trace(&tracer, "-e uprobe:./calls:leaf -- sh -c './calls family 200; :'"), 200);
+    for command in ["./calls family 100", "sh -c './calls family 100; :'"] {
+        assert_family(&trace(&tracer, &format!("-e uprobe:./calls:leaf -- {command}")), 100);
+    }
 }
 
 #[test]
@@ -119,7 +121,7 @@ fn python_s_allocations_have_whole_stacks() {
 #[test]
 fn a_million_hits_add_up() {
     let Some(tracer) = tracer() else { return };
-    let traced = trace(&tracer, "-e uprobe:./calls:leaf -- ./calls flood 1000000");
+    let traced = trace(&tracer, "-e usdt:./calls:calls:tick -- ./calls flood 1000000");
     let descents =
         (1..=50).map(|depth| format!("calls;MAIN;flood;{}leaf", "descend;".repeat(depth)));
     let descents: Vec<String> = descents.collect();

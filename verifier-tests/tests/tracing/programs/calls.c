@@ -92,13 +92,15 @@ FRAME void churn(void)
     }
 }
 
-/* The churn is in a grandchild, by fork alone. */
+/* The churn is in a grandchild, by fork alone, and then in this process. */
 FRAME void family(void)
 {
     TIMES(2) {
         if (fork() > 0) {
             wait(NULL);
-            return;
+            if (turn > 0)
+                return;
+            break;
         }
     }
     usleep(300000);
