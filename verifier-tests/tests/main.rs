@@ -8,6 +8,7 @@ mod code_engine;
 mod cross_check;
 mod go_runtime;
 mod guests;
+mod installing;
 mod manual;
 mod names;
 mod oracle;

@@ -7,6 +7,7 @@ use ehbpf_compiler::bpf;
 use ehbpf_compiler::ir::Module;
 use zerocopy::IntoBytes;
 
+use crate::kernel::privileges;
 use crate::sys::bpf::{ProgramImage, load_btf, load_program, verifier_log};
 
 /// How much of the verifier's log a rejection shows. The cause is at its end.
@@ -59,7 +60,8 @@ fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error 
     let name = image.name;
     if lines.is_empty() {
         return anyhow!(
-            "can't load the BPF program {name}: {error}; it needs root, on a kernel with CONFIG_BPF_EVENTS that is not in lockdown"
+            "can't load the BPF program {name}: {error}; boot a kernel with CONFIG_BPF_EVENTS, or {}",
+            privileges::remedy(privileges::RECORD)
         );
     }
     // A helper that every kernel has is taken away only by lockdown.

@@ -128,6 +128,11 @@ impl Cache {
         inserted.with_context(|| format!("cannot write to the cache '{}'", store.path.display()))
     }
 
+    /// Where the cache is, if there is one.
+    pub fn directory(&self) -> Option<&Path> {
+        self.own.as_ref().map(|store| &*store.path)
+    }
+
     /// What has gone wrong since the last call.
     pub fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.warnings.lock().unwrap_or_else(PoisonError::into_inner))

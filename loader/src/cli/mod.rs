@@ -5,6 +5,7 @@ mod binary_file;
 mod check;
 mod compile;
 mod completions;
+mod doctor;
 mod dump;
 mod manual;
 mod probes;
@@ -35,7 +36,8 @@ const WRONG_USAGE: u8 = 2;
 #[command(after_help = "Examples:
   sudo ehbpf record -- make -j8    write flamegraph.svg of a command and all that it starts
   sudo ehbpf record -p 1234 -d 30  the same of a running process, for 30 seconds
-  ehbpf report ehbpf.pb.gz         the last recording, as a table of functions")]
+  ehbpf report ehbpf.pb.gz         the last recording, as a table of functions
+  sudo ehbpf doctor                if it doesn't work: why, and the remedy")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -53,6 +55,7 @@ enum Command {
     Symbolize(symbolize::Args),
     Symbols(symbols::Args),
     Probes(probes::Args),
+    Doctor(doctor::Args),
     Completions(completions::Args),
     Manual(manual::Args),
 }
@@ -74,6 +77,7 @@ pub fn main() -> ExitCode {
         Command::Symbolize(args) => symbolize::run(&args),
         Command::Symbols(args) => symbols::run(&args),
         Command::Probes(args) => probes::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args),
         Command::Manual(args) => manual::run(&args),
     };

@@ -8,6 +8,8 @@ use super::profiling::{self, ProfilingArgs};
 use super::quantities;
 use crate::record::Source;
 
+pub const FREQUENCY: u32 = 999;
+
 /// Sample stacks on CPU, off CPU or both, and write a flame graph
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -17,7 +19,7 @@ use crate::record::Source;
   sudo ehbpf record -a -F 99 -d 1m -o -       the whole machine, as folded text")]
 pub struct Args {
     /// Samples a second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 999, value_parser = quantities::frequency())]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = FREQUENCY, value_parser = quantities::frequency())]
     frequency: u32,
 
     /// Count the microseconds for which threads are blocked

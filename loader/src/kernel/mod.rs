@@ -6,7 +6,8 @@ pub mod privileges;
 mod symbols;
 
 use std::borrow::Cow;
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_runtime::KernelLayout;
@@ -18,6 +19,8 @@ use btf::Btf;
 pub use symbols::{Symbol, Symbols};
 
 const OLDEST: (u32, u32) = (6, 1);
+/// The inode number of the first PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
 /// Refuses, with the remedy, what would otherwise fail later with a bare error number.
@@ -53,6 +56,13 @@ pub fn check_release(release: &str) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Ours, unless it is the machine's own.
+pub fn nested_pid_namespace() -> Option<File> {
+    // A kernel without PID namespaces has no such file.
+    let own = File::open("/proc/self/ns/pid").ok();
+    own.filter(|file| file.metadata().is_ok_and(|file| file.ino() != INITIAL_PID_NAMESPACE))
 }
 
 /// A number in `/proc/sys/kernel`.

@@ -18,8 +18,11 @@ pub const ALL: Set = RECORD
     .union(Set::SYS_ADMIN)
     .union(Set::SYS_NICE);
 
-/// The kernel takes `CAP_SYS_ADMIN` in place of these, which were split off from it.
-const PARTS_OF_ADMIN: Set = RECORD.union(Set::CHECKPOINT_RESTORE);
+/// The kernel takes the first of a pair in place of the second.
+const STAND_INS: [(Set, Set); 2] = [
+    (Set::SYS_ADMIN, RECORD.union(Set::CHECKPOINT_RESTORE)),
+    (Set::DAC_OVERRIDE, Set::DAC_READ_SEARCH),
+];
 
 pub fn held() -> Set {
     capabilities(None).map_or(Set::empty(), |sets| sets.effective)
@@ -27,7 +30,8 @@ pub fn held() -> Set {
 
 pub fn missing(needed: Set) -> Set {
     let held = held();
-    needed - held - if held.contains(Set::SYS_ADMIN) { PARTS_OF_ADMIN } else { Set::empty() }
+    let implied = STAND_INS.into_iter().filter(|&(wider, _)| held.contains(wider));
+    implied.fold(needed - held, |missing, (_, narrower)| missing - narrower)
 }
 
 /// As in `CAP_BPF, CAP_PERFMON and CAP_SYSLOG`.
@@ -74,7 +78,7 @@ pub fn locked_memory_remedy() -> String {
 /// What to do when the kernel hides its addresses.
 pub fn kernel_names_remedy() -> String {
     match setting("kptr_restrict") {
-        Some(2..) => "lower it with `sudo sysctl kernel.kptr_restrict=1`".to_owned(),
+        Some(2..) => "show them with `sudo sysctl kernel.kptr_restrict=1`".to_owned(),
         _ => remedy(Set::SYSLOG),
     }
 }

@@ -36,8 +36,8 @@ impl Symbols {
         let head = Kallsyms::load_head()?;
         ensure!(
             !head.is_hidden(),
-            "kernel.kptr_restrict hides their addresses; \
-            run as root, with `sysctl kernel.kptr_restrict=1` or less"
+            "the kernel hides their addresses; {}",
+            super::privileges::kernel_names_remedy()
         );
         let source = match Enquiry::load() {
             Ok(enquiry) => Source::Kernel(enquiry),

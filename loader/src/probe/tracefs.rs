@@ -13,11 +13,13 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
 
 use super::{Kind, Point, Site};
+use crate::kernel::privileges;
 use crate::process::procfs;
 
 const USUAL_PLACE: &str = "/sys/kernel/tracing";
@@ -33,11 +35,13 @@ pub struct List {
     lack: &'static str,
 }
 
-pub const UPROBES: List =
-    List { file: "uprobe_events", lack: "this kernel has no uprobes (CONFIG_UPROBE_EVENTS)" };
+pub const UPROBES: List = List {
+    file: "uprobe_events",
+    lack: "this kernel has no uprobes (CONFIG_UPROBE_EVENTS); boot one that has",
+};
 pub const KPROBES: List = List {
     file: "kprobe_events",
-    lack: "this kernel has no kprobes (CONFIG_KPROBE_EVENTS); a tracepoint may serve",
+    lack: "this kernel has no kprobes (CONFIG_KPROBE_EVENTS); a tracepoint may serve, or boot one that has",
 };
 
 pub struct Tracefs(OwnedFd);
@@ -63,8 +67,9 @@ impl Tracefs {
         };
         let directory =
             usual.filter(is_writable).map_or_else(|| crate::sys::mount::detached(c"tracefs"), Ok);
-        directory.map(Self).with_context(|| {
-            format!("probes need tracefs: run as root, or mount it at {USUAL_PLACE}")
+        directory.map(Self).map_err(|error| {
+            let remedy = privileges::remedy(CapabilitySet::SYS_ADMIN);
+            anyhow!("can't mount tracefs for the probes: {error}; mount it at {USUAL_PLACE}, or {remedy}")
         })
     }
 
@@ -76,7 +81,7 @@ impl Tracefs {
         let mut bytes = Vec::new();
         let file = self.file(path, OFlags::RDONLY).map_err(io::Error::from);
         file.and_then(|mut file| file.read_to_end(&mut bytes))
-            .with_context(|| format!("can't read {path} in tracefs"))?;
+            .map_err(|error| refusal("read", path, &error, CapabilitySet::DAC_READ_SEARCH))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -89,8 +94,8 @@ impl Tracefs {
     pub fn require(&self, list: List) -> Result<File> {
         match self.file(list.file, OFlags::WRONLY | OFlags::APPEND) {
             Err(Errno::NOENT) => bail!(list.lack),
-            file => file.with_context(|| {
-                format!("can't write {} in tracefs, which takes root and no lockdown", list.file)
+            file => file.map_err(|error| {
+                refusal("write", list.file, &error.into(), CapabilitySet::DAC_OVERRIDE)
             }),
         }
     }
@@ -149,6 +154,15 @@ impl Tracefs {
             }
         }
     }
+}
+
+fn refusal(verb: &str, path: &str, error: &io::Error, needed: CapabilitySet) -> anyhow::Error {
+    let remedy = match error.raw_os_error() {
+        Some(libc::EACCES) => &format!("; {}", privileges::remedy(needed)),
+        Some(libc::EPERM) => "; if the kernel is in lockdown, boot with `lockdown=integrity`",
+        _ => "",
+    };
+    anyhow!("can't {verb} {path} in tracefs: {error}{remedy}")
 }
 
 fn is_leftover(name: &str) -> bool {

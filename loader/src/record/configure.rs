@@ -1,8 +1,6 @@
 //! What the BPF programs of a recording are generated for.
 
-use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use ehbpf_runtime::{Config, Filter, Namespace, Sizes};
@@ -13,15 +11,9 @@ use crate::attach::{self, sizes};
 use crate::kernel;
 use crate::sample::GroupBy;
 
-/// The inode number of the first PID namespace.
-const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
-
 pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Config> {
     let (kernel, cpus) = (kernel::layout()?, kernel::possible_cpus()?);
-    // A kernel without PID namespaces has no such file.
-    let own_namespace = File::open("/proc/self/ns/pid").ok();
-    let nested = own_namespace
-        .filter(|file| file.metadata().is_ok_and(|file| file.ino() != INITIAL_PID_NAMESPACE));
+    let nested = kernel::nested_pid_namespace();
     let namespace = nested.map(|file| attach::introspect(&kernel, file.as_fd())).transpose()?;
     let filter = match target {
         Target::Executable(_, file) => {

@@ -39,7 +39,7 @@ use status_line::StatusLine;
 use tracker::Tracker;
 
 /// The nice value of the thread that reads the rings, which does little else.
-const URGENT: i32 = -15;
+pub const URGENT: i32 = -15;
 
 pub struct Recording {
     tracker: Tracker,

@@ -3,6 +3,7 @@
 mod command;
 mod limits;
 mod mappings;
+mod privileges;
 mod processes;
 pub mod recorded;
 pub mod recorder;

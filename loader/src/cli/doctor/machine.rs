@@ -1,0 +1,113 @@
+//! Checks of the kernel and of what is mounted.
+
+use std::fs;
+use std::path::Path;
+
+use super::{Args, Outcome, Problem, problem, trial};
+use crate::attach::programs::Lockdown;
+use crate::kernel::{self, cgroup};
+
+/// Reading user memory from an interrupt could deadlock in these, up to the stable fixes.
+const FREEZING: [std::ops::Range<[u32; 3]>; 2] = [[5, 19, 0]..[6, 1, 36], [6, 2, 0]..[6, 3, 10]];
+
+pub fn version(_: &Args) -> Outcome {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    kernel::check_release(&release)?;
+    Ok(format!("Linux {release} on {}", system.machine().to_string_lossy()))
+}
+
+pub fn freeze_bug(_: &Args) -> Outcome {
+    let system = rustix::system::uname();
+    let upstream = upstream_version(
+        &system.release().to_string_lossy(),
+        &system.version().to_string_lossy(),
+        &fs::read_to_string("/proc/version_signature").unwrap_or_default(),
+    );
+    judge_version(upstream.ok_or(Problem::Unknown("the kernel's version is unknown".into()))?)
+}
+
+fn judge_version(version: [u32; 3]) -> Outcome {
+    let shown = |[major, minor, patch]: [u32; 3]| format!("{major}.{minor}.{patch}");
+    match FREEZING.iter().find(|range| range.contains(&version)) {
+        None => Ok(format!("{} can read user memory from an interrupt safely", shown(version))),
+        Some(range) => Err(problem(
+            format!("{} can deadlock when BPF reads user memory", shown(version)),
+            format!("boot {} or later, unless your vendor has added the fix", shown(range.end)),
+        )),
+    }
+}
+
+/// Debian and Ubuntu end each release's number in 0, and give the real one elsewhere.
+fn upstream_version(release: &str, build: &str, signature: &str) -> Option<[u32; 3]> {
+    let parse = |text: &str| {
+        let dotted = text.split(|c: char| c != '.' && !c.is_ascii_digit()).next()?;
+        let mut numbers = dotted.split('.').map(|digits| digits.parse().ok());
+        Some([numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)])
+    };
+    let debian = build.split_once("Debian ").and_then(|(_, rest)| parse(rest));
+    let ubuntu = signature.split_whitespace().last().and_then(parse);
+    debian.or(ubuntu).or_else(|| parse(release))
+}
+
+pub fn btf(_: &Args) -> Outcome {
+    kernel::layout()?;
+    Ok("the kernel describes every struct that we read".into())
+}
+
+pub fn procfs(_: &Args) -> Outcome {
+    kernel::check_procfs()?;
+    Ok("/proc is that of our PID namespace".into())
+}
+
+pub fn lockdown(_: &Args) -> Outcome {
+    let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    match modes.split(['[', ']']).nth(1) {
+        Some("confidentiality") => Err(anyhow::Error::from(Lockdown).into()),
+        Some(mode) => Ok(format!("the mode is `{mode}`, which lets BPF read memory")),
+        None => match trial::read_kernel_memory() {
+            Ok(()) => Ok("BPF may read memory".into()),
+            Err(error) if error.is::<Lockdown>() => Err(error.into()),
+            Err(_) => Err(Problem::Unknown("neither securityfs nor BPF is there to say".into())),
+        },
+    }
+}
+
+pub fn pid_namespace(_: &Args) -> Outcome {
+    match kernel::nested_pid_namespace() {
+        None => Ok("ours is the machine's own".into()),
+        Some(_) => Err(problem(
+            "we are in a nested PID namespace",
+            "run ehbpf on the host, or with `docker run --pid=host` or `hostPID: true`",
+        )),
+    }
+}
+
+pub fn cgroups(_: &Args) -> Outcome {
+    let root = cgroup::by_path(Path::new("/"))?;
+    Ok(format!("mounted at {}", root.components().as_path().display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_freeze_bug_goes_by_the_upstream_version() {
+        for (release, build, signature, is_safe) in [
+            ("6.1.0-9-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.27-1 (2023-05-08)", "", false),
+            ("6.1.0-18-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.76-1 (2024-02-01)", "", true),
+            ("6.2.0-39-generic", "#40-Ubuntu SMP", "Ubuntu 6.2.0-39.40-generic 6.2.16\n", false),
+            ("6.1.0-1036-oem", "#36-Ubuntu SMP", "Ubuntu 6.1.0-1036.36-oem 6.1.75\n", true),
+            ("6.1.35", "#1", "", false),
+            ("6.1.36+", "#1", "", true),
+            ("6.3.9-arch1-1", "#1", "", false),
+            ("6.3.10", "#1", "", true),
+            ("7.0-rc1", "#1", "", true),
+        ] {
+            let version = upstream_version(release, build, signature).unwrap();
+            assert_eq!(judge_version(version).is_ok(), is_safe, "{release}");
+        }
+        assert_eq!(upstream_version("custom", "#1", ""), None);
+    }
+}

@@ -1,0 +1,151 @@
+//! Running without root, and what `doctor` says of it. See `privileges.sh` for the guests' part.
+
+use ehbpf_verifier_tests::guest::{Guest, KERNELS};
+use ehbpf_verifier_tests::workloads;
+use serde_json::Value;
+
+use super::recorder::Recorder;
+
+const PLAIN: &str = ";main;outer;inner;burn;spin";
+const DELETED: &str = ";main;plugin_run;red_work;burn;spin";
+
+#[test]
+fn on_the_oldest_kernel() {
+    check(KERNELS[0]);
+}
+
+#[test]
+fn on_the_newest_kernel() {
+    check(KERNELS[KERNELS.len() - 1]);
+}
+
+/// What the script printed.
+struct Parts(String);
+
+impl Parts {
+    /// It ended with this status, and has each of these texts.
+    #[track_caller]
+    fn expect(&self, name: &str, status: u8, texts: &[&str]) -> &str {
+        let (_, rest) = self.0.split_once(&format!("==== {name}\n")).unwrap();
+        let part = rest.split("==== ").next().unwrap();
+        for text in texts.iter().chain([&&*format!("status {status}\n")]) {
+            assert!(part.contains(text), "no `{text}` in {name}:\n{part}");
+        }
+        part
+    }
+}
+
+fn check(version: &str) {
+    let Some(guest) = Guest::new(version) else {
+        return;
+    };
+    let files = ["plain", "deleted-library", "libred.so"].map(workloads::path);
+    let guest = files.iter().fold(guest, Guest::file).file("/usr/bin/setpriv").file("/sbin/setcap");
+    let parts =
+        Parts(guest.with_ehbpf().steady_clock().timeout(1200).run(include_str!("privileges.sh")));
+
+    parts.expect("nobody", 125, &["with sudo, or with CAP_BPF and CAP_PERFMON"]);
+    parts.expect("no-perfmon", 125, &["or with CAP_PERFMON"]);
+    parts.expect("paranoid", 125, &["perf_event_paranoid=2", "CAP_SYS_ADMIN"]);
+    parts.expect("admin", 0, &[PLAIN]);
+
+    // The command keeps CAP_NET_BIND_SERVICE, which is none of our business.
+    let sets =
+        |bits: u64| ["Inh", "Prm", "Eff", "Amb"].map(|set| format!("Cap{set}:\t{bits:016x}"));
+    for (name, bits) in [("ambient", 1 << 10), ("file", 0)] {
+        parts.expect(name, 0, &sets(bits).each_ref().map(String::as_str));
+        parts.expect(name, 0, &[PLAIN, "(100.0%)"]);
+    }
+    parts.expect("ambient", 0, &["no names for kernel frames", "CAP_SYSLOG"]);
+
+    parts.expect("off-cpu", 0, &["\nsleep;"]);
+    parts.expect("tracepoint-refused", 125, &["CAP_DAC_READ_SEARCH"]);
+    parts.expect("tracepoint", 0, &["_start;", ";exit;"]);
+    parts.expect("uprobe-refused", 125, &["CAP_DAC_OVERRIDE"]);
+    parts.expect("probes", 0, &[";main;outer;inner 1\n", "(100.0%)"]);
+
+    parts.expect("other-refused", 1, &["CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE"]);
+    parts.expect("other-deleted", 0, &["[incomplete: bad-binary]", "CAP_CHECKPOINT_RESTORE"]);
+    parts.expect("cgroup-least", 0, &["[incomplete: unknown-mapping]", "CAP_SYS_PTRACE"]);
+    for name in ["machine", "other-file"] {
+        let part = parts.expect(name, 0, &[DELETED, "(100.0%)"]);
+        assert!(!part.contains("warning"), "{part}");
+    }
+    parts.expect("locked-memory", 125, &["ulimit -l", "CAP_IPC_LOCK"]);
+    parts.expect("ipc-lock", 0, &[]);
+    parts.expect("integrity", 0, &[PLAIN]);
+    parts.expect("confidentiality", 125, &["lockdown=integrity"]);
+
+    assert_findings(parts.expect("doctor-root", 0, &[]), &[]);
+    let unprivileged = [
+        ("other-users", "warning", "CAP_SYS_PTRACE"),
+        ("deleted-files", "warning", "CAP_CHECKPOINT_RESTORE"),
+        ("kernel-symbols", "warning", "CAP_SYSLOG"),
+        ("tracefs", "warning", "CAP_DAC_READ_SEARCH"),
+        ("uprobes", "skipped", ""),
+        ("kprobes", "skipped", ""),
+        ("priority", "warning", "CAP_SYS_NICE"),
+    ];
+    assert_findings(parts.expect("doctor-least", 0, &[]), &unprivileged);
+    let nothing = [
+        ("capabilities", "failed", "CAP_BPF and CAP_PERFMON"),
+        ("lockdown", "skipped", ""),
+        ("bpf", "skipped", ""),
+        ("perf-events", "failed", "perf_event_paranoid=2"),
+        ("recording", "skipped", ""),
+    ];
+    assert_findings(parts.expect("doctor-nobody", 1, &[]), &[&nothing[..], &unprivileged].concat());
+    let locked = [
+        ("lockdown", "failed", "lockdown=integrity"),
+        ("bpf", "skipped", ""),
+        ("recording", "skipped", ""),
+        ("kernel-symbols", "warning", "kptr_restrict=1"),
+        ("tracefs", "warning", "lockdown=integrity"),
+        ("uprobes", "skipped", ""),
+        ("kprobes", "skipped", ""),
+        ("bpffs", "warning", "mount -t bpf"),
+        ("cgroup-v2", "warning", "mount -t cgroup2"),
+    ];
+    assert_findings(parts.expect("doctor-locked", 1, &[]), &locked);
+}
+
+/// Each check that is not `ok`, with its status and a part of its remedy.
+#[track_caller]
+fn assert_findings(printed: &str, expected: &[(&str, &str, &str)]) {
+    let lines = printed.lines().filter(|line| !line.starts_with("status "));
+    let findings: Vec<Value> = lines.map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(findings.len() > expected.len(), "{printed}");
+    let found: Vec<_> = findings.iter().filter(|finding| finding["status"] != "ok").collect();
+    assert_eq!(found.len(), expected.len(), "{printed}");
+    for (finding, (check, status, remedy)) in found.iter().zip(expected) {
+        assert!(finding["check"] == *check && finding["status"] == *status, "{check}: {printed}");
+        assert!(finding["remedy"].as_str().unwrap_or("").contains(remedy), "{finding}");
+    }
+}
+
+#[test]
+fn doctor_in_a_container_with_tight_limits() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let script =
+        "ulimit -n 200; mkdir -m 777 open; unshare -pf --mount-proc $EHBPF doctor --cache-dir open";
+    let output = recorder.run(script);
+    let printed = String::from_utf8(output.stdout).unwrap();
+    let words = printed.split_whitespace().collect::<Vec<_>>().join(" ");
+    for text in [
+        "ok bpf",
+        "warning pid-namespace",
+        "warning limits we may have only 200 open files",
+        "remedy: raise `ulimit -Hn`",
+        "warning cache",
+        "ehbpf can record here",
+    ] {
+        assert!(output.status.success() && words.contains(text), "no `{text}` in:\n{printed}");
+    }
+
+    let output = recorder.run("unshare -pf $EHBPF doctor");
+    let printed = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(output.status.code(), Some(1), "{printed}");
+    assert!(printed.contains("FAILED   proc") && printed.contains("mount -t proc"), "{printed}");
+}
