@@ -9,6 +9,7 @@ mod cache;
 pub mod chunks;
 #[doc(hidden)]
 pub mod cli;
+pub mod embed;
 #[doc(hidden)]
 pub mod kernel;
 #[doc(hidden)]

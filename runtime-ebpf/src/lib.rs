@@ -10,6 +10,7 @@ mod cache;
 mod chunk;
 mod config;
 mod count;
+pub mod embed;
 mod extended;
 mod files;
 mod generator;

@@ -18,6 +18,10 @@ pub fn cookie(spec: u32, own: u32) -> u64 {
     u64::from(spec) << 32 | u64::from(own)
 }
 
+pub(crate) fn spec_id(cookie: Int<'_>) -> Int<'_> {
+    cookie >> 32
+}
+
 /// Where an x86-64 probe's context has a register.
 pub fn x86_64_register(register: Register) -> u16 {
     crate::x86_64::saved(register).offset as u16
@@ -38,7 +42,7 @@ pub(crate) fn read_argument<'f>(
     let status = b.var(-ESRCH);
     value.store64(0, 0);
     b.block(|reading| {
-        let id = cookie >> 32;
+        let id = spec_id(cookie);
         reading.break_if(id.eq(0).or(id.ge(g.config.sizes.specs)));
         status.set(-ENOENT);
         reading.break_if(number.ge(MAX_ARGUMENTS));

@@ -6,6 +6,7 @@ mod cases;
 mod chunks;
 mod code_engine;
 mod cross_check;
+mod embedding;
 mod go_runtime;
 mod guests;
 mod installing;

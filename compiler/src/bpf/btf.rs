@@ -4,14 +4,13 @@ use rustc_hash::FxHashMap;
 use zerocopy::IntoBytes;
 
 use super::FuncInfo;
+use super::elf::Loader;
 use crate::ir::{Function, Linkage, MapDef, Param};
 
 /// The magic number, version 1 and no flags.
 const PREAMBLE: u32 = 0x0001_eb9f;
 pub(super) const MAPS_SECTION: &str = ".maps";
-const MAP_MEMBERS: [&str; 5] = ["type", "key_size", "value_size", "max_entries", "map_flags"];
-/// Each member of a map's definition is a pointer.
-pub(super) const MAP_BYTES: u32 = 8 * MAP_MEMBERS.len() as u32;
+const PIN_BY_NAME: u32 = 1;
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -29,6 +28,7 @@ type TypeId = u32;
 const VOID: TypeId = 0;
 
 pub(super) struct Btf {
+    loader: Loader,
     types: Vec<u32>,
     ids: FxHashMap<Vec<u32>, TypeId>,
     strings: Vec<u8>,
@@ -36,9 +36,9 @@ pub(super) struct Btf {
 }
 
 impl Btf {
-    pub fn new() -> Self {
+    pub fn new(loader: Loader) -> Self {
         let offsets = FxHashMap::from_iter([(String::new(), 0)]);
-        Self { types: Vec::new(), ids: FxHashMap::default(), strings: vec![0], offsets }
+        Self { loader, types: Vec::new(), ids: FxHashMap::default(), strings: vec![0], offsets }
     }
 
     fn string(&mut self, text: &str) -> u32 {
@@ -80,6 +80,11 @@ impl Btf {
     fn param(&mut self, param: Param) -> TypeId {
         let (name, size) = match param {
             Param::Int => return self.word(),
+            // So that C can declare it as `unsigned long *`.
+            Param::Memory(8) => {
+                let word = self.word();
+                return self.pointer(word);
+            }
             Param::Ptr => (None, 0),
             Param::Context(program_type) => (program_type.context_struct(), 0),
             Param::Memory(size) => (Some("memory"), size),
@@ -100,24 +105,33 @@ impl Btf {
     }
 
     /// Describes `.maps`. Each number is the length of an array that a member points to.
-    pub fn maps<'a>(&mut self, maps: impl ExactSizeIterator<Item = &'a MapDef>) {
+    /// Returns the size of one definition.
+    pub fn maps<'a>(&mut self, maps: impl ExactSizeIterator<Item = &'a MapDef>) -> usize {
         const GLOBAL: u32 = 1;
         let (element, index) = (self.unsigned("unsigned char", 1), self.word());
         let count = maps.len();
-        let mut variables = Vec::new();
+        let (mut variables, mut bytes) = (Vec::new(), 0);
         for (position, map) in (0..).zip(maps) {
-            let numbers =
-                [map.map_type as u32, map.key_size, map.value_size, map.max_entries, map.flags];
+            let mut numbers = vec![
+                ("type", map.map_type as u32),
+                ("key_size", map.key_size),
+                ("value_size", map.value_size),
+                ("max_entries", map.max_entries),
+                ("map_flags", map.flags),
+            ];
+            numbers.extend((self.loader == Loader::Foreign).then_some(("pinning", PIN_BY_NAME)));
+            bytes = 8 * numbers.len() as u32;
             let mut members = Vec::new();
-            for (member, (name, number)) in (0..).zip(MAP_MEMBERS.into_iter().zip(numbers)) {
+            for (member, &(name, number)) in (0..).zip(&numbers) {
                 let array = self.add("", Kind::Array, 0, 0, &[element, index, number]);
                 members.extend([self.string(name), self.pointer(array), 64 * member]);
             }
-            let definition = self.add("", Kind::Struct, MAP_MEMBERS.len(), MAP_BYTES, &members);
+            let definition = self.add("", Kind::Struct, numbers.len(), bytes, &members);
             let variable = self.add(&map.name, Kind::Var, 0, definition, &[GLOBAL]);
-            variables.extend([variable, position * MAP_BYTES, MAP_BYTES]);
+            variables.extend([variable, position * bytes, bytes]);
         }
-        self.add(MAPS_SECTION, Kind::Datasec, count, count as u32 * MAP_BYTES, &variables);
+        self.add(MAPS_SECTION, Kind::Datasec, count, count as u32 * bytes, &variables);
+        bytes as usize
     }
 
     /// Returns `.BTF` and `.BTF.ext`. In a file, a function's offset counts bytes.
@@ -125,19 +139,36 @@ impl Btf {
         mut self,
         sections: impl Iterator<Item = (&'a str, &'a [FuncInfo])>,
     ) -> [Vec<u8>; 2] {
-        let mut info = vec![size_of::<FuncInfo>() as u32];
+        let (mut info, mut lines) = (vec![size_of::<FuncInfo>() as u32], Vec::new());
         for (name, functions) in sections {
-            info.extend([self.string(name), functions.len() as u32]);
+            let head = [self.string(name), functions.len() as u32];
+            info.extend(head);
             info.extend(
                 functions.iter().flat_map(|function| [function.insn_off, function.type_id]),
             );
+            // If a program has line information, each function that it calls must have some.
+            if self.loader == Loader::Foreign {
+                const LINE_BYTES: u32 = 16;
+                const FIRST_LINE: u32 = 1 << 10;
+                let (file, text) = (self.string("ehbpf"), self.string("/* generated by ehbpf */"));
+                lines.extend(lines.is_empty().then_some(LINE_BYTES));
+                lines.extend(head);
+                lines.extend(
+                    functions
+                        .iter()
+                        .flat_map(|function| [function.insn_off, file, text, FIRST_LINE]),
+                );
+            }
         }
-        let (types, strings, info) = (self.types.as_bytes(), &self.strings[..], info.as_bytes());
-        let [types_len, strings_len, info_len] =
-            [types, strings, info].map(|part| part.len() as u32);
+        let parts = [self.types.as_bytes(), &self.strings[..], info.as_bytes(), lines.as_bytes()];
+        let [types, strings, info, lines] = parts;
+        let [types_len, strings_len, info_len, lines_len] = parts.map(|part| part.len() as u32);
         let header = [PREAMBLE, 24, 0, types_len, types_len, strings_len];
-        // No line information and no CO-RE relocations follow.
-        let ext_header = [PREAMBLE, 32, 0, info_len, info_len, 0, info_len, 0];
-        [[header.as_bytes(), types, strings].concat(), [ext_header.as_bytes(), info].concat()]
+        // No CO-RE relocations follow.
+        let ext_header = [PREAMBLE, 32, 0, info_len, info_len, lines_len, info_len + lines_len, 0];
+        [
+            [header.as_bytes(), types, strings].concat(),
+            [ext_header.as_bytes(), info, lines].concat(),
+        ]
     }
 }

@@ -11,12 +11,20 @@ use object::{
 };
 use zerocopy::IntoBytes;
 
-use super::btf::{Btf, MAP_BYTES, MAPS_SECTION};
+use super::btf::{Btf, MAPS_SECTION};
 use super::{Code, Error, FuncInfo, Insn, Symbol, compile, insn};
-use crate::ir::{FuncId, Linkage, MapId, Module};
+use crate::ir::{FuncId, Function, Linkage, MapDef, MapId, Module};
 
 pub const LICENSE: &CStr = c"Dual MIT/GPL";
 const TEXT_SECTION: &str = ".text";
+
+/// Who will load an object.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Loader {
+    Own,
+    /// libbpf or aya, once it is linked with a program that has a licence and line information.
+    Foreign,
+}
 
 /// Where a function went.
 struct Placed {
@@ -39,13 +47,28 @@ pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<
     if let Some((id, _)) = compiled.iter().find(|(_, code)| code.insns.is_empty()) {
         return Err(Error::Link(format!("no code for `{}`", module.functions()[id].name)));
     }
+    write(&module.functions(), compiled, &module.maps(), Loader::Own)
+}
+
+pub(super) fn write(
+    functions: &PrimaryMap<FuncId, Function>,
+    compiled: PrimaryMap<FuncId, Code>,
+    maps: &PrimaryMap<MapId, MapDef>,
+    loader: Loader,
+) -> Result<Vec<u8>, Error> {
     let mut file = Object::new(BinaryFormat::Elf, Architecture::Bpf, Endianness::Little);
-    let mut btf = Btf::new();
-    let maps = add_maps(&mut file, &mut btf, module);
+    let mut btf = Btf::new(loader);
+    // Another loader would create every map that it finds.
+    let is_wanted = |map| {
+        let mut references = compiled.values().flat_map(|code| &code.references);
+        loader == Loader::Own || references.any(|&(_, symbol)| symbol == Symbol::Map(map))
+    };
+    let maps: Vec<_> = maps.iter().filter(|&(map, _)| is_wanted(map)).collect();
+    let maps = add_maps(&mut file, &mut btf, &maps);
 
     let mut sections = BTreeMap::<&str, (SectionId, Vec<FuncInfo>)>::new();
     let mut placed = PrimaryMap::<FuncId, Placed>::new();
-    for (function, (_, mut code)) in module.functions().values().zip(compiled) {
+    for (function, (_, mut code)) in functions.values().zip(compiled) {
         let name = match function.linkage {
             Linkage::Program(program_type) => program_type.section(),
             Linkage::Static | Linkage::Global => TEXT_SECTION,
@@ -59,7 +82,7 @@ pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<
         for &(at, target) in &code.references {
             let insn = &mut code.insns[at];
             let (symbol, r_type) = match target {
-                Symbol::Map(map) => (maps[map], elf::R_BPF_64_64),
+                Symbol::Map(map) => (maps[&map], elf::R_BPF_64_64),
                 Symbol::Function(callee) if insn.code == insn::CALL => {
                     (placed[callee].symbol, elf::R_BPF_64_32)
                 }
@@ -94,37 +117,32 @@ pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<
     }
 
     let [types, ext] = btf.finish(sections.iter().map(|(&name, (_, infos))| (name, &infos[..])));
-    for (name, kind, data) in [
-        ("license", SectionKind::Data, LICENSE.to_bytes_with_nul()),
-        (".BTF", SectionKind::Other, &types),
-        (".BTF.ext", SectionKind::Other, &ext),
-    ] {
+    // The linker refuses two licences that differ by a byte, so the program's own is to stand.
+    let license = ("license", SectionKind::Data, LICENSE.to_bytes_with_nul());
+    let license = (loader == Loader::Own).then_some(license);
+    let btf = [(".BTF", SectionKind::Other, &types[..]), (".BTF.ext", SectionKind::Other, &ext)];
+    for (name, kind, data) in license.into_iter().chain(btf) {
         let section = file.add_section(Vec::new(), name.into(), kind);
         file.append_section_data(section, data, 4);
     }
     Ok(file.write()?)
 }
 
-fn add_maps(file: &mut Object<'_>, btf: &mut Btf, module: &Module) -> PrimaryMap<MapId, SymbolId> {
-    let maps = module.maps();
+fn add_maps(
+    file: &mut Object<'_>,
+    btf: &mut Btf,
+    maps: &[(MapId, &MapDef)],
+) -> BTreeMap<MapId, SymbolId> {
     if maps.is_empty() {
-        return PrimaryMap::new();
+        return BTreeMap::new();
     }
-    btf.maps(maps.values());
+    let blank = vec![0; btf.maps(maps.iter().map(|&(_, map)| map))];
     let section = file.add_section(Vec::new(), MAPS_SECTION.into(), SectionKind::Data);
-    let blank = [0; MAP_BYTES as usize];
-    maps.values()
-        .map(|map| {
-            let offset = file.append_section_data(section, &blank, 8);
-            file.add_symbol(global_symbol(
-                &map.name,
-                SymbolKind::Data,
-                section,
-                offset,
-                blank.len(),
-            ))
-        })
-        .collect()
+    let mut add = |map: &MapDef| {
+        let offset = file.append_section_data(section, &blank, 8);
+        file.add_symbol(global_symbol(&map.name, SymbolKind::Data, section, offset, blank.len()))
+    };
+    maps.iter().map(|&(id, map)| (id, add(map))).collect()
 }
 
 fn global_symbol(

@@ -11,6 +11,7 @@ mod emit;
 mod flow;
 pub(crate) mod insn;
 pub mod interpret;
+mod library;
 mod link;
 mod select;
 mod ssa;
@@ -20,6 +21,7 @@ use cranelift_entity::PrimaryMap;
 pub use disassemble::{Listing, disassemble};
 pub use elf::{LICENSE, object, object_with};
 pub use insn::Insn;
+pub use library::{Library, library};
 pub use link::{FuncInfo, Linked, Program, link};
 
 use crate::ir::{self, FuncId, Function, MapId, Module};

@@ -91,7 +91,7 @@ impl Events {
         let mut seen = FxHashSet::default();
         loop {
             let mut pids = procfs::with_descendants(roots);
-            pids.retain(|&pid| pid != std::process::id());
+            pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
             let tids: Vec<u32> = pids.iter().flat_map(|&pid| procfs::threads(pid)).collect();
             self.backlog = self.drain();
             seen.extend(self.backlog.changes.iter().filter_map(|(_, change)| match *change {

@@ -120,6 +120,14 @@ impl Unwinder {
         Armed::new(point, &self.specs, self.entry(trigger), cookie.bits())
     }
 
+    pub fn map(&self, map: Map) -> BorrowedFd<'_> {
+        self.maps.descriptor(map)
+    }
+
+    pub fn specs(&self) -> &Specs {
+        &self.specs
+    }
+
     pub fn ring(&self) -> Result<RingBuf<MapData>> {
         self.maps.typed(Map::Ring)
     }
@@ -157,7 +165,8 @@ impl Unwinder {
         config.sizes.tables_bytes = bytes as u32;
         let with_both = self.config.map_bytes() + Map::Tables.bytes(&config);
         // The verifier takes no offset that reaches the limit.
-        if bytes >= MAX_TABLE_BYTES || with_both > self.ceiling {
+        // Nor can somebody else's program be given a new map.
+        if bytes >= MAX_TABLE_BYTES || with_both > self.ceiling || config.is_portable {
             return Ok(false);
         }
         let old = self.maps.recreate(Map::Tables, &config)?;
@@ -244,7 +253,7 @@ fn load(module: &Module, maps: &Maps) -> Result<Vec<Program>> {
     })
 }
 
-fn find<'a>(programs: &'a [Program], name: &str) -> BorrowedFd<'a> {
+pub fn find<'a>(programs: &'a [Program], name: &str) -> BorrowedFd<'a> {
     let program = programs.iter().find(|program| program.name == name);
     program.expect("the runtime defines each program that it names").descriptor.as_fd()
 }

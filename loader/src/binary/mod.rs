@@ -370,6 +370,11 @@ impl Binaries {
         self.compiler.cache.take_warnings()
     }
 
+    /// None of them is let go while it is held.
+    pub fn all(&self) -> Vec<Arc<Binary>> {
+        self.entries.values().map(|entry| entry.binary.clone()).collect()
+    }
+
     pub fn is_compiling(&self) -> bool {
         self.compiling() > 0
     }

@@ -34,8 +34,19 @@ pub struct CacheArgs {
     #[arg(long)]
     pub no_cache: bool,
     /// Evict the least recently used artifacts beyond this size
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = quantities::size)]
+    #[arg(long, value_name = "SIZE", default_value = USUAL_CACHE_SIZE, value_parser = quantities::size)]
     pub max_cache_size: u64,
+}
+
+const USUAL_CACHE_SIZE: &str = "1G";
+
+impl ArtifactArgs {
+    /// As a command line with at most `--cache-dir` gives them.
+    pub fn with_cache(cache_dir: Option<PathBuf>) -> Self {
+        let max_cache_size = quantities::size(USUAL_CACHE_SIZE).expect("it is a size");
+        let cache = CacheArgs { cache_dir, no_cache: false, max_cache_size };
+        Self { artifacts: Vec::new(), cache }
+    }
 }
 
 /// The options that say where artifacts are looked for.

@@ -1,12 +1,14 @@
 //! The command line: one file a command.
 
 mod agent;
+mod attach;
 mod binary_file;
 mod check;
 mod compile;
 mod completions;
 mod doctor;
 mod dump;
+mod embed;
 mod manual;
 mod probes;
 mod profiling;
@@ -49,6 +51,8 @@ enum Command {
     Trace(Box<trace::Args>),
     Report(Box<report::Args>),
     Agent(Box<agent::Args>),
+    Embed(embed::Args),
+    Attach(Box<attach::Args>),
     Compile(compile::Args),
     Dump(dump::Args),
     Check(check::Args),
@@ -71,6 +75,8 @@ pub fn main() -> ExitCode {
         Command::Trace(args) => trace::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Agent(args) => agent::run(&args),
+        Command::Embed(args) => embed::run(&args),
+        Command::Attach(args) => attach::run(&args),
         Command::Compile(args) => compile::run(&args),
         Command::Dump(args) => dump::run(&args),
         Command::Check(args) => check::run(&args),

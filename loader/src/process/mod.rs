@@ -68,6 +68,16 @@ impl Processes {
         self.by_pid.get(&pid).is_some_and(|process| process.space.is_some())
     }
 
+    /// A process's mappings as they are now.
+    pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
+        self.by_pid.get(&pid)?.space.as_ref()
+    }
+
+    /// The end of the last span in which records may have been lost.
+    pub fn blind_until(&self) -> u64 {
+        self.blind_until
+    }
+
     /// The mappings that a thread had at `time`, in this generation, if they are known.
     pub fn space_at(&self, pid: u32, time: u64, generation: u64) -> Option<&AddressSpace> {
         let process = self.by_pid.get(&pid)?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ehbpf_runtime::{Config, Filter, Namespace, Sizes};
 
 use super::source::Plan;
-use super::{Engine, Options, Target};
+use super::{Engine, Options, Source, Target};
 use crate::attach::{self, sizes};
 use crate::kernel;
 use crate::sample::GroupBy;
@@ -24,7 +24,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         Target::Machine => Filter::None,
     };
     let usual = sizes::usual(cpus, target.is_system_wide());
-    Ok(Config {
+    let own = Config {
         triggers: plan.triggers.clone(),
         weight: plan.weight,
         page_bytes: rustix::param::page_size() as u32,
@@ -50,5 +50,8 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         by_cgroup: options.group_by == GroupBy::Cgroup || options.labels,
         timeline: options.timeline,
         cross_check: options.unwinding.cross_check,
-    })
+    };
+    let Source::Embedder(object) = &options.source else { return Ok(own) };
+    let Config { triggers, own_pid, is_portable, cpus, sizes, .. } = (**object).clone();
+    Ok(Config { triggers, own_pid, is_portable, cpus, sizes, ..own })
 }

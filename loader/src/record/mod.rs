@@ -20,12 +20,13 @@ use ehbpf_runtime::Hook;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use command::{Command, StartError};
-pub use ending::Watch;
+pub use ending::{Watch, wait};
 pub use intervals::Interval;
 pub use options::{Engine, Options, Unwinding};
 pub use source::Source;
 pub use summary::print_summary;
 pub use target::Target;
+pub use tracker::follower::Follower;
 pub use tracker::interval::Figures;
 
 use crate::attach::Unwinder;
@@ -33,7 +34,6 @@ use crate::profile::{Namer, Profile};
 use crate::sample::{Collector, Labels, Modules, Stats};
 use crate::sys::set_nice;
 use configure::configure;
-use ending::wait;
 use source::Plan;
 use status_line::StatusLine;
 use tracker::Tracker;
@@ -49,55 +49,8 @@ pub struct Recording {
 
 impl Recording {
     pub fn start(target: Target, options: &Options) -> Result<Self> {
-        let plan = Plan::new(&target, options)?;
-        let namer = Namer::new(&options.naming)?;
-        if options.naming.vmlinux.is_some() {
-            namer.check_vmlinux(&crate::kernel::build_id())?;
-        }
-        let modules = Modules::new(namer);
-        // Each binary takes a descriptor, and each thread one for every CPU.
-        let descriptor_limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(
-            Resource::Nofile,
-            Rlimit { current: descriptor_limit.maximum, ..descriptor_limit },
-        );
-
-        let mut binaries = crate::binary::Binaries::new(
-            !target.is_system_wide() && !options.continuous,
-            options.unwinding.cache.clone(),
-            &options.naming.debug_files.debug_dirs,
-        )?;
-        if let Target::Command(command) = &target {
-            command.binaries().into_iter().for_each(|path| binaries.prepare(path));
-        }
-        for file in plan.points.iter().flat_map(|(point, _)| point.files()) {
-            binaries.prepare_file(file.file.try_clone()?, file.path.clone(), file.root.clone());
-        }
-        let config = configure(&target, &plan, options)?;
-        let labels = Labels {
-            group_by: options.group_by,
-            keeps_pids: options.labels,
-            keeps_tids: config.by_thread,
-            cgroups: Default::default(),
-        };
-        let hooks: Vec<_> = Hook::ALL
-            .into_iter()
-            .filter(|&hook| hook != Hook::Hotplug || target.is_system_wide())
-            .collect();
-        let unwinder = Unwinder::load(config, options.unwinding.max_map_memory, &hooks)?;
-        if let Target::Cgroup(directory) = &target {
-            unwinder.set_cgroup(
-                &File::open(directory)
-                    .with_context(|| format!("can't open {}", directory.display()))?,
-            )?;
-        }
-
-        let mut profile = Profile::new(plan.unit.clone());
-        profile.period = plan.period.filter(|_| plan.weight.is_none());
-        profile.title = target.title();
-        let collector =
-            Collector::new(profile, modules, labels, unwinder.config(), &plan.probe_frames);
-        let mut tracker = Tracker::new(unwinder, binaries, collector, &plan, &target, options)?;
+        let descriptor_limit = raise_descriptor_limit();
+        let mut tracker = load(&target, options)?;
         tracker.wait_for_tables();
         let mut watch = Watch::new()?;
         let started = match target {
@@ -159,6 +112,62 @@ impl Recording {
         self.watch.stop_command();
         duration
     }
+}
+
+/// Loads the programs and starts on the tables. Nothing is watched yet.
+fn load(target: &Target, options: &Options) -> Result<Tracker> {
+    let plan = Plan::new(target, options)?;
+    let namer = Namer::new(&options.naming)?;
+    if options.naming.vmlinux.is_some() {
+        namer.check_vmlinux(&crate::kernel::build_id())?;
+    }
+    let modules = Modules::new(namer);
+    let mut binaries = crate::binary::Binaries::new(
+        !target.is_system_wide() && !options.continuous,
+        options.unwinding.cache.clone(),
+        &options.naming.debug_files.debug_dirs,
+    )?;
+    if let Target::Command(command) = target {
+        command.binaries().into_iter().for_each(|path| binaries.prepare(path));
+    }
+    for file in plan.points.iter().flat_map(|(point, _)| point.files()) {
+        binaries.prepare_file(file.file.try_clone()?, file.path.clone(), file.root.clone());
+    }
+    let config = configure(target, &plan, options)?;
+    let labels = Labels {
+        group_by: options.group_by,
+        keeps_pids: options.labels,
+        keeps_tids: config.by_thread,
+        cgroups: Default::default(),
+    };
+    let hooks: Vec<_> = Hook::ALL
+        .into_iter()
+        .filter(|&hook| hook != Hook::Hotplug || target.is_system_wide())
+        .collect();
+    let unwinder = Unwinder::load(config, options.unwinding.max_map_memory, &hooks)?;
+    if let Target::Cgroup(directory) = target {
+        unwinder.set_cgroup(
+            &File::open(directory)
+                .with_context(|| format!("can't open {}", directory.display()))?,
+        )?;
+    }
+
+    let mut profile = Profile::new(plan.unit.clone());
+    profile.period = plan.period.filter(|_| plan.weight.is_none());
+    profile.title = target.title();
+    let collector = Collector::new(profile, modules, labels, unwinder.config(), &plan.probe_frames);
+    Tracker::new(unwinder, binaries, collector, &plan, target, options)
+}
+
+/// Gives the limit as it was.
+pub fn raise_descriptor_limit() -> Rlimit {
+    // Each binary takes a descriptor, and each thread one for every CPU.
+    let descriptor_limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: descriptor_limit.maximum, ..descriptor_limit },
+    );
+    descriptor_limit
 }
 
 /// On a busy machine, the ring would fill and mapped files vanish while we wait our turn.

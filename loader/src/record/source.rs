@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ehbpf_runtime::layout::{Cookie, MAX_PROBES, Role};
-use ehbpf_runtime::{Trigger, Weight};
+use ehbpf_runtime::{Config, Trigger, Weight};
 
 use super::{Options, Target};
 use crate::cli::warn;
@@ -28,6 +28,8 @@ pub enum Source {
     },
     /// Each call of an allocator.
     Leaks,
+    /// Nothing of ours: the maps are for somebody else's program, with an object of this kind.
+    Embedder(Box<Config>),
 }
 
 pub struct Plan {
@@ -58,6 +60,7 @@ impl Plan {
                 period: Some(Duration::from_secs(1) / *frequency),
                 ..plan(&[Trigger::Clock], Unit::SAMPLES)
             },
+            Source::Embedder(_) => plan(&[], Unit::HITS),
             Source::OffCpu => plan(&[Trigger::Switch], Unit::OFF_CPU),
             Source::Wall { frequency } => {
                 let microseconds = 1_000_000 / frequency;

@@ -80,7 +80,14 @@ impl Target {
 
     /// The processes of a system-wide target that run now.
     pub fn present_pids(&self) -> Vec<u32> {
-        let mut pids = procfs::pids();
+        match self {
+            Self::Cgroup(directory) => crate::kernel::cgroup::pids(directory),
+            _ => self.among(procfs::pids()),
+        }
+    }
+
+    /// Those of these processes that are of the target, given that its events have told of them.
+    pub fn among(&self, mut pids: Vec<u32>) -> Vec<u32> {
         match self {
             Self::Executable(_, file) => {
                 let identity = |metadata: std::io::Result<std::fs::Metadata>| {
@@ -91,7 +98,10 @@ impl Target {
                     identity(std::fs::metadata(format!("/proc/{pid}/exe"))) == wanted
                 });
             }
-            Self::Cgroup(directory) => pids = crate::kernel::cgroup::pids(directory),
+            Self::Cgroup(_) if !pids.is_empty() => {
+                let present = rustc_hash::FxHashSet::from_iter(self.present_pids());
+                pids.retain(|pid| present.contains(pid));
+            }
             _ => {}
         }
         pids

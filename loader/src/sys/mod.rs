@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+pub mod bpffs;
 pub mod child;
 pub mod heap;
 pub mod memory;

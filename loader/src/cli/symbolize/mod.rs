@@ -1,7 +1,6 @@
 //! `ehbpf symbolize`.
 
 mod addresses;
-mod process;
 
 use std::ffi::OsString;
 use std::io::{self, BufReader, BufWriter, Write};
@@ -13,9 +12,9 @@ use ehbpf_symbolize::{Binary, Frame, Symbfile, Symbolizer};
 use serde::Serialize;
 
 use super::{say, warn};
+use crate::embed::Names;
 use crate::output::{UsageError, terminal_safe};
 use crate::profile::DebugFileArgs;
-use process::Process;
 
 /// Name addresses: the function, file and line of each, with its inlined frames
 #[derive(clap::Args)]
@@ -55,7 +54,7 @@ pub struct Args {
 enum Subject {
     Binary(Box<Symbolizer>),
     Symbfile(Symbfile),
-    Process(Box<Process>),
+    Process(Box<Names>),
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -65,7 +64,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     args.debug_files.warnings().for_each(warn);
     let options = args.debug_files.options();
     let subject = match args.pid {
-        Some(pid) => Subject::Process(Process::open(pid, options)?.into()),
+        Some(pid) => Subject::Process(Names::with_options(pid, options)?.into()),
         None if Symbfile::is_at(&path[0]) => Subject::Symbfile(Symbfile::open(&path[0])?),
         None => {
             Subject::Binary(Symbolizer::new(Binary::open(Path::new(&path[0]))?, &options).into())
@@ -129,7 +128,11 @@ impl Session<'_> {
         match &mut self.subject {
             Subject::Binary(symbolizer) => lookup_and_warn(symbolizer, address),
             Subject::Symbfile(symbfile) => symbfile.lookup(address),
-            Subject::Process(process) => process.lookup(address),
+            Subject::Process(process) => {
+                let frames = process.lookup(address);
+                process.take_warnings().iter().for_each(warn);
+                frames
+            }
         }
     }
 }

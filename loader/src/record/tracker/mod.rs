@@ -1,5 +1,6 @@
 //! Follows the kernel through a recording, a round each time that it has news.
 
+pub mod follower;
 mod inputs;
 pub mod interval;
 mod upkeep;

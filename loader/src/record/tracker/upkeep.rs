@@ -70,13 +70,20 @@ impl Tracker {
     }
 
     pub(super) fn place(&mut self, binary: Arc<Binary>) -> bool {
+        let (effect, option) = if self.unwinder.config().is_portable {
+            ("are not-ready", "--table-memory")
+        } else {
+            ("were unwound in user space", "--max-map-memory")
+        };
         let cause = match self.unwinder.add(&binary) {
             Ok(true) => return true,
-            Ok(false) => "raise --max-map-memory".to_owned(),
+            Ok(false) => format!("raise {option}"),
             Err(error) => format!("{error:#}"),
         };
         let path = binary.path.display();
-        self.collector.stats.warn(format!("no room in the kernel for the table of {path}, so its stacks were unwound in user space: {cause}"));
+        self.collector.stats.warn(format!(
+            "no room in the kernel for the table of {path}, so its stacks {effect}: {cause}"
+        ));
         self.unplaced.push(binary);
         false
     }

@@ -4,17 +4,19 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail};
-use ehbpf_symbolize::{Binary, Frame, Options, Symbolizer};
+use ehbpf_symbolize::{Binary, Debuginfod, Frame, Options, Symbolizer};
 use rustc_hash::FxHashMap;
 
-use super::lookup_and_warn;
+use super::Error;
 use crate::binary::open::{display_path, mapped_file, root_of};
-use crate::cli::warn;
 use crate::process::procfs;
 use crate::process::region::{FileId, Region};
 use crate::sample::{Jit, JitNames};
 
-pub struct Process {
+/// Names the addresses of one running process, as `ehbpf symbolize -p` does.
+///
+/// It reads each file when an address first needs it, so the process must still be running.
+pub struct Names {
     pid: u32,
     /// A thread whose `/proc` entries show the mappings.
     tid: u32,
@@ -23,6 +25,7 @@ pub struct Process {
     /// The vDSO is the one with no file.
     images: FxHashMap<Option<FileId>, Image>,
     jit: Option<JitNames>,
+    warnings: Vec<String>,
 }
 
 enum Image {
@@ -32,8 +35,15 @@ enum Image {
     Unreadable,
 }
 
-impl Process {
-    pub fn open(pid: u32, options: Options) -> Result<Self> {
+impl Names {
+    /// Debug files are looked for in the usual places, and on the servers in `DEBUGINFOD_URLS`.
+    pub fn open(pid: u32) -> Result<Self, Error> {
+        let mut options = Options::default();
+        options.debuginfod = Debuginfod::from_env();
+        Self::with_options(pid, options).map_err(Error)
+    }
+
+    pub(crate) fn with_options(pid: u32, options: Options) -> Result<Self> {
         let (tid, regions) = match procfs::regions(pid) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 bail!("there is no process {pid}")
@@ -45,9 +55,27 @@ impl Process {
         if regions.is_empty() {
             bail!("process {pid} has no code mapped: it has exited, or is a kernel thread");
         }
-        Ok(Self { pid, tid, regions, options, images: FxHashMap::default(), jit: None })
+        let (images, warnings) = Default::default();
+        Ok(Self { pid, tid, regions, options, images, jit: None, warnings })
     }
 
+    /// Each address of a stack that was taken with no frame skipped, and its functions.
+    ///
+    /// The stack ends at its first zero. All but the first address are return addresses, so they
+    /// are looked up one byte back, in the call.
+    pub fn stack(&mut self, addresses: &[u64]) -> Vec<(u64, Vec<Frame>)> {
+        let addresses = addresses.iter().take_while(|&&address| address != 0).enumerate();
+        addresses
+            .map(|(depth, &address)| (address, self.lookup(address - u64::from(depth > 0))))
+            .collect()
+    }
+
+    /// What has kept names from being found since the last call, such as an unreadable file.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// The functions at an address, those that are inlined first. Empty if it has no name.
     pub fn lookup(&mut self, address: u64) -> Vec<Frame> {
         let Some(region) = self.region(address) else {
             return Vec::new();
@@ -55,7 +83,7 @@ impl Process {
         if region.file.is_some() || region.is_vdso() {
             let open = || {
                 open_image(self.tid, &region, &self.options).unwrap_or_else(|error| {
-                    warn(format_args!(
+                    self.warnings.push(format!(
                         "no names for {}: {error:#}",
                         display_path(&region, None).display()
                     ));
@@ -66,18 +94,16 @@ impl Process {
                 Image::Elf(binary, symbolizer) => {
                     let offset = (address - region.addresses.start).wrapping_add(region.offset);
                     let own = binary.address_of_offset(offset);
-                    return own.map_or(Vec::new(), |own| lookup_and_warn(symbolizer, own));
+                    let frames = own.map_or(Vec::new(), |own| symbolizer.lookup(own));
+                    self.warnings
+                        .extend(symbolizer.take_warnings().iter().map(ToString::to_string));
+                    return frames;
                 }
                 Image::Unreadable => return Vec::new(),
                 Image::Other => {}
             }
         }
-        let names = self.jit.get_or_insert_with(|| {
-            let mut warnings = Vec::new();
-            let names = Jit::new(self.pid).read(&mut warnings);
-            warnings.iter().for_each(warn);
-            names
-        });
+        let names = self.jit.get_or_insert_with(|| Jit::new(self.pid).read(&mut self.warnings));
         Vec::from_iter(names.lookup(address, u64::MAX))
     }
 

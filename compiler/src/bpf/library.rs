@@ -1,0 +1,115 @@
+//! An object that `bpftool gen object` links into somebody else's program, for libbpf or aya to load.
+
+use cranelift_entity::PrimaryMap;
+
+use super::elf::{Loader, write};
+use super::{Code, Error, STACK_LIMIT, Symbol, compile_function};
+use crate::ir::{
+    self, BinaryOp, BlockData, Compare, Constant, FuncId, Function, Helper, Inst, MapId, Module,
+    Operand, Place, Terminator, Type, Width,
+};
+
+/// A program's call frames, its own included.
+const FRAME_LIMIT: usize = 8;
+/// Linux 6.1 counts each frame's stack in these, and at least one. Later verifiers count less.
+const STACK_UNIT: usize = 32;
+
+pub struct Library {
+    pub object: Vec<u8>,
+    /// The bytes of stack that the deepest chain of calls leaves to its callers.
+    pub stack_left: usize,
+    /// The call frames that it leaves to them.
+    pub frames_left: usize,
+}
+
+/// Compiles a module of functions. A loader takes only those that a program calls, and finds each
+/// map by its name in a directory of pinned ones.
+///
+/// The linker has one namespace, so each function whose name lacks `prefix` gets it.
+pub fn library(module: &Module, prefix: &str) -> Result<Library, Error> {
+    ir::validate(module)?;
+    let mut functions = module.functions().clone();
+    for function in functions.values_mut() {
+        if !function.name.starts_with(prefix) {
+            function.name.insert_str(0, prefix);
+        }
+        look_up_map_values(function);
+    }
+    let compiled: PrimaryMap<FuncId, _> =
+        functions.values().map(compile_function).collect::<Result<_, _>>()?;
+    Ok(Library {
+        stack_left: STACK_LIMIT.saturating_sub(costliest_chain(&compiled, |code| {
+            code.stack_bytes.max(1).next_multiple_of(STACK_UNIT)
+        })),
+        frames_left: FRAME_LIMIT.saturating_sub(costliest_chain(&compiled, |_| 1)),
+        object: write(&functions, compiled, &module.maps(), Loader::Foreign)?,
+    })
+}
+
+/// The greatest sum of `cost` along a chain of calls and callbacks.
+fn costliest_chain(compiled: &PrimaryMap<FuncId, Code>, cost: impl Fn(&Code) -> usize) -> usize {
+    let mut chains = PrimaryMap::<FuncId, usize>::new();
+    // A function comes after those that it calls.
+    for code in compiled.values() {
+        let callees = code.references.iter().filter_map(|&(_, symbol)| match symbol {
+            Symbol::Function(callee) => Some(chains[callee]),
+            Symbol::Map(_) => None,
+        });
+        chains.push(cost(code) + callees.max().unwrap_or(0));
+    }
+    chains.values().copied().max().unwrap_or(0)
+}
+
+/// Other loaders give no direct address of a map's value, so the function looks each up as it
+/// starts. The kernel turns an array's look-up into a few instructions.
+fn look_up_map_values(function: &mut Function) {
+    let mut bases: Vec<(MapId, ir::Value)> = Vec::new();
+    for &block in &function.layout {
+        let mut insts = Vec::new();
+        let mut replace = |operand: &mut Operand, insts: &mut Vec<_>| {
+            let Operand::Constant(Constant::MapValue(map, offset)) = *operand else { return };
+            let base = bases.iter().find(|base| base.0 == map).copied().unwrap_or_else(|| {
+                bases.push((map, function.values.push(Type::Ptr)));
+                bases[bases.len() - 1]
+            });
+            *operand = Operand::Value(base.1);
+            if offset != 0 {
+                let sum = function.values.push(Type::Ptr);
+                let offset = Operand::int(offset.into());
+                insts.push((Some(sum), Inst::Binary(BinaryOp::Add, *operand, offset)));
+                *operand = Operand::Value(sum);
+            }
+        };
+        let data = &mut function.blocks[block];
+        for (result, mut inst) in std::mem::take(&mut data.insts) {
+            inst.update_operands(|operand| replace(operand, &mut insts));
+            insts.push((result, inst));
+        }
+        data.terminator.operands_mut().iter_mut().for_each(|operand| replace(operand, &mut insts));
+        data.insts = insts;
+    }
+    if bases.is_empty() {
+        return;
+    }
+
+    let (zero, key) = (Operand::int(0), Constant::Slot(function.slots.push(8), 0));
+    let key = Operand::Constant(key);
+    // Only the verifier believes that an array's first entry may be missing.
+    let missing = BlockData { insts: Vec::new(), terminator: Terminator::Return(zero), cold: true };
+    let missing = function.blocks.push(missing);
+    function.layout.push(missing);
+    for (map, base) in bases {
+        let arguments = vec![Operand::Constant(Constant::Map(map)), key];
+        let insts = vec![
+            (None, Inst::Store(Place { base: key, offset: 0, width: Width::U64 }, zero)),
+            (Some(base), Inst::Call(Helper::MapLookupElem.into(), arguments)),
+        ];
+        let terminator = Terminator::Branch(
+            Compare::Eq,
+            [Operand::Value(base), zero],
+            [missing, function.entry()],
+        );
+        let block = function.blocks.push(BlockData { insts, terminator, cold: false });
+        function.layout.insert(0, block);
+    }
+}

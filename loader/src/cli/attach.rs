@@ -1,0 +1,92 @@
+//! `ehbpf attach`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::embed::SizeArgs;
+use super::target::TargetArgs;
+use super::{quantities, warn};
+use crate::cache::{ArtifactArgs, Cache};
+use crate::embed::filler::Filler;
+use crate::embed::pins::Pins;
+use crate::kernel;
+use crate::output::Caller;
+use crate::record::{Follower, Target, Watch, raise_descriptor_limit};
+
+/// Keep the maps of `ehbpf embed`'s object filled, so that your own BPF program gets true stacks
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo ehbpf attach --pin /sys/fs/bpf/ehbpf -p 1234         a running process, until it exits
+  sudo ehbpf attach --pin /sys/fs/bpf/ehbpf --exe ./server  each process that runs this file")]
+pub struct Args {
+    /// Pin the maps in this directory, on a BPF file system
+    #[arg(long, value_name = "DIR")]
+    pin: PathBuf,
+
+    /// Load this program's or library's tables now, before the target uses it; may be repeated
+    #[arg(long, value_name = "FILE")]
+    preload: Vec<PathBuf>,
+
+    /// Stop after this long: 30, 30s, 500ms, 2m
+    #[arg(short, long, value_parser = quantities::duration)]
+    duration: Option<Duration>,
+
+    /// Under sudo, run the command as root
+    #[arg(long)]
+    as_root: bool,
+
+    #[command(flatten)]
+    sizes: SizeArgs,
+
+    #[command(flatten)]
+    target: TargetArgs,
+
+    #[command(flatten)]
+    artifacts: ArtifactArgs,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    args.target.exit(attach(args))
+}
+
+fn attach(args: &Args) -> Result<ExitCode> {
+    let config = args.sizes.checked()?.config()?;
+    let caller = Caller::from_sudo().filter(|_| !args.as_root);
+    let cache = Arc::new(Cache::open(&args.artifacts, caller.as_ref())?);
+    let mut target = args.target.find(caller, false)?;
+    kernel::check_requirements()?;
+    let descriptor_limit = raise_descriptor_limit();
+    // Before there are pins for a signal to leave behind.
+    let mut watch = Watch::new()?;
+    if let Target::Processes(_, processes) = &mut target {
+        watch.end_with_processes(std::mem::take(processes));
+    }
+    let pins = Pins::at(&args.pin)?;
+    let mut filler = Filler::new(Follower::start(target, config, cache, &args.preload)?, pins)?;
+    let follower = &mut filler.follower;
+    follower.take_warnings().iter().for_each(warn);
+    if watch.is_over() {
+        return Ok(ExitCode::SUCCESS);
+    }
+    // Whoever has closed the pipe may still want the maps.
+    let _ = writeln!(std::io::stdout(), "ready");
+    if let Some(child) = follower.start_command(descriptor_limit)? {
+        watch.end_with_child(child)?;
+    }
+
+    let (started, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));
+    while !watch.is_over() {
+        match duration.saturating_sub(started.elapsed()) {
+            Duration::ZERO => watch.time_is_up(),
+            left => follower.turn(watch.descriptors(), left),
+        }
+        follower.take_warnings().iter().for_each(warn);
+    }
+    watch.stop_command();
+    Ok(watch.status().into())
+}

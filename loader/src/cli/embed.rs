@@ -1,0 +1,66 @@
+//! `ehbpf embed`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::quantities;
+use crate::embed::{Files, Sizes};
+use crate::output::{Caller, Destination, UsageError};
+
+/// Write the BPF object and the C header that give your own BPF program true stacks
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ehbpf embed -o build                      ehbpf.bpf.o and ehbpf.h, with the usual sizes
+  ehbpf embed -o build --table-memory 128M  with room for a whole machine's tables")]
+pub struct Args {
+    /// The directory for ehbpf.bpf.o and ehbpf.h
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+
+    #[command(flatten)]
+    sizes: SizeArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sizes, which must be the same for `embed` and `attach`")]
+pub struct SizeArgs {
+    /// The kernel memory for all binaries' tables
+    #[arg(long, value_name = "SIZE", default_value_t = Sizes::default().table_bytes, value_parser = quantities::size)]
+    table_memory: u64,
+
+    /// Mark deeper stacks as incomplete
+    #[arg(long, value_name = "N", default_value_t = Sizes::default().max_depth)]
+    max_depth: u32,
+
+    /// How many CPUs get scratch space of their own; any more share it
+    #[arg(long, value_name = "N", default_value_t = Sizes::default().cpus)]
+    cpus: u32,
+}
+
+impl SizeArgs {
+    pub fn checked(&self) -> Result<Sizes> {
+        let Self { table_memory: table_bytes, max_depth, cpus } = *self;
+        let sizes = Sizes { table_bytes, max_depth, cpus };
+        sizes.config().map_err(|error| UsageError(error.to_string()))?;
+        Ok(sizes)
+    }
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let Files { object, header } = Files::generate(&args.sizes.checked()?)?;
+    let (caller, create) = (Caller::from_sudo(), || std::fs::create_dir_all(&args.output));
+    caller
+        .as_ref()
+        .map_or_else(create, |caller| caller.act(create))
+        .with_context(|| format!("can't make the directory {}", args.output.display()))?;
+    // Both are checked first, since one is of no use with an older other.
+    let prepare = |name| Destination::prepare(&args.output.join(name), caller.as_ref());
+    for (file, bytes) in
+        [(prepare("ehbpf.bpf.o")?, &object[..]), (prepare("ehbpf.h")?, header.as_bytes())]
+    {
+        file.write(|out| out.write_all(bytes))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,21 @@
+//! What the public API fails with.
+
+use std::fmt;
+
+/// A failure. Its message gives the causes, and the remedy where there is one.
+pub struct Error(pub(super) anyhow::Error);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", self.0)
+    }
+}
+
+/// The message too, since that is what `main` prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,56 @@
+//! Hands a follower's maps to other loaders, and tells their programs that the maps are filled.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use ehbpf_runtime::Hook;
+use ehbpf_runtime::embed::{MAPS, OPEN, WATCH, state_map, state_programs};
+
+use super::pins::Pins;
+use crate::attach::programs::{self, Program};
+use crate::attach::{create_map, find};
+use crate::record::Follower;
+use crate::sys::bpf::{attach_raw_tracepoint, run_raw_tracepoint};
+
+/// The maps count as filled for as long as both this and the thread that made it live.
+pub struct Filler {
+    pub follower: Follower,
+    pins: Pins,
+    programs: Vec<Program>,
+    _watch: OwnedFd,
+}
+
+impl Filler {
+    pub fn new(follower: Follower, mut pins: Pins) -> Result<Self> {
+        let (unwinder, definition) = (follower.unwinder(), state_map());
+        let state = create_map(&definition)?;
+        let state: BorrowedFd<'_> = state.fd().as_fd();
+        let programs = programs::load(&state_programs(unwinder.config()), |_| Some(state))?;
+        let _watch = attach_raw_tracepoint(find(&programs, WATCH), Hook::Exit.tracepoint())
+            .context("can't attach to the tracepoint of exits")?;
+        for map in MAPS {
+            pins.pin(map.name(), unwinder.map(map))?;
+        }
+        pins.pin(&definition.name, state)?;
+        let filler = Self { follower, pins, programs, _watch };
+        filler.set_filled(true).context("can't run a BPF program")?;
+        Ok(filler)
+    }
+
+    pub fn pin_directory(&self) -> &Path {
+        self.pins.directory()
+    }
+
+    fn set_filled(&self, is_filled: bool) -> std::io::Result<u32> {
+        run_raw_tracepoint(find(&self.programs, OPEN), &[is_filled.into()])
+    }
+}
+
+impl Drop for Filler {
+    /// Before the hooks go, without which a program could take a frame from a replaced mapping.
+    fn drop(&mut self) {
+        // It has run before, and nothing is left to do if it doesn't now.
+        let _ = self.set_filled(false);
+    }
+}

@@ -1,0 +1,84 @@
+//! The directory in which another loader finds our maps.
+
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::MapData;
+
+use crate::sys::bpffs;
+
+const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
+
+/// Dropping it removes what it has made.
+pub struct Pins {
+    directory: PathBuf,
+    /// Holds a named directory's lock, or keeps a private one in being.
+    _handle: OwnedFd,
+    made_directories: Vec<PathBuf>,
+    pinned: Vec<PathBuf>,
+}
+
+impl Pins {
+    /// On a file system of its own, which needs no mount point and leaves nothing behind.
+    pub fn private() -> Result<Self> {
+        let root = bpffs::detached().context(
+            "can't make a BPF file system; run as root, or name a directory on one that is mounted",
+        )?;
+        let directory = format!("/proc/self/fd/{}", root.as_raw_fd()).into();
+        Ok(Self { directory, _handle: root, made_directories: Vec::new(), pinned: Vec::new() })
+    }
+
+    /// Makes the directory if need be, and refuses one that a live run has.
+    pub fn at(directory: &Path) -> Result<Self> {
+        let (shown, directory) = (directory.display(), std::path::absolute(directory)?);
+        let missing = directory.ancestors().take_while(|path| !path.exists());
+        let made_directories: Vec<_> = missing.map(Path::to_owned).collect();
+        let nearest = directory.ancestors().nth(made_directories.len()).unwrap_or(&directory);
+        ensure!(
+            rustix::fs::statfs(nearest).is_ok_and(|system| system.f_type as u32 == BPF_FS_MAGIC),
+            "{shown} is not on a BPF file system; mount one with `mount -t bpf bpf /sys/fs/bpf`, \
+             and give a directory below it, such as /sys/fs/bpf/ehbpf"
+        );
+        let handle = fs::create_dir_all(&directory).and_then(|()| File::open(&directory));
+        let handle = handle.with_context(|| {
+            format!("can't make the directory {shown}, whose name may have no dot")
+        })?;
+        // The kernel lets go of the lock however its holder ends.
+        match handle.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "another ehbpf keeps the maps in {shown} filled; stop it, or give another directory"
+            ),
+            locked => locked.with_context(|| format!("can't lock {shown}"))?,
+        }
+        Ok(Self { directory, _handle: handle.into(), made_directories, pinned: Vec::new() })
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// Replaces what a dead run has left, or what a loader has made on finding nothing.
+    pub fn pin(&mut self, name: &str, map: BorrowedFd<'_>) -> Result<()> {
+        let path = self.directory.join(name);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            removed => removed.with_context(|| format!("can't remove {}", path.display()))?,
+        }
+        MapData::from_fd(map.try_clone_to_owned()?)?
+            .pin(&path)
+            .with_context(|| format!("can't pin {}", path.display()))?;
+        self.pinned.push(path);
+        Ok(())
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        // Somebody may have removed them, or have pins of their own there.
+        self.pinned.iter().for_each(|path| _ = fs::remove_file(path));
+        self.made_directories.iter().for_each(|path| _ = fs::remove_dir(path));
+    }
+}

@@ -1,0 +1,162 @@
+//! What `ehbpf attach` does, on a thread of the caller's own process.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::filler::Filler;
+use super::pins::Pins;
+use super::{Error, Sizes};
+use crate::cache::{ArtifactArgs, Cache};
+use crate::kernel::{self, cgroup};
+use crate::probe::Specs;
+use crate::record::{self, Follower, wait};
+
+/// More than this are dropped until the caller takes some.
+const MAX_WARNINGS: usize = 1000;
+
+/// The processes whose stacks can be taken.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Target {
+    /// These, with their threads and descendants. The caller's own pid may be among them.
+    Processes(Vec<u32>),
+    /// Every process that runs this file, now or later.
+    Executable(PathBuf),
+    /// A v2 cgroup and those below it.
+    Cgroup(PathBuf),
+    /// A container, by its id or the start of it.
+    Container(String),
+    /// The whole machine.
+    Machine,
+}
+
+/// How an [`Unwinder`] is set up.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// Those that the object was made with.
+    pub sizes: Sizes,
+    /// A directory on a BPF file system for the maps. With `None` they are on a file system that
+    /// only this process sees, so none need be mounted.
+    pub pin_directory: Option<PathBuf>,
+    /// Programs and libraries that the target will use later. Their tables, and those of their own
+    /// libraries, are loaded now, so that the very first stack through them is whole.
+    pub preload: Vec<PathBuf>,
+    /// Where compiled tables are kept between runs, in place of `$XDG_CACHE_HOME/ehbpf`.
+    pub cache_directory: Option<PathBuf>,
+}
+
+/// Keeps the maps of `ehbpf.bpf.o` filled, until it is dropped.
+///
+/// It takes a thread, and more to compile tables. It installs no signal handler and prints nothing.
+pub struct Unwinder {
+    pin_directory: PathBuf,
+    pub(super) target: Target,
+    pub(super) specs: Specs,
+    warnings: Arc<Warnings>,
+    /// Closing the socket tells the thread to end.
+    running: Option<(UnixStream, JoinHandle<()>)>,
+}
+
+#[derive(Default)]
+struct Warnings(Mutex<BTreeSet<String>>);
+
+impl Unwinder {
+    /// Returns once the stacks of the target's present processes can be taken. It needs root.
+    pub fn start(target: &Target, options: &Options) -> Result<Self, Error> {
+        Self::spawn(target.clone(), options.clone()).map_err(Error)
+    }
+
+    fn spawn(target: Target, options: Options) -> Result<Self> {
+        let (stop, stopped) = UnixStream::pair()?;
+        let (report, started) = mpsc::channel();
+        let warnings = Arc::new(Warnings::default());
+        let (followed, raised) = (target.clone(), warnings.clone());
+        let fill = move || {
+            let mut filler = match start_filler(&followed, options) {
+                Ok(filler) => filler,
+                Err(error) => return drop(report.send(Err(error))),
+            };
+            raised.add(filler.follower.take_warnings());
+            let specs = filler.follower.unwinder().specs().clone();
+            let _ = report.send(Ok((filler.pin_directory().to_owned(), specs)));
+            while !wait([stopped.as_fd()], Duration::ZERO) {
+                filler.follower.turn([stopped.as_fd()], Duration::MAX);
+                raised.add(filler.follower.take_warnings());
+            }
+        };
+        let thread = thread::Builder::new().name("ehbpf".to_owned()).spawn(fill)?;
+        let (pin_directory, specs) =
+            started.recv().context("the unwinder's thread has failed")??;
+        Ok(Self { pin_directory, target, specs, warnings, running: Some((stop, thread)) })
+    }
+
+    /// Where the maps are pinned. Give it to aya as `default_map_pin_directory`, or to libbpf as
+    /// `pin_root_path`.
+    pub fn pin_directory(&self) -> &Path {
+        &self.pin_directory
+    }
+
+    /// What has gone wrong since the last call without stopping it, such as a table with no room.
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut *self.warnings.lock()).into_iter().collect()
+    }
+
+    pub(super) fn warn(&self, warnings: Vec<String>) {
+        self.warnings.add(warnings);
+    }
+}
+
+impl Drop for Unwinder {
+    /// A program that is still loaded gets `-EHBPF_ENOTATTACHED` from now on.
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            // A child that has been forked may hold the descriptor too, so closing it isn't enough.
+            let _ = stop.shutdown(std::net::Shutdown::Both);
+            // A panic has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Warnings {
+    fn lock(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn add(&self, new: impl IntoIterator<Item = String>) {
+        let mut kept = self.lock();
+        let room = MAX_WARNINGS.saturating_sub(kept.len());
+        kept.extend(new.into_iter().take(room));
+    }
+}
+
+impl Target {
+    pub(super) fn find(&self) -> Result<record::Target> {
+        Ok(match self {
+            Self::Processes(pids) => {
+                ensure!(!pids.is_empty(), "the target has no process");
+                record::Target::processes(pids)?
+            }
+            Self::Executable(path) => record::Target::executable(path)?,
+            Self::Cgroup(path) => record::Target::Cgroup(cgroup::by_path(path)?),
+            Self::Container(id) => record::Target::Cgroup(cgroup::by_container(id)?),
+            Self::Machine => record::Target::Machine,
+        })
+    }
+}
+
+fn start_filler(target: &Target, options: Options) -> Result<Filler> {
+    let (target, config) = (target.find()?, options.sizes.config()?);
+    kernel::check_requirements()?;
+    let pins = options.pin_directory.as_deref().map_or_else(Pins::private, Pins::at)?;
+    let cache = Arc::new(Cache::open(&ArtifactArgs::with_cache(options.cache_directory), None)?);
+    Filler::new(Follower::start(target, config, cache, &options.preload)?, pins)
+}

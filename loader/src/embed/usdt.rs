@@ -1,0 +1,90 @@
+//! Attaches the caller's programs to USDT probes.
+
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::{Error, Unwinder};
+use crate::probe::{Arguments, Armed, Point, Probe, resolve};
+use crate::process::procfs;
+use crate::record;
+use crate::sys::perf::Scope;
+
+/// A USDT probe, and the program to run at each of its call sites.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct UsdtProbe<'a> {
+    /// It may be a glob, like `name`.
+    pub provider: &'a str,
+    /// As `ehbpf probes` lists it.
+    pub name: &'a str,
+    /// A loaded uprobe program.
+    pub program: BorrowedFd<'a>,
+    /// What `ehbpf_usdt_cookie` gives the program.
+    pub cookie: u32,
+}
+
+impl<'a> UsdtProbe<'a> {
+    /// See the fields.
+    pub fn new(provider: &'a str, name: &'a str, program: BorrowedFd<'a>, cookie: u32) -> Self {
+        Self { provider, name, program, cookie }
+    }
+}
+
+/// Dropping it detaches the programs, lowers the probes' semaphores and frees their argument specs.
+#[must_use = "dropping it detaches the programs"]
+pub struct AttachedProbes {
+    _points: Vec<Armed>,
+}
+
+impl Unwinder {
+    /// Attaches to every call site of each probe in `binary`, or on a failure to none.
+    ///
+    /// `binary` is a path in the target's root, or a library's short name. A call site whose
+    /// arguments can't be understood is attached without them, with a
+    /// [warning](Self::take_warnings).
+    ///
+    /// The programs may also run for processes outside the target that map the same file.
+    pub fn attach_usdt(
+        &self,
+        binary: impl AsRef<Path>,
+        probes: &[UsdtProbe<'_>],
+    ) -> Result<AttachedProbes, Error> {
+        Ok(AttachedProbes { _points: self.arm(binary.as_ref(), probes).map_err(Error)? })
+    }
+
+    fn arm(&self, binary: &Path, probes: &[UsdtProbe<'_>]) -> Result<Vec<Armed>> {
+        let wanted: Vec<_> = (probes.iter())
+            .map(|probe| Probe::Usdt {
+                path: binary.to_owned(),
+                provider: probe.provider.to_owned(),
+                name: probe.name.to_owned(),
+            })
+            .collect();
+        let target = self.target.find()?;
+        let resolved = resolve(&wanted, &target.places(&Default::default())?, &Arguments::All)?;
+        self.warn(resolved.warnings);
+        let arm = |point: &Point| {
+            let probe = &probes[point.probe];
+            let mut armed = Armed::new(point, &self.specs, probe.program, probe.cookie)?;
+            watch(&mut armed, &target)
+                .with_context(|| format!("can't attach to {}", wanted[point.probe]))?;
+            Ok(armed)
+        };
+        resolved.points.iter().map(arm).collect()
+    }
+}
+
+fn watch(armed: &mut Armed, target: &record::Target) -> std::io::Result<()> {
+    let record::Target::Processes(roots, _) = target else {
+        return armed.watch(Scope::Cpu);
+    };
+    for tid in procfs::with_descendants(roots).into_iter().flat_map(procfs::threads) {
+        match armed.watch(Scope::Thread(tid)) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+            watched => watched?,
+        }
+    }
+    Ok(())
+}

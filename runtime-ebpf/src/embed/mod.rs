@@ -1,0 +1,63 @@
+//! What somebody else's BPF program links with: functions that take a stack, and their header.
+
+mod functions;
+mod header;
+mod results;
+mod state;
+
+use ehbpf_compiler::bpf::{self, Library};
+use ehbpf_compiler::ir::Module;
+use zerocopy::FromZeros;
+
+pub use header::header;
+pub use state::{OPEN, WATCH, state_map, state_programs};
+
+use crate::generator::Generator;
+use crate::{Config, KernelLayout, Map, Sizes};
+
+/// Of every name in the object.
+const PREFIX: &str = "ehbpf__";
+
+/// What the object shares with user space, besides [`state_map`].
+pub const MAPS: [Map; 7] =
+    [Map::Spaces, Map::Layouts, Map::Directory, Map::Tables, Map::Scratch, Map::Files, Map::Specs];
+
+/// The configuration of an object, which knows no kernel. User space fills in its own.
+pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
+    Config {
+        triggers: Vec::new(),
+        weight: None,
+        kernel: KernelLayout::new_zeroed(),
+        page_bytes: 0,
+        is_portable: true,
+        // No process is treated apart.
+        own_pid: u32::MAX,
+        namespace: None,
+        filter: crate::Filter::None,
+        cpus,
+        max_depth,
+        // One object serves every target, the whole machine too. Only notices go through the ring.
+        sizes: Sizes {
+            processes: 32_768,
+            directory_bytes: 8 << 20,
+            tables_bytes,
+            count_slots: 1,
+            ring_bytes: 256 << 10,
+            blocks: 1,
+            chunks: 0,
+            specs: 1024,
+        },
+        by_thread: false,
+        by_cgroup: false,
+        timeline: false,
+        cross_check: false,
+    }
+}
+
+pub fn module(config: &Config) -> Module {
+    Generator::module(config, None, functions::define)
+}
+
+pub fn library(config: &Config) -> Result<Library, bpf::Error> {
+    bpf::library(&module(config), PREFIX)
+}

@@ -1,0 +1,5 @@
+/* A library that is loaded late. */
+void relay(void (*callee)(void))
+{
+	callee();
+}
