@@ -1,22 +1,20 @@
 //! The first frame of a walk: the thread's user-mode registers, and the process that it is in.
 
-use std::mem::size_of;
-
-use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::arch::aarch64::VG;
 use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
-use ehbpf_compiler::layout::THREAD_POINTER_CELL;
+use ehbpf_compiler::{Incomplete, Register};
 
 use crate::generator::{Cpu, Generator};
 use crate::kernel::member;
-use crate::layout::{Control, Registers, Sample, Space};
+use crate::layout::{Control, Sample, Space};
 use crate::scratch::{Scratch, progress};
 use crate::space::Insert;
-use crate::x86_64::{self as arch, FP, PC, SAVED_REGISTERS, SP, SYSTEM_CALL, saved, system_call};
 use crate::{Trigger, cache, uprobes};
 
 /// `(slot)`: notes who is running, and sets the walk at its first frame if there is one. It gives
 /// the walk's progress. See [`Generator::call_in`] for how to call it.
 pub fn define_begin(g: &Generator<'_>) -> FuncId {
+    let (abi, arch) = (g.abi(), g.config.arch);
     let find_process = define_find_process(g);
     g.with_clock_context("begin", |b, context, Cpu { slot, scratch }| {
         let sample = scratch.at(field!(Scratch, sample));
@@ -33,10 +31,13 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, window.length), 0);
 
         with_user_registers(g, context, scratch, |registers, pc| {
-            b.ret_if((!arch::is_native(registers)).unlikely(), Incomplete::ForeignProcess as u32);
+            b.ret_if((!(abi.is_native)(registers)).unlikely(), Incomplete::ForeignProcess as u32);
             scratch.store(field!(Scratch, walk.address), pc);
-            scratch.store(field!(Scratch, walk.sp), registers.load(saved(SP)));
-            scratch.store(field!(Scratch, walk.fp), registers.load(saved(FP)));
+            scratch.store(field!(Scratch, walk.sp), registers.load(abi.saved(arch.sp())));
+            scratch.store(field!(Scratch, walk.fp), registers.load(abi.saved(arch.fp())));
+            if let Some(link) = arch.link() {
+                scratch.store(field!(Scratch, walk.link), registers.load(abi.saved(link)));
+            }
         });
         b.ret_if(pid.eq(0).unlikely(), Incomplete::OtherNamespace as u32);
 
@@ -79,14 +80,16 @@ fn with_user_registers<'f>(
     scratch: Ptr<'f>,
     body: impl Fn(Ptr<'f>, Int<'f>),
 ) {
-    let b = scratch.builder();
+    let (b, abi) = (scratch.builder(), g.abi());
     let from_task = || {
         b.ret_if(g.never_returns_to_user_mode(b), progress::WHOLE);
-        let status = g.task_field(b, member!(task_status), Width::U32);
-        b.ret_if(status.any_bits(arch::IN_FOREIGN_CALL), Incomplete::ForeignProcess as u32);
+        if let Some(flag) = abi.in_foreign_call {
+            let status = g.task_field(b, member!(task_status), Width::U32);
+            b.ret_if(status.any_bits(flag), Incomplete::ForeignProcess as u32);
+        }
         let registers = task_registers(b);
-        let call = registers.load(SYSTEM_CALL);
-        b.if_(call.eq(system_call::EXECVE).or(call.eq(system_call::EXECVEAT)).unlikely(), || {
+        let call = registers.load_signed(abi.system_call);
+        b.if_(call.eq(abi.calls.execve).or(call.eq(abi.calls.execveat)).unlikely(), || {
             if clock_context.is_some() {
                 b.ret(progress::WHOLE);
             }
@@ -94,8 +97,8 @@ fn with_user_registers<'f>(
             let bits = g.task_field(b, member!(task_in_exec), Width::U8);
             b.ret_if(bits.any_bits(g.offset(b, member!(in_exec_mask))), progress::WHOLE);
         });
-        b.ret_if(!arch::is_user_mode(registers), progress::WHOLE);
-        let pc = b.var(arch::pc_in_kernel(registers));
+        b.ret_if(!(abi.is_user_mode)(registers), progress::WHOLE);
+        let pc = b.var((abi.pc_in_kernel)(registers));
         if g.trigger == Some(Trigger::Probe) {
             // The frame is the call that has just returned, not the instruction after it.
             pc.set(pc - scratch.load(field!(Scratch, is_return)));
@@ -105,8 +108,8 @@ fn with_user_registers<'f>(
     };
     match clock_context {
         Some(context) => b.if_else(
-            arch::is_user_mode(context),
-            || body(context, context.load(saved(PC))),
+            (abi.is_user_mode)(context),
+            || body(context, context.load(abi.saved(g.config.arch.pc()))),
             from_task,
         ),
         None => from_task(),
@@ -135,21 +138,24 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
 /// `(slot)`: sets `Scratch::registers`, and the replay at the first frame. It is called as `begin` is.
 pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
     g.with_clock_context("save_registers", |b, context, Cpu { scratch, .. }| {
+        let arch = g.config.arch;
         let cell = |cell: u8| field!(Scratch, registers.cells[cell as usize]);
         with_user_registers(g, context, scratch, |registers, pc| {
-            for (register, field) in SAVED_REGISTERS {
-                scratch.store(cell(register.0), registers.load(field));
+            for register in (0..arch.pc().0).map(Register) {
+                scratch.store(cell(register.0), registers.load(g.abi().saved(register)));
             }
-            scratch.store(cell(PC.0), pc);
+            scratch.store(cell(arch.pc().0), pc);
         });
         let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
-        scratch.store(cell(THREAD_POINTER_CELL), thread_pointer);
+        scratch.store(cell(arch.thread_pointer_cell()), thread_pointer);
+        let known = (1_u64 << arch.cfa_cell()) - 1;
+        if let Some(vg) = arch.cell(VG) {
+            let bytes = g.task_field(b, member!(task_vector_bytes), Width::U32);
+            scratch.store(cell(vg), bytes >> 3);
+        }
 
         let values = scratch.at(field!(Scratch, replay.frame.values));
-        values.copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
-        let known = SAVED_REGISTERS
-            .iter()
-            .fold(1 << THREAD_POINTER_CELL, |known: u64, (register, _)| known | 1 << register.0);
+        values.copy_from(scratch.at(field!(Scratch, registers)), 8 * arch.cells());
         scratch.store(field!(Scratch, replay.frame.known), known);
         scratch.store(field!(Scratch, replay.depth), 0);
         scratch.store(field!(Scratch, replay.exact), 1);

@@ -4,7 +4,7 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::ir::{FuncId, Int, Ptr, field};
-use ehbpf_compiler::layout::{FP_MASK, FP_SHIFT, KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
 
 use crate::generator::{Cpu, Generator};
 use crate::lookup::is_bare;
@@ -23,7 +23,7 @@ pub struct Cache {
     sets: [[CachedRule; WAYS]; SETS],
 }
 
-/// `cfa = sp or fp + 8 * words; pc = *(cfa - 8)`
+/// `cfa = sp or fp + 8 * words`
 #[repr(C)]
 pub struct CachedRule {
     address: u64,
@@ -31,10 +31,8 @@ pub struct CachedRule {
     generation: u32,
     /// Zero in the outermost frame.
     pub words: u16,
-    /// The caller's fp is this many words below the CFA, or with 0 unchanged.
-    pub fp_slot: u8,
-    /// The rule's `Kind`.
-    pub kind: u8,
+    /// The low bits of the rule's word: its kind, and where the return address and fp are.
+    pub bits: u16,
 }
 
 fn generation(scratch: Ptr<'_>) -> Int<'_> {
@@ -124,8 +122,7 @@ pub fn define_add(g: &Generator<'_>, real_return: FuncId) -> FuncId {
         entry.store(field!(CachedRule, address), address);
         entry.store(field!(CachedRule, generation), generation(scratch));
         entry.store(field!(CachedRule, words), operand >> 3);
-        entry.store(field!(CachedRule, fp_slot), word >> FP_SHIFT & FP_MASK);
-        entry.store(field!(CachedRule, kind), kind);
+        entry.store(field!(CachedRule, bits), b.select(kind.eq(Kind::Outermost as u8), kind, word));
         b.ret(0);
     })
 }

@@ -7,22 +7,19 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
 use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, field};
-use ehbpf_compiler::layout::{
-    BIAS_CELL, CELLS, FP_MASK, FP_SHIFT, KIND_MASK, Kind, OPERAND_SHIFT, PRESERVED_CELLS, SAVED,
-    SAVED_LOST, SAVED_MASK,
-};
+use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_compiler::{Arch, Incomplete, Register};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Mapping, Route, RouteKey};
 use crate::memory::Memory;
-use crate::replay::keep_frame;
+use crate::replay::{keep_frame, read_pair};
 use crate::scratch::{Scratch, progress};
+use crate::simple::{MAX_SAVED, for_each_saved, is_in_link};
 use crate::slot;
 use crate::space::define_find_mapping;
-use crate::x86_64::{FP, PC, SP};
 use crate::{CHUNK, Map, WALKER_SLOT};
 
 /// The kernel allows a run 33 tail calls. One leads to the walker, and one is kept to go back.
@@ -49,14 +46,18 @@ pub struct Relay {
     mapping: Mapping,
     /// The depth of the frame whose registers `state` holds.
     state_depth: u64,
-    /// Where frames since then last saved each of [`SAVED`], or 0. Few rules need these registers,
-    /// so they are read only when one may.
-    saved_at: [u64; SAVED.len()],
+    /// Where frames since then last saved each callee-saved register but fp, or 0. Few rules need
+    /// these, so they are read only when one may.
+    saved_at: [u64; MAX_SAVED],
     state: chunk::State,
 }
 
 fn cell(cell: u8) -> Field {
     field!(Scratch, relay.state.frame.values[cell.into()])
+}
+
+fn knows(scratch: Ptr<'_>, register: Register) -> Cond {
+    scratch.load(KNOWN).any_bits(1_u64 << register.0)
 }
 
 /// The walker's side.
@@ -84,7 +85,13 @@ impl Departure {
         let scratch = cpu.scratch;
         scratch.at(field!(Scratch, relay)).zero(field!(Relay, state).offset);
         scratch.store(field!(Scratch, walk.progress), progress::WALKING);
-        scratch.at(cell(0)).copy_from(scratch.at(field!(Scratch, replay.frame.values)), 8 * CELLS);
+        scratch
+            .at(cell(0))
+            .copy_from(scratch.at(field!(Scratch, replay.frame.values)), 8 * g.config.arch.cells());
+        scratch.store(
+            field!(Scratch, relay.state.address_mask),
+            g.stripped(context.builder().int(-1)),
+        );
         scratch.store(KNOWN, scratch.load(field!(Scratch, replay.frame.known)));
         jump_to_chunk(g, self.route, context, cpu);
     }
@@ -179,6 +186,7 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
 fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
     let memory = Memory::define(g);
     let extended = define_extended(g, memory, chunk.step);
+    let arch = g.config.arch;
     g.on_cpu("frame", 0, |b, cpu| {
         let Cpu { slot, scratch } = cpu;
         let (address, mapping) =
@@ -200,72 +208,78 @@ fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
             b.ret(progress::WHOLE);
         });
         let cfa = base + operand;
-        b.ret_if(cfa.le(sp).unlikely(), progress::REPLAYING);
+        let may_stay = arch.link().map(|_| cfa.eq(sp).and(is_in_link(word)));
+        let is_wrong = may_stay.map_or(cfa.le(sp), |may_stay| cfa.le(sp).and(!may_stay));
+        b.ret_if(is_wrong.unlikely(), progress::REPLAYING);
 
-        // The window reaches upward, so the return address comes last.
-        let (fp, field) =
-            (b.var(scratch.load(field!(Scratch, walk.fp))), word >> FP_SHIFT & FP_MASK);
-        b.if_(field.ne(0), || fp.set(memory.read_or(cpu, cfa - field * 8, progress::REPLAYING)));
-        let pc = memory.read_or(cpu, cfa - 8, progress::REPLAYING);
+        let fp = b.var(scratch.load(field!(Scratch, walk.fp)));
+        let pc = read_pair(g, memory, cpu, word, cfa, progress::REPLAYING, |saved| fp.set(saved));
+        if let Some(link) = arch.link() {
+            b.if_(is_in_link(word), || {
+                let is_behind =
+                    scratch.load(field!(Scratch, relay.state_depth)).ne(scratch.load(DEPTH));
+                b.ret_if(is_behind.or(!knows(scratch, link)), progress::REPLAYING);
+                pc.set(scratch.load(cell(link.0)));
+            });
+        }
+        let pc = g.stripped(pc.get());
         b.ret_if(pc.eq(0).unlikely(), progress::REPLAYING);
 
         keep_frame(g, scratch, scratch.load(ADDRESS));
         scratch.store(ADDRESS, pc - 1);
         scratch.store(field!(Scratch, walk.sp), cfa);
         scratch.store(field!(Scratch, walk.fp), fp);
-        for (index, (_, shift)) in SAVED.into_iter().enumerate() {
-            let field = word >> shift & SAVED_MASK;
-            // A lost register is at an address that can't be read.
-            let place = || b.select(field.eq(SAVED_LOST), -1, cfa - field * 8);
-            b.if_(field.ne(0), || scratch.store(field!(Scratch, relay.saved_at[index]), place()));
-        }
+        for_each_saved(arch, word, cfa, |index, _, place| {
+            scratch.store(field!(Scratch, relay.saved_at[index]), place)
+        });
         b.ret(STAYING);
     })
 }
 
 /// `(slot, operand)`: takes a frame by the chunk's code for an extended rule.
 fn define_extended(g: &Generator<'_>, memory: Memory, step: FuncId) -> FuncId {
+    let arch = g.config.arch;
     g.on_cpu("extended_frame", 1, |b, cpu| {
         let scratch = cpu.scratch;
         b.if_(scratch.load(field!(Scratch, relay.state_depth)).ne(scratch.load(DEPTH)), || {
-            catch_up(memory, cpu)
+            catch_up(arch, memory, cpu)
         });
-        scratch.store(cell(BIAS_CELL), scratch.load(field!(Scratch, relay.mapping.bias)));
+        scratch.store(cell(arch.bias_cell()), scratch.load(field!(Scratch, relay.mapping.bias)));
 
-        let pc = scratch.load(cell(PC.0));
+        let pc = scratch.load(cell(arch.pc().0));
         let stepped = b.call(step, (b.param(1), scratch.at(field!(Scratch, relay.state))));
         b.ret_if(stepped.eq(Stepped::Declined as u8), progress::REPLAYING);
-        let (frame, next) = (b.var(scratch.load(ADDRESS)), b.var(scratch.load(cell(PC.0))));
+        let (frame, next) = (b.var(scratch.load(ADDRESS)), b.var(scratch.load(cell(arch.pc().0))));
         // Nothing called a trampoline, so the byte before it has another name.
         b.if_else(stepped.eq(Stepped::Interrupted as u8), || frame.set(pc), || next.set(next - 1));
         keep_frame(g, scratch, frame.get());
         b.ret_if(stepped.eq(Stepped::Outermost as u8), progress::WHOLE);
-        b.ret_if(!scratch.load(KNOWN).any_bits(1 << FP.0), progress::REPLAYING);
+        b.ret_if(!knows(scratch, arch.fp()), progress::REPLAYING);
 
         scratch.store(ADDRESS, next);
-        scratch.store(field!(Scratch, walk.sp), scratch.load(cell(SP.0)));
-        scratch.store(field!(Scratch, walk.fp), scratch.load(cell(FP.0)));
+        scratch.store(field!(Scratch, walk.sp), scratch.load(cell(arch.sp().0)));
+        scratch.store(field!(Scratch, walk.fp), scratch.load(cell(arch.fp().0)));
         scratch.store(field!(Scratch, relay.state_depth), scratch.load(DEPTH));
         b.ret(STAYING);
     })
 }
 
 /// Brings the registers of `Relay::state` up to the walk's frame, past frames with simple rules.
-fn catch_up(memory: Memory, cpu: Cpu<'_>) {
+fn catch_up(arch: Arch, memory: Memory, cpu: Cpu<'_>) {
     let (b, scratch) = (cpu.slot.builder(), cpu.scratch);
-    scratch.store(KNOWN, scratch.load(KNOWN) & PRESERVED_CELLS);
-    scratch.store(cell(PC.0), scratch.load(ADDRESS) + 1);
-    scratch.store(cell(SP.0), scratch.load(field!(Scratch, walk.sp)));
-    scratch.store(cell(FP.0), scratch.load(field!(Scratch, walk.fp)));
-    for (index, (register, _)) in SAVED.into_iter().enumerate() {
+    scratch.store(KNOWN, scratch.load(KNOWN) & arch.preserved_cells());
+    scratch.store(cell(arch.pc().0), scratch.load(ADDRESS) + 1);
+    scratch.store(cell(arch.sp().0), scratch.load(field!(Scratch, walk.sp)));
+    scratch.store(cell(arch.fp().0), scratch.load(field!(Scratch, walk.fp)));
+    for (index, register) in arch.callee_saved()[1..].iter().enumerate() {
         let saved_at = field!(Scratch, relay.saved_at[index]);
         let place = scratch.load(saved_at);
         b.if_(place.ne(0), || {
             scratch.store(saved_at, 0);
-            scratch.store(KNOWN, scratch.load(KNOWN) & !(1 << register.0));
+            scratch.store(KNOWN, scratch.load(KNOWN) & !(1_u64 << register.0));
             b.if_(memory.try_read(cpu, place).eq(0), || {
                 scratch.store(cell(register.0), scratch.load(field!(Scratch, replay.value)));
-                scratch.store(KNOWN, scratch.load(KNOWN) | 1 << register.0);
+                scratch.store(KNOWN, scratch.load(KNOWN) | 1_u64 << register.0);
             });
         });
     }

@@ -1,18 +1,22 @@
 //! What the programs are generated for. All of it becomes constants in their code.
 
+use ehbpf_compiler::Arch;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{KernelLayout, Trigger};
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    pub arch: Arch,
     /// At most two, of different program types. With none, the maps are for an embedder.
     pub triggers: Vec<Trigger>,
     pub weight: Option<Weight>,
     pub kernel: KernelLayout,
     pub page_bytes: u32,
-    /// Take `kernel`, `page_bytes` and `namespace` from the directory at run time, so that the code
-    /// runs on any machine.
+    /// The bits of a return address that hold its signature.
+    pub pointer_auth_mask: u64,
+    /// Take `kernel`, `page_bytes`, `pointer_auth_mask` and `namespace` from the directory at run
+    /// time, so that the code runs on any machine of its architecture.
     pub is_portable: bool,
     /// User space's own pid. A child of it is followed from its `exec` on.
     pub own_pid: u32,

@@ -2,25 +2,22 @@
 
 use std::mem::size_of;
 
+use ehbpf_compiler::Arch;
 use ehbpf_compiler::ir::{FuncId, Int, Ptr, field};
-use ehbpf_compiler::layout::{
-    BIAS_CELL, CFA_CELL, MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, PRESERVED_CELLS, Record, Step,
-    step,
-};
+use ehbpf_compiler::layout::{MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, Record, Step, step};
 
 use crate::bytecode;
 use crate::generator::{Cpu, Generator};
 use crate::memory::Memory;
 use crate::replay::{BAD_FRAME, DONE, Frame, LOST_REGISTER, UNREADABLE, go_on, is_signal};
 use crate::scratch::{Scratch, progress};
-use crate::x86_64::{PC, SP};
 
 /// Sets the replay at the first step of the record at this offset, and gives the walk's progress.
-pub fn begin<'f>(scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
+pub fn begin<'f>(arch: Arch, scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
     let (b, frame, caller) = (scratch.builder(), Frame::current(scratch), Frame::caller(scratch));
-    caller.copy_from(frame);
-    caller.keep_only(b.int(PRESERVED_CELLS));
-    frame.put(b.int(BIAS_CELL), scratch.load(field!(Scratch, code.bias)));
+    caller.copy_from(arch, frame);
+    caller.keep_only(b.int(arch.preserved_cells()));
+    frame.put(b.int(arch.bias_cell()), scratch.load(field!(Scratch, code.bias)));
     scratch.store(field!(Scratch, replay.record), record);
     scratch.store(field!(Scratch, replay.step), record + size_of::<Record>());
     b.int(progress::EXTENDING)
@@ -28,6 +25,7 @@ pub fn begin<'f>(scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
 
 /// `Replay::step` and `Replay::instruction`.
 pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
+    let arch = g.config.arch;
     let (compute, accept) = (define_compute(g, memory), define_accept(g));
     let step = g.on_cpu("extended_step", 0, |b, Cpu { slot, scratch }| {
         let (record, step) = (
@@ -39,15 +37,19 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
             b.ret(b.call(accept, (slot, b.call(compute, (slot, step)))))
         });
         let (frame, caller) = (Frame::current(scratch), Frame::caller(scratch));
-        let (old, new, flags) =
-            (frame.get(SP), caller.get(SP), g.tables(record).load(field!(Record, flags)));
+        let (old, new, flags) = (
+            frame.get(arch.sp()),
+            caller.get(arch.sp()),
+            g.tables(record).load(field!(Record, flags)),
+        );
         let moved = new
             .gt(old)
             .or(flags.any_bits(MAY_SWITCH_STACK))
             .or(new.eq(old).and(flags.any_bits(MAY_KEEP_SP)));
-        b.ret_if((!moved).or(caller.get(PC).eq(0)), BAD_FRAME);
-        frame.copy_from(caller);
-        b.ret(go_on(scratch, b.select(is_signal(g, record), 1, 0)));
+        caller.set(arch.pc(), g.stripped(caller.get(arch.pc())));
+        b.ret_if((!moved).or(caller.get(arch.pc()).eq(0)), BAD_FRAME);
+        frame.copy_from(arch, caller);
+        b.ret(go_on(arch, scratch, b.select(is_signal(g, record), 1, 0)));
     });
     let execute = bytecode::define_execute(g, memory);
     let instruction = g.on_cpu("interpret", 0, |b, Cpu { slot, .. }| {
@@ -58,6 +60,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
 
 /// `(slot, result)`: ends the step at hand, if that is its result, and gives the walk's progress.
 fn define_accept(g: &Generator<'_>) -> FuncId {
+    let arch = g.config.arch;
     g.on_cpu("accept_step", 1, |b, Cpu { scratch, .. }| {
         let (frame, caller, result) = (Frame::current(scratch), Frame::caller(scratch), b.param(1));
         b.ret_if(result.eq(progress::INTERPRETING), result);
@@ -69,13 +72,16 @@ fn define_accept(g: &Generator<'_>) -> FuncId {
         );
         b.switch(target, |cases| {
             cases.when(result.ne(DONE), || {
-                let is_essential = target.eq(CFA_CELL).or(target.eq(SP.0)).or(target.eq(PC.0));
+                let is_essential = target
+                    .eq(arch.cfa_cell())
+                    .or(target.eq(arch.sp().0))
+                    .or(target.eq(arch.pc().0));
                 b.ret_if(result.eq(progress::WHOLE).or(is_essential), result);
                 caller.lose(target);
             });
-            cases.case(CFA_CELL, || {
-                frame.put(b.int(CFA_CELL), value);
-                caller.set(SP, value);
+            cases.case(arch.cfa_cell(), || {
+                frame.put(b.int(arch.cfa_cell()), value);
+                caller.set(arch.sp(), value);
             });
             caller.put(target, value);
         });
@@ -98,7 +104,9 @@ fn define_compute(g: &Generator<'_>, memory: Memory) -> FuncId {
             kind.case(step::ADD, || {});
             kind.case(step::LOAD, || value.set(memory.read_or(cpu, value.get(), UNREADABLE)));
             kind.case(step::PLT, || {
-                b.if_((frame.get(PC) & PLT_MASK).lt(detail), || value.set(value - operand))
+                b.if_((frame.get(g.config.arch.pc()) & PLT_MASK).lt(detail), || {
+                    value.set(value - operand)
+                })
             });
             kind.case(step::RUN, || {
                 let start = cpu.scratch.load(field!(Scratch, code.table)) + operand;

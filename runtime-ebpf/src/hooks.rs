@@ -14,7 +14,6 @@ use crate::generator::Generator;
 use crate::kernel::read_kernel;
 use crate::layout::{Control, Mapping, Notice, Space, kind};
 use crate::space::{Insert, define_find_mapping, first_mapping};
-use crate::x86_64::{ARGUMENTS, SYSTEM_CALL, saved, system_call};
 
 const PROT_EXEC: u32 = 0x4;
 const MAP_FIXED: u32 = 0x10;
@@ -113,9 +112,10 @@ fn map(g: &Generator<'_>, arguments: Ptr<'_>) {
     b.ret_if((arguments.load64(8 * g.config.kernel.write_argument) & 0xff).eq(0), 0);
     let pid = g.current_pid(b);
     let space = followed_space(g, pid);
-    let registers = task_registers(b);
+    let (abi, registers) = (g.abi(), task_registers(b));
     let [start, length, protection, flags] =
-        ARGUMENTS.map(|register| registers.load(saved(register)));
+        abi.arguments.map(|register| registers.load(abi.saved(register)));
+    let start = g.untagged(start);
     let overlaps = define_overlaps(g);
     let may_overlap = |counts_jit: u32| {
         b.call(overlaps, (space.load(field!(Space, generation)), start, length, counts_jit)).ne(0)
@@ -129,8 +129,8 @@ fn map(g: &Generator<'_>, arguments: Ptr<'_>) {
     };
 
     b.block(|changed| {
-        b.switch(registers.load(SYSTEM_CALL), |call| {
-            call.case(system_call::MMAP, || {
+        b.switch(registers.load(abi.system_call), |call| {
+            call.case(abi.calls.mmap, || {
                 b.ret_if(!protection.any_bits(PROT_EXEC), 0);
                 b.if_(
                     (flags & (MAP_FIXED | MAP_ANONYMOUS)).eq(MAP_FIXED | MAP_ANONYMOUS),
@@ -138,27 +138,27 @@ fn map(g: &Generator<'_>, arguments: Ptr<'_>) {
                 );
                 changed.break_();
             });
-            for number in [system_call::MPROTECT, system_call::PKEY_MPROTECT] {
+            for number in [abi.calls.mprotect, abi.calls.pkey_mprotect] {
                 call.case(number, || {
                     b.ret_if(!protection.any_bits(PROT_EXEC), 0);
                     ignore_unless_over_a_file();
                     changed.break_();
                 });
             }
-            call.case(system_call::MREMAP, || {
+            call.case(abi.calls.mremap, || {
                 b.if_(space.load(field!(Space, behind)).eq(0), || b.ret_if(!may_overlap(1), 0));
                 notify(g, kind::REMAP, pid, start, length);
                 changed.break_();
             });
             // The new program is in `/proc` well before the exec hook runs.
-            for number in [system_call::EXECVE, system_call::EXECVEAT] {
+            for number in [abi.calls.execve, abi.calls.execveat] {
                 call.case(number, || {
                     let task = b.call(Helper::GetCurrentTask, ());
                     let own = read_kernel(task, g.config.kernel.task_mm);
                     changed.break_if(arguments.load64(0).eq(own));
                 });
             }
-            call.case(system_call::SHMAT, || changed.break_if(protection.any_bits(SHM_EXEC)));
+            call.case(abi.calls.shmat, || changed.break_if(protection.any_bits(SHM_EXEC)));
         });
         b.ret(0);
     });

@@ -19,6 +19,10 @@ macro_rules! kernel_layout {
             /// The byte of a task that holds `in_execve`, and that bit.
             pub(crate) task_in_exec: u64,
             pub(crate) in_exec_mask: u64,
+            /// Only on x86-64.
+            pub(crate) task_status: u64,
+            /// Only on aarch64: the length of an SVE vector in bytes.
+            pub(crate) task_vector_bytes: u64,
         }
 
         impl KernelLayout {
@@ -39,6 +43,8 @@ macro_rules! kernel_layout {
                     write_argument: arguments("mmap_lock_released")?.saturating_sub(1).into(),
                     task_in_exec: (in_exec / 8).into(),
                     in_exec_mask: 1 << (in_exec % 8),
+                    task_status: offset("task_struct", &["thread_info.status"]).unwrap_or(0),
+                    task_vector_bytes: offset("task_struct", &["thread.vl"]).unwrap_or(0),
                     ..Self::default()
                 };
                 let with_uprobes =
@@ -50,7 +56,6 @@ macro_rules! kernel_layout {
 }
 
 kernel_layout! {
-    task_status = task_struct "thread_info.status",
     task_flags = task_struct "flags",
     task_pid = task_struct "pid",
     task_tgid = task_struct "tgid",
@@ -60,7 +65,7 @@ kernel_layout! {
     task_signal = task_struct "signal",
     task_group_leader = task_struct "group_leader",
     task_thread_pid = task_struct "thread_pid",
-    task_thread_pointer = task_struct "thread.fsbase",
+    task_thread_pointer = task_struct "thread.fsbase" | "thread.uw.tp_value",
     task_signal_stack = task_struct "sas_ss_sp",
     task_signal_stack_size = task_struct "sas_ss_size",
     signal_live = signal_struct "live",

@@ -168,10 +168,11 @@ pub struct Control {
     pub is_armed: u64,
     /// How many blocked threads, calls and blocks found no room in their map.
     pub untracked: u64,
-    /// These three are for portable code. A namespace's address of 0 means the first one.
+    /// These four are for portable code. A namespace's address of 0 means the first one.
     pub kernel: KernelLayout,
     pub namespace: Namespace,
     pub page_bytes: u64,
+    pub pointer_auth_mask: u64,
     /// By probe: hits that had no scratch space, or whose new stack the ring didn't take.
     pub unplaced: [Sum; MAX_PROBES],
 }

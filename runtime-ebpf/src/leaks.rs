@@ -12,7 +12,6 @@ use crate::generator::{Generator, on_stack};
 use crate::kernel::{current_task, read_user};
 use crate::layout::{Block, BlockKey, Control, Role};
 use crate::scratch::Scratch;
-use crate::x86_64::{SP, saved};
 
 /// A thread's call that has yet to return. It is the value in `calls`.
 #[repr(C)]
@@ -53,7 +52,8 @@ pub fn note<'f>(
         b.call(Helper::MapDeleteElem, (g.map(Map::Blocks), block_key(first)));
         b.ret(0);
     });
-    let (outer, sp) = (b.lookup(g.map(Map::Calls), thread), registers.load(saved(SP)));
+    let (outer, sp) =
+        (b.lookup(g.map(Map::Calls), thread), registers.load(g.abi().saved(g.config.arch.sp())));
     b.if_(role.eq(Role::Return as u8), || {
         b.ret_if(outer.is_null(), 0);
         let nested = outer.load(field!(Call, nested));
@@ -110,7 +110,9 @@ pub fn attribute(g: &Generator<'_>, scratch: Ptr<'_>) {
 fn complete<'f>(g: &Generator<'_>, call: Ptr<'f>, result: Int<'f>) {
     let b = call.builder();
     let (address, place) = (b.var(result), call.load(field!(Call, result_place)));
-    b.if_(place.ne(0), || address.set(b.select(result.low32().eq(0), read_user(place), 0)));
+    b.if_(place.ne(0), || {
+        address.set(b.select(result.low32().eq(0), read_user(g.untagged(place)), 0))
+    });
     let block = b.ptr_var(call.at(field!(Call, block)));
     // With a size of 0, no result means that the old block was freed.
     b.if_(address.eq(0).and(call.load(field!(Call, block.size)).ne(0)), || {

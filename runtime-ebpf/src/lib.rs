@@ -4,6 +4,7 @@
 //! of `ehbpf`, and has no stable interface of its own.
 #![doc(hidden)]
 
+mod abi;
 mod begin;
 mod bytecode;
 mod cache;
@@ -13,6 +14,7 @@ mod count;
 pub mod embed;
 mod extended;
 mod files;
+mod frame_pointer;
 mod generator;
 mod hooks;
 mod kernel;
@@ -25,6 +27,7 @@ mod off_cpu;
 mod replay;
 mod sample;
 mod scratch;
+mod simple;
 mod slot;
 mod snapshot;
 mod space;
@@ -35,7 +38,6 @@ mod unwind;
 mod uprobes;
 pub mod usdt;
 mod walk;
-mod x86_64;
 
 use ehbpf_compiler::bpf;
 use ehbpf_compiler::chunk::Chunk;

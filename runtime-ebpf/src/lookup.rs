@@ -6,13 +6,15 @@ use std::mem::size_of;
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::ir::{Cond, FuncId, Int, field};
 use ehbpf_compiler::layout::{
-    BLOCK_SHIFT, GROUP_SHIFT, Header, KIND_MASK, Kind, LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT,
-    RuleWord, SHORT_ESCAPE, Slot, Span,
+    BLOCK_SHIFT, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, Header, KIND_MASK, Kind,
+    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RuleWord, SHORT_ESCAPE,
+    Slot, Span, is_packed,
 };
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Binary, Mapping};
 use crate::scratch::Scratch;
+use crate::simple::bits;
 use crate::space::define_find_mapping;
 use crate::{Trigger, files};
 
@@ -102,6 +104,7 @@ fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<
     let span = g.tables(span.get());
     let x = address - span.load(field!(Span, start));
     b.ret_if(x.ge(span.load(field!(Span, len))).unlikely(), RuleWord::NO_CFI.0);
+    let x = x >> g.config.arch.instruction_shift();
 
     let base = g.tables(table + span.load(field!(Span, groups)) + (x >> GROUP_SHIFT) * 4).load32(0);
     let blocks = g.tables(table + span.load(field!(Span, blocks)) + (x >> BLOCK_SHIFT) * 2);
@@ -131,7 +134,29 @@ fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<
             || number.set(code(3) << 16 | code(2) << 8 | code(1)),
         );
     });
-    g.tables(rules + number * size_of::<RuleWord>()).load64(0)
+    if !is_packed(g.config.arch) {
+        return g.tables(rules + number * size_of::<RuleWord>()).load64(0);
+    }
+    let is_in_padding = slot.ne(before).and((start(slot) ^ within).le(PADDING_MASK));
+    b.ret_if(number.eq(PADDED).and(is_in_padding), RuleWord::NO_CFI.0);
+    unpack(g, rules, g.tables(rules + number * 4).load32(0))
+}
+
+/// The word that an entry of a packed table stands for.
+fn unpack<'f>(g: &Generator<'_>, rules: Int<'f>, entry: Int<'f>) -> Int<'f> {
+    let base = |index: Int<'f>| g.tables(rules - (index + 1) * size_of::<RuleWord>()).load64(0);
+    let (b, word) = (entry.builder(), entry.builder().var(0));
+    b.if_else(
+        entry.ge(ENTRY_IS_WHOLE),
+        || word.set(base(entry - ENTRY_IS_WHOLE)),
+        || {
+            word.set(base(bits(entry, ENTRY_BASE)));
+            for (in_entry, in_word) in ENTRY_FIELDS {
+                word.set(word | bits(entry, in_entry) << in_word.shift);
+            }
+        },
+    );
+    word.get()
 }
 
 /// The offset of the last of `count` sorted entries whose key is at most `wanted`, or else of the

@@ -22,8 +22,8 @@ pub struct Memory {
 impl Memory {
     pub fn define(g: &Generator<'_>) -> Self {
         let fill = g.on_cpu("fill_window", 2, |b, cpu| {
-            fill_to_top(cpu.scratch, b.param(1), b.param(2));
-            fill_window(cpu.scratch, b.param(1), b.param(2));
+            fill_to_top(g, cpu.scratch, b.param(1), b.param(2));
+            fill_window(g, cpu.scratch, b.param(1), b.param(2));
             b.ret(0);
         });
         let read = g.on_cpu("read_word", 1, |b, Cpu { scratch, .. }| {
@@ -33,7 +33,7 @@ impl Memory {
                 scratch.load(field!(Scratch, window.length)),
             );
             b.if_(offset.ge(length).or((offset + 8).gt(length)), || {
-                fill_window(scratch, address, address + 8);
+                fill_window(g, scratch, address, address + 8);
                 offset.set(address & (LINE - 1));
             });
             scratch.store(field!(Scratch, replay.value), window_word(scratch, offset.get()));
@@ -55,7 +55,7 @@ impl Memory {
 }
 
 /// If all that the walk is likely to need can be had in one read, the function returns 0.
-fn fill_to_top<'f>(scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
+fn fill_to_top<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
     let b = scratch.builder();
     let (top, wariness) =
         (scratch.load(field!(Scratch, window.top)), scratch.load(field!(Scratch, window.wariness)));
@@ -67,24 +67,32 @@ fn fill_to_top<'f>(scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
             scratch.store(field!(Scratch, window.wariness), wariness - 1);
             attempt.break_();
         });
-        b.ret_if(read_window(scratch, start, length).eq(0), 0);
+        b.ret_if(read_window(g, scratch, start, length).eq(0), 0);
         scratch.store(field!(Scratch, window.wariness), WARY_READS);
     });
 }
 
 /// Reads to the end of a page. If the memory can't be read, the function returns 1.
-fn fill_window<'f>(scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
+fn fill_window<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
     let b = scratch.builder();
     let start = line_start(start);
     let length = ((end - 1) | (PAGE - 1)) + 1 - start;
     b.ret_if(length.gt(WINDOW_BYTES).unlikely(), 1);
-    b.ret_if(read_window(scratch, start, length).ne(0).unlikely(), 1);
+    b.ret_if(read_window(g, scratch, start, length).ne(0).unlikely(), 1);
 }
 
 /// Zero if the window now holds these bytes. If not, it is empty.
-fn read_window<'f>(scratch: Ptr<'f>, start: Int<'f>, length: Int<'f>) -> Int<'f> {
+fn read_window<'f>(
+    g: &Generator<'_>,
+    scratch: Ptr<'f>,
+    start: Int<'f>,
+    length: Int<'f>,
+) -> Int<'f> {
     let b = scratch.builder();
-    let error = b.call(Helper::ProbeReadUser, (scratch.at(field!(Scratch, bytes)), length, start));
+    let error = b.call(
+        Helper::ProbeReadUser,
+        (scratch.at(field!(Scratch, bytes)), length, g.untagged(start)),
+    );
     scratch.store(field!(Scratch, window.start), start);
     scratch.store(field!(Scratch, window.length), length & !error.sar(63));
     error

@@ -4,20 +4,18 @@
 //! It runs only when `walk` meets a frame that it can't take. It then catches up from where it
 //! last stood, takes that frame, and hands back, so no frame is walked more than twice.
 
-use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, field};
-use ehbpf_compiler::layout::{
-    FP_MASK, FP_SHIFT, FRAME_POINTER_CELLS, KIND_MASK, Kind, OPERAND_SHIFT, PRESERVED_CELLS,
-    Record, SAVED, SAVED_LOST, SAVED_MASK, SIGNAL,
-};
-use ehbpf_compiler::{Incomplete, Register};
+use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
+use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
+use ehbpf_compiler::{Arch, Incomplete, Register};
 
 use crate::count::mix;
 use crate::extended;
+use crate::frame_pointer::{self, recover_sp};
 use crate::generator::{Cpu, Generator};
 use crate::lookup::{NO_TABLE, is_bare};
 use crate::memory::Memory;
 use crate::scratch::{Cells, Scratch, progress};
-use crate::x86_64::{FP, FRAME_EDGES, MAX_FRAME_POINTER_DISTANCE, PC, SP};
+use crate::simple::{Pair, for_each_saved, is_in_link};
 
 /// What a step, or a part of one, gives when the walk goes on. Else it gives how the walk ends.
 pub const DONE: u32 = progress::REPLAYING;
@@ -39,8 +37,8 @@ impl<'f> Frame<'f> {
         Self(scratch.at(field!(Scratch, replay.caller)))
     }
 
-    pub fn copy_from(self, other: Self) {
-        self.0.copy_from(other.0, Cells::USED_BYTES);
+    pub fn copy_from(self, arch: Arch, other: Self) {
+        self.0.copy_from(other.0, field!(Cells, values[arch.cells()]).offset);
     }
 
     fn place(self, cell: Int<'f>) -> Ptr<'f> {
@@ -87,11 +85,14 @@ impl<'f> Frame<'f> {
         self.keep_only(!(self.0.builder().int(1) << cell));
     }
 
-    /// Becomes its own caller, with the registers that a call preserves.
-    fn leave(self, pc: Int<'f>, sp: Int<'f>) {
-        self.keep_only(self.0.builder().int(PRESERVED_CELLS));
-        self.set(PC, pc);
-        self.set(SP, sp);
+    /// Becomes its own caller, with the registers that a call preserves. If `pc` is no return
+    /// address, the function returns that.
+    pub fn leave(self, g: &Generator<'_>, pc: Int<'f>, sp: Int<'f>) {
+        let (b, arch, pc) = (pc.builder(), g.config.arch, g.stripped(pc));
+        b.ret_if(pc.eq(0), BAD_FRAME);
+        self.keep_only(b.int(arch.preserved_cells()));
+        self.set(arch.pc(), pc);
+        self.set(arch.sp(), sp);
     }
 }
 
@@ -123,8 +124,9 @@ fn define_frame(
     find_rule: FuncId,
     real_return: FuncId,
 ) -> FuncId {
+    let arch = g.config.arch;
     let simple = define_simple(g, memory);
-    let frame_pointer = define_frame_pointer(g, memory);
+    let frame_pointer = frame_pointer::define(g, memory);
     g.on_cpu("replay", 0, |b, Cpu { slot, scratch }| {
         let load = |field: Field| scratch.load(field);
         let (frame, depth, exact) = (
@@ -133,12 +135,12 @@ fn define_frame(
             load(field!(Scratch, replay.exact)),
         );
         b.ret_if(depth.ge(g.config.max_depth), Incomplete::TooDeep as u32);
-        let address = b.var(frame.get(PC) - 1 + exact);
+        let address = b.var(frame.get(arch.pc()) - 1 + exact);
         let word = b.call(find_rule, (slot, address));
         b.if_(is_bare(word), || {
-            let real = b.call(real_return, (frame.get(PC), frame.get(SP)));
-            b.if_(real.ne(frame.get(PC)), || {
-                frame.set(PC, real);
+            let real = b.call(real_return, (frame.get(arch.pc()), frame.get(arch.sp())));
+            b.if_(real.ne(frame.get(arch.pc())), || {
+                frame.set(arch.pc(), real);
                 scratch.store(field!(Scratch, replay.exact), 0);
                 b.ret(progress::REPLAYING);
             });
@@ -148,7 +150,7 @@ fn define_frame(
 
         // Nothing called a signal's trampoline, so the byte before it has another name.
         b.if_(kind.eq(Kind::Extended as u8).and(is_signal(g, record)), || {
-            address.set(frame.get(PC))
+            address.set(frame.get(arch.pc()))
         });
         let is_garbage =
             kind.eq(NO_TABLE).and(operand.eq(Incomplete::UnknownMapping as u8)).and(exact.eq(0));
@@ -163,13 +165,13 @@ fn define_frame(
                 result.set(b.call(simple, (slot, word)))
             });
             rule.case(Kind::FramePointer as u8, || result.set(b.call(frame_pointer, (slot,))));
-            rule.case(Kind::Extended as u8, || b.ret(extended::begin(scratch, record)));
+            rule.case(Kind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
             rule.case(Kind::Outermost as u8, || result.set(progress::WHOLE));
             rule.case(Kind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));
             rule.case(NO_TABLE, || result.set(operand));
         });
         b.ret_if(result.ne(DONE), result);
-        b.ret(go_on(scratch, b.int(0)));
+        b.ret(go_on(arch, scratch, b.int(0)));
     })
 }
 
@@ -188,79 +190,91 @@ pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
 
 /// The frame has become its caller, whose pc is `exact` (1) or a return address (0). Once the
 /// replay has caught up, the common path takes over again.
-pub fn go_on<'f>(scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
+pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
     let (b, frame) = (scratch.builder(), Frame::current(scratch));
     let (depth, progress) =
         (scratch.load(field!(Scratch, replay.depth)) + 1, b.var(progress::REPLAYING));
     scratch.store(field!(Scratch, replay.exact), exact);
     scratch.store(field!(Scratch, replay.depth), depth);
-    b.if_(depth.eq(scratch.load(field!(Scratch, walk.depth))).and(frame.has(FP)), || {
-        scratch.store(field!(Scratch, walk.address), frame.get(PC) - 1 + exact);
-        scratch.store(field!(Scratch, walk.sp), frame.get(SP));
-        scratch.store(field!(Scratch, walk.fp), frame.get(FP));
-        progress.set(progress::WALKING);
-    });
+    b.if_(
+        depth
+            .eq(scratch.load(field!(Scratch, walk.depth)))
+            .and(frame.has(arch.fp()))
+            .and(frame.has(arch.sp())),
+        || {
+            scratch.store(field!(Scratch, walk.address), frame.get(arch.pc()) - 1 + exact);
+            scratch.store(field!(Scratch, walk.sp), frame.get(arch.sp()));
+            scratch.store(field!(Scratch, walk.fp), frame.get(arch.fp()));
+            progress.set(progress::WALKING);
+        },
+    );
     progress.get()
 }
 
 /// `(slot, word)`
 fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
+    let arch = g.config.arch;
     g.on_cpu("simple_step", 1, |b, cpu| {
         let (frame, word) = (Frame::current(cpu.scratch), b.param(1));
-        let base = b.var(frame.get(SP));
-        b.if_((word & KIND_MASK).eq(Kind::Fp as u8), || {
-            b.ret_if(!frame.has(FP), LOST_REGISTER);
-            base.set(frame.get(FP));
-        });
+        let base = b.var(frame.get(arch.sp()));
+        b.if_else(
+            (word & KIND_MASK).eq(Kind::Fp as u8),
+            || {
+                b.ret_if(!frame.has(arch.fp()), LOST_REGISTER);
+                base.set(frame.get(arch.fp()));
+            },
+            || {
+                if arch.link().is_some() {
+                    b.if_(!frame.has(arch.sp()), || base.set(recover_sp(arch, frame, word)));
+                }
+            },
+        );
         let cfa = base + (word >> OPERAND_SHIFT);
-        b.ret_if(cfa.le(frame.get(SP)), BAD_FRAME);
-        // The window reaches upward, so the return address comes last.
-        for (register, shift) in SAVED.into_iter().rev() {
-            let field = word >> shift & SAVED_MASK;
-            b.if_(field.ne(0), || frame.lose(b.int(register.0)));
-            b.if_(field.ne(0).and(field.ne(SAVED_LOST)), || {
-                b.if_(memory.try_read(cpu, cfa - field * 8).eq(0), || {
-                    frame.set(register, cpu.scratch.load(field!(Scratch, replay.value)))
-                });
-            });
+        let sp = frame.get(arch.sp());
+        match arch.link() {
+            None => b.ret_if(cfa.le(sp), BAD_FRAME),
+            Some(link) => {
+                b.ret_if(cfa.lt(sp).or(cfa.eq(sp).and(!is_in_link(word))), BAD_FRAME);
+                b.ret_if(is_in_link(word).and(!frame.has(link)), LOST_REGISTER);
+            }
         }
-        let field = word >> FP_SHIFT & FP_MASK;
-        b.if_(field.ne(0), || frame.set(FP, memory.read_or(cpu, cfa - field * 8, UNREADABLE)));
-        let pc = memory.read_or(cpu, cfa - 8, UNREADABLE);
-        b.ret_if(pc.eq(0), BAD_FRAME);
-        frame.leave(pc, cfa);
+        for_each_saved(arch, word, cfa, |_, register, place| {
+            frame.lose(b.int(register.0));
+            b.if_(memory.try_read(cpu, place).eq(0), || {
+                frame.set(register, cpu.scratch.load(field!(Scratch, replay.value)))
+            });
+        });
+        let pc = read_pair(g, memory, cpu, word, cfa, UNREADABLE, |fp| frame.set(arch.fp(), fp));
+        if let Some(link) = arch.link() {
+            b.if_(is_in_link(word), || pc.set(frame.get(link)));
+        }
+        frame.leave(g, pc.get(), cfa);
         b.ret(DONE);
     })
 }
 
-/// `(slot)`
-fn define_frame_pointer(g: &Generator<'_>, memory: Memory) -> FuncId {
-    g.on_cpu("frame_pointer_step", 0, |b, cpu| {
-        let (frame, cfa) = (Frame::current(cpu.scratch), b.var(0));
-        cpu.scratch.store(field!(Scratch, walk.has_jit_frames), 1);
-        b.block(|found| {
-            b.if_(cpu.scratch.load(field!(Scratch, replay.exact)).ne(0), || {
-                b.if_(memory.try_read(cpu, frame.get(PC)).eq(0), || {
-                    let code = cpu.scratch.load(field!(Scratch, replay.value));
-                    for edge in FRAME_EDGES {
-                        b.if_((code & edge.mask).eq(edge.bytes), || {
-                            cfa.set(frame.get(SP) + edge.cfa_offset);
-                            found.break_();
-                        });
-                    }
-                });
-            });
-            b.ret_if(!frame.has(FP), LOST_REGISTER);
-            let base = frame.get(FP);
-            let is_far = (base - frame.get(SP)).gt(MAX_FRAME_POINTER_DISTANCE);
-            b.ret_if(base.any_bits(7).or(is_far), Incomplete::NoFramePointer as u32);
-            frame.set(FP, memory.read_or(cpu, base, UNREADABLE));
-            cfa.set(base + 16);
-        });
-        let pc = memory.read_or(cpu, cfa - 8, UNREADABLE);
-        b.ret_if(pc.eq(0), BAD_FRAME);
-        frame.keep_only(b.int(FRAME_POINTER_CELLS));
-        frame.leave(pc, cfa.get());
-        b.ret(DONE);
-    })
+/// Gives `set_fp` the caller's fp if the rule has saved it. The result is the return address as it
+/// is stored, unless that is in the link register. If a read fails, the function returns `failure`.
+pub fn read_pair<'f>(
+    g: &Generator<'_>,
+    memory: Memory,
+    cpu: Cpu<'f>,
+    word: Int<'f>,
+    cfa: Int<'f>,
+    failure: u32,
+    set_fp: impl FnOnce(Int<'f>),
+) -> Var<'f> {
+    let (b, arch) = (word.builder(), g.config.arch);
+    let pair = Pair::of(arch, word, word >> OPERAND_SHIFT);
+    let end = pair.end(arch, cfa);
+    // The window reaches upward, so the return address comes last.
+    b.if_(pair.fp_depth.ne(0), || set_fp(memory.read_or(cpu, end - pair.fp_depth, failure)));
+    let pc = b.var(0);
+    let read = || pc.set(memory.read_or(cpu, end - 8, failure));
+    if arch.link().is_some() {
+        b.if_(!is_in_link(word), read)
+    } else {
+        read()
+    }
+    pc
 }

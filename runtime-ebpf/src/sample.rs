@@ -10,7 +10,6 @@ use crate::layout::{Control, Cookie, KERNEL_FRAMES, Role};
 use crate::scratch::{Scratch, progress};
 use crate::slot::{self, NO_SLOT, Slots};
 use crate::unwind::Unwind;
-use crate::x86_64 as arch;
 use crate::{Trigger, Weight, leaks, off_cpu, snapshot, usdt};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
@@ -169,6 +168,6 @@ fn is_in_kernel(g: &Generator<'_>, context: Ptr<'_>) -> Cond {
     match g.trigger {
         Some(Trigger::Tracepoint | Trigger::Switch) => context.builder().int(1).ne(0),
         // The others' contexts begin with the registers.
-        _ => !arch::is_user_mode(context),
+        _ => !(g.abi().is_user_mode)(context),
     }
 }

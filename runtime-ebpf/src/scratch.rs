@@ -66,6 +66,8 @@ pub struct Walk {
     pub address: u64,
     pub sp: u64,
     pub fp: u64,
+    /// The link register of the first frame.
+    pub link: u64,
     pub depth: u64,
     pub hash: u64,
     /// One of [`progress`].
@@ -125,10 +127,6 @@ pub struct Cells {
     /// A bit for each cell.
     pub known: u64,
     pub values: [u64; CELLS.next_power_of_two()],
-}
-
-impl Cells {
-    pub const USED_BYTES: usize = 8 * (1 + CELLS);
 }
 
 /// The interpreter of bytecode.

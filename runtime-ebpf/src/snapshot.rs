@@ -3,9 +3,10 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::ir::{FuncId, Helper, field};
-use ehbpf_compiler::layout::{CELLS, THREAD_POINTER_CELL};
+use ehbpf_compiler::layout::CELLS;
 
 use crate::Map;
+use crate::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
 use crate::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
 use crate::generator::{Cpu, Generator};
 use crate::kernel::{read_kernel, read_user};
@@ -14,7 +15,6 @@ use crate::memory::{Memory, line_start};
 use crate::sample::take_kernel_frames;
 use crate::scratch::{Scratch, WINDOW_BYTES};
 use crate::uprobes::define_send_returns;
-use crate::x86_64::{PC, RED_ZONE, SP, signal_context};
 
 /// Most pages of a large frame were never touched and can't be read, so more is scanned than sent.
 const MAX_SCANNED: u32 = 8 << 20;
@@ -31,7 +31,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
     let send_stack = define_send_stack(g, send_range);
     let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
     g.with_context("snapshot", |b, context, Cpu { slot, scratch }| {
-        let kernel = &g.config.kernel;
+        let (arch, kernel) = (g.config.arch, &g.config.kernel);
         let time = b.call(Helper::KtimeGetNs, ());
         scratch.store(field!(Scratch, sample.time), time);
         scratch.store(field!(Scratch, piece.time), time);
@@ -48,10 +48,10 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
         // A frame-pointer step looks at the instruction.
-        b.call(send_range, (slot, register(PC.0), register(PC.0) + 8));
-        let (sp, task) = (register(SP.0), b.call(Helper::GetCurrentTask, ()));
+        b.call(send_range, (slot, register(arch.pc().0), register(arch.pc().0) + 8));
+        let (sp, task) = (g.untagged(register(arch.sp().0)), b.call(Helper::GetCurrentTask, ()));
         let (signal_stack, size) = (
-            read_kernel(task, kernel.task_signal_stack),
+            g.untagged(read_kernel(task, kernel.task_signal_stack)),
             read_kernel(task, kernel.task_signal_stack_size),
         );
         b.if_else(
@@ -87,8 +87,8 @@ fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
             .into_iter()
             .fold(b.call(Helper::GetCurrentTask, ()), read_kernel);
         // C libraries put a thread's control block right above its stack.
-        let thread_top =
-            scratch.load(field!(Scratch, registers.cells[THREAD_POINTER_CELL as usize]));
+        let cell = g.config.arch.thread_pointer_cell();
+        let thread_top = g.untagged(scratch.load(field!(Scratch, registers.cells[cell.into()])));
         let top = b.var(sp + UNKNOWN_STACK_BYTES);
         for candidate in [thread_top, main_top] {
             b.if_((candidate - sp).le(MAX_SCANNED), || top.set(candidate + 8));
@@ -139,27 +139,22 @@ fn define_interrupted_sp(g: &Generator<'_>) -> FuncId {
     g.on_cpu("interrupted_sp", 2, |b, cpu| {
         // The frame's place depends on the FPU's state, but it describes the stack that it is on.
         let (stack, size) = (b.param(1), b.param(2));
-        cpu.scratch.store(field!(Scratch, scan.next), (stack + size - signal_context::SP) & -16);
+        cpu.scratch.store(field!(Scratch, scan.next), (stack + size - g.abi().signal_sp) & -16);
         cpu.scratch.store(field!(Scratch, scan.end), stack);
-        g.repeat(
-            "find_signal_frame",
-            signal_context::MAX_DEPTH / 16,
-            cpu,
-            |b, Cpu { scratch, .. }| {
-                let context = scratch.load(field!(Scratch, scan.next)) - 16;
-                scratch.store(field!(Scratch, scan.next), context);
-                b.ret(
-                    b.select(
-                        read_user(context + signal_context::STACK)
-                            .eq(scratch.load(field!(Scratch, scan.end))),
-                        1,
-                        0,
-                    ),
-                );
-            },
-        );
+        g.repeat("find_signal_frame", g.abi().signal_depth / 16, cpu, |b, Cpu { scratch, .. }| {
+            let context = scratch.load(field!(Scratch, scan.next)) - 16;
+            scratch.store(field!(Scratch, scan.next), context);
+            b.ret(
+                b.select(
+                    g.untagged(read_user(context + SIGNAL_STACK))
+                        .eq(scratch.load(field!(Scratch, scan.end))),
+                    1,
+                    0,
+                ),
+            );
+        });
         let context = cpu.scratch.load(field!(Scratch, scan.next));
-        b.ret_if(read_user(context + signal_context::STACK_SIZE).ne(size), 0);
-        b.ret(read_user(context + signal_context::SP));
+        b.ret_if(read_user(context + SIGNAL_STACK_SIZE).ne(size), 0);
+        b.ret(g.untagged(read_user(context + g.abi().signal_sp)));
     })
 }

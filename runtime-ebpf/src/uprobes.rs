@@ -10,7 +10,6 @@ use crate::generator::{Cpu, Generator};
 use crate::kernel::{current_task, member, read_user};
 use crate::layout::{PendingReturn, Piece, kind};
 use crate::scratch::Scratch;
-use crate::x86_64::{BREAKPOINT, RETURN_ADDRESS_BYTES};
 
 /// The kernel takes over no more of a thread's returns.
 const MAX_PENDING: usize = 64;
@@ -46,14 +45,17 @@ pub fn probed_pc<'f>(g: &Generator<'_>, pc: Int<'f>) -> Int<'f> {
     }
     let (state, real) = (thread_state(g, b), b.var(pc));
     b.if_(state.ne(0), || {
+        let into_copy = pc - g.follow(state, [member!(uprobes_copy)]);
         b.if_else(
-            g.follow(state, [member!(uprobes_copy)]).eq(pc),
-            || real.set(g.follow(state, [member!(uprobes_probed)])),
+            into_copy.le(g.abi().instruction_bytes.unwrap_or(0)),
+            || real.set(g.follow(state, [member!(uprobes_probed)]) + into_copy),
             || {
-                if matches!(g.trigger, Some(crate::Trigger::Clock | crate::Trigger::Switch)) {
+                if let Some(breakpoint) = g.abi().passed_breakpoint
+                    && matches!(g.trigger, Some(crate::Trigger::Clock | crate::Trigger::Switch))
+                {
                     let code = read_user(pc - 1);
                     let is_past =
-                        (code & 0xff).eq(BREAKPOINT).and((code >> 8 & 0xff).ne(BREAKPOINT));
+                        (code & 0xff).eq(breakpoint).and((code >> 8 & 0xff).ne(breakpoint));
                     b.if_(is_past, || real.set(pc - 1));
                 }
             },
@@ -69,7 +71,7 @@ pub fn define_real_return(g: &Generator<'_>) -> FuncId {
         b.ret_if(pending.eq(0), pc);
         b.ret_if(trampoline(g, b).ne(pc), pc);
         // Not by order: some kernels take a return off the list before its probe runs, some after.
-        let entry_sp = b.param(1) - RETURN_ADDRESS_BYTES;
+        let entry_sp = b.param(1) - g.abi().return_address_bytes;
         b.for_range(0, MAX_PENDING, |_, search| {
             b.if_(g.follow(pending.get(), [member!(return_sp)]).eq(entry_sp), || {
                 b.ret(g.follow(pending.get(), [member!(return_address)]))

@@ -3,10 +3,11 @@
 
 use std::mem::{offset_of, size_of};
 
-use ehbpf_compiler::Register;
 use ehbpf_compiler::ir::{Field, Helper, Int, Ptr, field};
+use ehbpf_compiler::{Arch, Register};
 
 use crate::Map;
+use crate::abi::Abi;
 use crate::generator::Generator;
 use crate::layout::{Argument, MAX_ARGUMENTS, Operand, Spec};
 
@@ -22,9 +23,9 @@ pub(crate) fn spec_id(cookie: Int<'_>) -> Int<'_> {
     cookie >> 32
 }
 
-/// Where an x86-64 probe's context has a register.
-pub fn x86_64_register(register: Register) -> u16 {
-    crate::x86_64::saved(register).offset as u16
+/// Where a probe's context has a general register or the pc.
+pub fn register_offset(arch: Arch, register: Register) -> u16 {
+    Abi::of(arch).saved(register).offset as u16
 }
 
 /// Puts an argument in the eight bytes at `value`, which are on the stack, and gives 0. Or it puts
@@ -72,12 +73,9 @@ pub(crate) fn read_argument<'f>(
         status.set(0);
         let bytes = load(field!(Argument, bytes));
         b.switch(load(field!(Argument, place)), |place| {
-            for (memory, helper) in [
-                (Argument::USER_MEMORY, Helper::ProbeReadUser),
-                (Argument::KERNEL_MEMORY, Helper::ProbeReadKernel),
-            ] {
-                place.case(memory, || status.set(b.call(helper, (value, length(bytes), sum))));
-            }
+            let read = |helper, at| status.set(b.call(helper, (value, length(bytes), at)));
+            place.case(Argument::USER_MEMORY, || read(Helper::ProbeReadUser, g.untagged(sum)));
+            place.case(Argument::KERNEL_MEMORY, || read(Helper::ProbeReadKernel, sum));
         });
         value.store64(0, extend(value.load64(0), bytes, load(field!(Argument, is_signed))));
     });

@@ -5,13 +5,15 @@
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::ir::{FuncId, Int, field};
-use ehbpf_compiler::layout::Kind;
+use ehbpf_compiler::layout::{KIND_MASK, Kind};
 
 use crate::cache::{self, CachedRule};
 use crate::count::mix;
 use crate::generator::{Cpu, Generator};
 use crate::memory::{Memory, window_word};
+use crate::replay::keep_frame;
 use crate::scratch::{Scratch, progress};
+use crate::simple::{Pair, is_in_link};
 
 /// A frame takes a turn, and so does each miss. The verifier follows every turn of a loop, so a
 /// deeper stack takes more calls.
@@ -20,6 +22,8 @@ const TURNS_PER_CALL: u32 = 48;
 /// `(slot)`: walks some frames, and gives the walk's progress.
 pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return: FuncId) -> FuncId {
     let cache_rule = cache::define_add(g, real_return);
+    let arch = g.config.arch;
+    let leaf = arch.link().map(|_| define_leaf(g));
     g.on_cpu("walk", 0, |b, Cpu { slot, scratch }| {
         let state = [
             field!(Scratch, walk.address),
@@ -57,9 +61,15 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return:
                 mend(&|| b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get())))));
                 turns.continue_();
             });
-            let kind = rule.load(field!(CachedRule, kind));
-            let cfa = b.select(kind.eq(Kind::Fp as u8), fp, sp)
-                + rule.load(field!(CachedRule, words)) * 8;
+            let bits = rule.load(field!(CachedRule, bits));
+            let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
+            let cfa = b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand;
+            if let Some(leaf) = leaf {
+                b.if_(is_in_link(bits).unlikely(), || {
+                    mend(&|| b.call(leaf, (slot, bits, cfa)));
+                    turns.continue_();
+                });
+            }
             b.if_(cfa.le(sp).unlikely(), || {
                 b.if_(kind.ne(Kind::Outermost as u8), || stop(progress::REPLAYING));
                 keep_frame();
@@ -67,15 +77,16 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return:
                 stop(progress::WHOLE);
             });
 
-            let saved = rule.load(field!(CachedRule, fp_slot)) * 8;
-            let (top, needed) = (cfa - scratch.load(field!(Scratch, window.start)), saved | 8);
+            let pair = Pair::of(arch, bits, operand);
+            let (end, saved) = (pair.end(arch, cfa), pair.fp_depth);
+            let (top, needed) = (end - scratch.load(field!(Scratch, window.start)), saved | 8);
             let is_outside =
                 top.gt(scratch.load(field!(Scratch, window.length))).or(top.lt(needed));
             b.if_(is_outside.unlikely(), || {
-                mend(&|| b.call(memory.fill, (slot, cfa - needed, cfa)));
+                mend(&|| b.call(memory.fill, (slot, end - needed, end)));
                 turns.continue_();
             });
-            let return_address = window_word(scratch, top - 8);
+            let return_address = g.stripped(window_word(scratch, top - 8));
             b.if_(return_address.eq(0).unlikely(), || stop(progress::REPLAYING));
 
             keep_frame();
@@ -84,5 +95,20 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return:
             address.set(return_address - 1);
         });
         stop(progress::WALKING);
+    })
+}
+
+/// `(slot, bits, cfa)`: takes the first frame by its link register, and gives 0. Gives 1 for a later
+/// frame, and for one that has saved fp.
+fn define_leaf(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("walk_leaf", 2, |b, Cpu { scratch, .. }| {
+        let (pair, cfa) = (Pair::of(g.config.arch, b.param(1), b.int(0)), b.param(2));
+        let pc = g.stripped(scratch.load(field!(Scratch, walk.link)));
+        b.ret_if(scratch.load(field!(Scratch, walk.depth)).ne(0).or(pair.fp_depth.ne(0)), 1);
+        b.ret_if(cfa.lt(scratch.load(field!(Scratch, walk.sp))).or(pc.eq(0)), 1);
+        keep_frame(g, scratch, scratch.load(field!(Scratch, walk.address)));
+        scratch.store(field!(Scratch, walk.address), pc - 1);
+        scratch.store(field!(Scratch, walk.sp), cfa);
+        b.ret(0);
     })
 }

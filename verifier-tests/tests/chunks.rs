@@ -64,7 +64,9 @@ fn inside_the_guest() {
     let config = Config {
         triggers: vec![Trigger::Clock],
         weight: None,
+        arch: ehbpf_compiler::Arch::HOST,
         page_bytes: 4096,
+        pointer_auth_mask: 0,
         is_portable: false,
         own_pid: 0,
         kernel: ehbpf::kernel::layout().unwrap(),

@@ -45,11 +45,7 @@ pub(super) const DESCRIPTION: Description = Description {
     frame_edges: &FRAME_EDGES,
 };
 
-#[doc(hidden)]
-pub use super::MAX_FRAME_POINTER_DISTANCE;
-
-#[doc(hidden)]
-pub const FRAME_EDGES: [FrameEdge; 9] = [
+const FRAME_EDGES: [FrameEdge; 9] = [
     // endbr64; push rbp; mov rbp, rsp. The move has two encodings.
     edge(b"\xf3\x0f\x1e\xfa\x55\x48\x89\xe5", 8),
     edge(b"\xf3\x0f\x1e\xfa\x55\x48\x8b\xec", 8),

@@ -45,6 +45,7 @@ impl Directory {
         memory
             .write(offset_of!(Control, namespace), config.namespace.unwrap_or_default().as_bytes());
         memory.write(offset_of!(Control, page_bytes), config.page_bytes.as_bytes());
+        memory.write(offset_of!(Control, pointer_auth_mask), config.pointer_auth_mask.as_bytes());
         Ok(Self {
             memory,
             spaces: maps.typed(Map::Spaces)?,

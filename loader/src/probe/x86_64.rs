@@ -1,10 +1,11 @@
 //! x86-64: operands in AT&T syntax, the calling conventions, and the instructions.
 
 use anyhow::{Context, Result, bail, ensure};
+use ehbpf_compiler::Arch;
 use ehbpf_compiler::Register;
 use ehbpf_compiler::arch::x86_64::*;
 use ehbpf_runtime::layout::{Argument, Operand};
-use ehbpf_runtime::usdt::x86_64_register;
+use ehbpf_runtime::usdt::register_offset;
 use iced_x86::{Decoder, DecoderOptions, EncodingKind, Instruction, OpKind};
 
 use super::arguments::Linkage;
@@ -41,7 +42,7 @@ fn register(text: &str) -> Result<Operand> {
     let name = text.trim().strip_prefix('%');
     let found = NAMES.iter().find_map(|&(register, names)| {
         let part = names.split(' ').position(|known| Some(known) == name)?;
-        let offset = x86_64_register(register) + u16::from(part == 4);
+        let offset = register_offset(Arch::X86_64, register) + u16::from(part == 4);
         Some(Operand::new(offset, [8, 4, 2, 1, 1][part]))
     });
     found.with_context(|| format!("{text} is not a general register"))

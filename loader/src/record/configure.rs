@@ -25,9 +25,11 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
     };
     let usual = sizes::usual(cpus, target.is_system_wide());
     let own = Config {
+        arch: ehbpf_compiler::Arch::HOST,
         triggers: plan.triggers.clone(),
         weight: plan.weight,
         page_bytes: rustix::param::page_size() as u32,
+        pointer_auth_mask: crate::sys::cpu::pointer_auth_mask(),
         is_portable: false,
         own_pid: std::process::id(),
         namespace: namespace

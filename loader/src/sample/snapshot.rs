@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use ehbpf_compiler::layout::register;
-use ehbpf_compiler::{Incomplete, Outcome, Walker};
+use ehbpf_compiler::{Arch, Incomplete, Outcome, Walker};
 use ehbpf_runtime::layout::{PendingReturn, Registers, Sample};
 
 use crate::binary::Binary;
 use crate::process::{AddressSpace, Code};
+use crate::sys::cpu::pointer_auth_mask;
 
 pub struct Snapshot {
     pub sample: Sample,
@@ -30,9 +30,12 @@ impl Returns {
     /// What belongs where `word` is, at `address`: a return address is kept at or below the stack
     /// pointer that its function began with.
     fn undo(&self, word: u64, address: u64) -> u64 {
-        let above = self.pending.iter().filter(|pending| pending.entry_sp >= address);
+        let untagged = |pointer: u64| pointer & !Arch::HOST.tag_mask();
+        let above =
+            self.pending.iter().filter(|pending| untagged(pending.entry_sp) >= untagged(address));
+        let bare = untagged(word) & !pointer_auth_mask();
         let nearest =
-            (word == self.trampoline).then(|| above.min_by_key(|pending| pending.entry_sp));
+            (bare == self.trampoline).then(|| above.min_by_key(|pending| pending.entry_sp));
         nearest.flatten().map_or(word, |pending| pending.address)
     }
 }
@@ -55,9 +58,13 @@ impl Snapshot {
     ) -> Self {
         let mut registers = ehbpf_compiler::Registers::new(0, 0, 0);
         for (cell, value) in (0..).zip(saved.cells) {
-            if let Some(register) = register(cell) {
+            if let Some(register) = Arch::HOST.register(cell) {
                 registers.set(register, value);
             }
+        }
+        registers.set_pointer_auth_mask(pointer_auth_mask());
+        if let Some(link) = Arch::HOST.link() {
+            registers.set(link, returns.undo(saved.cells[usize::from(link.0)], registers.sp()));
         }
         let mut memory: Vec<(u64, Vec<u8>)> = Vec::new();
         for (address, bytes) in pieces {

@@ -4,6 +4,7 @@
 pub mod bpf;
 pub mod bpffs;
 pub mod child;
+pub mod cpu;
 pub mod heap;
 pub mod memory;
 pub mod mount;

@@ -14,7 +14,6 @@ use crate::layout::{KERNEL_FRAMES, Spec};
 use crate::scratch::Scratch;
 use crate::slot::{self, NO_SLOT, Slots};
 use crate::unwind::Unwind;
-use crate::x86_64::{PC, saved};
 use crate::{Map, usdt};
 
 /// The last turn may run past the frames, into the room for the kernel's.
@@ -95,7 +94,8 @@ fn as_the_helper_gives_them<'f>(g: &Generator<'_>, Cpu { slot, scratch }: Cpu<'f
         b.ret(0);
     });
     // The first is the pc itself, unless the thread is in a system call.
-    let (pc, first) = (task_registers(b).load(saved(PC)), field!(Scratch, frames[0]));
+    let (pc, first) =
+        (task_registers(b).load(g.abi().saved(g.config.arch.pc())), field!(Scratch, frames[0]));
     b.if_(scratch.load(first).ne(pc), || scratch.store(first, scratch.load(first) - 1));
 }
 

@@ -5,6 +5,7 @@ mod header;
 mod results;
 mod state;
 
+use ehbpf_compiler::Arch;
 use ehbpf_compiler::bpf::{self, Library};
 use ehbpf_compiler::ir::Module;
 use zerocopy::FromZeros;
@@ -25,10 +26,12 @@ pub const MAPS: [Map; 7] =
 /// The configuration of an object, which knows no kernel. User space fills in its own.
 pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
     Config {
+        arch: Arch::HOST,
         triggers: Vec::new(),
         weight: None,
         kernel: KernelLayout::new_zeroed(),
         page_bytes: 0,
+        pointer_auth_mask: 0,
         is_portable: true,
         // No process is treated apart.
         own_pid: u32::MAX,

@@ -239,18 +239,6 @@ pub enum Place {
     Below(u64),
 }
 
-// The runtime still assumes x86-64.
-pub use x86_64::{FP_MASK, FP_SHIFT, SAVED, SAVED_LOST, SAVED_MASK};
-pub const THREAD_POINTER_CELL: u8 = Arch::X86_64.thread_pointer_cell();
-pub const CFA_CELL: u8 = Arch::X86_64.cfa_cell();
-pub const BIAS_CELL: u8 = Arch::X86_64.bias_cell();
-pub const PRESERVED_CELLS: u32 = Arch::X86_64.preserved_cells() as u32;
-pub const FRAME_POINTER_CELLS: u32 = Arch::X86_64.frame_pointer_cells() as u32;
-pub const MAX_RECORD_STEPS: usize = max_record_steps(Arch::X86_64);
-pub fn register(cell: u8) -> Option<Register> {
-    Arch::HOST.register(cell)
-}
-
 /// An extended rule. Its steps follow it.
 ///
 /// Steps read the cells of this frame and write those of the caller. One whose target is

@@ -1,0 +1,52 @@
+//! What the kernel saves of an aarch64 thread, and where.
+
+use ehbpf_compiler::arch::aarch64::{PC, x};
+use ehbpf_compiler::ir::{Field, Int, Ptr};
+
+use super::{Abi, SystemCalls, word};
+use crate::kernel::read_user;
+
+const PSTATE: Field = word(33);
+const EXCEPTION_LEVEL: u8 = 0xf;
+const IS_32_BIT: u8 = 0x10;
+const RT_SIGRETURN: u32 = 139;
+/// `mov x8, #RT_SIGRETURN; svc #0`
+const TRAMPOLINE: u64 = 0xd400_0001_d280_0008 | (RT_SIGRETURN as u64) << 5;
+
+pub const ABI: Abi = Abi {
+    words: &[
+        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24,
+        25, 26, 27, 28, 29, 30, 31, 32,
+    ],
+    system_call: Field::new(word(35).offset, 4),
+    arguments: [x(0), x(1), x(2), x(3)],
+    calls: SystemCalls {
+        mmap: 222,
+        mprotect: 226,
+        pkey_mprotect: 288,
+        mremap: 216,
+        shmat: 196,
+        execve: 221,
+        execveat: 281,
+    },
+    in_foreign_call: None,
+    return_address_bytes: 0,
+    passed_breakpoint: None,
+    instruction_bytes: Some(4),
+    signal_sp: 432,
+    // The state of SVE, and of SME up to vectors of 1,024 bits.
+    signal_depth: 32 << 10,
+    is_user_mode: |registers| !registers.load(PSTATE).any_bits(EXCEPTION_LEVEL),
+    is_native: |registers| !registers.load(PSTATE).any_bits(IS_32_BIT),
+    pc_in_kernel,
+};
+
+fn pc_in_kernel(registers: Ptr<'_>) -> Int<'_> {
+    let b = registers.builder();
+    let pc = b.var(registers.load(ABI.saved(PC)));
+    b.if_(registers.load(ABI.system_call).eq(RT_SIGRETURN).unlikely(), || {
+        // The interrupted pc may be back already.
+        b.if_(read_user(pc - 8).eq(TRAMPOLINE), || pc.set(pc - 4));
+    });
+    pc.get()
+}
