@@ -42,7 +42,7 @@ fn check_runtime(elf: &[u8]) {
 
     // All compiled code has rules, and on x86-64 all that the runtime can unwind from.
     let has_link = artifact.arch().link().is_some();
-    let is_described = |f: &Function| !f.writes_stack_pointer() && !(has_link && f.is_assembly());
+    let is_described = |f: &Function| !(f.writes_stack_pointer() || has_link && f.is_assembly());
     for function in table.functions().filter(is_described) {
         for (range, _) in function.stack_heights() {
             assert!(range.step_by(4).all(|at| artifact.table().lookup(at).is_some()));

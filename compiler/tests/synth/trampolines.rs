@@ -1,13 +1,16 @@
 //! Walks through aarch64's signal frames, and the ends of stacks that glibc's CFI doesn't mark.
 
 use ehbpf_compiler::arch::aarch64::{X30, x};
-use ehbpf_compiler::{Arch, Code, FrameAddress, Outcome, Registers, Table, Walker, compile};
+use ehbpf_compiler::{
+    Arch, Code, FrameAddress, Incomplete, Outcome, Registers, Table, Walker, compile,
+};
 use object::elf::EM_AARCH64;
 use object::{Object, ObjectSymbol};
 
 use super::hostile::{ADDRESS, HEADERS, executable};
 
 const STACK: u64 = 0x7000_0000;
+const SYSTEM_CALL: u32 = 0xd400_0001;
 
 fn walk(table: &Table, registers: &Registers, stack: &[u64]) -> (Vec<FrameAddress>, Outcome) {
     let read = |address: u64| stack.get(address.checked_sub(STACK)? as usize / 8).copied();
@@ -46,7 +49,7 @@ fn a_signal_trampoline_may_follow_a_return_as_in_musl() {
 }
 
 #[test]
-fn a_new_thread_and_a_new_context_have_no_caller() {
+fn new_threads_and_contexts_have_no_caller_and_switches_no_false_one() {
     let Some(mut file) = super::libc::open_for_aarch64("libc.so.6") else { return };
     let mut elf = Vec::new();
     std::io::Read::read_to_end(&mut file, &mut elf).unwrap();
@@ -58,16 +61,21 @@ fn a_new_thread_and_a_new_context_have_no_caller() {
         let mut words = elf[start as usize..].chunks(4);
         start + 4 * (1 + words.position(|word| word == instruction.to_le_bytes()).unwrap() as u64)
     };
+    let start_pc = after("getpid", SYSTEM_CALL);
     let depth = |pc, x0, x30| {
         let mut registers = Registers::of(Arch::Aarch64, pc, STACK);
         registers.set(x(0), x0);
         registers.set(X30, x30);
-        let (frames, outcome) = walk(artifact.table(), &registers, &[]);
-        (outcome == Outcome::Whole).then_some(frames.len())
+        let (frames, outcome) = walk(artifact.table(), &registers, &[start_pc; 128]);
+        (frames.len(), outcome)
     };
     // `mov x0, x19` starts `__startcontext`, but for a landing pad.
     let start_context = after("setcontext", 0xaa13_03e0) - 8;
-    let cloned = after("clone", 0xd400_0001);
-    assert_eq!(depth(cloned, 0, start_context), Some(1));
-    assert_eq!(depth(cloned, 1234, start_context), Some(2));
+    let cloned = after("clone", SYSTEM_CALL);
+    assert_eq!(depth(cloned, 0, start_context), (1, Outcome::Whole));
+    assert_eq!(depth(cloned, 1234, start_context), (2, Outcome::Whole));
+    // After the system call, the link register is no longer that of the caller.
+    let lost = (1, Outcome::Incomplete(Incomplete::UnsupportedCfi));
+    assert_eq!(depth(after("swapcontext", SYSTEM_CALL), 0, start_context), lost);
+    assert_eq!(depth(after("setcontext", SYSTEM_CALL) + 32, STACK, start_context), lost);
 }

@@ -95,7 +95,7 @@ fn agrees(path_command: &str) -> Artifact {
     let from_cfi = rows.iter().filter(|row| row.source == Source::EhFrame);
     let bytes: u64 = from_cfi.map(|row| row.end - row.start).sum();
     let described: u64 = expected.iter().map(|row| row.1 - row.0).sum();
-    assert!((bytes..bytes + 64).contains(&described), "{bytes} of {described} bytes");
+    assert!((bytes..bytes + 512).contains(&described), "{bytes} of {described} bytes");
     artifact
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::decode::{decode, instruction_at};
+use super::decode::{instruction_at, search};
 use super::instruction::{Formula, Instruction, LENGTH, Operand, Operation, Transfer};
 use crate::arch::aarch64::{SP, X30, x};
 use crate::rule::Register;
@@ -71,25 +71,19 @@ pub fn pushed_by_plt(program: &Program, jump: &Instruction) -> i32 {
 pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {
     const BRANCH_CLASS: (u32, u32) = (0x1400_0000, 0x1c00_0000);
     let mut found = References::default();
-    let mut search = |start: u64, bytes: &[u8]| {
-        let words = bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
-        let words = words.zip((start..).step_by(LENGTH as usize));
-        for (word, address) in words.filter(|(word, _)| word & BRANCH_CLASS.1 == BRANCH_CLASS.0) {
-            let (set, target) = match decode(word, address).operation {
-                Operation::Call(target) => (&mut found.called, target),
-                Operation::Jump(target) => (&mut found.jumped_to, target),
-                Operation::Branch(target, _) if program.gap_at(address).is_none() => {
-                    (&mut found.jumped_to, target)
-                }
-                _ => continue,
-            };
-            if targets.binary_search(&target).is_ok() {
-                set.insert(target);
+    let mut note = |branch: Instruction, _: &[[u8; 4]]| {
+        let (set, target) = match branch.operation {
+            Operation::Call(target) => (&mut found.called, target),
+            Operation::Jump(target) => (&mut found.jumped_to, target),
+            Operation::Branch(target, _) if program.gap_at(branch.address).is_none() => {
+                (&mut found.jumped_to, target)
             }
+            _ => return,
+        };
+        if targets.binary_search(&target).is_ok() {
+            set.insert(target);
         }
     };
-    for range in code {
-        program.memory.scan(range.start.next_multiple_of(LENGTH)..range.end, &mut search);
-    }
+    code.iter().for_each(|range| search(program, range, BRANCH_CLASS, &mut note));
     found
 }

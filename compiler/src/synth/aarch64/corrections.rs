@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::Aarch64;
-use super::decode::{instruction_at, instructions};
-use super::instruction::{LENGTH, Operand, Operation, Transfer};
+use super::decode::{instruction_at, instructions, search};
+use super::instruction::{Formula, LENGTH, Operand, Operation, Transfer};
 use crate::arch::aarch64::{SP, X29, X30, x};
-use crate::expression::{Expression, Op};
-use crate::rule::{Frame, Register, RegisterRule, Rule};
+use crate::expression::{BinaryOp, Expression, Op};
+use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::analysis::instruction_set::{Instruction, InstructionSet};
 use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::trace::{Scope, Tracer};
@@ -34,14 +34,17 @@ pub fn erratum_veneers(program: &Program, gap: &Range<u64>) -> Vec<(Range<u64>, 
 
 /// glibc's CFI for `clone` describes the parent, also where the child runs the same instructions.
 pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
-    /// `mov x8, #0`
-    const LOAD_NUMBER: u32 = 0xd280_0008;
-    let loads = Aarch64::CLONE_SYSTEM_CALLS.map(|number| LOAD_NUMBER | (number as u32) << 5);
-    let places =
-        loads.iter().flat_map(|load| program.memory.find(code.clone(), &load.to_le_bytes()));
+    /// `mov x8, #N`
+    const LOAD_NUMBER: (u32, u32) = (0xd280_0008, 0xffe0_001f);
+    let numbers = Aarch64::CLONE_SYSTEM_CALLS.map(|number| Some(Formula::Constant(number)));
+    let mut functions = Vec::new();
+    search(program, code, LOAD_NUMBER, |load, _| {
+        functions
+            .extend(numbers.contains(&load.formula()).then(|| program.function_at(load.address)));
+    });
     let mut rows = Vec::new();
     let mut tracer = Tracer::<Aarch64>::default();
-    for function in places.map(|place| program.function_at(place)).filter(|f| !f.is_empty()) {
+    for function in functions.into_iter().filter(|function| !function.is_empty()) {
         let (entry, scope) = (function.start, Scope::Within(function));
         let Some(trace) = tracer.trace(program, entry, &State::entry(), &scope) else { continue };
         tracer.replay(program, &trace, |instruction, state| {
@@ -58,6 +61,55 @@ pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rul
         });
     }
     rows
+}
+
+/// glibc's `swapcontext` points the link register at its own end, and its CFI doesn't say so.
+pub fn after_link_is_lost(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
+    /// `adr x30, LABEL`
+    const SET_LINK: (u32, u32) = (0x1000_001e, 0x9f00_001f);
+    let at_entry = Frame::at_entry(Aarch64::ARCH);
+    let mut rows = Vec::new();
+    search(program, code, SET_LINK, |set, _| {
+        let rest = set.next_ip()..program.function_at(set.address).end;
+        let is_undescribed =
+            |at| matches!(program.rule_at(at), Some(Rule::Frame(f)) if *f == at_entry);
+        if let Some(Formula::Address(label)) = set.formula()
+            && rest.contains(&label)
+            && is_undescribed(rest.start)
+            && is_undescribed(label)
+        {
+            rows.push((rest, with_no_way_on(&at_entry)));
+        }
+    });
+    rows
+}
+
+/// In glibc's `longjmp` and `setcontext` the CFA is the buffer in x0, and the CFI doesn't say that
+/// the caller's stack pointer is something else.
+pub fn in_context_switches(program: &Program) -> Vec<(Range<u64>, Rule)> {
+    fn counts_from_buffer(rule: &Rule) -> Option<&Frame> {
+        let Rule::Frame(frame) = rule else { return None };
+        (frame.cfa == Cfa::Offset(x(0), 0) && frame.register(SP).is_none()).then_some(frame)
+    }
+    // Nothing is saved above a real CFA.
+    let reads_buffer = |rule: &Rule| {
+        counts_from_buffer(rule)
+            .is_some_and(|f| matches!(f.return_address, RegisterRule::AtCfa(0..)))
+    };
+    let rows = program.known_rows_where(reads_buffer).flat_map(|row| {
+        let end = program.function_at(row.start).end;
+        instructions(program, row.start).take_while(move |i| i.address < end).map_while(|i| {
+            let frame = counts_from_buffer(program.rule_at(i.address)?)?;
+            Some((i.address..i.next_ip(), with_no_way_on(frame)))
+        })
+    });
+    rows.collect()
+}
+
+/// A walk ends at such a frame, and is incomplete. The rest of the rule stays, for `dump`.
+fn with_no_way_on(frame: &Frame) -> Rule {
+    let no_value = Expression(vec![Op::Const(0), Op::Const(0), Op::Binary(BinaryOp::Div)]);
+    Rule::Frame(frame.clone().with(SP, RegisterRule::Value(no_value)))
 }
 
 /// CFI that names another register for the return address does so for a whole function, as in

@@ -40,11 +40,14 @@ impl GoConventions for Aarch64 {
         if function.is_assembly() {
             return;
         }
+        let mut has_saved_link = false;
         for (range, height) in function.stack_heights() {
+            has_saved_link = has_saved_link || (height > 0 && ends_prologue(program, range.start));
             match height {
                 _ if height < 0 || !program.spend(1) => return,
                 0 => frameless(program, range, &mut visit),
-                _ => framed(program, range, height.into(), &mut visit),
+                _ if has_saved_link => framed(program, range, height.into(), &mut visit),
+                _ => {}
             }
         }
     }
@@ -135,6 +138,21 @@ impl GoConventions for Aarch64 {
             |register| Some(RegisterRule::Value(Expression(symbols.get(register)?.into_ops())));
         let frame = Frame::new(symbols.get(SP)?.into_cfa(), value(target)?);
         Some(frame.with(X29, value(X29)?).with(X30, value(X30)?))
+    }
+}
+
+/// Whether the code before `address` has put the link register where the stack pointer now is.
+fn ends_prologue(program: &Program, address: u64) -> bool {
+    let back = |count| instruction_at(program, address.wrapping_sub(count * LENGTH));
+    let Some(last) = back(1).filter(|last| last.writes_to(SP)) else { return false };
+    // A large frame is written first, through another register.
+    let (store, top) = last.copies().map_or((Some(last), SP), |top| (back(2), top));
+    match store.map(|store| store.operation) {
+        Some(Operation::Store(store @ Transfer { offset: Operand::Immediate(offset), .. })) => {
+            let at_top = i64::from(store.writeback) - offset;
+            store.base == top && store.parts().any(|part| part == (at_top, Some(X30)))
+        }
+        _ => false,
     }
 }
 

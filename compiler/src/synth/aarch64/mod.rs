@@ -155,9 +155,14 @@ impl InstructionSet for Aarch64 {
         gaps: &[Range<u64>],
         libc: &[Range<u64>],
     ) -> Vec<(Range<u64>, Rule)> {
-        let veneers = gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap));
-        let clones = libc.iter().flat_map(|code| corrections::after_clone(program, code));
-        veneers.chain(clones).chain(corrections::before_link_is_copied(program)).collect()
+        let mut rows = corrections::before_link_is_copied(program);
+        rows.extend(corrections::in_context_switches(program));
+        rows.extend(gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap)));
+        for code in libc {
+            rows.extend(corrections::after_clone(program, code));
+            rows.extend(corrections::after_link_is_lost(program, code));
+        }
+        rows
     }
 
     fn switches_to_handlers(program: &Program) -> Vec<u64> {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Aarch64;
-use super::decode::instruction_at;
-use super::instruction::{LENGTH, Operation};
+use super::decode::{decode, instruction_at, search};
+use super::instruction::{Condition, LENGTH, Operation};
 use crate::arch::aarch64::{PC, SP, x};
 use crate::expression::{BinaryOp, Op};
 use crate::rule::{Cfa, Register, Rule};
@@ -16,7 +16,7 @@ use crate::synth::program::Program;
 const SIGRETURN: [&[u8]; 2] = [b"\x68\x11\x80\xd2\x01\0\0\xd4", b"\x68\x11\x80\x52\x01\0\0\xd4"];
 
 /// `mov x0, x19`, with which glibc's `__startcontext` passes on the context to resume.
-const START_CONTEXT: &[u8] = b"\xe0\x03\x13\xaa";
+const PASS_CONTEXT: u32 = 0xaa13_03e0;
 
 /// In the kernel's `struct rt_sigframe`, x0 follows a `siginfo_t`, the head of a `ucontext` and
 /// the address of the fault.
@@ -53,23 +53,27 @@ pub fn signal_trampoline(program: &Program, start: u64) -> Option<Trampoline> {
 
 /// `__startcontext` is `mov x0, x19; cbnz x0, setcontext; b exit`, perhaps after a landing pad.
 pub fn context_trampolines(program: &Program, code: Range<u64>) -> Vec<u64> {
-    let operation = |address| instruction_at(program, address).map(|found| found.operation);
-    let starts = program.memory.find(code, START_CONTEXT).into_iter().filter_map(|copy| {
-        let (Operation::Branch(resume, _), Operation::Jump(_)) =
-            (operation(copy + LENGTH)?, operation(copy + 2 * LENGTH)?)
-        else {
-            return None;
-        };
-        let mut start = copy;
-        let is_pad = |at| matches!(operation(at), Some(Operation::Nop | Operation::LandingPad));
-        let function = program.function_at(copy);
-        if function.start != copy && is_pad(copy.wrapping_sub(LENGTH)) {
-            start -= LENGTH;
+    let mut starts = Vec::new();
+    search(program, &code, (PASS_CONTEXT, u32::MAX), |copy, following| {
+        let &[test, jump, ..] = following else { return };
+        let (copy, end) = (copy.address, copy.address + 3 * LENGTH);
+        let test = decode(u32::from_le_bytes(test), copy + LENGTH).operation;
+        let jump = decode(u32::from_le_bytes(jump), copy + 2 * LENGTH).operation;
+        let if_context = Condition::Zero { register: x(0), if_zero: false };
+        if !matches!((test, jump), (Operation::Branch(_, condition), Operation::Jump(_)) if condition == if_context)
+        {
+            return;
         }
+        let function = program.function_at(copy);
+        let pad = instruction_at(program, copy.wrapping_sub(LENGTH)).filter(|pad| {
+            function.start != copy
+                && matches!(pad.operation, Operation::Nop | Operation::LandingPad)
+        });
+        let start = pad.map_or(copy, |pad| pad.address);
         // Compiled code can look like this in the middle of a function, but not at its start.
-        let is_whole = function == (start..copy + 3 * LENGTH)
-            || (function.is_empty() && program.is_boundary(start));
-        (is_whole && !(start..copy + 3 * LENGTH).contains(&resume)).then_some(start)
+        if function == (start..end) || (function.is_empty() && program.is_boundary(start)) {
+            starts.push(start);
+        }
     });
-    starts.collect()
+    starts
 }

@@ -8,6 +8,8 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use super::instruction::{Condition, Formula, Instruction, LENGTH, Operation};
 use crate::arch::aarch64::{SP, X30};
 use crate::rule::Register;
@@ -39,6 +41,25 @@ pub fn instructions<'a>(
 
 pub fn instruction_at(program: &Program, address: u64) -> Option<Instruction> {
     instructions(program, address).next()
+}
+
+/// Visits the instructions in `code` whose bits under `mask` are `pattern`, each with some words
+/// that follow it. This is quick, and keeps no page in memory. It may visit a few twice.
+pub fn search(
+    program: &Program,
+    code: &Range<u64>,
+    (pattern, mask): (u32, u32),
+    mut visit: impl FnMut(Instruction, &[[u8; 4]]),
+) {
+    program.memory.scan(code.start.next_multiple_of(LENGTH)..code.end, |start, bytes| {
+        let words = bytes.as_chunks().0;
+        for (at, &word) in words.iter().enumerate() {
+            let word = u32::from_le_bytes(word);
+            if word & mask == pattern {
+                visit(decode(word, start + at as u64 * LENGTH), &words[at + 1..]);
+            }
+        }
+    });
 }
 
 pub fn decode(bits: u32, address: u64) -> Instruction {
