@@ -83,7 +83,7 @@ fn attach(args: &Args) -> Result<ExitCode> {
     while !watch.is_over() {
         match duration.saturating_sub(started.elapsed()) {
             Duration::ZERO => watch.time_is_up(),
-            left => follower.turn(watch.descriptors(), left),
+            left => _ = follower.turn(watch.descriptors(), left),
         }
         follower.take_warnings().iter().for_each(warn);
     }

@@ -10,8 +10,6 @@ use aya::maps::MapData;
 
 use crate::sys::bpffs;
 
-const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
-
 /// Dropping it removes what it has made.
 pub struct Pins {
     directory: PathBuf,
@@ -38,7 +36,7 @@ impl Pins {
         let made_directories: Vec<_> = missing.map(Path::to_owned).collect();
         let nearest = directory.ancestors().nth(made_directories.len()).unwrap_or(&directory);
         ensure!(
-            rustix::fs::statfs(nearest).is_ok_and(|system| system.f_type as u32 == BPF_FS_MAGIC),
+            bpffs::holds(nearest),
             "{shown} is not on a BPF file system; mount one with `mount -t bpf bpf /sys/fs/bpf`, \
              and give a directory below it, such as /sys/fs/bpf/ehbpf"
         );

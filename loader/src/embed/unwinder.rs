@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::filler::Filler;
 use super::pins::Pins;
+use super::usdt::Attachments;
 use super::{Error, Sizes};
 use crate::cache::{ArtifactArgs, Cache};
 use crate::kernel::{self, cgroup};
@@ -60,6 +61,7 @@ pub struct Unwinder {
     pin_directory: PathBuf,
     pub(super) target: Target,
     pub(super) specs: Specs,
+    pub(super) attachments: Arc<Attachments>,
     warnings: Arc<Warnings>,
     /// Closing the socket tells the thread to end.
     running: Option<(UnixStream, JoinHandle<()>)>,
@@ -78,7 +80,8 @@ impl Unwinder {
         let (stop, stopped) = UnixStream::pair()?;
         let (report, started) = mpsc::channel();
         let warnings = Arc::new(Warnings::default());
-        let (followed, raised) = (target.clone(), warnings.clone());
+        let attachments = Arc::new(Attachments::default());
+        let (followed, raised, probes) = (target.clone(), warnings.clone(), attachments.clone());
         let fill = move || {
             let mut filler = match start_filler(&followed, options) {
                 Ok(filler) => filler,
@@ -88,14 +91,22 @@ impl Unwinder {
             let specs = filler.follower.unwinder().specs().clone();
             let _ = report.send(Ok((filler.pin_directory().to_owned(), specs)));
             while !wait([stopped.as_fd()], Duration::ZERO) {
-                filler.follower.turn([stopped.as_fd()], Duration::MAX);
+                let newcomers = filler.follower.turn([stopped.as_fd()], Duration::MAX);
+                newcomers.into_iter().for_each(|pid| probes.follow(pid));
                 raised.add(filler.follower.take_warnings());
             }
         };
         let thread = thread::Builder::new().name("ehbpf".to_owned()).spawn(fill)?;
         let (pin_directory, specs) =
             started.recv().context("the unwinder's thread has failed")??;
-        Ok(Self { pin_directory, target, specs, warnings, running: Some((stop, thread)) })
+        Ok(Self {
+            pin_directory,
+            target,
+            specs,
+            attachments,
+            warnings,
+            running: Some((stop, thread)),
+        })
     }
 
     /// Where the maps are pinned. Give it to aya as `default_map_pin_directory`, or to libbpf as

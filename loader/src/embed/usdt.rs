@@ -1,7 +1,9 @@
 //! Attaches the caller's programs to USDT probes.
 
+use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 
@@ -35,7 +37,37 @@ impl<'a> UsdtProbe<'a> {
 /// Dropping it detaches the programs, lowers the probes' semaphores and frees their argument specs.
 #[must_use = "dropping it detaches the programs"]
 pub struct AttachedProbes {
-    _points: Vec<Armed>,
+    all: Arc<Attachments>,
+    key: u64,
+}
+
+impl Drop for AttachedProbes {
+    fn drop(&mut self) {
+        let points = self.all.lock().by_key.remove(&self.key);
+        // The kernel takes a while over each, and the unwinder's thread must not wait for that.
+        drop(points);
+    }
+}
+
+/// Every probe that is attached. The unwinder's thread tells each of the target's new processes.
+#[derive(Default)]
+pub(super) struct Attachments(Mutex<Points>);
+
+#[derive(Default)]
+struct Points {
+    by_key: BTreeMap<u64, Vec<Armed>>,
+    last_key: u64,
+}
+
+impl Attachments {
+    fn lock(&self) -> MutexGuard<'_, Points> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// See [`Armed::follow`].
+    pub(super) fn follow(&self, pid: u32) {
+        self.lock().by_key.values_mut().flatten().for_each(|point| point.follow(pid));
+    }
 }
 
 impl Unwinder {
@@ -51,7 +83,12 @@ impl Unwinder {
         binary: impl AsRef<Path>,
         probes: &[UsdtProbe<'_>],
     ) -> Result<AttachedProbes, Error> {
-        Ok(AttachedProbes { _points: self.arm(binary.as_ref(), probes).map_err(Error)? })
+        let armed = self.arm(binary.as_ref(), probes).map_err(Error)?;
+        let mut points = self.attachments.lock();
+        points.last_key += 1;
+        let key = points.last_key;
+        points.by_key.insert(key, armed);
+        Ok(AttachedProbes { all: self.attachments.clone(), key })
     }
 
     fn arm(&self, binary: &Path, probes: &[UsdtProbe<'_>]) -> Result<Vec<Armed>> {

@@ -1,14 +1,22 @@
-//! A BPF file system that is mounted nowhere.
+//! The file system in which maps are pinned.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 
 use super::{adopt, checked};
 
+const MAGIC: u32 = 0xcafe_4a11;
 const CLOSE_ON_EXEC: libc::c_long = 1;
 const CREATE: libc::c_long = 6;
 
-/// Its root. It vanishes, with all that is pinned in it, when the descriptor is closed.
+/// Whether the file is on one.
+pub fn holds(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|system| system.f_type as u32 == MAGIC)
+}
+
+/// The root of one that is mounted nowhere. It vanishes, with all that is pinned in it, when
+/// the descriptor is closed.
 pub fn detached() -> io::Result<OwnedFd> {
     const NONE: libc::c_long = 0;
     // SAFETY: the name is a C string, and the call makes the descriptor.

@@ -15,7 +15,6 @@ use crate::process::procfs;
 use crate::sys::set_nice;
 
 const BPFFS: &str = "/sys/fs/bpf";
-const BPFFS_MAGIC: u32 = 0xcafe_4a11;
 /// `-p` takes a descriptor for each CPU of each thread, and we ask for room for this many threads.
 const THREADS: u64 = 256;
 /// What `record` samples at unless told otherwise.
@@ -84,7 +83,7 @@ pub fn kernel_symbols(_: &Args) -> Outcome {
 }
 
 pub fn bpffs(_: &Args) -> Outcome {
-    if !rustix::fs::statfs(BPFFS).is_ok_and(|system| system.f_type as u32 == BPFFS_MAGIC) {
+    if !crate::sys::bpffs::holds(BPFFS.as_ref()) {
         let remedy = format!("mount it with `sudo mount -t bpf bpf {BPFFS}`");
         return Err(problem(format!("{BPFFS} is not mounted"), remedy));
     }

@@ -32,6 +32,8 @@ pub struct Follower {
     tracker: Tracker,
     target: Target,
     members: FxHashSet<u32>,
+    /// The members since [`Self::turn`] last returned.
+    newcomers: Vec<u32>,
     /// The members that are to be looked at again.
     restless: FxHashSet<u32>,
     last_recheck: Instant,
@@ -85,6 +87,7 @@ impl Follower {
             tracker,
             target,
             members: FxHashSet::default(),
+            newcomers: Vec::new(),
             restless: FxHashSet::default(),
             last_recheck: Instant::now(),
             blind_until: 0,
@@ -94,6 +97,7 @@ impl Follower {
         pids.into_iter().for_each(|pid| follower.adopt(pid));
         follower.tracker.wait_for_tables();
         follower.catch_up();
+        follower.newcomers.clear();
         Ok(follower)
     }
 
@@ -108,11 +112,12 @@ impl Follower {
     }
 
     /// Sleeps until there is work, one of `others` is readable or `patience` is over, and does it.
+    /// Gives the processes that have joined the target.
     pub fn turn<'a>(
         &mut self,
         others: impl IntoIterator<Item = BorrowedFd<'a>>,
         patience: Duration,
-    ) {
+    ) -> Vec<u32> {
         let mut patience = patience.min(self.tracker.patience());
         if !self.restless.is_empty() {
             patience = patience.min(RECHECK_INTERVAL.saturating_sub(self.last_recheck.elapsed()));
@@ -121,6 +126,7 @@ impl Follower {
         descriptors.extend(self.tracker.descriptors());
         wait(descriptors, patience);
         self.catch_up();
+        std::mem::take(&mut self.newcomers)
     }
 
     fn catch_up(&mut self) {
@@ -162,7 +168,9 @@ impl Follower {
         }
         // A kernel thread has none, nor has a process that has exited.
         let Some(space) = tracker.processes.space(pid) else { return };
-        self.members.insert(pid);
+        if self.members.insert(pid) {
+            self.newcomers.push(pid);
+        }
         for mapping in space.mappings() {
             match &mapping.code {
                 Code::Binary { binary, .. } => tracker.binaries.compile(binary),
