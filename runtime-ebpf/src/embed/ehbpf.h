@@ -89,10 +89,12 @@ static __always_inline unsigned long ehbpf__within(unsigned long bytes, unsigned
 		EHBPF__PIN(bytes);
 		return bytes > size ? size : bytes;
 	}
-	/* Linux 6.1 learns nothing from comparing two variables, but it can bound a share of one. */
-	unsigned long share = ((bytes << 31) + size - 1) / (size ? size : 1);
-	EHBPF__PIN(share);
-	return size * (share > 1UL << 31 ? 1UL << 31 : share) >> 31;
+	/* Linux 6.1 learns nothing from comparing two variables, but it can bound a difference. */
+	unsigned long unused = size - bytes;
+	EHBPF__PIN(unused);
+	long used = size - (unused & 0x3fffffff);
+	EHBPF__PIN(used);
+	return used < 0 ? 0 : used;
 }
 
 /* `buf` is clear. A global function can't take a buffer of any size, so the copy is made here. */

@@ -280,7 +280,8 @@ static void kernel_programs(void)
 	wait_until_ready();
 	bpf->bss->own_tid = gettid();
 	kernel_program(must(bpf_program__attach_ksyscall(bpf->progs.on_kprobe, "getppid", NULL)), "kprobe");
-	kernel_program(must(bpf_program__attach_tracepoint(bpf->progs.on_tracepoint, "syscalls", "sys_enter_getppid")),
+	/* On Linux 6.1 the helper itself gives no kernel stack at one system call's own tracepoint. */
+	kernel_program(must(bpf_program__attach_tracepoint(bpf->progs.on_tracepoint, "raw_syscalls", "sys_enter")),
 		       "tracepoint");
 }
 
