@@ -19,6 +19,7 @@ use clap::Parser;
 #[derive(Parser)]
 enum Bench {
     Coverage(coverage::Args),
+    Hits(speed::hits::Args),
     #[command(flatten)]
     Scale(scale::Bench),
     Soak(soak::Args),
@@ -30,6 +31,7 @@ enum Bench {
 fn main() -> Result<()> {
     match Bench::parse() {
         Bench::Coverage(args) => coverage::run(&args),
+        Bench::Hits(args) => speed::hits::run(&args),
         Bench::Scale(bench) => scale::run(bench),
         Bench::Soak(args) => soak::run(&args),
         Bench::Speed(args) => speed::run(&args),

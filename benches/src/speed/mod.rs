@@ -4,6 +4,7 @@ mod bpf_time;
 mod call_tree;
 mod chart;
 mod frame_pointer;
+pub mod hits;
 mod series;
 mod whole_cost;
 

@@ -92,7 +92,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let written = outputs.write(&profile);
     let stats_written = stats_file.map_or(Ok(()), |file| file.write(|out| stats.write_json(out)));
     let files = if written.is_ok() { outputs.files() } else { Vec::new() };
-    print_summary(&stats, profile.duration, &files);
+    print_summary(&options.source, &stats, profile.duration, &files);
     let status = watch.status();
     written.and(stats_written).map(|()| status.into())
 }

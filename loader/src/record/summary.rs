@@ -5,33 +5,41 @@ use std::time::Duration;
 
 use ehbpf_compiler::Incomplete;
 
+use super::Source;
 use crate::cli::{say, warn};
 use crate::output::with_commas;
 use crate::sample::Stats;
 
 const WARNINGS_SHOWN: usize = 10;
 
-pub fn print_summary(stats: &Stats, duration: Duration, files: &[String]) {
+pub fn print_summary(source: &Source, stats: &Stats, duration: Duration, files: &[String]) {
     stats.warnings.iter().take(WARNINGS_SHOWN).for_each(warn);
     if stats.warnings.len() > WARNINGS_SHOWN {
         warn(format_args!("{} more warnings are left out", stats.warnings.len() - WARNINGS_SHOWN));
     }
-    say(figures(stats, duration));
+    say(figures(source, stats, duration));
     if !files.is_empty() {
         say(format_args!("wrote {}", files.join(", ")));
     }
 }
 
-fn figures(stats: &Stats, duration: Duration) -> String {
+fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
     let (samples, seconds) = (stats.samples(), duration.as_secs_f64());
+    let (noun, why_none) = match source {
+        Source::Cpu { .. } => {
+            ("sample", "the target used too little CPU time; record for longer, or raise -F")
+        }
+        Source::OffCpu => ("wait", "no thread blocked; a wait that began before the recording isn't seen"),
+        Source::Wall { .. } => ("sample", "no thread ran; a wait that began before the recording isn't seen"),
+        Source::Probes { .. } => ("hit", "the target reached no probe"),
+        Source::Leaks => ("allocation", "the target called no allocator that was probed"),
+    };
     if samples == 0 {
-        return format!(
-            "0 samples in {seconds:.2} s: the target used too little CPU time; record for longer, or raise -F"
-        );
+        return format!("0 {noun}s in {seconds:.2} s: {why_none}");
     }
     let share = |part| percentage(part, samples);
     let mut text = format!(
-        "{} sample{} in {seconds:.2} s: {} whole ({:.1}%), {:.1}% unwound in the kernel",
+        "{} {noun}{} in {seconds:.2} s: {} whole ({:.1}%), {:.1}% unwound in the kernel",
         with_commas(samples),
         if samples == 1 { "" } else { "s" },
         with_commas(stats.complete),
@@ -93,7 +101,7 @@ fn explanation(reason: Incomplete) -> &'static str {
         }
         Incomplete::ForeignProcess => "processes of another architecture, such as 32-bit ones",
         Incomplete::OtherNamespace => "processes outside this PID namespace; run ehbpf on the host",
-        Incomplete::NoRoom => "the ring buffer was full; lower -F, or raise --max-map-memory",
+        Incomplete::NoRoom => "stacks came faster than they could be read; lower -F, or run `ehbpf compile` first",
         Incomplete::SnapshotCut => {
             "a large stack met a table that wasn't loaded yet; run `ehbpf compile` first"
         }
