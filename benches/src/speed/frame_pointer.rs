@@ -53,7 +53,8 @@ impl Loaded {
 
     /// Runs a command that the program is attached to, and gives the program's figures.
     pub fn run(&self, command: &[String]) -> Result<ProgramInfo> {
-        let status = Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).status()?;
+        let status =
+            Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).status()?;
         ensure!(status.success(), "{command:?} failed");
         let info = program_info(self.program.as_fd())?;
         ensure!(info.runs > 0, "the baseline never ran");

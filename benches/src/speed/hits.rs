@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ehbpf::attach::create_map;
-use ehbpf::probe::{Armed, Arguments, Places, Specs, resolve};
+use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
 use ehbpf::sys::memory::SharedMemory;
 use ehbpf::sys::perf::Scope;
 use ehbpf_compiler::ir::{MapDef, Module, ProgramType};
@@ -71,7 +71,9 @@ pub fn run(args: &Args) -> Result<()> {
             [&empty, &helper, &ours].map(|cost| cost.whole.show(1.0, 0));
         let whole = ours.whole.over(&helper.whole).show(1.0, 2);
         let bpf = ours.bpf.over(&helper.bpf).show(1.0, 2);
-        println!("| {stacks} | {depth} | {empty} | {helper_whole} | {ours_whole} | {whole} | {bpf} |");
+        println!(
+            "| {stacks} | {depth} | {empty} | {helper_whole} | {ours_whole} | {whole} | {bpf} |"
+        );
     }
     Ok(())
 }

@@ -170,7 +170,7 @@ fn profile(args: &Args) -> Result<ExitCode> {
         recording
             .run_in_intervals(args.interval, args.duration, |interval| agent.submit(interval))?;
 
-    print_summary(&stats, duration, &[]);
+    print_summary(&options.source, &stats, duration, &[]);
     agent.flush(args.export.export_timeout);
     let written = stats_file.map_or(Ok(()), |file| file.write(|out| stats.write_json(out)));
     let status = watch.status();

@@ -29,8 +29,12 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
         Source::Cpu { .. } => {
             ("sample", "the target used too little CPU time; record for longer, or raise -F")
         }
-        Source::OffCpu => ("wait", "no thread blocked; a wait that began before the recording isn't seen"),
-        Source::Wall { .. } => ("sample", "no thread ran; a wait that began before the recording isn't seen"),
+        Source::OffCpu => {
+            ("wait", "no thread blocked; a wait that began before the recording isn't seen")
+        }
+        Source::Wall { .. } => {
+            ("sample", "no thread ran; a wait that began before the recording isn't seen")
+        }
         Source::Probes { .. } => ("hit", "the target reached no probe"),
         Source::Leaks => ("allocation", "the target called no allocator that was probed"),
     };
@@ -101,7 +105,9 @@ fn explanation(reason: Incomplete) -> &'static str {
         }
         Incomplete::ForeignProcess => "processes of another architecture, such as 32-bit ones",
         Incomplete::OtherNamespace => "processes outside this PID namespace; run ehbpf on the host",
-        Incomplete::NoRoom => "stacks came faster than they could be read; lower -F, or run `ehbpf compile` first",
+        Incomplete::NoRoom => {
+            "stacks came faster than they could be read; lower -F, or run `ehbpf compile` first"
+        }
         Incomplete::SnapshotCut => {
             "a large stack met a table that wasn't loaded yet; run `ehbpf compile` first"
         }

@@ -9,12 +9,13 @@ mod progress;
 pub mod ring;
 mod snapshot;
 mod stats;
+mod tracers;
 
 use std::sync::Arc;
 
 use ehbpf_compiler::{Incomplete, Walker};
-use ehbpf_runtime::Config;
 use ehbpf_runtime::layout::{Sample, Sum};
+use ehbpf_runtime::{Config, Trigger};
 use rustc_hash::FxHashMap;
 
 pub use jit::{Jit, JitNames};
@@ -29,6 +30,7 @@ use crate::binary::{Binaries, Binary};
 use crate::process::{AddressSpace, Code, Process};
 use crate::profile::{LocationId, Module, ModuleKind, Profile, SampleId, StackId};
 use labels::Owner;
+use tracers::Tracers;
 
 /// The most memory for snapshots that wait for a table.
 const MAX_WAITING_BYTES: usize = 256 << 20;
@@ -49,6 +51,8 @@ pub struct Collector {
     early_credits: Vec<(u64, u64, u64)>,
     /// By probe, if there are several.
     probe_frames: Vec<LocationId>,
+    /// Only where stacks are taken at tracepoints.
+    tracers: Option<Tracers>,
     /// By hash: the stacks sent since the kernel's counts were last taken, and in the span before.
     /// One that was sent at about that moment may be counted in either.
     known: [FxHashMap<u64, Counted>; 2],
@@ -78,6 +82,8 @@ impl Collector {
         config: &Config,
         probes: &[String],
     ) -> Self {
+        let is_tracepoint =
+            |trigger: &Trigger| matches!(trigger, Trigger::Tracepoint | Trigger::Switch);
         let mut probe_frames = Vec::new();
         if !probes.is_empty() {
             let module = profile.add_module(Module::new(ModuleKind::Foreign, "[probes]", &[]));
@@ -97,6 +103,7 @@ impl Collector {
             pays_later: config.pays_later(),
             early_credits: Vec::new(),
             probe_frames,
+            tracers: config.triggers.iter().any(is_tracepoint).then(Tracers::new).flatten(),
             known: Default::default(),
             walker: Walker::new(config.max_depth as usize),
             waiting: Vec::new(),
@@ -245,10 +252,12 @@ impl Collector {
         let (profile, modules) = (&mut self.profile, &mut self.modules);
         let mut locations = Vec::with_capacity(kernel.len() + user.len());
         locations.extend(self.probe_frames.get(usize::from(sample.probe)));
+        let tracers = self.tracers.as_mut().map_or(0, |tracers| tracers.count(kernel));
         // All of the kernel's but the first are return addresses.
         let kernel = kernel
             .iter()
             .enumerate()
+            .skip(tracers)
             .map(|(index, address)| address.wrapping_sub(u64::from(index > 0)));
         locations.extend(kernel.map(|address| modules.kernel_location(profile, address)));
         locations.extend(user.iter().map(|&address| {

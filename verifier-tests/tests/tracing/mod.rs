@@ -1,11 +1,13 @@
-//! `ehbpf trace -e`: every kind of probe, its arguments, and bad input.
+//! Stacks at events: every kind of probe, its arguments, waits, leaks, and bad input.
 
 mod cookies;
 mod functions;
 mod guests;
+mod leaks;
 mod refusals;
 mod stacks;
 mod usdt;
+mod waits;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -21,7 +23,8 @@ fn tracer() -> Option<Recorder> {
 
 /// A trace that must succeed.
 fn trace(tracer: &Recorder, arguments: &str) -> Recorded {
-    let parse = if arguments.contains("--weight") { Recorded::weighted } else { Recorded::new };
+    let is_weighted = arguments.contains("--weight") || arguments.contains("--leaks");
+    let parse = if is_weighted { Recorded::weighted } else { Recorded::new };
     tracer.read_as(tracer.run(&format!("$TRACE {arguments}")), 0, parse)
 }
 

@@ -17,6 +17,9 @@ build() {
 
 build gcc calls "$src/calls.c" -pthread -ldl
 build gcc liblate.so "$src/late.c" -shared -fPIC -s -Wl,--version-script="$src/late.map"
+build gcc leaks "$src/leaks.c" -pthread
+build gcc leaks-static "$src/leaks.c" -pthread -static
+build gcc waits "$src/waits.c" -pthread
 build gcc usdt "$workloads/usdt.c"
 build gcc specs "$src/specs.S" -fPIE -pie
 build gcc specs-fixed "$src/specs.S" -fno-pie -no-pie

@@ -1,0 +1,35 @@
+//! `ehbpf trace --leaks`.
+
+use super::*;
+
+/// Exactly what `leaks` keeps.
+pub fn assert_planted(traced: &Recorded) {
+    let planted = [
+        ("leaks;MAIN;by_malloc;*", 10 * 100),
+        ("leaks;MAIN;by_calloc;*", 12 * 25),
+        ("leaks;MAIN;by_realloc;*", 200_000),
+        ("leaks;MAIN;from_null;*", 33 + 4 * 11),
+        ("leaks;MAIN;refused;small;*", 16),
+        ("leaks;MAIN;aligned;*", 128 + 1000 + 10_000 + 100_000),
+        ("leaks;THREAD;in_thread;by_malloc;*", 4 * 500 * 100),
+        ("leaks;MAIN;shared;*", 55 + 1),
+    ];
+    assert_has(traced, &planted);
+    // The C library keeps a block with each thread's stack, to use both again.
+    let own = traced.count(|stack| !stack.contains(";threads;pthread_create"));
+    assert_eq!(own, planted.iter().map(|(_, bytes)| bytes).sum(), "{:#?}", traced.stacks);
+}
+
+#[test]
+fn are_exactly_the_planted_ones() {
+    let Some(tracer) = tracer() else { return };
+    assert_planted(&trace(&tracer, "--leaks --no-inlines -- ./leaks"));
+}
+
+#[test]
+fn in_a_program_with_its_own_malloc() {
+    let Some(tracer) = tracer() else { return };
+    let traced = trace(&tracer, "--leaks --no-inlines -- ./leaks-static");
+    assert_eq!(traced.count_with(";main;by_malloc;"), 1000, "{:#?}", traced.stacks);
+    assert_eq!(traced.count_with(";main;by_realloc;"), 200_000, "{:#?}", traced.stacks);
+}

@@ -1,0 +1,21 @@
+#!/bin/sh
+# Runs in a guest. Makes each kind of recording whose values come later, and one in which programs
+# interrupt and preempt one another. $HITS is set.
+set -eu
+
+# run NAME MODE ARGUMENT...
+run() {
+    name=$1 mode=$2
+    shift 2
+    ehbpf "$mode" --no-inlines -o "$name.folded" --stats "$name.json" "$@" >"$name.printed" 2>"$name.said" ||
+        { cat "$name.said" && exit 1; }
+    for ending in folded json said printed; do
+        echo "==== $name.$ending"
+        cat "$name.$ending"
+    done
+}
+
+run off-cpu record --off-cpu -- ./waits
+run wall record --wall -F 100 -- ./waits
+run leaks trace --leaks -- ./leaks
+run rivals trace -e uprobe:./waits:leaf -e tracepoint:irq_vectors:local_timer_entry -- ./waits rivals "$HITS"
