@@ -35,7 +35,7 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
         Source::Wall { .. } => {
             ("sample", "no thread ran; a wait that began before the recording isn't seen")
         }
-        Source::Probes { .. } => ("hit", "the target reached no probe"),
+        Source::Probes { .. } | Source::Embedder(_) => ("hit", "the target reached no probe"),
         Source::Leaks => ("allocation", "the target called no allocator that was probed"),
     };
     if samples == 0 {

@@ -17,7 +17,7 @@ pub fn assert_planted(traced: &Recorded) {
     assert_has(traced, &planted);
     // The C library keeps a block with each thread's stack, to use both again.
     let own = traced.count(|stack| !stack.contains(";threads;pthread_create"));
-    assert_eq!(own, planted.iter().map(|(_, bytes)| bytes).sum(), "{:#?}", traced.stacks);
+    assert_eq!(own, planted.iter().map(|(_, bytes)| bytes).sum::<u64>(), "{:#?}", traced.stacks);
 }
 
 #[test]
