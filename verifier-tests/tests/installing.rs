@@ -99,12 +99,12 @@ fn from_the_packaged_crates_and_as_a_static_binary() {
     // The archives are unpacked outside the checkout, and stand in for the registry's copies.
     let root = build(
         r#"rm -f "$CARGO_TARGET_DIR"/package/*.crate
-        cargo package --manifest-path "$PROJECT/Cargo.toml" --workspace --exclude ehbpf-benches \
-            --exclude ehbpf-verifier-tests --allow-dirty --no-verify
+        cargo package --manifest-path "$PROJECT/Cargo.toml" --workspace --allow-dirty --no-verify
         patches=()
         for archive in "$CARGO_TARGET_DIR"/package/*.crate; do
             tar -xf "$archive" -C "$ROOT"
             crate=$(basename "$archive" "-$VERSION.crate") && unpacked=$ROOT/$crate-$VERSION
+            if grep -qx 'publish = false' "$unpacked/Cargo.toml"; then continue; fi
             grep -q '^description = ' "$unpacked/Cargo.toml"
             grep -q "^# $crate$" "$unpacked/README.md"
             for licence in LICENSE-MIT LICENSE-APACHE; do cmp {"$PROJECT","$unpacked"}/$licence; done

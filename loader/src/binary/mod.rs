@@ -311,21 +311,14 @@ impl Binaries {
         let read = || {
             let region =
                 procfs::regions(std::process::id()).ok()?.1.into_iter().find(Region::is_vdso)?;
-            let mut image = vec![0; (region.addresses.end - region.addresses.start) as usize];
-            File::open("/proc/self/mem")
-                .ok()?
-                .read_exact_at(&mut image, region.addresses.start)
-                .ok()?;
+            let image = crate::sys::memory::copy_own(region.addresses).ok()?;
             Some((Headers::read(&image.as_slice()).ok()?, image))
         };
         self.insert(Key::Vdso, || match read() {
             Some((headers, image)) => {
                 Binary::new("[vdso]".into(), Some(Contents::Vdso(image)), Ok(headers))
             }
-            None => Binary::missing(
-                "[vdso]".into(),
-                "our own can't be read from /proc/self/mem".to_owned(),
-            ),
+            None => Binary::missing("[vdso]".into(), "our own can't be read".to_owned()),
         })
     }
 

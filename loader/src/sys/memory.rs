@@ -2,10 +2,13 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 /// A BPF array or a perf ring. The kernel changes it at any time, so it is only ever seen as
@@ -79,6 +82,17 @@ impl Drop for Window {
         // SAFETY: it is our own mapping, and nothing refers to it.
         let _ = unsafe { munmap(self.0, 1) };
     }
+}
+
+/// Copies a part of our own memory. `/proc/self/mem` is root's if our file has capabilities.
+pub fn copy_own(addresses: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
+    let copy = File::from(memfd_create("copy", MemfdFlags::CLOEXEC)?);
+    let mut bytes = vec![0; (addresses.end - addresses.start) as usize];
+    // SAFETY: the kernel only reads there, and fails if it can't.
+    let written = unsafe { libc::write(copy.as_raw_fd(), addresses.start as _, bytes.len()) };
+    super::checked(written as libc::c_long)?;
+    copy.read_exact_at(&mut bytes, 0)?;
+    Ok(bytes)
 }
 
 /// A file of the kernel's that never changes, such as its BTF.

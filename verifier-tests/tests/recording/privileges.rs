@@ -1,6 +1,7 @@
 //! Running without root, and what `doctor` says of it. See `privileges.sh` for the guests' part.
 
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
+use ehbpf_verifier_tests::machine::locked_directory;
 use ehbpf_verifier_tests::workloads;
 use serde_json::Value;
 
@@ -121,6 +122,28 @@ fn assert_findings(printed: &str, expected: &[(&str, &str, &str)]) {
         assert!(finding["check"] == *check && finding["status"] == *status, "{check}: {printed}");
         assert!(finding["remedy"].as_str().unwrap_or("").contains(remedy), "{finding}");
     }
+}
+
+/// A program with file capabilities may not open all of its own `/proc`.
+#[test]
+fn file_capabilities_reach_the_vdso() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    // Unlike /tmp, the build's directory is sure not to be mounted `nosuid`.
+    // Only behind `env` does it gain the capabilities: `setpriv` itself still has them.
+    let (programs, _lock) = locked_directory("capabilities");
+    let output = recorder.run(&format!(
+        "cp $EHBPF '{0}/ehbpf' && /sbin/setcap cap_bpf,cap_perfmon=ep '{0}/ehbpf' && exec 3<'{0}/ehbpf'
+        rm '{0}/ehbpf'; cp '{1}' .
+        setpriv --reuid 65534 --regid 65534 --clear-groups env /proc/self/fd/3 \\
+            record -o out.folded --stats out.json -- ./vdso 300",
+        programs.display(),
+        workloads::path("vdso").display(),
+    ));
+    let recorded = recorder.read(output, 0);
+    assert!(recorded.count_with(";main;") > 100, "{}", recorded.said);
+    assert_eq!(recorded.count_with("[incomplete: "), 0, "{}", recorded.said);
 }
 
 #[test]
