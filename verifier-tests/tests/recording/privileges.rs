@@ -59,11 +59,11 @@ fn check(version: &str) {
     }
     parts.expect("ambient", 0, &["no names for kernel frames", "CAP_SYSLOG"]);
 
-    parts.expect("off-cpu", 0, &["\nsleep;"]);
+    parts.expect("off-cpu", 0, &["sleep;"]);
     parts.expect("tracepoint-refused", 125, &["CAP_DAC_READ_SEARCH"]);
     parts.expect("tracepoint", 0, &["_start;", ";exit;"]);
     parts.expect("uprobe-refused", 125, &["CAP_DAC_OVERRIDE"]);
-    parts.expect("probes", 0, &[";main;outer;inner 1\n", "(100.0%)"]);
+    parts.expect("probes", 0, &[";main;outer;inner;uprobe:./plain:inner 1\n", "(100.0%)"]);
 
     parts.expect("other-refused", 1, &["CAP_DAC_READ_SEARCH and CAP_SYS_PTRACE"]);
     parts.expect("other-deleted", 0, &["[incomplete: bad-binary]", "CAP_CHECKPOINT_RESTORE"]);

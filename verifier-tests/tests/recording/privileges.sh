@@ -61,14 +61,12 @@ other=$!
 mkdir /sys/fs/cgroup/other
 echo $other >/sys/fs/cgroup/other/cgroup.procs
 until grep -q deleted.$ /proc/$other/maps; do sleep 0.1; done
-# It is to run only while ehbpf waits.
-renice -n 19 -p $other
-record other-refused $LEAST -p $other -d 200ms
-record other-deleted $OTHERS -p $other -d 200ms
-record cgroup-least $LEAST --cgroup /other -d 200ms
+record other-refused $LEAST -p $other -d 300ms
+record other-deleted $OTHERS -p $other -d 300ms
+record cgroup-least $LEAST --cgroup /other -d 300ms
 record machine $MACHINE -a -d 300ms
 ./setcap cap_bpf,cap_perfmon,cap_sys_ptrace,cap_dac_read_search,cap_checkpoint_restore,cap_syslog=ep /tmp/ehbpf
-PROGRAM=/tmp/ehbpf record other-file -all -p $other -d 200ms
+PROGRAM=/tmp/ehbpf record other-file -all -p $other -d 300ms
 kill -STOP $other
 part doctor-least as 1000 $LEAST ehbpf doctor --json
 kill -KILL $other
