@@ -33,7 +33,8 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         with_user_registers(g, context, scratch, |registers, pc| {
             b.ret_if((!(abi.is_native)(registers)).unlikely(), Incomplete::ForeignProcess as u32);
             scratch.store(field!(Scratch, walk.address), pc);
-            scratch.store(field!(Scratch, walk.sp), registers.load(abi.saved(arch.sp())));
+            scratch
+                .store(field!(Scratch, walk.sp), g.untagged(registers.load(abi.saved(arch.sp()))));
             scratch.store(field!(Scratch, walk.fp), registers.load(abi.saved(arch.fp())));
             if let Some(link) = arch.link() {
                 scratch.store(field!(Scratch, walk.link), registers.load(abi.saved(link)));
@@ -146,6 +147,7 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
             }
             scratch.store(cell(arch.pc().0), pc);
         });
+        scratch.store(cell(arch.sp().0), g.untagged(scratch.load(cell(arch.sp().0))));
         let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
         scratch.store(cell(arch.thread_pointer_cell()), thread_pointer);
         let known = (1_u64 << arch.cfa_cell()) - 1;

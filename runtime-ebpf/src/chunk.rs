@@ -207,7 +207,7 @@ fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
             keep_frame(g, scratch, address);
             b.ret(progress::WHOLE);
         });
-        let cfa = base + operand;
+        let cfa = g.untagged(base + operand);
         let may_stay = arch.link().map(|_| cfa.eq(sp).and(is_in_link(word)));
         let is_wrong = may_stay.map_or(cfa.le(sp), |may_stay| cfa.le(sp).and(!may_stay));
         b.ret_if(is_wrong.unlikely(), progress::REPLAYING);

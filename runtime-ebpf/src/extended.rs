@@ -37,6 +37,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
             b.ret(b.call(accept, (slot, b.call(compute, (slot, step)))))
         });
         let (frame, caller) = (Frame::current(scratch), Frame::caller(scratch));
+        caller.set(arch.sp(), g.untagged(caller.get(arch.sp())));
         let (old, new, flags) = (
             frame.get(arch.sp()),
             caller.get(arch.sp()),

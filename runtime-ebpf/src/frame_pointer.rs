@@ -1,9 +1,9 @@
 //! The checked frame-pointer step, for code that has no table. It mirrors the compiler's.
 
+use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
 use ehbpf_compiler::ir::{FuncId, Int, field};
 use ehbpf_compiler::layout::OPERAND_SHIFT;
-use ehbpf_compiler::{Arch, Incomplete};
 
 use crate::generator::Generator;
 use crate::memory::Memory;
@@ -31,7 +31,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
                 }
             });
         });
-        let base = believable_fp(arch, frame);
+        let base = believable_fp(g, frame);
         frame.set(arch.fp(), memory.read_or(cpu, base, UNREADABLE));
         cfa.set(base + 16);
         on_stack.jump();
@@ -57,17 +57,18 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
 
 /// The stack pointer of a frame that has only a bound for it, and whose rule `word` counts from it.
 /// If there is none, the function returns why.
-pub fn recover_sp<'f>(arch: Arch, frame: Frame<'f>, word: Int<'f>) -> Int<'f> {
+pub fn recover_sp<'f>(g: &Generator<'_>, frame: Frame<'f>, word: Int<'f>) -> Int<'f> {
     let (b, operand) = (word.builder(), word >> OPERAND_SHIFT);
-    let (fp, pair) = (believable_fp(arch, frame), Pair::of(arch, word, operand));
+    let (fp, pair) = (believable_fp(g, frame), Pair::of(g.config.arch, word, operand));
     b.ret_if(is_in_link(word).or(pair.fp_depth.ne(16)), NO_FRAME_POINTER);
     let sp = fp + 8 + pair.return_depth - operand;
-    b.ret_if(sp.lt(frame.get(arch.sp())), NO_FRAME_POINTER);
+    b.ret_if(sp.lt(frame.get(g.config.arch.sp())), NO_FRAME_POINTER);
     sp
 }
 
-fn believable_fp(arch: Arch, frame: Frame<'_>) -> Int<'_> {
-    let fp = frame.get(arch.fp());
+fn believable_fp<'f>(g: &Generator<'_>, frame: Frame<'f>) -> Int<'f> {
+    let arch = g.config.arch;
+    let fp = g.untagged(frame.get(arch.fp()));
     fp.builder().ret_if(!frame.has(arch.fp()), LOST_REGISTER);
     let is_far = (fp - frame.get(arch.sp())).gt(MAX_FRAME_POINTER_DISTANCE);
     fp.builder().ret_if(fp.any_bits(7).or(is_far), NO_FRAME_POINTER);

@@ -225,11 +225,11 @@ fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
             },
             || {
                 if arch.link().is_some() {
-                    b.if_(!frame.has(arch.sp()), || base.set(recover_sp(arch, frame, word)));
+                    b.if_(!frame.has(arch.sp()), || base.set(recover_sp(g, frame, word)));
                 }
             },
         );
-        let cfa = base + (word >> OPERAND_SHIFT);
+        let cfa = g.untagged(base + (word >> OPERAND_SHIFT));
         let sp = frame.get(arch.sp());
         match arch.link() {
             None => b.ret_if(cfa.le(sp), BAD_FRAME),

@@ -49,7 +49,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
         // A frame-pointer step looks at the instruction.
         b.call(send_range, (slot, register(arch.pc().0), register(arch.pc().0) + 8));
-        let (sp, task) = (g.untagged(register(arch.sp().0)), b.call(Helper::GetCurrentTask, ()));
+        let (sp, task) = (register(arch.sp().0), b.call(Helper::GetCurrentTask, ()));
         let (signal_stack, size) = (
             g.untagged(read_kernel(task, kernel.task_signal_stack)),
             read_kernel(task, kernel.task_signal_stack_size),

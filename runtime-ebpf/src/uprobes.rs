@@ -73,7 +73,7 @@ pub fn define_real_return(g: &Generator<'_>) -> FuncId {
         // Not by order: some kernels take a return off the list before its probe runs, some after.
         let entry_sp = b.param(1) - g.abi().return_address_bytes;
         b.for_range(0, MAX_PENDING, |_, search| {
-            b.if_(g.follow(pending.get(), [member!(return_sp)]).eq(entry_sp), || {
+            b.if_(g.untagged(g.follow(pending.get(), [member!(return_sp)])).eq(entry_sp), || {
                 b.ret(g.follow(pending.get(), [member!(return_address)]))
             });
             pending.set(g.follow(pending.get(), [member!(return_next)]));

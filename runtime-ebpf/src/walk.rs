@@ -63,7 +63,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId, real_return:
             });
             let bits = rule.load(field!(CachedRule, bits));
             let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
-            let cfa = b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand;
+            let cfa = g.untagged(b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand);
             if let Some(leaf) = leaf {
                 b.if_(is_in_link(bits).unlikely(), || {
                     mend(&|| b.call(leaf, (slot, bits, cfa)));

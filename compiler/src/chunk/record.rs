@@ -109,9 +109,10 @@ impl<'f, 't> Writer<'f, 't> {
             next.place();
         }
 
-        let (mut pc, sp) = (state.load(callers(arch.pc().0)), state.load(callers(arch.sp().0)));
+        let (mut pc, mut sp) = (state.load(callers(arch.pc().0)), state.load(callers(arch.sp().0)));
         if arch.tag_mask() != 0 {
             pc = pc & state.load(field!(State, address_mask));
+            sp = sp & !arch.tag_mask();
         }
         declined.jump_if(pc.eq(0));
         if flags & MAY_SWITCH_STACK == 0 {

@@ -55,6 +55,7 @@ pub(super) fn recover_sp(registers: &Registers, word: RuleWord) -> Result<u64, I
 
 fn believable_fp(registers: &Registers) -> Result<u64, Incomplete> {
     let fp = registers.get(registers.arch().fp()).ok_or(Incomplete::LostRegister)?;
+    let fp = fp & !registers.arch().tag_mask();
     let is_near = fp.wrapping_sub(registers.sp()) <= MAX_FRAME_POINTER_DISTANCE;
     (fp.is_multiple_of(8) && is_near).then_some(fp).ok_or(Incomplete::NoFramePointer)
 }

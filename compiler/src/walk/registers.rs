@@ -63,7 +63,7 @@ impl Registers {
         self.values[usize::from(self.arch.pc().0)]
     }
 
-    /// The stack pointer.
+    /// The stack pointer, without any tag.
     #[inline]
     pub fn sp(&self) -> u64 {
         self.values[usize::from(self.arch.sp().0)]
@@ -77,7 +77,9 @@ impl Registers {
 
     #[inline]
     pub(crate) fn put(&mut self, cell: u8, value: Option<u64>) {
-        self.values[usize::from(cell)] = value.unwrap_or(0);
+        // Stack pointers are compared, and a frame's may have another tag than its caller's.
+        let tag = if cell == self.arch.sp().0 { self.arch.tag_mask() } else { 0 };
+        self.values[usize::from(cell)] = value.unwrap_or(0) & !tag;
         self.known = self.known & !(1 << cell) | u64::from(value.is_some()) << cell;
     }
 }

@@ -107,7 +107,7 @@ impl Core {
         } else {
             self.fp.ok_or(Incomplete::LostRegister)?
         };
-        let cfa = base.wrapping_add(word.operand());
+        let cfa = base.wrapping_add(word.operand()) & !arch.tag_mask();
         let mut saved =
             |depth: u64| read(cfa.wrapping_sub(depth)).ok_or(Incomplete::UnreadableStack);
         let mut pc = match word.return_depth(arch) {

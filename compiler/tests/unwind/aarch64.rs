@@ -76,7 +76,7 @@ fn leaves_and_pairs_are_simple_rules() {
 fn rules_too_many_to_share_words() {
     const ROWS: u64 = 5000;
     let row = |n| [vec![0x0e], uleb(n << 14), vec![0x41]].concat();
-    let instructions: Vec<u8> = (0..ROWS).flat_map(row).collect();
+    let instructions: Vec<u8> = (1..ROWS).chain([0]).flat_map(row).collect();
     let frames = EhFrame::aarch64("", 4, 30).fde(CODE, 4 * ROWS, &instructions);
     assert_eq!(checked(&frames.elf_with(&[CODE], 4 * ROWS as usize)).summary().rules, ROWS);
 }
@@ -87,6 +87,12 @@ fn signatures_and_tags_are_stripped() {
     for sp in [SP, SP | 0x2a << 56] {
         let registers = at(LEAF, sp, SIGNED_A | SIGNATURE);
         assert_eq!(walk(registers, &stack), whole(&[SIGNED_A, HUGE, START]));
+    }
+    // Only the inner frames' sp has a tag, or only x29.
+    for (sp_tag, fp_tag) in [(0x3c << 56, 0), (0, 0x3c << 56)] {
+        let registers = with(at(LEAF, SP | sp_tag, SIGNED_B), X29, SP | fp_tag);
+        let stack = [(0, SP + 48), (8, SIGNED_B), (56, START)];
+        assert_eq!(walk(registers, &stack), whole(&[SIGNED_B, SIGNED_B, START]));
     }
     // With 52-bit addresses, bits 48 to 51 are no signature.
     let mut registers = at(LEAF, SP, START | SIGNATURE);
