@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -21,15 +22,7 @@ impl Workload {
     /// It waits for [`Self::start`], so that the agent can attach to one process.
     pub fn prepare(directory: &Path, command: &[OsString], nice: u8) -> Result<Self> {
         let mut shell = Command::new("nice");
-        shell.args([
-            "-n",
-            &nice.to_string(),
-            "setsid",
-            "sh",
-            "-c",
-            include_str!("lanes.sh"),
-            "lanes",
-        ]);
+        shell.args(["-n", &nice.to_string(), "sh", "-c", include_str!("lanes.sh"), "lanes"]);
         let cores = std::thread::available_parallelism()?.get();
         for core in 0..cores {
             let lane = directory.join(format!("lane-{core}"));
@@ -42,7 +35,12 @@ impl Workload {
                 inputs::write(&lane)?;
             }
         }
-        shell.arg(directory).args(command).stdin(Stdio::piped()).stdout(Stdio::null());
+        shell
+            .arg(directory)
+            .args(command)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
         Ok(Self { shell: shell.spawn()?, directory: directory.to_owned() })
     }
 

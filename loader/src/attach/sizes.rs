@@ -43,6 +43,11 @@ pub fn usual(cpus: u32, is_system_wide: bool) -> Sizes {
     }
 }
 
+/// For a recording that runs for ever: its rate is low, and its counts are taken often.
+pub fn continuous(usual: Sizes) -> Sizes {
+    Sizes { count_slots: usual.count_slots / 4, ring_bytes: usual.ring_bytes / 4, ..usual }
+}
+
 /// Halves the maps until they take half of `ceiling`, which leaves the rest for tables.
 pub fn fit(config: &mut Config, ceiling: u64) -> Result<()> {
     while config.map_bytes() > ceiling / 2 {

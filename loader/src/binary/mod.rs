@@ -168,6 +168,8 @@ enum Key {
 struct Entry {
     binary: Arc<Binary>,
     idle_sweeps: u32,
+    /// When its file was last found intact, on the monotonic clock.
+    checked: u64,
 }
 
 pub struct Binaries {
@@ -243,7 +245,7 @@ impl Binaries {
         region: &Region,
         id: FileId,
     ) -> (Option<Arc<Binary>>, &'static str) {
-        if let Some(known) = self.known(id) {
+        if let Some(known) = self.known(id, time) {
             return (Some(known), outcome::OPENED);
         }
         match open::mapped_file(tid, time, region, id) {
@@ -261,7 +263,7 @@ impl Binaries {
             }
             Err(error) => {
                 let alias = self.aliases.get(&(id, region.path.clone())).copied();
-                if let Some(known) = alias.and_then(|id| self.known(id)) {
+                if let Some(known) = alias.and_then(|id| self.known(id, time)) {
                     return (Some(known), outcome::OPENED);
                 }
                 let path = open::display_path(region, None);
@@ -281,7 +283,7 @@ impl Binaries {
         is_cut: bool,
     ) -> Option<Arc<Binary>> {
         let version = Version::of(&file, metadata);
-        if let Some(known) = self.known(version.file) {
+        if let Some(known) = self.known(version.file, u64::MAX) {
             return Some(known);
         }
         let headers = match Headers::read(&file) {
@@ -295,9 +297,15 @@ impl Binaries {
         }))
     }
 
-    fn known(&mut self, id: FileId) -> Option<Arc<Binary>> {
+    /// The binary that this file was at `time`. One look at it does for all earlier records.
+    fn known(&mut self, id: FileId, time: u64) -> Option<Arc<Binary>> {
         let entry = self.entries.get_mut(&Key::File(id))?;
-        if entry.binary.contents.as_ref()?.is_intact() {
+        let is_checked = time < entry.checked;
+        let mut check = || {
+            entry.checked = crate::sys::monotonic_ns();
+            entry.binary.contents.as_ref().is_some_and(|contents| contents.is_intact())
+        };
+        if is_checked || check() {
             entry.idle_sweeps = 0;
             return Some(entry.binary.clone());
         }
@@ -325,7 +333,7 @@ impl Binaries {
     fn insert(&mut self, key: Key, binary: impl FnOnce() -> Binary) -> Arc<Binary> {
         self.entries
             .entry(key)
-            .or_insert_with(|| Entry { binary: Arc::new(binary()), idle_sweeps: 0 })
+            .or_insert_with(|| Entry { binary: Arc::new(binary()), idle_sweeps: 0, checked: 0 })
             .binary
             .clone()
     }

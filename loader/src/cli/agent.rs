@@ -63,7 +63,7 @@ pub struct Args {
     naming: NamingArgs,
 
     /// The most memory to keep symbols and debug information in, from one profile to the next
-    #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = quantities::size)]
+    #[arg(long, value_name = "SIZE", default_value = "40M", value_parser = quantities::size)]
     max_name_memory: u64,
 
     /// Under sudo, run the command as root, and let root own the outputs

@@ -24,6 +24,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         Target::Machine => Filter::None,
     };
     let usual = sizes::usual(cpus, target.is_system_wide());
+    let usual = if options.continuous { sizes::continuous(usual) } else { usual };
     let own = Config {
         arch: ehbpf_compiler::Arch::HOST,
         triggers: plan.triggers.clone(),

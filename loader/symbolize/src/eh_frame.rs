@@ -15,6 +15,8 @@ pub(crate) struct FunctionExtents {
     address: u64,
     /// The first address of each FDE and its offset, sorted.
     fdes: Vec<(u64, usize)>,
+    /// Once it is compact: where each of those ends. The section is then gone.
+    ends: Option<Vec<u64>>,
     /// The FDE that was parsed last, by its offset.
     last: Option<(usize, Range<u64>)>,
 }
@@ -26,6 +28,7 @@ impl FunctionExtents {
             eh_frame: Vec::new(),
             address: 0,
             fdes: Vec::new(),
+            ends: None,
             last: None,
         };
         let section = elf.section(".eh_frame");
@@ -41,7 +44,17 @@ impl FunctionExtents {
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.eh_frame.len() + size_of_val(self.fdes.as_slice())
+        let ends = self.ends.as_deref().map_or(0, size_of_val);
+        self.eh_frame.len() + size_of_val(self.fdes.as_slice()) + ends
+    }
+
+    /// Parses every FDE now, and lets the section go.
+    pub fn compact(&mut self) {
+        if self.ends.is_none() {
+            let end = |&(start, offset)| self.parse(offset).map_or(start, |extent| extent.end);
+            self.ends = Some(self.fdes.iter().map(end).collect());
+            self.eh_frame = Vec::new();
+        }
     }
 
     /// Takes the FDEs from the search table of `.eh_frame_hdr`, without parsing them.
@@ -92,15 +105,19 @@ impl FunctionExtents {
 
     /// The extent of the FDE that covers `address`.
     pub fn find(&mut self, address: u64) -> Option<Range<u64>> {
-        let &(_, offset) = self.fdes[..self.count_up_to(address)].last()?;
+        let index = self.count_up_to(address).checked_sub(1)?;
+        let (start, offset) = self.fdes[index];
         if self.last.as_ref().is_none_or(|last| last.0 != offset) {
-            let (section, bases) = self.section();
-            let fde = section
-                .fde_from_offset(&bases, EhFrameOffset(offset), EhFrame::cie_from_offset)
-                .ok()?;
-            self.last = Some((offset, fde.initial_address()..fde.end_address()));
+            let known = self.ends.as_ref().map(|ends| start..ends[index]);
+            self.last = Some((offset, known.or_else(|| self.parse(offset))?));
         }
         Some(self.last.clone()?.1).filter(|extent| extent.contains(&address))
+    }
+
+    fn parse(&self, offset: usize) -> Option<Range<u64>> {
+        let (section, bases) = self.section();
+        let fde = section.fde_from_offset(&bases, EhFrameOffset(offset), EhFrame::cie_from_offset);
+        fde.ok().map(|fde| fde.initial_address()..fde.end_address())
     }
 
     /// Where code that begins at `start` ends at the latest: with its FDE, or else at the next.

@@ -44,6 +44,10 @@ impl LinkerNames {
         }
     }
 
+    pub fn compact(&mut self) {
+        self.extents.iter_mut().flatten().for_each(FunctionExtents::compact);
+    }
+
     pub fn held_bytes(&self) -> usize {
         let extents = self.extents.iter().flatten().map(FunctionExtents::held_bytes);
         self.symbols.held_bytes() + extents.sum::<usize>()

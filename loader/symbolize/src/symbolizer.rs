@@ -92,14 +92,20 @@ impl Symbolizer {
     /// About how much memory it holds, which grows as look-ups read more.
     #[doc(hidden)]
     pub fn held_bytes(&self) -> usize {
-        let go = self.go.iter().flatten().map(GoTable::held_bytes).sum::<usize>();
-        self.linker_names.held_bytes() + self.dwarf.as_ref().map_or(0, Dwarf::held_bytes) + go
+        self.linker_names.held_bytes() + self.debug_bytes()
     }
 
-    /// Whether it holds debug information that it would seldom read without [`Options::inlines`].
+    /// The part of that which it would seldom read without [`Options::inlines`].
     #[doc(hidden)]
-    pub fn would_shrink_without_inlines(&self) -> bool {
-        self.search.options.inlines && (self.dwarf.is_some() || matches!(self.go, Some(Some(_))))
+    pub fn debug_bytes(&self) -> usize {
+        let go = self.go.iter().flatten().map(GoTable::held_bytes).sum::<usize>();
+        self.dwarf.as_ref().map_or(0, Dwarf::held_bytes) + go
+    }
+
+    /// Spends some time once to hold less memory, for a symbolizer that is kept long.
+    #[doc(hidden)]
+    pub fn compact(&mut self) {
+        self.linker_names.compact();
     }
 
     /// The warnings since the last call.

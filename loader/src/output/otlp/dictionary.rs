@@ -18,6 +18,7 @@ pub(super) struct Dictionary<'a> {
     stacks: Table<Stack>,
     /// By pprof's id; 0 until it is used.
     location_indexes: Vec<u32>,
+    function_indexes: Vec<u32>,
     /// By pprof's id: its index, and the attribute that says what kind its frames are.
     mapping_indexes: FxHashMap<u64, (u32, Option<u32>)>,
 }
@@ -50,6 +51,7 @@ impl<'a> Dictionary<'a> {
             attributes: Table::new(),
             stacks: Table::new(),
             location_indexes: vec![0; pprof.location.len() + 1],
+            function_indexes: vec![0; pprof.function.len() + 1],
             mapping_indexes: FxHashMap::default(),
         }
     }
@@ -85,9 +87,13 @@ impl<'a> Dictionary<'a> {
     }
 
     fn line(&mut self, line: &pprof::Line) -> Line {
-        let function = self.pprof.function[line.function_id as usize - 1];
-        let (name, filename) = (self.string(function.name), self.string(function.filename));
-        Line { function: self.functions.index(Function { name, filename }), line: line.line }
+        let id = line.function_id as usize;
+        if self.function_indexes[id] == 0 {
+            let function = self.pprof.function[id - 1];
+            let (name, filename) = (self.string(function.name), self.string(function.filename));
+            self.function_indexes[id] = self.functions.index(Function { name, filename });
+        }
+        Line { function: self.function_indexes[id], line: line.line }
     }
 
     fn mapping(&mut self, id: u64) -> (u32, Option<u32>) {

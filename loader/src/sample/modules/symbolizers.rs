@@ -16,6 +16,8 @@ const MAX_KEPT: usize = 256;
 const MAX_IDLE: Duration = Duration::from_mins(10);
 /// When memory is short, one that has been idle for this long goes before another is cut down.
 const SPARE_AFTER: Duration = Duration::from_mins(2);
+/// Nothing is cut down to save less than this share of the memory.
+const WORTHWHILE_SHARE: u64 = 64;
 
 #[derive(Default)]
 pub struct Symbolizers(FxHashMap<Key, Kept>);
@@ -73,6 +75,7 @@ impl Symbolizers {
             profile.module_mut(module).code = code_segment(file);
         }
         namer.name_with(profile, module, &mut symbolizer);
+        symbolizer.compact();
         let (bytes, symbolizer) = (symbolizer.held_bytes() as u64, Some(symbolizer));
         self.0.insert(key, Kept { symbolizer, bytes, used: Instant::now(), ..kept });
         true
@@ -92,8 +95,11 @@ impl Symbolizers {
             };
             let is_spare = self.0.len() > MAX_KEPT || used.elapsed() > SPARE_AFTER;
             // To close one that is in use would mean opening it again for every profile.
-            let reducible = self.0.values_mut().filter(|kept| !is_spare && kept.can_be_cut_down());
-            match reducible.max_by_key(|kept| kept.bytes) {
+            let reducible = self
+                .0
+                .values_mut()
+                .filter(|kept| !is_spare && kept.saving() > bytes / WORTHWHILE_SHARE);
+            match reducible.max_by_key(|kept| kept.saving()) {
                 Some(kept) => {
                     (kept.symbolizer, kept.bytes, kept.is_cut_down) = (None, 0, true);
                     warnings.push(format!(
@@ -126,7 +132,9 @@ impl Kept {
         Some(Symbolizer::new(binary, &options))
     }
 
-    fn can_be_cut_down(&self) -> bool {
-        self.symbolizer.as_ref().is_some_and(Symbolizer::would_shrink_without_inlines)
+    /// What it would save to cut it down.
+    fn saving(&self) -> u64 {
+        let whole = self.symbolizer.as_ref().filter(|_| !self.is_cut_down);
+        whole.map_or(0, Symbolizer::debug_bytes) as u64
     }
 }
