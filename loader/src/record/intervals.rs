@@ -43,7 +43,10 @@ impl Recording {
         drop(urgency);
         self.tracker.walk_last_snapshots();
         take(self.cut())?;
-        Ok((self.tracker.finish().1, duration, self.watch))
+        let (_, mut stats) = self.tracker.finish();
+        // Nothing was left to name, which it would complain of.
+        stats.warnings.clear();
+        Ok((stats, duration, self.watch))
     }
 
     fn cut(&mut self) -> Interval {

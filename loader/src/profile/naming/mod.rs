@@ -45,6 +45,10 @@ pub struct Namer {
     options: Options,
     no_symbols: bool,
     vmlinux: Option<PathBuf>,
+    /// Whether all its profiles are of the running kernel, one after another. The kernel's image
+    /// is large, so it is then not looked for, and one that is given is opened once.
+    pub is_continuous: bool,
+    kept_vmlinux: Option<Vmlinux>,
     symbfiles: Symbfiles,
     warnings: Vec<String>,
 }
@@ -60,6 +64,8 @@ impl Namer {
             options,
             no_symbols: args.no_symbols,
             vmlinux: args.vmlinux.clone(),
+            is_continuous: false,
+            kept_vmlinux: None,
             symbfiles: Symbfiles::open(&args.symbfiles).context("--symbfile")?,
             warnings: args.debug_files.warnings().collect(),
         })
@@ -175,14 +181,21 @@ impl Namer {
         let (&ModuleKind::Kernel { text: text @ 1.. }, false) = (kind, self.no_symbols) else {
             return Ok(());
         };
-        let is_worth_finding =
-            self.options.inlines && !build_id.is_empty() && !has_lines(profile, module);
+        let is_worth_finding = self.options.inlines
+            && !self.is_continuous
+            && !build_id.is_empty()
+            && !has_lines(profile, module);
         let find = || is_worth_finding.then(|| Vmlinux::find(build_id, text, &self.options))?;
-        if let Some(mut image) = self.given_vmlinux(build_id, text)?.or_else(find) {
+        let image = match self.kept_vmlinux.take() {
+            None => self.given_vmlinux(build_id, text)?.or_else(find),
+            kept => kept,
+        };
+        if let Some(mut image) = image {
             for location in by_address(profile, module) {
                 set_frames(profile, location, &image.lookup(profile[location].address));
             }
             self.warn(image.take_warnings());
+            self.kept_vmlinux = self.is_continuous.then_some(image);
         }
         Ok(())
     }

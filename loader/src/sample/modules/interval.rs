@@ -28,6 +28,8 @@ impl Modules {
         self.by_binary.clear();
         self.by_version.clear();
         self.unknown = None;
+        // A snapshot that waited long for a table brings back a process that has been forgotten.
+        self.jits.retain(|&pid, jit| jit.module.is_some() || crate::process::exists(pid));
         let sampled = self.jits.values_mut().filter_map(|jit| {
             let module = jit.module.take()?;
             jit.look_for_map();
@@ -53,7 +55,8 @@ pub struct IntervalNamer {
 }
 
 impl IntervalNamer {
-    pub fn new(namer: Namer, max_bytes: u64) -> Self {
+    pub fn new(mut namer: Namer, max_bytes: u64) -> Self {
+        namer.is_continuous = true;
         Self {
             modules: Modules::new(namer),
             symbolizers: Symbolizers::default(),
