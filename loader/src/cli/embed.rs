@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use ehbpf_compiler::Arch;
 
 use super::quantities;
 use crate::embed::{Files, Sizes};
@@ -18,6 +19,10 @@ pub struct Args {
     /// The directory for ehbpf.bpf.o and ehbpf.h
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
+
+    /// The machine that the object is for, as `uname -m` names it [default: this one]
+    #[arg(long, value_parser = architecture)]
+    arch: Option<Arch>,
 
     #[command(flatten)]
     sizes: SizeArgs,
@@ -48,8 +53,17 @@ impl SizeArgs {
     }
 }
 
+fn architecture(name: &str) -> Result<Arch, String> {
+    match name {
+        "x86_64" | "x86-64" | "amd64" => Ok(Arch::X86_64),
+        "aarch64" | "arm64" => Ok(Arch::Aarch64),
+        _ => Err("expected x86_64 or aarch64".to_owned()),
+    }
+}
+
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let Files { object, header } = Files::generate(&args.sizes.checked()?)?;
+    let Files { object, header } =
+        Files::generate_for(args.arch.unwrap_or(Arch::HOST), &args.sizes.checked()?)?;
     let (caller, create) = (Caller::from_sudo(), || std::fs::create_dir_all(&args.output));
     caller
         .as_ref()

@@ -1,6 +1,7 @@
 //! The object and the header, and the sizes that they fix.
 
 use anyhow::ensure;
+use ehbpf_compiler::Arch;
 use ehbpf_runtime::{Config, embed};
 
 use super::Error;
@@ -49,7 +50,11 @@ pub struct Files {
 impl Files {
     /// Fails if a size is out of range.
     pub fn generate(sizes: &Sizes) -> Result<Self, Error> {
-        let config = sizes.config().map_err(Error)?;
+        Self::generate_for(Arch::HOST, sizes)
+    }
+
+    pub(crate) fn generate_for(arch: Arch, sizes: &Sizes) -> Result<Self, Error> {
+        let config = Config { arch, ..sizes.config().map_err(Error)? };
         let library = embed::library(&config).map_err(|error| Error(error.into()))?;
         Ok(Self { header: embed::header(&config, &library), object: library.object })
     }

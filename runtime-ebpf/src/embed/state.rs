@@ -34,10 +34,13 @@ pub fn state_map() -> MapDef {
     MapDef::array("ehbpf_state", size_of::<State>() as u32, 1)
 }
 
-/// With the sizes of the shared structs, in case one changes and the number doesn't.
-fn version() -> u64 {
+/// With the architecture, and the sizes of the shared structs, in case one changes and the number doesn't.
+fn version(config: &Config) -> u64 {
     let shared = size_of::<Control>() + size_of::<Scratch>() + size_of::<Spec>();
-    LAYOUT_VERSION | u64::from(ehbpf_compiler::layout::VERSION) << 16 | (shared as u64) << 32
+    LAYOUT_VERSION
+        | u64::from(ehbpf_compiler::layout::VERSION) << 16
+        | (config.arch as u64) << 24
+        | (shared as u64) << 32
 }
 
 fn sizes(config: &Config) -> u64 {
@@ -49,7 +52,7 @@ fn sizes(config: &Config) -> u64 {
 pub fn check(config: &Config, state: Ptr<'_>) {
     let (b, written) = (state.builder(), state.load(field!(State, version)));
     b.ret_if(written.eq(0).unlikely(), Failure::ENOTATTACHED.result());
-    b.ret_if(written.ne(version()).unlikely(), Failure::EVERSION.result());
+    b.ret_if(written.ne(version(config)).unlikely(), Failure::EVERSION.result());
     let differs = state.load(field!(State, sizes)).ne(sizes(config));
     b.ret_if(differs.unlikely(), Failure::ESIZES.result());
 }
@@ -62,7 +65,8 @@ pub fn state_programs(config: &Config) -> Module {
         let state = b.map_value(map);
         state.store(field!(State, filler), current_task(b));
         state.store(field!(State, sizes), sizes(config));
-        state.store(field!(State, version), b.select(arguments.load64(0).eq(0), 0, version()));
+        state
+            .store(field!(State, version), b.select(arguments.load64(0).eq(0), 0, version(config)));
         b.ret(0);
     });
     module.program(WATCH, ProgramType::RawTracepoint, |b, _| {
