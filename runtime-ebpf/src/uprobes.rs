@@ -4,15 +4,17 @@ use std::mem::size_of;
 
 use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, field};
 
-use crate::Map;
 use crate::count::NO_WAKEUP;
 use crate::generator::{Cpu, Generator};
 use crate::kernel::{current_task, member, read_user};
 use crate::layout::{PendingReturn, Piece, kind};
 use crate::scratch::Scratch;
+use crate::{Map, Trigger};
 
 /// The kernel takes over no more of a thread's returns.
 const MAX_PENDING: usize = 64;
+/// Where instructions differ in length.
+const LONGEST_INSTRUCTION: u32 = 15;
 
 /// The thread's `struct uprobe_task`, or 0 if it has never hit a uprobe.
 fn thread_state<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
@@ -40,18 +42,18 @@ fn trampoline<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
 pub fn probed_pc<'f>(g: &Generator<'_>, pc: Int<'f>) -> Int<'f> {
     let b = pc.builder();
     // A uprobe's own program sees it mended.
-    if g.trigger == Some(crate::Trigger::Allocator) {
+    if g.trigger == Some(Trigger::Allocator) {
         return pc;
     }
     let (state, real) = (thread_state(g, b), b.var(pc));
     b.if_(state.ne(0), || {
         let into_copy = pc - g.follow(state, [member!(uprobes_copy)]);
         b.if_else(
-            into_copy.le(g.abi().instruction_bytes.unwrap_or(0)),
+            into_copy.le(g.abi().instruction_bytes.unwrap_or(LONGEST_INSTRUCTION)),
             || real.set(g.follow(state, [member!(uprobes_probed)]) + into_copy),
             || {
                 if let Some(breakpoint) = g.abi().passed_breakpoint
-                    && matches!(g.trigger, Some(crate::Trigger::Clock | crate::Trigger::Switch))
+                    && g.trigger.is_some_and(|trigger| trigger != Trigger::Probe)
                 {
                     let code = read_user(pc - 1);
                     let is_past =
