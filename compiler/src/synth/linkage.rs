@@ -50,6 +50,18 @@ impl<'a> Dynamic<'a> {
         memchr::memmem::find(&self.table(elf::DT_STRTAB, elf::DT_STRSZ), text).is_some()
     }
 
+    /// The address of a symbol that the file defines.
+    pub fn exported(&self, name: &[u8]) -> Option<u64> {
+        let section = self.image.sections.iter().find(|section| section.kind == elf::SHT_DYNSYM)?;
+        let symbols = self.image.section_data(section).ok()?;
+        let (names, wanted) = (self.table(elf::DT_STRTAB, elf::DT_STRSZ), [name, b"\0"].concat());
+        let symbol = records::<Sym64<LE>>(&symbols).iter().find(|symbol| {
+            let name = names.get(symbol.st_name.get(LE) as usize..).unwrap_or_default();
+            name.starts_with(&wanted) && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
+        })?;
+        Some(symbol.st_value.get(LE))
+    }
+
     /// From the address of a pointer to its value.
     pub fn relative_relocations(&self) -> FxHashMap<u64, u64> {
         let bytes = self.table(elf::DT_RELA, elf::DT_RELASZ);

@@ -79,3 +79,30 @@ fn new_threads_and_contexts_have_no_caller_and_switches_no_false_one() {
     assert_eq!(depth(after("swapcontext", SYSTEM_CALL), 0, start_context), lost);
     assert_eq!(depth(after("setcontext", SYSTEM_CALL) + 32, STACK, start_context), lost);
 }
+
+#[test]
+fn a_start_made_of_tail_calls_is_outermost_as_in_musl() {
+    let code: [u32; 12] = [
+        0xd280_001e, // mov x30, #0
+        0x1400_0001, // b start_main
+        0xf81f_0ffe, // start_main: str x30, [sp, #-16]!
+        0x9400_0007, // bl leaf
+        0x1000_0070, // adr x16, second_stage
+        0xf841_07fe, // ldr x30, [sp], #16
+        0xd61f_0200, // br x16
+        0xf81f_0ffe, // second_stage: str x30, [sp, #-16]!
+        0x9400_0002, // bl leaf
+        0x9400_0002, // bl exit
+        0xd65f_03c0, // leaf: ret
+        0xd420_0000, // exit: brk #0
+    ];
+    let elf = executable(EM_AARCH64, code.map(u32::to_le_bytes).as_flattened());
+    let artifact = compile(&elf).unwrap();
+    let address = |index: usize| ADDRESS + (HEADERS + 4 * index) as u64;
+    for caller in [address(4), address(9)] {
+        let mut registers = Registers::of(Arch::Aarch64, address(10), STACK);
+        registers.set(X30, caller);
+        let whole = vec![FrameAddress::Pc(address(10)), FrameAddress::Return(caller)];
+        assert_eq!(walk(artifact.table(), &registers, &[0; 2]), (whole, Outcome::Whole));
+    }
+}

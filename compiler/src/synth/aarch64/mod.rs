@@ -5,6 +5,7 @@ mod corrections;
 mod decode;
 mod go;
 mod instruction;
+mod start;
 mod step;
 mod trampolines;
 
@@ -158,6 +159,9 @@ impl InstructionSet for Aarch64 {
         let mut rows = corrections::before_link_is_copied(program);
         rows.extend(corrections::in_context_switches(program));
         rows.extend(gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap)));
+        if !libc.is_empty() {
+            rows.extend(start::outermost_frames(program));
+        }
         for code in libc {
             rows.extend(corrections::after_clone(program, code));
             rows.extend(corrections::after_link_is_lost(program, code));

@@ -11,7 +11,7 @@ pub mod layout;
 mod mend;
 mod noreturn;
 mod outermost;
-mod padding;
+pub mod padding;
 pub mod state;
 mod sweep;
 pub mod trace;
