@@ -169,7 +169,11 @@ impl Map {
             }
             _ => u64::from(map.value_size.next_multiple_of(8)),
         };
-        (entry * u64::from(map.max_entries)).next_multiple_of(PAGE as u64) + PAGE as u64
+        // What user space maps takes whole pages of the running kernel's, which may be 64 KiB.
+        let is_mapped = map.map_type == MapType::RingBuf || map.flags & MMAPABLE != 0;
+        let page =
+            if is_mapped { u64::from(config.page_bytes).max(PAGE as u64) } else { PAGE as u64 };
+        (entry * u64::from(map.max_entries)).next_multiple_of(page) + page
     }
 }
 
