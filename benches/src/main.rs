@@ -9,6 +9,8 @@ mod soak;
 mod speed;
 mod symbols;
 mod tables;
+// It calls its peers through their interfaces for x86-64.
+#[cfg(target_arch = "x86_64")]
 mod walker;
 
 use std::path::PathBuf;

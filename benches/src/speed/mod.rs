@@ -15,8 +15,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use crate::coverage;
 use crate::recording::output;
-use crate::{coverage, walker};
+#[cfg(target_arch = "x86_64")]
+use crate::walker;
 use series::Series;
 
 const FREQUENCY: u64 = 999;
@@ -40,6 +42,7 @@ pub struct Args {
     /// Put the tables into performance.md in this directory, and the chart beside it
     #[arg(long, value_name = "DIR", conflicts_with = "only")]
     docs: Option<PathBuf>,
+    #[cfg(target_arch = "x86_64")]
     #[command(flatten)]
     walker: walker::Args,
 }
@@ -71,6 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants("whole-cost") {
         report("whole-cost", whole_cost::table(args, &programs[0].1, directory)?)?;
     }
+    #[cfg(target_arch = "x86_64")]
     if args.wants("walker") {
         report("walker", walker::table(&args.walker)?)?;
     }
