@@ -57,9 +57,10 @@ impl Run {
             Some(rest) => rest.split_once(' ').unwrap(),
             None => ("", *command),
         };
+        let rate = if *mode == "record" { format!("-F {FREQUENCY}") } else { String::new() };
         format!(
             "cd {}; : >/tmp/out.folded; : >/tmp/stats\n\
-             {environment} ehbpf {mode} --engine {engine} -F {FREQUENCY} -o /tmp/out.folded --stats /tmp/stats \
+             {environment} ehbpf {mode} --engine {engine} {rate} -o /tmp/out.folded --stats /tmp/stats \
              -- {command} >/tmp/log 2>&1 || : >/tmp/stats\n\
              for file in log out.folded stats; do cat /tmp/$file; echo {SEPARATOR}; done\n",
             shlex::try_quote(workloads.to_str().unwrap()).unwrap()
@@ -75,7 +76,12 @@ impl Run {
                 "plt-resolve" => r"^plt-lazy;(?!\[ld-linux)<ANY>",
                 _ => case.select,
             },
-            least: case.least * FREQUENCY / DEFAULT_FREQUENCY,
+            // Time asleep is the same on any CPU.
+            least: if case.mode.contains("--off-cpu") {
+                case.least
+            } else {
+                case.least * FREQUENCY / DEFAULT_FREQUENCY
+            },
             ..case
         };
         in_guest.judge(folded, &stats)?;

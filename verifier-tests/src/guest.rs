@@ -36,7 +36,7 @@ fn fetch(machine: &str, versions: &[&str]) -> Result<PathBuf, String> {
     Ok(directory)
 }
 
-/// Debian's libraries and a few programs for aarch64, once [`Guest::arm64`] has given a guest.
+/// Debian's libraries and headers for aarch64, once [`Guest::arm64`] has given a guest.
 pub fn arm64_root() -> PathBuf {
     ARM64.as_ref().unwrap().join("root-arm64")
 }

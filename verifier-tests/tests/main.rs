@@ -1,5 +1,6 @@
 //! One binary for all the tests that need a kernel, since each is slow to link.
 
+mod aarch64;
 mod agent;
 mod back_end;
 mod cases;

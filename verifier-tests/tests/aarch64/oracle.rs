@@ -1,0 +1,61 @@
+//! The single-step oracle.
+
+use ehbpf_verifier_tests::cross;
+use ehbpf_verifier_tests::guest::Guest;
+use ehbpf_verifier_tests::oracle::PROGRAMS;
+
+use crate::oracle::assert_good;
+
+const SIGNED: &str = "-mbranch-protection=standard";
+const B_KEY_AND_SVE: &str = "-mbranch-protection=pac-ret+leaf+b-key -march=armv8.3-a+sve";
+
+/// Steps through some of the oracle's programs, each built with more flags.
+fn check(version: &str, programs: &[(&str, &str)]) {
+    let Some(guest) = Guest::arm64(version) else {
+        return;
+    };
+    let directory = tempfile::tempdir().unwrap();
+    let mut script = String::new();
+    for (index, (name, flags)) in programs.iter().enumerate() {
+        let binary = directory.path().join(format!("{name}-{index}"));
+        let compiler = |name: &str| {
+            let mut compiler = cross::compiler(name);
+            compiler.args(flags.split_whitespace());
+            compiler
+        };
+        let program = PROGRAMS.iter().find(|program| program.name == *name).unwrap();
+        program.build_with(compiler, &binary).unwrap();
+        script += &format!("env -i ./oracle {} || failed=yes\n", binary.display());
+    }
+    let guest = guest.file(cross::program("oracle").unwrap()).file(directory.path());
+    let printed = guest.timeout(1200 * programs.len()).run(&format!("{script}[ -z \"$failed\" ]"));
+    println!("{printed}");
+    let totals: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("| all |")).collect();
+    assert_eq!(totals.len(), programs.len());
+    for row in totals {
+        let cells = row.split_terminator('|').map(|cell| cell.trim().parse().unwrap());
+        assert_good(cells.skip(1).collect::<Vec<_>>().try_into().unwrap(), &printed);
+    }
+}
+
+#[test]
+fn a_sample_has_no_wrong_frame() {
+    check("6.12", &[("static-glibc", B_KEY_AND_SVE)]);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn no_program_has_a_wrong_frame() {
+    check(
+        "6.1",
+        &[
+            ("lazy-binding", SIGNED),
+            ("static-glibc", ""),
+            ("static-musl", ""),
+            ("static-musl", SIGNED),
+            ("no-cfi-lld", ""),
+            ("no-cfi-unoptimized", ""),
+            ("exceptions", SIGNED),
+        ],
+    );
+}
