@@ -46,7 +46,8 @@ impl ProgramType {
     /// The struct by which the verifier knows a global function's context parameter.
     pub const fn context_struct(self) -> Option<&'static str> {
         match self {
-            Self::Kprobe => Some("pt_regs"),
+            // The verifier compares only names, and this one is the same on every machine.
+            Self::Kprobe => Some("bpf_user_pt_regs_t"),
             Self::Tracepoint => None,
             Self::PerfEvent => Some("bpf_perf_event_data"),
             Self::RawTracepoint => Some("bpf_raw_tracepoint_args"),
