@@ -57,18 +57,25 @@ impl Run {
             Some(rest) => rest.split_once(' ').unwrap(),
             None => ("", *command),
         };
+        // What these do first takes this CPU too large a share of the usual second.
+        let milliseconds = match self.case.name {
+            "openssl-aes" => "6000",
+            "container" => "3000",
+            _ => "",
+        };
         let rate = if *mode == "record" { format!("-F {FREQUENCY}") } else { String::new() };
         format!(
             "cd {}; : >/tmp/out.folded; : >/tmp/stats\n\
              {environment} ehbpf {mode} --engine {engine} {rate} -o /tmp/out.folded --stats /tmp/stats \
-             -- {command} >/tmp/log 2>&1 || : >/tmp/stats\n\
+             -- {command} {milliseconds} >/tmp/log 2>&1 || : >/tmp/stats\n\
              for file in log out.folded stats; do cat /tmp/$file; echo {SEPARATOR}; done\n",
             shlex::try_quote(workloads.to_str().unwrap()).unwrap()
         )
     }
 
     fn judge(&self, folded: &str, stats: &str) -> Result<String, String> {
-        let stats: Value = serde_json::from_str(stats).map_err(|_| "ehbpf failed")?;
+        let stats: Value =
+            serde_json::from_str(stats).map_err(|_| "ehbpf or the workload failed")?;
         let case = self.case;
         let in_guest = Case {
             // Start-up is slow here, and the loader has no debug file to name it by.

@@ -8,6 +8,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
+use ehbpf_verifier_tests::cross;
 use ehbpf_verifier_tests::guest::Guest;
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory, skip};
 
@@ -22,21 +23,27 @@ static BUILT: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     if ["make", "clang", "bpftool"].iter().any(is_missing) {
         return None;
     }
-    let (directory, _lock) = locked_directory("embedding");
+    let programs = [ehbpf(), env!("CARGO_BIN_EXE_usdt-stacks-under-test").into()];
+    Some(build("embedding", programs, &[]))
+});
+
+/// The programs are `ehbpf` and the aya example, and the variables are make's.
+fn build(name: &str, [under_test, example]: [PathBuf; 2], variables: &[String]) -> PathBuf {
+    let (directory, _lock) = locked_directory(name);
     fs::remove_dir_all(&directory).unwrap();
     fs::create_dir(&directory).unwrap();
     for (name, program) in [
-        ("ehbpf", ehbpf().canonicalize().unwrap()),
-        ("usdt-stacks", env!("CARGO_BIN_EXE_usdt-stacks-under-test").into()),
+        ("ehbpf", under_test.canonicalize().unwrap()),
+        ("usdt-stacks", example),
         ("examples.sh", Path::new(SOURCES).join("examples.sh")),
     ] {
         std::os::unix::fs::symlink(program, directory.join(name)).unwrap();
     }
     let mut make = Command::new("make");
-    make.arg("-f").arg(Path::new(SOURCES).join("programs/Makefile"));
-    succeed(make.env("EHBPF", directory.join("ehbpf")).current_dir(&directory));
-    Some(directory)
-});
+    make.arg("-f").arg(Path::new(SOURCES).join("programs/Makefile")).args(variables);
+    succeed(make.env("EHBPF", ehbpf().canonicalize().unwrap()).current_dir(&directory));
+    directory
+}
 
 /// `None`, with the test reported as skipped, if the tools are missing.
 fn built() -> Option<&'static Path> {
@@ -146,8 +153,8 @@ fn examples_give_true_stacks() {
 }
 
 /// `target` is a further one to try, and `more` further lines of the script.
-fn in_guest(guest: Option<Guest>, target: &str, more: &str) {
-    let (Some(guest), Some(built)) = (guest, built()) else { return };
+fn in_guest(guest: Option<Guest>, built: Option<&Path>, target: &str, more: &str) {
+    let (Some(guest), Some(built)) = (guest, built) else { return };
     let files = [
         "ehbpf",
         "conventions",
@@ -198,13 +205,29 @@ fn linux_6_1() {
     // This verifier is the one that the header's figure is for, so eight bytes more are too many.
     let over_budget = "conventions /sys/fs/bpf/maps load over_budget.linked.o >log 2>&1 && exit 1
         grep -q 'combined stack size' log";
-    in_guest(Guest::new("6.1"), "--cgroup /shop", over_budget);
+    in_guest(Guest::new("6.1"), built(), "--cgroup /shop", over_budget);
 }
 
 #[test]
 fn linux_6_12_with_full_preemption() {
     let guest = Guest::new("6.12").map(|guest| guest.cpus(2).kernel_options("preempt=full"));
-    in_guest(guest, "-a", "dmesg | grep -q 'Dynamic Preempt: full'");
+    in_guest(guest, built(), "-a", "dmesg | grep -q 'Dynamic Preempt: full'");
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn on_aarch64() {
+    let Some(guest) = Guest::arm64("6.1") else { return };
+    let programs = ["ehbpf-under-test", "usdt-stacks-under-test"];
+    let compiler = cross::compiler("gcc");
+    let words = std::iter::once(compiler.get_program()).chain(compiler.get_args());
+    let compiler = shlex::try_join(words.map(|word| word.to_str().unwrap())).unwrap();
+    let variables = [
+        format!("CC={compiler} -mbranch-protection=standard"),
+        "EMBED_FLAGS=--arch aarch64".to_owned(),
+    ];
+    let programs = programs.map(|name| cross::program(name).unwrap());
+    in_guest(Some(guest), Some(&build("embedding-aarch64", programs, &variables)), "-a", "");
 }
 
 #[test]

@@ -1,7 +1,9 @@
 # Run with `make -f`, in the directory that is to hold the programs. EHBPF is the program under test.
 HERE := $(dir $(MAKEFILE_LIST))
 EXAMPLES := $(HERE)../../../../examples
-BPF := clang -target bpf -O2 -g -Wall -Werror -idirafter /usr/include/$(shell $(CC) -print-multiarch) -I. -c
+# The headers are this machine's, whichever one CC builds for.
+export BPF_CFLAGS := -O2 -g -Wall -Werror -idirafter /usr/include/$(shell cc -print-multiarch)
+BPF := clang -target bpf $(BPF_CFLAGS) -I. -c
 NATIVE := $(CC) -O2 -Wall -Wextra -Werror -fomit-frame-pointer -fno-optimize-sibling-calls -I.
 vpath %.c $(HERE)
 .PHONY: all examples
@@ -13,7 +15,7 @@ examples: ehbpf.h
 	$(MAKE) -f $(EXAMPLES)/aya/Makefile
 
 ehbpf.h:
-	$(EHBPF) embed -o .
+	$(EHBPF) embed $(EMBED_FLAGS) -o .
 
 %.bpf.o: %.bpf.c ehbpf.h
 	$(BPF) -DEXTRA_BYTES=0 -o $@ $<
