@@ -7,13 +7,13 @@ use std::mem::size_of;
 
 use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, IntoInt, ProgramType, Ptr, field};
 
-use crate::Map;
 use crate::begin::task_registers;
 use crate::count::FORCE_WAKEUP;
 use crate::generator::Generator;
 use crate::kernel::read_kernel;
 use crate::layout::{Control, Mapping, Notice, Space, kind};
 use crate::space::{Insert, define_find_mapping, first_mapping};
+use crate::{Map, leaks};
 
 const PROT_EXEC: u32 = 0x4;
 const MAP_FIXED: u32 = 0x10;
@@ -82,6 +82,7 @@ fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
 fn exit<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     let (pid, kernel) = (g.current_pid(b), &g.config.kernel);
     followed_space(g, pid);
+    leaks::forget_call(g, b);
     let signal = read_kernel(b.call(Helper::GetCurrentTask, ()), kernel.task_signal);
     b.if_(read_kernel(signal, kernel.signal_live).low32().eq(0), || g.remove_space(pid));
 }

@@ -59,6 +59,8 @@ kernel_layout! {
     task_flags = task_struct "flags",
     task_pid = task_struct "pid",
     task_tgid = task_struct "tgid",
+    task_start_time = task_struct "start_time",
+    task_execs = task_struct "self_exec_id",
     task_comm = task_struct "comm",
     task_mm = task_struct "mm",
     task_files = task_struct "files",

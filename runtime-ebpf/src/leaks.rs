@@ -7,11 +7,12 @@ use std::mem::size_of;
 
 use ehbpf_compiler::ir::{Builder, Helper, Int, Ptr, field};
 
-use crate::Map;
+use crate::count::mix;
 use crate::generator::{Generator, on_stack};
-use crate::kernel::{current_task, read_user};
+use crate::kernel::{current_task, member, read_user};
 use crate::layout::{Block, BlockKey, Control, Role};
 use crate::scratch::Scratch;
+use crate::{Map, Trigger};
 
 /// A thread's call that has yet to return. It is the value in `calls`.
 #[repr(C)]
@@ -27,11 +28,18 @@ pub struct Call {
     old_block: Block,
 }
 
-fn block_key(address: Int<'_>) -> Ptr<'_> {
+fn block_key<'f>(g: &Generator<'_>, address: Int<'f>) -> Ptr<'f> {
     let b = address.builder();
     let key = b.slot(size_of::<BlockKey>());
     key.store(field!(BlockKey, address), address);
-    key.store(field!(BlockKey, process), b.call(Helper::GetCurrentPidTgid, ()) >> 32);
+    // A pid is used again, and so are a process's addresses after `exec`.
+    let leader = g.follow(current_task(b), [member!(task_group_leader)]);
+    let process = [member!(task_start_time), member!(task_execs)]
+        .into_iter()
+        .fold(b.call(Helper::GetCurrentPidTgid, ()) >> 32, |hash, next| {
+            mix(mix(hash, b.int(0)), g.follow(leader, [next]))
+        });
+    key.store(field!(BlockKey, process), process);
     key
 }
 
@@ -49,7 +57,7 @@ pub fn note<'f>(
     let b = registers.builder();
     let (first, thread) = (argument(0), thread(b));
     b.if_(role.eq(Role::Free as u8), || {
-        b.call(Helper::MapDeleteElem, (g.map(Map::Blocks), block_key(first)));
+        b.call(Helper::MapDeleteElem, (g.map(Map::Blocks), block_key(g, first)));
         b.ret(0);
     });
     let (outer, sp) =
@@ -85,7 +93,7 @@ pub fn note<'f>(
         role.case(Role::Realloc as u8, || {
             call.store(size, second);
             // By the return, another thread may have been given the old address.
-            let key = block_key(first);
+            let key = block_key(g, first);
             let old = b.lookup(g.map(Map::Blocks), key);
             b.if_(!old.is_null(), || {
                 call.store(field!(Call, old_address), first);
@@ -96,6 +104,14 @@ pub fn note<'f>(
         call.store(size, first);
     });
     insert(g, Map::Calls, thread, call);
+}
+
+/// The current thread will never return from a call that it is in. Its task's address, and its
+/// stack's, may soon be another's.
+pub fn forget_call<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
+    if g.config.triggers.contains(&Trigger::Allocator) {
+        b.call(Helper::MapDeleteElem, (g.map(Map::Calls), thread(b)));
+    }
 }
 
 /// Gives the thread's call the stack that has just been counted.
@@ -119,7 +135,7 @@ fn complete<'f>(g: &Generator<'_>, call: Ptr<'f>, result: Int<'f>) {
         address.set(call.load(field!(Call, old_address)));
         block.set(call.at(field!(Call, old_block)));
     });
-    b.if_(address.ne(0), || insert(g, Map::Blocks, block_key(address.get()), block.get()));
+    b.if_(address.ne(0), || insert(g, Map::Blocks, block_key(g, address.get()), block.get()));
 }
 
 fn insert<'f>(g: &Generator<'_>, map: Map, key: Ptr<'f>, value: Ptr<'f>) {

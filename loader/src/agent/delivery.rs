@@ -71,7 +71,7 @@ impl Courier<'_> {
         let now = Instant::now();
         self.asked = now + asked.unwrap_or_default().min(MAX_ASKED_WAIT);
         // Even after `Retry-After: 0`, or a fleet would hammer a back end that is in trouble.
-        self.backoff = now + backoff(if asked.is_some() { 0 } else { self.failures });
+        self.backoff = now + backoff(self.failures);
         self.failures = self.failures.saturating_add(1);
         format!("{why}; trying again")
     }

@@ -129,6 +129,10 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
         let mut profile = match read_profile(path) {
             // A running agent has deleted it since the directory was listed.
             Err(_) if span.is_some() && !args.profiles.contains(path) && !path.exists() => continue,
+            Err(error) if span.is_some() && !args.profiles.contains(path) => {
+                warn(format_args!("{error:#}; it is left out"));
+                continue;
+            }
             read => read?,
         };
         if cutting {

@@ -9,6 +9,7 @@ use ehbpf_runtime::layout::Role;
 use super::functions::Functions;
 use super::machine::Machine;
 use super::{Arguments, Kind, Places, Point, Site};
+use crate::cli::warn;
 
 /// Other functions that allocate, such as `operator new` and `reallocarray`, call these. Only an
 /// allocator that replaces the C library's has the C++ ones in the file that has `malloc`.
@@ -49,6 +50,8 @@ const FUNCTIONS: [(Role, &[&str]); 6] = [
     ),
 ];
 
+const NO_MALLOC: &str = "--leaks found no malloc in the target: if it is static and stripped, give its symbols with --debug-dir";
+
 /// One point for each role, over the C library and each of the target's files that has a `malloc`.
 pub fn allocators(places: &Places) -> Result<Vec<(Point, Role)>> {
     let point = |kind, role| -> Result<(Point, Role)> {
@@ -59,7 +62,8 @@ pub fn allocators(places: &Places) -> Result<Vec<(Point, Role)>> {
     let calls = FUNCTIONS.iter().map(|&(role, _)| point(Kind::Entry, role));
     let mut calls = calls.collect::<Result<Vec<_>>>()?;
 
-    for file in places.used_and_libc() {
+    let ((files, used), mut has_own) = (places.used_and_libc(), false);
+    for (index, file) in files.into_iter().enumerate() {
         let file = Arc::new(file);
         let mut functions = Functions::read(&file, &places.options);
         // The dynamic loader has a `malloc` of its own, for before there is a C library.
@@ -71,10 +75,13 @@ pub fn allocators(places: &Places) -> Result<Vec<(Point, Role)>> {
         if !is_allocator || file.machine != Machine::HOST || file.binary.is_go() {
             continue;
         }
+        has_own |= index < used;
+        // A static C++ library's `new` calls `malloc`, and its exception can't pass a uretprobe.
+        let has_cxx_library = functions.has("__cxa_throw");
         let mut seen = BTreeSet::new();
         for ((role, names), (point, _)) in FUNCTIONS.iter().zip(&mut calls) {
             for name in *names {
-                if !functions.has(name) {
+                if !functions.has(name) || (has_cxx_library && name.starts_with("_Zn")) {
                     continue;
                 }
                 for address in functions.find(name, Kind::Entry)? {
@@ -89,10 +96,10 @@ pub fn allocators(places: &Places) -> Result<Vec<(Point, Role)>> {
             }
         }
     }
-    ensure!(
-        !returns.0.sites.is_empty(),
-        "--leaks found no malloc in the target; if it is static and stripped, give its symbols with --debug-dir"
-    );
+    ensure!(!returns.0.sites.is_empty(), NO_MALLOC);
+    if used > 0 && !has_own {
+        warn(format_args!("{NO_MALLOC}; only its children's use of the C library is seen"));
+    }
     calls.push(returns);
     calls.retain(|(point, _)| !point.sites.is_empty());
     Ok(calls)

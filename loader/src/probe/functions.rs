@@ -16,9 +16,11 @@ const MAX_FUNCTIONS: usize = 1000;
 const MAX_CODE_BYTES: u64 = 1 << 20;
 /// How many of the functions that an IFUNC's resolver calls are read too.
 const MAX_SELECTORS: usize = 8;
-/// These have no return address, or return twice by the one that they saw. A uretprobe's
-/// replacement of it would crash the target.
-const NO_PLAIN_RETURN: [&str; 8] = [
+/// These have no return address, return twice by the one that they saw, or find their caller's
+/// library by it. A uretprobe's replacement of it would crash the target.
+const NO_PLAIN_RETURN: [&str; 10] = [
+    "dlsym",
+    "dlvsym",
     "start",
     "setjmp",
     "sigsetjmp",

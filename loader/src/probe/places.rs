@@ -123,10 +123,14 @@ impl Places {
         Ok(each_once(files))
     }
 
-    /// The files that the target is known to use, and the C library that any child of it may.
-    pub fn used_and_libc(&self) -> Vec<ProbedFile> {
-        let used = self.views.iter().flat_map(|view| view.used_files(|_| true));
-        each_once(used.chain(self.find("libc".as_ref()).unwrap_or_default()).collect())
+    /// The files that the target is known to use, then the C library that any child of it may, and
+    /// the number of the former.
+    pub fn used_and_libc(&self) -> (Vec<ProbedFile>, usize) {
+        let mut files =
+            each_once(self.views.iter().flat_map(|view| view.used_files(|_| true)).collect());
+        let used = files.len();
+        files.extend(self.find("libc".as_ref()).unwrap_or_default());
+        (each_once(files), used)
     }
 }
 

@@ -67,7 +67,8 @@ fn tls_needs_a_trusted_certificate_for_that_host() {
 fn secrets_reach_their_own_back_end_and_no_log() {
     let Some(site) = Site::new() else { return };
     let echo = |text: &str| Receiver::new(&[Act::Answer(401, "", text.into()), OK]);
-    let (otlp, pyroscope) = (echo("bad token secret-a"), echo("Basic secret-b is wrong"));
+    let (otlp, pyroscope) =
+        (echo("bad token secret-a"), echo("Basic secret-b is wrong for /secret-path?secret-query"));
     fs::write(site.path("headers"), "Authorization: Basic secret-b\r\n").unwrap();
     let urls =
         format!("--otlp {} --pyroscope {}/secret-path?secret-query", otlp.url, pyroscope.url);

@@ -33,3 +33,24 @@ fn in_a_program_with_its_own_malloc() {
     assert_eq!(traced.count_with(";main;by_malloc;"), 1000, "{:#?}", traced.stacks);
     assert_eq!(traced.count_with(";main;by_realloc;"), 200_000, "{:#?}", traced.stacks);
 }
+
+#[test]
+fn a_thread_that_dies_in_a_call_hides_no_other_s() {
+    let Some(tracer) = tracer() else { return };
+    let traced = trace(&tracer, "--leaks --no-inlines -- ./leaks killed");
+    assert_has(&traced, &[("leaks;MAIN;killed;by_malloc;*", 30 * 100)]);
+}
+
+#[test]
+fn the_same_address_after_exec_is_another_block() {
+    let Some(tracer) = tracer() else { return };
+    let traced = trace(&tracer, "--leaks --no-inlines -- setarch -R ./leaks exec");
+    assert_has(&traced, &[("leaks;MAIN;by_malloc;*", 2 * 10 * 100)]);
+}
+
+#[test]
+fn a_program_with_no_malloc_to_be_found_gets_a_warning() {
+    let Some(tracer) = tracer() else { return };
+    assert!(tracer.run("strip leaks-static").status.success());
+    trace(&tracer, "--leaks -- ./leaks-static").assert_said("found no malloc");
+}

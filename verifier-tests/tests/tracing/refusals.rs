@@ -58,6 +58,7 @@ fn a_probe_that_would_crash_the_target() {
         (format!("uretprobe:./calls:{inside:#x}"), "at a function's start"),
         ("uretprobe:./calls:_start".to_owned(), "would crash"),
         ("uretprobe:libc:_setjmp".to_owned(), "would crash"),
+        ("uretprobe:libc:dlsym".to_owned(), "would crash"),
     ] {
         assert_refused(&tracer, &format!("-e {probe}"), 125, message);
     }

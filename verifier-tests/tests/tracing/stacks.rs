@@ -130,3 +130,12 @@ fn a_million_hits_add_up() {
     chains.push(("calls;MAIN;flood;middle;leaf", 250_000));
     assert_only(&traced, &chains);
 }
+
+#[test]
+fn a_hit_with_no_room_is_counted_as_incomplete() {
+    let Some(tracer) = tracer() else { return };
+    let traced = trace(&tracer, "-e uprobe:./waits:leaf --max-map-memory 8M -- ./waits unattended");
+    let (whole, no_room) = (traced.stat("complete"), traced.count_with("[incomplete: no-room]"));
+    assert!(whole > 0 && no_room > 0, "{}", traced.said);
+    assert_eq!(whole + no_room, 1 << 15, "{}", traced.said);
+}

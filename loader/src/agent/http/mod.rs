@@ -20,6 +20,8 @@ use crate::cli::warn;
 use crate::output::{UsageError, terminal_safe};
 
 const MAX_REPLY_BYTES: u64 = 64 << 10;
+/// A shorter part of a URL is no secret, and hiding it would garble a reply.
+const SHORTEST_TOKEN: usize = 5;
 const MAX_QUOTED_CHARACTERS: usize = 300;
 
 pub(super) struct Protocol {
@@ -37,6 +39,8 @@ pub(super) struct Endpoint {
     url: String,
     /// All of the URL that is logged: its path or query may hold a token.
     origin: String,
+    /// The parts of its path and query that the user gave, the longest first.
+    tokens: Vec<String>,
     headers: Headers,
     client: ureq::Agent,
 }
@@ -44,6 +48,7 @@ pub(super) struct Endpoint {
 pub(super) struct Reply<'a> {
     pub body: Vec<u8>,
     origin: &'a str,
+    tokens: &'a [String],
     /// Those of the request.
     secrets: HeaderMap,
 }
@@ -80,7 +85,11 @@ impl Endpoint {
         let base = uri.path().trim_end_matches('/').trim_end_matches(protocol.path);
         let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
         let url = format!("{origin}{base}{}{query}", protocol.path);
-        Ok(Self { protocol, url, origin, headers, client: client.agent(scheme == "https") })
+        let parts = [base, &query].map(|text| text.split(['/', '?', '&', '=']));
+        let parts = parts.into_iter().flatten().filter(|part| part.len() >= SHORTEST_TOKEN);
+        let mut tokens: Vec<String> = parts.map(str::to_owned).collect();
+        tokens.sort_by_key(|token| std::cmp::Reverse(token.len()));
+        Ok(Self { protocol, url, origin, tokens, headers, client: client.agent(scheme == "https") })
     }
 
     /// Gives the reply to a request that succeeded.
@@ -98,7 +107,7 @@ impl Endpoint {
             .and_then(|response| response.map_err(ureq::Error::into_io))
             .map_err(|error| Answer::Failed(format!("no answer from {origin}: {error}")))?;
         let (head, body) = response.into_parts();
-        let mut reply = Reply { body: Vec::new(), origin, secrets };
+        let mut reply = Reply { body: Vec::new(), origin, tokens: &self.tokens, secrets };
         // The status stands even if the body is cut short.
         let _ = body.into_reader().take(MAX_REPLY_BYTES).read_to_end(&mut reply.body);
         if head.status.is_success() {
@@ -130,6 +139,7 @@ impl Reply<'_> {
     /// A line for the log. A server may repeat the credentials that it was sent.
     pub fn quote(&self, deed: &str, message: &str) -> String {
         let message = headers::redact(message.trim(), &self.secrets);
+        let message = self.tokens.iter().fold(message, |text, token| text.replace(token, "***"));
         let message = terminal_safe(String::from_iter(message.chars().take(MAX_QUOTED_CHARACTERS)));
         let colon = if message.is_empty() { "" } else { ": " };
         format!("{} {deed}{colon}{message}", self.origin)

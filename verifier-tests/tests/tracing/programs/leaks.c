@@ -1,7 +1,9 @@
 /* Each way to allocate, with blocks that are freed and blocks that are not. */
 #include <malloc.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -89,8 +91,35 @@ FRAME void shared(void)
     wait(NULL);
 }
 
-int main(void)
+/* Most of the killed ones die in a call, and the others get their tasks' addresses. */
+FRAME void killed(void)
 {
+    for (int i = 0; i < 60; i++) {
+        pid_t child = fork();
+        if (child == 0 && i % 2 == 0) {
+            by_malloc(1);
+            _exit(0);
+        }
+        while (child == 0)
+            free(kept = small());
+        if (i % 2 == 1) {
+            usleep(10000);
+            kill(child, SIGKILL);
+        }
+        wait(NULL);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && strcmp(argv[1], "killed") == 0) {
+        killed();
+        return 0;
+    }
+    if (argc == 2 && strcmp(argv[1], "exec") == 0) {
+        by_malloc(10);
+        CHECK(execl(argv[0], argv[0], NULL));
+    }
     by_malloc(10);
     by_calloc();
     by_realloc();

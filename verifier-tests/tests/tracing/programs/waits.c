@@ -1,5 +1,6 @@
 /* Waits and work in known places. Each mode prints the microseconds that it saw pass. */
 #include <pthread.h>
+#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -49,6 +50,17 @@ FRAME void descend(long depth, long hits)
             leaf();
 }
 
+/* Each of the 2^depth paths is another stack. */
+FRAME void branch(long depth)
+{
+    if (depth == 0) {
+        leaf();
+    } else {
+        branch(depth - 1);
+        branch(depth - 1);
+    }
+}
+
 static long hits;
 
 FRAME void *rival(void *depth)
@@ -67,6 +79,11 @@ int main(int argc, char **argv)
             CHECK(pthread_create(&threads[i], NULL, rival, (void *)(30 + i)) == 0);
         for (int i = 0; i < 8; i++)
             pthread_join(threads[i], NULL);
+    } else if (argc == 2 && strcmp(argv[1], "unattended") == 0) {
+        /* The parent is ehbpf, which reads nothing while it is stopped. */
+        CHECK(kill(getppid(), SIGSTOP) == 0);
+        branch(15);
+        CHECK(kill(getppid(), SIGCONT) == 0);
     } else if (argc == 2 && strcmp(argv[1], "stuck") == 0) {
         for_ever(NULL);
     } else {
