@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use cranelift_entity::{SecondaryMap, entity_impl};
 use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::label::{Kind, Label, Origin};
 use super::text::{printable, with_commas};
@@ -69,9 +69,16 @@ struct Located {
 impl NamedStacks {
     pub fn new(profile: &Profile, baseline: Option<Baseline>) -> Self {
         let mut stacks = Self::default();
-        stacks.add(profile, |new| Values { new, old: 0 });
+        // Folded text doesn't say whether its first frames are roots, but the other profile may.
+        let profiles = baseline.iter().flat_map(|baseline| [profile, baseline.profile]);
+        let roots: FxHashSet<&str> = profiles
+            .flat_map(|profile| {
+                profile.samples().filter_map(|(_, sample, _)| Some(&profile[sample.root?]))
+            })
+            .collect();
+        stacks.add(profile, &roots, |new| Values { new, old: 0 });
         if let Some(baseline) = baseline {
-            stacks.add(baseline.profile, |old| Values { new: 0, old });
+            stacks.add(baseline.profile, &roots, |old| Values { new: 0, old });
             stacks.absolute = baseline.absolute;
             let Values { new, old } = stacks.total;
             let as_counted = baseline.absolute || new == 0 || old == 0;
@@ -98,7 +105,7 @@ impl NamedStacks {
         }
     }
 
-    fn add(&mut self, profile: &Profile, as_values: fn(u64) -> Values) {
+    fn add(&mut self, profile: &Profile, roots: &FxHashSet<&str>, as_values: fn(u64) -> Values) {
         // Threads and processes share stacks, so these are far fewer than the samples.
         let mut sums: IndexMap<(Option<TextId>, StackId), Values, FxBuildHasher> =
             IndexMap::default();
@@ -129,7 +136,8 @@ impl NamedStacks {
             if labels.is_empty() {
                 labels.push(self.labels.intern(Label::new("[no frames]", Kind::User)));
             }
-            let path = Path { labels: labels[..].into(), rooted: root.is_some() };
+            let rooted = root.is_some() || roots.contains(&*self.labels[labels[0]].name);
+            let path = Path { labels: labels[..].into(), rooted };
             *self.paths.entry(path).or_default() += values;
             self.total += values;
         }
