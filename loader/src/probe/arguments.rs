@@ -161,8 +161,14 @@ mod tests {
 
     use super::*;
 
-    const LINKAGE: Linkage<'_> =
-        Linkage { pc: 0x1000, is_fixed: false, address_of: &|_| Ok(0x4020) };
+    const LINKAGE: Linkage<'_> = Linkage {
+        pc: 0x1000,
+        is_fixed: false,
+        address_of: &|name| {
+            ensure!(["table", "a", "b"].contains(&name), "no such symbol");
+            Ok(0x4020)
+        },
+    };
 
     /// Tests on a kernel see only its own machine's syntax.
     #[test]

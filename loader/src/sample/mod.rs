@@ -122,7 +122,7 @@ impl Collector {
     ) {
         let (user, incomplete) = match space {
             None if !user.is_empty() => (&[][..], Some(Incomplete::UnknownMapping)),
-            _ => (user, Incomplete::from_number(sample.status as u8)),
+            _ => (user, Incomplete::from_number(sample.status)),
         };
         let stack =
             self.stack(sample, user, kernel, space.unwrap_or(&AddressSpace::default()), incomplete);

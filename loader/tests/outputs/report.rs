@@ -172,3 +172,12 @@ fn what_is_no_profile_is_refused_by_name() {
         scratch.refuses(name, 1, &format!("cannot read '{name}': {cause}"));
     }
 }
+
+#[test]
+fn a_profile_is_no_different_from_its_folded_text() {
+    let scratch = with_example();
+    // Without the incomplete stack, nothing in the text says that `app` is no function.
+    scratch.report("a.pb.gz --focus main -o b.pb.gz -o b.folded");
+    let table = scratch.report("b.pb.gz --diff b.folded");
+    assert!(table.contains(" main") && !table.contains(" app\n"), "{table}");
+}

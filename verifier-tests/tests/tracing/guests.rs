@@ -47,7 +47,7 @@ fn check(guest: Option<Guest>, programs: impl FnOnce() -> PathBuf) {
             |stack: &str| stack.starts_with("calls;_start;") && stack.contains(";main;writes;");
         traced.count(|stack| is_write(stack) && stack.ends_with(innermost))
     };
-    assert!(descriptors >= 30 && descriptors % 10 == 0, "{:#?}", traced.stacks);
+    assert!(descriptors >= 30 && descriptors.is_multiple_of(10), "{:#?}", traced.stacks);
     for innermost in [";ksys_write_[k];kprobe:ksys_write", ";tracepoint:syscalls:sys_enter_write"] {
         assert_eq!(in_write(&traced, innermost), descriptors, "{:#?}", traced.stacks);
     }
