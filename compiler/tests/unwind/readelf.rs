@@ -131,7 +131,8 @@ fn arm64_agrees_and_is_small(library: &str) {
         LazyLock::new(|| Command::new(FETCH).arg(ROOT).status().is_ok_and(|s| s.success()));
     if !*FETCHED {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "{FETCH} failed");
-        return let _ = writeln!(std::io::stderr(), "SKIPPED {library}: {FETCH} failed");
+        let _ = writeln!(std::io::stderr(), "SKIPPED {library}: {FETCH} failed");
+        return;
     }
     let find = format!("find '{ROOT}' -name {library}");
     let artifact = agrees(&find);

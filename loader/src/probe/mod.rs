@@ -1,6 +1,6 @@
 //! From a probe's text to an armed kernel event.
 //!
-//! A [`Probe`] is what the user wrote. [`resolve`] finds its sites and groups them into
+//! A [`Probe`] is what the user wrote. `resolve` finds its sites and groups them into
 //! [`Point`]s, and changes nothing. Each point is then [`Armed`] with a program.
 
 mod aarch64;
