@@ -32,6 +32,24 @@ pub fn erratum_veneers(program: &Program, gap: &Range<u64>) -> Vec<(Range<u64>, 
     veneers.flatten().collect()
 }
 
+/// In a static program, glibc calls `main` through a jump that follows the last call of `_start`,
+/// and that the CFI of `_start` marks as outermost too.
+pub fn jump_to_main(program: &Program) -> Option<(Range<u64>, Rule)> {
+    const MAX_START: usize = 32;
+    // Its CFI may begin only after a landing pad.
+    let entry = program.image.headers.entry.wrapping_add(LENGTH);
+    let start = program.function_at(entry);
+    let code = instructions(program, entry).take_while(|i| i.address < start.end).take(MAX_START);
+    let code: Vec<_> =
+        code.filter(|i| !matches!(i.operation, Operation::Nop | Operation::LandingPad)).collect();
+    let [.., call, jump] = &code[..] else { return None };
+    let is_wrapper = matches!(program.rule_at(entry), Some(Rule::Outermost))
+        && matches!(call.operation, Operation::Call(_))
+        && matches!(jump.operation, Operation::Jump(main) if !start.contains(&main));
+    is_wrapper
+        .then(|| (call.next_ip()..jump.next_ip(), Rule::Frame(Frame::at_entry(Aarch64::ARCH))))
+}
+
 /// glibc's CFI for `clone` describes the parent, also where the child runs the same instructions.
 pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
     /// `mov x8, #N`

@@ -92,6 +92,12 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         discovery.settle_unconfirmed(code, &symbols, &sweep.taken);
     }
     for (bytes, rule) in S::corrections(&discovery.program, &gaps, libc) {
+        // It may take back the end of a function that was marked as outermost.
+        for row in &mut discovery.replacements {
+            if row.rule == Rule::Outermost && row.start < bytes.start && row.end == bytes.end {
+                row.end = bytes.start;
+            }
+        }
         discovery.replace(bytes, rule);
     }
     let mut rows = discovery.program.into_claims();
