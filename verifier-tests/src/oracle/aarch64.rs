@@ -4,7 +4,7 @@ use std::io;
 use std::sync::LazyLock;
 
 use ehbpf_compiler::arch::aarch64::{VG, X30, x};
-use ehbpf_compiler::{Register, Registers};
+use ehbpf_compiler::{Arch, Register, Registers};
 
 use super::ptrace::{self, Pid, UserRegisters};
 use super::shadow::Flow;
@@ -34,7 +34,8 @@ pub fn registers(r: &UserRegisters) -> Registers {
 
 /// On a function's first instruction.
 pub fn return_address(registers: &Registers, _: &mut Memory) -> u64 {
-    registers.get(X30).unwrap_or(0)
+    // `retab` leaves the signature there.
+    registers.get(X30).unwrap_or(0) & !Arch::Aarch64.usual_pointer_auth_mask()
 }
 
 pub fn flow(pc: u64, memory: &Memory) -> Flow {

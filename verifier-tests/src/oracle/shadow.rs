@@ -32,6 +32,8 @@ type Callers = Option<Rc<Frame>>;
 #[derive(Clone, Default)]
 pub struct ShadowStack {
     top: Callers,
+    /// Where the outermost function of a context returned to.
+    pub root: Option<u64>,
     /// The stack at every place that was ever to be returned to. `longjmp` and `setcontext` go there.
     resumptions: HashMap<(u64, u64), Callers>,
 }
@@ -68,6 +70,7 @@ impl ShadowStack {
         let is_far = self.top.as_ref().is_some_and(|top| top.sp.abs_diff(sp) > MAX_STACK);
         if let Some(callers) = self.resumptions.get(&(pc, sp)) {
             self.top = callers.clone();
+            self.root = self.top.is_none().then_some(pc);
         } else if (by == Flow::Return || is_far) && self.frames().all(|frame| frame.sp != sp) {
             self.top = None;
             self.push(return_address(), sp + PUSHED_BY_CALL);

@@ -122,7 +122,12 @@ impl Task {
         let (memory, mappings) = (&mut self.memory, &self.mappings);
         let read = |address| memory.word(address);
         let stack = (judge.walker).walk(now, read, |at| mappings.code_at(at));
-        let truth = self.truth(now.pc());
+        let mut truth = self.truth(now.pc());
+        // The code that a context returns to may go on by a jump, and still be in the link register.
+        if truth.len() == 1 && stack.frames.len() > 1 {
+            let link = arch::return_address(now, &mut self.memory);
+            truth.extend(self.shadow.root.filter(|&root| root == link));
+        }
         if !agrees(stack.frames, stack.outcome, &truth) {
             self.doubts.push((stack.frames.to_vec(), stack.outcome, truth));
         } else if let Outcome::Incomplete(reason) = stack.outcome {

@@ -6,6 +6,8 @@ use ehbpf_verifier_tests::oracle::PROGRAMS;
 
 use crate::oracle::assert_good;
 
+/// The steps in `swapcontext` and its like, whose CFI is withdrawn on this machine.
+const MARKED_SWITCHES: u64 = 300;
 const SIGNED: &str = "-mbranch-protection=standard";
 const B_KEY_AND_SVE: &str = "-mbranch-protection=pac-ret+leaf+b-key -march=armv8.3-a+sve";
 
@@ -27,14 +29,19 @@ fn check(version: &str, programs: &[(&str, &str)]) {
         program.build_with(compiler, &binary).unwrap();
         script += &format!("env -i ./oracle {} || failed=yes\n", binary.display());
     }
-    let guest = guest.file(cross::program("oracle").unwrap()).file(directory.path());
+    // By a real clock, a stepped read of the time is always overtaken by the next tick, and starts again.
+    let guest = guest.steady_clock().file(cross::program("oracle").unwrap()).file(directory.path());
     let printed = guest.timeout(1200 * programs.len()).run(&format!("{script}[ -z \"$failed\" ]"));
     println!("{printed}");
     let totals: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("| all |")).collect();
     assert_eq!(totals.len(), programs.len());
     for row in totals {
         let cells = row.split_terminator('|').map(|cell| cell.trim().parse().unwrap());
-        assert_good(cells.skip(1).collect::<Vec<_>>().try_into().unwrap(), &printed);
+        assert_good(
+            cells.skip(1).collect::<Vec<_>>().try_into().unwrap(),
+            MARKED_SWITCHES,
+            &printed,
+        );
     }
 }
 

@@ -42,7 +42,7 @@ wait $!
 show all
 
 echo "==== refusals"
-for probe in kprobe:ksys_wriet 'kprobe:*' kprobe:do_int3 tracepoint:sched:sched_swich; do
+for probe in kprobe:ksys_wriet 'kprobe:*' kprobe:do_int3 kprobe:notify_die tracepoint:sched:sched_swich; do
     ehbpf trace -e "$probe" -- true 2>&1 || true
 done
 echo "==== left"

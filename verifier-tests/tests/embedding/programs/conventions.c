@@ -153,6 +153,10 @@ static void wait_until_ready(void)
 typedef void relay(void (*)(void));
 static relay *late_code;
 
+#ifdef __aarch64__
+/* There, only a caller with a frame record can be found above a JIT's frame. */
+__attribute__((optimize("no-omit-frame-pointer", "no-optimize-sibling-calls")))
+#endif
 FUNCTION static void call_through_late_code(void) { late_code(call); }
 
 /* What a JIT might write. It is run from a copy. */
