@@ -5,6 +5,8 @@ use std::process::Command;
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, skip};
 use fancy_regex::Regex;
 
+/// The scheduler itself calls the closure that a worker parks with.
+const WORKER: &str = r"^runtime\.(goexit;runtime\.gcBgMarkWorker;|mcall;runtime\.park_m;runtime\.gcBgMarkWorker\.func1)";
 const CALL_INTO_C: &str = r"main\._Cfunc_call_back;runtime\.cgocall;runtime\.asmcgocall;";
 
 #[test]
@@ -29,7 +31,7 @@ fn stacks_are_whole_across_every_switch() {
     );
     // The work, the stacks that are judged, and what each of them must match.
     let cases = [
-        ("collect", r"gcBgMarkWorker\.func", r"^runtime\.goexit;runtime\.gcBgMarkWorker;"),
+        ("collect", r"gcBgMarkWorker\.func", WORKER),
         ("schedule", r"runtime\.schedule;", r"^runtime\.(mcall|mstart|morestack);"),
         ("grow", r"runtime\.newstack", r"^runtime\.morestack;runtime\.newstack"),
         ("callback", "spin_in_c", &callback),

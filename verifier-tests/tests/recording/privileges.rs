@@ -101,9 +101,8 @@ fn check(version: &str) {
         ("bpf", "skipped", ""),
         ("recording", "skipped", ""),
         ("kernel-symbols", "warning", "kptr_restrict=1"),
-        ("tracefs", "warning", "lockdown=integrity"),
-        ("uprobes", "skipped", ""),
-        ("kprobes", "skipped", ""),
+        ("uprobes", "warning", "lockdown=integrity"),
+        ("kprobes", "warning", "lockdown=integrity"),
         ("bpffs", "warning", "mount -t bpf"),
         ("cgroup-v2", "warning", "mount -t cgroup2"),
     ];
