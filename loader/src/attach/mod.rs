@@ -158,6 +158,12 @@ impl Unwinder {
         Ok(is_placed)
     }
 
+    /// Whether [`Self::add`] is likely to need a larger array, and a new walker with it.
+    pub fn must_grow_for(&self, binary: &Binary) -> bool {
+        let free = self.config.sizes.tables_bytes as usize - self.tables.used_bytes();
+        matches!(binary.compiled(), Some(Ok(artifact)) if artifact.table().as_bytes().len() > free)
+    }
+
     /// Moves the tables to an array with room for `more` bytes, and the walker with them.
     fn grow(&mut self, more: usize) -> Result<bool> {
         let mut config = self.config.clone();

@@ -1,10 +1,15 @@
 //! Keeps the maps filled, and clears away what is no longer in use.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+
+use super::inputs::Input;
 use super::{SETTLING, Tracker};
 use crate::binary::Binary;
+use crate::record::ending::wait;
 use crate::sys::monotonic_ns;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -75,7 +80,7 @@ impl Tracker {
         } else {
             ("were unwound in user space", "--max-map-memory")
         };
-        let cause = match self.unwinder.add(&binary) {
+        let cause = match self.add_table(&binary) {
             Ok(true) => return true,
             Ok(false) => format!("raise {option}"),
             Err(error) => format!("{error:#}"),
@@ -86,6 +91,25 @@ impl Tracker {
         ));
         self.unplaced.push(binary);
         false
+    }
+
+    /// A new walker takes tens of milliseconds, in which snapshots of a large stack would fill the
+    /// ring. So we go on emptying it meanwhile.
+    fn add_table(&mut self, binary: &Arc<Binary>) -> Result<bool> {
+        if !self.unwinder.must_grow_for(binary) {
+            return self.unwinder.add(binary);
+        }
+        std::thread::scope(|scope| {
+            let adding =
+                std::thread::Builder::new().spawn_scoped(scope, || self.unwinder.add(binary))?;
+            while !adding.is_finished() {
+                wait([self.ring.as_fd()], SETTLING);
+                let messages = self.ring.drain(monotonic_ns()).into_iter();
+                self.early
+                    .extend(messages.map(|message| (message.time(), Input::Message(message))));
+            }
+            adding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
     pub(super) fn take_counts(&mut self) {
