@@ -17,7 +17,7 @@ use crate::output::terminal_safe;
 
 /// Makes way for other text on a terminal.
 pub const ERASE_LINE: &str = "\r\x1b[K";
-pub const MORE_DESCRIPTORS: &str = "; raise the limit on descriptors with `ulimit -n`";
+const MORE_DESCRIPTORS: &str = "; raise the limit on descriptors with `ulimit -n`";
 const MAX_HELD_BYTES: usize = 1 << 20;
 /// For a terminal that is busy with another's write.
 const MOMENT: Duration = Duration::from_millis(100);
@@ -61,13 +61,18 @@ pub fn warn(message: impl Display) {
 
 /// Says why a command has failed.
 pub fn fail(error: &anyhow::Error) {
+    say(format_args!("error: {}", describe(error)));
+}
+
+/// An error with its causes, as the command and the library both give it.
+pub fn describe(error: &anyhow::Error) -> String {
     let (text, cause) = (format!("{error:#}"), no_descriptors());
     let mend = |line: &str| match line.split_once(&cause) {
         // Any call that makes a descriptor may meet the limit, and its usual advice is then wrong.
         Some((what, _)) => format!("{what}{cause}{MORE_DESCRIPTORS}"),
         None => line.to_owned(),
     };
-    say(format_args!("error: {}", Vec::from_iter(text.lines().map(mend)).join("\n")));
+    Vec::from_iter(text.lines().map(mend)).join("\n")
 }
 
 fn no_descriptors() -> String {

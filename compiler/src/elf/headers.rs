@@ -36,9 +36,9 @@ pub struct Headers {
     /// Where the dynamic section is.
     #[doc(hidden)]
     pub dynamic: Option<Segment>,
-    /// Whether the file names a dynamic loader.
+    /// Where the path of its dynamic loader is.
     #[doc(hidden)]
-    pub has_interpreter: bool,
+    pub interpreter: Option<Segment>,
     /// The GNU build ID.
     pub build_id: Option<Vec<u8>>,
     /// Go's build ID.
@@ -98,7 +98,7 @@ impl Headers {
             segments: Vec::new(),
             eh_frame_hdr: None,
             dynamic: None,
-            has_interpreter: false,
+            interpreter: None,
             build_id: None,
             go_build_id: None,
         };
@@ -114,7 +114,7 @@ impl Headers {
                 elf::PT_LOAD => headers.segments.push(segment),
                 elf::PT_GNU_EH_FRAME if segment.size > 0 => headers.eh_frame_hdr = Some(segment),
                 elf::PT_DYNAMIC => headers.dynamic = Some(segment),
-                elf::PT_INTERP => headers.has_interpreter = true,
+                elf::PT_INTERP => headers.interpreter = Some(segment),
                 elf::PT_NOTE => notes.push((segment, program.p_align.get(LE))),
                 _ => {}
             }

@@ -66,10 +66,14 @@ impl<'a> Program<'a> {
     pub fn spend(&self, work: u64) -> bool {
         self.budget.set(self.budget.get().saturating_sub(work));
         if self.budget.get() == 0 || self.memory.is_full() {
-            self.budget.set(0);
-            self.note_limit();
+            self.give_up();
         }
         self.budget.get() > 0
+    }
+
+    fn give_up(&self) {
+        self.budget.set(0);
+        self.note_limit();
     }
 
     /// Some code goes without rules because of a limit.
@@ -81,14 +85,16 @@ impl<'a> Program<'a> {
     pub fn count_rule(&self, rule: &Rule) {
         self.rules_made.update(|made| made + 1 + rule.operations() / OPERATIONS_A_RULE);
         if self.rules_made.get() > MAX_RULES {
-            self.spend(u64::MAX);
+            self.give_up();
         }
     }
 
     /// The same for a row.
     pub fn count_row(&self) {
         self.memory.take_room(ROW_BYTES);
-        self.spend(0);
+        if self.memory.is_full() {
+            self.give_up();
+        }
     }
 
     /// Passes on a row that has a rule of its own, and counts that.

@@ -216,7 +216,6 @@ fn explain(error: io::Error) -> anyhow::Error {
         None if error.kind() == io::ErrorKind::QuotaExceeded => {
             &format!("; {}", privileges::locked_memory_remedy())
         }
-        Some(libc::EMFILE) => crate::messages::MORE_DESCRIPTORS,
         Some(libc::ENOSYS | libc::ENOENT) => "; boot a kernel built with CONFIG_PERF_EVENTS",
         _ => "",
     };

@@ -8,7 +8,6 @@ use ehbpf_compiler::ir::Module;
 use zerocopy::IntoBytes;
 
 use crate::kernel::privileges;
-use crate::messages::MORE_DESCRIPTORS;
 use crate::sys::bpf::{ProgramImage, load_btf, load_program, verifier_log};
 
 /// How much of the verifier's log a rejection shows. The cause is at its end.
@@ -57,8 +56,9 @@ pub fn load_object<'a>(
 
 fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error {
     let name = image.name;
+    // The verifier has passed it by then, and has a log that would look like a rejection's.
     if error.raw_os_error() == Some(libc::EMFILE) {
-        return anyhow!("can't load the BPF program {name}: {error}{MORE_DESCRIPTORS}");
+        return anyhow!("can't load the BPF program {name}: {error}");
     }
     let log = verifier_log(image);
     let lines: Vec<&str> = log.lines().collect();

@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use ehbpf_compiler::elf::Headers;
 use ehbpf_symbolize::Root;
+use object::LittleEndian as LE;
 use object::elf::{DT_NEEDED, DT_NULL, DT_RPATH, DT_RUNPATH, DT_STRTAB, Dyn64};
-use object::elf::{PT_DYNAMIC, PT_INTERP, PT_LOAD};
-use object::read::elf::{Dyn, FileHeader, ProgramHeader};
-use object::{Endianness, ReadCache};
+use object::read::elf::Dyn;
 
 const MAX_FILES: usize = 256;
 /// That one file names.
@@ -59,13 +59,7 @@ pub struct Needs {
 impl Needs {
     /// As the loader does, since a file needs no section headers.
     pub fn read(file: File) -> Option<Self> {
-        let data = &ReadCache::new(&file);
-        let header = object::elf::FileHeader64::<Endianness>::parse(data).ok()?;
-        let endian = header.endian().ok()?;
-        let count = header.phnum(endian, data).ok()?;
-        let segments =
-            (count <= u16::MAX.into()).then(|| header.program_headers(endian, data))?.ok()?;
-        let segment = |kind| segments.iter().find(|segment| segment.p_type(endian) == kind);
+        let headers = Headers::read(&file).ok()?;
         let read = |offset: u64, length: u64| {
             let mut bytes = vec![0; length as usize];
             let length = file.read_at(&mut bytes, offset).unwrap_or(0);
@@ -80,24 +74,17 @@ impl Needs {
                 .to_owned(),
             )
         };
-        let loader = segment(PT_INTERP).and_then(|segment| string_at(segment.p_offset(endian)));
+        let loader = headers.interpreter.and_then(|segment| string_at(segment.offset));
 
-        let (offset, size) = segment(PT_DYNAMIC).map_or((0, 0), |s| s.file_range(endian));
+        let (offset, size) = headers.dynamic.map_or((0, 0), |it| (it.offset, it.size));
         let bytes = read(offset, size.min(MAX_DYNAMIC_BYTES));
-        let entries = bytes.chunks_exact(size_of::<Dyn64<Endianness>>());
-        let entries = entries.flat_map(object::pod::from_bytes::<Dyn64<Endianness>>);
-        let entries = entries.map(|(entry, _)| (entry.d_tag(endian), entry.d_val(endian)));
+        let entries = bytes.chunks_exact(size_of::<Dyn64<LE>>());
+        let entries = entries.flat_map(object::pod::from_bytes::<Dyn64<LE>>);
+        let entries = entries.map(|(entry, _)| (entry.d_tag(LE), entry.d_val(LE)));
         let entries = Vec::from_iter(entries.take_while(|&(tag, _)| tag != DT_NULL));
         let values = |tag| entries.iter().filter(move |entry| entry.0 == tag).map(|entry| entry.1);
-        let mut loaded = segments.iter().filter(|segment| segment.p_type(endian) == PT_LOAD);
-        let table = values(DT_STRTAB).next().and_then(|table| {
-            loaded.find_map(|segment| {
-                let (offset, size) = segment.file_range(endian);
-                let skipped = table.checked_sub(segment.p_vaddr(endian)).filter(|&at| at < size)?;
-                offset.checked_add(skipped)
-            })
-        });
-        let string = |index: u64| string_at(table?.checked_add(index)?);
+        let table = values(DT_STRTAB).next().and_then(|table| headers.segment_from(table));
+        let string = |index: u64| string_at(table?.offset.checked_add(index)?);
         let needed = values(DT_NEEDED).take(MAX_FILES).filter_map(string);
         let list = values(DT_RUNPATH).chain(values(DT_RPATH)).next().and_then(string);
         let list = list.unwrap_or_default();

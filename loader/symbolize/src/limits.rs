@@ -51,7 +51,6 @@ fn require(condition: bool, cause: impl FnOnce() -> String) -> io::Result<()> {
 }
 
 /// The bytes that may still be read from tables that many entries can share.
-#[derive(Default)]
 pub(crate) struct Budget {
     left: u64,
     /// The device and inode of each file that has added to it.

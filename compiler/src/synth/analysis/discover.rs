@@ -75,7 +75,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         discovery.replace(bytes, rule);
     }
     // A library's entry point is often just the start of its code.
-    if dynamic.is_self_contained() || discovery.program.image.headers.has_interpreter {
+    if dynamic.is_self_contained() || discovery.program.image.headers.interpreter.is_some() {
         discovery.claim_outermost(discovery.program.image.headers.entry);
     }
     let may_be_libc =

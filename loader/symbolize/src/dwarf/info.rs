@@ -70,11 +70,12 @@ impl Info {
         while end <= entry {
             (start, end) = (end, self.unit_end(end)?);
         }
-        let mut budget = std::mem::take(&mut self.budget);
-        budget.extend(REFERENCE_BYTES);
-        let unit = self.unit(start, &mut budget);
-        self.budget = budget;
-        unit
+        self.budget.extend(REFERENCE_BYTES);
+        if let Some(unit) = self.units.get(&start) {
+            return Ok(unit.clone());
+        }
+        let unit = Unit::parse(&self.sections, start, &mut self.budget)?;
+        Ok(self.insert(unit))
     }
 
     /// The value, or a warning about the unit at `offset`.

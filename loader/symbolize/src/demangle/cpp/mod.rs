@@ -58,9 +58,11 @@ enum Node<'a> {
 /// `symbol` begins with `_Z`.
 pub(super) fn demangle(symbol: &str) -> Option<String> {
     let rest = symbol.strip_prefix("_Z")?;
-    [Dialect::Clang, Dialect::Gcc].into_iter().find_map(|dialect| {
+    let read_as = |dialect| {
         let mut parser = parser::Parser::new(rest, dialect);
         let name = parser.symbol()?;
         print::print(&parser.nodes, name)
-    })
+    };
+    // They differ only after `sr`.
+    read_as(Dialect::Clang).or_else(|| rest.contains("sr").then(|| read_as(Dialect::Gcc))?)
 }

@@ -68,14 +68,14 @@ impl Parser<'_> {
 
     /// A function or variable within another name, up to and past its `E`. Gives only its name.
     pub fn encoding(&mut self) -> Option<Id> {
-        let was_in_conversion = std::mem::take(&mut self.is_in_conversion);
-        let name = self.symbol()?;
-        if self.eat("Ua9enable_ifI") {
-            self.list("E", Self::argument)?;
-        }
-        self.list("E", Self::type_or_constraint)?;
-        self.is_in_conversion = was_in_conversion;
-        Some(name)
+        self.within(false, |parser| {
+            let name = parser.symbol()?;
+            if parser.eat("Ua9enable_ifI") {
+                parser.list("E", Self::argument)?;
+            }
+            parser.list("E", Self::type_or_constraint)?;
+            Some(name)
+        })
     }
 
     pub fn name(&mut self) -> Option<Id> {
@@ -193,9 +193,7 @@ impl Parser<'_> {
     fn operator_name(&mut self) -> Option<Id> {
         let (words, name) = match self.take(2)? {
             "cv" => {
-                let before = std::mem::replace(&mut self.is_in_conversion, true);
-                let target = self.type_()?;
-                self.is_in_conversion = before;
+                let target = self.within(true, Self::type_)?;
                 return Some(self.add(Node::Conversion(target)));
             }
             "li" => ("operator\"\" ", self.identifier()?),
@@ -234,9 +232,7 @@ impl Parser<'_> {
         if !self.eat("I") {
             return Some(name);
         }
-        let was_in_conversion = std::mem::take(&mut self.is_in_conversion);
-        let arguments = self.list("E", Self::argument)?;
-        self.is_in_conversion = was_in_conversion;
+        let arguments = self.within(false, |parser| parser.list("E", Self::argument))?;
         Some(self.add(Node::Template(name, arguments)))
     }
 

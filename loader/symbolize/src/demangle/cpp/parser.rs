@@ -41,6 +41,14 @@ impl<'a> Parser<'a> {
         node
     }
 
+    /// Parses with `is_in_conversion` set so, and puts it back.
+    pub fn within<T>(&mut self, is_in_conversion: bool, parse: fn(&mut Self) -> T) -> T {
+        let before = std::mem::replace(&mut self.is_in_conversion, is_in_conversion);
+        let parsed = parse(self);
+        self.is_in_conversion = before;
+        parsed
+    }
+
     /// The next three bytes, with zeros past the end.
     pub fn peek(&self) -> [u8; 3] {
         [0, 1, 2].map(|at| self.rest.as_bytes().get(at).copied().unwrap_or(0))
