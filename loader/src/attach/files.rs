@@ -1,6 +1,7 @@
 //! Tells BPF which file each table is for, so that it can do without a process's mappings.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
@@ -13,8 +14,10 @@ use crate::binary::{Binary, Contents};
 use crate::sys::bpf::run_raw_tracepoint;
 use crate::sys::memory::Window;
 
-/// The look-up fails while another of our threads is changing our mappings.
-const ATTEMPTS: usize = 100;
+/// The look-up fails while another of our threads is changing our mappings, or waits to. On a busy
+/// machine that one may need milliseconds to get a CPU, and a yield doesn't give it ours.
+const ATTEMPTS: usize = 2000;
+const PAUSE: Duration = Duration::from_micros(100);
 
 pub struct Files(HashMap<MapData, [u8; size_of::<FileKey>()], [u8; size_of::<FileCode>()]>);
 
@@ -36,7 +39,7 @@ impl Files {
             if run_raw_tracepoint(program, &arguments).ok()? == 0 {
                 break;
             }
-            std::thread::yield_now();
+            std::thread::sleep(PAUSE);
         }
         // The key is of the file as it is now.
         if !contents.is_intact() {

@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
-use aya::EbpfLoader;
-use aya::maps::HashMap;
-use aya::programs::UProbe;
+use aya::maps::{Array, HashMap};
+use aya::programs::{ProgramFd, UProbe};
+use aya::{Ebpf, EbpfLoader};
 use ehbpf::embed::{Options, Target, Unwinder, UsdtProbe};
 use ehbpf_verifier_tests::machine::is_root;
 use rustix::process::{Pid, Signal, kill_process};
@@ -53,19 +53,41 @@ fn specs_in_use(unwinder: &Unwinder) -> usize {
     memory.words().chunks(SPEC_BYTES / 8).filter(|spec| spec.iter().any(is_set)).count()
 }
 
-#[test]
-fn probes_are_attached_all_or_none_and_undone_on_drop() {
-    let Some(built) = built().filter(|_| is_root()) else { return };
-    let (mut shop, cache) = (Shop::open(built), tempfile::tempdir().unwrap());
+/// Follows the shop, and loads the program `hit` of an object.
+fn load(shop: &Shop, object: &Path, cache: &Path) -> (Unwinder, Ebpf, ProgramFd) {
     let mut options = Options::default();
-    options.cache_directory = Some(cache.path().to_owned());
+    options.cache_directory = Some(cache.to_owned());
     let unwinder = Unwinder::start(&Target::Processes(vec![shop.0.id()]), &options).unwrap();
     let mut bpf = (EbpfLoader::new().default_map_pin_directory(unwinder.pin_directory()))
-        .load_file(built.join(AYA_OBJECT))
+        .load_file(object)
         .unwrap();
     let program: &mut UProbe = bpf.program_mut("hit").unwrap().try_into().unwrap();
     program.load().unwrap();
     let program = program.fd().unwrap().try_clone().unwrap();
+    (unwinder, bpf, program)
+}
+
+#[test]
+fn a_program_is_told_how_many_arguments_a_probe_has() {
+    let Some(built) = built().filter(|_| is_root()) else { return };
+    let (mut shop, cache) = (Shop::open(built), tempfile::tempdir().unwrap());
+    let (unwinder, bpf, program) = load(&shop, &built.join("arguments.linked.o"), cache.path());
+    let probes = [("lull", 0), ("refund", 1), ("day", 2)]
+        .map(|(name, cookie)| UsdtProbe::new("shop", name, program.as_fd(), cookie));
+    let _attached = unwinder.attach_usdt(built.join("shop"), &probes).unwrap();
+    shop.serve();
+
+    let seen: Array<_, [i64; 3]> = bpf.map("seen").unwrap().try_into().unwrap();
+    let missing = -i64::from(rustix::io::Errno::NOENT.raw_os_error());
+    let expected = [[0, 0, missing], [1, -7, missing], [3, -1, missing]];
+    assert_eq!(Vec::from_iter(seen.iter().map(Result::unwrap)), expected);
+}
+
+#[test]
+fn probes_are_attached_all_or_none_and_undone_on_drop() {
+    let Some(built) = built().filter(|_| is_root()) else { return };
+    let (mut shop, cache) = (Shop::open(built), tempfile::tempdir().unwrap());
+    let (unwinder, bpf, program) = load(&shop, &built.join(AYA_OBJECT), cache.path());
     let sale = UsdtProbe::new("shop", "sale", program.as_fd(), u32::MAX);
     let attach = |second| unwinder.attach_usdt(built.join("shop"), &[sale.clone(), second]);
 

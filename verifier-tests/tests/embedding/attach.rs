@@ -22,6 +22,18 @@ fn a_program_is_told_why_it_gets_no_stack() {
 }
 
 #[test]
+fn a_preloaded_library_is_ready_at_its_first_call() {
+    // A copy: to set a probe in a file, as other tests do, is to lock each address space that has it.
+    let script = "
+        cp $BUILT/conventions own
+        ehbpf attach --pin bpf/maps -- ./own bpf/maps not-preloaded
+        ehbpf attach --pin bpf/maps --preload $BUILT/librelay.so -- ./own bpf/maps preloaded";
+    if let Some(printed) = on_host(script) {
+        assert_checks(&printed, &[&["not preloaded", "preloaded"]]);
+    }
+}
+
+#[test]
 fn a_table_with_no_room_is_named_with_the_remedy() {
     let Some(printed) = on_host("ehbpf attach --pin bpf/maps --table-memory 64K -- true") else {
         return;

@@ -15,6 +15,8 @@ use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory, skip};
 /// Half of what the verifier allows.
 const VERIFIED_LIMIT: u32 = 500_000;
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/embedding");
+const CGROUP: &str = "/sys/fs/cgroup/shop/docker-\
+    0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef.scope";
 const AYA_OBJECT: &str = "usdt_stacks.linked.o";
 
 /// The test's programs and both examples, built afresh, with a link to `ehbpf` among them.
@@ -152,8 +154,8 @@ fn examples_give_true_stacks() {
     }
 }
 
-/// `target` is a further one to try, and `more` further lines of the script.
-fn in_guest(guest: Option<Guest>, built: Option<&Path>, target: &str, more: &str) {
+/// `targets` are further ones to try, and `more` further lines of the script.
+fn in_guest(guest: Option<Guest>, built: Option<&Path>, targets: &[&str], more: &str) {
     let (Some(guest), Some(built)) = (guest, built) else { return };
     let files = [
         "ehbpf",
@@ -164,24 +166,32 @@ fn in_guest(guest: Option<Guest>, built: Option<&Path>, target: &str, more: &str
         "usdt-stacks",
         "examples.sh",
         AYA_OBJECT,
+        "arguments.linked.o",
         "budget.linked.o",
         "over_budget.linked.o",
     ];
     let guest = files.iter().map(|file| built.join(file)).fold(guest, Guest::file);
+    let late = targets.iter().map(|target| {
+        format!(
+            "ehbpf attach --pin /sys/fs/bpf/maps {target} >news &
+            read -r word <news
+            sh -c 'echo $$ >{CGROUP}/cgroup.procs; exec conventions /sys/fs/bpf/maps late'
+            kill $!; wait $!\n"
+        )
+    });
+    let late = String::from_iter(late);
     // With `--exe`, the program is one that starts after `ready`.
     let printed = guest.run(&format!(
         "mkfifo news
         ehbpf attach --pin /sys/fs/bpf/maps --exe conventions >news &
         read -r word <news
         conventions /sys/fs/bpf/maps user kernel contention
+        conventions /sys/fs/bpf/maps load arguments.linked.o
         conventions /sys/fs/bpf/maps load budget.linked.o
         {more}
         kill $!; wait $!
-        mkdir /sys/fs/cgroup/shop
-        ehbpf attach --pin /sys/fs/bpf/maps {target} >news &
-        read -r word <news
-        sh -c 'echo $$ >/sys/fs/cgroup/shop/cgroup.procs; exec conventions /sys/fs/bpf/maps late'
-        kill $!; wait $!
+        mkdir -p {CGROUP}
+        {late}
         examples.sh /sys/fs/bpf/maps {AYA_OBJECT}"
     ));
     let of_kernel = ["the kernel's stack", "the id of the kernel's stack"];
@@ -194,7 +204,7 @@ fn in_guest(guest: Option<Guest>, built: Option<&Path>, target: &str, more: &str
             &["tracepoint"],
             &of_kernel,
             CONTENTION_CHECKS,
-            LATE_CHECKS,
+            &LATE_CHECKS.repeat(targets.len()),
         ],
     );
     assert_examples(&printed);
@@ -205,13 +215,18 @@ fn linux_6_1() {
     // This verifier is the one that the header's figure is for, so eight bytes more are too many.
     let over_budget = "conventions /sys/fs/bpf/maps load over_budget.linked.o >log 2>&1 && exit 1
         grep -q 'combined stack size' log";
-    in_guest(Guest::new("6.1"), built(), "--cgroup /shop", over_budget);
+    in_guest(
+        Guest::new("6.1"),
+        built(),
+        &["--cgroup /shop", "--container 0123456789ab"],
+        over_budget,
+    );
 }
 
 #[test]
 fn linux_6_12_with_full_preemption() {
     let guest = Guest::new("6.12").map(|guest| guest.cpus(2).kernel_options("preempt=full"));
-    in_guest(guest, built(), "-a", "dmesg | grep -q 'Dynamic Preempt: full'");
+    in_guest(guest, built(), &["-a"], "dmesg | grep -q 'Dynamic Preempt: full'");
 }
 
 #[test]
@@ -227,7 +242,7 @@ fn on_aarch64() {
         "EMBED_FLAGS=--arch aarch64".to_owned(),
     ];
     let programs = programs.map(|name| cross::program(name).unwrap());
-    in_guest(Some(guest), Some(&build("embedding-aarch64", programs, &variables)), "-a", "");
+    in_guest(Some(guest), Some(&build("embedding-aarch64", programs, &variables)), &["-a"], "");
 }
 
 #[test]

@@ -120,3 +120,23 @@ fn a_rejection_shows_the_end_of_the_verifiers_log() {
     assert!(message.contains("rejected the BPF program unsafe_load"), "{message}");
     assert!(message.contains("invalid mem access"), "{message}");
 }
+
+#[test]
+fn a_binary_that_is_past_the_limits_of_analysis_is_named_and_costs_no_frame() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    // With no CFI, each of these jumps may start a function, which fails only at the last one.
+    let maze = if cfg!(target_arch = "aarch64") {
+        ".rept 60000; b .+4; .endr; add sp, sp, 16; ret"
+    } else {
+        ".rept 60000; jmp .+2; .endr; pop %rbp; ret"
+    };
+    let main = "void burn() { for (volatile int i = 0; i < 3e8; i++); } int main() { burn(); }";
+    recorder.succeed(&format!(
+        "echo '{maze}' >maze.s; echo '{main}' >main.c; cc main.c maze.s -o maze"
+    ));
+    let recorded = recorder.record("-- ./maze");
+    recorded.assert_said("maze: its code with no CFI is past the limits of our analysis");
+    recorded.assert_whole(&[("maze;MAIN", 10)]);
+}

@@ -8,7 +8,7 @@ NATIVE := $(CC) -O2 -Wall -Wextra -Werror -fomit-frame-pointer -fno-optimize-sib
 vpath %.c $(HERE)
 .PHONY: all examples
 
-all: examples conventions librelay.so shop budget.linked.o over_budget.linked.o
+all: examples conventions librelay.so shop arguments.linked.o budget.linked.o over_budget.linked.o
 
 examples: ehbpf.h
 	$(MAKE) -f $(EXAMPLES)/libbpf/Makefile CFLAGS='-O2 -Wall -Wextra -Werror'

@@ -197,6 +197,24 @@ static void late(void)
 	bpf_link__destroy(link);
 }
 
+/* Our parent, `ehbpf attach`, is stopped, so a library has a table only if it had one already. */
+static void unattended(int is_preloaded)
+{
+	wait_until_ready();
+	struct bpf_link *link = uprobe(bpf->progs.on_uprobe, "probed", false, 0);
+
+	kill(getppid(), SIGSTOP);
+	usleep(50000);
+	late_code = (relay *)dlsym(dlopen("librelay.so", RTLD_NOW), "relay");
+	ask(call_through_late_code, BYTES, ALL, USER);
+	kill(getppid(), SIGCONT);
+	if (is_preloaded)
+		check(is_whole(5), "preloaded");
+	else
+		check(answer->status == EHBPF_NOT_READY, "not preloaded");
+	bpf_link__destroy(link);
+}
+
 static void buffers(void)
 {
 	ask(call, BYTES, ALL, USER);
@@ -419,6 +437,8 @@ int main(int argc, char **argv)
 			contention();
 		else if (!strcmp(*part, "late"))
 			late();
+		else if (!strcmp(*part, "preloaded") || !strcmp(*part, "not-preloaded"))
+			unattended(**part == 'p');
 		else if (!strcmp(*part, "version"))
 			other_version();
 		else if (!strcmp(*part, "killed"))

@@ -8,7 +8,7 @@
 #define FUNCTION __attribute__((noipa))
 #define SEMAPHORE __attribute__((section(".probes"))) volatile unsigned short
 
-SEMAPHORE shop_sale_semaphore, shop_refund_semaphore;
+SEMAPHORE shop_sale_semaphore, shop_refund_semaphore, shop_lull_semaphore, shop_day_semaphore;
 
 FUNCTION void wait_for_stock(int microseconds)
 {
@@ -43,6 +43,8 @@ FUNCTION void serve(void)
 	for (volatile int i = 0; i < 3; i++)
 		order();
 	refund(-7);
+	DTRACE_PROBE(shop, lull);
+	DTRACE_PROBE3(shop, day, 40, 3, -1);
 }
 
 int main(void)
