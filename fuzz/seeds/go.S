@@ -1,9 +1,14 @@
 /* The least that passes for a Go binary: two functions, an inlined call, and the module data.
- * OLD asks for the format of Go 1.18. */
+ * OLD asks for the format of Go 1.18. DEEP, on x86-64, has each byte inlined in the one before. */
 #ifdef __aarch64__
 #define QUANTUM 4
 #else
 #define QUANTUM 1
+#endif
+#ifdef DEEP
+#define MORE_CODE 1024
+#else
+#define MORE_CODE 0
 #endif
 
 /* A _func: its name and flags, three pcdata and four funcdata. */
@@ -41,6 +46,7 @@ text:
 #endif
     .balign 32
 .endr
+    .fill MORE_CODE
 
     .section .gopclntab, "aw"
     .balign 8
@@ -63,8 +69,13 @@ values: .byte 0
 heights: .byte 2, 4 / QUANTUM, 48, 20 / QUANTUM, 47, 8 / QUANTUM, 0
 files: .byte 2, 32 / QUANTUM, 0
 lines: .byte 8, 8 / QUANTUM, 6, 24 / QUANTUM, 0
+#ifdef DEEP
+inlines: .fill MORE_CODE, 2, 0x0102
+    .byte 0
+#else
 inlines: .byte 0, 8 / QUANTUM, 2, 8 / QUANTUM, 1, 16 / QUANTUM, 0
-index: .long 0, first - index, 32, second - index, 64, 0
+#endif
+index: .long 0, first - index, 32, second - index, 64 + MORE_CODE, 0
 first: function text, main, 0
 second: function (text+32), switches, 6
 tree:
@@ -73,6 +84,9 @@ tree:
 #else
     .long 0, inlined - names, 4, 1
 #endif
+.rept MORE_CODE
+    .long 0, inlined - names, (. - tree) / 16 - 1, 1
+.endr
 
     .section .noptrdata, "aw"
     .balign 8

@@ -1,7 +1,7 @@
 //! The limits of the compiler.
 
 use super::Input;
-use super::handmade::{CODE, EhFrame, with_expression};
+use super::handmade::{CODE, EhFrame, uleb, with_expression};
 
 const COMPILE: &str = "compile --no-cache input";
 const TERABYTE: u64 = 1 << 40;
@@ -89,4 +89,38 @@ fn the_length_and_the_steps_of_an_expression() {
     assert!(rule(&with_nops(16 << 20)).contains("unsupported"));
     // The compiler evaluates this endless loop, to see what shape it has.
     assert!(rule(b"\x77\x08\x31\x28\xfc\xff").contains("cfa=exp"));
+}
+
+#[test]
+fn sections() {
+    // A count of 0 says that the true one is the size of the first section.
+    let mut elf = EhFrame::new().fde(CODE, 8, &[]).elf();
+    elf[60..62].fill(0);
+    let first = elf.len() - 3 * 64;
+    set_word(&mut elf, first + 32, 1 << 30);
+    let input = Input::of(&elf).grown_to(TERABYTE);
+    assert_eq!(input.run(COMPILE).0, 0);
+    input.says("symbolize input 1000", 1, "more sections than the limit of 1048576");
+}
+
+#[test]
+fn remembered_states_and_different_rules() {
+    let is_cut = |instructions: &[u8]| {
+        let frames = EhFrame::new().fde(CODE, 1 << 20, instructions);
+        let (status, said) = Input::of(&frames.elf_with(&[CODE], 1 << 20))
+            .run(&format!("{COMPILE} --no-chunks --json"));
+        assert_eq!(status, 0, "{said}");
+        !said.contains(r#""unsupported_rows":0"#)
+    };
+    assert_eq!([256, 257, 16 << 20].map(|depth| is_cut(&vec![0x0a; depth])), [false, true, true]);
+    let heights = |count: u64| {
+        Vec::from_iter((1..count).flat_map(|at| [vec![0x41, 0x0e], uleb(8 * at)].concat()))
+    };
+    assert_eq!([1000, 500_000].map(|count| is_cut(&heights(count))), [false, true]);
+}
+
+#[test]
+fn the_size_of_an_artifact() {
+    let input = Input::of(&ehbpf_compiler::compile(&EhFrame::new().elf()).unwrap().to_bytes());
+    input.grown_to((2 << 30) + 1).says("dump --rows input", 1, "too large to be an artifact");
 }

@@ -1,6 +1,8 @@
 //! The limits of the symbolizer. A part that is past one costs only its own names.
 
 use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
 
 use ehbpf_symbolize::{JitDump, PerfMap};
 use flate2::Compression;
@@ -157,4 +159,68 @@ fn the_size_of_a_file_of_names() {
     let errors =
         [PerfMap::from_file(open(), "input").err(), JitDump::from_file(open(), "input").err()];
     assert_eq!(errors.map(|error| error.unwrap().to_string()), ["input: larger than 4 GiB"; 2]);
+}
+
+#[test]
+fn a_symbfiles_record_and_its_names() {
+    let record = [&b"symbfile\0\x01"[..], &uleb(1 << 30), &[2]].concat();
+    Input::of(&record).grown_to(2 << 30).says(SYMBOLIZE, 1, "longer than 16 MiB");
+
+    // Each record is a range whose name is a hole in the file.
+    const NAME: u64 = 60_000;
+    let name = [&[0x08, 2, 0x10, 1, 0x1a][..], &uleb(NAME)].concat();
+    let head = [uleb(name.len() as u64 + NAME), vec![2], name].concat();
+    let input = Input { mebibytes: 1536, ..Input::of(b"symbfile\0\x01") };
+    let mut end = 10;
+    for number in 0..10_000 {
+        let bytes = [&head[..], number.to_string().as_bytes()].concat();
+        input.file.write_all_at(&bytes, end).unwrap();
+        end += head.len() as u64 + NAME;
+    }
+    input.grown_to(end).says(SYMBOLIZE, 1, "more than 512 MiB of names");
+}
+
+#[test]
+fn the_ranges_of_a_unit() {
+    let abbreviations = [ABBREVIATIONS, b"\x04\x2e\0\x55\x17\0\0"].concat();
+    // DWARF 5, where a range takes three bytes.
+    let entries = [entry(1, b""), b"\x04\0\0\0\0".into()].concat();
+    let length = (8 + entries.len() as u32).to_le_bytes();
+    let units = [&length[..], b"\x05\0\x01\x08\0\0\0\0", &entries].concat();
+    let ranges = [b"\x04\x01\x02".repeat((1 << 23) + 1), vec![0]].concat();
+    let sections =
+        [(".debug_abbrev", abbreviations), (".debug_info", units), (".debug_rnglists", ranges)];
+    with_dwarf(sections.into()).says(SYMBOLIZE, 0, "ranges");
+}
+
+#[test]
+fn mini_debug_info() {
+    let packed = Command::new("sh").args(["-c", "head -c 64M /dev/zero | xz -0"]).output().unwrap();
+    assert!(packed.status.success());
+    with_dwarf(vec![(".gnu_debugdata", packed.stdout)]).says(
+        SYMBOLIZE,
+        0,
+        "it expands to more than",
+    );
+}
+
+#[test]
+fn a_sparse_debug_file_is_not_read_for_its_crc() {
+    let input = with_dwarf(vec![(".gnu_debuglink", b"input.debug\0\0\0\0\0".into())]);
+    let debug = Input::of(&EhFrame::new().elf()).grown_to(15 << 30);
+    let [from, to] =
+        [debug.directory.path().join("input"), input.directory.path().join("input.debug")];
+    std::fs::rename(from, to).unwrap();
+    input.says(SYMBOLIZE, 0, "too sparse");
+}
+
+#[test]
+fn inline_depth_in_go() {
+    let input = Input::of(b"");
+    let mut assemble = Command::new("x86_64-linux-gnu-gcc");
+    assemble.args(["-DDEEP", "-nostdlib", "-static", "-Wl,-Ttext=0x500000", "-o", "input"]);
+    assemble.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/seeds/go.S"));
+    assert!(assemble.current_dir(&input.directory).status().unwrap().success());
+    let frames = |address: &str| input.run(&format!("symbolize input {address}")).1.lines().count();
+    assert_eq!([frames("500084"), frames("500400")], [102, 257]);
 }

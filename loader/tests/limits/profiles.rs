@@ -1,5 +1,10 @@
 //! The limits on saved profiles.
 
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
 use super::Input;
 use super::handmade::uleb;
 
@@ -52,4 +57,35 @@ fn a_long_string_is_not_copied_for_each_use() {
     let title = [&b"title: "[..], &long].concat();
     let comments = [field(13, &vec![1; 1 << 20]), sample(1)].concat();
     assert_eq!(pprof(&title, 1, &comments).run(REPORT).0, 0);
+}
+
+#[test]
+fn the_names_in_all_stacks() {
+    // Each stack is below the limit for one, and as folded text they would take 10 GB.
+    let stacks = Vec::from_iter((1..=80).flat_map(sample));
+    let plain = pprof(&vec![b'x'; 3 << 20], 1, &stacks);
+    let packed = gzip(&std::fs::read(plain.directory.path().join("input")).unwrap());
+    Input::of(&packed).says(REPORT, 1, "over 16 KiB for each");
+}
+
+#[test]
+fn entries_and_fields() {
+    let input = Input { mebibytes: 1024, ..pprof(b"f", 1, &field(6, b"").repeat(1 << 23)) };
+    input.says(REPORT, 1, "over 8388608 entries");
+    pprof(&vec![b'x'; 4 << 20], 1, b"").says(REPORT, 1, "a field of over 4194304 bytes");
+}
+
+#[test]
+fn decompressed_size() {
+    // Members concatenate: each of these is 8 GiB.
+    for (pattern, cause) in [(&b"\0"[..], "neither"), (b"\n", "bomb"), (b"\x12\0", "bomb")] {
+        let member = gzip(&pattern.repeat((1 << 20) / pattern.len()));
+        Input::of(&member.repeat(8 << 10)).says(REPORT, 1, cause);
+    }
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
 }

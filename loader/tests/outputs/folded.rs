@@ -58,17 +58,6 @@ fn a_bad_line_is_refused_by_its_number() {
     }
 }
 
-#[test]
-fn a_gzip_bomb_is_refused() {
-    let scratch = Scratch::new();
-    // Members concatenate: each of these is 8 GiB.
-    for (pattern, cause) in [(&b"\0"[..], "neither"), (b"\n", "bomb"), (b"\x12\0", "bomb")] {
-        let member = gzip(&pattern.repeat((1 << 20) / pattern.len()));
-        scratch.put("bomb.pb.gz", member.repeat(8 << 10));
-        scratch.refuses("bomb.pb.gz", 1, cause);
-    }
-}
-
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
     encoder.write_all(bytes).unwrap();

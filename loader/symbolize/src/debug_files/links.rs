@@ -2,16 +2,20 @@
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use gimli::{EndianSlice, Reader, RunTimeEndian};
 
-use crate::elf::{Elf, MAX_READ_BYTES, Source};
+use crate::elf::{Elf, Source};
 use crate::error::{Error, ErrorKind, malformed};
 use crate::limits;
 
 const MAX_LINK_BYTES: u64 = 8 << 10;
+/// A file's CRC is worked out if it is below the first size, and never if it is above the second.
+const CRC_BYTES: Range<u64> = 1 << 30..16 << 30;
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 256 << 20;
 
 type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
@@ -74,8 +78,11 @@ pub(super) fn require_crc(elf: &Elf, wanted: Option<u32>) -> Result<(), Error> {
 }
 
 fn crc(mut source: Source) -> io::Result<u32> {
-    if source.len() > 8 * MAX_READ_BYTES {
-        return Err(malformed("too large to check against .gnu_debuglink"));
+    let blocks = source.file().and_then(|file| Some(file.metadata().ok()?.blocks()));
+    // Holes cost their maker nothing. Some file systems give no count of blocks.
+    let most = limits::most_from(blocks.unwrap_or(0).saturating_mul(512));
+    if source.len() > most.clamp(CRC_BYTES.start, CRC_BYTES.end) {
+        return Err(malformed("too large, or too sparse, to check against .gnu_debuglink"));
     }
     let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; 64 << 10]);
     loop {

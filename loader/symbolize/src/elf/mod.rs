@@ -16,7 +16,7 @@ use object::{Endianness, elf};
 pub(crate) use contents::Contents;
 pub(crate) use dynamic::{Dynamic, DynamicSymbols};
 pub(crate) use records::{Layout, Relocation};
-pub(crate) use source::{MAX_READ_BYTES, Source};
+pub(crate) use source::Source;
 
 use crate::error::{Error, malformed};
 use crate::root::Root;

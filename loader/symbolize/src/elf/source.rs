@@ -10,7 +10,7 @@ use crate::error::malformed;
 use crate::root::require_regular;
 
 /// The most that is held of one section. A sparse or compressed file can claim far more.
-pub(crate) const MAX_READ_BYTES: u64 = 2 << 30;
+pub(super) const MAX_READ_BYTES: u64 = 2 << 30;
 
 /// A window on a file or a buffer. As a [`Read`], it shrinks from the front.
 #[derive(Clone)]
