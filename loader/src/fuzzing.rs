@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::binary::libraries::Needs;
 use crate::output::render::Renderer;
-use crate::output::{Format, saved};
+use crate::output::{Format, otlp, saved};
 use crate::probe::{Functions, Kind, ProbedFile};
 use crate::process::region::parse_maps;
 use crate::process::{AddressSpace, Code, Mapping};
@@ -34,6 +34,12 @@ pub fn function_sites(file: &ProbedFile) -> usize {
     let others =
         [("*", Kind::Return), ("chosen", Kind::Entry), (&inside.unwrap_or_default(), Kind::Entry)];
     entries.len() + others.map(|(wanted, kind)| find(wanted, kind).len()).iter().sum::<usize>()
+}
+
+/// Whether an OTLP back end has something to say in this body, as a success or as a failure.
+pub fn is_otlp_reply(body: &[u8]) -> bool {
+    let failure = otlp::failure_message(body).filter(|message| !message.is_empty());
+    otlp::partial_success(body).is_some() || failure.is_some()
 }
 
 pub fn read_saved(bytes: Vec<u8>) -> anyhow::Result<Profile> {

@@ -26,6 +26,7 @@ pub const TARGETS: &[Target] = &[
     process::JITDUMP,
     profiles::PPROF,
     profiles::FOLDED,
+    profiles::OTLP_REPLY,
 ];
 
 fn file_of(input: &[u8]) -> File {

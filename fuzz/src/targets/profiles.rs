@@ -73,3 +73,10 @@ fn recording() -> Profile {
     }
     profile
 }
+
+pub const OTLP_REPLY: Target = Target {
+    name: "otlp-reply",
+    run: ehbpf::fuzzing::is_otlp_reply,
+    // A partial success, and a failure.
+    seeds: |_| vec![b"\x0a\x08\x08\x01\x12\x04late".into(), b"\x08\x03\x12\x04busy".into()],
+};
