@@ -21,6 +21,7 @@ pub enum Error {
     Corrupt(&'static str),
     /// The input is past a limit.
     #[error("its {what} is over the limit of {} MiB", limit >> 20)]
+    #[non_exhaustive]
     TooLarge {
         /// The part that is too large.
         what: &'static str,
@@ -29,6 +30,7 @@ pub enum Error {
     },
     /// The input has more of something than a limit allows.
     #[error("it has more {what} than the limit of {limit}")]
+    #[non_exhaustive]
     TooMany {
         /// What there are too many of.
         what: &'static str,

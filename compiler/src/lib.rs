@@ -11,7 +11,7 @@
 //! let artifact = compile(&elf)?;
 //!
 //! // Nothing calls a program's entry point.
-//! let entry = Headers::read(&elf.as_slice())?.entry;
+//! let entry = Headers::read(&elf)?.entry;
 //! assert!(artifact.table().lookup(entry).is_some_and(|rule| rule.is_outermost()));
 //!
 //! // So a stack that starts there is whole, without a byte of memory being read.
@@ -22,7 +22,7 @@
 //!
 //! // An artifact can be stored, and knows the file that it came from.
 //! let stored = Artifact::from_bytes(&artifact.to_bytes())?;
-//! assert!(stored.matches(&elf.as_slice(), None)?);
+//! assert!(stored.matches(&elf, None)?);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!

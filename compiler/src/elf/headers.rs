@@ -25,7 +25,6 @@ pub struct Headers {
     /// The machine that it is built for.
     pub arch: Arch,
     /// The entry point, or 0.
-    #[doc(hidden)]
     pub entry: u64,
     /// The loadable segments, in the file's order.
     #[doc(hidden)]

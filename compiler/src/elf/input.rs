@@ -17,12 +17,26 @@ impl Input for &[u8] {
     }
 
     fn bytes_at(&self, offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>> {
-        usize::try_from(offset)
-            .ok()
-            .and_then(|offset| self.get(offset..)?.get(..len))
-            .map(Cow::Borrowed)
-            .ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+        part_of(self, offset, len)
     }
+}
+
+impl Input for Vec<u8> {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.len() as u64)
+    }
+
+    fn bytes_at(&self, offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>> {
+        part_of(self, offset, len)
+    }
+}
+
+fn part_of(bytes: &[u8], offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>> {
+    usize::try_from(offset)
+        .ok()
+        .and_then(|offset| bytes.get(offset..)?.get(..len))
+        .map(Cow::Borrowed)
+        .ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
 }
 
 #[cfg(unix)]
