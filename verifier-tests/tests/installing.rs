@@ -84,7 +84,7 @@ fn from_a_git_url() {
         git --work-tree="$PROJECT" add -A
         git --work-tree="$PROJECT" commit -qm snapshot
         unset GIT_DIR
-        cargo install --git "file://$PWD/clone.git" ehbpf --debug --root "$ROOT""#,
+        cargo install --locked --git "file://$PWD/clone.git" ehbpf --debug --root "$ROOT""#,
     );
     let installed = fs::read_dir(root.path().join("bin")).unwrap();
     assert_eq!(installed.map(|file| file.unwrap().file_name()).collect::<Vec<_>>(), ["ehbpf"]);

@@ -21,8 +21,8 @@ const WRONG_CFI: u8 = 3;
     after_help = "The exit status is 3 if a binary's own CFI is wrong, and 1 if ehbpf is or if a file can't be read.
 
 Examples:
-  ehbpf check ./server              find the functions whose stacks would be wrong
-  ehbpf check --json /usr/lib/*.so  many binaries, for a script"
+  ehbpf check ./server           find the functions whose stacks would be wrong
+  ehbpf check --json build/*.so  many binaries, for a script"
 )]
 pub struct Args {
     /// Executables and shared libraries

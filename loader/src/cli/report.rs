@@ -18,6 +18,11 @@ use crate::quantities;
   ehbpf report a.pb.gz b.folded -o both.svg               merge and convert
   ehbpf report ehbpf.pb.gz --focus '^malloc$' -o -        stacks through malloc
   ehbpf report ehbpf.pb.gz --diff ehbpf.old.pb.gz -o d.svg  what changed")]
+#[command(mut_arg("paths", |paths| paths.long_help(
+    "Write this file; may be repeated. `-` is folded text on standard output
+
+Unless given, a table of functions is printed."
+)))]
 pub struct Args {
     /// pprof or folded files, directories of them, or `-` for standard input
     #[arg(value_name = "PROFILE", required = true)]

@@ -100,6 +100,7 @@ fn recordings_have_their_stacks_times_and_labels() {
             assert_eq!(folded, text(&set, expected), "{arguments}");
         }
         assert!(report("trace.pb.gz").ends_with(";_start;outer;middle 100\n"));
+        assert_eq!(report("trace.pb.gz"), text(&set, "trace.folded"));
 
         let named = read_profile(&set.join("named.pb.gz")).unwrap();
         assert!(named.title.starts_with("./tiny-") && named.start.is_some());
