@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::sink::Parcel;
-use crate::output::{Caller, Destination, Span, spare_paths, write_whole};
+use crate::output::{Caller, Destination, Span, create_directory, spare_paths, write_whole};
 
 /// Profiles show what every process does, and where the kernel is in memory.
 const MODE: u32 = 0o750;
@@ -93,7 +93,7 @@ impl Directory {
     }
 
     fn create(&self) -> io::Result<()> {
-        DirBuilder::new().recursive(true).mode(MODE).create(&self.path)
+        create_directory(&self.path, MODE)
     }
 
     fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {

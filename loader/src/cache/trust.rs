@@ -1,18 +1,15 @@
 //! Opens only what no other user could have written. Artifacts carry BPF that root will load.
 
-use std::collections::VecDeque;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use ehbpf_symbolize::descriptor_path;
-use rustix::fs::{Mode, OFlags, mkdirat, openat, readlinkat};
+use ehbpf_symbolize::way::{self, Step};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
-
-const MAX_LINKS: usize = 40;
 
 /// The users whose files are believed: root, and these.
 #[derive(Clone, Debug)]
@@ -42,46 +39,22 @@ impl From<Errno> for Refusal {
 }
 
 impl Trusted {
-    /// Follows `path` one name at a time, since whoever can change a directory or a symbolic link
-    /// on the way chooses where it ends.
+    /// Checks each directory and symbolic link on the way too.
     pub fn open_directory(&self, path: &Path, missing: Missing) -> Result<File, Refusal> {
-        let names = |path: &Path| path.iter().map(OsString::from).collect::<VecDeque<_>>();
-        let mut pending = names(&std::path::absolute(path)?);
-        let mut directory = locate(rustix::fs::CWD, "/".as_ref())?;
-        let mut reached = PathBuf::new();
-        let mut links = 0;
-        while let Some(name) = pending.pop_front() {
-            let next = match locate(&directory, &name) {
-                Err(Errno::NOENT) if missing == Missing::Create => {
-                    match mkdirat(&directory, &name, Mode::RWXU) {
-                        Ok(()) | Err(Errno::EXIST) => locate(&directory, &name)?,
-                        Err(errno) => return Err(errno.into()),
-                    }
+        let (directory, reached) = way::walk(&std::path::absolute(path)?, |step| match step {
+            Step::Missing(_, _) if missing == Missing::Fail => Ok(()),
+            Step::Missing(parent, name) => Ok(way::make_directory(parent, name, 0o700)?),
+            Step::Found(found, metadata, path) => {
+                self.check_owner(metadata, path)?;
+                // In a sticky directory nobody can replace the next name, whose owner we check.
+                let is_sticky = Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX);
+                if metadata.is_dir() && !is_sticky {
+                    check_mode(found, metadata, path)
+                } else {
+                    Ok(())
                 }
-                found => found?,
-            };
-            let (metadata, shown) = (next.metadata()?, reached.join(&name));
-            self.check_owner(&metadata, &shown)?;
-            if metadata.is_symlink() {
-                links += 1;
-                if links > MAX_LINKS {
-                    return Err(Errno::LOOP.into());
-                }
-                let target = readlinkat(&next, "", Vec::new())?;
-                let mut target = names(OsStr::from_bytes(target.as_bytes()).as_ref());
-                target.append(&mut pending);
-                pending = target;
-                continue;
             }
-            if !metadata.is_dir() {
-                return Err(Errno::NOTDIR.into());
-            }
-            // In a sticky directory nobody can replace the next name, whose owner we check.
-            if !Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX) {
-                check_mode(&next, &metadata, &shown)?;
-            }
-            (directory, reached) = (next, shown);
-        }
+        })?;
         check_mode(&directory, &directory.metadata()?, &reached)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(openat(&directory, ".", flags, Mode::empty())?.into())
@@ -109,11 +82,6 @@ impl Trusted {
             uid => Err(Refusal::Owner(path.into(), uid)),
         }
     }
-}
-
-fn locate(directory: impl std::os::fd::AsFd, name: &OsStr) -> Result<File, Errno> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    openat(directory, name, flags, Mode::empty()).map(File::from)
 }
 
 fn check_mode(file: &File, metadata: &Metadata, path: &Path) -> Result<(), Refusal> {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use ehbpf_compiler::Arch;
 
 use crate::embed::{Files, Sizes};
-use crate::output::{Caller, Destination, UsageError, act};
+use crate::output::{Caller, Destination, UsageError, act, create_directory};
 use crate::quantities;
 
 /// Write the BPF object and the C header that give your own BPF program true stacks
@@ -64,7 +64,7 @@ fn architecture(name: &str) -> Result<Arch, String> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let Files { object, header } =
         Files::generate_for(args.arch.unwrap_or(Arch::HOST), &args.sizes.checked()?)?;
-    let (caller, create) = (Caller::from_sudo(), || std::fs::create_dir_all(&args.output));
+    let (caller, create) = (Caller::from_sudo(), || create_directory(&args.output, 0o777));
     act(caller.as_ref(), create)
         .with_context(|| format!("can't make the directory {}", args.output.display()))?;
     // Both are checked first, since one is of no use with an older other.

@@ -9,7 +9,7 @@ use clap::Command;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use crate::output::{UsageError, write_whole};
+use crate::output::{UsageError, create_directory, write_whole};
 
 /// Print a manual page, or write them all
 #[derive(clap::Args)]
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     root.build();
     let commands = || root.get_subcommands().filter(|command| !command.is_hide_set());
     if let Some(directory) = &args.output {
-        std::fs::create_dir_all(directory)
+        create_directory(directory, 0o777)
             .with_context(|| format!("can't make the directory {}", directory.display()))?;
         for command in commands().chain([&root]) {
             let path = directory.join(Man::new(command.clone()).get_filename());

@@ -1,22 +1,19 @@
 //! Where bytes go: a file that is replaced whole or not at all, or a stream.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Seek, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use ehbpf_symbolize::Draft;
-use rustix::fs::{Access, AtFlags, CWD, Mode, accessat, statfs};
-use rustix::io::Errno;
-use rustix::process::geteuid;
+use ehbpf_symbolize::{Draft, way};
+use rustix::fs::{Mode, OFlags, openat};
 
+use super::target::{Target, directory_of, resolve};
 use super::{Caller, terminal_safe};
-use crate::sys::FileSystem;
 
-/// The kernel's own limit on a chain of symbolic links.
-const MAX_LINKS: usize = 40;
 /// Before the umask.
 const NEW_FILE_MODE: Mode = Mode::from_raw_mode(0o666);
 
@@ -25,19 +22,10 @@ const NEW_FILE_MODE: Mode = Mode::from_raw_mode(0o666);
 pub struct Destination {
     path: PathBuf,
     caller: Option<Caller>,
-    backup: Option<PathBuf>,
+    backup: Option<&'static str>,
     /// Permissions that the file never gets.
     withheld: Mode,
     target: Target,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-enum Target {
-    StandardOutput,
-    /// A device, a FIFO or an inherited descriptor, which is written in place.
-    Stream,
-    /// A regular file, present or not, at the end of any symbolic links.
-    File(PathBuf),
 }
 
 /// Writes `path` whole or not at all. See [`Destination`] to check it ahead of time.
@@ -56,7 +44,7 @@ impl Destination {
         let target = act(caller, || {
             let target = resolve(path)?;
             if let Target::File(file) = &target {
-                Draft::at(directory_of(file), NEW_FILE_MODE)?;
+                Draft::new(directory_of(file)?.into(), NEW_FILE_MODE)?;
             }
             Ok(target)
         });
@@ -69,9 +57,9 @@ impl Destination {
         })
     }
 
-    /// Has the file that is replaced kept as `backup`.
-    pub(super) fn keep_old_as(&mut self, backup: &Path) {
-        self.backup = Some(backup.to_owned());
+    /// Has the file that is replaced kept as `backup`, in the working directory.
+    pub(super) fn keep_old_as(&mut self, backup: &'static str) {
+        self.backup = Some(backup);
     }
 
     /// Lets only the file's owner write to it, whatever the umask or the file that it replaces.
@@ -116,15 +104,15 @@ impl Destination {
         let caller = self.caller.as_ref();
         match &self.target {
             Target::StandardOutput => buffered(io::stdout().lock(), fill),
-            Target::Stream => {
-                let open = || OpenOptions::new().append(true).open(&self.path);
-                buffered::<File>(act(caller, open)?, fill)
+            Target::Stream(path) => {
+                let flags = OFlags::WRONLY | OFlags::APPEND;
+                buffered(act(caller, || open_in(directory_of(path)?, path, flags))?, fill)
             }
             Target::File(path) => {
                 // The profiled command may have removed the directory and made it anew, so the
                 // draft of `prepare` was not kept.
-                let draft =
-                    act(caller, || Draft::at(directory_of(path), NEW_FILE_MODE - self.withheld))?;
+                let mode = NEW_FILE_MODE - self.withheld;
+                let draft = act(caller, || Draft::new(directory_of(path)?.into(), mode))?;
                 buffered(draft.file(), fill)?;
                 act(caller, || self.publish(draft, path))
             }
@@ -134,29 +122,36 @@ impl Destination {
     /// The draft takes the place and the permissions of `path`.
     fn publish(&self, mut draft: Draft, path: &Path) -> io::Result<()> {
         draft.file().sync_data()?;
-        if let Ok(old) = fs::metadata(path) {
-            let mode = old.mode() & 0o777 & !self.withheld.bits();
+        let name = path.file_name().unwrap_or_default();
+        let old = way::locate(draft.directory(), name).and_then(|old| old.metadata());
+        if let Some(old) = old.ok().filter(Metadata::is_file) {
+            let new = draft.file().metadata()?;
+            // Another user's file can only narrow what the umask allows.
+            let allowed = if old.uid() == new.uid() { 0o777 } else { new.mode() & 0o777 };
+            let mode = old.mode() & allowed & !self.withheld.bits();
             // Some file systems have no permissions to set.
             let _ = draft.file().set_permissions(Permissions::from_mode(mode));
-            if let Some(backup) = &self.backup {
+            if let Some(backup) = self.backup {
                 // Losing the new profile would be worse than losing the one before it.
-                let _ = fs::rename(path, backup);
+                let _ = draft.keep_old(name, backup.as_ref());
             }
         }
-        match draft.publish(path.file_name().unwrap_or_default()) {
+        match draft.publish(name) {
             // A file that is bind-mounted, as into a container, can only be overwritten.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 draft.file().rewind()?;
-                io::copy(&mut draft.file(), &mut File::create(path)?).map(drop)
+                let mut file = open_in(draft.directory(), path, OFlags::WRONLY | OFlags::TRUNC)?;
+                io::copy(&mut draft.file(), &mut file).map(drop)
             }
             published => published,
         }
     }
 }
 
-fn directory_of(path: &Path) -> &Path {
-    let parent = path.parent().filter(|parent| *parent != Path::new(""));
-    parent.unwrap_or(Path::new("."))
+/// Opens the last name of `path`, which is in `directory`.
+fn open_in(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = flags | OFlags::CLOEXEC | way::no_follow(&directory);
+    Ok(openat(directory, path.file_name().unwrap_or_default(), flags, Mode::empty())?.into())
 }
 
 pub(crate) fn act<T: Send>(
@@ -176,69 +171,6 @@ fn buffered<W: Write>(
     let mut writer = BufWriter::with_capacity(1 << 16, sink);
     fill(&mut writer)?;
     writer.flush()
-}
-
-fn resolve(path: &Path) -> io::Result<Target> {
-    if path == Path::new("-") {
-        return Ok(Target::StandardOutput);
-    }
-    let mut path = path.to_owned();
-    for _ in 0..MAX_LINKS {
-        if path.as_os_str().as_bytes().ends_with(b"/") {
-            return Err(Errno::ISDIR.into());
-        }
-        let metadata = match fs::symlink_metadata(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && path.file_name().is_some() => {
-                return Ok(Target::File(path));
-            }
-            found => found?,
-        };
-        let directory = directory_of(&path);
-        if metadata.is_dir() {
-            return Err(Errno::ISDIR.into());
-        } else if metadata.file_type().is_socket() {
-            return Err(io::Error::other("it is a socket; name a file or a FIFO"));
-        } else if metadata.is_file() {
-            check_writable(&path)?;
-            check_replaceable(&fs::metadata(directory)?, &metadata)?;
-            return Ok(Target::File(path));
-        } else if !metadata.is_symlink() {
-            return check_writable(&path).map(|()| Target::Stream);
-        } else if FileSystem::Proc.is(&statfs(directory)?) {
-            // Where /dev/stdout and /dev/fd/N lead: an open file, whatever its name.
-            let ours = directory.canonicalize()? == Path::new("/proc/self/fd").canonicalize()?;
-            if ours && path.ends_with("1") {
-                return Ok(Target::StandardOutput);
-            }
-            return check_writable(&path).map(|()| Target::Stream);
-        }
-        check_followable(&fs::metadata(directory)?, &metadata)?;
-        path = directory.join(fs::read_link(&path)?);
-    }
-    Err(Errno::LOOP.into())
-}
-
-fn check_writable(path: &Path) -> io::Result<()> {
-    Ok(accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS)?)
-}
-
-/// In a sticky directory such as /tmp, only an owner or root can rename over a file.
-fn check_replaceable(directory: &fs::Metadata, file: &fs::Metadata) -> io::Result<()> {
-    let sticky = Mode::from_raw_mode(directory.mode()).contains(Mode::SVTX);
-    if sticky && ![0, directory.uid(), file.uid()].contains(&geteuid().as_raw()) {
-        return Err(Errno::PERM.into());
-    }
-    Ok(())
-}
-
-/// The rule of `fs.protected_symlinks`, which the kernel can't apply to links that we read.
-fn check_followable(directory: &fs::Metadata, link: &fs::Metadata) -> io::Result<()> {
-    let shared = Mode::from_raw_mode(directory.mode()).contains(Mode::SVTX | Mode::WOTH);
-    if shared && ![geteuid().as_raw(), directory.uid()].contains(&link.uid()) {
-        let cause = "it is another user's symbolic link in a shared directory; choose another name";
-        return Err(io::Error::other(cause));
-    }
-    Ok(())
 }
 
 fn explain(path: &Path, caller: Option<&Caller>, error: &io::Error) -> anyhow::Error {

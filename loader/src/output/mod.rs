@@ -16,6 +16,7 @@ pub(crate) mod saved;
 mod span;
 mod stacks;
 mod svg;
+mod target;
 mod text;
 mod top;
 
@@ -30,5 +31,6 @@ pub(crate) use rescue::spare_paths;
 pub use saved::{profiles_in, read_profile};
 pub use span::Span;
 pub use stacks::Baseline;
+pub(crate) use target::create_directory;
 pub(crate) use text::printable;
 pub use text::{terminal_safe, with_commas};

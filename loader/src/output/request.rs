@@ -63,7 +63,7 @@ impl OutputArgs {
             for format in self.format.map_or(usual, |format| vec![format]) {
                 let mut destination = Destination::prepare(format.default_path(), caller)?;
                 if format == Format::Pprof {
-                    destination.keep_old_as(Path::new(OLD_PROFILE));
+                    destination.keep_old_as(OLD_PROFILE);
                 }
                 outputs.push((destination, format));
             }
@@ -122,10 +122,12 @@ impl Outputs {
             warn(format_args!("the output isn't being read{}", kept.unwrap_or_default()));
             copy
         };
-        let (written, copy) = Turns::watch(|turns| self.write_all(profile, None, turns), on_stall);
+        let write = |turns: &Turns| (self.write_all(profile, None, turns), turns.was_cut_off());
+        let ((written, was_cut_off), copy) = Turns::watch(write, on_stall);
         let copy = copy.flatten();
         let Err(error) = written else {
-            copy.iter().for_each(|path| _ = std::fs::remove_file(path));
+            // We have said that the copy stays until the output is read.
+            copy.iter().filter(|_| !was_cut_off).for_each(|path| _ = std::fs::remove_file(path));
             return Ok(());
         };
         Err(match copy.or_else(|| rescue::save(profile, caller)) {

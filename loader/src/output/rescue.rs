@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 use std::{env, thread};
@@ -35,10 +35,14 @@ pub(super) fn save(profile: &Profile, caller: Option<&Caller>) -> Option<PathBuf
     spare_paths(".pb.gz").find(|path| write(path).is_ok())
 }
 
-/// Goes up by one each time that we turn from a stream to our own work, or back. So it is even
-/// while we wait for the stream, as we do at first for a FIFO to be opened.
+/// How the streams that we write to are doing.
 #[derive(Default)]
-pub(super) struct Turns(AtomicU64);
+pub(super) struct Turns {
+    /// Goes up by one each time that we turn from a stream to our own work, or back. So it is even
+    /// while we wait for the stream, as we do at first for a FIFO to be opened.
+    count: AtomicU64,
+    was_cut_off: AtomicBool,
+}
 
 impl Turns {
     /// Runs `work`, and beside it `on_stall` if a reader keeps it waiting.
@@ -49,11 +53,11 @@ impl Turns {
         let (turns, (working, over)) = (&Self::default(), channel::<()>());
         let watch = move || {
             loop {
-                let before = turns.0.load(Ordering::Relaxed);
+                let before = turns.count.load(Ordering::Relaxed);
                 if over.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout) {
                     return None;
                 }
-                if before.is_multiple_of(2) && before == turns.0.load(Ordering::Relaxed) {
+                if before.is_multiple_of(2) && before == turns.count.load(Ordering::Relaxed) {
                     return Some(on_stall());
                 }
             }
@@ -72,16 +76,22 @@ impl Turns {
         stream: &mut dyn Write,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.around(|| {
+        let filled = self.around(|| {
             let mut out = io::BufWriter::new(Watched { stream, turns: self });
             fill(&mut out).and_then(|()| out.flush())
-        })
+        });
+        filled.inspect_err(|_| self.was_cut_off.store(true, Ordering::Relaxed))
+    }
+
+    /// Whether one of them has got less than all.
+    pub fn was_cut_off(&self) -> bool {
+        self.was_cut_off.load(Ordering::Relaxed)
     }
 
     fn around<T>(&self, turn: impl FnOnce() -> T) -> T {
-        self.0.fetch_add(1, Ordering::Relaxed);
+        self.count.fetch_add(1, Ordering::Relaxed);
         let result = turn();
-        self.0.fetch_add(1, Ordering::Relaxed);
+        self.count.fetch_add(1, Ordering::Relaxed);
         result
     }
 }

@@ -13,7 +13,6 @@ pub enum FileSystem {
     Cgroup2 = libc::CGROUP2_SUPER_MAGIC as u32,
     Fuse = libc::FUSE_SUPER_MAGIC as u32,
     Overlay = libc::OVERLAYFS_SUPER_MAGIC as u32,
-    Proc = libc::PROC_SUPER_MAGIC as u32,
     Sys = libc::SYSFS_MAGIC as u32,
     Trace = libc::TRACEFS_MAGIC as u32,
 }

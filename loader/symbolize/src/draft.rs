@@ -6,11 +6,10 @@ use std::fs::{File, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{
-    AtFlags, CWD, Dir, FileType, Mode, OFlags, fstat, linkat, open, openat, renameat, unlinkat,
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, fstat, linkat, openat, renameat, unlinkat,
 };
 use rustix::io::Errno;
 
@@ -27,12 +26,6 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// An empty draft in the directory at `path`.
-    pub fn at(path: &Path, mode: Mode) -> io::Result<Self> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Self::new(open(path, flags, Mode::empty())?, mode)
-    }
-
     /// An empty draft in an open directory.
     pub fn new(directory: OwnedFd, mode: Mode) -> io::Result<Self> {
         // It is only tidiness, and we may not be allowed to list the directory.
@@ -60,6 +53,24 @@ impl Draft {
     /// Open for reading and writing.
     pub fn file(&self) -> &File {
         &self.file
+    }
+
+    /// The one that it is in.
+    pub fn directory(&self) -> &OwnedFd {
+        &self.directory
+    }
+
+    /// Has the file that [`Self::publish`] will replace live on as `backup`, in the working directory.
+    pub fn keep_old(&self, name: &OsStr, backup: &OsStr) -> io::Result<()> {
+        let hidden = hidden_name();
+        if linkat(&self.directory, name, CWD, &hidden, AtFlags::empty()).is_err() {
+            // Without a second link, nothing has the name for a moment.
+            return Ok(renameat(&self.directory, name, CWD, backup)?);
+        }
+        let renamed = renameat(CWD, &hidden, CWD, backup);
+        // It is still there if the two were one file already.
+        let _ = unlinkat(CWD, &hidden, AtFlags::empty());
+        Ok(renamed?)
     }
 
     /// Gives it a name in its directory, in place of whatever had that.

@@ -44,6 +44,8 @@ mod root;
 mod symbfile;
 mod symbol_table;
 mod symbolizer;
+#[doc(hidden)]
+pub mod way;
 mod x86_64;
 
 pub use binary::Binary;

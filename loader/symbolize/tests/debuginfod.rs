@@ -113,6 +113,27 @@ fn a_server_that_was_busy_is_asked_again() {
 }
 
 #[test]
+fn another_users_link_in_the_cache_leads_root_nowhere_else() {
+    if !rustix::process::geteuid().is_root() {
+        assert!(std::env::var_os("CI").is_none(), "it needs root");
+        return eprintln!("SKIPPED: it needs root");
+    }
+    let (shop, _) = stripped_program();
+    shop.run("mkdir theirs roots; ln -s ../roots theirs/ab12cd34; ln -s ../roots theirs/cache");
+    shop.run("chown -hR 61000:61000 theirs");
+    let fetch = |cache| {
+        let url = serve(vec![reply(&shop, "served/program.debug")]);
+        Debuginfod::new([url], shop.path(cache)).fetch(b"\xab\x12\xcd\x34")
+    };
+    for cache in ["theirs", "theirs/cache"] {
+        assert!(fetch(cache).unwrap_err().to_string().contains("link of uid 61000"));
+    }
+    assert_eq!(shop.run("ls -A roots"), "");
+    fetch("theirs/new").unwrap();
+    assert_eq!(shop.run("find theirs/new -printf '%U '"), "61000 ".repeat(3));
+}
+
+#[test]
 fn servers_that_stall_or_lie_are_passed_over() {
     let (shop, call) = stripped_program();
     shop.run("gcc -g -o other $SRC/exports.c");

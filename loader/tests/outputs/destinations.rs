@@ -2,12 +2,13 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
-use std::process::Stdio;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 
-use ehbpf::output::{Caller, write_whole};
+use ehbpf::output::{Caller, Destination, write_whole};
 use ehbpf_verifier_tests::machine::is_root;
-use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::fs::{CWD, Mode, inotify, mkfifoat};
 
 use super::{Scratch, printed};
 
@@ -133,4 +134,101 @@ fn under_sudo_outputs_have_the_callers_rights() {
     let mut command = scratch.command("in -o home/b.svg");
     printed(command.env("SUDO_UID", "61000").env("SUDO_GID", "61001").output().unwrap());
     assert_eq!(fs::metadata(scratch.path("home/b.svg")).unwrap().uid(), caller.uid);
+}
+
+const OTHER: u32 = 61_000;
+
+fn plant(scratch: &Scratch, link: &str, target: &str) {
+    symlink(target, scratch.path(link)).unwrap();
+    lchown(scratch.path(link), Some(OTHER), None).unwrap();
+}
+
+#[test]
+fn another_users_link_leads_root_only_to_that_users_directories() {
+    if !is_root() {
+        return;
+    }
+    let scratch = with_input();
+    for name in ["home", "home/own", "home/out"] {
+        fs::create_dir(scratch.path(name)).unwrap();
+        chown(scratch.path(name), Some(OTHER), None).unwrap();
+    }
+    for (link, target) in [
+        ("file", "../in"),
+        ("dangling", "../absent"),
+        ("up", ".."),
+        ("device", "/dev/null"),
+        ("standard", "/dev/stdout"),
+    ] {
+        plant(&scratch, &format!("home/{link}"), target);
+    }
+    for name in ["file", "dangling", "up/in", "up/absent", "device", "standard"] {
+        scratch.refuses(&format!("in --format top -o home/{name}"), 1, "link of uid 61000");
+    }
+    let mut reader = Command::new("cat");
+    reader.uid(OTHER).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut reader = reader.stderr(File::open(scratch.path("in")).unwrap()).spawn().unwrap();
+    plant(&scratch, "home/open", &format!("/proc/{}/fd/2", reader.id()));
+    scratch.refuses("in -o home/open", 1, "link of uid 61000");
+    reader.wait().unwrap();
+    let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
+    let embed = embed.args(["embed", "-o"]).arg(scratch.path("home/up/new")).env_remove("SUDO_UID");
+    assert!(!embed.output().unwrap().status.success());
+
+    // As a profiled command may do.
+    let destination = Destination::prepare(&scratch.path("home/out/in"), None).unwrap();
+    fs::remove_dir(scratch.path("home/out")).unwrap();
+    plant(&scratch, "home/out", "..");
+    assert!(destination.write(|out| out.write_all(b"x")).is_err());
+    assert_eq!(
+        (scratch.names(), scratch.text("in")),
+        (vec!["home".into(), "in".into()], LINE.into())
+    );
+
+    plant(&scratch, "home/fair", "own");
+    symlink("..", scratch.path("home/roots")).unwrap();
+    scratch.report("in -o home/fair/a.folded -o home/roots/b.folded -o /proc/self/cwd/c.folded");
+    assert_eq!(
+        ["home/own/a.folded", "b.folded", "c.folded"].map(|name| scratch.text(name)),
+        [LINE; 3]
+    );
+}
+
+#[test]
+fn what_another_user_left_in_a_shared_directory_gives_them_no_profile() {
+    if !is_root() {
+        return;
+    }
+    let scratch = with_input();
+    fs::set_permissions(scratch.path("."), Permissions::from_mode(0o1777)).unwrap();
+    mkfifoat(CWD, scratch.path("fifo"), Mode::RWXU).unwrap();
+    scratch.put("left.folded", "");
+    for name in ["fifo", "left.folded"] {
+        chown(scratch.path(name), Some(OTHER), None).unwrap();
+        fs::set_permissions(scratch.path(name), Permissions::from_mode(0o777)).unwrap();
+    }
+    scratch.refuses("in -o fifo", 1, "another user's FIFO");
+    scratch.report("in -o left.folded -o new.folded");
+    let mode = |name| fs::metadata(scratch.path(name)).unwrap().mode();
+    assert_eq!(mode("left.folded"), mode("new.folded"));
+}
+
+#[test]
+fn the_default_profile_never_lacks_its_name() {
+    let scratch = with_input();
+    scratch.report("in --format pprof");
+    let watch = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+    let leaving = inotify::WatchFlags::MOVED_FROM | inotify::WatchFlags::DELETE;
+    inotify::add_watch(&watch, scratch.path("."), leaving).unwrap();
+    scratch.report("in --format pprof");
+    let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
+    let (mut events, mut left) = (inotify::Reader::new(&watch, &mut buffer), Vec::new());
+    while let Ok(event) = events.next() {
+        left.push(event.file_name().unwrap().to_string_lossy().into_owned());
+    }
+    assert!(
+        !left.is_empty() && left.iter().all(|name| name.starts_with(".ehbpf-draft-")),
+        "{left:?}"
+    );
+    assert_eq!(scratch.names(), ["ehbpf.old.pb.gz", "ehbpf.pb.gz", "in"]);
 }

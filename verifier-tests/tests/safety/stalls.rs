@@ -46,6 +46,17 @@ fn a_profile_is_kept_until_standard_output_is_read() {
 }
 
 #[test]
+fn the_copy_stays_if_the_reader_goes_away_instead() {
+    let Some(recorder) = recorder() else { return };
+    let (reader, writer) = full_pipe();
+    let script = "TMPDIR=$PWD exec $EHBPF record -o - -- ./plain 100 2>said";
+    let mut ehbpf = recorder.shell(script).stdout(writer).spawn().unwrap();
+    let copy = copy_after_stall(&recorder);
+    drop(reader);
+    assert!(ehbpf.wait().unwrap().success() && fs::exists(copy).unwrap());
+}
+
+#[test]
 fn a_signal_ends_the_wait_for_a_fifo_and_leaves_the_copy() {
     let Some(recorder) = recorder() else { return };
     let script = "mkfifo fifo; TMPDIR=$PWD exec $EHBPF record -o fifo -- ./plain 100 2>said";

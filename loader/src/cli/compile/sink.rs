@@ -1,14 +1,12 @@
 //! Where `compile` puts its artifacts.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use ehbpf_compiler::Artifact;
 
 use crate::cache::{self, Cache, CacheArgs};
-use crate::output::{Caller, Destination, UsageError, act};
+use crate::output::{Caller, Destination, UsageError, act, create_directory};
 
 pub enum Sink {
     File(Destination),
@@ -53,8 +51,7 @@ impl Sink {
             ))
             .into());
         }
-        let create = || DirBuilder::new().recursive(true).mode(0o755).create(path);
-        act(caller.as_ref(), create)
+        act(caller.as_ref(), || create_directory(path, 0o755))
             .with_context(|| format!("cannot create '{}'", path.display()))?;
         Destination::prepare(&path.join("*.ehbpf"), caller.as_ref())?;
         Ok(Self::Directory(path.into(), caller))

@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, fchown, lchown};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags, openat};
 
 use super::http::Response;
 use super::links;
@@ -16,6 +17,7 @@ use crate::draft::Draft;
 use crate::elf::{Elf, Source};
 use crate::error::{Error, ErrorKind, Warnings};
 use crate::root::Root;
+use crate::way;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
 /// A server that doesn't answer is passed over for this long, so that it costs one timeout and
@@ -229,25 +231,22 @@ fn verify(elf: Result<Elf, Error>, build_id: &[u8]) -> Result<(), Error> {
     elf.section_error.map_or(Ok(()), Err)
 }
 
+/// Creates what is missing of its directory. Under sudo the cache may be the user's, so what is
+/// added to it goes to its owner if we have the right to arrange that.
 fn draft_beside(path: &Path) -> io::Result<Draft> {
-    let directory = path.parent().unwrap_or(path);
-    let (user, group) = create_directory(directory)?;
-    let draft = Draft::at(directory, Mode::RUSR | Mode::WUSR)?;
-    let _ = fchown(draft.file(), user, group);
+    let directory = way::open_to_write(path.parent().unwrap_or(path), |parent, name| {
+        way::make_directory(parent, name, 0o777)?;
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        give_to_owner(parent, openat(parent, name, flags, Mode::empty())?);
+        Ok(())
+    })?;
+    let draft = Draft::new(directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
+    give_to_owner(&directory, draft.file());
     Ok(draft)
 }
 
-/// Creates what is missing of `directory`, and gives its owner. Under sudo the cache may be the
-/// user's, so what is added to it goes to its owner if we have the right to arrange that.
-fn create_directory(directory: &Path) -> io::Result<(Option<u32>, Option<u32>)> {
-    if let Ok(existing) = directory.metadata() {
-        return Ok((Some(existing.uid()), Some(existing.gid())));
-    }
-    let parent = directory.parent().filter(|parent| *parent != Path::new(""));
-    let (user, group) = parent.map_or(Ok((None, None)), create_directory)?;
-    fs::create_dir_all(directory)?;
-    let _ = lchown(directory, user, group);
-    Ok((user, group))
+fn give_to_owner(directory: &File, added: impl AsFd) {
+    let _ = directory.metadata().and_then(|it| fchown(added, Some(it.uid()), Some(it.gid())));
 }
 
 impl fmt::Debug for Debuginfod {

@@ -1,0 +1,133 @@
+//! Follows a path one name at a time, since whoever can put a symbolic link on it chooses where it ends.
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC, fstatfs, mkdirat, openat, readlinkat};
+use rustix::io::Errno;
+use rustix::process::geteuid;
+
+/// The kernel's own limit on a chain of symbolic links.
+pub const MAX_LINKS: usize = 40;
+
+/// What [`walk`] has met.
+pub enum Step<'a> {
+    /// A directory or a symbolic link, and the path that it really has.
+    Found(&'a File, &'a Metadata, &'a Path),
+    /// A directory lacks this name, which may be created now.
+    Missing(&'a File, &'a OsStr),
+}
+
+/// Gives the directory at `path`, as a descriptor that is only for finding names in it, and its
+/// path without links.
+pub fn walk<E: From<io::Error>>(
+    path: &Path,
+    mut visit: impl FnMut(Step<'_>) -> Result<(), E>,
+) -> Result<(File, PathBuf), E> {
+    let names = |path: &Path| VecDeque::from_iter(path.iter().map(OsString::from));
+    let (mut pending, mut links) = (names(path), 0);
+    let first = if path.has_root() { "/" } else { "." };
+    let (mut directory, mut reached) = (locate(CWD, first.as_ref())?, PathBuf::new());
+    while let Some(name) = pending.pop_front() {
+        let next = match locate(&directory, &name) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                visit(Step::Missing(&directory, &name))?;
+                locate(&directory, &name)?
+            }
+            found => found?,
+        };
+        let (metadata, shown) = (next.metadata()?, reached.join(&name));
+        if !metadata.is_dir() && !metadata.is_symlink() {
+            return Err(io::Error::from(Errno::NOTDIR).into());
+        }
+        visit(Step::Found(&next, &metadata, &shown))?;
+        if metadata.is_dir() {
+            (directory, reached) = (next, shown);
+        } else if links < MAX_LINKS {
+            links += 1;
+            pending = names(&read_link(&next)?).into_iter().chain(pending).collect();
+        } else {
+            return Err(io::Error::from(Errno::LOOP).into());
+        }
+    }
+    Ok((directory, reached))
+}
+
+/// The directory at `path`, to write in. `create` is called for each name that is missing.
+pub fn open_to_write(
+    path: &Path,
+    mut create: impl FnMut(&File, &OsStr) -> io::Result<()>,
+) -> io::Result<File> {
+    let mut links = ForeignLinks::default();
+    let (directory, _) = walk(path, |step| match step {
+        Step::Found(_, metadata, path) => {
+            links.note(metadata, path);
+            Ok(())
+        }
+        Step::Missing(parent, name) => links.allow(parent).and_then(|()| create(parent, name)),
+    })?;
+    links.allow(&directory).map(|()| directory)
+}
+
+/// Somebody else may be making it too.
+pub fn make_directory(parent: &File, name: &OsStr, mode: u32) -> io::Result<()> {
+    match mkdirat(parent, name, Mode::from_raw_mode(mode)) {
+        Err(Errno::EXIST) => Ok(()),
+        made => Ok(made?),
+    }
+}
+
+/// Holds what has this name without opening it.
+pub fn locate(directory: impl AsFd, name: &OsStr) -> io::Result<File> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC | no_follow(&directory);
+    Ok(openat(directory, name, flags, Mode::empty())?.into())
+}
+
+/// Stops at a link in this directory, unless it is in `/proc`: those lead to an open file or to
+/// a process's root, and not to the path that they show.
+pub fn no_follow(directory: impl AsFd) -> OFlags {
+    if is_in_proc(directory) { OFlags::empty() } else { OFlags::NOFOLLOW }
+}
+
+/// Whether this is a directory of `/proc`.
+pub fn is_in_proc(directory: impl AsFd) -> bool {
+    fstatfs(directory).is_ok_and(|system| system.f_type == PROC_SUPER_MAGIC)
+}
+
+/// Of a link from [`locate`].
+pub fn read_link(link: &File) -> io::Result<PathBuf> {
+    Ok(OsString::from_vec(readlinkat(link, "", Vec::new())?.into_bytes()).into())
+}
+
+/// The links of other users that root has followed on the way to where it will write.
+#[derive(Default)]
+pub struct ForeignLinks(Vec<(u32, PathBuf)>);
+
+impl ForeignLinks {
+    /// Keeps what is at `path` if it is such a link.
+    pub fn note(&mut self, metadata: &Metadata, path: &Path) {
+        if metadata.is_symlink() && metadata.uid() != 0 && geteuid().is_root() {
+            self.0.push((metadata.uid(), path.to_owned()));
+        }
+    }
+
+    /// A user's link may lead only into their own directories, where they could have written themselves.
+    pub fn allow(&self, directory: &File) -> io::Result<()> {
+        let owner = directory.metadata()?.uid();
+        // A user owns `/proc/PID/fd`, but not each file that they have opened to read.
+        let is_theirs = |uid| uid == owner && !is_in_proc(directory);
+        let Some((uid, link)) = self.0.iter().find(|&&(uid, _)| !is_theirs(uid)) else {
+            return Ok(());
+        };
+        Err(io::Error::other(format!(
+            "{link:?} is a symbolic link of uid {uid} to a place that isn't theirs; \
+             if that is meant, name the place itself"
+        )))
+    }
+}
