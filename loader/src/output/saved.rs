@@ -35,11 +35,10 @@ pub fn read_profile(path: &Path) -> Result<Profile> {
 }
 
 pub(crate) fn decode(mut bytes: Vec<u8>) -> Result<Profile> {
-    let file_bytes = bytes.len();
     if bytes.starts_with(GZIP_MAGIC) {
         bytes = gunzip(&bytes)?;
     }
-    parse(&bytes, file_bytes)
+    parse(&bytes)
 }
 
 /// The files that a path stands for: itself, or the pprof and folded files of a directory.
@@ -108,7 +107,7 @@ fn check_size(bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-fn parse(bytes: &[u8], file_bytes: usize) -> Result<Profile> {
+fn parse(bytes: &[u8]) -> Result<Profile> {
     ensure!(!bytes.is_empty(), "it is empty");
     ensure!(!bytes.starts_with(b"PERFILE2"), "it is perf's own format; convert it to folded text");
     let text = match bytes {
@@ -116,7 +115,7 @@ fn parse(bytes: &[u8], file_bytes: usize) -> Result<Profile> {
         [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
         // A pprof profile has an empty string, and so a NUL.
         _ if bytes.contains(&0) => {
-            return pprof::decode(bytes, file_bytes)
+            return pprof::decode(bytes)
                 .or_else(|error| folded::read(&String::from_utf8_lossy(bytes)).map_err(|_| error));
         }
         _ => String::from_utf8_lossy(bytes),

@@ -61,11 +61,13 @@ fn a_long_string_is_not_copied_for_each_use() {
 
 #[test]
 fn the_names_in_all_stacks() {
-    // Each stack is below the limit for one, and as folded text they would take 10 GB.
-    let stacks = Vec::from_iter((1..=80).flat_map(sample));
-    let plain = pprof(&vec![b'x'; 3 << 20], 1, &stacks);
-    let packed = gzip(&std::fs::read(plain.directory.path().join("input")).unwrap());
-    Input::of(&packed).says(REPORT, 1, "over 16 KiB for each");
+    // Each stack is below the limit for one.
+    let input = pprof(&vec![b'x'; 3 << 20], 1, &Vec::from_iter((1..=80).flat_map(sample)));
+    input.says("report input -o input.folded", 1, "would take over 8 GiB");
+    for name in ["out.svg", "out.txt", "out.json", "out.pprof"] {
+        assert_eq!(input.run(&format!("report input -o {name}")).0, 0);
+        assert!(input.directory.path().join(name).metadata().unwrap().len() < 16 << 20, "{name}");
+    }
 }
 
 #[test]

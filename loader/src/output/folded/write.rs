@@ -8,9 +8,19 @@ use cranelift_entity::EntityRef;
 use crate::output::label::Label;
 use crate::output::stacks::{LabelId, NamedStacks, Values, shared_prefix};
 
+/// Each line spells out all its names, so a small profile can stand for enough text to fill a disk.
+const MAX_BYTES: u64 = 8 << 30;
+
 /// A comparison has two counts a line, old then new, as `difffolded.pl` writes them.
 pub(in crate::output) fn write(stacks: &NamedStacks, out: &mut dyn Write) -> io::Result<()> {
     let texts = stacks.per_label(Label::folded);
+    let frames = stacks.paths.keys().flat_map(|path| &path.labels);
+    if frames.map(|label| texts[label.index()].len() as u64 + 1).sum::<u64>() > MAX_BYTES {
+        return Err(io::Error::other(format!(
+            "as folded text it would take over {} GiB; choose another format, or use --focus",
+            MAX_BYTES >> 30
+        )));
+    }
     let paths = stacks.paths.iter();
     let mut lines: Vec<(&[LabelId], Values)> =
         paths.map(|(path, &values)| (&*path.labels, values)).collect();

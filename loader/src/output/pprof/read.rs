@@ -15,8 +15,7 @@ use super::{
 use crate::output::label::{incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
 use crate::profile::{
-    Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SampleId, Segment,
-    TextId, Unit,
+    Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, Segment, TextId, Unit,
 };
 
 // A field of two bytes takes up to 100 in memory, so their size and their number are bounded.
@@ -31,14 +30,10 @@ const MAX_STACK_TEXT_BYTES: usize = 256 << 20;
 /// Beyond the first [`FREE_FRAMES`], in all stacks. A location takes at least a byte.
 const MAX_FRAMES_PER_BYTE: usize = 64;
 const FREE_FRAMES: usize = 16 << 20;
-/// Beyond the first [`FREE_TEXT_BYTES`], in all different samples: what folded text would take.
-const MAX_TEXT_PER_FILE_BYTE: usize = 16 << 10;
-const FREE_TEXT_BYTES: usize = 1 << 30;
 
 const DAMAGED: &str = "the pprof profile is truncated or corrupt";
 
-/// `file_bytes` is their size before any gzip was undone.
-pub(in crate::output) fn decode(bytes: &[u8], file_bytes: usize) -> Result<Profile> {
+pub(in crate::output) fn decode(bytes: &[u8]) -> Result<Profile> {
     let mut tables = message::Profile::default();
     let mut entries = 0;
     for_each_field(bytes, |number, field| {
@@ -68,12 +63,6 @@ pub(in crate::output) fn decode(bytes: &[u8], file_bytes: usize) -> Result<Profi
                 ensure!(
                     frames <= FREE_FRAMES + MAX_FRAMES_PER_BYTE * bytes.len(),
                     "its stacks have over {MAX_FRAMES_PER_BYTE} frames for each of its bytes"
-                );
-                ensure!(
-                    decoder.text_bytes <= FREE_TEXT_BYTES + MAX_TEXT_PER_FILE_BYTE * file_bytes,
-                    "the names in its stacks take over {} KiB for each of its bytes; \
-                     if you trust it, gunzip it first",
-                    MAX_TEXT_PER_FILE_BYTE >> 10
                 );
             }
         }
@@ -114,9 +103,6 @@ struct Decoder<'a> {
     /// Which of a sample's values we take.
     column: usize,
     places: FxHashMap<u64, Place>,
-    samples: FxHashSet<SampleId>,
-    /// The names in the stacks of `samples`.
-    text_bytes: usize,
 }
 
 impl<'a> Decoder<'a> {
@@ -135,8 +121,6 @@ impl<'a> Decoder<'a> {
             foreign_mappings: FxHashSet::default(),
             column: 0,
             places: FxHashMap::default(),
-            samples: FxHashSet::default(),
-            text_bytes: 0,
         };
         let mut seen = FxHashSet::default();
         for &comment in tables.comment.iter().filter(|&&comment| seen.insert(comment)) {
@@ -307,11 +291,7 @@ impl<'a> Decoder<'a> {
                 _ => {}
             }
         }
-        text_bytes += who.root.map_or(0, |root| self.profile[root].len());
         let id = self.profile.sample(who);
-        if self.samples.insert(id) {
-            self.text_bytes += text_bytes;
-        }
         match time {
             Some(time) => self.profile.add_at(id, value, time),
             None => self.profile.add(id, value),

@@ -44,6 +44,8 @@ const WIDTH: f64 = 1200.0;
 /// The picture holds only the widest frames, so that a browser opens it at once.
 const MAX_PICTURE_FRAMES: usize = 6000;
 const MAX_TITLE_CHARACTERS: usize = 64;
+/// The picture repeats a name for each frame. The script has it once, and whole.
+const MAX_TOOLTIP_CHARACTERS: usize = 4096;
 const LEGEND_ENTRY_WIDTH: f64 = 92.0;
 
 struct Graph<'a> {
@@ -170,7 +172,7 @@ impl Graph<'_> {
         write!(
             out,
             r#"<g class="{class}"><title>{} ({before}{} {}, {:.2}%)</title><rect x="{x:.1}" y="{y}" width="{:.1}" height="{}" rx="2"/>"#,
-            escape(shape.name),
+            escape(&shorten(shape.name, MAX_TOOLTIP_CHARACTERS)),
             with_commas(new),
             escape(self.profile.unit.noun()),
             percent(new, self.stacks.total.new),
