@@ -44,15 +44,13 @@ impl Trusted {
         let (directory, reached) = way::walk(&std::path::absolute(path)?, |step| match step {
             Step::Missing(_, _) if missing == Missing::Fail => Ok(()),
             Step::Missing(parent, name) => Ok(way::make_directory(parent, name, 0o700)?),
-            Step::Found(found, metadata, path) => {
-                self.check_owner(metadata, path)?;
+            Step::Link(link, path, _) => self.check_owner(&link.metadata()?, path),
+            Step::Directory(found, path) => {
+                let metadata = found.metadata()?;
+                self.check_owner(&metadata, path)?;
                 // In a sticky directory nobody can replace the next name, whose owner we check.
                 let is_sticky = Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX);
-                if metadata.is_dir() && !is_sticky {
-                    check_mode(found, metadata, path)
-                } else {
-                    Ok(())
-                }
+                if is_sticky { Ok(()) } else { check_mode(found, &metadata, path) }
             }
         })?;
         check_mode(&directory, &directory.metadata()?, &reached)?;

@@ -1,5 +1,6 @@
 //! Where bytes go: a file that is replaced whole or not at all, or a stream.
 
+use std::ffi::OsStr;
 use std::fs::{File, Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Seek, Write};
 use std::os::fd::AsFd;
@@ -11,7 +12,7 @@ use anyhow::{Result, anyhow};
 use ehbpf_symbolize::{Draft, way};
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::target::{Target, directory_of, resolve};
+use super::target::{Target, resolve};
 use super::{Caller, terminal_safe};
 
 /// Before the umask.
@@ -43,8 +44,8 @@ impl Destination {
     pub fn prepare(path: &Path, caller: Option<&Caller>) -> Result<Self> {
         let target = act(caller, || {
             let target = resolve(path)?;
-            if let Target::File(file) = &target {
-                Draft::new(directory_of(file)?.into(), NEW_FILE_MODE)?;
+            if let Target::File(place) = &target {
+                Draft::new(place.directory()?.into(), NEW_FILE_MODE)?;
             }
             Ok(target)
         });
@@ -79,7 +80,7 @@ impl Destination {
     }
 
     pub fn is_stdout(&self) -> bool {
-        self.target == Target::StandardOutput
+        matches!(self.target, Target::StandardOutput)
     }
 
     pub(crate) fn is_file(&self) -> bool {
@@ -104,25 +105,24 @@ impl Destination {
         let caller = self.caller.as_ref();
         match &self.target {
             Target::StandardOutput => buffered(io::stdout().lock(), fill),
-            Target::Stream(path) => {
+            Target::Stream(place) => {
                 let flags = OFlags::WRONLY | OFlags::APPEND;
-                buffered(act(caller, || open_in(directory_of(path)?, path, flags))?, fill)
+                buffered(act(caller, || open_in(place.directory()?, place.name(), flags))?, fill)
             }
-            Target::File(path) => {
+            Target::File(place) => {
                 // The profiled command may have removed the directory and made it anew, so the
                 // draft of `prepare` was not kept.
                 let mode = NEW_FILE_MODE - self.withheld;
-                let draft = act(caller, || Draft::new(directory_of(path)?.into(), mode))?;
+                let draft = act(caller, || Draft::new(place.directory()?.into(), mode))?;
                 buffered(draft.file(), fill)?;
-                act(caller, || self.publish(draft, path))
+                act(caller, || self.publish(draft, place.name()))
             }
         }
     }
 
-    /// The draft takes the place and the permissions of `path`.
-    fn publish(&self, mut draft: Draft, path: &Path) -> io::Result<()> {
+    /// The draft takes the place and the permissions of what has this name.
+    fn publish(&self, mut draft: Draft, name: &OsStr) -> io::Result<()> {
         draft.file().sync_data()?;
-        let name = path.file_name().unwrap_or_default();
         let old = way::locate(draft.directory(), name).and_then(|old| old.metadata());
         if let Some(old) = old.ok().filter(Metadata::is_file) {
             let new = draft.file().metadata()?;
@@ -140,7 +140,7 @@ impl Destination {
             // A file that is bind-mounted, as into a container, can only be overwritten.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 draft.file().rewind()?;
-                let mut file = open_in(draft.directory(), path, OFlags::WRONLY | OFlags::TRUNC)?;
+                let mut file = open_in(draft.directory(), name, OFlags::WRONLY | OFlags::TRUNC)?;
                 io::copy(&mut draft.file(), &mut file).map(drop)
             }
             published => published,
@@ -148,10 +148,9 @@ impl Destination {
     }
 }
 
-/// Opens the last name of `path`, which is in `directory`.
-fn open_in(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<File> {
+fn open_in(directory: impl AsFd, name: &OsStr, flags: OFlags) -> io::Result<File> {
     let flags = flags | OFlags::CLOEXEC | way::no_follow(&directory);
-    Ok(openat(directory, path.file_name().unwrap_or_default(), flags, Mode::empty())?.into())
+    Ok(openat(directory, name, flags, Mode::empty())?.into())
 }
 
 pub(crate) fn act<T: Send>(

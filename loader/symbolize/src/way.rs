@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
@@ -18,8 +18,10 @@ pub const MAX_LINKS: usize = 40;
 
 /// What [`walk`] has met.
 pub enum Step<'a> {
-    /// A directory or a symbolic link, and the path that it really has.
-    Found(&'a File, &'a Metadata, &'a Path),
+    /// A directory, and its path without links.
+    Directory(&'a File, &'a Path),
+    /// A symbolic link, its path, and the directory that it is in.
+    Link(&'a File, &'a Path, &'a File),
     /// A directory lacks this name, which may be created now.
     Missing(&'a File, &'a OsStr),
 }
@@ -35,44 +37,36 @@ pub fn walk<E: From<io::Error>>(
     let first = if path.has_root() { "/" } else { "." };
     let (mut directory, mut reached) = (locate(CWD, first.as_ref())?, PathBuf::new());
     while let Some(name) = pending.pop_front() {
-        let next = match locate(&directory, &name) {
+        let next = match enter(&directory, &name) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 visit(Step::Missing(&directory, &name))?;
-                locate(&directory, &name)?
+                enter(&directory, &name)?
             }
             found => found?,
         };
         let (metadata, shown) = (next.metadata()?, reached.join(&name));
-        if !metadata.is_dir() && !metadata.is_symlink() {
-            return Err(io::Error::from(Errno::NOTDIR).into());
-        }
-        visit(Step::Found(&next, &metadata, &shown))?;
         if metadata.is_dir() {
+            visit(Step::Directory(&next, &shown))?;
             (directory, reached) = (next, shown);
-        } else if links < MAX_LINKS {
+        } else if metadata.is_symlink() && links < MAX_LINKS {
+            visit(Step::Link(&next, &shown, &directory))?;
             links += 1;
             pending = names(&read_link(&next)?).into_iter().chain(pending).collect();
         } else {
-            return Err(io::Error::from(Errno::LOOP).into());
+            let cause = if metadata.is_symlink() { Errno::LOOP } else { Errno::NOTDIR };
+            return Err(io::Error::from(cause).into());
         }
     }
     Ok((directory, reached))
 }
 
-/// The directory at `path`, to write in. `create` is called for each name that is missing.
-pub fn open_to_write(
-    path: &Path,
-    mut create: impl FnMut(&File, &OsStr) -> io::Result<()>,
-) -> io::Result<File> {
-    let mut links = ForeignLinks::default();
-    let (directory, _) = walk(path, |step| match step {
-        Step::Found(_, metadata, path) => {
-            links.note(metadata, path);
-            Ok(())
-        }
-        Step::Missing(parent, name) => links.allow(parent).and_then(|()| create(parent, name)),
-    })?;
-    links.allow(&directory).map(|()| directory)
+/// Like [`locate`]. An automount point is mounted only if it is asked for as a directory.
+fn enter(directory: &File, name: &OsStr) -> io::Result<File> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC | no_follow(directory);
+    match openat(directory, name, flags, Mode::empty()) {
+        Err(Errno::NOTDIR) => locate(directory, name),
+        entered => Ok(entered?.into()),
+    }
 }
 
 /// Somebody else may be making it too.
@@ -106,15 +100,43 @@ pub fn read_link(link: &File) -> io::Result<PathBuf> {
 }
 
 /// The links of other users that root has followed on the way to where it will write.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ForeignLinks(Vec<(u32, PathBuf)>);
 
 impl ForeignLinks {
-    /// Keeps what is at `path` if it is such a link.
-    pub fn note(&mut self, metadata: &Metadata, path: &Path) {
-        if metadata.is_symlink() && metadata.uid() != 0 && geteuid().is_root() {
-            self.0.push((metadata.uid(), path.to_owned()));
+    /// Gives the directory at `path`, to write in. `create` is called for each name that is missing.
+    pub fn open_to_write(
+        mut self,
+        path: &Path,
+        create: impl FnMut(&File, &OsStr) -> io::Result<()>,
+    ) -> io::Result<File> {
+        let directory = self.pass_through(path, create)?;
+        self.allow(&directory).map(|()| directory)
+    }
+
+    /// The same, for a directory that may not be the end of the way.
+    pub fn pass_through(
+        &mut self,
+        path: &Path,
+        mut create: impl FnMut(&File, &OsStr) -> io::Result<()>,
+    ) -> io::Result<File> {
+        let walked = walk(path, |step| match step {
+            Step::Directory(..) => Ok(()),
+            Step::Link(link, path, directory) => self.follow(link, path, directory),
+            Step::Missing(parent, name) => self.allow(parent).and_then(|()| create(parent, name)),
+        });
+        walked.map(|(directory, _)| directory)
+    }
+
+    /// Takes note of the link at `path`, in `directory`, or refuses it.
+    pub fn follow(&mut self, link: &File, path: &Path, directory: &File) -> io::Result<()> {
+        check_not_planted(link, path, directory)?;
+        let owner = link.metadata()?.uid();
+        // In a user namespace, what the machine's root owns may seem to be nobody's.
+        if owner != 0 && geteuid().is_root() && owner != Path::new("/").metadata()?.uid() {
+            self.0.push((owner, path.to_owned()));
         }
+        Ok(())
     }
 
     /// A user's link may lead only into their own directories, where they could have written themselves.
@@ -130,4 +152,18 @@ impl ForeignLinks {
              if that is meant, name the place itself"
         )))
     }
+}
+
+/// The rule of `fs.protected_symlinks` and `fs.protected_fifos`, for what is at `path`. The kernel
+/// can't apply it to links that we read, or to what we open without creating.
+pub fn check_not_planted(found: &File, path: &Path, directory: &File) -> io::Result<()> {
+    let (found, directory) = (found.metadata()?, directory.metadata()?);
+    let shared = Mode::from_raw_mode(directory.mode()).contains(Mode::SVTX | Mode::WOTH);
+    if shared && ![geteuid().as_raw(), directory.uid()].contains(&found.uid()) {
+        let kind = if found.is_symlink() { "symbolic link" } else { "FIFO" };
+        return Err(io::Error::other(format!(
+            "{path:?} is another user's {kind} in a shared directory; choose another name"
+        )));
+    }
+    Ok(())
 }

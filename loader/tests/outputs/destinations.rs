@@ -1,7 +1,7 @@
 //! Where outputs go, and whose they are.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -165,12 +165,21 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
     for name in ["file", "dangling", "up/in", "up/absent", "device", "standard"] {
         scratch.refuses(&format!("in --format top -o home/{name}"), 1, "link of uid 61000");
     }
-    let mut reader = Command::new("cat");
-    reader.uid(OTHER).stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut reader = reader.stderr(File::open(scratch.path("in")).unwrap()).spawn().unwrap();
-    plant(&scratch, "home/open", &format!("/proc/{}/fd/2", reader.id()));
+    // A process of theirs has a file of root's open, and goes to root's directory when it is told.
+    fs::set_permissions(scratch.path("."), Permissions::from_mode(0o755)).unwrap();
+    let mut shell = Command::new("sh");
+    shell.args(["-c", "read -r go; cd -P ../..; echo; read -r go"]).uid(OTHER);
+    shell.current_dir(scratch.path("home/own")).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut shell = shell.stderr(File::open(scratch.path("in")).unwrap()).spawn().unwrap();
+    plant(&scratch, "home/open", &format!("/proc/{}/fd/2", shell.id()));
     scratch.refuses("in -o home/open", 1, "link of uid 61000");
-    reader.wait().unwrap();
+    plant(&scratch, "home/moving", &format!("/proc/{}/cwd/in", shell.id()));
+    let destination = Destination::prepare(&scratch.path("home/moving"), None).unwrap();
+    shell.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+    shell.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(destination.write(|out| out.write_all(b"x")).is_err());
+    shell.wait().unwrap();
+
     let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
     let embed = embed.args(["embed", "-o"]).arg(scratch.path("home/up/new")).env_remove("SUDO_UID");
     assert!(!embed.output().unwrap().status.success());
@@ -207,7 +216,12 @@ fn what_another_user_left_in_a_shared_directory_gives_them_no_profile() {
         chown(scratch.path(name), Some(OTHER), None).unwrap();
         fs::set_permissions(scratch.path(name), Permissions::from_mode(0o777)).unwrap();
     }
+    let _reader = File::options().read(true).write(true).open(scratch.path("fifo")).unwrap();
     scratch.refuses("in -o fifo", 1, "another user's FIFO");
+    fs::create_dir(scratch.path("theirs")).unwrap();
+    chown(scratch.path("theirs"), Some(OTHER), None).unwrap();
+    plant(&scratch, "out", "theirs");
+    scratch.refuses("in -o out/a.svg", 1, "another user's symbolic link");
     scratch.report("in -o left.folded -o new.folded");
     let mode = |name| fs::metadata(scratch.path(name)).unwrap().mode();
     assert_eq!(mode("left.folded"), mode("new.folded"));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use rustix::fs::{Mode, OFlags, openat};
+use rustix::fs::{Dir, Mode, OFlags, openat};
 
 use super::http::Response;
 use super::links;
@@ -17,7 +17,7 @@ use crate::draft::Draft;
 use crate::elf::{Elf, Source};
 use crate::error::{Error, ErrorKind, Warnings};
 use crate::root::Root;
-use crate::way;
+use crate::way::{self, ForeignLinks};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
 /// A server that doesn't answer is passed over for this long, so that it costs one timeout and
@@ -234,12 +234,17 @@ fn verify(elf: Result<Elf, Error>, build_id: &[u8]) -> Result<(), Error> {
 /// Creates what is missing of its directory. Under sudo the cache may be the user's, so what is
 /// added to it goes to its owner if we have the right to arrange that.
 fn draft_beside(path: &Path) -> io::Result<Draft> {
-    let directory = way::open_to_write(path.parent().unwrap_or(path), |parent, name| {
-        way::make_directory(parent, name, 0o777)?;
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        give_to_owner(parent, openat(parent, name, flags, Mode::empty())?);
-        Ok(())
-    })?;
+    let directory =
+        ForeignLinks::default().open_to_write(path.parent().unwrap_or(path), |parent, name| {
+            way::make_directory(parent, name, 0o777)?;
+            let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let made = openat(parent, name, flags, Mode::empty())?;
+            // One with more than `.` and `..` has been moved here meanwhile.
+            if Dir::read_from(&made)?.nth(2).is_none() {
+                give_to_owner(parent, made);
+            }
+            Ok(())
+        })?;
     let draft = Draft::new(directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
     give_to_owner(&directory, draft.file());
     Ok(draft)
