@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 use ehbpf_symbolize::{Draft, way};
 use rustix::fs::{Mode, OFlags, openat};
 
-use super::target::{Target, resolve};
+use super::outlet::{Outlet, resolve};
 use super::{Caller, terminal_safe};
 
 /// Before the umask.
@@ -26,7 +26,7 @@ pub struct Destination {
     backup: Option<&'static str>,
     /// Permissions that the file never gets.
     withheld: Mode,
-    target: Target,
+    outlet: Outlet,
 }
 
 /// Writes `path` whole or not at all. See [`Destination`] to check it ahead of time.
@@ -42,19 +42,19 @@ impl Destination {
     /// Checks that `path` can be written, by `caller` if there is one, and changes nothing.
     /// `-` is standard output.
     pub fn prepare(path: &Path, caller: Option<&Caller>) -> Result<Self> {
-        let target = act(caller, || {
-            let target = resolve(path)?;
-            if let Target::File(place) = &target {
+        let outlet = act(caller, || {
+            let outlet = resolve(path)?;
+            if let Outlet::File(place) = &outlet {
                 Draft::new(place.directory()?.into(), NEW_FILE_MODE)?;
             }
-            Ok(target)
+            Ok(outlet)
         });
         Ok(Self {
             path: path.to_owned(),
             caller: caller.cloned(),
             backup: None,
             withheld: Mode::empty(),
-            target: target.map_err(|error| explain(path, caller, &error))?,
+            outlet: outlet.map_err(|error| explain(path, caller, &error))?,
         })
     }
 
@@ -80,11 +80,11 @@ impl Destination {
     }
 
     pub fn is_stdout(&self) -> bool {
-        matches!(self.target, Target::StandardOutput)
+        matches!(self.outlet, Outlet::StandardOutput)
     }
 
     pub(crate) fn is_file(&self) -> bool {
-        matches!(self.target, Target::File(_))
+        matches!(self.outlet, Outlet::File(_))
     }
 
     pub(super) fn is_terminal(&self) -> bool {
@@ -103,13 +103,13 @@ impl Destination {
 
     fn try_write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
         let caller = self.caller.as_ref();
-        match &self.target {
-            Target::StandardOutput => buffered(io::stdout().lock(), fill),
-            Target::Stream(place) => {
+        match &self.outlet {
+            Outlet::StandardOutput => buffered(io::stdout().lock(), fill),
+            Outlet::Stream(place) => {
                 let flags = OFlags::WRONLY | OFlags::APPEND;
                 buffered(act(caller, || open_in(place.directory()?, place.name(), flags))?, fill)
             }
-            Target::File(place) => {
+            Outlet::File(place) => {
                 // The profiled command may have removed the directory and made it anew, so the
                 // draft of `prepare` was not kept.
                 let mode = NEW_FILE_MODE - self.withheld;

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 #[derive(Debug)]
-pub enum Target {
+pub enum Outlet {
     StandardOutput,
     /// A device, a FIFO or an inherited descriptor, which is written in place.
     Stream(Place),
@@ -40,9 +40,9 @@ impl Place {
     }
 }
 
-pub fn resolve(path: &Path) -> io::Result<Target> {
+pub fn resolve(path: &Path) -> io::Result<Outlet> {
     if path == Path::new("-") {
-        return Ok(Target::StandardOutput);
+        return Ok(Outlet::StandardOutput);
     }
     let (mut path, mut links) = (path.to_owned(), ForeignLinks::default());
     for _ in 0..MAX_LINKS {
@@ -52,7 +52,7 @@ pub fn resolve(path: &Path) -> io::Result<Target> {
         let directory = links.pass_through(parent(&path), |_, _| Ok(()))?;
         let found = match way::locate(&directory, name) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                return links.allow(&directory).map(|()| Target::File(Place { path, links }));
+                return links.allow(&directory).map(|()| Outlet::File(Place { path, links }));
             }
             found => found?,
         };
@@ -68,7 +68,7 @@ pub fn resolve(path: &Path) -> io::Result<Target> {
         let is_ours =
             || parent(&path).canonicalize().ok() == Path::new("/proc/self/fd").canonicalize().ok();
         if is_open_file && name == "1" && is_ours() {
-            return Ok(Target::StandardOutput);
+            return Ok(Outlet::StandardOutput);
         } else if metadata.is_dir() {
             return Err(Errno::ISDIR.into());
         } else if metadata.file_type().is_socket() {
@@ -77,10 +77,10 @@ pub fn resolve(path: &Path) -> io::Result<Target> {
         accessat(&directory, name, Access::WRITE_OK, AtFlags::EACCESS)?;
         if metadata.is_file() && !is_open_file {
             check_replaceable(&directory.metadata()?, &metadata)?;
-            return Ok(Target::File(Place { path, links }));
+            return Ok(Outlet::File(Place { path, links }));
         }
         way::check_not_planted(&found, &path, &directory)?;
-        return Ok(Target::Stream(Place { path, links }));
+        return Ok(Outlet::Stream(Place { path, links }));
     }
     Err(Errno::LOOP.into())
 }
