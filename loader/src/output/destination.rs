@@ -1,16 +1,16 @@
 //! Where bytes go: a file that is replaced whole or not at all, or a stream.
 
 use std::ffi::OsStr;
-use std::fs::{File, Metadata, Permissions};
+use std::fs::{Metadata, Permissions};
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Seek, Write};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use ehbpf_symbolize::{Draft, way};
-use rustix::fs::{Mode, OFlags, openat};
+use ehbpf_symbolize::Draft;
+use ehbpf_symbolize::way::{locate, open_in};
+use rustix::fs::{Mode, OFlags};
 
 use super::outlet::{Outlet, resolve};
 use super::{Caller, terminal_safe};
@@ -123,7 +123,7 @@ impl Destination {
     /// The draft takes the place and the permissions of what has this name.
     fn publish(&self, mut draft: Draft, name: &OsStr) -> io::Result<()> {
         draft.file().sync_data()?;
-        let old = way::locate(draft.directory(), name).and_then(|old| old.metadata());
+        let old = locate(draft.directory(), name).and_then(|old| old.metadata());
         if let Some(old) = old.ok().filter(Metadata::is_file) {
             let new = draft.file().metadata()?;
             // Another user's file can only narrow what the umask allows.
@@ -146,11 +146,6 @@ impl Destination {
             published => published,
         }
     }
-}
-
-fn open_in(directory: impl AsFd, name: &OsStr, flags: OFlags) -> io::Result<File> {
-    let flags = flags | OFlags::CLOEXEC | way::no_follow(&directory);
-    Ok(openat(directory, name, flags, Mode::empty())?.into())
 }
 
 pub(crate) fn act<T: Send>(

@@ -62,10 +62,9 @@ pub fn walk<E: From<io::Error>>(
 
 /// Like [`locate`]. An automount point is mounted only if it is asked for as a directory.
 fn enter(directory: &File, name: &OsStr) -> io::Result<File> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC | no_follow(directory);
-    match openat(directory, name, flags, Mode::empty()) {
-        Err(Errno::NOTDIR) => locate(directory, name),
-        entered => Ok(entered?.into()),
+    match open_in(directory, name, OFlags::PATH | OFlags::DIRECTORY) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => locate(directory, name),
+        entered => entered,
     }
 }
 
@@ -79,14 +78,14 @@ pub fn make_directory(parent: &File, name: &OsStr, mode: u32) -> io::Result<()> 
 
 /// Holds what has this name without opening it.
 pub fn locate(directory: impl AsFd, name: &OsStr) -> io::Result<File> {
-    let flags = OFlags::PATH | OFlags::CLOEXEC | no_follow(&directory);
-    Ok(openat(directory, name, flags, Mode::empty())?.into())
+    open_in(directory, name, OFlags::PATH)
 }
 
-/// Stops at a link in this directory, unless it is in `/proc`: those lead to an open file or to
-/// a process's root, and not to the path that they show.
-pub fn no_follow(directory: impl AsFd) -> OFlags {
-    if is_in_proc(directory) { OFlags::empty() } else { OFlags::NOFOLLOW }
+/// Follows no link, unless it is in `/proc`: those lead to an open file or to a process's root,
+/// and not to the path that they show.
+pub fn open_in(directory: impl AsFd, name: &OsStr, flags: OFlags) -> io::Result<File> {
+    let links = if is_in_proc(&directory) { OFlags::empty() } else { OFlags::NOFOLLOW };
+    Ok(openat(directory, name, flags | links | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
 /// Whether this is a directory of `/proc`.

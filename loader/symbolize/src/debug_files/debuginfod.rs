@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::fs::{Dir, Mode, OFlags};
 
 use super::http::Response;
 use super::links;
@@ -237,8 +237,7 @@ fn draft_beside(path: &Path) -> io::Result<Draft> {
     let directory =
         ForeignLinks::default().open_to_write(path.parent().unwrap_or(path), |parent, name| {
             way::make_directory(parent, name, 0o777)?;
-            let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let made = openat(parent, name, flags, Mode::empty())?;
+            let made = way::open_in(parent, name, OFlags::DIRECTORY)?;
             // One with more than `.` and `..` has been moved here meanwhile.
             if Dir::read_from(&made)?.nth(2).is_none() {
                 give_to_owner(parent, made);
