@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ehbpf_symbolize::{Debuginfod, ErrorKind, Options};
 
-use crate::workshop::{INLINED_CALL, Workshop, describe, has_tool};
+use crate::workshop::{INLINED_CALL, Workshop, can_run, describe, has_tool};
 
 fn stripped_program() -> (Workshop, u64) {
     let shop = Workshop::new();
@@ -114,9 +114,8 @@ fn a_server_that_was_busy_is_asked_again() {
 
 #[test]
 fn another_users_link_in_the_cache_leads_root_nowhere_else() {
-    if !rustix::process::geteuid().is_root() {
-        assert!(std::env::var_os("CI").is_none(), "it needs root");
-        return eprintln!("SKIPPED: it needs root");
+    if !can_run(rustix::process::geteuid().is_root(), "root") {
+        return;
     }
     let (shop, _) = stripped_program();
     shop.run("mkdir theirs roots; ln -s ../roots theirs/ab12cd34; ln -s ../roots theirs/cache");

@@ -85,13 +85,17 @@ pub fn describe(frames: &[Frame]) -> String {
 /// Whether the tool is installed. In CI it must be.
 pub fn has_tool(name: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path).any(|directory| directory.join(name).exists());
-    if !found {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{name} is not installed");
+    can_run(std::env::split_paths(&path).any(|directory| directory.join(name).exists()), name)
+}
+
+/// Gives `has_it`, and if that is false says what the test that is skipped needs. In CI, fails.
+pub fn can_run(has_it: bool, needed: &str) -> bool {
+    if !has_it {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "a test needs {needed}");
         // Past the test harness, which hides what a passing test prints.
-        let _ = writeln!(std::io::stderr(), "SKIPPED: a test needs {name}");
+        let _ = writeln!(std::io::stderr(), "SKIPPED: a test needs {needed}");
     }
-    found
+    has_it
 }
 
 /// The functions at `address`, innermost first.

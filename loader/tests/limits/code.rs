@@ -1,7 +1,5 @@
 //! The limits of the analysis of machine code.
 
-use std::process::Command;
-
 use super::Input;
 
 /// Compiles a program that has the function `text` and nothing else. That must succeed, and may meet a limit.
@@ -11,16 +9,8 @@ fn compile(machine: &str, text: &str) -> Option<bool> {
         format!(".globl _start; _start: .long 0; .p2align 4; .type f, @function; f: {text}\n")
             .as_bytes(),
     );
-    let (tool, input) = (format!("{machine}-linux-gnu-gcc"), Input::of(b""));
-    let [from, to] = [&source, &input].map(|input| input.directory.path().join("input"));
-    let mut assemble = Command::new(&tool);
-    let assemble = assemble.args(["-nostdlib", "-static", "-xassembler", "-o"]).args([to, from]);
-    let Ok(status) = assemble.status() else {
-        assert!(std::env::var_os("CI").is_none(), "{tool} is not installed");
-        eprintln!("SKIPPED: {tool} is not installed");
-        return None;
-    };
-    assert!(status.success());
+    let input =
+        Input::assembled(machine, &["-xassembler"], &source.directory.path().join("input"))?;
     let (status, said) = input.run("compile --no-cache --no-chunks input");
     assert_eq!(status, 0, "{said}");
     Some(said.contains("'input': its code with no CFI is past the limits"))

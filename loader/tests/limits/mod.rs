@@ -10,8 +10,10 @@ mod profiles;
 
 use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 use std::process::Command;
 
+use ehbpf_verifier_tests::machine::skip;
 use tempfile::TempDir;
 
 const CPU_SECONDS: u32 = 30;
@@ -29,6 +31,16 @@ impl Input {
         let mut file = File::create(directory.path().join("input")).unwrap();
         file.write_all(bytes).unwrap();
         Self { directory, file, mebibytes: 512 }
+    }
+
+    /// A program with no C library, for this machine. `None` if the test is skipped for lack of its gcc.
+    fn assembled(machine: &str, options: &[&str], source: &Path) -> Option<Self> {
+        let (tool, input) = (format!("{machine}-linux-gnu-gcc"), Self::of(b""));
+        let mut assemble = Command::new(&tool);
+        assemble.args(["-nostdlib", "-static", "-o", "input"]).args(options).arg(source);
+        let status = assemble.current_dir(&input.directory).status();
+        assert!(status.map_err(|error| skip(format_args!("{tool}: {error}"))).ok()?.success());
+        Some(input)
     }
 
     /// Makes it this long, with a hole that takes no room on the disk.

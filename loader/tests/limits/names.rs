@@ -216,11 +216,9 @@ fn a_sparse_debug_file_is_not_read_for_its_crc() {
 
 #[test]
 fn inline_depth_in_go() {
-    let input = Input::of(b"");
-    let mut assemble = Command::new("x86_64-linux-gnu-gcc");
-    assemble.args(["-DDEEP", "-nostdlib", "-static", "-Wl,-Ttext=0x500000", "-o", "input"]);
-    assemble.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/seeds/go.S"));
-    assert!(assemble.current_dir(&input.directory).status().unwrap().success());
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/seeds/go.S").as_ref();
+    let options = ["-DDEEP", "-Wl,-Ttext=0x500000"];
+    let Some(input) = Input::assembled("x86_64", &options, source) else { return };
     let frames = |address: &str| input.run(&format!("symbolize input {address}")).1.lines().count();
     assert_eq!([frames("500084"), frames("500400")], [102, 257]);
 }

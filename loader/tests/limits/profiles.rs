@@ -1,12 +1,8 @@
 //! The limits on saved profiles.
 
-use std::io::Write;
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
-
 use super::Input;
 use super::handmade::uleb;
+use crate::gzip;
 
 const REPORT: &str = "report input -o -";
 
@@ -84,10 +80,4 @@ fn decompressed_size() {
         let member = gzip(&pattern.repeat((1 << 20) / pattern.len()));
         Input::of(&member.repeat(8 << 10)).says(REPORT, 1, cause);
     }
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
 }

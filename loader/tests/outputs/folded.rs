@@ -1,11 +1,7 @@
 //! Folded text, written and read.
 
-use std::io::Write;
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
-
 use super::{EXAMPLE_FOLDED, Scratch, example};
+use crate::gzip;
 
 #[test]
 fn every_kind_of_frame_has_its_form() {
@@ -56,10 +52,4 @@ fn a_bad_line_is_refused_by_its_number() {
         scratch.put("in.folded", format!("a 1\n\n{line}\n"));
         scratch.refuses("in.folded", 1, "cannot read 'in.folded': line 3");
     }
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::best());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
 }
