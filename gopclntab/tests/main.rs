@@ -17,8 +17,7 @@ fn build_and_run(flags: &[&str]) -> Option<(Vec<u8>, String)> {
         .arg("tests/programs/frames.go")
         .status();
     let Ok(status) = status else {
-        assert!(std::env::var_os("CI").is_none(), "go is not installed");
-        eprintln!("SKIPPED: go is not installed");
+        ehbpf_skip::skip("go is not installed");
         return None;
     };
     assert!(status.success());

@@ -1,22 +1,10 @@
 //! What a test needs of this machine, and where its files are.
 
 use std::env;
-use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// Says loudly that a test can't run.
-///
-/// # Panics
-/// When `CI` is `true`: there, every test must run.
-pub fn skip(reason: impl Display) {
-    let in_ci = env::var("CI").is_ok_and(|ci| ci == "true");
-    assert!(!in_ci, "this test can't run: {reason}");
-    let thread = std::thread::current();
-    // Unlike `eprintln!`, this is not captured.
-    let _ = writeln!(io::stderr(), "\nSKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
-}
+pub use ehbpf_skip::skip;
 
 /// Whether we are root. If not, the test is reported as skipped, and should return.
 #[must_use]

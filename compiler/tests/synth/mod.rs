@@ -32,8 +32,7 @@ fn build(command: &str, source: &str) -> Option<Vec<u8>> {
 }
 
 fn skip<T>(missing: &str) -> Option<T> {
-    assert!(std::env::var_os("CI").is_none(), "{missing} is not installed");
-    eprintln!("SKIPPED: {missing} is not installed");
+    ehbpf_skip::skip(format_args!("{missing} is not installed"));
     None
 }
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -130,9 +129,7 @@ fn arm64_agrees_and_is_small(library: &str) {
     static FETCHED: LazyLock<bool> =
         LazyLock::new(|| Command::new(FETCH).arg(ROOT).status().is_ok_and(|s| s.success()));
     if !*FETCHED {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{FETCH} failed");
-        let _ = writeln!(std::io::stderr(), "SKIPPED {library}: {FETCH} failed");
-        return;
+        return ehbpf_skip::skip(format_args!("{FETCH} failed"));
     }
     let find = format!("find '{ROOT}' -name {library}");
     let artifact = agrees(&find);

@@ -165,8 +165,7 @@ fn what_others_can_write_is_not_used() {
 #[test]
 fn what_others_own_is_not_used() {
     if !geteuid().is_root() {
-        assert!(env::var("CI").as_deref() != Ok("true"), "this test needs root");
-        return eprintln!("SKIPPED: this test needs root");
+        return ehbpf_skip::skip("it needs root; run scripts/test");
     }
     let top = scratch();
     let (directory, link) = (top.path().join("cache"), top.path().join("link"));

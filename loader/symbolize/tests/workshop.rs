@@ -1,6 +1,5 @@
 //! A scratch directory in which tests build their programs.
 
-use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -91,9 +90,7 @@ pub fn has_tool(name: &str) -> bool {
 /// Gives `has_it`, and if that is false says what the test that is skipped needs. In CI, fails.
 pub fn can_run(has_it: bool, needed: &str) -> bool {
     if !has_it {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "a test needs {needed}");
-        // Past the test harness, which hides what a passing test prints.
-        let _ = writeln!(std::io::stderr(), "SKIPPED: a test needs {needed}");
+        ehbpf_skip::skip(format_args!("it needs {needed}"));
     }
     has_it
 }

@@ -99,8 +99,7 @@ fn agrees_with_objdump() {
         .unwrap();
     let arguments = ["-Dz", "-bbinary", "-maarch64", "--no-show-raw-insn"];
     let Ok(output) = Command::new(OBJDUMP).args(arguments).arg(file.path()).output() else {
-        assert!(std::env::var_os("CI").is_none(), "{OBJDUMP} is not installed");
-        return eprintln!("SKIPPED: {OBJDUMP} is not installed");
+        return ehbpf_skip::skip(format_args!("{OBJDUMP} is not installed"));
     };
     let (mut compared, mut mistakes) = (0, Vec::new());
     for line in String::from_utf8_lossy(&output.stdout).lines() {
