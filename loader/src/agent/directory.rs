@@ -11,7 +11,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::sink::Parcel;
-use crate::output::{Caller, Destination, Span, create_directory, spare_paths, write_whole};
+use crate::output::{
+    Caller, Destination, Span, create_directory, remove_file, spare_paths, write_whole,
+};
 
 /// Profiles show what every process does, and where the kernel is in memory.
 const MODE: u32 = 0o750;
@@ -57,7 +59,7 @@ impl Directory {
             }
             let path = self.path.join(oldest.key().file_name());
             bytes -= oldest.remove();
-            if let Err(error) = self.act(|| fs::remove_file(&path))
+            if let Err(error) = self.act(|| remove_file(&path))
                 && error.kind() != ErrorKind::NotFound
             {
                 warning = Some(format!("can't delete {}: {error}", path.display()));
@@ -107,4 +109,30 @@ fn list(directory: &Path) -> io::Result<BTreeMap<Span, u64>> {
         Some((span, entry.metadata().ok().filter(fs::Metadata::is_file)?.len()))
     };
     Ok(fs::read_dir(directory)?.flatten().filter_map(ours).collect())
+}
+
+#[test]
+fn nothing_is_deleted_behind_another_users_link() {
+    use std::os::unix::fs::{lchown, symlink};
+    use std::time::UNIX_EPOCH;
+
+    if !ehbpf_verifier_tests::machine::is_root() {
+        return;
+    }
+    let top = tempfile::tempdir().unwrap();
+    let (ours, moved) = (top.path().join("ours"), top.path().join("moved"));
+    let span = |seconds| Span {
+        start: UNIX_EPOCH + Duration::from_secs(seconds),
+        duration: Duration::from_secs(1),
+    };
+    fs::create_dir(&ours).unwrap();
+    fs::write(ours.join(span(1).file_name()), "old").unwrap();
+    let retention = Retention { age: Duration::ZERO, bytes: 0 };
+    let directory = Directory::open(&ours, None, retention).unwrap();
+
+    fs::rename(&ours, &moved).unwrap();
+    symlink("moved", &ours).unwrap();
+    lchown(&ours, Some(61_000), None).unwrap();
+    assert!(directory.write(&Parcel { span: span(9), body: Box::default(), samples: 0 }).is_err());
+    assert!(moved.join(span(1).file_name()).exists());
 }

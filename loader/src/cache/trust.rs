@@ -45,6 +45,7 @@ impl Trusted {
             Step::Missing(_, _) if missing == Missing::Fail => Ok(()),
             Step::Missing(parent, name) => Ok(way::make_directory(parent, name, 0o700)?),
             Step::Link(link, path, _) => self.check_owner(&link.metadata()?, path),
+            Step::EndOfLink(_) => Ok(()),
             Step::Directory(found, path) => {
                 let metadata = found.metadata()?;
                 self.check_owner(&metadata, path)?;

@@ -25,7 +25,7 @@ pub(crate) use destination::act;
 pub use destination::{Destination, write_whole};
 pub use focus::Focus;
 pub use format::Format;
-pub(crate) use outlet::create_directory;
+pub(crate) use outlet::{create_directory, remove_file};
 pub(crate) use request::gzip;
 pub use request::{OutputArgs, Outputs, UsageError};
 pub(crate) use rescue::spare_paths;

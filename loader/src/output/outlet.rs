@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use ehbpf_symbolize::way::{self, ForeignLinks, MAX_LINKS};
-use rustix::fs::{Access, AtFlags, Mode, accessat};
+use rustix::fs::{Access, AtFlags, Mode, accessat, unlinkat};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 
@@ -89,6 +89,12 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
 pub fn create_directory(path: &Path, mode: u32) -> io::Result<()> {
     let create = |parent: &File, name: &OsStr| way::make_directory(parent, name, mode);
     ForeignLinks::default().open_to_write(path, create).map(drop)
+}
+
+/// Deletes an output, by the same way as it is written.
+pub fn remove_file(path: &Path) -> io::Result<()> {
+    let place = Place { path: path.to_owned(), links: ForeignLinks::default() };
+    Ok(unlinkat(place.directory()?, place.name(), AtFlags::empty())?)
 }
 
 fn parent(path: &Path) -> &Path {

@@ -22,6 +22,8 @@ pub enum Step<'a> {
     Directory(&'a File, &'a Path),
     /// A symbolic link, its path, and the directory that it is in.
     Link(&'a File, &'a Path, &'a File),
+    /// The target of the latest link that has not yet ended is this directory.
+    EndOfLink(&'a File),
     /// A directory lacks this name, which may be created now.
     Missing(&'a File, &'a OsStr),
 }
@@ -32,11 +34,16 @@ pub fn walk<E: From<io::Error>>(
     path: &Path,
     mut visit: impl FnMut(Step<'_>) -> Result<(), E>,
 ) -> Result<(File, PathBuf), E> {
-    let names = |path: &Path| VecDeque::from_iter(path.iter().map(OsString::from));
+    // `None` ends a link's target.
+    let names = |path: &Path| VecDeque::from_iter(path.iter().map(OsString::from).map(Some));
     let (mut pending, mut links) = (names(path), 0);
     let first = if path.has_root() { "/" } else { "." };
     let (mut directory, mut reached) = (locate(CWD, first.as_ref())?, PathBuf::new());
     while let Some(name) = pending.pop_front() {
+        let Some(name) = name else {
+            visit(Step::EndOfLink(&directory))?;
+            continue;
+        };
         let next = match enter(&directory, &name) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 visit(Step::Missing(&directory, &name))?;
@@ -51,7 +58,7 @@ pub fn walk<E: From<io::Error>>(
         } else if metadata.is_symlink() && links < MAX_LINKS {
             visit(Step::Link(&next, &shown, &directory))?;
             links += 1;
-            pending = names(&read_link(&next)?).into_iter().chain(pending).collect();
+            pending = names(&read_link(&next)?).into_iter().chain([None]).chain(pending).collect();
         } else {
             let cause = if metadata.is_symlink() { Errno::LOOP } else { Errno::NOTDIR };
             return Err(io::Error::from(cause).into());
@@ -98,9 +105,20 @@ pub fn read_link(link: &File) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(readlinkat(link, "", Vec::new())?.into_bytes()).into())
 }
 
-/// The links of other users that root has followed on the way to where it will write.
+/// The links of other users that root has followed on the way to where it will write. Each must
+/// lead to a directory of its owner: by itself, or else with the rest of the way.
 #[derive(Clone, Debug, Default)]
-pub struct ForeignLinks(Vec<(u32, PathBuf)>);
+pub struct ForeignLinks(Vec<ForeignLink>);
+
+#[derive(Clone, Debug)]
+struct ForeignLink {
+    owner: u32,
+    path: PathBuf,
+    /// The names of its target are used up, so its owner didn't choose those that come now.
+    has_ended: bool,
+    /// Since then the way has reached a directory of its owner, and has not gone up.
+    is_home: bool,
+}
 
 impl ForeignLinks {
     /// Gives the directory at `path`, to write in. `create` is called for each name that is missing.
@@ -119,9 +137,19 @@ impl ForeignLinks {
         path: &Path,
         mut create: impl FnMut(&File, &OsStr) -> io::Result<()>,
     ) -> io::Result<File> {
+        // For each link that is being followed, how many we had noted before it.
+        let mut noted_before = Vec::new();
         let walked = walk(path, |step| match step {
-            Step::Directory(..) => Ok(()),
-            Step::Link(link, path, directory) => self.follow(link, path, directory),
+            Step::Directory(directory, path) => self.enter(directory, path),
+            Step::Link(link, path, directory) => {
+                noted_before.push(self.0.len());
+                self.follow(link, path, directory)
+            }
+            Step::EndOfLink(directory) => {
+                let first = noted_before.pop().unwrap_or(self.0.len());
+                self.0[first..].iter_mut().for_each(|link| link.has_ended = true);
+                self.arrive(directory)
+            }
             Step::Missing(parent, name) => self.allow(parent).and_then(|()| create(parent, name)),
         });
         walked.map(|(directory, _)| directory)
@@ -133,23 +161,42 @@ impl ForeignLinks {
         let owner = link.metadata()?.uid();
         // In a user namespace, what the machine's root owns may seem to be nobody's.
         if owner != 0 && geteuid().is_root() && owner != Path::new("/").metadata()?.uid() {
-            self.0.push((owner, path.to_owned()));
+            self.0.push(ForeignLink { owner, path: path.into(), has_ended: false, is_home: false });
         }
         Ok(())
     }
 
-    /// A user's link may lead only into their own directories, where they could have written themselves.
+    /// Refuses to write in a directory that another user has chosen, unless it is their own.
     pub fn allow(&self, directory: &File) -> io::Result<()> {
         let owner = directory.metadata()?.uid();
-        // A user owns `/proc/PID/fd`, but not each file that they have opened to read.
-        let is_theirs = |uid| uid == owner && !is_in_proc(directory);
-        let Some((uid, link)) = self.0.iter().find(|&&(uid, _)| !is_theirs(uid)) else {
-            return Ok(());
-        };
-        Err(io::Error::other(format!(
-            "{link:?} is a symbolic link of uid {uid} to a place that isn't theirs; \
-             if that is meant, name the place itself"
-        )))
+        self.refuse(|link| link.owner != owner)
+    }
+
+    fn enter(&mut self, directory: &File, path: &Path) -> io::Result<()> {
+        if path.ends_with("..") {
+            self.0.iter_mut().for_each(|link| link.is_home = false);
+        }
+        // A user owns `/proc/PID`, but not the files that they have opened to read, nor what
+        // they have mounted in a namespace of their own.
+        self.refuse(|_| is_in_proc(directory))?;
+        self.arrive(directory)
+    }
+
+    fn arrive(&mut self, directory: &File) -> io::Result<()> {
+        for link in self.0.iter_mut().filter(|link| link.has_ended && !link.is_home) {
+            link.is_home = directory.metadata()?.uid() == link.owner;
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, is_astray: impl Fn(&ForeignLink) -> bool) -> io::Result<()> {
+        match self.0.iter().find(|link| !link.is_home && is_astray(link)) {
+            None => Ok(()),
+            Some(ForeignLink { owner, path, .. }) => Err(io::Error::other(format!(
+                "{path:?} is a symbolic link of uid {owner} to a place that isn't theirs; \
+                 if that is meant, name the place itself"
+            ))),
+        }
     }
 }
 

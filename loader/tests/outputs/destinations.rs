@@ -1,7 +1,7 @@
 //! Where outputs go, and whose they are.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -165,19 +165,16 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
     for name in ["file", "dangling", "up/in", "up/absent", "device", "standard"] {
         scratch.refuses(&format!("in --format top -o home/{name}"), 1, "link of uid 61000");
     }
-    // A process of theirs has a file of root's open, and goes to root's directory when it is told.
+    // A process of theirs has a file of root's open, and may change its directory at any time.
     fs::set_permissions(scratch.path("."), Permissions::from_mode(0o755)).unwrap();
     let mut shell = Command::new("sh");
-    shell.args(["-c", "read -r go; cd -P ../..; echo; read -r go"]).uid(OTHER);
-    shell.current_dir(scratch.path("home/own")).stdin(Stdio::piped()).stdout(Stdio::piped());
+    shell.args(["-c", "read -r go"]).uid(OTHER);
+    shell.current_dir(scratch.path("home/own")).stdin(Stdio::piped());
     let mut shell = shell.stderr(File::open(scratch.path("in")).unwrap()).spawn().unwrap();
     plant(&scratch, "home/open", &format!("/proc/{}/fd/2", shell.id()));
     scratch.refuses("in -o home/open", 1, "link of uid 61000");
     plant(&scratch, "home/moving", &format!("/proc/{}/cwd/in", shell.id()));
-    let destination = Destination::prepare(&scratch.path("home/moving"), None).unwrap();
-    shell.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
-    shell.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
-    assert!(destination.write(|out| out.write_all(b"x")).is_err());
+    scratch.refuses("in -o home/moving", 1, "link of uid 61000");
     shell.wait().unwrap();
 
     let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
@@ -201,6 +198,31 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
         ["home/own/a.folded", "b.folded", "c.folded"].map(|name| scratch.text(name)),
         [LINE; 3]
     );
+}
+
+#[test]
+fn root_chooses_the_rest_of_the_way_behind_a_users_link() {
+    if !is_root() {
+        return;
+    }
+    let scratch = with_input();
+    fs::create_dir_all(scratch.path("home/own/roots")).unwrap();
+    for name in ["home", "home/own"] {
+        chown(scratch.path(name), Some(OTHER), None).unwrap();
+    }
+    plant(&scratch, "home/current", "own");
+    scratch.report("in -o home/current/roots/a.folded");
+    assert_eq!(scratch.text("home/own/roots/a.folded"), LINE);
+    let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
+    let embed = embed.args(["embed", "-o"]).arg(scratch.path("home/current/new/deeper"));
+    assert!(embed.env_remove("SUDO_UID").output().unwrap().status.success());
+    assert!(scratch.path("home/own/new/deeper").read_dir().unwrap().next().is_some());
+
+    // Here the user has chosen a directory that isn't theirs.
+    plant(&scratch, "home/chosen", "own/roots");
+    for name in ["chosen/b.folded", "current/../../b.folded"] {
+        scratch.refuses(&format!("in -o home/{name}"), 1, "link of uid 61000");
+    }
 }
 
 #[test]
