@@ -7,17 +7,19 @@ use std::time::{Duration, UNIX_EPOCH};
 use cranelift_entity::SecondaryMap;
 use fxprof_processed_profile as fx;
 use indexmap::IndexMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::label::{Kind, Label};
+use super::label::{Kind, Origin};
 use super::text::printable;
-use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId};
+use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
 /// For a profile with no period.
 const NOMINAL_INTERVAL: Duration = Duration::from_millis(1);
 /// A weight has 31 bits, so a greater value takes several samples.
 const MAX_WEIGHT: u64 = i32::MAX as u64;
 const MAX_VALUE: u64 = MAX_WEIGHT << 12;
+/// The format repeats a name for each of its addresses and threads, and is built in memory.
+const MAX_TEXT_BYTES: usize = 2 << 30;
 
 /// A sample, its value and its time.
 type Part = (SampleId, u64, Option<u64>);
@@ -35,14 +37,21 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     // A process's main thread comes first, and names it.
     threads.sort_by_key(|&(pid, tid), _| (pid, tid != pid, tid));
 
+    threads
+        .values_mut()
+        .for_each(|parts| parts.sort_by_key(|&(_, _, time)| (time.is_none(), time)));
+    if text_bytes(profile, threads.values()) > MAX_TEXT_BYTES {
+        return Err(io::Error::other(format!(
+            "for the Firefox Profiler its names would take over {} GiB; \
+             choose another format, or use --focus",
+            MAX_TEXT_BYTES >> 30
+        )));
+    }
+
     let mut builder = Builder::new(profile);
     let mut processes = FxHashMap::default();
-    for ((pid, tid), mut parts) in threads {
-        parts.sort_by_key(|&(_, _, time)| (time.is_none(), time));
-        // The latest name: `exec` and `prctl` change it.
-        let named = |&(id, _, _): &Part| profile[id].thread_name.or(profile[id].root);
-        let name = parts.iter().rev().find_map(named);
-        let name = printable(name.map_or("all", |name| &profile[name]));
+    for ((pid, tid), parts) in threads {
+        let name = printable(thread_name(profile, &parts).map_or("all", |name| &profile[name]));
         let start = timestamp(parts[0].2.unwrap_or(0));
         let add_process = || builder.out.add_process(&name, pid, start);
         let process = *processes.entry(pid).or_insert_with(add_process);
@@ -53,12 +62,38 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     Ok(serde_json::to_writer(out, &builder.out)?)
 }
 
+/// The latest: `exec` and `prctl` change it.
+fn thread_name(profile: &Profile, parts: &[Part]) -> Option<TextId> {
+    parts.iter().rev().find_map(|&(id, _, _)| profile[id].thread_name.or(profile[id].root))
+}
+
+/// How much is copied of names. What stands for a missing one is short, and is left out.
+fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>>) -> usize {
+    let length = |origin| match origin {
+        Origin::Named(text, _) | Origin::Mark(text) => profile[text].len(),
+        Origin::Nameless(..) => 0,
+    };
+    let symbol = |location| Origin::all(profile, location).next().map_or(0, length);
+    let of_thread = |parts: &Vec<Part>| {
+        let stacks = FxHashSet::from_iter(parts.iter().map(|&(id, _, _)| profile[id].stack));
+        let marks = stacks.iter().filter_map(|&id| profile[id].incomplete.map(Origin::Mark));
+        let locations = FxHashSet::from_iter(stacks.iter().flat_map(|&id| &profile[id].locations));
+        let inlined = locations.iter().flat_map(|&&id| Origin::all(profile, id).skip(1));
+        let labels = FxHashSet::from_iter(inlined.chain(marks));
+        let name = thread_name(profile, parts).map(|name| profile[name].len());
+        let symbols = locations.iter().map(|&&id| symbol(id));
+        symbols.chain(labels.into_iter().map(length)).chain(name).sum::<usize>()
+    };
+    profile.locations().map(|(id, _)| symbol(id)).chain(threads.map(of_thread)).sum()
+}
+
 struct Builder<'a> {
     profile: &'a Profile,
     out: fx::Profile,
     categories: FxHashMap<Kind, fx::CategoryHandle>,
     /// The outermost frame of each location that lies in a library.
     in_library: SecondaryMap<LocationId, Option<fx::Frame>>,
+    names: FxHashMap<Origin, fx::StringHandle>,
     frames: FxHashMap<(fx::ThreadHandle, LocationId), Vec<fx::FrameHandle>>,
 }
 
@@ -87,6 +122,7 @@ impl<'a> Builder<'a> {
             out,
             categories: categories.into_iter().collect(),
             in_library: SecondaryMap::new(),
+            names: FxHashMap::default(),
             frames: FxHashMap::default(),
         };
         for (module, _) in profile.modules() {
@@ -107,10 +143,9 @@ impl<'a> Builder<'a> {
             (offset > 0 && offset < u32::MAX).then_some((location, offset))
         };
         let placed: Vec<_> = profile.locations_in(id).iter().filter_map(offset).collect();
-        let symbols = placed.iter().map(|&(location, address)| fx::Symbol {
-            address,
-            size: Some(1),
-            name: Label::of_location(profile, location).swap_remove(0).name,
+        let symbols = placed.iter().filter_map(|&(location, address)| {
+            let name = Origin::all(profile, location).next()?.label(profile).name;
+            Some(fx::Symbol { address, size: Some(1), name })
         });
         let name = printable(&module.short_name());
         let path = printable(&module.path.to_string_lossy());
@@ -164,14 +199,14 @@ impl<'a> Builder<'a> {
     fn stack(&mut self, thread: fx::ThreadHandle, id: StackId) -> Option<fx::StackHandle> {
         let (profile, stack) = (self.profile, &self.profile[id]);
         let mut top = stack.incomplete.map(|reason| {
-            let mark = self.frame(thread, &Label::incomplete(&profile[reason]), None);
+            let mark = self.frame(thread, Origin::Mark(reason), None);
             self.out.intern_stack(thread, None, mark)
         });
         for &location in stack.locations.iter().rev() {
             if !self.frames.contains_key(&(thread, location)) {
                 let mut outermost = self.in_library[location].clone();
-                let labels = Label::of_location(profile, location);
-                let frames = labels.iter().map(|label| self.frame(thread, label, outermost.take()));
+                let origins = Origin::all(profile, location);
+                let frames = origins.map(|origin| self.frame(thread, origin, outermost.take()));
                 let frames = frames.collect();
                 self.frames.insert((thread, location), frames);
             }
@@ -185,13 +220,14 @@ impl<'a> Builder<'a> {
     fn frame(
         &mut self,
         thread: fx::ThreadHandle,
-        label: &Label,
+        origin: Origin,
         in_library: Option<fx::Frame>,
     ) -> fx::FrameHandle {
-        let by_name = || fx::Frame::Label(self.out.intern_string(&label.name));
+        let intern = || self.out.intern_string(&origin.label(self.profile).name);
+        let by_name = || fx::Frame::Label(*self.names.entry(origin).or_insert_with(intern));
         let info = fx::FrameInfo {
             frame: in_library.unwrap_or_else(by_name),
-            category_pair: self.categories[&label.kind].into(),
+            category_pair: self.categories[&origin.kind()].into(),
             flags: fx::FrameFlags::empty(),
         };
         self.out.intern_frame(thread, info)

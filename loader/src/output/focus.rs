@@ -4,8 +4,9 @@ use std::str::FromStr;
 
 use cranelift_entity::SecondaryMap;
 use regex_lite::Regex;
+use rustc_hash::FxHashMap;
 
-use super::label::{Kind, Label};
+use super::label::{Kind, Label, Origin};
 use crate::profile::{LocationId, Profile, SampleId};
 
 /// A regular expression for one frame: for its name, or for its folded text with the suffix.
@@ -23,17 +24,20 @@ impl FromStr for Focus {
 impl Focus {
     /// Which samples have a frame that matches. Their root and their incomplete mark count too.
     pub fn select(&self, profile: &Profile) -> SecondaryMap<SampleId, bool> {
+        let mut known = FxHashMap::default();
+        let mut matches = |origin: Origin| {
+            *known.entry(origin).or_insert_with(|| self.matches(&origin.label(profile)))
+        };
         let mut hits: SecondaryMap<LocationId, bool> = SecondaryMap::new();
         for (id, _) in profile.locations() {
-            hits[id] = Label::of_location(profile, id).iter().any(|label| self.matches(label));
+            hits[id] = Origin::all(profile, id).any(&mut matches);
         }
         let mut selected = SecondaryMap::new();
         for (id, sample, _) in profile.samples() {
             let stack = &profile[sample.stack];
-            let root = sample.root.map(|root| Label::new(&profile[root], Kind::User));
-            let mark = stack.incomplete.map(|reason| Label::incomplete(&profile[reason]));
             selected[id] = stack.locations.iter().any(|&location| hits[location])
-                || root.iter().chain(&mark).any(|label| self.matches(label));
+                || sample.root.is_some_and(|root| matches(Origin::Named(root, Kind::User)))
+                || stack.incomplete.is_some_and(|reason| matches(Origin::Mark(reason)));
         }
         selected
     }

@@ -48,11 +48,6 @@ impl Label {
     pub fn folded(&self) -> String {
         self.name.replace(';', ":") + self.kind.suffix()
     }
-
-    /// The frames of a location, outermost first. There is at least one.
-    pub fn of_location(profile: &Profile, id: LocationId) -> Vec<Self> {
-        Origin::all(profile, id).map(|origin| origin.label(profile)).collect()
-    }
 }
 
 /// What a label is made from: far cheaper to compare than its text.
@@ -60,10 +55,12 @@ impl Label {
 pub(super) enum Origin {
     Named(TextId, Kind),
     Nameless(ModuleId, u64, Kind),
+    /// The reason why a stack is incomplete.
+    Mark(TextId),
 }
 
 impl Origin {
-    /// Those of a location's frames, outermost first.
+    /// Those of a location's frames, outermost first. There is at least one.
     pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {
@@ -79,12 +76,20 @@ impl Origin {
         named.chain(names.frames.is_empty().then_some(nameless))
     }
 
+    pub fn kind(self) -> Kind {
+        match self {
+            Self::Named(_, kind) | Self::Nameless(_, _, kind) => kind,
+            Self::Mark(_) => Kind::Incomplete,
+        }
+    }
+
     pub fn label(self, profile: &Profile) -> Label {
         match self {
             Self::Named(function, kind) => Label::new(&profile[function], kind),
             Self::Nameless(module, address, kind) => {
                 Label::new(&placeholder(&profile[module], address), kind)
             }
+            Self::Mark(reason) => Label::incomplete(&profile[reason]),
         }
     }
 }

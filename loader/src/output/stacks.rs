@@ -73,7 +73,8 @@ impl NamedStacks {
         let profiles = baseline.iter().flat_map(|baseline| [profile, baseline.profile]);
         let roots: FxHashSet<&str> = profiles
             .flat_map(|profile| {
-                profile.samples().filter_map(|(_, sample, _)| Some(&profile[sample.root?]))
+                let roots = profile.samples().filter_map(|(_, sample, _)| sample.root);
+                FxHashSet::from_iter(roots).into_iter().map(|root| &profile[root])
             })
             .collect();
         stacks.add(profile, &roots, |new| Values { new, old: 0 });
@@ -113,18 +114,20 @@ impl NamedStacks {
             *sums.entry((sample.root, sample.stack)).or_default() += as_values(value);
         }
         let mut located = Located::default();
-        let mut by_root: FxHashMap<TextId, LabelId> = FxHashMap::default();
+        let mut is_root: SecondaryMap<LabelId, Option<bool>> = SecondaryMap::new();
+        let mut outside_code: FxHashMap<Origin, LabelId> = FxHashMap::default();
         let mut labels = Vec::new();
         self.paths.reserve(sums.len());
         for ((root, stack), values) in sums {
             let stack = &profile[stack];
             labels.clear();
-            if let Some(root) = root {
-                let intern = || self.labels.intern(Label::new(&profile[root], Kind::User));
-                labels.push(*by_root.entry(root).or_insert_with(intern));
-            }
-            if let Some(reason) = stack.incomplete {
-                labels.push(self.labels.intern(Label::incomplete(&profile[reason])));
+            let outside = [
+                root.map(|root| Origin::Named(root, Kind::User)),
+                stack.incomplete.map(Origin::Mark),
+            ];
+            for origin in outside.into_iter().flatten() {
+                let intern = || self.labels.intern(origin.label(profile));
+                labels.push(*outside_code.entry(origin).or_insert_with(intern));
             }
             for &location in stack.locations.iter().rev() {
                 if located.ranges[location].is_empty() {
@@ -136,7 +139,8 @@ impl NamedStacks {
             if labels.is_empty() {
                 labels.push(self.labels.intern(Label::new("[no frames]", Kind::User)));
             }
-            let rooted = root.is_some() || roots.contains(&*self.labels[labels[0]].name);
+            let look_up = || roots.contains(&*self.labels[labels[0]].name);
+            let rooted = root.is_some() || *is_root[labels[0]].get_or_insert_with(look_up);
             let path = Path { labels: labels[..].into(), rooted };
             *self.paths.entry(path).or_default() += values;
             self.total += values;

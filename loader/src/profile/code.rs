@@ -4,6 +4,9 @@ use std::path::PathBuf;
 
 use super::{ModuleId, TextId};
 
+/// No real file's name is longer, and the name is copied for each address that has no symbol.
+const MAX_FILE_NAME: usize = 255;
+
 /// Something that holds code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Module {
@@ -65,7 +68,7 @@ impl Module {
             return "kernel".to_owned();
         }
         let name = self.path.file_name().unwrap_or_default();
-        name.to_string_lossy().trim_matches(['[', ']']).to_owned()
+        name.to_string_lossy().trim_matches(['[', ']']).chars().take(MAX_FILE_NAME).collect()
     }
 
     pub fn build_id_hex(&self) -> String {

@@ -57,6 +57,7 @@ impl Profile {
         let mut copier = Copier {
             from: &other,
             known_modules: self.modules().filter_map(known).collect(),
+            texts: SecondaryMap::new(),
             modules: SecondaryMap::new(),
             locations: SecondaryMap::new(),
             stacks: SecondaryMap::new(),
@@ -102,6 +103,7 @@ impl Profile {
 struct Copier<'a> {
     from: &'a Profile,
     known_modules: FxHashMap<(Module, bool), ModuleId>,
+    texts: SecondaryMap<TextId, Option<TextId>>,
     modules: SecondaryMap<ModuleId, Option<ModuleId>>,
     locations: SecondaryMap<LocationId, Option<LocationId>>,
     stacks: SecondaryMap<StackId, Option<StackId>>,
@@ -112,18 +114,18 @@ impl Copier<'_> {
         let sample = self.from[id];
         let sample = Sample {
             stack: self.stack(to, sample.stack),
-            root: self.text(to, sample.root),
-            thread_name: self.text(to, sample.thread_name),
-            container: self.text(to, sample.container),
-            process: self.text(to, sample.process),
-            cgroup: self.text(to, sample.cgroup),
+            root: sample.root.map(|id| self.text(to, id)),
+            thread_name: sample.thread_name.map(|id| self.text(to, id)),
+            container: sample.container.map(|id| self.text(to, id)),
+            process: sample.process.map(|id| self.text(to, id)),
+            cgroup: sample.cgroup.map(|id| self.text(to, id)),
             ..sample
         };
         to.sample(sample)
     }
 
-    fn text(&self, to: &mut Profile, id: Option<TextId>) -> Option<TextId> {
-        id.map(|id| to.text(&self.from[id]))
+    fn text(&mut self, to: &mut Profile, id: TextId) -> TextId {
+        *self.texts[id].get_or_insert_with(|| to.text(&self.from[id]))
     }
 
     fn stack(&mut self, to: &mut Profile, id: StackId) -> StackId {
@@ -150,8 +152,8 @@ impl Copier<'_> {
             }
         });
         let frames = from.names(id).frames.iter().map(|frame| Frame {
-            function: to.text(&from[frame.function]),
-            file: self.text(to, frame.file),
+            function: self.text(to, frame.function),
+            file: frame.file.map(|id| self.text(to, id)),
             line: frame.line,
         });
         let names =

@@ -55,6 +55,43 @@ fn a_long_string_is_not_copied_for_each_use() {
     assert_eq!(pprof(&title, 1, &comments).run(REPORT).0, 0);
 }
 
+/// A field that is a number.
+fn number(field: u8, value: u64) -> Vec<u8> {
+    [vec![field << 3], uleb(value)].concat()
+}
+
+/// One of our own profiles, whose every sample has a place, a thread and a time to itself. String 1
+/// is in each of its labels, and is the name of each function. `None` leaves the code nameless.
+fn everywhere(text: &[u8], function: Option<u64>) -> Input {
+    let strings = ["ehbpf format 1", "group", "thread", "cgroup", "tid", "time", &"m".repeat(8000)];
+    let mut more = Vec::from_iter(strings.iter().flat_map(|text| field(6, text.as_bytes())));
+    more.extend([number(13, 2), field(3, &[number(1, 1), number(5, 8)].concat())].concat());
+    for id in 2..60_000 {
+        let line = function.map(|id| field(4, &number(1, id))).unwrap_or_default();
+        more.extend(field(4, &[number(1, id), number(2, 1), number(3, id), line].concat()));
+        let named = [3, 4, 5].map(|key| field(3, &[number(1, key), number(2, 1)].concat()));
+        let counted = [6, 7].map(|key| field(3, &[number(1, key), number(3, id)].concat()));
+        let sample = [number(1, id), number(2, 1), named.concat(), counted.concat()];
+        more.extend(field(2, &sample.concat()));
+    }
+    pprof(text, 1, &more)
+}
+
+#[test]
+fn a_long_name_costs_no_more_for_each_place_or_sample() {
+    let input = everywhere(&vec![b'x'; 3 << 20], Some(1));
+    for arguments in ["input -o out.svg -o out.txt", "--focus xy|x$ -o out.pprof", "--diff input"] {
+        let (status, said) = input.run(&format!("report input {arguments} -o out.folded"));
+        assert_eq!(status, 0, "{arguments}: {said}");
+    }
+    let (status, said) = input.run("report input -o out.json");
+    assert!(status == 1 && said.contains("would take over 2 GiB"), "{said}");
+
+    let nameless = everywhere(b"x", None);
+    assert_eq!(nameless.run("report input -o out.folded -o out.pprof").0, 0);
+    assert!(nameless.directory.path().join("out.folded").metadata().unwrap().len() < 32 << 20);
+}
+
 #[test]
 fn the_names_in_all_stacks() {
     // Each stack is below the limit for one.

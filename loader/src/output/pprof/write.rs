@@ -40,6 +40,7 @@ pub(super) fn convert(
         functions: IndexSet::default(),
         location_ids: SecondaryMap::new(),
         mark_ids: FxHashMap::default(),
+        unit_labels: FxHashMap::default(),
         tables: message::Profile::default(),
     };
     for (sample, value, time) in profile.parts() {
@@ -59,6 +60,8 @@ struct Encoder<'a> {
     location_ids: SecondaryMap<LocationId, u64>,
     /// The location that stands for each reason for an incomplete stack.
     mark_ids: FxHashMap<TextId, u64>,
+    /// The systemd unit of each cgroup.
+    unit_labels: FxHashMap<TextId, Option<message::Label>>,
     tables: message::Profile,
 }
 
@@ -71,21 +74,20 @@ impl Encoder<'_> {
         location_id.extend(stack.incomplete.map(|reason| self.mark(reason)));
 
         let mut label = Vec::new();
-        let text = |id: Option<TextId>| id.map(|id| &profile[id]);
         for (key, text) in [
-            (key::ROOT, text(sample.root)),
-            (key::THREAD, text(sample.thread_name)),
-            (key::CONTAINER, text(sample.container)),
-            (key::PROCESS, text(sample.process)),
-            (key::CGROUP, text(sample.cgroup)),
-            (key::UNIT, text(sample.cgroup).and_then(systemd_unit)),
+            (key::ROOT, sample.root),
+            (key::THREAD, sample.thread_name),
+            (key::CONTAINER, sample.container),
+            (key::PROCESS, sample.process),
+            (key::CGROUP, sample.cgroup),
         ] {
             label.extend(text.map(|text| message::Label {
                 key: self.string(key),
-                text: self.string(text),
+                text: self.text(text),
                 ..Default::default()
             }));
         }
+        label.extend(sample.cgroup.and_then(|cgroup| self.unit_label(cgroup)));
         let known = |id: u32| (id != 0).then_some(u64::from(id));
         for (key, number, unit) in [
             (key::PID, known(sample.pid), ""),
@@ -103,6 +105,18 @@ impl Encoder<'_> {
         let cpu_time = |period| signed(value).saturating_mul(nanoseconds(period));
         let value = std::iter::once(signed(value)).chain(profile.period.map(cpu_time));
         message::Sample { location_id, value: value.collect(), label }
+    }
+
+    fn unit_label(&mut self, cgroup: TextId) -> Option<message::Label> {
+        if !self.unit_labels.contains_key(&cgroup) {
+            let label = systemd_unit(&self.profile[cgroup]).map(|unit| message::Label {
+                key: self.string(key::UNIT),
+                text: self.string(unit),
+                ..Default::default()
+            });
+            self.unit_labels.insert(cgroup, label);
+        }
+        self.unit_labels[&cgroup]
     }
 
     fn location(&mut self, id: LocationId) -> u64 {
