@@ -32,7 +32,7 @@ pub struct Args {
 #[command(next_help_heading = "Sizes, which must be the same for `embed` and `attach`")]
 pub struct SizeArgs {
     /// The kernel memory for all binaries' tables
-    #[arg(long, value_name = "SIZE", default_value_t = Sizes::default().table_bytes, value_parser = quantities::size)]
+    #[arg(long, value_name = "SIZE", default_value = "32M", value_parser = quantities::size)]
     table_memory: u64,
 
     /// Mark deeper stacks as incomplete
@@ -75,4 +75,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         file.write(|out| out.write_all(bytes))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+#[test]
+fn the_usual_sizes_are_the_librarys() {
+    use clap::{Args, Command, FromArgMatches};
+    let matches = SizeArgs::augment_args(Command::new("embed")).get_matches_from(["embed"]);
+    assert_eq!(SizeArgs::from_arg_matches(&matches).unwrap().checked().unwrap(), Sizes::default());
 }
