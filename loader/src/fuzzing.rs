@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::ops::Range;
 
+use crate::agent::http::headers;
 use crate::binary::libraries::Needs;
+use crate::kernel::btf::Btf;
 use crate::output::render::Renderer;
 use crate::output::{Format, otlp, saved};
-use crate::probe::{Functions, Kind, ProbedFile};
+use crate::probe::{self, Arguments, Functions, Kind, ProbedFile, Weight};
 use crate::process::region::parse_maps;
-use crate::process::{AddressSpace, Code, Mapping};
+use crate::process::{AddressSpace, Code, Mapping, records};
 use crate::profile::Profile;
 
 /// The addresses that are taken for code, after the text of `/proc/PID/maps`.
@@ -18,6 +20,36 @@ pub fn mappings(text: &[u8]) -> Vec<Range<u64>> {
         space.insert(Mapping { addresses: region.addresses, code: Code::Jit });
     }
     space.mappings().iter().map(|mapping| mapping.addresses.clone()).collect()
+}
+
+/// How many changes there are in a ring of perf's side-band records.
+pub fn changes(ring: &[u8]) -> usize {
+    records::parse(ring).count()
+}
+
+/// Whether this BTF has the field `b.c` of `struct a`, and the tracepoint `t`.
+pub fn btf_has_both(bytes: &[u8]) -> bool {
+    Btf::parse(bytes)
+        .is_ok_and(|btf| btf.bit_offset("a", "b.c").is_ok() & btf.tracepoint_arguments("t").is_ok())
+}
+
+/// Whether a tracepoint with this format has a first argument that can be a weight.
+pub fn has_weight(format: &str) -> bool {
+    let _ = probe::field_spec(format, &Arguments::All);
+    probe::field_spec(format, &Arguments::Weight(Weight::Argument(0))).is_ok()
+}
+
+pub fn glob_matches(pattern: &str, name: &str) -> bool {
+    probe::glob_matches(pattern, name)
+}
+
+/// How many HTTP headers it has, as a file and as a variable.
+pub fn headers(text: &[u8]) -> usize {
+    [headers::from_lines(text), headers::from_list(text)]
+        .iter()
+        .flatten()
+        .map(|all| all.len())
+        .sum()
 }
 
 /// How many files it names for the dynamic loader.

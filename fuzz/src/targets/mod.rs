@@ -1,6 +1,8 @@
 //! The targets, each beside its seeds.
 
+mod kernel;
 mod names;
+mod options;
 mod process;
 mod profiles;
 mod unwinding;
@@ -27,6 +29,9 @@ pub const TARGETS: &[Target] = &[
     profiles::PPROF,
     profiles::FOLDED,
     profiles::OTLP_REPLY,
+    kernel::BTF,
+    kernel::REPORTS,
+    options::OPTIONS,
 ];
 
 fn file_of(input: &[u8]) -> File {

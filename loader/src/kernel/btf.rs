@@ -3,12 +3,17 @@
 //! General BTF crates build every one of the kernel's 150,000 types, which would be most of our
 //! start-up time. This only notes where each type starts.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::iter;
+
+use anyhow::{Context, Result, ensure};
 use aya_obj::btf::BtfKind;
+use rustc_hash::FxHashSet;
 
 const MAGIC: u16 = 0xeb9f;
 const TYPE_BYTES: usize = 12;
 const MEMBER_BYTES: usize = 12;
+/// With typedefs, on one type. The kernel itself resolves no more.
+const MAX_QUALIFIERS: usize = 32;
 
 pub struct Btf<'a> {
     types: &'a [u8],
@@ -54,16 +59,13 @@ impl<'a> Btf<'a> {
 
     /// The offset in bits in a struct of a field such as `thread.fsbase`.
     pub fn bit_offset(&self, structure: &str, path: &str) -> Result<u32> {
-        let mut within = self.named(BtfKind::Struct, structure)?;
-        let mut bits = 0;
-        for name in path.split('.') {
-            let Some((offset, member)) = self.member(within, name) else {
-                bail!("struct {structure} has no field {path}{}", self.caveat());
-            };
-            bits += offset;
-            within = member;
-        }
-        Ok(bits)
+        let start = (0, self.named(BtfKind::Struct, structure)?);
+        let found = path.split('.').try_fold(start, |(bits, within), name| {
+            let (offset, member) = self.member(within, name)?;
+            Some((offset.checked_add(bits)?, member))
+        });
+        let lack = || format!("struct {structure} has no field {path}{}", self.caveat());
+        Ok(found.with_context(lack)?.0)
     }
 
     pub fn tracepoint_arguments(&self, tracepoint: &str) -> Result<u32> {
@@ -86,31 +88,40 @@ impl<'a> Btf<'a> {
     }
 
     /// A member's offset in bits and its type, looking into anonymous members too.
-    fn member(&self, within: Type, name: &str) -> Option<(u32, Type)> {
-        if !matches!(within.kind, BtfKind::Struct | BtfKind::Union) {
-            return None;
-        }
-        (0..within.entries).find_map(|index| {
-            let at = within.start + TYPE_BYTES + index * MEMBER_BYTES;
-            let member_name = word(self.types, at)?;
-            let member = self.unqualified(word(self.types, at + 4)?)?;
-            let mask = if within.has_bitfields { 0xff_ffff } else { u32::MAX };
-            let offset = word(self.types, at + 8)? & mask;
-            if member_name == 0 {
-                self.member(member, name).map(|(inner, member)| (offset + inner, member))
-            } else {
-                self.is_named(member_name, name).then_some((offset, member))
+    fn member(&self, outermost: Type, name: &str) -> Option<(u32, Type)> {
+        let (mut waiting, mut seen) = (vec![(0, outermost)], FxHashSet::default());
+        while let Some((base, within)) = waiting.pop() {
+            let has_members = matches!(within.kind, BtfKind::Struct | BtfKind::Union);
+            if !has_members || !seen.insert(within.start) {
+                continue;
             }
+            for (member_name, offset, member) in self.members(within) {
+                let found = (offset.checked_add(base)?, member);
+                if member_name == 0 {
+                    waiting.push(found);
+                } else if self.is_named(member_name, name) {
+                    return Some(found);
+                }
+            }
+        }
+        None
+    }
+
+    /// The name, the offset in bits and the type of each.
+    fn members(&self, within: Type) -> impl Iterator<Item = (u32, u32, Type)> {
+        let mask = if within.has_bitfields { 0xff_ffff } else { u32::MAX };
+        (0..within.entries).filter_map(move |index| {
+            let at = within.start + TYPE_BYTES + index * MEMBER_BYTES;
+            let member = self.unqualified(word(self.types, at + 4)?)?;
+            Some((word(self.types, at)?, word(self.types, at + 8)? & mask, member))
         })
     }
 
     fn unqualified(&self, id: u32) -> Option<Type> {
         use BtfKind::{Const, Restrict, TypeTag, Typedef, Volatile};
-        let mut entry = self.by_id(id)?;
-        while matches!(entry.kind, Const | Restrict | TypeTag | Typedef | Volatile) {
-            entry = self.by_id(entry.size_or_type)?;
-        }
-        Some(entry)
+        iter::successors(self.by_id(id), |entry| self.by_id(entry.size_or_type))
+            .take(MAX_QUALIFIERS + 1)
+            .find(|entry| !matches!(entry.kind, Const | Restrict | TypeTag | Typedef | Volatile))
     }
 
     fn by_id(&self, id: u32) -> Option<Type> {
@@ -152,15 +163,40 @@ fn word(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-#[test]
-fn an_unknown_kind_hides_only_the_types_after_it() {
-    let (structure, unknown) = ((BtfKind::Struct as u32) << 24, 31 << 24);
-    // `struct a { struct a b; }` with `b` at bit 64, the unknown type, and `struct b {}`.
-    let types = [1, structure | 1, 16, 3, 1, 64, 0, unknown, 0, 3, structure, 0];
-    let header = [MAGIC.into(), 24, 0, 48, 48, 5];
-    let words = header.into_iter().chain(types).flat_map(u32::to_ne_bytes);
-    let bytes = Vec::from_iter(words.chain(*b"\0a\0b\0"));
-    let btf = Btf::parse(&bytes).unwrap();
-    assert_eq!(btf.bit_offset("a", "b").unwrap(), 64);
-    assert!(btf.bit_offset("b", "a").unwrap_err().to_string().contains("unknown kind"));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STRUCT: u32 = (BtfKind::Struct as u32) << 24;
+
+    /// Name 1 is `a`, and name 3 is `b`.
+    fn with_types(types: &[u32]) -> Vec<u8> {
+        let length = size_of_val(types) as u32;
+        let header = [MAGIC.into(), 24, 0, length, length, 5];
+        let words = header.iter().chain(types).flat_map(|word| word.to_ne_bytes());
+        words.chain(*b"\0a\0b\0").collect()
+    }
+
+    #[test]
+    fn an_unknown_kind_hides_only_the_types_after_it() {
+        // `struct a { struct a b; }` with `b` at bit 64, the unknown type, and `struct b {}`.
+        let bytes = with_types(&[1, STRUCT | 1, 16, 3, 1, 64, 0, 31 << 24, 0, 3, STRUCT, 0]);
+        let btf = Btf::parse(&bytes).unwrap();
+        assert_eq!(btf.bit_offset("a", "b").unwrap(), 64);
+        assert!(btf.bit_offset("b", "a").unwrap_err().to_string().contains("unknown kind"));
+    }
+
+    #[test]
+    fn cycles_and_offsets_that_overflow_give_no_field() {
+        let typedef = (BtfKind::Typedef as u32) << 24;
+        for types in [
+            &[1, STRUCT | 1, 8, 3, 2, 0, 3, typedef, 2][..],
+            &[1, STRUCT | 2, 8, 0, 1, 0, 0, 1, 0],
+            &[1, STRUCT | 1, 8, 3, 1, u32::MAX],
+        ] {
+            let bytes = with_types(types);
+            let error = Btf::parse(&bytes).unwrap().bit_offset("a", "b.b").unwrap_err();
+            assert_eq!(error.to_string(), "struct a has no field b.b");
+        }
+    }
 }

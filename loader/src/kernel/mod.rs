@@ -1,6 +1,6 @@
 //! The running kernel: whether it will do, its CPUs, its cgroups, its mounts and its structs.
 
-mod btf;
+pub(crate) mod btf;
 pub mod cgroup;
 pub(crate) mod mount;
 pub mod privileges;

@@ -37,7 +37,7 @@ pub fn tracepoints(group: &str, name: &str, arguments: &Arguments) -> Result<Sit
     matches.into_iter().map(site).collect()
 }
 
-fn field_spec(format: &str, arguments: &Arguments) -> Result<Option<Spec>> {
+pub fn field_spec(format: &str, arguments: &Arguments) -> Result<Option<Spec>> {
     let fields: Vec<_> = format.lines().filter_map(field).collect();
     // A system call's first argument comes after its number.
     let numbered = || fields.iter().filter(|(name, _)| *name != "__syscall_nr");

@@ -29,12 +29,12 @@ pub use allocators::allocators;
 pub use arguments::{Arguments, Weight};
 pub use armed::Armed;
 pub use file::ProbedFile;
-#[cfg(feature = "fuzzing")]
-pub(crate) use functions::Functions;
 pub use places::Places;
 pub use resolve::{Resolved, resolve};
 pub use specs::Specs;
 pub use text::Probe;
+#[cfg(feature = "fuzzing")]
+pub(crate) use {functions::Functions, kernel::field_spec, names::glob_matches};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -54,7 +54,7 @@ fn from_file(path: &Path) -> Result<HeaderMap> {
 }
 
 /// `Name: value` on each line, as `curl -H @FILE` takes them.
-fn from_lines(text: &[u8]) -> Result<HeaderMap> {
+pub fn from_lines(text: &[u8]) -> Result<HeaderMap> {
     let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).zip(1..);
     let mut headers = HeaderMap::new();
@@ -67,7 +67,7 @@ fn from_lines(text: &[u8]) -> Result<HeaderMap> {
 }
 
 /// `name=value,name=value`, with percent escapes in the values.
-fn from_list(text: &[u8]) -> Result<HeaderMap> {
+pub fn from_list(text: &[u8]) -> Result<HeaderMap> {
     let entries = text.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).zip(1..);
     let mut headers = HeaderMap::new();
     for (entry, number) in entries.filter(|(entry, _)| !entry.is_empty()) {

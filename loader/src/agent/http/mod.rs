@@ -1,7 +1,7 @@
 //! What the back ends that are reached over HTTP have in common.
 
 mod client;
-mod headers;
+pub mod headers;
 
 use std::io::Read;
 use std::net::IpAddr;
