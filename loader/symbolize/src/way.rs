@@ -150,6 +150,8 @@ impl ForeignLinks {
                 self.0[first..].iter_mut().for_each(|link| link.has_ended = true);
                 self.arrive(directory)
             }
+            // As with `mkdir -p`, a dangling link is an error.
+            Step::Missing(..) if self.0.iter().any(|link| !link.has_ended) => Ok(()),
             Step::Missing(parent, name) => self.allow(parent).and_then(|()| create(parent, name)),
         });
         walked.map(|(directory, _)| directory)

@@ -143,6 +143,12 @@ fn plant(scratch: &Scratch, link: &str, target: &str) {
     lchown(scratch.path(link), Some(OTHER), None).unwrap();
 }
 
+fn embeds_in(scratch: &Scratch, directory: &str) -> bool {
+    let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
+    embed.args(["embed", "-o"]).arg(scratch.path(directory)).env_remove("SUDO_UID");
+    embed.output().unwrap().status.success()
+}
+
 #[test]
 fn another_users_link_leads_root_only_to_that_users_directories() {
     if !is_root() {
@@ -177,9 +183,9 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
     scratch.refuses("in -o home/moving", 1, "link of uid 61000");
     shell.wait().unwrap();
 
-    let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
-    let embed = embed.args(["embed", "-o"]).arg(scratch.path("home/up/new")).env_remove("SUDO_UID");
-    assert!(!embed.output().unwrap().status.success());
+    plant(&scratch, "home/ahead", "own/new");
+    assert!(!embeds_in(&scratch, "home/up/new") && !embeds_in(&scratch, "home/ahead"));
+    assert!(!scratch.path("home/own/new").exists());
 
     // As a profiled command may do.
     let destination = Destination::prepare(&scratch.path("home/out/in"), None).unwrap();
@@ -213,14 +219,16 @@ fn root_chooses_the_rest_of_the_way_behind_a_users_link() {
     plant(&scratch, "home/current", "own");
     scratch.report("in -o home/current/roots/a.folded");
     assert_eq!(scratch.text("home/own/roots/a.folded"), LINE);
-    let mut embed = Command::new(env!("CARGO_BIN_EXE_ehbpf"));
-    let embed = embed.args(["embed", "-o"]).arg(scratch.path("home/current/new/deeper"));
-    assert!(embed.env_remove("SUDO_UID").output().unwrap().status.success());
-    assert!(scratch.path("home/own/new/deeper").read_dir().unwrap().next().is_some());
+    assert!(embeds_in(&scratch, "home/current/new/deeper"));
+    assert!(scratch.path("home/own/new/deeper/ehbpf.h").exists());
+    plant(&scratch, "home/up", "..");
+    scratch.report("in -o home/up/home/own/roots/b.folded");
+    assert_eq!(scratch.text("home/own/roots/b.folded"), LINE);
 
     // Here the user has chosen a directory that isn't theirs.
     plant(&scratch, "home/chosen", "own/roots");
-    for name in ["chosen/b.folded", "current/../../b.folded"] {
+    plant(&scratch, "home/nested", "current/roots");
+    for name in ["chosen/c.folded", "nested/c.folded", "current/../../c.folded"] {
         scratch.refuses(&format!("in -o home/{name}"), 1, "link of uid 61000");
     }
 }
