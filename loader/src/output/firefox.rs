@@ -9,7 +9,7 @@ use fxprof_processed_profile as fx;
 use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::label::{Kind, Origin};
+use super::label::{Kind, Origin, placeholder};
 use super::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
@@ -19,7 +19,7 @@ const NOMINAL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_WEIGHT: u64 = i32::MAX as u64;
 const MAX_VALUE: u64 = MAX_WEIGHT << 12;
 /// The format repeats a name for each of its addresses and threads, and is built in memory.
-const MAX_TEXT_BYTES: usize = 2 << 30;
+const MAX_TEXT_BYTES: usize = 1 << 30;
 
 /// A sample, its value and its time.
 type Part = (SampleId, u64, Option<u64>);
@@ -67,24 +67,38 @@ fn thread_name(profile: &Profile, parts: &[Part]) -> Option<TextId> {
     parts.iter().rev().find_map(|&(id, _, _)| profile[id].thread_name.or(profile[id].root))
 }
 
-/// How much is copied of names. What stands for a missing one is short, and is left out.
+/// `None` for a location that the format knows only by its names.
+fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
+    let (location, module) = (profile[id], &profile[profile[id].module]);
+    let base = match (module.kind, module.code) {
+        (ModuleKind::Jit { .. } | ModuleKind::Foreign, _) => return None,
+        (ModuleKind::Kernel { text }, _) => text,
+        (_, code) => code.map_or(0, |code| code.start.saturating_sub(code.file_offset)),
+    };
+    let offset = u32::try_from(location.address.checked_sub(base)?).ok()?;
+    (offset > 0 && offset < u32::MAX).then_some(offset)
+}
+
+/// How much is copied of names: a library's for each address, and all of them for each thread.
 fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>>) -> usize {
+    let modules = profile.modules().map(|(id, module)| (id, placeholder(module, 0).len()));
+    let nameless = FxHashMap::from_iter(modules);
     let length = |origin| match origin {
         Origin::Named(text, _) | Origin::Mark(text) => profile[text].len(),
-        Origin::Nameless(..) => 0,
+        Origin::Nameless(module, ..) => nameless[&module],
     };
-    let symbol = |location| Origin::all(profile, location).next().map_or(0, length);
+    let symbols = |id| usize::from(offset_in_library(profile, id).is_some());
+    let symbol_bytes = |id| Origin::all(profile, id).take(symbols(id)).map(length).sum::<usize>();
     let of_thread = |parts: &Vec<Part>| {
         let stacks = FxHashSet::from_iter(parts.iter().map(|&(id, _, _)| profile[id].stack));
         let marks = stacks.iter().filter_map(|&id| profile[id].incomplete.map(Origin::Mark));
         let locations = FxHashSet::from_iter(stacks.iter().flat_map(|&id| &profile[id].locations));
-        let inlined = locations.iter().flat_map(|&&id| Origin::all(profile, id).skip(1));
-        let labels = FxHashSet::from_iter(inlined.chain(marks));
+        let others = locations.iter().flat_map(|&&id| Origin::all(profile, id).skip(symbols(id)));
+        let labels = FxHashSet::from_iter(others.chain(marks)).into_iter().map(length);
         let name = thread_name(profile, parts).map(|name| profile[name].len());
-        let symbols = locations.iter().map(|&&id| symbol(id));
-        symbols.chain(labels.into_iter().map(length)).chain(name).sum::<usize>()
+        locations.iter().map(|&&id| symbol_bytes(id)).chain(labels).chain(name).sum::<usize>()
     };
-    profile.locations().map(|(id, _)| symbol(id)).chain(threads.map(of_thread)).sum()
+    profile.locations().map(|(id, _)| symbol_bytes(id)).chain(threads.map(of_thread)).sum()
 }
 
 struct Builder<'a> {
@@ -133,15 +147,10 @@ impl<'a> Builder<'a> {
 
     fn add_library(&mut self, id: ModuleId) {
         let (profile, module) = (self.profile, &self.profile[id]);
-        let base = match (module.kind, module.code) {
-            (ModuleKind::Jit { .. } | ModuleKind::Foreign, _) => return,
-            (ModuleKind::Kernel { text }, _) => text,
-            (_, code) => code.map_or(0, |code| code.start.saturating_sub(code.file_offset)),
-        };
-        let offset = |&location: &LocationId| {
-            let offset = u32::try_from(profile[location].address.checked_sub(base)?).ok()?;
-            (offset > 0 && offset < u32::MAX).then_some((location, offset))
-        };
+        if matches!(module.kind, ModuleKind::Jit { .. } | ModuleKind::Foreign) {
+            return;
+        }
+        let offset = |&id: &LocationId| Some((id, offset_in_library(profile, id)?));
         let placed: Vec<_> = profile.locations_in(id).iter().filter_map(offset).collect();
         let symbols = placed.iter().filter_map(|&(location, address)| {
             let name = Origin::all(profile, location).next()?.label(profile).name;

@@ -135,8 +135,8 @@ impl Copier<'_> {
         let from = self.from;
         let locations = from[id].locations.iter();
         let locations: Vec<_> = locations.map(|&id| self.location(to, id)).collect();
-        let copy = to.stack(&locations, from[id].incomplete.map(|reason| &from[reason]));
-        *self.stacks[id].insert(copy)
+        let reason = from[id].incomplete.map(|reason| self.text(to, reason));
+        *self.stacks[id].insert(to.marked_stack(&locations, reason))
     }
 
     fn location(&mut self, to: &mut Profile, id: LocationId) -> LocationId {

@@ -170,6 +170,15 @@ impl Profile {
     /// `locations` are innermost first; `incomplete` is the reason's token.
     pub fn stack(&mut self, locations: &[LocationId], incomplete: Option<&str>) -> StackId {
         let incomplete = incomplete.map(|reason| self.text(reason));
+        self.marked_stack(locations, incomplete)
+    }
+
+    /// The same, with a reason that is already among the texts.
+    pub fn marked_stack(
+        &mut self,
+        locations: &[LocationId],
+        incomplete: Option<TextId>,
+    ) -> StackId {
         self.stacks.intern(Stack { locations: locations.into(), incomplete })
     }
 

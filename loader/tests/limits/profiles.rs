@@ -85,11 +85,37 @@ fn a_long_name_costs_no_more_for_each_place_or_sample() {
         assert_eq!(status, 0, "{arguments}: {said}");
     }
     let (status, said) = input.run("report input -o out.json");
-    assert!(status == 1 && said.contains("would take over 2 GiB"), "{said}");
+    assert!(status == 1 && said.contains("would take over 1 GiB"), "{said}");
 
     let nameless = everywhere(b"x", None);
     assert_eq!(nameless.run("report input -o out.folded -o out.pprof").0, 0);
     assert!(nameless.directory.path().join("out.folded").metadata().unwrap().len() < 32 << 20);
+}
+
+#[test]
+fn firefox_is_refused_only_for_names_that_it_would_repeat() {
+    let places = |last, fields: &[u8]| {
+        let place = |id| field(4, &[number(1, id), number(3, id), fields.into()].concat());
+        Vec::from_iter((2..last).flat_map(place))
+    };
+    let sample = |ids: Vec<u8>, labels: &[u8]| {
+        field(2, &[field(1, &ids), number(2, 1), labels.into()].concat())
+    };
+    // Another tool's addresses aren't written, so their one name is written once.
+    let samples = (2..60_000).flat_map(|id| sample(uleb(id), b""));
+    let more = [places(60_000, &field(4, &number(1, 1))), samples.collect()].concat();
+    assert_eq!(pprof(&[b'x'; 40_000], 1, &more).run("report input -o out.json").0, 0);
+
+    // A frame with no name is named after its file, in each thread.
+    let mut more = [field(6, b"ehbpf format 1"), field(6, b"tid"), number(13, 2)].concat();
+    more.extend(field(3, &[number(1, 1), number(5, 1)].concat()));
+    more.extend(places(1200, &number(2, 1)));
+    for tid in 1..1200 {
+        let label = field(3, &[number(1, 3), number(3, tid)].concat());
+        more.extend(sample((2..1200).flat_map(uleb).collect(), &label));
+    }
+    let (status, said) = pprof("🦀".repeat(255).as_bytes(), 1, &more).run("report input -o a.json");
+    assert!(status == 1 && said.contains("would take over 1 GiB"), "{said}");
 }
 
 #[test]

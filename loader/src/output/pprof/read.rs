@@ -273,8 +273,7 @@ impl<'a> Decoder<'a> {
             "the names of a stack take over {} MiB",
             MAX_STACK_TEXT_BYTES >> 20
         );
-        let reason = reason.map(|text| self.profile[text].to_owned());
-        let mut who = Sample::of(self.profile.stack(&locations, reason.as_deref()));
+        let mut who = Sample::of(self.profile.marked_stack(&locations, reason));
         let mut time = None;
         // Another tool's labels may have our keys and mean something else.
         for label in sample.label.iter().filter(|_| self.ours) {

@@ -65,7 +65,9 @@ pub(super) fn family(kind: Kind) -> Family {
 
 /// A name has the same shade in every graph.
 pub(super) fn label_class(label: &Label) -> String {
-    family(label.kind).class((FxBuildHasher.hash_one(&label.name) >> 32) as usize)
+    // A name can have megabytes, and is hashed for each of its frames.
+    let start = &label.name[..label.name.floor_char_boundary(4096)];
+    family(label.kind).class((FxBuildHasher.hash_one(start) >> 32) as usize)
 }
 
 /// From the greatest fall to the greatest rise; the middle one is for no change.
