@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-pub use ehbpf_skip::skip;
+pub use crate::skip::skip;
 
 /// Whether we are root. If not, the test is reported as skipped, and should return.
 #[must_use]
