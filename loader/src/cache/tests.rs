@@ -164,8 +164,8 @@ fn what_others_can_write_is_not_used() {
 
 #[test]
 fn what_others_own_is_not_used() {
-    if !geteuid().is_root() {
-        return ehbpf_skip::skip("it needs root; run scripts/test");
+    if !ehbpf_verifier_tests::machine::is_root() {
+        return;
     }
     let top = scratch();
     let (directory, link) = (top.path().join("cache"), top.path().join("link"));
