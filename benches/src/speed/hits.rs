@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use ehbpf::attach::create_map;
 use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
 use ehbpf::sys::memory::SharedMemory;
-use ehbpf::sys::perf::Scope;
+use ehbpf::sys::trace_event::Scope;
 use ehbpf_compiler::ir::{MapDef, Module, ProgramType};
 
 use super::call_tree::{CallTree, Shape};

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::sizes::suits_any_page;
 use crate::kernel::{self, privileges};
 use crate::pace::Pace;
-use crate::probe::Armed;
+use crate::probe::Probes;
 use crate::process::procfs;
 use crate::process::records::{self, Change};
 use crate::sys::monotonic_ns;
@@ -22,7 +22,7 @@ const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BY
 
 pub struct Events {
     clock: Option<Clock>,
-    probes: Vec<Armed>,
+    pub probes: Probes,
     rings: Vec<Ring>,
     /// By thread or, for the whole machine, by CPU.
     watches: FxHashMap<u32, Watch>,
@@ -48,7 +48,7 @@ pub struct Drained {
 }
 
 impl Events {
-    pub fn new(clock: Option<Clock>, probes: Vec<Armed>, pace: Pace) -> Result<Self> {
+    pub fn new(clock: Option<Clock>, probes: Probes, pace: Pace) -> Result<Self> {
         Ok(Self {
             clock,
             probes,
@@ -64,26 +64,14 @@ impl Events {
         &mut self,
         start: impl FnOnce() -> Result<T> + Send,
     ) -> Result<T> {
-        // A uprobe is set in the process of each thread that has its event. So the one that the
-        // command inherits from ends at once, and the kernel then takes them out of ours.
-        let launch = || {
-            let _own = Event::own().map_err(explain)?;
+        let mut probes = std::mem::take(&mut self.probes);
+        let started = probes.start_command(|| {
             let watch = self.open(Scope::NextCommand, None).map_err(explain)?;
             self.watches.insert(0, watch);
-            self.watch_probes(Scope::NextCommand).context("can't set the probes")?;
             start()
-        };
-        std::thread::scope(|scope| scope.spawn(launch).join())
-            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-
-    fn watch_probes(&mut self, scope: Scope) -> io::Result<()> {
-        self.probes.iter_mut().try_for_each(|probe| probe.watch(scope))
-    }
-
-    /// Keeps the probes in a process that has just begun, or begun a program.
-    pub fn follow(&mut self, pid: u32) {
-        self.probes.iter_mut().for_each(|probe| probe.follow(pid));
+        });
+        self.probes = probes;
+        started
     }
 
     /// Follows these processes and their descendants, and gives the pids of all of them.
@@ -102,9 +90,7 @@ impl Events {
             }));
             let watched = self.watches.len();
             for tid in tids.into_iter().filter(|&tid| seen.insert(tid)) {
-                let watch = self.open(Scope::Thread(tid), None);
-                match watch.and_then(|watch| self.watch_probes(Scope::Thread(tid)).map(|()| watch))
-                {
+                match self.open(Scope::Thread(tid), None) {
                     Ok(watch) => drop(self.watches.insert(tid, watch)),
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                     Err(error) => {
@@ -113,6 +99,7 @@ impl Events {
                 }
             }
             if self.watches.len() == watched {
+                self.probes.watch_processes(&pids)?;
                 return Ok(pids);
             }
         }
@@ -121,7 +108,7 @@ impl Events {
     /// Follows whatever runs on each CPU that is on line.
     pub fn watch_cpus(&mut self) -> Result<()> {
         (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))?;
-        self.watch_probes(Scope::Cpu).context("can't set the probes")
+        self.probes.watch_machine()
     }
 
     /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
@@ -171,11 +158,6 @@ impl Events {
 
     fn clocks(&self) -> impl Iterator<Item = &Event> {
         self.watches.values().filter_map(|watch| watch.clock.as_ref())
-    }
-
-    /// Takes the breakpoints out of the target. The kernel takes a while over each probe.
-    pub fn remove_probes(&mut self) {
-        self.probes.clear();
     }
 
     pub fn drain(&mut self) -> Drained {

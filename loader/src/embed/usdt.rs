@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use super::{Error, Unwinder};
 use crate::probe::{Arguments, Armed, Point, Probe, resolve};
 use crate::process::procfs;
-use crate::sys::perf::Scope;
+use crate::sys::trace_event::Scope;
 use crate::target::Target;
 
 /// A USDT probe, and the program to run at each of its call sites.
@@ -115,7 +115,7 @@ impl Unwinder {
 
 fn watch(armed: &mut Armed, target: &Target) -> std::io::Result<()> {
     let Target::Processes(roots, _) = target else {
-        return armed.watch(Scope::Cpu);
+        return armed.watch(Scope::Machine);
     };
     for tid in procfs::with_descendants(roots).into_iter().flat_map(procfs::threads) {
         match armed.watch(Scope::Thread(tid)) {

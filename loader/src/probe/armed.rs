@@ -7,11 +7,12 @@ use anyhow::Result;
 use ehbpf_runtime::usdt;
 use rustc_hash::FxHashMap;
 
+use super::kept::KeptEvent;
 use super::specs::Lease;
 use super::tracefs::{Definition, Tracefs};
 use super::{Kind, Point, Specs};
 use crate::sys::bpf::link_perf_event;
-use crate::sys::perf::{Event, Scope};
+use crate::sys::trace_event::{self, Scope};
 
 /// The kernel's own "not supported", for which libc has no name.
 const ENOTSUPP: i32 = 524;
@@ -20,9 +21,9 @@ const ENOTSUPP: i32 = 524;
 /// in the order of the fields.
 pub struct Armed {
     _link: Option<OwnedFd>,
-    events: Vec<Event>,
+    events: Vec<KeptEvent>,
     /// By pid, on a kernel that needs them: see [`Self::follow`].
-    anchors: Option<FxHashMap<u32, Event>>,
+    anchors: Option<FxHashMap<u32, KeptEvent>>,
     _definition: Option<Definition>,
     spec: Option<Lease>,
     program: OwnedFd,
@@ -51,7 +52,7 @@ impl Armed {
         })
     }
 
-    /// Sets the breakpoints in these tasks too. One call with `Scope::Cpu` covers the machine.
+    /// Sets the breakpoints in these tasks too. One call with `Scope::Machine` covers the machine.
     /// A kprobe or a tracepoint runs the program in every task, from the first call on.
     pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
         let explain = |error: io::Error| match error.raw_os_error() {
@@ -60,20 +61,20 @@ impl Armed {
         };
         // The kernel keeps the program with the trace event, and runs it for all that open it.
         if self.events.is_empty() {
-            let event = Event::trace_for_link(self.id, scope).map_err(explain)?;
+            let event = trace_event::alone(self.id, scope).map_err(explain)?;
             let cookie = usdt::cookie(self.spec.as_ref().map_or(0, |spec| spec.id), self.cookie);
             self._link = Some(link_perf_event(self.program.as_fd(), event.as_fd(), cookie)?);
-            self.events.push(event);
+            self.events.push(KeptEvent::new(event));
         }
-        if !self.kind.is_in_kernel() && !matches!(scope, Scope::Cpu) {
-            let event = match Event::trace_unswapped(self.id, scope) {
+        if !self.kind.is_in_kernel() && !matches!(scope, Scope::Machine) {
+            let event = match trace_event::unswapped(self.id, scope) {
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
                     self.anchors.get_or_insert_default();
-                    Event::trace(self.id, scope)
+                    trace_event::inherited(self.id, scope)
                 }
                 event => event,
             };
-            self.events.push(event.map_err(explain)?);
+            self.events.push(KeptEvent::new(event.map_err(explain)?));
         }
         Ok(())
     }
@@ -89,6 +90,7 @@ impl Armed {
             anchors.reserve(anchors.len());
         }
         // It may be gone already.
-        anchors.extend(Event::trace_alone(self.id, pid).map(|event| (pid, event)));
+        let event = trace_event::alone(self.id, Scope::Thread(pid));
+        anchors.extend(event.map(|event| (pid, KeptEvent::new(event))));
     }
 }

@@ -76,8 +76,7 @@ impl Sampler {
             program.map(|program| Clock { program, period_ns: period.as_nanos() as u64 })
         };
         let clock = plan.period.map(clock).transpose()?;
-        let probes = plan.points.iter().map(|(point, cookie)| unwinder.arm(point, *cookie));
-        let events = Events::new(clock, probes.collect::<Result<_>>()?, pace)?;
+        let events = Events::new(clock, plan.arm(&unwinder)?, pace)?;
         Ok(Self { tracker: Tracker::new(collector, events, unwinder, binaries, pace)?, stopped: 0 })
     }
 
@@ -203,7 +202,7 @@ impl Sampler {
     /// Sampling must have stopped.
     pub fn finish(mut self) -> (Profile, Stats) {
         self.take_counts();
-        self.tracker.events.remove_probes();
+        self.tracker.events.probes.remove(&mut self.tracker.observer.stats);
         self.walk_last_snapshots();
         self.gather_warnings();
         let bytes_from_kernel = self.tracker.bytes_from_kernel();

@@ -7,8 +7,9 @@ use ehbpf_runtime::layout::{Cookie, MAX_PROBES, Role};
 use ehbpf_runtime::{Trigger, Weight};
 
 use super::{Options, seccomp};
+use crate::attach::Unwinder;
 use crate::messages::warn;
-use crate::probe::{self, Arguments, Kind, Point, Probe};
+use crate::probe::{self, Arguments, Kind, Point, Probe, Probes};
 use crate::profile::Unit;
 use crate::target::Target;
 
@@ -122,5 +123,10 @@ impl Plan {
             seccomp::check_return_probes(target)?.into_iter().for_each(warn);
         }
         Ok(plan)
+    }
+
+    /// Puts the programs on the probes. Nobody is watched yet.
+    pub fn arm(&self, unwinder: &Unwinder) -> Result<Probes> {
+        Probes::arm(unwinder, &self.points)
     }
 }

@@ -10,6 +10,7 @@ pub mod heap;
 pub mod memory;
 pub mod perf;
 pub mod terminal;
+pub mod trace_event;
 
 use std::io;
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};

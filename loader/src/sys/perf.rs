@@ -63,47 +63,6 @@ impl Event {
         Ok(event)
     }
 
-    /// An idle event on the calling thread, which its children don't inherit. While a child has all
-    /// of its parent's events, the kernel may swap the two sets, and with them whose uprobes they are.
-    pub fn own() -> io::Result<Self> {
-        Self::open_raw(&dummy(), 0, None)
-    }
-
-    /// An event of tracefs. It only says where uprobes are set: a program that is linked to it
-    /// runs on every CPU, enabled or not.
-    pub fn trace(id: u64, scope: Scope) -> io::Result<Self> {
-        let cpu = matches!(scope, Scope::Cpu).then(|| rustix::thread::sched_getcpu() as u32);
-        Self::open(tracepoint(id), scope, cpu)
-    }
-
-    /// The same, but each task keeps its own copy. Otherwise a parent and a child may swap theirs,
-    /// to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
-    pub fn trace_unswapped(id: u64, scope: Scope) -> io::Result<Self> {
-        use perf_event_sample_format::{PERF_SAMPLE_READ, PERF_SAMPLE_TID};
-        let sample_type = PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64;
-        Self::open(perf_event_attr { sample_type, ..tracepoint(id) }, scope, None)
-    }
-
-    /// The same for one thread, and none that it starts.
-    pub fn trace_alone(id: u64, tid: u32) -> io::Result<Self> {
-        Self::open_raw(&tracepoint(id), tid as i32, None)
-    }
-
-    /// The same for a program to be linked to, which nobody inherits. On Linux 6.12 an inherited
-    /// copy of an event has its program too, and the first task to exit with one detaches it.
-    pub fn trace_for_link(id: u64, scope: Scope) -> io::Result<Self> {
-        match scope {
-            Scope::Cpu => Self::trace(id, scope),
-            Scope::Thread(tid) => Self::trace_alone(id, tid),
-            Scope::NextCommand => {
-                // So that it sets no breakpoint in us.
-                let mut attr = tracepoint(id);
-                attr.set_enable_on_exec(1);
-                Self::open_raw(&attr, 0, None)
-            }
-        }
-    }
-
     pub fn enable(&self) -> io::Result<()> {
         self.control(ENABLE, 0)
     }
@@ -123,7 +82,7 @@ impl Event {
         Self::open_raw(&attr, pid, cpu)
     }
 
-    fn open_raw(attr: &perf_event_attr, pid: i32, cpu: Option<u32>) -> io::Result<Self> {
+    pub(super) fn open_raw(attr: &perf_event_attr, pid: i32, cpu: Option<u32>) -> io::Result<Self> {
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         let flags = libc::c_ulong::from(PERF_FLAG_FD_CLOEXEC);
         // SAFETY: `attr` outlives the call and states its own size.
@@ -144,7 +103,7 @@ impl AsFd for Event {
     }
 }
 
-fn software(event: perf_sw_ids) -> perf_event_attr {
+pub(super) fn software(event: perf_sw_ids) -> perf_event_attr {
     // SAFETY: the struct is made of integers.
     let mut attr: perf_event_attr = unsafe { zeroed() };
     attr.size = size_of::<perf_event_attr>() as u32;
@@ -152,11 +111,6 @@ fn software(event: perf_sw_ids) -> perf_event_attr {
     attr.config = event as u64;
     attr.set_disabled(1);
     attr
-}
-
-fn tracepoint(id: u64) -> perf_event_attr {
-    let type_ = perf_type_id::PERF_TYPE_TRACEPOINT as u32;
-    perf_event_attr { type_, config: id, ..software(perf_sw_ids::PERF_COUNT_SW_DUMMY) }
 }
 
 /// An event that counts nothing, whose records end in the time on BPF's clock.

@@ -77,7 +77,7 @@ impl Follower {
             Setting::of(&target)?;
         let config = Config { kernel, page_bytes, pointer_auth_mask, namespace, filter, ..config };
         let unwinder = load_unwinder(&target, config, u64::MAX)?;
-        let events = Events::new(None, Vec::new(), pace)?;
+        let events = Events::new(None, Default::default(), pace)?;
         let mut tracker = Tracker::new(Embedder, events, unwinder, binaries, pace)?;
         let pids = match &target {
             Target::Command(_) => Vec::new(),

@@ -73,8 +73,11 @@ impl<O: Observer> Tracker<O> {
             _ => None,
         };
         if is_new_program {
-            self.events.follow(pid);
+            self.events.probes.follow(pid);
             self.observer.program_ended(pid);
+        }
+        if let Some((tid, region)) = &mapped {
+            self.events.probes.mapped(pid, *tid, time, region);
         }
         self.processes.apply(time, change, &mut self.binaries);
         if let Some((tid, region)) = mapped

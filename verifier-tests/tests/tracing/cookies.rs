@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use ehbpf::attach::{maps, programs};
 use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
 use ehbpf::sys::memory::SharedMemory;
-use ehbpf::sys::perf::Scope;
+use ehbpf::sys::trace_event::Scope;
 use ehbpf_compiler::ir::{Field, Helper, MapDef, Module, ProgramType};
 use ehbpf_runtime::layout::Spec;
 

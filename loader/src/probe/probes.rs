@@ -1,0 +1,91 @@
+//! All the probes of a recording, and the tasks in which they are set.
+
+use anyhow::{Context, Result};
+use ehbpf_runtime::layout::Cookie;
+use rustc_hash::FxHashSet;
+
+use super::{Armed, Point};
+use crate::attach::Unwinder;
+use crate::process::procfs;
+use crate::process::region::Region;
+use crate::sample::Stats;
+use crate::sys::trace_event::{self, Scope};
+
+/// A target that never stops starting threads has new ones in every pass. By then they are the
+/// children of threads that are watched.
+const MAX_PASSES: usize = 8;
+
+/// With no probe, each method does nothing. Dropping it removes the probes.
+#[derive(Default)]
+pub struct Probes {
+    armed: Vec<Armed>,
+}
+
+impl Probes {
+    /// Defines the events. No breakpoint is set until a method says where.
+    pub fn arm(unwinder: &Unwinder, points: &[(Point, Cookie)]) -> Result<Self> {
+        let armed = points.iter().map(|(point, cookie)| unwinder.arm(point, *cookie));
+        Ok(Self { armed: armed.collect::<Result<_>>()? })
+    }
+
+    /// Sets the probes in the command that `start` starts, from its first instruction.
+    pub fn start_command<T: Send>(
+        &mut self,
+        start: impl FnOnce() -> Result<T> + Send,
+    ) -> Result<T> {
+        // A uprobe is set in the process of each thread that has its event. So the one that the
+        // command inherits from ends at once, and the kernel then takes them out of ours.
+        let launch = || {
+            let _own = trace_event::own().context("can't set the probes")?;
+            self.watch(Scope::NextCommand).context("can't set the probes")?;
+            start()
+        };
+        std::thread::scope(|scope| scope.spawn(launch).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+
+    /// Sets the probes in these processes, and in all that descend from them, now or later.
+    pub fn watch_processes(&mut self, roots: &[u32]) -> Result<()> {
+        // A thread that is started by a watched one has inherited its events. Any other, started
+        // while we were busy, turns up in the next pass.
+        let mut seen = FxHashSet::default();
+        for _ in 0..if self.armed.is_empty() { 0 } else { MAX_PASSES } {
+            let mut pids = procfs::with_descendants(roots);
+            pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
+            let mut tids: Vec<u32> = pids.into_iter().flat_map(procfs::threads).collect();
+            tids.retain(|&tid| seen.insert(tid));
+            if tids.is_empty() {
+                break;
+            }
+            for tid in tids {
+                match self.watch(Scope::Thread(tid)) {
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    set => set.with_context(|| format!("can't set the probes in thread {tid}"))?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets the probes in every process.
+    pub fn watch_machine(&mut self) -> Result<()> {
+        self.watch(Scope::Machine).context("can't set the probes")
+    }
+
+    fn watch(&mut self, scope: Scope) -> std::io::Result<()> {
+        self.armed.iter_mut().try_for_each(|armed| armed.watch(scope))
+    }
+
+    /// Keeps the probes in a process of the target that has just begun, or begun a program.
+    pub fn follow(&mut self, pid: u32) {
+        self.armed.iter_mut().for_each(|armed| armed.follow(pid));
+    }
+
+    /// Thread `tid` of the target mapped code at `time`, on the monotonic clock.
+    pub(crate) fn mapped(&mut self, _pid: u32, _tid: u32, _time: u64, _region: &Region) {}
+
+    /// Takes the breakpoints out of the target, and notes what the probes may have missed.
+    pub(crate) fn remove(&mut self, _stats: &mut Stats) {
+        self.armed.clear();
+    }
+}

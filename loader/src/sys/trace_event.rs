@@ -1,0 +1,63 @@
+//! perf events on the events of tracefs. They count nothing: they say in which processes a uprobe's
+//! breakpoints are set, and give a program something to be linked to.
+
+use std::io;
+
+use aya_obj::generated::{perf_event_attr, perf_event_sample_format, perf_sw_ids, perf_type_id};
+
+use super::perf::{Event, software};
+
+/// The kernel maps an event that is inherited only if it names a CPU. Which one makes no
+/// difference to the breakpoints, or to a program.
+const ANY_CPU: Option<u32> = Some(0);
+
+/// Which tasks get a probe's breakpoints.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    Machine,
+    /// A thread, and the threads and processes that it starts from now on.
+    Thread(u32),
+    /// The programs that the calling thread starts from now on, each from its `exec`.
+    NextCommand,
+}
+
+/// An idle event on the calling thread, which its children don't inherit. While a child has all
+/// of its parent's events, the kernel may swap the two sets, and with them whose uprobes they are.
+pub fn own() -> io::Result<Event> {
+    Event::open_raw(&software(perf_sw_ids::PERF_COUNT_SW_DUMMY), 0, None)
+}
+
+/// An event that the scope's new threads and processes inherit.
+pub fn inherited(id: u64, scope: Scope) -> io::Result<Event> {
+    open(tracepoint(id), scope, true)
+}
+
+/// The same, but each task keeps its own copy. Otherwise a parent and a child may swap theirs,
+/// to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
+pub fn unswapped(id: u64, scope: Scope) -> io::Result<Event> {
+    use perf_event_sample_format::{PERF_SAMPLE_READ, PERF_SAMPLE_TID};
+    let sample_type = PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64;
+    open(perf_event_attr { sample_type, ..tracepoint(id) }, scope, true)
+}
+
+/// An event that nobody inherits. A program is linked to such a one, since on Linux 6.12 an
+/// inherited copy has the program too, and the first task to exit with one detaches it.
+pub fn alone(id: u64, scope: Scope) -> io::Result<Event> {
+    open(tracepoint(id), scope, false)
+}
+
+fn tracepoint(id: u64) -> perf_event_attr {
+    let type_ = perf_type_id::PERF_TYPE_TRACEPOINT as u32;
+    perf_event_attr { type_, config: id, ..software(perf_sw_ids::PERF_COUNT_SW_DUMMY) }
+}
+
+fn open(mut attr: perf_event_attr, scope: Scope, is_inherited: bool) -> io::Result<Event> {
+    attr.set_inherit(u64::from(is_inherited && !matches!(scope, Scope::Machine)));
+    // With this flag, the event sets no breakpoint in us.
+    attr.set_enable_on_exec(u64::from(matches!(scope, Scope::NextCommand)));
+    match scope {
+        Scope::Machine => Event::open_raw(&attr, -1, Some(rustix::thread::sched_getcpu() as u32)),
+        Scope::Thread(tid) => Event::open_raw(&attr, tid as i32, ANY_CPU),
+        Scope::NextCommand => Event::open_raw(&attr, 0, ANY_CPU),
+    }
+}
