@@ -7,7 +7,8 @@ use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -23,6 +24,7 @@ const MAX_HELD_BYTES: usize = 1 << 20;
 const MOMENT: Duration = Duration::from_millis(100);
 /// How long the last messages wait once a signal has told us to end.
 const LAST_PATIENCE: Duration = Duration::from_secs(2);
+const LONG_WAIT: Duration = Duration::from_secs(1);
 
 static HELD: Mutex<Held> =
     Mutex::new(Held { bytes: VecDeque::new(), left_out: 0, signalled: None });
@@ -57,6 +59,21 @@ pub fn warn(message: impl Display) {
     let text = message.to_string();
     let lacks_remedy = text.contains(&no_descriptors()) && !text.contains("ulimit -n");
     say(format_args!("warning: {text}{}", if lacks_remedy { MORE_DESCRIPTORS } else { "" }));
+}
+
+/// Does `work`, and says `message` if that takes long enough for a person to wonder.
+pub fn say_if_slow<T>(message: impl Display + Send, work: impl FnOnce() -> T) -> T {
+    let (done, is_done) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        // With no thread to spare, the wait only goes unexplained.
+        let _ = thread::Builder::new().spawn_scoped(scope, move || {
+            if is_done.recv_timeout(LONG_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+                say(message);
+            }
+        });
+        let _done = done;
+        work()
+    })
 }
 
 /// Says why a command has failed.

@@ -28,9 +28,4 @@ impl Pace {
     pub fn large_compiles(self) -> usize {
         if self == Self::Continuous { 1 } else { 2 }
     }
-
-    /// How many bytes in a ring of perf's wake us. A mapped file is best opened before it goes away.
-    pub fn watermark(self, ring_bytes: usize) -> usize {
-        if self == Self::Continuous { ring_bytes / 4 } else { 1 }
-    }
 }

@@ -137,9 +137,16 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
         b.if_(g.space(pid).is_null(), || {
             g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
         });
-        // If the map is full, no generation fits. Zero never gets a layout.
         let (space, generation) = (g.space(pid), b.var(0));
-        b.if_(!space.is_null(), || generation.set(space.load(field!(Space, generation))));
+        b.if_else(
+            space.is_null(),
+            || {
+                // The map is full. Nothing that this sample caches may be found by another.
+                generation.set(g.new_generation(b) | Space::UNFOLLOWED);
+                scratch.store(field!(Scratch, process.pid), 0);
+            },
+            || generation.set(space.load(field!(Space, generation))),
+        );
         scratch.store(field!(Scratch, process.generation), generation);
         b.ret(0);
     })

@@ -11,6 +11,12 @@ pub struct Config {
     /// At most two, of different program types. With none, the maps are for an embedder.
     pub triggers: Vec<Trigger>,
     pub weight: Option<Weight>,
+    /// Only with [`Trigger::Clock`].
+    pub clock: Option<Clock>,
+    /// Add up the CPU time of the target's threads, to hold the samples against.
+    pub measures_cpu_time: bool,
+    /// User space starts the target, and wants to know whether a Ctrl-C has reached it.
+    pub has_command: bool,
     pub kernel: KernelLayout,
     pub page_bytes: u32,
     /// The bits of a return address that hold its signature.
@@ -18,7 +24,7 @@ pub struct Config {
     /// Take `kernel`, `page_bytes`, `pointer_auth_mask` and `namespace` from the directory at run
     /// time, so that the code runs on any machine of its architecture.
     pub is_portable: bool,
-    /// User space's own pid. A child of it is followed from its `exec` on.
+    /// User space's own pid.
     pub own_pid: u32,
     /// `None` in the first PID namespace.
     pub namespace: Option<Namespace>,
@@ -30,16 +36,33 @@ pub struct Config {
     pub by_thread: bool,
     /// Count each cgroup's stacks apart.
     pub by_cgroup: bool,
+    /// Count stacks apart by their process's command line, as it is at the sample.
+    pub by_command_line: bool,
     /// Send the time of every sample, in place of counting it.
     pub timeline: bool,
     /// Send a snapshot after every stack, so that user space can hold its own walk against it.
     pub cross_check: bool,
 }
 
+/// The clock that each CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    /// The CPU time that one sample stands for.
+    pub period_ns: u64,
+    /// More than 1 where the kernel would throttle a clock that ticks every period.
+    pub periods_per_tick: u32,
+}
+
+impl Clock {
+    pub fn tick_ns(self) -> u64 {
+        self.period_ns * u64::from(self.periods_per_tick)
+    }
+}
+
 /// What a sample adds to its stack's count, in place of 1.
 #[derive(Clone, Copy, Debug)]
 pub enum Weight {
-    /// For each tick of the clock.
+    /// For each period of the clock.
     Constant(u32),
     /// The first argument of the probe's spec.
     Argument,
@@ -58,7 +81,7 @@ pub struct Namespace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
-    /// Those of the processes that user space has put in [`Map::Spaces`](crate::Map::Spaces), and
+    /// Those of the processes that user space has put in [`Map::Members`](crate::Map::Members), and
     /// of their descendants.
     Followed,
     /// Those that run the file whose `struct inode` is at this address.

@@ -8,7 +8,9 @@ use std::mem::size_of;
 use ehbpf_compiler::ir::{FuncId, Helper, Int, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
-use crate::layout::{Control, Count, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, Sample, Sum, kind};
+use crate::layout::{
+    Control, Count, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, Sample, Sum, TIMED_JIT_BITS, kind,
+};
 use crate::scratch::Scratch;
 use crate::{Map, Trigger};
 
@@ -54,7 +56,8 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
             if g.config.timeline {
                 b.call(send, (slot, kind::REPEAT));
             } else {
-                count.atomic_add(field!(Count, sum.samples), 1);
+                let samples = scratch.load(field!(Scratch, sample.samples));
+                count.atomic_add(field!(Count, sum.samples), samples);
                 if g.config.weight.is_some() {
                     let weight = scratch.load(field!(Scratch, sample.weight));
                     count.atomic_add(field!(Count, sum.weight), weight);
@@ -156,8 +159,13 @@ fn define_key(g: &Generator<'_>) -> FuncId {
         if g.config.by_cgroup {
             add(sample.load(field!(Sample, cgroup)));
         }
+        if g.config.by_command_line {
+            add(scratch.load(field!(Scratch, command_line.hash)));
+        }
         b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0).unlikely(), || {
-            let is_timed = g.control(b).load(field!(Control, is_jit_timed)).ne(0);
+            let bit = sample.load(field!(Sample, pid)) & (TIMED_JIT_BITS - 1);
+            let word = g.control(b).element(field!(Control, timed_jits[0]), bit >> 6).load64(0);
+            let is_timed = (word >> (bit & 63)).any_bits(1);
             b.if_(is_timed, || add(b.call(Helper::KtimeGetNs, ()) >> JIT_EPOCH_SHIFT));
         });
         b.ret(hash);
@@ -225,8 +233,9 @@ fn define_send(g: &Generator<'_>) -> FuncId {
         });
         let error = output_sample(g, scratch, words, wakeup.get());
         b.if_(error.ne(0), || {
+            let samples = sample.load(field!(Sample, samples));
             if g.config.may_nest() {
-                let samples = b.select(kind.eq(kind::CREDIT), 0, 1);
+                let samples = b.select(kind.eq(kind::CREDIT), 0, samples);
                 let load = |field| sample.load(field);
                 g.count_unplaced(
                     load(field!(Sample, probe)),
@@ -234,7 +243,7 @@ fn define_send(g: &Generator<'_>) -> FuncId {
                     load(field!(Sample, weight)),
                 );
             } else {
-                scratch.atomic_add(field!(Scratch, tally.lost), 1);
+                scratch.atomic_add(field!(Scratch, tally.lost), samples);
             }
         });
         b.ret(error);

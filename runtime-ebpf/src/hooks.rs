@@ -1,71 +1,74 @@
-//! The programs that keep generations true as processes fork, exec, map code and exit.
+//! The programs that follow processes as they fork, exec and exit. `map_hook` has the one for mappings.
 //!
-//! Each runs for every task on the machine, and leaves at once unless its process has a [`Space`].
+//! Each runs for every task on the machine, and leaves at once unless its process is the target's.
 
 use std::ffi::CStr;
-use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, IntoInt, ProgramType, Ptr, field};
+use ehbpf_compiler::ir::{Builder, Helper, Int, ProgramType, Ptr, field};
 
-use crate::begin::task_registers;
-use crate::count::FORCE_WAKEUP;
 use crate::generator::Generator;
-use crate::kernel::read_kernel;
-use crate::layout::{Control, Mapping, Notice, Space, kind};
-use crate::space::{Insert, define_find_mapping, first_mapping};
-use crate::{Map, leaks};
-
-const PROT_EXEC: u32 = 0x4;
-const MAP_FIXED: u32 = 0x10;
-const MAP_ANONYMOUS: u32 = 0x20;
-const SHM_EXEC: u32 = 0x8000;
-/// A range that covers more pieces of JIT code than this is taken to cover a file too.
-const MAPPINGS_CHECKED: usize = 4;
+use crate::kernel::{current_task, member};
+use crate::layout::{Control, Space, kind};
+use crate::notice::{announce_records, notify};
+use crate::space::Insert;
+use crate::{Config, cpu_time, leaks, members, off_cpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
+    /// A task that has exited is freed.
+    Free,
     Exit,
     Exec,
-    Map,
     Fork,
-    /// Only of use with events on every CPU.
     Hotplug,
+    /// A signal is sent.
+    Signal,
 }
 
 impl Hook {
-    /// In the order to attach them: what adds a process comes after what keeps it true.
-    pub const ALL: [Self; 5] = [Self::Exit, Self::Exec, Self::Map, Self::Fork, Self::Hotplug];
-
     pub fn program(self) -> &'static str {
         match self {
+            Self::Free => "ehbpf_free",
             Self::Exit => "ehbpf_exit",
             Self::Exec => "ehbpf_exec",
-            Self::Map => "ehbpf_map",
             Self::Fork => "ehbpf_fork",
             Self::Hotplug => "ehbpf_hotplug",
+            Self::Signal => "ehbpf_signal",
         }
     }
 
     pub fn tracepoint(self) -> &'static CStr {
         match self {
+            Self::Free => c"sched_process_free",
             Self::Exit => c"sched_process_exit",
             Self::Exec => c"sched_process_exec",
-            Self::Map => c"mmap_lock_released",
             Self::Fork => c"sched_process_fork",
             Self::Hotplug => c"cpuhp_exit",
+            Self::Signal => c"signal_generate",
         }
     }
 }
 
+impl Config {
+    /// In the order to attach them, after [`MAP_HOOK`](crate::MAP_HOOK): what adds a process comes
+    /// after what keeps it true.
+    pub fn hooks(&self) -> impl Iterator<Item = Hook> + use<> {
+        let free = self.measures_cpu_time.then_some(Hook::Free);
+        let signal = self.has_command.then_some(Hook::Signal);
+        free.into_iter().chain([Hook::Exit, Hook::Exec, Hook::Fork, Hook::Hotplug]).chain(signal)
+    }
+}
+
 pub fn define(g: &Generator<'_>) {
-    for hook in Hook::ALL {
+    for hook in g.config.hooks() {
         g.module.program(hook.program(), ProgramType::RawTracepoint, |b, arguments| {
             match hook {
+                Hook::Free => cpu_time::note_free(g, arguments.load64(0)),
                 Hook::Exit => exit(g, b),
-                Hook::Exec => _ = g.advance(followed_space(g, g.current_pid(b))),
-                Hook::Map => map(g, arguments),
+                Hook::Exec => exec(g, b),
                 Hook::Fork => fork(g, arguments.load64(8)),
                 Hook::Hotplug => notify(g, kind::HOTPLUG, arguments.load64(0), 0, 0),
+                Hook::Signal => signal(g, arguments.load64(0), arguments.load64(16)),
             }
             b.ret(0);
         });
@@ -73,144 +76,67 @@ pub fn define(g: &Generator<'_>) {
 }
 
 /// Returns from the program for a process that we don't follow.
-fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
+pub fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
     let space = g.space(pid);
     pid.builder().ret_if(space.is_null(), 0);
     space
 }
 
 fn exit<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
-    let (pid, kernel) = (g.current_pid(b), &g.config.kernel);
+    cpu_time::update(g, current_task(b));
+    let pid = g.current_pid(b);
     followed_space(g, pid);
     leaks::forget_call(g, b);
-    let signal = read_kernel(b.call(Helper::GetCurrentTask, ()), kernel.task_signal);
-    b.if_(read_kernel(signal, kernel.signal_live).low32().eq(0), || g.remove_space(pid));
+    let threads = g.follow(current_task(b), [member!(task_signal), member!(signal_live)]);
+    b.if_(threads.low32().eq(0), || g.remove_space(pid));
 }
 
-fn fork(g: &Generator<'_>, child: Int<'_>) {
-    let b = child.builder();
-    let (parent, child) = (g.current_pid(b), g.pid_of(child));
-    b.ret_if(child.eq(parent), 0);
-    b.if_(parent.eq(g.config.own_pid), || {
-        g.insert_space(child, b.int(Space::BEFORE_EXEC), b.int(0), Insert::Always);
-        b.ret(0);
-    });
-    let space = g.space(parent);
-    b.if_(space.is_null(), || {
-        // User space may have added the pid's last owner after its exit.
-        g.remove_space(child);
-        b.ret(0);
-    });
-    let generation = b.var(space.load(field!(Space, generation)));
-    // One that has no layout yet isn't shared: user space takes that from a single process.
-    b.if_(g.layout(generation.get()).eq(0), || generation.set(g.new_generation(b)));
-    g.insert_space(child, generation.get(), space.load(field!(Space, behind)), Insert::Always);
-}
-
-/// The address space has just been changed, and no other thread has seen that yet.
-fn map(g: &Generator<'_>, arguments: Ptr<'_>) {
-    let b = arguments.builder();
-    b.ret_if((arguments.load64(8 * g.config.kernel.write_argument) & 0xff).eq(0), 0);
-    let (abi, registers) = (g.abi(), task_registers(b));
-    let [start, length, protection, flags] =
-        abi.arguments.map(|register| registers.load(abi.saved(register)));
-    let call = registers.load(abi.system_call);
-    // Most changes are to data. The registers are in the CPU's cache, and the process's entry is not.
-    b.block(|may_be_code| {
-        b.switch(call, |call| {
-            for number in [abi.calls.mmap, abi.calls.mprotect, abi.calls.pkey_mprotect] {
-                call.case(number, || may_be_code.break_if(protection.any_bits(PROT_EXEC)));
-            }
-            for number in [abi.calls.mremap, abi.calls.execve, abi.calls.execveat] {
-                call.case(number, || may_be_code.break_());
-            }
-            call.case(abi.calls.shmat, || may_be_code.break_if(protection.any_bits(SHM_EXEC)));
-        });
-        b.ret(0);
-    });
+fn exec<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     let pid = g.current_pid(b);
-    let space = followed_space(g, pid);
-    let start = g.untagged(start);
-    let overlaps = define_overlaps(g);
-    let may_overlap = |counts_jit: u32| {
-        b.call(overlaps, (space.load(field!(Space, generation)), start, length, counts_jit)).ne(0)
-    };
-    // What a JIT does all the time leaves the layout true, if not full.
-    let ignore_unless_over_a_file = || {
-        b.if_(!may_overlap(0), || {
-            space.store(field!(Space, behind), 1);
-            b.ret(0);
-        });
-    };
+    members::note_exec(g, pid);
+    g.advance(followed_space(g, pid));
+    announce_records(g, pid);
+}
 
-    b.switch(call, |call| {
-        call.case(abi.calls.mmap, || {
-            b.if_(
-                (flags & (MAP_FIXED | MAP_ANONYMOUS)).eq(MAP_FIXED | MAP_ANONYMOUS),
-                ignore_unless_over_a_file,
-            );
-        });
-        for number in [abi.calls.mprotect, abi.calls.pkey_mprotect] {
-            call.case(number, ignore_unless_over_a_file);
-        }
-        call.case(abi.calls.mremap, || {
-            b.if_(space.load(field!(Space, behind)).eq(0), || b.ret_if(!may_overlap(1), 0));
-            notify(g, kind::REMAP, pid, start, length);
-        });
-        // The new program is in `/proc` well before the exec hook runs.
-        for number in [abi.calls.execve, abi.calls.execveat] {
-            call.case(number, || {
-                let task = b.call(Helper::GetCurrentTask, ());
-                b.ret_if(arguments.load64(0).ne(read_kernel(task, g.config.kernel.task_mm)), 0);
-            });
-        }
+fn fork(g: &Generator<'_>, task: Int<'_>) {
+    let b = task.builder();
+    let (parent, child) = (g.current_pid(b), g.pid_of(task));
+    b.if_(child.ne(parent), || {
+        members::note_fork(g, parent, child);
+        inherit_space(g, parent, child);
     });
-    g.advance(space);
+    off_cpu::note_birth(g, task);
 }
 
-/// `(generation, start, length, counts_jit)`: 0 only if the range is known to be clear of code.
-fn define_overlaps(g: &Generator<'_>) -> FuncId {
-    let find_mapping = define_find_mapping(g, "find_mapping");
-    g.function("may_overlap", 4, |b| {
-        let (layout, start, counts_jit) = (g.layout(b.param(0)), b.param(1), b.param(3));
-        b.ret_if(layout.eq(0), 1);
-        let last = start + b.param(2) - 1;
-        let offset = b.var(b.call(find_mapping, (layout, last)));
-        for _ in 0..MAPPINGS_CHECKED {
-            let mapping = g.directory(offset.get());
-            b.ret_if(
-                mapping
-                    .load(field!(Mapping, end))
-                    .le(start)
-                    .or(mapping.load(field!(Mapping, start)).gt(last)),
-                0,
-            );
-            b.ret_if(
-                mapping.load(field!(Mapping, binary)).ne(Mapping::JIT).or(counts_jit.ne(0)),
-                1,
-            );
-            b.ret_if(offset.eq(first_mapping(layout)), 0);
-            offset.set(offset - size_of::<Mapping>());
-        }
-        b.ret(1);
-    })
+/// A signal doesn't say whether it was sent to a whole process group, least of all one that sudo
+/// has relayed. So this is how user space learns that the command had a Ctrl-C too.
+fn signal<'f>(g: &Generator<'_>, number: Int<'f>, task: Int<'f>) {
+    const SIGINT: u32 = 2;
+    let b = task.builder();
+    b.ret_if(number.low32().ne(SIGINT), 0);
+    b.ret_if(g.control(b).load(field!(Control, command)).ne(g.pid_of(task)), 0);
+    g.control(b).store(field!(Control, interrupted), b.call(Helper::KtimeGetNs, ()));
 }
 
-fn notify<'f>(
-    g: &Generator<'_>,
-    kind: u32,
-    subject: Int<'f>,
-    start: impl IntoInt<'f>,
-    length: impl IntoInt<'f>,
-) {
-    let b = subject.builder();
-    let notice = b.slot(size_of::<Notice>());
-    notice.store(field!(Notice, kind), kind);
-    notice.store(field!(Notice, subject), subject);
-    notice.store(field!(Notice, start), b.int(start));
-    notice.store(field!(Notice, length), b.int(length));
-    notice.store(field!(Notice, time), b.call(Helper::KtimeGetNs, ()));
-    let error = b
-        .call(Helper::RingbufOutput, (g.map(Map::Ring), notice, size_of::<Notice>(), FORCE_WAKEUP));
-    b.if_(error.ne(0), || g.control(b).atomic_add(field!(Control, lost_notices), 1));
+fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
+    let (b, space) = (parent.builder(), g.space(parent));
+    b.block(|done| {
+        let (generation, behind) = (b.var(0), b.var(0));
+        b.if_else(
+            space.is_null(),
+            || {
+                // User space may have added the pid's last owner after its exit.
+                g.remove_space(child);
+                done.break_if(!g.is_launching(child).and(child.ne(0)));
+            },
+            || {
+                generation.set(space.load(field!(Space, generation)));
+                behind.set(space.load(field!(Space, behind)));
+            },
+        );
+        // One that has no layout yet isn't shared: user space takes that from a single process.
+        b.if_(g.layout(generation.get()).eq(0), || generation.set(g.new_generation(b)));
+        g.insert_space(child, generation.get(), behind.get(), Insert::Always);
+        announce_records(g, child);
+    });
 }

@@ -6,6 +6,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::generator::Generator;
 use crate::layout::Control;
 
+const CGROUP_ID_PATH: [(&str, &str); 4] =
+    [("task_struct", "cgroups"), ("css_set", "dfl_cgrp"), ("cgroup", "kn"), ("kernfs_node", "id")];
+
 macro_rules! kernel_layout {
     ($($name:ident = $structure:ident $($path:literal)|+,)* ; $($optional:ident = $owner:ident $place:literal,)*) => {
         /// Byte offsets in the kernel's structs.
@@ -23,6 +26,10 @@ macro_rules! kernel_layout {
             pub(crate) task_status: u64,
             /// Only on aarch64: the length of an SVE vector in bytes.
             pub(crate) task_vector_bytes: u64,
+            /// Zero in a kernel for one CPU.
+            pub(crate) task_on_cpu: u64,
+            /// The way from a task to its cgroup's id. All zero in a kernel with no cgroups.
+            pub(crate) cgroup_id_path: [u64; 4],
         }
 
         impl KernelLayout {
@@ -45,6 +52,9 @@ macro_rules! kernel_layout {
                     in_exec_mask: 1 << (in_exec % 8),
                     task_status: offset("task_struct", &["thread_info.status"]).unwrap_or(0),
                     task_vector_bytes: offset("task_struct", &["thread.vl"]).unwrap_or(0),
+                    task_on_cpu: offset("task_struct", &["on_cpu"]).unwrap_or(0),
+                    cgroup_id_path: CGROUP_ID_PATH
+                        .map(|(structure, field)| offset(structure, &[field]).unwrap_or(0)),
                     ..Self::default()
                 };
                 let with_uprobes =
@@ -57,6 +67,11 @@ macro_rules! kernel_layout {
 
 kernel_layout! {
     task_flags = task_struct "flags",
+    task_state = task_struct "__state",
+    task_exit_state = task_struct "exit_state",
+    task_runtime = task_struct "se.sum_exec_runtime",
+    task_voluntary_switches = task_struct "nvcsw",
+    task_forced_switches = task_struct "nivcsw",
     task_pid = task_struct "pid",
     task_tgid = task_struct "tgid",
     task_start_time = task_struct "start_time",
@@ -72,6 +87,9 @@ kernel_layout! {
     task_signal_stack_size = task_struct "sas_ss_size",
     signal_live = signal_struct "live",
     mm_start_stack = mm_struct "start_stack",
+    mm_arguments_start = mm_struct "arg_start",
+    mm_arguments_end = mm_struct "arg_end",
+    mm_environment_end = mm_struct "env_end",
     mm_exe_file = mm_struct "exe_file",
     vma_start = vm_area_struct "vm_start",
     vma_end = vm_area_struct "vm_end",
@@ -108,6 +126,12 @@ macro_rules! member {
 pub(crate) use member;
 
 impl KernelLayout {
+    /// Whether `mmap_lock_released` has a cgroup's path among its arguments. The kernel then builds
+    /// that under a global lock, for every process, before any program on the tracepoint runs.
+    pub fn has_costly_lock_tracepoint(&self) -> bool {
+        self.write_argument > 1
+    }
+
     pub(crate) fn get(&self, member: Field) -> u64 {
         u64::read_from_prefix(&self.as_bytes()[member.offset..]).expect("a field of the layout").0
     }

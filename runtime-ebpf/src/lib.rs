@@ -9,8 +9,11 @@ mod begin;
 mod bytecode;
 mod cache;
 mod chunk;
+mod clock;
+mod command_line;
 mod config;
 mod count;
+mod cpu_time;
 pub mod embed;
 mod extended;
 mod files;
@@ -21,8 +24,11 @@ mod kernel;
 pub mod layout;
 mod leaks;
 mod lookup;
+mod map_hook;
 mod maps;
+mod members;
 mod memory;
+mod notice;
 mod off_cpu;
 mod replay;
 mod sample;
@@ -33,6 +39,7 @@ mod snapshot;
 mod space;
 pub mod symbol;
 mod task;
+mod threads;
 mod trigger;
 mod unwind;
 mod uprobes;
@@ -41,26 +48,32 @@ mod walk;
 
 use ehbpf_compiler::bpf;
 use ehbpf_compiler::chunk::Chunk;
-use ehbpf_compiler::ir::Module;
+use ehbpf_compiler::ir::{Module, ProgramType};
 
-pub use config::{Config, Filter, Namespace, Sizes, Weight};
+pub use command_line::COMMAND_LINE_BYTES;
+pub use config::{Clock, Config, Filter, Namespace, Sizes, Weight};
 use generator::Generator;
 pub use hooks::Hook;
 pub use kernel::KernelLayout;
 pub use maps::Map;
 pub use task::{Introspection, introspection};
+pub use threads::{LIST_THREADS, READ_THREAD, reading_map};
 pub use trigger::Trigger;
 
 /// A raw tracepoint program to run by hand, with an address where the caller has mapped a file, and
 /// that file's [`FileCode`](layout::FileCode). It gives 0, or 1 if it should be run again.
 pub const ADD_FILE: &str = "ehbpf_add_file";
+/// The program of [`map_hook`].
+pub const MAP_HOOK: &str = "ehbpf_map";
+/// A task iterator that brings [`cpu_time`](layout::Control::cpu_time) up to date.
+pub const MEASURE_CPU_TIME: &str = "ehbpf_cpu_time";
 /// The program that a chunk is linked into.
 pub const CHUNK: &str = "ehbpf_chunk";
 /// A walker's place in [its array](Config::programs_of).
 pub const WALKER_SLOT: u32 = 0;
 
-/// Each [`Trigger::entry`], a program for each [`Hook`], and [`ADD_FILE`] if it is of use. None of
-/// them uses [`Map::Tables`].
+/// Each [`Trigger::entry`], a program for each of [`Config::hooks`], and [`ADD_FILE`] if it is of
+/// use. None of them uses [`Map::Tables`].
 pub fn fixed_programs(config: &Config) -> Module {
     Generator::module(config, None, |g| {
         for &trigger in &config.triggers {
@@ -74,6 +87,22 @@ pub fn fixed_programs(config: &Config) -> Module {
             files::define_add(g);
         }
     })
+}
+
+/// [`MAP_HOOK`], for `mmap_lock_released` if it is a raw tracepoint program. Any other is for the
+/// return of `perf_event_mmap`, of `copy_vma` and of the system call `mremap`.
+pub fn map_hook(config: &Config, program_type: ProgramType) -> Module {
+    Generator::module(config, None, |g| map_hook::define(g, program_type))
+}
+
+/// [`MEASURE_CPU_TIME`].
+pub fn cpu_timer(config: &Config) -> Module {
+    Generator::module(config, None, cpu_time::define_measure)
+}
+
+/// [`LIST_THREADS`] and [`READ_THREAD`].
+pub fn thread_readers(config: &Config) -> Module {
+    Generator::module(config, None, threads::define)
 }
 
 /// [`Trigger::walker`].
@@ -95,7 +124,6 @@ pub fn chunk(config: &Config, chunk: &Chunk, ticket: u32) -> Result<Vec<u8>, bpf
 #[cfg(test)]
 mod tests {
     use ehbpf_compiler::Arch;
-    use ehbpf_compiler::ir::ProgramType;
 
     use super::*;
 

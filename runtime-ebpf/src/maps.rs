@@ -5,7 +5,8 @@ use std::mem::size_of;
 use ehbpf_compiler::ir::{MapDef, MapType};
 
 use crate::layout::{
-    Block, BlockKey, Blocked, FileCode, FileKey, Layout, PAGE, Route, RouteKey, Space, Spec,
+    Block, BlockKey, Blocked, FileCode, FileKey, Layout, PAGE, PID_LIMIT, Route, RouteKey, Space,
+    Spec,
 };
 use crate::leaks::Call;
 use crate::{Config, Trigger};
@@ -51,10 +52,14 @@ pub enum Map {
     Routes,
     /// [`Spec`]s, by id.
     Specs,
+    /// A bit for each pid: whether the process is the target's.
+    Members,
+    /// From thread to the CPU time that it had used when it was last looked at.
+    CpuTimes,
 }
 
 impl Map {
-    pub const ALL: [Self; 16] = {
+    pub const ALL: [Self; 18] = {
         use Map::*;
         [
             Spaces,
@@ -73,6 +78,8 @@ impl Map {
             Cgroup,
             Routes,
             Specs,
+            Members,
+            CpuTimes,
         ]
     };
 
@@ -94,6 +101,8 @@ impl Map {
             Self::Cgroup => "ehbpf_cgroup",
             Self::Routes => "ehbpf_routes",
             Self::Specs => "ehbpf_specs",
+            Self::Members => "ehbpf_members",
+            Self::CpuTimes => "ehbpf_cpu_times",
         }
     }
 
@@ -133,6 +142,11 @@ impl Map {
                 sizes.blocks,
             )
             .with_flags(MapDef::NO_PREALLOCATION),
+            Self::Members => array(if config.has_members() { PID_LIMIT / 8 } else { 8 }),
+            Self::CpuTimes => {
+                hash(8, 8, config.measures_cpu_time, sizes.processes * THREADS_PER_PROCESS)
+                    .with_flags(MapDef::NO_PREALLOCATION)
+            }
             Self::OtherPrograms => MapDef::new(name, MapType::ProgArray, 4, 4, 1),
             Self::Spaces => {
                 MapDef::new(name, MapType::Hash, 4, size_of::<Space>() as u32, sizes.processes)

@@ -10,7 +10,7 @@ use crate::layout::{Control, Cookie, KERNEL_FRAMES, Role};
 use crate::scratch::{Scratch, progress};
 use crate::slot::{self, NO_SLOT, Slots};
 use crate::unwind::Unwind;
-use crate::{Trigger, Weight, leaks, off_cpu, snapshot, usdt};
+use crate::{Trigger, Weight, clock, command_line, leaks, off_cpu, snapshot, usdt};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
@@ -46,6 +46,10 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 scratch.store(field!(Scratch, sample.weight), hit.weight);
                 scratch.store(field!(Scratch, is_return), hit.is_return);
             }
+            clock::begin(g, scratch);
+            if trigger == Trigger::Switch {
+                scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b));
+            }
             progress.set(unwind.begin(g, Some(context), cpu));
             if let Some(departure) = &departure {
                 // A chunk knows no slot but its CPU's own.
@@ -63,7 +67,8 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         match trigger {
             Trigger::Switch => off_cpu::switch_out(g, scratch),
             Trigger::Allocator => leaks::attribute(g, scratch),
-            Trigger::Clock | Trigger::Probe | Trigger::Tracepoint => {}
+            Trigger::Clock => clock::tally(scratch),
+            Trigger::Probe | Trigger::Tracepoint => {}
         }
         slot::release(scratch);
         b.ret(trigger.result());
@@ -126,10 +131,12 @@ fn admit<'f>(
 /// `(context, slot)`: counts the stack, or has user space finish it. `Sample::hash` is then what
 /// user space knows it by, or 0 if it doesn't.
 fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
-    let snapshot = snapshot::define(g, unwind.memory);
+    let (weigh, note_command_line) = (clock::define_weigh(g), command_line::define_note(g));
+    let snapshot = snapshot::define(g, unwind.memory, weigh);
     g.with_context("finish", |b, context, cpu @ Cpu { slot, scratch }| {
         let status = scratch.load(field!(Scratch, walk.progress));
         scratch.store(field!(Scratch, sample.status), status);
+        note_command_line.into_iter().for_each(|note| _ = b.call(note, (slot,)));
         b.if_(status.eq(Incomplete::NotReady as u32).unlikely(), || {
             let seed = || g.control(b).load(field!(Control, seed));
             if g.config.pays_later() {
@@ -144,6 +151,7 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
         scratch
             .store(field!(Scratch, sample.user_frames), scratch.load(field!(Scratch, walk.depth)));
         take_kernel_frames(g, context, scratch);
+        weigh.into_iter().for_each(|weigh| _ = b.call(weigh, (slot,)));
         b.call(count, (slot,));
 
         if g.config.cross_check {

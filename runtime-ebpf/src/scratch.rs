@@ -8,6 +8,8 @@ use ehbpf_compiler::layout::CELLS;
 use crate::Config;
 use crate::cache::Cache;
 use crate::chunk::Relay;
+use crate::clock::Ticks;
+use crate::command_line::CommandLine;
 use crate::layout::{FileKey, KERNEL_FRAMES, Mapping, PAGE, Piece, Registers, Sample, Tally};
 
 /// Holds the rest of a page, and a frame's saved registers in the page before.
@@ -30,6 +32,8 @@ pub struct Scratch {
     pub is_return: u64,
     /// The bits of a return address that are no signature or tag. Only an embedder's walk reads it.
     pub address_bits: u64,
+    pub ticks: Ticks,
+    pub command_line: CommandLine,
     /// What `files` works on, and what it finds.
     pub file: FileKey,
     pub found: Mapping,

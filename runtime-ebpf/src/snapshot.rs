@@ -25,8 +25,8 @@ const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
 /// Asks `bpf_ringbuf_query` for them.
 const UNREAD_BYTES: u32 = 0;
 
-/// `(context, slot)`: 0 if it was sent. It overwrites the sample's frames.
-pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
+/// `(context, slot)`: 0 if it was sent. It overwrites the sample's frames. `weigh` is a clock's.
+pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncId {
     let send_range = define_send_range(g, memory);
     let send_stack = define_send_stack(g, send_range);
     let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
@@ -70,6 +70,9 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
             .copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
         scratch.store(field!(Scratch, sample.user_frames), CELLS);
         take_kernel_frames(g, context, scratch);
+        if let Some(weigh) = weigh.filter(|_| !g.config.cross_check) {
+            b.call(weigh, (slot,));
+        }
         b.ret(output_sample(
             g,
             scratch,

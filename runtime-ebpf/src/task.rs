@@ -9,13 +9,15 @@ use zerocopy::FromBytes;
 
 use crate::generator::Generator;
 use crate::kernel::{current_task, member, read_kernel};
-use crate::layout::{Control, Space};
+use crate::layout::Control;
 use crate::{Filter, KernelLayout, Map, Namespace, Trigger};
 
 pub const EXITING: u32 = 0x4;
 const IO_WORKER: u32 = 0x10;
 const USER_WORKER: u32 = 0x4000;
 const KERNEL_THREAD: u32 = 0x20_0000;
+/// The flags of tasks that never return to user mode.
+pub const WITHOUT_USER_MODE: u32 = KERNEL_THREAD | IO_WORKER | USER_WORKER | EXITING;
 
 impl Generator<'_> {
     /// The current process's and thread's ids in our namespace, or zeros outside it.
@@ -45,6 +47,14 @@ impl Generator<'_> {
         match self.config.namespace {
             None => self.follow(task, [member!(task_tgid)]).low32(),
             Some(_) => self.id_in_namespace(self.follow(task, [member!(task_group_leader)])),
+        }
+    }
+
+    /// The thread id of the task at this address.
+    pub fn tid_of<'f>(&self, task: Int<'f>) -> Int<'f> {
+        match self.config.namespace {
+            None => self.follow(task, [member!(task_pid)]).low32(),
+            Some(_) => self.id_in_namespace(task),
         }
     }
 
@@ -79,17 +89,20 @@ impl Generator<'_> {
     pub fn apply_filter<'f>(&self, b: &'f Builder<'f>, trigger: Trigger) {
         let leave_if = |condition| b.ret_if(condition, trigger.result());
         match self.config.filter {
-            // A clock is only on the target's threads, but a probe's program runs for any.
-            Filter::Followed if trigger == Trigger::Clock => return,
             Filter::Followed => {
-                let space = self.space(self.current_pid(b));
-                leave_if(space.is_null());
-                return leave_if(space.load(field!(Space, generation)).eq(Space::BEFORE_EXEC));
+                let pid = self.current_pid(b);
+                return leave_if((!self.is_member(pid)).or(self.is_launching(pid)));
             }
             Filter::None => {}
             Filter::Executable(inode) => {
-                let path = [member!(task_mm), member!(mm_exe_file), member!(file_inode)];
-                leave_if(self.follow(current_task(b), path).ne(inode));
+                let memory = self.follow(current_task(b), [member!(task_mm)]);
+                let runs = || self.follow(memory, [member!(mm_exe_file), member!(file_inode)]);
+                b.if_else(
+                    memory.eq(0),
+                    // A process lets go of its file well before its exit is over.
+                    || leave_if(!self.is_member(self.current_pid(b))),
+                    || leave_if(runs().ne(inode)),
+                );
             }
             Filter::Cgroup => {
                 leave_if(b.call(Helper::CurrentTaskUnderCgroup, (self.map(Map::Cgroup), 0)).ne(1))
@@ -102,8 +115,7 @@ impl Generator<'_> {
     }
 
     pub fn never_returns_to_user_mode<'f>(&self, b: &'f Builder<'f>) -> Cond {
-        self.task_field(b, member!(task_flags), Width::U32)
-            .any_bits(KERNEL_THREAD | IO_WORKER | USER_WORKER | EXITING)
+        self.task_field(b, member!(task_flags), Width::U32).any_bits(WITHOUT_USER_MODE)
     }
 }
 

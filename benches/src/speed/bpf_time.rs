@@ -124,9 +124,10 @@ fn record(command: &[String], engine: &str, args: &Args, directory: &Path) -> Re
         "{command:?}: too few stacks were whole: {}",
         stats.incomplete()
     );
+    let walks = stats.get("samples")? - stats.get("cpu_time/skipped")?;
     Ok(Run {
-        // The entry's time covers all that it reaches by tail calls.
-        nanoseconds: ratio("run_time/ehbpf_entry/nanoseconds", "run_time/ehbpf_entry/runs")?,
+        // The entry's time covers all that it reaches by tail calls, and the ticks in other processes.
+        nanoseconds: stats.get("run_time/ehbpf_entry/nanoseconds")? as f64 / walks as f64,
         mean_depth: ratio("frames", "samples")?,
         folded,
     })

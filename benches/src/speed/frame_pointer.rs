@@ -4,22 +4,28 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use ehbpf::attach::{create_map, programs};
+use aya::maps::{HashMap, Map, MapData};
+use ehbpf::attach::{create_map, events, programs};
 use ehbpf::sys::bpf::{ProgramInfo, program_info};
-use ehbpf::sys::perf::{Event, Scope};
+use ehbpf::sys::perf::{Event, Idle};
 use ehbpf_compiler::ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
 
 const USER_STACK: u32 = 1 << 8;
 const MAX_FRAMES: u32 = 127;
 const STACKS: u32 = 16_384;
 
-pub fn profiler(program_type: ProgramType) -> Module {
+/// With a pid, it leaves at once in any other process.
+pub fn profiler(program_type: ProgramType, pid: Option<u32>) -> Module {
     let module = Module::new();
     let stacks = module.map(MapDef::new("stacks", MapType::StackTrace, 4, 8 * MAX_FRAMES, STACKS));
     let counts = module.map(MapDef::new("counts", MapType::Hash, 8, 8, STACKS));
     module.program("frame_pointers", program_type, |b, context| {
         let (key, one) = (b.slot(8), b.slot(8));
-        key.store32(0, b.call(Helper::GetCurrentPidTgid, ()) >> 32);
+        let current = b.call(Helper::GetCurrentPidTgid, ()) >> 32;
+        if let Some(pid) = pid {
+            b.ret_if(current.ne(pid), 0);
+        }
+        key.store32(0, current);
         key.store32(4, b.call(Helper::GetStackid, (context, stacks, USER_STACK)));
         let count = b.lookup(counts, key);
         b.if_(!count.is_null(), || {
@@ -36,6 +42,7 @@ pub fn profiler(program_type: ProgramType) -> Module {
 /// A module's one program, in the kernel.
 pub struct Loaded {
     pub program: OwnedFd,
+    maps: Vec<(String, MapData)>,
 }
 
 impl Loaded {
@@ -48,7 +55,7 @@ impl Loaded {
         let descriptor =
             |name: &str| maps.iter().find(|map| map.0 == name).map(|map| map.1.fd().as_fd());
         let program = programs::load(module, descriptor)?.pop().context("no program")?;
-        Ok(Self { program: program.descriptor })
+        Ok(Self { program: program.descriptor, maps })
     }
 
     /// Runs a command that the program is attached to, and gives the program's figures.
@@ -62,11 +69,24 @@ impl Loaded {
     }
 }
 
-/// Profiles a command, and gives the mean time of the BPF program in nanoseconds.
+/// Profiles a command of one process by the CPUs' clocks, as ehbpf does. Gives the time of the BPF
+/// program for each sample, in nanoseconds.
 pub fn time_per_sample(command: &[String], frequency: u64) -> Result<f64> {
-    let loaded = Loaded::new(&profiler(ProgramType::PerfEvent))?;
-    let period = 1_000_000_000 / frequency;
-    let _event = Event::cpu_clock(Scope::NextCommand, None, period, loaded.program.as_fd())?;
-    let info = loaded.run(command)?;
-    Ok(info.run_time.as_nanos() as f64 / info.runs as f64)
+    let mut child = Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).spawn()?;
+    let Loaded { program, mut maps } =
+        Loaded::new(&profiler(ProgramType::PerfEvent, Some(child.id())))?;
+    let (rings, period) = (events::open_rings(|bytes| bytes / 2)?, 1_000_000_000 / frequency);
+    let mut clocks = Vec::new();
+    for cpu in ehbpf::kernel::online_cpus()? {
+        let clock = Event::cpu_clock(&rings[cpu as usize], period, Idle::Skipped, program.as_fd())?;
+        clock.enable()?;
+        clocks.push(clock);
+    }
+    ensure!(child.wait()?.success(), "{command:?} failed");
+    drop(clocks);
+    let (_, counts) = maps.pop().context("no counts")?;
+    let counts: HashMap<_, u64, u64> = Map::HashMap(counts).try_into()?;
+    let samples: u64 = counts.iter().flatten().map(|(_, count)| count).sum();
+    ensure!(samples > 0, "the baseline took no sample");
+    Ok(program_info(program.as_fd())?.run_time.as_nanos() as f64 / samples as f64)
 }

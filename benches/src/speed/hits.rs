@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
         for _ in 0..args.rounds {
             for (cost, module) in [
                 (&mut empty, empty_probe()),
-                (&mut helper, frame_pointer::profiler(ProgramType::Kprobe)),
+                (&mut helper, frame_pointer::profiler(ProgramType::Kprobe, None)),
             ] {
                 let (nanoseconds, hits) = probe_with(&module, &program, &command)?;
                 cost.add(args, nanoseconds, hits);

@@ -84,6 +84,8 @@ fn narrow(at: usize, insn: Insn) -> Option<String> {
         Kind::StoreImmediate(width) => format!("{} = {imm}", memory(width, dst)),
         Kind::Atomic(width) => match (insn.imm, memory(width, dst)) {
             (insn::ATOMIC_ADD, place) => format!("lock {place} += r{src}"),
+            (insn::ATOMIC_OR, place) => format!("lock {place} |= r{src}"),
+            (insn::ATOMIC_AND, place) => format!("lock {place} &= r{src}"),
             (insn::FETCH_ADD, place) => format!("r{src} = fetch_add({place}, r{src})"),
             (insn::EXCHANGE, place) => format!("r{src} = xchg({place}, r{src})"),
             (insn::COMPARE_EXCHANGE, place) => format!("r0 = cmpxchg({place}, r0, r{src})"),

@@ -42,6 +42,8 @@ pub(crate) const LOAD_WIDE: u8 = 0x18;
 
 // The immediate of an atomic.
 pub(crate) const ATOMIC_ADD: i32 = 0x00;
+pub(crate) const ATOMIC_OR: i32 = 0x40;
+pub(crate) const ATOMIC_AND: i32 = 0x50;
 pub(crate) const FETCH_ADD: i32 = 0x01;
 pub(crate) const EXCHANGE: i32 = 0xe1;
 pub(crate) const COMPARE_EXCHANGE: i32 = 0xf1;

@@ -155,6 +155,8 @@ impl Machine<'_, '_> {
                     let old = self.memory.load(address(dst?), width)?;
                     let (new, target) = match insn.imm {
                         insn::ATOMIC_ADD => (old.wrapping_add(src?), None),
+                        insn::ATOMIC_OR => (old | src?, None),
+                        insn::ATOMIC_AND => (old & src?, None),
                         insn::FETCH_ADD => (old.wrapping_add(src?), Some(insn.src())),
                         insn::EXCHANGE => (src?, Some(insn.src())),
                         insn::COMPARE_EXCHANGE => {

@@ -93,6 +93,8 @@ fn program_type(section: &ProgramSection) -> Result<ProgramType, Error> {
         ProgramSection::TracePoint => Ok(ProgramType::Tracepoint),
         ProgramSection::PerfEvent => Ok(ProgramType::PerfEvent),
         ProgramSection::RawTracePoint => Ok(ProgramType::RawTracepoint),
+        ProgramSection::FExit { .. } => Ok(ProgramType::FunctionExit),
+        ProgramSection::Iter { .. } => Ok(ProgramType::TaskIterator),
         other => Err(Error::Link(format!("unknown program type {other:?}"))),
     }
 }

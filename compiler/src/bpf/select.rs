@@ -181,6 +181,8 @@ impl Selector {
                 let mut operands = vec![self.read(value)];
                 let imm = match op {
                     AtomicOp::Add => insn::ATOMIC_ADD,
+                    AtomicOp::Or => insn::ATOMIC_OR,
+                    AtomicOp::And => insn::ATOMIC_AND,
                     AtomicOp::FetchAdd | AtomicOp::Exchange => {
                         operands.push(Use::reg_reuse_def(out(), 0));
                         if op == AtomicOp::FetchAdd { insn::FETCH_ADD } else { insn::EXCHANGE }

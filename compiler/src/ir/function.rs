@@ -19,17 +19,32 @@ entity_impl!(Variable, "var");
 pub struct Slot(u32);
 entity_impl!(Slot, "slot");
 
-/// Each case's number is its `enum bpf_prog_type`.
+/// What runs a program, which decides its context and its helpers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProgramType {
-    /// Also uprobes.
-    Kprobe = 2,
-    Tracepoint = 5,
-    PerfEvent = 7,
-    RawTracepoint = 17,
+    /// Also uprobes and kretprobes.
+    Kprobe,
+    Tracepoint,
+    PerfEvent,
+    RawTracepoint,
+    /// The return of a kernel function, which is chosen when the program is loaded.
+    FunctionExit,
+    /// Runs for each task while its descriptor is read, and may sleep.
+    TaskIterator,
 }
 
 impl ProgramType {
+    /// Its `enum bpf_prog_type`.
+    pub const fn number(self) -> u32 {
+        match self {
+            Self::Kprobe => 2,
+            Self::Tracepoint => 5,
+            Self::PerfEvent => 7,
+            Self::RawTracepoint => 17,
+            Self::FunctionExit | Self::TaskIterator => 26,
+        }
+    }
+
     /// The ELF section by which loaders know this type.
     pub const fn section(self) -> &'static str {
         match self {
@@ -37,6 +52,8 @@ impl ProgramType {
             Self::Tracepoint => "tracepoint",
             Self::PerfEvent => "perf_event",
             Self::RawTracepoint => "raw_tp",
+            Self::FunctionExit => "fexit",
+            Self::TaskIterator => "iter.s/task",
         }
     }
 
@@ -45,7 +62,7 @@ impl ProgramType {
         match self {
             // The verifier compares only names, and this one is the same on every machine.
             Self::Kprobe => Some("bpf_user_pt_regs_t"),
-            Self::Tracepoint => None,
+            Self::Tracepoint | Self::FunctionExit | Self::TaskIterator => None,
             Self::PerfEvent => Some("bpf_perf_event_data"),
             Self::RawTracepoint => Some("bpf_raw_tracepoint_args"),
         }

@@ -206,10 +206,12 @@ impl Compare {
     }
 }
 
-/// All but `Add` give the old contents.
+/// All but `Add`, `Or` and `And` give the old contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOp {
     Add,
+    Or,
+    And,
     FetchAdd,
     Exchange,
     /// Stores only if the place holds this operand.

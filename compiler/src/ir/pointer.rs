@@ -158,6 +158,16 @@ impl<'f> Ptr<'f> {
         self.b.perform(self.atomic(AtomicOp::Add, field, value));
     }
 
+    #[track_caller]
+    pub fn atomic_or(self, field: Field, value: impl IntoInt<'f>) {
+        self.b.perform(self.atomic(AtomicOp::Or, field, value));
+    }
+
+    #[track_caller]
+    pub fn atomic_and(self, field: Field, value: impl IntoInt<'f>) {
+        self.b.perform(self.atomic(AtomicOp::And, field, value));
+    }
+
     /// Returns the old contents, as do `exchange` and `compare_exchange`.
     #[track_caller]
     pub fn fetch_add(self, field: Field, value: impl IntoInt<'f>) -> Int<'f> {

@@ -53,6 +53,8 @@ reasons! {
     NoRoom = 13, "no-room";
     /// The walk left the part of the stack that was copied for user space.
     SnapshotCut = 14, "snapshot-cut";
+    /// The thread was running when its stack was asked for, and no sample of it came in time.
+    NoSample = 15, "no-sample";
 }
 
 impl Incomplete {

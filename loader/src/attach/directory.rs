@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
-use ehbpf_runtime::layout::{self, Control, Layout, MAX_MAPPINGS, Space};
+use ehbpf_runtime::layout::{self, Control, Layout, MAX_MAPPINGS, Space, TIMED_JIT_BITS};
 use ehbpf_runtime::{Config, Map};
 use rustc_hash::{FxHashMap, FxHashSet};
 use zerocopy::{IntoBytes, transmute};
@@ -17,7 +17,7 @@ use crate::binary::BinaryId;
 use crate::process::{self, AddressSpace, Code};
 use crate::sys::memory::SharedMemory;
 
-const ONLY_IF_ABSENT: u64 = aya_obj::generated::BPF_NOEXIST as u64;
+pub const ONLY_IF_ABSENT: u64 = aya_obj::generated::BPF_NOEXIST as u64;
 const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
 
 pub struct Directory {
@@ -46,6 +46,7 @@ impl Directory {
             .write(offset_of!(Control, namespace), config.namespace.unwrap_or_default().as_bytes());
         memory.write(offset_of!(Control, page_bytes), config.page_bytes.as_bytes());
         memory.write(offset_of!(Control, pointer_auth_mask), config.pointer_auth_mask.as_bytes());
+        memory.write(offset_of!(Control, started), Control::NOT_STARTED.as_bytes());
         Ok(Self {
             memory,
             spaces: maps.typed(Map::Spaces)?,
@@ -99,6 +100,7 @@ impl Directory {
             self.published.get(&generation).is_some_and(|published| published.range.is_some());
         if is_published
             || generation == 0
+            || generation & Space::UNFOLLOWED != 0
             || space.mappings().is_empty()
             || space.mappings().len() > MAX_MAPPINGS
         {
@@ -216,9 +218,27 @@ impl Directory {
         self.withdrawn.drain(..).for_each(|range| self.allocator.release(range));
     }
 
-    /// Has stacks with JIT frames sent again and again from now on, each time with the time.
-    pub fn time_jit_stacks(&self) {
-        self.memory.word(offset_of!(Control, is_jit_timed)).store(1, Ordering::Relaxed);
+    /// Has the stacks with JIT frames of these processes, and of no others, sent again and again,
+    /// each time with the time.
+    pub fn time_jit_stacks(&self, pids: impl Iterator<Item = u32>) {
+        let mut words = [0u64; TIMED_JIT_BITS / 64];
+        for bit in pids.map(|pid| pid as usize % TIMED_JIT_BITS) {
+            words[bit / 64] |= 1 << (bit % 64);
+        }
+        // A store would take the cache lines from every CPU that samples.
+        if self.memory.read::<[u64; TIMED_JIT_BITS / 64]>(offset_of!(Control, timed_jits)) != words
+        {
+            self.memory.write(offset_of!(Control, timed_jits), words.as_bytes());
+        }
+    }
+
+    /// Waits and CPU time count from this time on the monotonic clock.
+    pub fn set_started(&self, time: u64) {
+        self.memory.word(offset_of!(Control, started)).store(time, Ordering::SeqCst);
+    }
+
+    pub(super) fn cpu_time(&self) -> u64 {
+        self.memory.word(offset_of!(Control, cpu_time)).load(Ordering::SeqCst)
     }
 
     /// Starts or stops every trigger but the clock.

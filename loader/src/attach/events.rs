@@ -1,43 +1,52 @@
-//! The perf events on a target: the clock that samples it, its probes, and the side band that follows it.
+//! The perf events of a recording: each CPU's clock and side band, and the target's probes.
+//!
+//! A thread's own clock would start a whole period away and die with it, so that short threads got
+//! no samples. A CPU's clock has no such bias, and takes no descriptor for each thread.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::Members;
 use super::sizes::suits_any_page;
 use crate::kernel::{self, privileges};
 use crate::pace::Pace;
 use crate::probe::Probes;
-use crate::process::procfs;
 use crate::process::records::{self, Change};
 use crate::sys::monotonic_ns;
-use crate::sys::perf::{Event, Ring, Scope};
+use crate::sys::perf::{Event, Idle, Ring};
 
 const RING_BYTES: usize = 256 << 10;
 /// For a CPU that is off line now, and most likely stays so.
 const SPARE_RING_BYTES: usize = 64 << 10;
 const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BYTES));
+/// No pid is given out twice in this time.
+const FRESH_FORK_NS: u64 = 100_000_000;
 
 pub struct Events {
     clock: Option<Clock>,
     pub probes: Probes,
+    members: Members,
     rings: Vec<Ring>,
-    /// By thread or, for the whole machine, by CPU.
+    /// By CPU.
     watches: FxHashMap<u32, Watch>,
-    backlog: Drained,
+    is_sampling: bool,
     pub bytes_read: u64,
+    /// Whether the kernel has ever stopped a clock for ticking too often.
+    pub was_throttled: bool,
 }
 
 pub struct Clock {
     pub program: OwnedFd,
     pub period_ns: u64,
+    pub idle: Idle,
 }
 
 struct Watch {
     clock: Option<Event>,
-    _side_band: Vec<Event>,
+    _side_band: Event,
 }
 
 #[derive(Default)]
@@ -48,82 +57,32 @@ pub struct Drained {
 }
 
 impl Events {
-    pub fn new(clock: Option<Clock>, probes: Probes, pace: Pace) -> Result<Self> {
+    pub fn new(clock: Option<Clock>, probes: Probes, members: Members, pace: Pace) -> Result<Self> {
+        // A mapped file is best opened before it goes away, so the first record wakes us. If the
+        // target is only a few of the machine's processes, BPF wakes us for theirs.
+        let is_lazy = members.is_inherited() || pace == Pace::Continuous;
         Ok(Self {
             clock,
             probes,
-            rings: open_rings(pace)?,
+            members,
+            rings: open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?,
             watches: FxHashMap::default(),
-            backlog: Drained::default(),
+            is_sampling: false,
             bytes_read: 0,
+            was_throttled: false,
         })
     }
 
-    /// Follows the command that `start` starts, from its first instruction.
-    pub fn watch_command<T: Send>(
-        &mut self,
-        start: impl FnOnce() -> Result<T> + Send,
-    ) -> Result<T> {
-        let mut probes = std::mem::take(&mut self.probes);
-        let started = probes.start_command(|| {
-            let watch = self.open(Scope::NextCommand, None).map_err(explain)?;
-            self.watches.insert(0, watch);
-            start()
-        });
-        self.probes = probes;
-        started
-    }
-
-    /// Follows these processes and their descendants, and gives the pids of all of them.
-    pub fn watch_processes(&mut self, roots: &[u32]) -> Result<Vec<u32>> {
-        // A thread that is started by a watched one has inherited its events. Any other, started
-        // while we were busy, turns up in the next pass.
-        let mut seen = FxHashSet::default();
-        loop {
-            let mut pids = procfs::with_descendants(roots);
-            pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
-            let tids: Vec<u32> = pids.iter().flat_map(|&pid| procfs::threads(pid)).collect();
-            self.backlog = self.drain();
-            seen.extend(self.backlog.changes.iter().filter_map(|(_, change)| match *change {
-                Change::Forked { child: tid, .. } | Change::ThreadStarted { tid } => Some(tid),
-                _ => None,
-            }));
-            let watched = self.watches.len();
-            for tid in tids.into_iter().filter(|&tid| seen.insert(tid)) {
-                match self.open(Scope::Thread(tid), None) {
-                    Ok(watch) => drop(self.watches.insert(tid, watch)),
-                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                    Err(error) => {
-                        return Err(explain(error).context(format!("can't profile thread {tid}")));
-                    }
-                }
-            }
-            if self.watches.len() == watched {
-                self.probes.watch_processes(&pids)?;
-                return Ok(pids);
-            }
-        }
-    }
-
-    /// Follows whatever runs on each CPU that is on line.
+    /// Starts the side band on each CPU that is on line.
     pub fn watch_cpus(&mut self) -> Result<()> {
-        (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))?;
-        self.probes.watch_machine()
+        (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
     }
 
     /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
-    pub fn revive_cpu(&mut self, cpu: u32) -> Result<()> {
-        self.watch_cpu(cpu)?;
-        self.watches
-            .get(&cpu)
-            .and_then(|watch| watch.clock.as_ref())
-            .map_or(Ok(()), Event::enable)
-            .context("can't start sampling")
-    }
-
-    fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
+    pub fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
         self.watches.remove(&cpu);
-        match self.open(Scope::Cpu, Some(cpu)) {
+        let Some(ring) = self.rings.get(cpu as usize) else { return Ok(()) };
+        match self.open(ring) {
             Ok(watch) => drop(self.watches.insert(cpu, watch)),
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
             Err(error) => return Err(explain(error).context(format!("can't profile CPU {cpu}"))),
@@ -131,25 +90,24 @@ impl Events {
         Ok(())
     }
 
-    fn open(&self, scope: Scope, cpu: Option<u32>) -> io::Result<Watch> {
-        let rings = self.rings.iter().filter(|ring| cpu.is_none_or(|cpu| cpu == ring.cpu()));
-        let side_band: Vec<_> =
-            rings.map(|ring| Event::side_band(scope, ring)).collect::<io::Result<_>>()?;
-        if !matches!(scope, Scope::NextCommand) {
-            side_band.iter().try_for_each(Event::enable)?;
-        }
-        // Last, so that we hear of each thread that inherits it, and don't give that a second.
-        let clock =
-            |clock: &Clock| Event::cpu_clock(scope, cpu, clock.period_ns, clock.program.as_fd());
+    fn open(&self, ring: &Ring) -> io::Result<Watch> {
+        let side_band = Event::side_band(ring)?;
+        side_band.enable()?;
+        let clock = |clock: &Clock| {
+            Event::cpu_clock(ring, clock.period_ns, clock.idle, clock.program.as_fd())
+        };
         let clock = self.clock.as_ref().map(clock).transpose()?;
+        clock.iter().filter(|_| self.is_sampling).try_for_each(Event::enable)?;
         Ok(Watch { clock, _side_band: side_band })
     }
 
-    pub fn start_sampling(&self) -> Result<()> {
+    pub fn start_sampling(&mut self) -> Result<()> {
+        self.is_sampling = true;
         self.clocks().try_for_each(Event::enable).context("can't start sampling")
     }
 
-    pub fn stop_sampling(&self) {
+    pub fn stop_sampling(&mut self) {
+        self.is_sampling = false;
         for clock in self.clocks() {
             // Fails only for an event that is dead already.
             let _ = clock.disable();
@@ -161,7 +119,7 @@ impl Events {
     }
 
     pub fn drain(&mut self) -> Drained {
-        let mut drained = std::mem::take(&mut self.backlog);
+        let mut drained = Drained::default();
         let mut bytes = Vec::new();
         for ring in &self.rings {
             bytes.clear();
@@ -174,7 +132,26 @@ impl Events {
                 drained.gaps.push((from, monotonic_ns()));
             }
         }
+        self.was_throttled |=
+            drained.changes.iter().any(|(_, change)| *change == Change::Throttled);
+        if self.members.is_inherited() {
+            drained.changes.sort_by_key(|&(time, _)| time);
+            drained.changes.retain(|(time, change)| self.is_of_target(*time, change));
+        }
         drained
+    }
+
+    fn is_of_target(&self, time: u64, change: &Change) -> bool {
+        let Change::Forked { parent, child } = *change else {
+            return change.pid().is_some_and(|pid| self.members.contains(pid));
+        };
+        // This record comes before the hook that adds the child. From Linux 7.0 that hook is also
+        // skipped while another task is preempted in it.
+        let is_inherited = self.members.contains(parent);
+        if is_inherited && monotonic_ns().saturating_sub(time) < FRESH_FORK_NS {
+            self.members.add(child);
+        }
+        is_inherited
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -182,12 +159,12 @@ impl Events {
     }
 }
 
-/// A ring of side-band records for each CPU.
-pub fn open_rings(pace: Pace) -> Result<Vec<Ring>> {
+/// A ring of side-band records for each CPU. `watermark` says, from its size, how many bytes wake us.
+pub fn open_rings(watermark: impl Fn(usize) -> usize) -> Result<Vec<Ring>> {
     let online = kernel::online_cpus()?;
     let ring = |cpu| {
         let bytes = if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES };
-        Ring::new(cpu, bytes, pace.watermark(bytes))
+        Ring::new(cpu, bytes, watermark(bytes))
     };
     (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)
 }

@@ -31,6 +31,11 @@ impl Maps {
         self.0[map as usize].fd().as_fd()
     }
 
+    /// The descriptor of the map that a program refers to by this name.
+    pub fn named(&self, name: &str) -> Option<BorrowedFd<'_>> {
+        Map::ALL.into_iter().find(|map| map.name() == name).map(|map| self.descriptor(map))
+    }
+
     /// One of aya's typed handles to a map.
     pub fn typed<T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
         &self,

@@ -2,17 +2,24 @@
 
 mod allocator;
 mod counts;
+mod cpu_timer;
 mod directory;
 pub mod events;
 mod files;
+mod map_hook;
 pub mod maps;
+mod members;
 mod outstanding;
 pub mod programs;
 mod scratch;
 pub mod sizes;
 mod tables;
+mod threads;
+mod waits;
 
+use std::ffi::CStr;
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -21,7 +28,7 @@ use aya::maps::{Array, MapData, RingBuf};
 use ehbpf_compiler::ir::Module;
 use ehbpf_compiler::layout::MAX_TABLE_BYTES;
 use ehbpf_runtime::{
-    ADD_FILE, Config, Hook, Introspection, KernelLayout, Map, Trigger, WALKER_SLOT, layout,
+    ADD_FILE, Config, Introspection, KernelLayout, Map, Trigger, WALKER_SLOT, layout,
 };
 
 use crate::binary::{Binary, BinaryId};
@@ -31,13 +38,18 @@ use crate::sys::bpf::{
     ProgramInfo, attach_raw_tracepoint, program_info, run_raw_tracepoint, set_slot,
 };
 use counts::Counts;
+pub use cpu_timer::CpuTimer;
 use directory::Directory;
 use files::Files;
+use map_hook::MapHook;
 use maps::Maps;
 pub use maps::create as create_map;
+pub use members::Members;
 use programs::Program;
 use scratch::Scratch;
 use tables::Tables;
+pub use threads::Threads;
+pub use waits::Waits;
 
 /// What the maps hold at one moment.
 #[derive(Default, serde::Serialize)]
@@ -50,6 +62,7 @@ pub struct MapUse {
 pub struct Unwinder {
     pub directory: Directory,
     pub scratch: Scratch,
+    pub members: Members,
     /// Only under the `code` engine.
     pub chunks: Option<Chunks>,
     /// The most that the maps have taken at once.
@@ -63,22 +76,23 @@ pub struct Unwinder {
     tables: Tables,
     programs: Vec<Program>,
     _hooks: Vec<OwnedFd>,
+    map_hook: MapHook,
 }
 
 impl Unwinder {
     /// `ceiling` is the most that the maps may ever take.
-    pub fn load(mut config: Config, ceiling: u64, hooks: &[Hook]) -> Result<Self> {
+    pub fn load(mut config: Config, ceiling: u64) -> Result<Self> {
         sizes::fit(&mut config, ceiling)?;
         let maps = Maps::create(&config)?;
         let mut programs = load(&ehbpf_runtime::fixed_programs(&config), &maps)?;
         programs.extend(start_walkers(&config, &maps)?);
+        let map_hook = MapHook::attach(&config, &maps)?;
         let attach = |(program, tracepoint)| {
-            attach_raw_tracepoint(find(&programs, program), tracepoint).map_err(|error| {
-                anyhow!("can't attach to the tracepoint {tracepoint:?}: {error}; boot a kernel with CONFIG_TRACING")
-            })
+            attach_raw_tracepoint(find(&programs, program), tracepoint)
+                .map_err(|error| tracepoint_error(tracepoint, &error))
         };
         let switch = config.triggers.iter().find(|&&trigger| trigger == Trigger::Switch);
-        let hooks = hooks.iter().map(|hook| (hook.program(), hook.tracepoint()));
+        let hooks = config.hooks().map(|hook| (hook.program(), hook.tracepoint()));
         let hooks = hooks.chain(switch.map(|switch| (switch.entry(), c"sched_switch")));
         let has_chunks = config.sizes.chunks > 0;
         let for_chunks =
@@ -87,6 +101,7 @@ impl Unwinder {
             chunks: has_chunks.then(|| Chunks::new(&config, &maps, for_chunks)).transpose()?,
             directory: Directory::new(&maps, &config)?,
             scratch: Scratch::new(&maps, &config)?,
+            members: Members::new(&maps, &config)?,
             counts: Counts::new(&maps, &config)?,
             files: Files::new(&maps)?,
             specs: Specs::new(maps.memory(Map::Specs, &config)?, config.sizes.specs),
@@ -96,6 +111,7 @@ impl Unwinder {
             ),
             peak_map_bytes: config.map_bytes(),
             _hooks: hooks.map(attach).collect::<Result<_>>()?,
+            map_hook,
             config,
             ceiling: ceiling - for_chunks,
             maps,
@@ -110,6 +126,11 @@ impl Unwinder {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// What the user should know about the hooks, if anything. It is given only once.
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.map_hook.warning.take()
     }
 
     /// Puts the program of its type on a point.
@@ -242,21 +263,25 @@ impl Unwinder {
     }
 
     /// See [`outstanding::read`].
-    pub fn outstanding(&self, now_ns: u64) -> Result<Vec<(u64, u64)>> {
-        outstanding::read(&self.maps, now_ns)
+    pub fn outstanding(&self, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
+        outstanding::read(&self.maps, recording)
     }
 
     pub fn program_infos(&self) -> impl Iterator<Item = (&str, ProgramInfo)> {
-        self.programs.iter().filter_map(|program| {
+        self.programs.iter().chain(&self.map_hook.programs).filter_map(|program| {
             Some((&*program.name, program_info(program.descriptor.as_fd()).ok()?))
         })
     }
 }
 
 fn load(module: &Module, maps: &Maps) -> Result<Vec<Program>> {
-    programs::load(module, |name| {
-        Map::ALL.into_iter().find(|map| map.name() == name).map(|map| maps.descriptor(map))
-    })
+    programs::load(module, |name| maps.named(name))
+}
+
+fn tracepoint_error(tracepoint: &CStr, error: &std::io::Error) -> anyhow::Error {
+    anyhow!(
+        "can't attach to the tracepoint {tracepoint:?}: {error}; boot a kernel with CONFIG_TRACING"
+    )
 }
 
 pub fn find<'a>(programs: &'a [Program], name: &str) -> BorrowedFd<'a> {

@@ -1,5 +1,7 @@
 //! What stacks are still owed when a recording ends.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 use ehbpf_runtime::Map;
@@ -8,15 +10,15 @@ use zerocopy::transmute;
 
 use super::maps::Maps;
 
-/// Each stack's hash and a weight: the time of a thread that is still off CPU at `now_ns`, or the
-/// size of a block that hasn't been freed.
-pub fn read(maps: &Maps, now_ns: u64) -> Result<Vec<(u64, u64)>> {
+/// Each stack's hash and a weight: the time of a thread that is still off CPU at the end of
+/// `recording`, or the size of a block that hasn't been freed.
+pub fn read(maps: &Maps, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
     let threads: HashMap<MapData, u64, [u8; size_of::<Blocked>()]> = maps.typed(Map::Blocked)?;
     let blocks: HashMap<MapData, [u8; size_of::<BlockKey>()], [u8; size_of::<Block>()]> =
         maps.typed(Map::Blocks)?;
     let times = threads.iter().map(|entry| {
         let Blocked { hash, since } = transmute!(entry?.1);
-        Ok((hash, (now_ns / 1000).saturating_sub(since)))
+        Ok((hash, (recording.end / 1000).saturating_sub(since.max(recording.start / 1000))))
     });
     let sizes = blocks.iter().map(|entry| {
         let Block { hash, size } = transmute!(entry?.1);

@@ -8,7 +8,7 @@ use ehbpf_compiler::ir::Module;
 use zerocopy::IntoBytes;
 
 use crate::kernel::privileges;
-use crate::sys::bpf::{ProgramImage, load_btf, load_program, verifier_log};
+use crate::sys::bpf::{ProgramImage, TracingTarget, load_btf, load_program, verifier_log};
 
 /// How much of the verifier's log a rejection shows. The cause is at its end.
 const LOG_LINES: usize = 25;
@@ -37,16 +37,26 @@ pub fn load_object<'a>(
     object: &[u8],
     map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
 ) -> Result<Vec<Program>> {
+    load_for(None, object, map)
+}
+
+/// Like [`load_object`]. Tracing programs need a `target`, and no others have one.
+pub fn load_for<'a>(
+    target: Option<TracingTarget>,
+    object: &[u8],
+    map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
+) -> Result<Vec<Program>> {
     let linked = bpf::link(object, |name| map(name).map(|descriptor| descriptor.as_raw_fd()))?;
     let btf = load_btf(&linked.btf).context("the kernel refused our BTF")?;
     let load = |program: &bpf::Program| {
         let image = ProgramImage {
             name: &program.name,
-            program_type: program.program_type as u32,
+            program_type: program.program_type.number(),
             license: bpf::LICENSE,
             instructions: program.insns.as_bytes(),
             func_info: program.func_info.as_bytes(),
             btf: btf.as_fd(),
+            target,
         };
         let descriptor = load_program(&image).map_err(|error| rejection(&image, &error))?;
         Ok(Program { name: program.name.clone(), descriptor })

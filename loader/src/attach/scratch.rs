@@ -45,6 +45,16 @@ impl Scratch {
         self.sum(offset_of!(Tally, frames_by_code))
     }
 
+    /// The periods of the clock that the samples stand for, lost ones included.
+    pub fn periods(&self) -> u64 {
+        self.sum(offset_of!(Tally, periods))
+    }
+
+    /// The periods that had no tick of their own.
+    pub fn skipped(&self) -> u64 {
+        self.sum(offset_of!(Tally, skipped))
+    }
+
     fn sum(&self, field: usize) -> u64 {
         self.each(field).map(|word| word.load(Ordering::SeqCst)).sum()
     }

@@ -79,7 +79,7 @@ fn attach(args: &Args) -> Result<ExitCode> {
     // Whoever has closed the pipe may still want the maps.
     let _ = writeln!(std::io::stdout(), "ready");
     if let Some(child) = follower.start_command(descriptor_limit)? {
-        watch.end_with_child(child)?;
+        watch.end_with_child(child, follower.unwinder().members.clone())?;
     }
 
     let (started, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));

@@ -14,6 +14,7 @@ mod probes;
 mod profiling;
 mod record;
 mod report;
+mod stacks;
 mod symbolize;
 mod symbols;
 mod target;
@@ -36,6 +37,7 @@ const WRONG_USAGE: u8 = 2;
 #[command(after_help = "Examples:
   sudo ehbpf record -- make -j8    write flamegraph.svg of a command and all that it starts
   sudo ehbpf record -p 1234 -d 30  the same of a running process, for 30 seconds
+  sudo ehbpf stacks -p 1234        what each thread of a process is doing now
   ehbpf report ehbpf.pb.gz         the last recording, as a table of functions
   sudo ehbpf doctor                if it doesn't work: why, and the remedy")]
 struct Cli {
@@ -47,6 +49,7 @@ struct Cli {
 enum Command {
     Record(Box<record::Args>),
     Trace(Box<trace::Args>),
+    Stacks(Box<stacks::Args>),
     Report(Box<report::Args>),
     Agent(Box<agent::Args>),
     Embed(embed::Args),
@@ -71,6 +74,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Record(args) => record::run(&args),
         Command::Trace(args) => trace::run(&args),
+        Command::Stacks(args) => stacks::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Agent(args) => agent::run(&args),
         Command::Embed(args) => embed::run(&args),

@@ -1,6 +1,6 @@
-//! What `record` and `trace` share: one run, whose profile is written at its end.
+//! What `record`, `trace` and `stacks` share: one run, whose profile is written at its end.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -10,11 +10,14 @@ use super::say;
 use super::target::TargetArgs;
 use super::unwinding::UnwindingArgs;
 use crate::kernel;
-use crate::output::{Caller, Destination, OutputArgs, UsageError};
+use crate::output::{Caller, Destination, OutputArgs, Outputs, UsageError, write_threads};
 use crate::profile::NamingArgs;
 use crate::quantities;
-use crate::record::{Options, Recording, Source, print_summary};
+use crate::record::{Options, Recorded, Recording, Source, print_summary};
 use crate::sample::GroupBy;
+
+/// How long a command runs before `stacks` looks at it, unless `-d` says otherwise.
+const COMMAND_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct ProfilingArgs {
@@ -57,7 +60,12 @@ pub fn run(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
 
 fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
-    let outputs = args.output.prepare(caller.as_ref())?;
+    let is_stacks = matches!(source, Source::Threads);
+    let (listing, outputs) = if is_stacks && args.output.is_empty() {
+        (Some(Destination::prepare(Path::new("-"), caller.as_ref())?), Outputs::default())
+    } else {
+        (None, args.output.prepare(caller.as_ref())?)
+    };
     let stats_file = args
         .stats
         .as_deref()
@@ -71,7 +79,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     }
     let unwinding = args.unwinding.open(caller.as_ref())?;
     let mut target = args.target.find(caller.clone())?;
-    if outputs.uses_stdout() || stats_file.as_ref().is_some_and(Destination::is_stdout) {
+    if outputs.uses_stdout() || listing.iter().chain(&stats_file).any(Destination::is_stdout) {
         target.withhold_stdout();
     }
     kernel::check_requirements()?;
@@ -79,17 +87,23 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         source,
         unwinding,
         group_by: args.group_by,
-        timeline: args.timeline || outputs.needs_timeline(),
-        labels: outputs.needs_labels(),
+        timeline: args.timeline || outputs.needs_timeline() || is_stacks,
+        labels: outputs.needs_labels() || is_stacks,
         continuous: false,
         naming: args.naming.clone(),
     };
 
     let recording = Recording::start(target, &options)?;
-    if !args.target.is_command() {
-        say("recording; press Ctrl-C to stop");
-    }
-    let (profile, stats, watch) = recording.run(args.duration);
+    let is_command = args.target.is_command();
+    let Recorded { profile, stats, thread_states, watch } = if is_stacks {
+        let usual_delay = if is_command { COMMAND_DELAY } else { Duration::ZERO };
+        recording.take_stacks(args.duration.unwrap_or(usual_delay))?
+    } else {
+        if !is_command {
+            say("recording; press Ctrl-C to stop");
+        }
+        recording.run(args.duration)
+    };
 
     // A file comes before any stream, which may wait for its reader.
     let write_stats = |is_file| {
@@ -97,7 +111,14 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         to.map_or(Ok(()), |to| to.write(|out| stats.write_json(out)))
     };
     let stats_written = write_stats(true);
-    let written = outputs.write_or_rescue(&profile, caller.as_ref(), watch.signal_release());
+    let written = match listing {
+        Some(listing) => {
+            // A listing is easily taken again, so a signal needn't wait for its reader.
+            watch.signal_release()();
+            listing.write(|out| write_threads(&profile, &thread_states, out))
+        }
+        None => outputs.write_or_rescue(&profile, caller.as_ref(), watch.signal_release()),
+    };
     let stats_written = stats_written.and(write_stats(false));
     let files = if written.is_ok() { outputs.files() } else { Vec::new() };
     print_summary(&options.source, &stats, profile.duration, &files);

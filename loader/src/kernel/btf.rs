@@ -1,4 +1,4 @@
-//! Struct offsets and tracepoint signatures from the running kernel's BTF.
+//! Struct offsets, tracepoint signatures and functions' ids from the running kernel's BTF.
 //!
 //! General BTF crates build every one of the kernel's 150,000 types, which would be most of our
 //! start-up time. This only notes where each type starts.
@@ -20,8 +20,10 @@ pub struct Btf<'a> {
     strings: &'a [u8],
     /// Where each type starts in `types`. The first is type 1.
     starts: Vec<u32>,
-    /// The structs and typedefs, which are all that is looked up by name.
+    /// The structs and typedefs.
     named: Vec<Type>,
+    /// The name and the id of each function.
+    functions: Vec<(u32, u32)>,
     /// A kind that is newer than we are has an unknown length, and so hides the types after it.
     is_partial: bool,
 }
@@ -44,13 +46,15 @@ impl<'a> Btf<'a> {
             bytes.get(start..start + word(bytes, field + 4)? as usize)
         };
         let (types, strings) = section(8).zip(section(16)).context("it is cut short")?;
-        let mut btf =
-            Self { types, strings, starts: Vec::new(), named: Vec::new(), is_partial: false };
+        let (starts, named, functions) = Default::default();
+        let mut btf = Self { types, strings, starts, named, functions, is_partial: false };
         let mut start = 0;
         while let Some(entry) = btf.type_at(start) {
             btf.starts.push(start as u32);
-            if matches!(entry.kind, BtfKind::Struct | BtfKind::Typedef) {
-                btf.named.push(entry);
+            match entry.kind {
+                BtfKind::Struct | BtfKind::Typedef => btf.named.push(entry),
+                BtfKind::Func => btf.functions.push((entry.name, btf.starts.len() as u32)),
+                _ => {}
             }
             start += TYPE_BYTES + entry.trailing_bytes();
         }
@@ -75,6 +79,10 @@ impl<'a> Btf<'a> {
         // The first parameter is the tracepoint's own data.
         let arguments = prototype.and_then(|prototype| prototype.entries.checked_sub(1));
         Ok(arguments.with_context(|| format!("tracepoint {tracepoint} has no prototype"))? as u32)
+    }
+
+    pub fn function_id(&self, function: &str) -> Option<u32> {
+        self.functions.iter().find(|&&(name, _)| self.is_named(name, function)).map(|&(_, id)| id)
     }
 
     fn named(&self, kind: BtfKind, name: &str) -> Result<Type> {

@@ -112,6 +112,13 @@ pub fn pids(cgroup: &Path) -> Vec<u32> {
     pids
 }
 
+/// The CPU time that a cgroup and those below it have ever used.
+pub fn cpu_time_ns(cgroup: &Path) -> Option<u64> {
+    let text = fs::read_to_string(cgroup.join("cpu.stat")).ok()?;
+    let microseconds = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
+    microseconds.parse::<u64>().ok()?.checked_mul(1000)
+}
+
 /// Visits a directory before those below it.
 fn walk(root: &Path, visit: &mut dyn FnMut(&Path)) {
     let mut waiting = vec![root.to_owned()];

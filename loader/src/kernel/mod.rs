@@ -5,25 +5,22 @@ pub mod cgroup;
 pub(crate) mod mount;
 pub mod privileges;
 mod symbols;
+mod types;
 mod version;
 
-use std::borrow::Cow;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use ehbpf_runtime::KernelLayout;
+use anyhow::{Result, bail, ensure};
 
-use crate::sys::memory::Constant;
-use btf::Btf;
 pub use ehbpf_symbolize::kernel_build_id as build_id;
 pub use symbols::{Symbol, Symbols};
+pub use types::{Function, Types, layout, types};
 pub use version::Version;
 
 const OLDEST: Version = Version(6, 1, 0);
 /// The inode number of the first PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
-const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
 /// Refuses, with the remedy, what would otherwise fail later with a bare error number.
 pub fn check_requirements() -> Result<()> {
@@ -68,26 +65,11 @@ pub fn setting(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
-pub fn layout() -> Result<KernelLayout> {
-    // Linux 6.16 and later let it be mapped, which spares a copy of several megabytes.
-    let mapped = Constant::map(BTF_PATH).ok();
-    let bytes = match &mapped {
-        Some(mapped) => Ok(Cow::Borrowed(mapped.bytes())),
-        None => fs::read(BTF_PATH).map(Cow::Owned),
-    };
-    let bytes = bytes.map_err(|error| {
-        anyhow!(
-            "can't read {BTF_PATH}: {error}; boot a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys"
-        )
-    })?;
-    let read = || {
-        let btf = Btf::parse(&bytes)?;
-        KernelLayout::new(
-            |structure, field| btf.bit_offset(structure, field),
-            |name| btf.tracepoint_arguments(name),
-        )
-    };
-    read().with_context(|| format!("can't use this kernel's {BTF_PATH}"))
+/// How many threads the machine has now, or 0 if `/proc` doesn't say.
+pub fn thread_count() -> u32 {
+    let text = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let after_slash = text.split_once('/').and_then(|(_, rest)| rest.split(' ').next());
+    after_slash.and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
 /// One more than the highest number that a CPU can have.

@@ -18,6 +18,7 @@ mod span;
 mod stacks;
 mod svg;
 mod text;
+mod threads;
 mod top;
 
 pub use caller::Caller;
@@ -34,3 +35,4 @@ pub use span::Span;
 pub use stacks::Baseline;
 pub(crate) use text::printable;
 pub use text::{terminal_safe, with_commas};
+pub use threads::{ThreadStates, write_threads};

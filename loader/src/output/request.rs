@@ -34,10 +34,15 @@ pub struct OutputArgs {
 #[error("{0}")]
 pub struct UsageError(pub String);
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Outputs(Vec<(Destination, Format)>);
 
 impl OutputArgs {
+    /// Whether the user has left the outputs to the command.
+    pub fn is_empty(&self) -> bool {
+        self.paths.is_empty() && self.format.is_none()
+    }
+
     /// Refuses an output that can't be written, by `caller` if there is one.
     pub fn prepare(&self, caller: Option<&Caller>) -> Result<Outputs> {
         let mut outputs = Vec::new();

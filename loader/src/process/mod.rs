@@ -10,6 +10,7 @@ pub mod records;
 pub mod region;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use rustix::process::{Pid, test_kill_process};
@@ -27,8 +28,8 @@ const MAPPINGS_BETWEEN_READS: usize = 32;
 pub struct Process {
     /// The main thread's name.
     pub name: Vec<u8>,
-    /// Read when it is first wanted.
-    pub command_line: Option<Vec<u8>>,
+    /// As the latest sample had it. Before any, it is read from `/proc` when it is first wanted.
+    pub command_line: Option<Arc<[u8]>>,
     /// `None` when something may have happened that we weren't told of.
     space: Option<AddressSpace>,
     /// Before this time other code may have been at the addresses in `space`.
@@ -62,6 +63,10 @@ impl Processes {
 
     pub fn get_mut(&mut self, pid: u32) -> Option<&mut Process> {
         self.by_pid.get_mut(&pid)
+    }
+
+    pub fn set_command_line(&mut self, pid: u32, text: Arc<[u8]>) {
+        self.by_pid.entry(pid).or_default().command_line = Some(text);
     }
 
     /// Whether the model has followed every change to this process.
@@ -111,7 +116,7 @@ impl Processes {
                     Process { space, valid_from: time, read_in: None, exited: false, ..parent },
                 );
             }
-            Change::ThreadStarted { .. } => {}
+            Change::Throttled => {}
         }
     }
 

@@ -1,12 +1,12 @@
 //! What `/proc` says of processes. Any of them may exit between two reads.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::{fs, io};
 
-use super::region::{Region, parse_maps};
+use ehbpf_runtime::COMMAND_LINE_BYTES;
 
-/// The longest command line that becomes a root frame.
-const COMMAND_LINE_BYTES: u64 = 4096;
+use super::region::{Region, parse_maps};
 
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
@@ -45,14 +45,19 @@ pub fn name(pid: u32) -> Option<Vec<u8>> {
 }
 
 /// The arguments, joined by spaces. `None` while the process is still in `exec`, or gone.
-pub fn command_line(pid: u32) -> Option<Vec<u8>> {
+pub fn command_line(pid: u32) -> Option<Arc<[u8]>> {
     use io::Read;
     let mut text = Vec::new();
     fs::File::open(format!("/proc/{pid}/cmdline"))
         .ok()?
-        .take(COMMAND_LINE_BYTES)
+        .take(COMMAND_LINE_BYTES.into())
         .read_to_end(&mut text)
         .ok()?;
+    join_arguments(&text)
+}
+
+/// Puts spaces between arguments that each end in a NUL. `None` if there are none.
+pub fn join_arguments(text: &[u8]) -> Option<Arc<[u8]>> {
     let end = text.iter().rposition(|&byte| byte != 0)?;
     Some(text[..=end].iter().map(|&byte| if byte == 0 { b' ' } else { byte }).collect())
 }

@@ -7,17 +7,32 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 use super::region::{FileId, Region};
 
 const COMM: u32 = 3;
+const THROTTLE: u32 = 5;
 const FORK: u32 = 7;
 const MMAP2: u32 = 10;
 const COMM_BY_EXEC: u16 = 1 << 13;
 
 #[derive(Debug, PartialEq)]
 pub enum Change {
-    Mapped { pid: u32, tid: u32, region: Region },
-    Exec { pid: u32, name: Vec<u8> },
-    Renamed { pid: u32, name: Vec<u8> },
-    Forked { parent: u32, child: u32 },
-    ThreadStarted { tid: u32 },
+    Mapped {
+        pid: u32,
+        tid: u32,
+        region: Region,
+    },
+    Exec {
+        pid: u32,
+        name: Vec<u8>,
+    },
+    Renamed {
+        pid: u32,
+        name: Vec<u8>,
+    },
+    Forked {
+        parent: u32,
+        child: u32,
+    },
+    /// The kernel has stopped a clock for a while, since it ticked too often.
+    Throttled,
 }
 
 impl Change {
@@ -28,7 +43,7 @@ impl Change {
                 Some(pid)
             }
             Self::Forked { child, .. } => Some(child),
-            Self::ThreadStarted { .. } => None,
+            Self::Throttled => None,
         }
         .filter(|&pid| pid != 0)
     }
@@ -93,12 +108,9 @@ fn change(header: &Header, body: &[u8]) -> Option<Change> {
         }
         FORK => {
             let ([child, parent, tid, _], _) = <[u32; 4]>::read_from_prefix(body).ok()?;
-            Some(if child == tid {
-                Change::Forked { parent, child }
-            } else {
-                Change::ThreadStarted { tid }
-            })
+            (child == tid).then_some(Change::Forked { parent, child })
         }
+        THROTTLE => Some(Change::Throttled),
         _ => None,
     }
 }

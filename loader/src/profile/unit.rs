@@ -14,6 +14,7 @@ pub struct Unit {
 
 impl Unit {
     pub const SAMPLES: Self = Self::new("samples", "count");
+    pub const THREADS: Self = Self::new("threads", "count");
     pub const HITS: Self = Self::new("hits", "count");
     /// The sum of `--weight`.
     pub const WEIGHT: Self = Self::new("weight", "count");

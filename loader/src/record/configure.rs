@@ -1,10 +1,12 @@
 //! What the BPF programs of a recording are generated for.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use ehbpf_runtime::{Config, Sizes};
+use ehbpf_runtime::{Clock, Config, Filter, Sizes};
 
 use super::source::Plan;
-use super::{Engine, Options};
+use super::{Engine, Options, Source};
 use crate::attach::sizes;
 use crate::kernel;
 use crate::sample::GroupBy;
@@ -20,6 +22,11 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         arch: ehbpf_compiler::Arch::HOST,
         triggers: plan.triggers.clone(),
         weight: plan.weight,
+        clock: plan.period.map(clock),
+        measures_cpu_time: matches!(options.source, Source::Cpu { .. } | Source::Wall { .. })
+            && !options.continuous
+            && filter != Filter::Cgroup,
+        has_command: matches!(target, Target::Command(_)),
         page_bytes,
         pointer_auth_mask,
         is_portable: false,
@@ -30,6 +37,8 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         cpus,
         max_depth: options.unwinding.max_depth,
         sizes: Sizes {
+            // The maps of threads have a few entries for each process.
+            processes: usual.processes.max((kernel::thread_count() / 2).next_power_of_two()),
             chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
             specs: if plan.points.is_empty() { 1 } else { sizes::SPECS },
             ring_bytes: usual.ring_bytes.max(if plan.points.is_empty() {
@@ -41,7 +50,17 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         },
         by_thread: options.timeline || options.group_by == GroupBy::Tid,
         by_cgroup: options.group_by == GroupBy::Cgroup || options.labels,
+        by_command_line: options.group_by == GroupBy::Cmdline,
         timeline: options.timeline,
         cross_check: options.unwinding.cross_check,
     })
+}
+
+/// The kernel throttles a clock that ticks faster than `perf_event_max_sample_rate`, which would
+/// cost a busy thread more samples than a brief one. So such a clock ticks only every few periods.
+fn clock(period: Duration) -> Clock {
+    const HEADROOM: f64 = 0.8;
+    let limit = kernel::setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).max(1) as f64;
+    let periods_per_tick = (1.0 / period.as_secs_f64() / (HEADROOM * limit)).ceil() as u32;
+    Clock { period_ns: period.as_nanos() as u64, periods_per_tick: periods_per_tick.max(1) }
 }

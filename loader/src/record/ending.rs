@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Child;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -14,21 +14,36 @@ use signal_hook::flag;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use crate::messages::{self, warn};
-use crate::sys::wait;
+use crate::attach::Members;
+use crate::messages::{self, say_if_slow, warn};
+use crate::sys::signals::{Arrivals, note_arrivals};
+use crate::sys::{monotonic_ns, wait};
 use crate::target::shell_status;
 
 /// How long a command gets to act on SIGTERM.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TERMINATION_TIMEOUT: Duration = Duration::from_secs(3);
+/// Signals this close together are one: `timeout` sends its own to us and then to our whole group.
+const SAME_SIGNAL_NS: u64 = 100_000_000;
+const GROUP_DELIVERY_NS: u64 = 10_000_000;
 
 pub struct Watch {
     signals: SignalDelivery<UnixStream, SignalOnly>,
+    arrivals: Arc<Arrivals>,
+    /// A signal after this time tells us to stop waiting, even if it is the first.
+    patient_until: u64,
     /// Once it is set, a signal ends us as it would any program.
     is_released: Arc<AtomicBool>,
     /// A descriptor for each target that still runs; `None` if the target can't exit.
     running: Option<Vec<OwnedFd>>,
-    child: Option<Child>,
+    command: Option<Command>,
     cause: Option<Cause>,
+}
+
+struct Command {
+    child: Child,
+    members: Members,
+    /// `None` until it has been told to stop.
+    stopped_by: Option<Signal>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,12 +62,22 @@ impl Watch {
             .into_iter()
             .filter(|&signal| signal != SIGHUP || !is_ignored(signal));
         let is_released = Arc::<AtomicBool>::default();
+        let arrivals = Arc::<Arrivals>::default();
         for signal in signals.clone() {
+            note_arrivals(signal, arrivals.clone())?;
             flag::register_conditional_default(signal, is_released.clone())?;
             flag::register(signal, messages::never_wait())?;
         }
         let signals = SignalDelivery::with_pipe(read, write, SignalOnly, signals)?;
-        Ok(Self { signals, is_released, running: None, child: None, cause: None })
+        Ok(Self {
+            signals,
+            arrivals,
+            patient_until: 0,
+            is_released,
+            running: None,
+            command: None,
+            cause: None,
+        })
     }
 
     /// Gives the function to call when signals need wait no longer.
@@ -65,25 +90,38 @@ impl Watch {
         self.running = Some(processes);
     }
 
-    pub fn end_with_child(&mut self, child: Child) -> Result<()> {
+    pub fn end_with_child(&mut self, child: Child, members: Members) -> Result<()> {
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
             .context("can't watch the command")?;
         self.running = Some(vec![process]);
-        self.child = Some(child);
+        self.command = Some(Command { child, members, stopped_by: None });
         Ok(())
     }
 
     /// Each of these becomes readable when [`Self::is_over`] may have changed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signals.get_read().as_fd()])
+        self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signal_descriptor()])
+    }
+
+    /// It becomes readable when [`Self::is_impatient`] may have changed.
+    pub fn signal_descriptor(&self) -> BorrowedFd<'_> {
+        self.signals.get_read().as_fd()
     }
 
     pub fn has_command(&self) -> bool {
-        self.child.is_some()
+        self.command.is_some()
     }
 
     pub fn time_is_up(&mut self) {
-        self.cause.get_or_insert(Cause::Duration);
+        self.end(Cause::Duration);
+    }
+
+    fn end(&mut self, cause: Cause) {
+        if self.cause.is_none() {
+            self.cause = Some(cause);
+            // A Ctrl-C may end the command a moment before it reaches us.
+            self.patient_until = monotonic_ns() + SAME_SIGNAL_NS;
+        }
     }
 
     pub fn is_over(&mut self) -> bool {
@@ -93,15 +131,47 @@ impl Watch {
             if wait(running.iter().map(OwnedFd::as_fd), Duration::ZERO) {
                 running.retain(|process| !wait([process.as_fd()], Duration::ZERO));
             }
-            self.cause = self.cause.or(running.is_empty().then_some(Cause::Exit));
+            if running.is_empty() {
+                self.end(Cause::Exit);
+            }
         }
-        self.cause = self.cause.or_else(|| self.signals.pending().next().map(Cause::Signal));
+        if let Some(signal) = self.signals.pending().last() {
+            self.end(Cause::Signal(signal));
+        }
         self.cause.is_some()
     }
 
-    /// Sends SIGTERM to a command of ours that still runs.
-    pub fn stop_command(&self) {
-        for process in self.running.iter().flatten().filter(|_| self.child.is_some()) {
+    /// Whether the user wants no more waiting: a signal has come that is not the one that ended
+    /// the recording, or that came before it began.
+    pub fn is_impatient(&mut self) -> bool {
+        let is_starting = self.cause.is_none();
+        self.is_over();
+        let (first, last) = (&self.arrivals.first, &self.arrivals.last);
+        let (first, last) = (first.load(Ordering::SeqCst), last.load(Ordering::SeqCst));
+        if (is_starting && last != 0) || last > first + SAME_SIGNAL_NS {
+            self.patient_until = 0;
+        }
+        last > self.patient_until
+    }
+
+    /// Sends SIGTERM to a command of ours that still runs, unless our Ctrl-C has reached it too.
+    pub fn stop_command(&mut self) {
+        let Some(command) = self.command.as_mut().filter(|command| command.stopped_by.is_none())
+        else {
+            return;
+        };
+        if self.cause == Some(Cause::Signal(SIGINT)) {
+            let ours = self.arrivals.first.load(Ordering::SeqCst);
+            // A signal to a group reaches its processes one after another.
+            let delay = (ours + GROUP_DELIVERY_NS).saturating_sub(monotonic_ns());
+            std::thread::sleep(Duration::from_nanos(delay));
+            if command.members.command_interrupted() + SAME_SIGNAL_NS > ours {
+                command.stopped_by = Some(Signal::INT);
+                return;
+            }
+        }
+        command.stopped_by = Some(Signal::TERM);
+        for process in self.running.iter().flatten() {
             // It may have exited this instant.
             let _ = pidfd_send_signal(process, Signal::TERM);
         }
@@ -109,21 +179,36 @@ impl Watch {
 
     /// Our exit status, once a command has had time to stop.
     pub fn status(mut self) -> u8 {
-        let Some(mut child) = self.child.take() else {
+        self.stop_command();
+        let Some(Command { mut child, stopped_by, .. }) = self.command.take() else {
             return 0;
         };
-        for process in self.running.iter().flatten() {
-            wait([process.as_fd()], PATIENCE);
-        }
+        let (signal, timeout) = match stopped_by {
+            Some(Signal::INT) => ("your Ctrl-C", Duration::MAX),
+            _ => ("SIGTERM", TERMINATION_TIMEOUT),
+        };
+        let pid = child.id();
+        let message = format!("waiting for the command (pid {pid}) to exit; Ctrl-C stops waiting");
+        say_if_slow(message, || self.wait_for_exit(timeout));
         let status = child.try_wait().ok().flatten();
         if status.is_none() {
-            warn(format_args!("the command (pid {}) has had SIGTERM, and still runs", child.id()));
+            warn(format_args!("the command (pid {pid}) has had {signal}, and still runs"));
         }
         match (self.cause, status) {
             (Some(Cause::Duration), _) => 0,
             (_, Some(status)) => shell_status(status),
             (Some(Cause::Signal(signal)), None) => 128 + signal as u8,
             (_, None) => 0,
+        }
+    }
+
+    fn wait_for_exit(&mut self, timeout: Duration) {
+        let began = Instant::now();
+        while !self.is_impatient()
+            && self.running.as_ref().is_some_and(|running| !running.is_empty())
+            && began.elapsed() < timeout
+        {
+            wait(self.descriptors(), timeout.saturating_sub(began.elapsed()));
         }
     }
 }

@@ -41,9 +41,9 @@ impl Recording {
         }
         let duration = self.stop();
         drop(urgency);
-        self.sampler.walk_last_snapshots();
+        self.sampler.walk_last_snapshots(&mut self.watch);
         take(self.cut())?;
-        let (_, mut stats) = self.sampler.finish();
+        let (_, mut stats) = self.sampler.finish(&mut self.watch);
         // Nothing was left to name, which it would complain of.
         stats.warnings.take();
         Ok((stats, duration, self.watch))

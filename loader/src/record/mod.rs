@@ -1,6 +1,8 @@
 //! A recording from start to end.
 
 mod configure;
+mod cpu_meter;
+mod early_waits;
 mod ending;
 mod intervals;
 mod observer;
@@ -8,7 +10,9 @@ mod options;
 mod sampler;
 mod seccomp;
 mod source;
+mod stacks;
 mod status_line;
+mod still_threads;
 mod summary;
 
 use std::time::{Duration, Instant};
@@ -23,11 +27,13 @@ pub use sampler::Figures;
 pub use source::Source;
 pub use summary::print_summary;
 
+use crate::messages::say_if_slow;
+use crate::output::ThreadStates;
 use crate::profile::Profile;
 use crate::sample::Stats;
 use crate::sys::{set_nice, wait};
 use crate::target::Target;
-use sampler::Sampler;
+use sampler::{Sampler, WAITING_FOR_TABLES};
 use status_line::StatusLine;
 
 /// The nice value of the thread that reads the rings, which does little else.
@@ -41,45 +47,47 @@ pub struct Recording {
     noun: &'static str,
 }
 
+pub struct Recorded {
+    pub profile: Profile,
+    pub stats: Stats,
+    /// Empty unless the source is [`Source::Threads`].
+    pub thread_states: ThreadStates,
+    /// It gives the exit status.
+    pub watch: Watch,
+}
+
 impl Recording {
     pub fn start(target: Target, options: &Options) -> Result<Self> {
         let descriptor_limit = raise_descriptor_limit();
         let mut sampler = Sampler::load(&target, options)?;
-        sampler.tracker.wait_for_tables();
+        if sampler.tracker.binaries.is_compiling() {
+            say_if_slow(WAITING_FOR_TABLES, || sampler.tracker.wait_for_tables());
+        }
         let mut watch = Watch::new()?;
-        let started = match target {
+        let pids = sampler.tracker.watch(&target)?;
+        let started = sampler.start(&pids, &mut watch)?;
+        match target {
             Target::Command(command) => {
-                let started = sampler.start_clock();
-                let child =
-                    sampler.tracker.events.watch_command(|| command.spawn(descriptor_limit))?;
-                watch.end_with_child(child)?;
-                started
+                let child = sampler.tracker.start_command(&command, descriptor_limit)?;
+                watch.end_with_child(child, sampler.tracker.unwinder.members.clone())?;
             }
-            Target::Processes(pids, processes) => {
-                let pids = sampler.tracker.events.watch_processes(&pids)?;
-                watch.end_with_processes(processes);
-                sampler.start_on(&pids)?
-            }
-            _ => {
-                sampler.tracker.events.watch_cpus()?;
-                sampler.start_on(&target.present_pids())?
-            }
-        };
+            Target::Processes(_, processes) => watch.end_with_processes(processes),
+            _ => {}
+        }
         Ok(Self { sampler, watch, started, noun: options.source.noun() })
     }
 
-    /// Records until the target exits, `duration` is over or a signal comes. What is left of the
-    /// watch gives the exit status.
-    pub fn run(mut self, duration: Option<Duration>) -> (Profile, Stats, Watch) {
+    /// Records until the target exits, `duration` is over or a signal comes.
+    pub fn run(mut self, duration: Option<Duration>) -> Recorded {
         let urgency = Urgency::claim();
         let line = StatusLine::new(self.noun, &self.watch);
         self.follow_until(duration.unwrap_or(Duration::MAX), line);
         self.watch.time_is_up();
         let duration = self.stop();
         drop(urgency);
-        let (mut profile, stats) = self.sampler.finish();
+        let (mut profile, stats) = self.sampler.finish(&mut self.watch);
         profile.duration = duration;
-        (profile, stats, self.watch)
+        Recorded { profile, stats, thread_states: ThreadStates::default(), watch: self.watch }
     }
 
     /// `end` counts from the start. It returns sooner if the watch is over.
@@ -111,7 +119,7 @@ impl Recording {
 
 /// Gives the limit as it was.
 pub fn raise_descriptor_limit() -> Rlimit {
-    // Each binary takes a descriptor, and each thread one for every CPU.
+    // Each binary takes a descriptor, and each CPU a few.
     let descriptor_limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(
         Resource::Nofile,

@@ -1,5 +1,7 @@
 //! What a recording does with a tracker's news.
 
+use ehbpf_runtime::layout::Sum;
+
 use crate::binary::Binaries;
 use crate::process::region::Region;
 use crate::process::{AddressSpace, Process, procfs};
@@ -10,17 +12,21 @@ use crate::track::Observer;
 impl Observer for Collector {
     fn sampled(
         &mut self,
-        sampled: Sampled,
+        mut sampled: Sampled,
         space: Option<&AddressSpace>,
         process: Option<&Process>,
         binaries: &mut Binaries,
     ) {
+        self.count_once(&mut sampled);
         match sampled {
             Sampled::Stack { sample, user, kernel } => {
                 self.add_stack(&sample, &user, &kernel, space, process)
             }
             Sampled::Repeat(sample) => self.add_repeats(sample.hash, sum_of(&sample), sample.time),
-            Sampled::Credit(sample) => self.credit(sample.hash, sample.weight, sample.time),
+            Sampled::Credit(sample) => {
+                self.credit(sample.hash, Sum { samples: 0, weight: sample.weight }, sample.time)
+            }
+            Sampled::Birth(sample) => self.add_birth(&sample, process),
             Sampled::Snapshot(snapshot) => self.add_snapshot(snapshot, space, process, binaries),
         }
     }

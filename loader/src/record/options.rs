@@ -23,7 +23,8 @@ pub struct Options {
 
 impl Options {
     pub fn pace(&self, target: &Target) -> Pace {
-        match (self.continuous, target.is_system_wide()) {
+        let needs_few_tables = target.is_system_wide() || matches!(self.source, Source::Threads);
+        match (self.continuous, needs_few_tables) {
             (true, _) => Pace::Continuous,
             (false, true) => Pace::OnDemand,
             (false, false) => Pace::Eager,

@@ -1,25 +1,37 @@
 //! A recording's side of the kernel: its triggers, and the stacks and counts that come of them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use ehbpf_runtime::Trigger;
 
-use super::Options;
 use super::configure::configure;
+use super::cpu_meter::CpuMeter;
 use super::source::Plan;
+use super::{Options, Watch};
 use crate::attach::MapUse;
 use crate::attach::events::{Clock, Events};
 use crate::binary::Binaries;
-use crate::profile::{Namer, Profile};
-use crate::sample::{Collector, Labels, Modules, Progress, RunTime, Stats, Unnamed};
+use crate::messages::say_if_slow;
+use crate::profile::{Namer, Profile, Unit};
+use crate::sample::{Collector, CpuTime, Labels, Modules, Progress, Shortfall, Stats, Unnamed};
+use crate::sys::perf::Idle;
 use crate::sys::{monotonic_ns, wait};
 use crate::target::Target;
 use crate::track::{Tracker, load_unwinder};
 
+pub const WAITING_FOR_TABLES: &str = "waiting for unwind tables to compile; Ctrl-C stops waiting";
+const NAMING: &str = "waiting for the frames' names to be read from symbols and debug files";
+
 pub struct Sampler {
     pub tracker: Tracker<Collector>,
+    /// The target's directory, if it is a cgroup.
+    pub cgroup: Option<PathBuf>,
+    cpu_meter: CpuMeter,
+    /// The CPU time that the target used, once sampling has ended.
+    used_ns: Option<u64>,
     /// When sampling ended, on the monotonic clock.
     stopped: u64,
 }
@@ -66,48 +78,82 @@ impl Sampler {
         let unwinder = load_unwinder(target, config, options.unwinding.max_map_memory)?;
 
         let mut profile = Profile::new(plan.unit.clone());
-        profile.period = plan.period.filter(|_| plan.weight.is_none());
+        profile.period = plan.period.filter(|_| plan.unit == Unit::SAMPLES);
         profile.title = target.title();
         let (modules, config) = (Modules::new(namer), unwinder.config());
         let collector = Collector::new(profile, modules, labels, config, &plan.probe_frames);
 
-        let clock = |period: Duration| {
+        let idle = if matches!(target, Target::Machine) { Idle::Sampled } else { Idle::Skipped };
+        let clock = |clock: ehbpf_runtime::Clock| {
             let program = unwinder.entry(Trigger::Clock).try_clone_to_owned();
-            program.map(|program| Clock { program, period_ns: period.as_nanos() as u64 })
+            program.map(|program| Clock { program, period_ns: clock.tick_ns(), idle })
         };
-        let clock = plan.period.map(clock).transpose()?;
-        let events = Events::new(clock, plan.arm(&unwinder)?, pace)?;
-        Ok(Self { tracker: Tracker::new(collector, events, unwinder, binaries, pace)?, stopped: 0 })
+        let clock = config.clock.map(clock).transpose()?;
+        let events = Events::new(clock, plan.arm(&unwinder)?, unwinder.members.clone(), pace)?;
+        Ok(Self {
+            cpu_meter: CpuMeter::load(target, &unwinder)?,
+            tracker: Tracker::new(collector, events, unwinder, binaries, pace)?,
+            cgroup: if let Target::Cgroup(directory) = target {
+                Some(directory.clone())
+            } else {
+                None
+            },
+            used_ns: None,
+            stopped: 0,
+        })
     }
 
-    /// Reads the mappings of the processes that were there before us, and starts the clocks.
-    pub fn start_on(&mut self, pids: &[u32]) -> Result<Instant> {
+    /// Reads the processes that were there before us, and starts the triggers. Samples' times
+    /// count from the instant that it gives.
+    pub fn start(&mut self, pids: &[u32], watch: &mut Watch) -> Result<Instant> {
         for &pid in pids {
             self.tracker.adopt(pid);
         }
         self.catch_up();
         if self.tracker.unwinder.config().finds_files() {
             // Hits may come too fast for snapshots.
-            self.tracker.wait_for_tables();
+            self.wait_for_tables(watch, |binaries| !binaries.is_compiling());
         }
-        let started = self.start_clock();
-        self.tracker.events.start_sampling()?;
+        if self.tracker.unwinder.config().triggers.contains(&Trigger::Switch) && !pids.is_empty() {
+            self.tracker.unwinder.directory.set_armed(true);
+            self.note_early_waits(watch)?;
+        }
+        let Tracker { observer: collector, unwinder, events, .. } = &mut self.tracker;
+        let started = Instant::now();
+        collector.start = monotonic_ns();
+        collector.profile.start = Some(SystemTime::now());
+        unwinder.directory.set_started(collector.start);
+        unwinder.directory.set_armed(true);
+        // `stacks` starts the clocks only if it finds a thread running.
+        if collector.profile.unit != Unit::THREADS {
+            events.start_sampling()?;
+        }
+        self.cpu_meter.start()?;
         Ok(started)
     }
 
-    /// Samples' times count from now.
-    pub fn start_clock(&mut self) -> Instant {
-        let Tracker { observer: collector, unwinder, .. } = &mut self.tracker;
-        collector.start = monotonic_ns();
-        collector.profile.start = Some(SystemTime::now());
-        unwinder.directory.set_armed(true);
-        Instant::now()
+    /// Keeps up with the target until `is_done`, or until the user gives up. Says which it was.
+    pub fn wait_for_tables(
+        &mut self,
+        watch: &mut Watch,
+        is_done: impl Fn(&Binaries) -> bool,
+    ) -> bool {
+        is_done(&self.tracker.binaries)
+            || say_if_slow(WAITING_FOR_TABLES, || {
+                while !is_done(&self.tracker.binaries) && !watch.is_impatient() {
+                    let descriptors = self.tracker.descriptors().chain([watch.signal_descriptor()]);
+                    wait(descriptors, self.tracker.patience());
+                    self.catch_up();
+                }
+                is_done(&self.tracker.binaries)
+            })
     }
 
     pub fn stop(&mut self) {
         self.tracker.events.stop_sampling();
         self.tracker.unwinder.directory.set_armed(false);
         self.stopped = monotonic_ns();
+        self.used_ns = self.cpu_meter.stop(&self.tracker.unwinder);
     }
 
     pub fn catch_up(&mut self) {
@@ -115,9 +161,7 @@ impl Sampler {
         let is_sweep_due = tracker.until_sweep().is_zero();
         tracker.read();
         tracker.load_tables();
-        if tracker.observer.modules.has_timed_jit() {
-            tracker.unwinder.directory.time_jit_stacks();
-        }
+        tracker.unwinder.directory.time_jit_stacks(tracker.observer.modules.timed_jits());
         tracker.publish_changes();
         if tracker.observer.known_stacks() > tracker.unwinder.count_capacity() {
             self.take_counts();
@@ -189,26 +233,47 @@ impl Sampler {
         self.tracker.observer.stats.warnings.extend(warnings);
     }
 
-    /// Returns once no snapshot waits for a table.
-    pub fn walk_last_snapshots(&mut self) {
+    /// Returns once no snapshot waits for a table. If the user gives up, the rest are `not-ready`.
+    pub fn walk_last_snapshots(&mut self, watch: &mut Watch) {
         let Tracker { observer: collector, binaries, .. } = &mut self.tracker;
-        while collector.is_waiting() {
-            wait([binaries.descriptor()], Duration::MAX);
-            binaries.take_compiled();
-            collector.retry(binaries);
+        if collector.is_waiting() {
+            say_if_slow(WAITING_FOR_TABLES, || {
+                while collector.is_waiting() && !watch.is_impatient() {
+                    wait([binaries.descriptor(), watch.signal_descriptor()], Duration::MAX);
+                    binaries.take_compiled();
+                    collector.retry(binaries);
+                }
+            });
+            collector.stop_waiting(binaries);
         }
     }
 
+    /// `None` unless a clock took the samples.
+    fn cpu_time(&self) -> Option<CpuTime> {
+        let Tracker { observer: collector, unwinder, events, .. } = &self.tracker;
+        let clock = unwinder.config().clock.filter(|_| collector.profile.unit != Unit::THREADS)?;
+        let lost = collector.stats.lost + unwinder.scratch.lost();
+        let kept = unwinder.scratch.periods().saturating_sub(lost);
+        let due = self.used_ns.map(|used| used as f64 / clock.period_ns as f64);
+        Some(CpuTime {
+            used_ns: self.used_ns,
+            sampled_ns: kept * clock.period_ns,
+            skipped: unwinder.scratch.skipped(),
+            shortfall: due.and_then(|due| Shortfall::find(due, kept, lost, events.was_throttled)),
+        })
+    }
+
     /// Sampling must have stopped.
-    pub fn finish(mut self) -> (Profile, Stats) {
+    pub fn finish(mut self, watch: &mut Watch) -> (Profile, Stats) {
         self.take_counts();
         self.tracker.events.probes.remove(&mut self.tracker.observer.stats);
-        self.walk_last_snapshots();
+        self.walk_last_snapshots(watch);
         self.gather_warnings();
+        self.tracker.observer.stats.cpu_time = self.cpu_time();
         let bytes_from_kernel = self.tracker.bytes_from_kernel();
         let Tracker { observer: mut collector, unwinder, .. } = self.tracker;
         if unwinder.config().pays_later() {
-            match unwinder.outstanding(self.stopped) {
+            match unwinder.outstanding(collector.start..self.stopped) {
                 Ok(owed) => collector.settle(owed, self.stopped),
                 Err(error) => {
                     let warning = format!("can't read what was outstanding: {error:#}");
@@ -219,7 +284,7 @@ impl Sampler {
         }
         collector.add_unplaced(unwinder.unplaced());
         let Collector { mut profile, modules, mut stats, .. } = collector;
-        stats.warnings.extend(modules.finish(&mut profile));
+        stats.warnings.extend(say_if_slow(NAMING, || modules.finish(&mut profile)));
         stats.lost += unwinder.scratch.lost();
         stats.frames_by_code = unwinder.scratch.frames_by_code();
         stats.bytes_from_kernel = bytes_from_kernel;
@@ -231,8 +296,10 @@ impl Sampler {
         for (name, info) in unwinder.program_infos() {
             stats.verified_instructions.insert(name.to_owned(), info.verified_instructions);
             if info.runs > 0 {
-                let nanoseconds = info.run_time.as_nanos() as u64;
-                stats.run_time.insert(name.to_owned(), RunTime { runs: info.runs, nanoseconds });
+                // The hook on mappings may be loaded more than once.
+                let total = stats.run_time.entry(name.to_owned()).or_default();
+                total.runs += info.runs;
+                total.nanoseconds += info.run_time.as_nanos() as u64;
             }
         }
         (profile, stats)

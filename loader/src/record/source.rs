@@ -13,6 +13,9 @@ use crate::probe::{self, Arguments, Kind, Point, Probe, Probes};
 use crate::profile::Unit;
 use crate::target::Target;
 
+/// How often `stacks` samples the threads that it can't read because they are running.
+const RUNNING_THREADS_PERIOD: Duration = Duration::from_millis(5);
+
 pub enum Source {
     /// A clock, this many times in a second of CPU time.
     Cpu {
@@ -30,6 +33,8 @@ pub enum Source {
     },
     /// Each call of an allocator.
     Leaks,
+    /// Each thread, once.
+    Threads,
 }
 
 impl Source {
@@ -40,6 +45,7 @@ impl Source {
             Self::OffCpu => "wait",
             Self::Probes { .. } => "hit",
             Self::Leaks => "allocation",
+            Self::Threads => "thread",
         }
     }
 }
@@ -81,6 +87,10 @@ impl Plan {
                     ..plan(&[Trigger::Clock, Trigger::Switch], Unit::WALL)
                 }
             }
+            Source::Threads => Self {
+                period: Some(RUNNING_THREADS_PERIOD),
+                ..plan(&[Trigger::Clock], Unit::THREADS)
+            },
             Source::Leaks => {
                 let points = probe::allocators(&places()?)?.into_iter();
                 Self {

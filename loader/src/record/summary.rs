@@ -8,7 +8,7 @@ use ehbpf_compiler::Incomplete;
 use super::Source;
 use crate::messages::{say, warn};
 use crate::output::with_commas;
-use crate::sample::Stats;
+use crate::sample::{CpuTime, Shortfall, Stats};
 
 const WARNINGS_SHOWN: usize = 10;
 
@@ -29,23 +29,29 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
     let noun = source.noun();
     let why_none = match source {
         Source::Cpu { .. } => "the target used too little CPU time; record for longer, or raise -F",
-        Source::OffCpu => "no thread blocked; a wait that began before the recording isn't seen",
-        Source::Wall { .. } => "no thread ran; a wait that began before the recording isn't seen",
+        Source::OffCpu => "no thread blocked",
+        Source::Wall { .. } => "the target had no thread, or lived too briefly",
         Source::Probes { .. } => "the target reached no probe",
         Source::Leaks => "the target called no allocator that was probed",
+        Source::Threads => "the target had none left",
     };
-    if samples == 0 {
-        return format!("0 {noun}s in {seconds:.2} s: {why_none}");
+    let is_instant = matches!(source, Source::Threads);
+    let span = if is_instant { String::new() } else { format!(" in {seconds:.2} s") };
+    let shortfall = stats.cpu_time.as_ref().and_then(|time| time.shortfall);
+    if samples == 0 && shortfall.is_none() {
+        return format!("0 {noun}s{span}: {why_none}");
     }
     let share = |part| percentage(part, samples);
     let mut text = format!(
-        "{} {noun}{} in {seconds:.2} s: {} whole ({:.1}%), {:.1}% unwound in the kernel",
+        "{} {noun}{}{span}: {} whole ({:.1}%)",
         with_commas(samples),
         if samples == 1 { "" } else { "s" },
         with_commas(stats.complete),
         share(stats.complete),
-        share(stats.in_kernel)
     );
+    if !is_instant {
+        let _ = write!(text, ", {:.1}% unwound in the kernel", share(stats.in_kernel));
+    }
     let count = |reason: &Incomplete| stats.incomplete.get(reason.token()).copied();
     let mut reasons: Vec<_> =
         Incomplete::ALL.iter().filter_map(|reason| Some((count(reason)?, *reason))).collect();
@@ -65,12 +71,39 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
             with_commas(stats.lost)
         );
     }
+    text.extend(stats.cpu_time.iter().flat_map(coverage));
     text
+}
+
+/// The lines that hold the samples against the CPU time, if that is known.
+fn coverage(time: &CpuTime) -> Option<String> {
+    let (used, sampled) = (time.used_ns?, time.sampled_ns);
+    let mut text = format!(
+        "\n  the samples stand for {:.2} s of CPU time, and the target used {:.2} s",
+        sampled as f64 / 1e9,
+        used as f64 / 1e9
+    );
+    if let Some(shortfall) = time.shortfall {
+        let cause = match shortfall {
+            Shortfall::Lost => "samples were lost; lower -F",
+            Shortfall::Throttled => {
+                "the kernel throttled the clock; lower -F, or raise kernel.perf_event_max_sample_rate"
+            }
+            Shortfall::MissedTicks => {
+                "the clock's interrupts came late or not at all, as they do on an overloaded virtual \
+                 CPU, or while the target has interrupts off or is inside BPF; try a lower -F"
+            }
+        };
+        let missing = 100.0 * (1.0 - sampled as f64 / used as f64);
+        let _ =
+            write!(text, "\n  {missing:.0}% of the CPU time is missing from the profile: {cause}");
+    }
+    Some(text)
 }
 
 /// Rounded down to a tenth, so that only all is 100%.
 pub fn percentage(part: u64, all: u64) -> f64 {
-    (part * 1000 / all) as f64 / 10.0
+    (part * 1000 / all.max(1)) as f64 / 10.0
 }
 
 fn explanation(reason: Incomplete) -> &'static str {
@@ -107,6 +140,7 @@ fn explanation(reason: Incomplete) -> &'static str {
         Incomplete::SnapshotCut => {
             "a large stack met a table that wasn't loaded yet; run `ehbpf compile` first"
         }
+        Incomplete::NoSample => "a running thread met no tick of the clock in a second; try again",
         _ => "see the manual",
     }
 }

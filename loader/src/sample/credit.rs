@@ -6,21 +6,20 @@ use ehbpf_runtime::layout::Sum;
 use super::{Collector, Counted};
 
 impl Collector {
-    /// Adds a weight to the stack or snapshot with this hash.
-    pub fn credit(&mut self, hash: u64, weight: u64, time: u64) {
+    /// Adds to the stack or snapshot with this hash.
+    pub fn credit(&mut self, hash: u64, sum: Sum, time: u64) {
         match self.counted(hash) {
-            Some(counted) => self.count(counted, Sum { samples: 0, weight }, time),
-            None => self.early_credits.push((hash, weight, time)),
+            Some(counted) => self.count(counted, sum, time),
+            None => self.early_credits.push((hash, sum, time)),
         }
     }
 
     /// Adds the last weights, by hash, once every snapshot has been walked.
     pub fn settle(&mut self, owed: Vec<(u64, u64)>, time: u64) {
-        let owed = owed.into_iter().map(|(hash, weight)| (hash, weight, time));
-        for (hash, weight, time) in std::mem::take(&mut self.early_credits).into_iter().chain(owed)
-        {
+        let owed = owed.into_iter().map(|(hash, weight)| (hash, Sum { samples: 0, weight }, time));
+        for (hash, sum, time) in std::mem::take(&mut self.early_credits).into_iter().chain(owed) {
             let counted = self.counted(hash).unwrap_or_else(|| self.without_stack(0));
-            self.count(counted, Sum { samples: 0, weight }, time);
+            self.count(counted, sum, time);
         }
     }
 

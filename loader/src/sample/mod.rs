@@ -1,5 +1,6 @@
 //! From what BPF sends and counts to a profile.
 
+mod cpu_time;
 mod credit;
 mod interval;
 mod labels;
@@ -9,6 +10,7 @@ mod progress;
 pub mod ring;
 mod snapshot;
 mod stats;
+mod threads;
 mod tracers;
 
 use std::sync::Arc;
@@ -16,14 +18,15 @@ use std::sync::Arc;
 use ehbpf_compiler::{Incomplete, Walker};
 use ehbpf_runtime::layout::{Sample, Sum};
 use ehbpf_runtime::{Config, Trigger};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use cpu_time::{CpuTime, Shortfall};
 pub use labels::{GroupBy, Labels};
 pub use modules::Modules;
 pub use modules::interval::{IntervalNamer, Unnamed};
 pub use progress::Progress;
-pub use snapshot::Snapshot;
-pub use stats::{RunTime, Stats};
+pub use snapshot::{Returns, Snapshot, Walk};
+pub use stats::Stats;
 
 use crate::binary::{Binaries, Binary};
 use crate::process::{AddressSpace, Code, Process};
@@ -42,13 +45,18 @@ pub struct Collector {
     pub stats: Stats,
     /// When sampling began, on the monotonic clock.
     pub start: u64,
+    /// Set while each thread is to count once: those that have no stack yet. No other is sampled.
+    pub wanted_threads: Option<FxHashSet<u32>>,
+    pub walker: Walker,
     labels: Labels,
     keeps_times: bool,
     is_weighted: bool,
     /// Whether a stack may be credited with a weight at any later time.
     pays_later: bool,
-    /// Credits whose snapshot has yet to be walked: hash, weight and time.
-    early_credits: Vec<(u64, u64, u64)>,
+    /// Credits whose snapshot has yet to be walked: hash, sum and time.
+    early_credits: Vec<(u64, Sum, u64)>,
+    /// The one frame of a thread that has yet to run.
+    unborn_frame: Option<LocationId>,
     /// By probe, if there are several.
     probe_frames: Vec<LocationId>,
     /// Only where stacks are taken at tracepoints.
@@ -57,7 +65,6 @@ pub struct Collector {
     /// One that was sent at about that moment may be counted in either.
     known: [FxHashMap<u64, Counted>; 2],
     last_stack: LastStack,
-    walker: Walker,
     waiting: Vec<Waiting>,
     waiting_bytes: usize,
 }
@@ -103,6 +110,8 @@ impl Collector {
             is_weighted: config.is_weighted(),
             pays_later: config.pays_later(),
             early_credits: Vec::new(),
+            unborn_frame: None,
+            wanted_threads: None,
             probe_frames,
             tracers: config.triggers.iter().any(is_tracepoint).then(Tracers::new).flatten(),
             known: Default::default(),
@@ -128,14 +137,27 @@ impl Collector {
         };
         let stack =
             self.stack(sample, user, kernel, space.unwrap_or(&AddressSpace::default()), incomplete);
+        self.remember(sample, process, stack, user.len(), incomplete);
+        self.add_repeats(sample.hash, sum_of(sample), sample.time);
+    }
+
+    /// From now on, the sample's hash stands for this stack.
+    fn remember(
+        &mut self,
+        sample: &Sample,
+        process: Option<&Process>,
+        stack: StackId,
+        user_frames: usize,
+        incomplete: Option<Incomplete>,
+    ) -> Counted {
         let owner = self.labels.owner(&mut self.profile, sample, process);
         let counted = Counted {
             sample: self.profile.sample(owner.of(stack)),
-            user_frames: user.len() as u32,
+            user_frames: user_frames as u32,
             incomplete,
         };
         self.known[0].insert(sample.hash, counted);
-        self.add_repeats(sample.hash, sum_of(sample), sample.time);
+        counted
     }
 
     /// More samples of a stack that has been sent.
@@ -181,7 +203,7 @@ impl Collector {
             return self.cross_check(&snapshot, space);
         }
         if snapshot.sample.time > self.start + SECOND_NS as u64 {
-            self.stats.in_user_space_after_first_second += 1;
+            self.stats.in_user_space_after_first_second += u64::from(snapshot.sample.samples);
         }
         let owner = self.labels.owner(&mut self.profile, &snapshot.sample, process);
         self.finish_or_wait(
@@ -193,6 +215,14 @@ impl Collector {
     /// Walks the waiting snapshots again, now that more tables are there.
     pub fn retry(&mut self, binaries: &mut Binaries) {
         self.waiting_bytes = 0;
+        for waiting in std::mem::take(&mut self.waiting) {
+            self.finish_or_wait(waiting, binaries);
+        }
+    }
+
+    /// Counts the waiting snapshots as far as they can be walked now.
+    pub fn stop_waiting(&mut self, binaries: &mut Binaries) {
+        self.waiting_bytes = MAX_WAITING_BYTES;
         for waiting in std::mem::take(&mut self.waiting) {
             self.finish_or_wait(waiting, binaries);
         }
@@ -300,7 +330,7 @@ impl Collector {
 
 /// What one record from BPF adds to its stack.
 pub fn sum_of(sample: &Sample) -> Sum {
-    Sum { samples: 1, weight: sample.weight }
+    Sum { samples: sample.samples.into(), weight: sample.weight }
 }
 
 fn binary_at(space: &AddressSpace, address: u64) -> Option<&Arc<Binary>> {

@@ -107,8 +107,9 @@ impl Modules {
         self.jits.entry(pid).or_insert_with(|| Jit::new(pid))
     }
 
-    pub fn has_timed_jit(&self) -> bool {
-        self.jits.values().any(Jit::is_timed)
+    /// The processes whose JIT says when it moves code.
+    pub fn timed_jits(&self) -> impl Iterator<Item = u32> {
+        self.jits.iter().filter(|(_, jit)| jit.is_timed()).map(|(&pid, _)| pid)
     }
 
     /// The process has exited or called exec.

@@ -1,6 +1,7 @@
 //! Reads BPF's ring: new stacks, snapshots and notices.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use aya::maps::{MapData, RingBuf};
 use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, Registers, Sample, kind};
@@ -8,9 +9,11 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::snapshot::{Returns, Snapshot};
+use crate::process::procfs::join_arguments;
 
 pub enum Message {
-    Sampled(Sampled),
+    /// It has the command line of its process if BPF was asked for those, and could read it.
+    Sampled(Sampled, Option<Arc<[u8]>>),
     Remap(Notice),
     Hotplug(Notice),
 }
@@ -26,12 +29,14 @@ pub enum Sampled {
     /// A weight for a stack or snapshot that came before.
     Credit(Sample),
     Snapshot(Box<Snapshot>),
+    /// A new thread, which waits for its first CPU and has no stack yet.
+    Birth(Sample),
 }
 
 impl Message {
     pub fn time(&self) -> u64 {
         match self {
-            Self::Sampled(sampled) => sampled.sample().time,
+            Self::Sampled(sampled, _) => sampled.sample().time,
             Self::Remap(notice) | Self::Hotplug(notice) => notice.time,
         }
     }
@@ -40,19 +45,40 @@ impl Message {
 impl Sampled {
     pub fn sample(&self) -> &Sample {
         match self {
-            Self::Stack { sample, .. } | Self::Repeat(sample) | Self::Credit(sample) => sample,
+            Self::Stack { sample, .. }
+            | Self::Repeat(sample)
+            | Self::Credit(sample)
+            | Self::Birth(sample) => sample,
             Self::Snapshot(snapshot) => &snapshot.sample,
+        }
+    }
+
+    pub fn sample_mut(&mut self) -> &mut Sample {
+        match self {
+            Self::Stack { sample, .. }
+            | Self::Repeat(sample)
+            | Self::Credit(sample)
+            | Self::Birth(sample) => sample,
+            Self::Snapshot(snapshot) => &mut snapshot.sample,
         }
     }
 }
 
 pub struct Ring {
     ring: RingBuf<MapData>,
-    pieces: FxHashMap<u32, Pieces>,
+    slots: FxHashMap<u32, Slot>,
     pub bytes_read: u64,
 }
 
-/// The snapshot that is being sent from a slot of scratch space.
+/// What a slot of scratch space has sent ahead of its next sample.
+#[derive(Default)]
+struct Slot {
+    pieces: Pieces,
+    /// Its hash and its text. It is sent only when it differs from the slot's last.
+    command_line: Option<(u32, Arc<[u8]>)>,
+}
+
+/// The snapshot that is being sent.
 #[derive(Default)]
 struct Pieces {
     time: u64,
@@ -62,7 +88,7 @@ struct Pieces {
 
 impl Ring {
     pub fn new(ring: RingBuf<MapData>) -> Self {
-        Self { ring, pieces: FxHashMap::default(), bytes_read: 0 }
+        Self { ring, slots: FxHashMap::default(), bytes_read: 0 }
     }
 
     /// Takes what has been sent, up to a little past `horizon`: BPF may never stop sending.
@@ -77,7 +103,7 @@ impl Ring {
                 break;
             };
             self.bytes_read += record.len() as u64;
-            messages.extend(parse(&record, &mut self.pieces));
+            messages.extend(parse(&record, &mut self.slots));
         }
         messages
     }
@@ -89,7 +115,7 @@ impl AsFd for Ring {
     }
 }
 
-fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> {
+fn parse(record: &[u8], slots: &mut FxHashMap<u32, Slot>) -> Option<Message> {
     let words = |bytes: &[u8]| {
         bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect::<Vec<_>>()
     };
@@ -102,9 +128,17 @@ fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> 
         }
         kind::REPEAT => Sampled::Repeat(Sample::read_from_prefix(record).ok()?.0),
         kind::CREDIT => Sampled::Credit(Sample::read_from_prefix(record).ok()?.0),
+        kind::BIRTH => Sampled::Birth(Sample::read_from_prefix(record).ok()?.0),
+        kind::COMMAND_LINE => {
+            let (piece, memory) = Piece::read_from_prefix(record).ok()?;
+            let text = command_line(memory, piece.address as usize);
+            slots.entry(piece.slot).or_default().command_line =
+                text.map(|text| (piece.time as u32, text));
+            return None;
+        }
         kind::PIECE | kind::RETURNS => {
             let (piece, bytes) = Piece::read_from_prefix(record).ok()?;
-            let pieces = pieces.entry(piece.slot).or_default();
+            let pieces = &mut slots.entry(piece.slot).or_default().pieces;
             if pieces.time != piece.time {
                 // The end of the last one found no room.
                 *pieces = Pieces { time: piece.time, ..Pieces::default() };
@@ -122,8 +156,9 @@ fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> 
         kind::SNAPSHOT => {
             let (sample, rest) = Sample::read_from_prefix(record).ok()?;
             let (registers, kernel) = Registers::read_from_prefix(rest).ok()?;
-            let pieces = pieces
-                .remove(&sample.slot)
+            let pieces = slots
+                .get_mut(&sample.slot)
+                .map(|slot| std::mem::take(&mut slot.pieces))
                 .filter(|pieces| pieces.time == sample.time)
                 .unwrap_or_default();
             Sampled::Snapshot(Box::new(Snapshot::new(
@@ -138,5 +173,15 @@ fn parse(record: &[u8], pieces: &mut FxHashMap<u32, Pieces>) -> Option<Message> 
         kind::HOTPLUG => return notice().map(Message::Hotplug),
         _ => return None,
     };
-    Some(Message::Sampled(sampled))
+    let sample = sampled.sample();
+    let sent = slots.get(&sample.slot).and_then(|slot| slot.command_line.as_ref());
+    let text = sent.filter(|(hash, _)| *hash == sample.command_line).map(|(_, text)| text.clone());
+    Some(Message::Sampled(sampled, text))
+}
+
+/// What `/proc` would show of this memory, which begins with `length` bytes of arguments.
+fn command_line(memory: &[u8], length: usize) -> Option<Arc<[u8]>> {
+    // A title that is longer than the arguments has overwritten their last NUL, and ends at the next.
+    let is_title = memory.len() > length;
+    join_arguments(if is_title { memory.split(|&byte| byte == 0).next()? } else { memory })
 }

@@ -84,6 +84,21 @@ impl Snapshot {
 
     /// The live stack has moved on, so a walk that leaves the snapshot ends there.
     pub fn walk(&self, walker: &mut Walker, space: &AddressSpace) -> Walk {
+        let mut walk = self.walk_with(walker, space, |address| self.read(address));
+        // If none of the stack could be read, a larger snapshot would not have helped.
+        if walk.incomplete == Some(Incomplete::UnreadableStack) && self.has_stack() {
+            walk.incomplete = Some(Incomplete::SnapshotCut);
+        }
+        walk
+    }
+
+    /// Walks from its registers, through the words that `read` gives.
+    pub fn walk_with(
+        &self,
+        walker: &mut Walker,
+        space: &AddressSpace,
+        mut read: impl FnMut(u64) -> Option<u64>,
+    ) -> Walk {
         let mut uncompiled = None;
         let code_at = |address| match space.find(address).map(|mapping| &mapping.code) {
             None => ehbpf_compiler::Code::Unknown,
@@ -99,13 +114,10 @@ impl Snapshot {
                 }
             },
         };
-        let stack = walker.walk(&self.registers, |address| self.read(address), code_at);
+        let read = |address| Some(self.returns.undo(read(address)?, address));
+        let stack = walker.walk(&self.registers, read, code_at);
         let incomplete = match stack.outcome {
             Outcome::Whole => None,
-            // If none of the stack could be read, a larger snapshot would not have helped.
-            Outcome::Incomplete(Incomplete::UnreadableStack) if self.has_stack() => {
-                Some(Incomplete::SnapshotCut)
-            }
             Outcome::Incomplete(reason) => Some(reason),
         };
         Walk {
@@ -125,7 +137,7 @@ impl Snapshot {
         self.memory.iter().rev().find_map(|(start, bytes)| {
             let word =
                 bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
-            Some(self.returns.undo(u64::from_ne_bytes(*word), address))
+            Some(u64::from_ne_bytes(*word))
         })
     }
 }

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use ehbpf_compiler::Incomplete;
 use serde::Serialize;
 
+use super::CpuTime;
 use crate::attach::MapUse;
 use crate::warnings::Warnings;
 
@@ -15,6 +16,9 @@ pub struct Stats {
     pub complete: u64,
     pub incomplete: BTreeMap<&'static str, u64>,
     pub lost: u64,
+    /// Only if a clock took the samples.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_time: Option<CpuTime>,
     pub in_kernel: u64,
     pub in_user_space_after_first_second: u64,
     pub frames: u64,
@@ -33,7 +37,7 @@ pub struct Stats {
     pub warnings: Warnings,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct RunTime {
     pub runs: u64,
     pub nanoseconds: u64,

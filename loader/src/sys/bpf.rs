@@ -1,11 +1,12 @@
 //! The parts of `bpf(2)` that aya leaves out.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::mem::{size_of, zeroed};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
+use aya_obj::generated::{BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info};
 
 use super::{adopt, checked};
 
@@ -22,6 +23,16 @@ pub struct ProgramImage<'a> {
     pub instructions: &'a [u8],
     pub func_info: &'a [u8],
     pub btf: BorrowedFd<'a>,
+    pub target: Option<TracingTarget>,
+}
+
+/// Where a tracing program will be attached, which the verifier must know. Each case has the id of
+/// a function in the kernel's BTF.
+#[derive(Clone, Copy, Debug)]
+pub enum TracingTarget {
+    FunctionExit(u32),
+    /// The program may sleep.
+    Iterator(u32),
 }
 
 /// What the kernel has measured about a loaded program.
@@ -92,6 +103,18 @@ fn load_with_log(image: &ProgramImage<'_>, log: &mut [u8]) -> io::Result<OwnedFd
     load.func_info = image.func_info.as_ptr() as u64;
     load.func_info_rec_size = FUNC_INFO_BYTES as u32;
     load.func_info_cnt = (image.func_info.len() / FUNC_INFO_BYTES) as u32;
+    match image.target {
+        Some(TracingTarget::FunctionExit(function)) => {
+            load.expected_attach_type = bpf_attach_type::BPF_TRACE_FEXIT as u32;
+            load.attach_btf_id = function;
+        }
+        Some(TracingTarget::Iterator(function)) => {
+            load.expected_attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+            load.attach_btf_id = function;
+            load.prog_flags = BPF_F_SLEEPABLE;
+        }
+        None => {}
+    }
     let room = load.prog_name.len() - 1;
     for (slot, byte) in load.prog_name.iter_mut().zip(image.name.bytes().take(room)) {
         *slot = byte as libc::c_char;
@@ -138,6 +161,49 @@ pub fn attach_raw_tracepoint(
     unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attr) }
 }
 
+/// Attaches a program to the [`TracingTarget::FunctionExit`] that it was loaded for.
+pub fn attach_function_exit(program: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let mut attr = blank();
+    attr.raw_tracepoint.prog_fd = program.as_raw_fd() as u32;
+    // SAFETY: the command gets no address.
+    unsafe { open(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attr) }
+}
+
+/// A task iterator's link, which can be run any number of times.
+pub struct TaskIterator(OwnedFd);
+
+impl TaskIterator {
+    /// The program is for one thread or, with `None`, for every thread in our PID namespace.
+    pub fn new(program: BorrowedFd<'_>, tid: Option<u32>) -> io::Result<Self> {
+        // The `task` case of `union bpf_iter_link_info`: a tid, a pid and a pidfd.
+        let tasks = [tid.unwrap_or(0), 0, 0];
+        let mut attr = blank();
+        attr.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+        attr.link_create.attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
+        attr.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info = tasks.as_ptr() as u64;
+        attr.link_create.__bindgen_anon_3.__bindgen_anon_1.iter_info_len =
+            size_of_val(&tasks) as u32;
+        // SAFETY: `tasks` outlives the call.
+        unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attr) }.map(Self)
+    }
+
+    /// Runs the program for each task, and gives what it wrote.
+    pub fn run(&self) -> io::Result<Vec<u8>> {
+        let mut attr = blank();
+        attr.iter_create.link_fd = self.0.as_raw_fd() as u32;
+        // SAFETY: the command takes no address.
+        let mut output = File::from(unsafe { open(bpf_cmd::BPF_ITER_CREATE, &mut attr) }?);
+        let mut bytes = Vec::new();
+        loop {
+            match output.read_to_end(&mut bytes) {
+                // The kernel takes a break after a million tasks with no output.
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                result => return result.map(|_| bytes),
+            }
+        }
+    }
+}
+
 /// The program runs until the link is closed, and gets `cookie` from `bpf_get_attach_cookie`.
 pub fn link_perf_event(
     program: BorrowedFd<'_>,
@@ -147,7 +213,7 @@ pub fn link_perf_event(
     let mut attr = blank();
     attr.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
     attr.link_create.__bindgen_anon_2.target_fd = event.as_raw_fd() as u32;
-    attr.link_create.attach_type = aya_obj::generated::bpf_attach_type::BPF_PERF_EVENT as u32;
+    attr.link_create.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
     attr.link_create.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
     // SAFETY: the command takes no address.
     unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attr) }

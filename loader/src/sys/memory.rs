@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// A BPF array or a perf ring. The kernel changes it at any time, so it is only ever seen as
 /// atomic words.
@@ -41,6 +42,16 @@ impl SharedMemory {
     /// The word at a byte offset.
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         &self.words()[offset / 8]
+    }
+
+    /// A copy of the struct at an aligned offset, whose size is a whole number of words.
+    pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
+        let mut value = T::new_zeroed();
+        let words = &self.words()[offset / 8..][..size_of::<T>() / 8];
+        for (word, bytes) in words.iter().zip(value.as_mut_bytes().as_chunks_mut().0) {
+            *bytes = word.load(Ordering::Relaxed).to_ne_bytes();
+        }
+        value
     }
 
     /// Copies `bytes` to an aligned offset, padded with zeros to a whole word.

@@ -9,6 +9,7 @@ mod file_system;
 pub mod heap;
 pub mod memory;
 pub mod perf;
+pub mod signals;
 pub mod terminal;
 pub mod trace_event;
 

@@ -1,9 +1,10 @@
-//! `perf_event_open(2)`: the CPU clock that triggers samples, and the rings of side-band records.
+//! `perf_event_open(2)`: the CPUs' clocks, the rings of side-band records, and kretprobes.
 
-use std::io;
+use std::ffi::CStr;
 use std::mem::{offset_of, size_of, zeroed};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
+use std::{fs, io};
 
 use aya_obj::generated::{
     PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page, perf_event_sample_format,
@@ -21,45 +22,59 @@ const SET_BPF: libc::Ioctl = 0x4004_2408;
 /// An MMAP2 record with the longest path, and the record of a loss before it.
 const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 256;
 
-/// Which tasks an event watches.
-#[derive(Clone, Copy, Debug)]
-pub enum Scope {
-    /// Whatever runs on a CPU.
-    Cpu,
-    /// A thread, and the threads and processes that it starts from now on.
-    Thread(u32),
-    /// The programs that the calling thread starts from now on, each from its `exec`.
-    NextCommand,
+/// The `pid` of an event that watches whatever runs on its CPU.
+const ANY_TASK: i32 = -1;
+const KPROBE_TYPE: &str = "/sys/bus/event_source/devices/kprobe/type";
+/// The bit of a kprobe's `config` that puts it on the function's return.
+const AT_RETURN: u64 = 1;
+
+/// Whether a clock runs its program while its CPU has nothing to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Idle {
+    Sampled,
+    Skipped,
 }
 
-/// A perf event. It is off until it is enabled, or until the command's `exec`.
+/// A perf event. It is off until it is enabled.
 pub struct Event(OwnedFd);
 
 impl Event {
-    /// An event that runs `program` each time its tasks have used `period_ns` of CPU time.
+    /// An event that runs `program` every `period_ns` on the CPU of `ring`, whichever task is there.
+    /// It tells `ring` if the kernel throttles it.
     pub fn cpu_clock(
-        scope: Scope,
-        cpu: Option<u32>,
+        ring: &Ring,
         period_ns: u64,
+        idle: Idle,
         program: BorrowedFd<'_>,
     ) -> io::Result<Self> {
-        let mut attr = software(perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK);
+        let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK);
         attr.__bindgen_anon_1.sample_period = period_ns;
-        let event = Self::open(attr, scope, cpu)?;
+        attr.set_exclude_idle(u64::from(idle == Idle::Skipped));
+        let event = Self::open_for(&attr, ring)?;
         event.control(SET_BPF, program.as_raw_fd())?;
         Ok(event)
     }
 
     /// An event that tells `ring` of executable mappings, forks, execs and names on its CPU.
-    pub fn side_band(scope: Scope, ring: &Ring) -> io::Result<Self> {
-        let mut attr = dummy();
+    pub fn side_band(ring: &Ring) -> io::Result<Self> {
+        let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.set_mmap(1);
         attr.set_mmap2(1);
         attr.set_comm(1);
         attr.set_comm_exec(1);
         attr.set_task(1);
-        let event = Self::open(attr, scope, Some(ring.cpu))?;
-        event.control(SET_OUTPUT, ring.owner.0.as_raw_fd())?;
+        Self::open_for(&attr, ring)
+    }
+
+    /// An event that runs `program` on every CPU when a kernel function returns. It need not be
+    /// enabled.
+    pub fn kernel_return(function: &CStr, program: BorrowedFd<'_>) -> io::Result<Self> {
+        let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
+        attr.type_ = fs::read_to_string(KPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
+        attr.config = AT_RETURN;
+        attr.__bindgen_anon_3.kprobe_func = function.as_ptr() as u64;
+        let event = Self::open_raw(&attr, ANY_TASK, Some(rustix::thread::sched_getcpu() as u32))?;
+        event.control(SET_BPF, program.as_raw_fd())?;
         Ok(event)
     }
 
@@ -71,15 +86,10 @@ impl Event {
         self.control(DISABLE, 0)
     }
 
-    fn open(mut attr: perf_event_attr, scope: Scope, cpu: Option<u32>) -> io::Result<Self> {
-        attr.set_inherit(u64::from(!matches!(scope, Scope::Cpu)));
-        attr.set_enable_on_exec(u64::from(matches!(scope, Scope::NextCommand)));
-        let pid = match scope {
-            Scope::Cpu => -1,
-            Scope::Thread(tid) => tid as i32,
-            Scope::NextCommand => 0,
-        };
-        Self::open_raw(&attr, pid, cpu)
+    fn open_for(attr: &perf_event_attr, ring: &Ring) -> io::Result<Self> {
+        let event = Self::open_raw(attr, ANY_TASK, Some(ring.cpu))?;
+        event.control(SET_OUTPUT, ring.owner.0.as_raw_fd())?;
+        Ok(event)
     }
 
     pub(super) fn open_raw(attr: &perf_event_attr, pid: i32, cpu: Option<u32>) -> io::Result<Self> {
@@ -113,9 +123,9 @@ pub(super) fn software(event: perf_sw_ids) -> perf_event_attr {
     attr
 }
 
-/// An event that counts nothing, whose records end in the time on BPF's clock.
-fn dummy() -> perf_event_attr {
-    let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
+/// A software event whose records end in the time on BPF's clock.
+fn timed(event: perf_sw_ids) -> perf_event_attr {
+    let mut attr = software(event);
     attr.sample_type = perf_event_sample_format::PERF_SAMPLE_TIME as u64;
     attr.set_sample_id_all(1);
     attr.set_use_clockid(1);
@@ -125,7 +135,7 @@ fn dummy() -> perf_event_attr {
 
 /// One CPU's ring of side-band records.
 pub struct Ring {
-    /// An idle event on this thread. One on a target would hang up when that task exits.
+    /// An idle event on this thread. Unlike a CPU's event, it can be opened while the CPU is off line.
     owner: Event,
     memory: SharedMemory,
     cpu: u32,
@@ -134,7 +144,7 @@ pub struct Ring {
 impl Ring {
     /// `bytes` is a power of two, and at least a page. It becomes readable once it holds `watermark`.
     pub fn new(cpu: u32, bytes: usize, watermark: usize) -> io::Result<Self> {
-        let mut attr = dummy();
+        let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.set_watermark(1);
         attr.__bindgen_anon_2.wakeup_watermark = watermark as u32;
         let owner = Event::open_raw(&attr, 0, Some(cpu))?;

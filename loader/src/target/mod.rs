@@ -83,7 +83,7 @@ impl Target {
         }
     }
 
-    /// Whether the events are on every CPU, rather than on the target's own threads.
+    /// Whether any process may turn out to be the target's, whatever its parent.
     pub fn is_system_wide(&self) -> bool {
         !matches!(self, Self::Command(_) | Self::Processes(..))
     }

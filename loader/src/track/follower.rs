@@ -75,15 +75,20 @@ impl Follower {
         // The object has fixed all else.
         let Setting { kernel, page_bytes, pointer_auth_mask, namespace, filter } =
             Setting::of(&target)?;
-        let config = Config { kernel, page_bytes, pointer_auth_mask, namespace, filter, ..config };
-        let unwinder = load_unwinder(&target, config, u64::MAX)?;
-        let events = Events::new(None, Default::default(), pace)?;
-        let mut tracker = Tracker::new(Embedder, events, unwinder, binaries, pace)?;
-        let pids = match &target {
-            Target::Command(_) => Vec::new(),
-            Target::Processes(pids, _) => tracker.events.watch_processes(pids)?,
-            _ => tracker.events.watch_cpus().map(|()| target.present_pids())?,
+        let config = Config {
+            kernel,
+            page_bytes,
+            pointer_auth_mask,
+            namespace,
+            filter,
+            own_pid: std::process::id(),
+            has_command: matches!(target, Target::Command(_)),
+            ..config
         };
+        let unwinder = load_unwinder(&target, config, u64::MAX)?;
+        let events = Events::new(None, Default::default(), unwinder.members.clone(), pace)?;
+        let mut tracker = Tracker::new(Embedder, events, unwinder, binaries, pace)?;
+        let pids = tracker.watch(&target)?;
         let mut follower = Self {
             tracker,
             target,
@@ -109,7 +114,7 @@ impl Follower {
     /// Starts the target, if it is a command.
     pub fn start_command(&mut self, descriptor_limit: Rlimit) -> Result<Option<Child>> {
         let Target::Command(command) = &self.target else { return Ok(None) };
-        self.tracker.events.watch_command(|| command.spawn(descriptor_limit)).map(Some)
+        self.tracker.start_command(command, descriptor_limit).map(Some)
     }
 
     /// Sleeps until there is work, one of `others` is readable or `patience` is over, and does it.

@@ -1,5 +1,7 @@
 //! Applies perf's records and BPF's in the order of their times.
 
+use std::sync::Arc;
+
 use ehbpf_runtime::layout::Sample;
 use rustc_hash::FxHashSet;
 
@@ -49,7 +51,9 @@ impl<O: Observer> Tracker<O> {
             match input {
                 Input::Change(change) => self.apply(time, change),
                 Input::Gap(until) => self.processes.lose_track(until),
-                Input::Message(Message::Sampled(sampled)) => self.pass_on(sampled),
+                Input::Message(Message::Sampled(sampled, command_line)) => {
+                    self.pass_on(sampled, command_line)
+                }
                 Input::Message(Message::Remap(notice)) => {
                     self.processes.remapped(
                         notice.subject,
@@ -89,12 +93,15 @@ impl<O: Observer> Tracker<O> {
         self.changed.insert(pid, time);
     }
 
-    fn pass_on(&mut self, sampled: Sampled) {
+    fn pass_on(&mut self, sampled: Sampled, command_line: Option<Arc<[u8]>>) {
         let space = match &sampled {
             Sampled::Stack { sample, user, .. } => self.space_of_stack(sample, user),
             Sampled::Snapshot(snapshot) => self.space_of_snapshot(&snapshot.sample),
-            Sampled::Repeat(_) | Sampled::Credit(_) => None,
+            Sampled::Repeat(_) | Sampled::Credit(_) | Sampled::Birth(_) => None,
         };
+        if let Some(text) = command_line {
+            self.processes.set_command_line(sampled.sample().pid, text);
+        }
         let process = self.processes.get(sampled.sample().pid);
         self.observer.sampled(sampled, space.as_ref(), process, &mut self.binaries);
     }
@@ -148,7 +155,7 @@ impl<O: Observer> Tracker<O> {
     }
 
     fn revive_cpu(&mut self, cpu: u32) {
-        if let Err(error) = self.events.revive_cpu(cpu) {
+        if let Err(error) = self.events.watch_cpu(cpu) {
             self.warnings.add(format!("{error:#}"));
         }
         // It may have run without telling us anything.

@@ -3,6 +3,7 @@
 mod follower;
 mod inputs;
 mod setting;
+mod start;
 mod upkeep;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -63,7 +64,7 @@ pub struct Tracker<O> {
     pub binaries: Binaries,
     warnings: Warnings,
     ring: Ring,
-    processes: Processes,
+    pub processes: Processes,
     /// What has been read, but is later than something that may not have been.
     early: Vec<(u64, Input)>,
     /// Processes whose mappings have just changed, and when.
@@ -80,17 +81,19 @@ impl<O: Observer> Tracker<O> {
     pub fn new(
         observer: O,
         events: Events,
-        unwinder: Unwinder,
+        mut unwinder: Unwinder,
         binaries: Binaries,
         pace: Pace,
     ) -> Result<Self> {
+        let mut warnings = Warnings::default();
+        warnings.extend(unwinder.take_warning());
         Ok(Self {
             observer,
             events,
             ring: Ring::new(unwinder.ring()?),
             unwinder,
             binaries,
-            warnings: Warnings::default(),
+            warnings,
             processes: Processes::default(),
             early: Vec::new(),
             changed: FxHashMap::default(),
@@ -105,6 +108,7 @@ impl<O: Observer> Tracker<O> {
     /// Takes on a process that was there before us. Gives its mappings, unless it is a kernel
     /// thread or has exited.
     pub fn adopt(&mut self, pid: u32) -> Option<&AddressSpace> {
+        self.unwinder.members.add(pid);
         if !self.processes.is_tracked(pid) {
             self.read_process(pid);
         }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use ehbpf_runtime::{Config, Filter, Hook, KernelLayout, Namespace};
+use ehbpf_runtime::{Config, Filter, KernelLayout, Namespace};
 
 use crate::attach::{Unwinder, introspect};
 use crate::kernel;
@@ -43,11 +43,9 @@ impl Setting {
     }
 }
 
-/// With the hooks that the target needs. `ceiling` is the most that the maps may ever take.
+/// `ceiling` is the most that the maps may ever take.
 pub fn load_unwinder(target: &Target, config: Config, ceiling: u64) -> Result<Unwinder> {
-    let is_needed = |&hook: &Hook| hook != Hook::Hotplug || target.is_system_wide();
-    let hooks = Vec::from_iter(Hook::ALL.into_iter().filter(is_needed));
-    let unwinder = Unwinder::load(config, ceiling, &hooks)?;
+    let unwinder = Unwinder::load(config, ceiling)?;
     if let Target::Cgroup(path) = target {
         let directory = File::open(path).with_context(|| format!("can't open {}", path.display()));
         unwinder.set_cgroup(&directory?)?;

@@ -29,6 +29,9 @@ pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
         arch: Arch::HOST,
         triggers: Vec::new(),
         weight: None,
+        clock: None,
+        measures_cpu_time: false,
+        has_command: false,
         kernel: KernelLayout::new_zeroed(),
         page_bytes: 0,
         pointer_auth_mask: 0,
@@ -52,6 +55,7 @@ pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
         },
         by_thread: false,
         by_cgroup: false,
+        by_command_line: false,
         timeline: false,
         cross_check: false,
     }

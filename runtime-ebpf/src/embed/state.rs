@@ -11,7 +11,7 @@ use crate::layout::{Control, Spec};
 use crate::scratch::Scratch;
 
 /// Goes up with any change to what an object expects of the maps.
-pub const LAYOUT_VERSION: u64 = 1;
+pub const LAYOUT_VERSION: u64 = 2;
 
 /// A raw tracepoint program to run by hand. With the argument 1 it says that the calling thread
 /// keeps the maps filled, and with 0 that nobody does.

@@ -2,6 +2,7 @@
 
 mod probes;
 mod ring;
+mod threads;
 
 use std::mem::size_of;
 
@@ -9,6 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use probes::*;
 pub use ring::*;
+pub use threads::*;
 
 use crate::{Config, KernelLayout, Namespace};
 
@@ -18,6 +20,11 @@ pub const MAX_MAPPINGS: usize = 1 << 16;
 pub const PAGE: usize = 4096;
 /// How many neighbouring [`Count`]s a stack may use. The table has this many spare at its end.
 pub const NEARBY_COUNTS: usize = 8;
+
+/// No pid is as high as this.
+pub const PID_LIMIT: u32 = 1 << 22;
+/// The size of [`Control::timed_jits`].
+pub const TIMED_JIT_BITS: usize = 4096;
 
 /// What BPF knows of a process. It is the value in `spaces`, by pid.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -31,8 +38,9 @@ pub struct Space {
 }
 
 impl Space {
-    /// The generation of a command that is still a copy of user space.
-    pub const BEFORE_EXEC: u64 = 0;
+    /// Set in the generation of one sample, whose process found no room in `spaces`. No change to
+    /// its mappings would be noticed, so such a generation is never published or used again.
+    pub const UNFOLLOWED: u64 = 1 << 62;
 }
 
 /// Where a generation's sorted [`Mapping`]s are in the directory. It is the value in `layouts`.
@@ -107,10 +115,18 @@ pub struct Control {
     pub active_counts: u64,
     /// Starts each stack's hash, so that no target can know which stacks collide.
     pub seed: u64,
-    /// Some JIT's names depend on when its code ran.
-    pub is_jit_timed: u64,
     /// Every trigger but the clock runs only while this is set, so that all start and stop at once.
     pub is_armed: u64,
+    /// The pid of a command that is still a copy of user space, [`Self::AWAITS_FORK`], or 0.
+    pub launching: u64,
+    /// The command's pid, or 0.
+    pub command: u64,
+    /// When the command was last sent SIGINT, in nanoseconds of the monotonic clock, or 0.
+    pub interrupted: u64,
+    /// When the recording began, in nanoseconds of the monotonic clock, or [`Self::NOT_STARTED`].
+    pub started: u64,
+    /// The nanoseconds of CPU time that the target has used since then.
+    pub cpu_time: u64,
     /// How many blocked threads, calls and blocks found no room in their map.
     pub untracked: u64,
     /// These four are for portable code. A namespace's address of 0 means the first one.
@@ -120,6 +136,15 @@ pub struct Control {
     pub pointer_auth_mask: u64,
     /// By probe: hits that had no scratch space, or whose new stack the ring didn't take.
     pub unplaced: [Sum; MAX_PROBES],
+    /// A bit by pid, modulo its size: the process's JIT says when it moves code. A process that only
+    /// shares the bit has its stacks sent more often than it needs to.
+    pub timed_jits: [u64; TIMED_JIT_BITS / 64],
+}
+
+impl Control {
+    /// User space's next child is the command.
+    pub const AWAITS_FORK: u64 = u64::MAX;
+    pub const NOT_STARTED: u64 = i64::MAX as u64;
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -159,7 +184,7 @@ pub struct FileCode {
 pub struct Blocked {
     /// The [`Sample::hash`] of its stack.
     pub hash: u64,
-    /// In microseconds of the monotonic clock.
+    /// In microseconds of the monotonic clock. Only the time from [`Control::started`] on counts.
     pub since: u64,
 }
 
@@ -200,6 +225,10 @@ pub struct Tally {
     pub lost: u64,
     /// Frames that generated code resolved.
     pub frames_by_code: u64,
+    /// Periods of the clock that samples stand for, but for those of an idle CPU.
+    pub periods: u64,
+    /// Those of them that had no tick of their own.
+    pub skipped: u64,
 }
 
 impl Config {

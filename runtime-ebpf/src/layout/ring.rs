@@ -26,6 +26,13 @@ pub mod kind {
     /// A [`Sample`](super::Sample) of which only the time, hash and weight count: the weight is due
     /// to a stack or snapshot that has been sent.
     pub const CREDIT: u32 = 8;
+    /// A [`Notice`](super::Notice) that perf has a new record of one of the target's processes.
+    pub const NEWS: u32 = 9;
+    /// A [`Sample`](super::Sample) alone, of a new thread that has yet to run.
+    pub const BIRTH: u32 = 10;
+    /// A [`Piece`](super::Piece) and the memory that holds a process's arguments. Its `address` is
+    /// their length, and its `time` the [`command_line`](super::Sample::command_line) that stands for them.
+    pub const COMMAND_LINE: u32 = 11;
 }
 
 /// A frame is the address to look up: a pc, or a return address less one.
@@ -43,6 +50,10 @@ pub struct Sample {
     pub status: u8,
     /// As in [`Cookie`](super::Cookie).
     pub probe: u8,
+    /// How many samples it counts as: more than 1 for a tick that stands for several periods.
+    pub samples: u32,
+    /// A hash of the process's command line, if samples are told apart by it and it could be read.
+    pub command_line: u32,
     pub weight: u64,
     /// The cgroup's id, if samples are told apart by it.
     pub cgroup: u64,

@@ -28,7 +28,7 @@ pub fn bpf(_: &Args) -> Outcome {
 }
 
 pub fn perf_events(_: &Args) -> Outcome {
-    let rings = events::open_rings(crate::pace::Pace::Eager)?;
+    let rings = events::open_rings(|bytes| bytes / 2)?;
     Ok(format!("opened an event and its ring on each CPU, {} in all", rings.len()))
 }
 

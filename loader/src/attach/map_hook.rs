@@ -1,0 +1,76 @@
+//! Puts the program that notices new mappings of code where it costs other processes least.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, anyhow};
+use ehbpf_compiler::bpf;
+use ehbpf_compiler::ir::ProgramType;
+use ehbpf_runtime::{Config, MAP_HOOK, map_hook};
+
+use super::find;
+use super::maps::Maps;
+use super::programs::{self, Program};
+use crate::kernel::{self, Function};
+use crate::sys::bpf::{TracingTarget, attach_function_exit, attach_raw_tracepoint};
+use crate::sys::perf::Event;
+
+/// Dropping it detaches the programs.
+#[derive(Default)]
+pub struct MapHook {
+    pub programs: Vec<Program>,
+    /// Set if other processes pay for the hook.
+    pub warning: Option<String>,
+    links: Vec<OwnedFd>,
+    _kretprobes: Vec<Event>,
+}
+
+impl MapHook {
+    pub fn attach(config: &Config, maps: &Maps) -> Result<Self> {
+        let functions = &kernel::types()?.map_functions;
+        if functions.is_empty() {
+            return Self::at_tracepoint(config, maps);
+        }
+        // Linux 6.1 on aarch64 has no trampolines for fexit.
+        let at_functions = Self::by_fexit(config, maps, functions)
+            .or_else(|_| Self::by_kretprobes(config, maps, functions));
+        at_functions.or_else(|error| {
+            let warning = format!(
+                "page faults and mmap are slower in every process while ehbpf runs, since this \
+                 kernel allows neither fexit nor kprobes ({error:#}); boot one with CONFIG_KPROBE_EVENTS"
+            );
+            Ok(Self { warning: Some(warning), ..Self::at_tracepoint(config, maps)? })
+        })
+    }
+
+    fn at_tracepoint(config: &Config, maps: &Maps) -> Result<Self> {
+        let module = map_hook(config, ProgramType::RawTracepoint);
+        let programs = programs::load(&module, |name| maps.named(name))?;
+        let link = attach_raw_tracepoint(find(&programs, MAP_HOOK), c"mmap_lock_released")
+            .map_err(|error| super::tracepoint_error(c"mmap_lock_released", &error))?;
+        Ok(Self { programs, links: vec![link], ..Self::default() })
+    }
+
+    fn by_fexit(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {
+        let object = bpf::object(&map_hook(config, ProgramType::FunctionExit))?;
+        let mut hook = Self::default();
+        for function in functions {
+            let target = TracingTarget::FunctionExit(function.id.context("BTF lacks a function")?);
+            for program in programs::load_for(Some(target), &object, |name| maps.named(name))? {
+                hook.links.push(attach_function_exit(program.descriptor.as_fd())?);
+                hook.programs.push(program);
+            }
+        }
+        Ok(hook)
+    }
+
+    fn by_kretprobes(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {
+        let module = map_hook(config, ProgramType::Kprobe);
+        let programs = programs::load(&module, |name| maps.named(name))?;
+        let attach = |Function { name, .. }: &Function| {
+            Event::kernel_return(name, find(&programs, MAP_HOOK))
+                .map_err(|error| anyhow!("can't probe {name:?}: {error}"))
+        };
+        let _kretprobes = functions.iter().map(attach).collect::<Result<_>>()?;
+        Ok(Self { programs, _kretprobes, ..Self::default() })
+    }
+}

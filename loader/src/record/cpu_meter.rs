@@ -1,0 +1,51 @@
+//! The CPU time that a target uses during a recording, to hold the samples against.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::attach::{CpuTimer, Unwinder};
+use crate::kernel::cgroup;
+use crate::target::Target;
+
+pub enum CpuMeter {
+    Threads(CpuTimer),
+    /// A cgroup keeps a count of its own.
+    Cgroup {
+        directory: PathBuf,
+        at_start: Option<u64>,
+    },
+    None,
+}
+
+impl CpuMeter {
+    pub fn load(target: &Target, unwinder: &Unwinder) -> Result<Self> {
+        Ok(match target {
+            Target::Cgroup(directory) => {
+                Self::Cgroup { directory: directory.clone(), at_start: None }
+            }
+            _ if unwinder.config().measures_cpu_time => Self::Threads(CpuTimer::load(unwinder)?),
+            _ => Self::None,
+        })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        match self {
+            Self::Threads(timer) => timer.start()?,
+            Self::Cgroup { directory, at_start } => *at_start = cgroup::cpu_time_ns(directory),
+            Self::None => {}
+        }
+        Ok(())
+    }
+
+    /// The nanoseconds since the start. `None` if they aren't known, as for a cgroup that is gone.
+    pub fn stop(&self, unwinder: &Unwinder) -> Option<u64> {
+        match self {
+            Self::Threads(timer) => timer.stop(unwinder).ok(),
+            Self::Cgroup { directory, at_start } => {
+                cgroup::cpu_time_ns(directory)?.checked_sub((*at_start)?)
+            }
+            Self::None => None,
+        }
+    }
+}

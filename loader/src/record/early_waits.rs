@@ -1,0 +1,85 @@
+//! The waits that began before a recording did. `sched_switch` never tells of a thread that stays
+//! blocked, so user space takes its stack and notes the wait in BPF's place.
+
+use anyhow::Result;
+use ehbpf_runtime::Trigger;
+use ehbpf_runtime::layout::{Sum, Thread};
+use rustc_hash::FxHashMap;
+
+use super::Watch;
+use super::sampler::Sampler;
+use super::still_threads::Look;
+use crate::attach::{Threads, Waits};
+
+/// Each pass but the first finds only the threads that raced with the one before.
+const MAX_PASSES: usize = 4;
+
+/// A wait that user space has noted.
+struct Noted {
+    hash: u64,
+    /// The thread's count of switches when its stack was taken.
+    switches: u64,
+}
+
+impl Sampler {
+    /// Returns once every thread that is off CPU has a wait in BPF's map. BPF must be noting the
+    /// waits that begin, and the recording must not have started.
+    pub fn note_early_waits(&mut self, watch: &mut Watch) -> Result<()> {
+        let unwinder = &self.tracker.unwinder;
+        let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(unwinder)?);
+        let counts_runnable = unwinder.config().triggers.contains(&Trigger::Clock);
+        let is_waiting = |thread: &Thread| thread.state != 0 || counts_runnable;
+        // BPF's own hashes are odd.
+        let mut hashes = (2..).step_by(2);
+        let mut listed = self.list_threads(&threads)?;
+        let mut untracked = 0;
+        for _ in 0..MAX_PASSES {
+            let mut noted = FxHashMap::default();
+            untracked = 0;
+            for thread in listed.iter().filter(|thread| is_waiting(thread)) {
+                if waits.get(thread.task).is_some() {
+                    continue;
+                }
+                // BPF will see a thread that is running when it next leaves its CPU.
+                let Look::Still(still) = self.look_at(&mut threads, thread, watch)? else {
+                    continue;
+                };
+                let Some(hash) = hashes.next().filter(|_| is_waiting(&still.thread)) else {
+                    continue;
+                };
+                if waits.add(thread.task, hash) {
+                    self.add_thread(&still, hash, 0);
+                    noted.insert(thread.task, Noted { hash, switches: still.thread.switches });
+                } else if waits.get(thread.task).is_none() {
+                    untracked += 1;
+                }
+            }
+            if noted.is_empty() {
+                break;
+            }
+            listed = self.list_threads(&threads)?;
+            withdraw_ended(&mut waits, noted, &listed);
+        }
+        self.tracker.observer.stats.note_untracked(untracked);
+
+        self.catch_up();
+        for wait in waits.all() {
+            self.tracker.observer.credit(wait.hash, Sum { samples: 1, weight: 0 }, 0);
+        }
+        Ok(())
+    }
+}
+
+/// BPF ends a wait when its thread comes back, but not one that was noted just after that.
+fn withdraw_ended(waits: &mut Waits, mut noted: FxHashMap<u64, Noted>, listed: &[Thread]) {
+    for thread in listed.iter().filter(|thread| thread.is_on_cpu == 0) {
+        if noted.get(&thread.task).is_some_and(|noted| noted.switches == thread.switches) {
+            noted.remove(&thread.task);
+        }
+    }
+    for (task, noted) in noted {
+        if waits.get(task).is_some_and(|wait| wait.hash == noted.hash) {
+            waits.remove(task);
+        }
+    }
+}
