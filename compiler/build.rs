@@ -1,16 +1,33 @@
 //! Fingerprints the compiler's source, so that a cache can tell which artifacts another compiler made.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-fn main() -> io::Result<()> {
+/// All that decides a table: our source, the reader of Go's tables, and the versions of the
+/// decoders. A published crate has only the first, but its version fixes that of Go's reader.
+const INPUTS: [&str; 3] = ["src", "../gopclntab/src", "../Cargo.lock"];
+
+pub fn main() -> io::Result<()> {
+    let package = Path::new(".");
+    println!("cargo::rustc-env=COMPILER_FINGERPRINT={}", fingerprint(package)?);
+    for input in inputs(package) {
+        println!("cargo::rerun-if-changed={}", input.display());
+    }
+    Ok(())
+}
+
+fn inputs(package: &Path) -> impl Iterator<Item = PathBuf> {
+    INPUTS.into_iter().map(|input| package.join(input)).filter(|path| path.exists())
+}
+
+pub fn fingerprint(package: &Path) -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
     hasher.write(env!("CARGO_PKG_VERSION").as_bytes());
-    hash_tree(Path::new("src"), &mut hasher)?;
-    println!("cargo::rustc-env=COMPILER_FINGERPRINT={}", hasher.finish());
-    println!("cargo::rerun-if-changed=src");
-    Ok(())
+    for input in inputs(package) {
+        hash_tree(&input, &mut hasher)?;
+    }
+    Ok(hasher.finish())
 }
 
 fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
@@ -21,7 +38,7 @@ fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
         for path in paths {
             hash_tree(&path, hasher)?;
         }
-    } else if path.extension().is_some_and(|ending| ending == "rs") {
+    } else if path.extension().is_some_and(|ending| ending == "rs" || ending == "lock") {
         hasher.write(&fs::read(path)?);
     }
     Ok(())
