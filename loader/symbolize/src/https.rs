@@ -8,6 +8,9 @@ use ureq::config::ConfigBuilder;
 use ureq::tls::{Certificate, ClientCert, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
+/// How the cryptography's panic begins on a CPU that lacks an instruction which it needs.
+const CPU_ASSERTION: &str = "graviola requires ";
+
 /// Trusts `roots`, or else what the system does.
 pub fn client(roots: Option<RootCerts>, identity: Option<ClientCert>) -> ConfigBuilder<AgentScope> {
     static SYSTEM: LazyLock<RootCerts> = LazyLock::new(|| {
@@ -23,8 +26,39 @@ pub fn client(roots: Option<RootCerts>, identity: Option<ClientCert>) -> ConfigB
         .user_agent(concat!("ehbpf/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Makes a request. The cryptography asserts that the CPU has what it needs: on x86-64, ADX and AVX2.
+/// Makes a request, and turns a panic in it into an error.
 pub fn call<T>(request: impl FnOnce() -> T) -> io::Result<T> {
-    catch_unwind(AssertUnwindSafe(request))
-        .map_err(|_| io::Error::other("this CPU is too old for our HTTPS"))
+    catch_unwind(AssertUnwindSafe(request)).map_err(|panic| {
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let message = formatted.or(panic.downcast_ref().copied()).unwrap_or("no message");
+        io::Error::other(match message.strip_prefix(CPU_ASSERTION) {
+            Some(needs) => {
+                let features = needs.split(" CPU support").next().unwrap_or(needs);
+                format!("this CPU is too old for our HTTPS, which needs {features}")
+            }
+            None => format!("the request met a bug in ehbpf ({message}); please report it"),
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::call;
+
+    #[test]
+    fn only_the_check_of_the_cpu_blames_the_cpu() {
+        let error = |request: fn()| call(request).unwrap_err().to_string();
+        assert_eq!(
+            error(|| panic!("graviola requires aes, neon, pmull, and sha2 CPU support")),
+            "this CPU is too old for our HTTPS, which needs aes, neon, pmull, and sha2"
+        );
+        for (request, cause) in [
+            ((|| panic!("a bad header")) as fn(), "a bad header"),
+            (|| panic!("a length of {}", std::hint::black_box(7)), "a length of 7"),
+            (|| std::panic::panic_any(7), "no message"),
+        ] {
+            let said = error(request);
+            assert!(said.contains(cause) && !said.contains("CPU"), "{said}");
+        }
+    }
 }
