@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::rule::{Row, Rule, Source};
 
@@ -39,7 +39,7 @@ impl PackedRow {
 pub struct Rows {
     rows: Vec<PackedRow>,
     rules: Vec<Rule>,
-    ids: FxHashMap<Rule, RuleId>,
+    ids: HashMap<Rule, RuleId>,
 }
 
 impl Rows {

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use std::cell::RefCell;
 use std::{fmt, io};
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 use sha2::{Digest as _, Sha256};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -105,7 +105,7 @@ pub(crate) struct Recorder<'a> {
 #[derive(Default)]
 struct Log {
     parts: Vec<Part>,
-    seen: FxHashSet<(u64, usize)>,
+    seen: HashSet<(u64, usize)>,
     hash: Sha256,
     failure: Option<io::Error>,
 }

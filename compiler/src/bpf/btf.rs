@@ -1,6 +1,6 @@
 //! Writes `.BTF` and `.BTF.ext`, as the kernel's `Documentation/bpf/btf.rst` defines them.
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::IntoBytes;
 
 use super::FuncInfo;
@@ -30,15 +30,15 @@ const VOID: TypeId = 0;
 pub(super) struct Btf {
     loader: Loader,
     types: Vec<u32>,
-    ids: FxHashMap<Vec<u32>, TypeId>,
+    ids: HashMap<Vec<u32>, TypeId>,
     strings: Vec<u8>,
-    offsets: FxHashMap<String, u32>,
+    offsets: HashMap<String, u32>,
 }
 
 impl Btf {
     pub fn new(loader: Loader) -> Self {
-        let offsets = FxHashMap::from_iter([(String::new(), 0)]);
-        Self { loader, types: Vec::new(), ids: FxHashMap::default(), strings: vec![0], offsets }
+        let offsets = HashMap::from_iter([(String::new(), 0)]);
+        Self { loader, types: Vec::new(), ids: HashMap::default(), strings: vec![0], offsets }
     }
 
     fn string(&mut self, text: &str) -> u32 {

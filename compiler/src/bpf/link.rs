@@ -70,6 +70,7 @@ pub fn link(elf: &[u8], map_fd: impl Fn(&str) -> Option<i32>) -> Result<Linked, 
         Ok(insn)
     };
     let mut programs = Vec::new();
+    #[expect(clippy::iter_over_hash_type, reason = "they are sorted below")]
     for (name, program) in &object.programs {
         let function = &object.functions[&program.function_key()];
         let infos = function.func_info.func_info.iter();

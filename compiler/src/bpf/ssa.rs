@@ -1,7 +1,7 @@
 //! Turns variables into values, with a parameter at each join where paths disagree.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::flow;
 use crate::ir::{Block, Function, Inst, Invalid, Operand, Value, Variable};
@@ -24,8 +24,8 @@ struct Phi {
 struct Construction<'a> {
     function: &'a mut Function,
     predecessors: SecondaryMap<Block, Vec<Block>>,
-    at_exit: FxHashMap<(Block, Variable), Operand>,
-    at_join: FxHashMap<(Block, Variable), Value>,
+    at_exit: HashMap<(Block, Variable), Operand>,
+    at_join: HashMap<(Block, Variable), Value>,
     phis: Vec<Phi>,
     aliases: SecondaryMap<Value, Option<Operand>>,
 }
@@ -35,8 +35,8 @@ pub(super) fn construct(function: &mut Function) -> Result<Joins, Invalid> {
     let mut construction = Construction {
         predecessors: flow::predecessors(function),
         function,
-        at_exit: FxHashMap::default(),
-        at_join: FxHashMap::default(),
+        at_exit: HashMap::default(),
+        at_join: HashMap::default(),
         phis: Vec::new(),
         aliases: SecondaryMap::new(),
     };

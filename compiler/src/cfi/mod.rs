@@ -10,11 +10,11 @@ mod state;
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use gimli::{
     BaseAddresses, CallFrameInstruction, CallFrameInstructionIter, CommonInformationEntry,
     EndianSlice, FrameDescriptionEntry, LittleEndian, UnwindOffset, UnwindSection,
 };
-use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::arch::Arch;
@@ -140,8 +140,8 @@ struct Parser<'a, S> {
     bytes: &'a [u8],
     bases: &'a BaseAddresses,
     source: Source,
-    cies: FxHashMap<usize, gimli::Result<Box<Cie<'a>>>>,
-    rules: FxHashMap<State, RuleId>,
+    cies: HashMap<usize, gimli::Result<Box<Cie<'a>>>>,
+    rules: HashMap<State, RuleId>,
     rule_bytes: usize,
     rows: Rows,
 }
@@ -160,8 +160,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
             bytes,
             bases,
             source,
-            cies: FxHashMap::default(),
-            rules: FxHashMap::default(),
+            cies: HashMap::default(),
+            rules: HashMap::default(),
             rule_bytes: 0,
             rows: Rows::default(),
         }

@@ -2,8 +2,9 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::SharedSeed;
+use foldhash::quality::SeedableRandomState;
 use gimli::{CallFrameInstruction as Instruction, Encoding, UnwindExpression};
-use rustc_hash::FxBuildHasher;
 
 use super::expression::{readable, translate};
 use crate::arch::Arch;
@@ -186,10 +187,10 @@ impl State {
     fn set(&mut self, register: gimli::Register, rule: Column) {
         if let Some(index) = self.index(register) {
             let column = &mut self.columns[index];
-            // The rotation and the second round keep columns that trade places from cancelling out.
-            let hash = |column: Column| {
-                FxBuildHasher.hash_one(FxBuildHasher.hash_one((register, column)).rotate_left(17))
-            };
+            // The key is secret, or a file could have columns whose hashes cancel out. All states
+            // share it, so that equal ones have equal digests.
+            let hasher = SeedableRandomState::with_seed(0, SharedSeed::global_random());
+            let hash = |column: Column| hasher.hash_one((index, column));
             self.digest ^= hash(*column) ^ hash(rule);
             *column = rule;
             self.changed &= !(1 << index);

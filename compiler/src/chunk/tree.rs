@@ -1,6 +1,6 @@
 //! Decision trees, and a chunk's `find`.
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::{Role, cost};
 use crate::ir::{Builder, FuncId, Int, Label, Linkage, Module};
@@ -61,7 +61,7 @@ pub(super) fn find(module: &Module, leaves: &[(u64, RuleWord)]) {
 
 fn tree<'f>(b: &'f Builder<'f>, leaves: &[(u64, RuleWord)]) {
     let mut words = Vec::new();
-    let mut labels = FxHashMap::default();
+    let mut labels = HashMap::default();
     let mut label = |word| {
         *labels.entry(word).or_insert_with(|| {
             words.push((word, b.label()));

@@ -1,9 +1,9 @@
 //! Finds mistakes in IR, and names them better than the kernel's verifier would.
 
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
+use foldhash::HashSet;
 use petgraph::algo::dominators::{Dominators, simple_fast};
 use petgraph::graph::NodeIndex;
-use rustc_hash::FxHashSet;
 
 use super::{
     Block, Callee, Constant, Function, Inst, Linkage, Module, Operand, Param, Place, Terminator,
@@ -28,7 +28,7 @@ fn require(holds: bool, problem: &str) -> Check {
 pub fn validate(module: &Module) -> Result<(), Invalid> {
     let (maps, functions) = (module.maps(), module.functions());
     let blame = |name: &str, problem| Invalid { name: name.to_owned(), problem };
-    let mut seen = FxHashSet::default();
+    let mut seen = HashSet::default();
     for name in maps.values().map(|map| &map.name).chain(functions.values().map(|f| &f.name)) {
         require(is_identifier(name), "the name is not a C identifier")
             .and(require(seen.insert(name), "the name is used twice"))

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use foldhash::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{self, Dyn64, Rela64, Sym64};
 use object::pod::{Pod, slice_from_bytes};
-use rustc_hash::FxHashMap;
 
 use crate::Arch;
 use crate::elf::Image;
@@ -63,7 +63,7 @@ impl<'a> Dynamic<'a> {
     }
 
     /// From the address of a pointer to its value.
-    pub fn relative_relocations(&self) -> FxHashMap<u64, u64> {
+    pub fn relative_relocations(&self) -> HashMap<u64, u64> {
         let bytes = self.table(elf::DT_RELA, elf::DT_RELASZ);
         let relocations = records::<Rela64<LE>>(&bytes).iter();
         let kind = match self.image.headers.arch {
@@ -102,7 +102,7 @@ impl<'a> Dynamic<'a> {
 #[derive(Default)]
 pub struct Imports {
     /// From a slot to the address of its symbol.
-    symbols: FxHashMap<u64, u64>,
+    symbols: HashMap<u64, u64>,
     names: u64,
 }
 

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::linkage::{Dynamic, Imports};
 use super::memory::Memory;
@@ -37,7 +37,7 @@ pub struct Program<'a> {
     /// The boundaries that some instruction seems to call, sorted.
     called: Vec<u64>,
     imports: OnceCell<Imports>,
-    relocations: OnceCell<FxHashMap<u64, u64>>,
+    relocations: OnceCell<HashMap<u64, u64>>,
     budget: Cell<u64>,
     rules_made: Cell<usize>,
 }

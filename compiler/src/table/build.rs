@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::IntoBytes;
 
 use super::encode::{Encoded, encode};
@@ -119,7 +119,7 @@ fn number_rules(arch: Arch, rows: &Rows) -> (Vec<Encoded>, Vec<u32>) {
     }
     let mut numbers = vec![0; uses.len()];
     // Different rules can come out as the same bytes.
-    let mut seen = FxHashMap::default();
+    let mut seen = HashMap::default();
     for id in order {
         let rule = encode(arch, &rows.rules()[id]);
         let mut bytes = Vec::new();

@@ -1,6 +1,6 @@
 //! The rule words as a table stores them. `layout` describes both forms.
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::IntoBytes;
 
 use super::Table;
@@ -13,7 +13,7 @@ pub(super) fn pack(arch: Arch, words: &[RuleWord]) -> (Vec<u8>, usize) {
     if !is_packed(arch) {
         return (words.as_bytes().to_vec(), 0);
     }
-    let (mut entries, mut bases, mut shared) = (Vec::new(), Vec::new(), FxHashMap::default());
+    let (mut entries, mut bases, mut shared) = (Vec::new(), Vec::new(), HashMap::default());
     for word in words {
         let (mut base, mut entry) = (word.0, 0);
         for (in_entry, in_word) in ENTRY_FIELDS {

@@ -133,3 +133,21 @@ fn the_audit_knows_where_libgcc_for_aarch64_overwrites_its_frame() {
     let faults = Vec::from_iter(wrong_functions(&file).iter().map(|wrong| wrong.fault));
     assert_eq!(faults, [synth::Fault::Overwritten; 4]);
 }
+
+/// Every hash table has a key of its own, so two runs would differ if the order of one mattered.
+#[test]
+fn an_artifact_is_the_same_in_every_run() {
+    let mut elf = Vec::new();
+    std::io::Read::read_to_end(&mut open_libc(), &mut elf).unwrap();
+    let stored = || ehbpf_compiler::compile(&elf).unwrap().to_bytes();
+    assert!(stored() == stored());
+
+    let bytes = &elf[..];
+    let synthesized = || {
+        let mut cfi = CallFrames::default();
+        synth::complete(&Image::open(&bytes).unwrap(), &mut cfi);
+        format!("{:?} {:?}", cfi.rows.rules(), cfi.rows.rows())
+    };
+    let first = synthesized();
+    assert!(first.len() > 100_000 && first == synthesized());
+}

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use anyhow::Result;
 use ehbpf_compiler::{Arch, Artifact};
 use ehbpf_symbolize::Options;
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Binary, BinaryId, Contents};
@@ -27,13 +27,13 @@ pub struct Compiler {
     /// Where `.debug_frame` may be. A table never waits for a server.
     debug_files: Options,
     large_threads: usize,
-    requested: FxHashSet<BinaryId>,
+    requested: HashSet<BinaryId>,
     waiting: Vec<Arc<Binary>>,
     running: Vec<Arc<Binary>>,
     finished: (Sender<Finished>, Receiver<Finished>),
     wake: Arc<OwnedFd>,
     /// By the size of their tables. Containers each have their own copy of one library.
-    artifacts: FxHashMap<usize, Vec<Weak<Artifact>>>,
+    artifacts: HashMap<usize, Vec<Weak<Artifact>>>,
 }
 
 impl Compiler {
@@ -44,12 +44,12 @@ impl Compiler {
             cache,
             debug_files,
             large_threads: pace.large_compiles(),
-            requested: FxHashSet::default(),
+            requested: HashSet::default(),
             waiting: Vec::new(),
             running: Vec::new(),
             finished: channel(),
             wake: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
-            artifacts: FxHashMap::default(),
+            artifacts: HashMap::default(),
         })
     }
 

@@ -9,7 +9,8 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use ehbpf_compiler::elf::Headers;
 use ehbpf_symbolize::Root;
-use rustc_hash::FxBuildHasher;
+use foldhash::SharedSeed;
+use foldhash::quality::SeedableRandomState;
 
 use super::any_build_id;
 use super::stamp::Stamp;
@@ -50,11 +51,16 @@ impl Version {
         }
         Self {
             file: FileId::of(metadata),
-            ends: FxBuildHasher.hash_one(pages),
+            ends: hasher().hash_one(pages),
             size: metadata.size(),
             modified: (metadata.mtime(), metadata.mtime_nsec()),
         }
     }
+}
+
+/// The same throughout a run, and unknown to whoever makes a file.
+pub(super) fn hasher() -> SeedableRandomState {
+    SeedableRandomState::with_seed(0, SharedSeed::global_random())
 }
 
 impl Contents {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use ehbpf_compiler::Error;
 use ehbpf_compiler::elf::Headers;
 use ehbpf_symbolize::Root;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::compile::Compiler;
 use super::stamp::Stamp;
@@ -44,10 +44,10 @@ struct Entry {
 }
 
 pub struct Binaries {
-    entries: FxHashMap<Key, Entry>,
+    entries: HashMap<Key, Entry>,
     /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
     /// one. This is for when a process is gone before its file could be opened.
-    aliases: FxHashMap<(FileId, Vec<u8>), FileId>,
+    aliases: HashMap<(FileId, Vec<u8>), FileId>,
     compiler: Compiler,
     pace: Pace,
     /// How many mappings of files have had each [`outcome`].
@@ -57,8 +57,8 @@ pub struct Binaries {
 impl Binaries {
     pub fn new(pace: Pace, cache: Arc<Cache>, debug_dirs: &[PathBuf]) -> Result<Self> {
         Ok(Self {
-            entries: FxHashMap::default(),
-            aliases: FxHashMap::default(),
+            entries: HashMap::default(),
+            aliases: HashMap::default(),
             compiler: Compiler::new(pace, cache, debug_dirs)?,
             pace,
             outcomes: BTreeMap::new(),

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 use ehbpf_compiler::{Artifact, Error, Key};
 use ehbpf_symbolize::Draft;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, statat, unlinkat};
 
 use super::trust::{Missing, Refusal, Trusted};
@@ -52,7 +52,7 @@ pub struct Store {
 
 #[derive(Default)]
 struct State {
-    names: FxHashMap<Key, Vec<OsString>>,
+    names: HashMap<Key, Vec<OsString>>,
     /// The size of the directory when it was last measured, and what we have written since.
     bytes: Option<u64>,
 }

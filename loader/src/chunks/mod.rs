@@ -10,7 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use ehbpf_compiler::chunk::PAGE_SHIFT;
 use ehbpf_runtime::{CHUNK, Config};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 pub use worker::Linker;
 
@@ -34,7 +34,7 @@ struct Shared {
 }
 
 struct State {
-    demands: FxHashMap<BinaryId, Demand>,
+    demands: HashMap<BinaryId, Demand>,
     installed: Installed,
     report: Report,
     is_over: bool,
@@ -59,7 +59,7 @@ impl Chunks {
     /// `allowance` is the most kernel memory that chunks may take.
     pub(crate) fn new(config: &Config, maps: &Maps, allowance: u64) -> Result<Self> {
         let state = State {
-            demands: FxHashMap::default(),
+            demands: HashMap::default(),
             installed: Installed::new(config, maps, allowance)?,
             report: Report::default(),
             is_over: false,

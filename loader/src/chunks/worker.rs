@@ -10,7 +10,7 @@ use ehbpf_compiler::Artifact;
 use ehbpf_compiler::chunk::{Chunk, PAGE_SHIFT, Plan};
 use ehbpf_compiler::elf::Image;
 use ehbpf_runtime::{Config, Map};
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use super::Shared;
 use crate::attach::maps::Maps;
@@ -25,9 +25,9 @@ const TABLE_BYTES_PER_CHUNK: usize = 192 << 10;
 pub struct Demand {
     source: Arc<Source>,
     /// How many frames were seen in each page that isn't settled.
-    frames: FxHashMap<u64, u64>,
+    frames: HashMap<u64, u64>,
     /// Pages whose chunk is loaded or has failed, and pages that have none.
-    settled: FxHashSet<u64>,
+    settled: HashSet<u64>,
 }
 
 /// It holds no `Binary`, whose count of references says whether any process maps it.
@@ -55,8 +55,8 @@ impl Demand {
         };
         Some(Self {
             source: Arc::new(source),
-            frames: FxHashMap::default(),
-            settled: FxHashSet::default(),
+            frames: HashMap::default(),
+            settled: HashSet::default(),
         })
     }
 

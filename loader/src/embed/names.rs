@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail};
 use ehbpf_symbolize::{Binary, Debuginfod, Frame, Options, Symbolizer};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::Error;
 use crate::binary::open::{display_path, mapped_file, root_of};
@@ -23,7 +23,7 @@ pub struct Names {
     regions: Vec<Region>,
     options: Options,
     /// The vDSO is the one with no file.
-    images: FxHashMap<Option<FileId>, Image>,
+    images: HashMap<Option<FileId>, Image>,
     jit: Option<JitNames>,
     warnings: Vec<String>,
 }

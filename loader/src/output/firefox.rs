@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use cranelift_entity::SecondaryMap;
+use foldhash::{HashMap, HashSet};
 use fxprof_processed_profile as fx;
 use indexmap::IndexMap;
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::label::{Kind, Origin, placeholder};
 use super::text::printable;
@@ -49,7 +49,7 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     }
 
     let mut builder = Builder::new(profile);
-    let mut processes = FxHashMap::default();
+    let mut processes = HashMap::default();
     for ((pid, tid), parts) in threads {
         let name = printable(thread_name(profile, &parts).map_or("all", |name| &profile[name]));
         let start = timestamp(parts[0].2.unwrap_or(0));
@@ -82,7 +82,7 @@ fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
 /// How much is copied of names: a library's for each address, and all of them for each thread.
 fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>>) -> usize {
     let modules = profile.modules().map(|(id, module)| (id, placeholder(module, 0).len()));
-    let nameless = FxHashMap::from_iter(modules);
+    let nameless = HashMap::from_iter(modules);
     let length = |origin| match origin {
         Origin::Named(text, _) | Origin::Mark(text) => profile[text].len(),
         Origin::Nameless(module, ..) => nameless[&module],
@@ -90,11 +90,11 @@ fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>
     let symbols = |id| usize::from(offset_in_library(profile, id).is_some());
     let symbol_bytes = |id| Origin::all(profile, id).take(symbols(id)).map(length).sum::<usize>();
     let of_thread = |parts: &Vec<Part>| {
-        let stacks = FxHashSet::from_iter(parts.iter().map(|&(id, _, _)| profile[id].stack));
+        let stacks = HashSet::from_iter(parts.iter().map(|&(id, _, _)| profile[id].stack));
         let marks = stacks.iter().filter_map(|&id| profile[id].incomplete.map(Origin::Mark));
-        let locations = FxHashSet::from_iter(stacks.iter().flat_map(|&id| &profile[id].locations));
+        let locations = HashSet::from_iter(stacks.iter().flat_map(|&id| &profile[id].locations));
         let others = locations.iter().flat_map(|&&id| Origin::all(profile, id).skip(symbols(id)));
-        let labels = FxHashSet::from_iter(others.chain(marks)).into_iter().map(length);
+        let labels = HashSet::from_iter(others.chain(marks)).into_iter().map(length);
         let name = thread_name(profile, parts).map(|name| profile[name].len());
         locations.iter().map(|&&id| symbol_bytes(id)).chain(labels).chain(name).sum::<usize>()
     };
@@ -104,11 +104,11 @@ fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>
 struct Builder<'a> {
     profile: &'a Profile,
     out: fx::Profile,
-    categories: FxHashMap<Kind, fx::CategoryHandle>,
+    categories: HashMap<Kind, fx::CategoryHandle>,
     /// The outermost frame of each location that lies in a library.
     in_library: SecondaryMap<LocationId, Option<fx::Frame>>,
-    names: FxHashMap<Origin, fx::StringHandle>,
-    frames: FxHashMap<(fx::ThreadHandle, LocationId), Vec<fx::FrameHandle>>,
+    names: HashMap<Origin, fx::StringHandle>,
+    frames: HashMap<(fx::ThreadHandle, LocationId), Vec<fx::FrameHandle>>,
 }
 
 impl<'a> Builder<'a> {
@@ -136,8 +136,8 @@ impl<'a> Builder<'a> {
             out,
             categories: categories.into_iter().collect(),
             in_library: SecondaryMap::new(),
-            names: FxHashMap::default(),
-            frames: FxHashMap::default(),
+            names: HashMap::default(),
+            frames: HashMap::default(),
         };
         for (module, _) in profile.modules() {
             builder.add_library(module);
@@ -187,7 +187,7 @@ impl<'a> Builder<'a> {
             let period = profile.period.unwrap_or_default();
             u64::try_from(period.as_nanos() * u128::from(value)).unwrap_or(u64::MAX)
         };
-        let mut stacks = FxHashMap::default();
+        let mut stacks = HashMap::default();
         let mut clock: u64 = 0;
         for &(sample, mut value, time) in parts {
             let id = profile[sample].stack;

@@ -3,8 +3,8 @@
 use std::str::FromStr;
 
 use cranelift_entity::SecondaryMap;
+use foldhash::HashMap;
 use regex_lite::Regex;
-use rustc_hash::FxHashMap;
 
 use super::label::{Kind, Label, Origin};
 use crate::profile::{LocationId, Profile, SampleId};
@@ -24,7 +24,7 @@ impl FromStr for Focus {
 impl Focus {
     /// Which samples have a frame that matches. Their root and their incomplete mark count too.
     pub fn select(&self, profile: &Profile) -> SecondaryMap<SampleId, bool> {
-        let mut known = FxHashMap::default();
+        let mut known = HashMap::default();
         let mut matches = |origin: Origin| {
             *known.entry(origin).or_insert_with(|| self.matches(&origin.label(profile)))
         };

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use cranelift_entity::{SecondaryMap, entity_impl};
+use foldhash::fast::RandomState;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::label::{Kind, Label, Origin};
 use super::text::{printable, with_commas};
@@ -49,7 +50,7 @@ pub(super) struct NamedStacks {
     pub labels: Interner<LabelId, Label>,
     /// The short name of the module in which each label was first seen.
     pub modules: SecondaryMap<LabelId, String>,
-    pub paths: IndexMap<Path, Values, FxBuildHasher>,
+    pub paths: IndexMap<Path, Values, RandomState>,
     pub total: Values,
     /// In a comparison, the factor that puts old values on the scale of new ones.
     pub old_scale: Option<f64>,
@@ -63,7 +64,7 @@ struct Located {
     /// Into `labels`; empty until the location is met.
     ranges: SecondaryMap<LocationId, Range<u32>>,
     labels: Vec<LabelId>,
-    by_origin: FxHashMap<Origin, LabelId>,
+    by_origin: HashMap<Origin, LabelId>,
 }
 
 impl NamedStacks {
@@ -71,10 +72,10 @@ impl NamedStacks {
         let mut stacks = Self::default();
         // Folded text doesn't say whether its first frames are roots, but the other profile may.
         let profiles = baseline.iter().flat_map(|baseline| [profile, baseline.profile]);
-        let roots: FxHashSet<&str> = profiles
+        let roots: HashSet<&str> = profiles
             .flat_map(|profile| {
                 let roots = profile.samples().filter_map(|(_, sample, _)| sample.root);
-                FxHashSet::from_iter(roots).into_iter().map(|root| &profile[root])
+                HashSet::from_iter(roots).into_iter().map(|root| &profile[root])
             })
             .collect();
         stacks.add(profile, &roots, |new| Values { new, old: 0 });
@@ -106,16 +107,16 @@ impl NamedStacks {
         }
     }
 
-    fn add(&mut self, profile: &Profile, roots: &FxHashSet<&str>, as_values: fn(u64) -> Values) {
+    fn add(&mut self, profile: &Profile, roots: &HashSet<&str>, as_values: fn(u64) -> Values) {
         // Threads and processes share stacks, so these are far fewer than the samples.
-        let mut sums: IndexMap<(Option<TextId>, StackId), Values, FxBuildHasher> =
+        let mut sums: IndexMap<(Option<TextId>, StackId), Values, RandomState> =
             IndexMap::default();
         for (_, sample, value) in profile.samples() {
             *sums.entry((sample.root, sample.stack)).or_default() += as_values(value);
         }
         let mut located = Located::default();
         let mut is_root: SecondaryMap<LabelId, Option<bool>> = SecondaryMap::new();
-        let mut outside_code: FxHashMap<Origin, LabelId> = FxHashMap::default();
+        let mut outside_code: HashMap<Origin, LabelId> = HashMap::default();
         let mut labels = Vec::new();
         self.paths.reserve(sums.len());
         for ((root, stack), values) in sums {

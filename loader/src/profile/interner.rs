@@ -5,13 +5,13 @@ use std::marker::PhantomData;
 use std::ops::Index;
 
 use cranelift_entity::EntityRef;
+use foldhash::fast::RandomState;
 use indexmap::{Equivalent, IndexSet};
-use rustc_hash::FxBuildHasher;
 
 /// Holds each distinct `V` once. Ids count from 0 in the order of arrival.
 #[derive(Clone, Debug)]
 pub(crate) struct Interner<Id, V> {
-    values: IndexSet<V, FxBuildHasher>,
+    values: IndexSet<V, RandomState>,
     id: PhantomData<Id>,
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Index;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::{Location, LocationId, ModuleId};
 
@@ -17,8 +17,8 @@ pub(super) struct Locations {
 struct OfModule {
     in_order: Vec<LocationId>,
     /// Those with a low address and no time, as in any file: an entry takes only eight bytes.
-    small: FxHashMap<u32, LocationId>,
-    others: FxHashMap<(u64, u64), LocationId>,
+    small: HashMap<u32, LocationId>,
+    others: HashMap<(u64, u64), LocationId>,
 }
 
 impl Locations {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::{
     Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SampleId, StackId,
@@ -102,7 +102,7 @@ impl Profile {
 /// Remembers what each id of one profile became in the other.
 struct Copier<'a> {
     from: &'a Profile,
-    known_modules: FxHashMap<(Module, bool), ModuleId>,
+    known_modules: HashMap<(Module, bool), ModuleId>,
     texts: SecondaryMap<TextId, Option<TextId>>,
     modules: SecondaryMap<ModuleId, Option<ModuleId>>,
     locations: SecondaryMap<LocationId, Option<LocationId>>,

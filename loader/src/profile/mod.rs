@@ -17,7 +17,7 @@ use std::ops::Index;
 use std::time::{Duration, SystemTime};
 
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
-use rustc_hash::FxBuildHasher;
+use foldhash::fast::RandomState;
 
 pub use code::{Frame, Location, Module, ModuleKind, Names, Segment};
 pub use debug_files::DebugFileArgs;
@@ -51,6 +51,7 @@ pub struct Profile {
     modules: PrimaryMap<ModuleId, Module>,
     locations: Locations,
     names: SecondaryMap<LocationId, Names>,
+    names_hasher: RandomState,
     stacks: Interner<StackId, Stack>,
     samples: Interner<SampleId, Sample>,
     values: SecondaryMap<SampleId, u64>,
@@ -120,6 +121,7 @@ impl Profile {
             modules: PrimaryMap::new(),
             locations: Locations::default(),
             names: SecondaryMap::new(),
+            names_hasher: RandomState::default(),
             stacks: Interner::default(),
             samples: Interner::default(),
             values: SecondaryMap::new(),
@@ -155,7 +157,7 @@ impl Profile {
     /// A location whose names are known already, as those of a saved profile are. One address
     /// may come with different names, so a hash of these stands in for the time.
     pub fn named_location(&mut self, module: ModuleId, address: u64, names: Names) -> LocationId {
-        let mut time = FxBuildHasher.hash_one(&names);
+        let mut time = self.names_hasher.hash_one(&names);
         loop {
             let known = self.locations_in(module).len();
             let id = self.location_at(module, address, time);

@@ -6,7 +6,7 @@ mod symbolizers;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::binary::{Binary, BinaryId, Contents, Version};
 use crate::kernel;
@@ -22,13 +22,13 @@ const OVERWRITTEN: &str =
 
 pub struct Modules {
     namer: Namer,
-    by_binary: FxHashMap<BinaryId, ModuleId>,
+    by_binary: HashMap<BinaryId, ModuleId>,
     /// Those that have no names yet, oldest first.
     held: VecDeque<(ModuleId, Arc<Contents>)>,
-    by_version: FxHashMap<Version, ModuleId>,
-    jits: FxHashMap<u32, Jit>,
+    by_version: HashMap<Version, ModuleId>,
+    jits: HashMap<u32, Jit>,
     /// Those of `jits` that have a frame in the profile.
-    sampled_jits: FxHashMap<u32, ModuleId>,
+    sampled_jits: HashMap<u32, ModuleId>,
     kernel: Option<ModuleId>,
     kernel_symbols: Option<kernel::Symbols>,
     unknown: Option<ModuleId>,
@@ -39,11 +39,11 @@ impl Modules {
     pub fn new(namer: Namer) -> Self {
         Self {
             namer,
-            by_binary: FxHashMap::default(),
+            by_binary: HashMap::default(),
             held: VecDeque::new(),
-            by_version: FxHashMap::default(),
-            jits: FxHashMap::default(),
-            sampled_jits: FxHashMap::default(),
+            by_version: HashMap::default(),
+            jits: HashMap::default(),
+            sampled_jits: HashMap::default(),
             kernel: None,
             kernel_symbols: None,
             unknown: None,
@@ -131,7 +131,7 @@ impl Modules {
         for binary in evicted {
             self.by_binary.remove(binary);
         }
-        let in_use: rustc_hash::FxHashSet<ModuleId> = self.by_binary.values().copied().collect();
+        let in_use: foldhash::HashSet<ModuleId> = self.by_binary.values().copied().collect();
         let mut idle = self.held.iter().filter(|(module, _)| !in_use.contains(module)).count();
         for (module, contents) in std::mem::take(&mut self.held) {
             if idle > MAX_HELD_FILES && !in_use.contains(&module) {

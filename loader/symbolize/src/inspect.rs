@@ -1,11 +1,11 @@
 //! The other way round, from names to addresses, and what else a tracer needs of a binary.
 //! None of it is stable.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use foldhash::HashMap;
 use object::{Endian, elf};
-use rustc_hash::FxHashMap;
 
 use crate::binary::Binary;
 use crate::debug_files::{Search, mini_debug_info};
@@ -113,7 +113,7 @@ impl Binary {
     pub fn pointers_at(&self, places: &BTreeSet<u64>) -> Vec<u64> {
         let stored =
             |&place| Some((place, u64::from_le_bytes(*self.read(place, 8).first_chunk()?)));
-        let mut pointers: FxHashMap<u64, u64> = places.iter().filter_map(stored).collect();
+        let mut pointers: BTreeMap<u64, u64> = places.iter().filter_map(stored).collect();
         let layout = self.elf.layout;
         let _ = Dynamic::parse(&self.elf).and_then(|dynamic| {
             let (symbols, size) = (dynamic.symbols()?.symbols, layout.symbol_size());
@@ -170,11 +170,11 @@ fn list(
 }
 
 /// The versions that the file defines, by index.
-fn version_names(elf: &Elf) -> Option<FxHashMap<u16, String>> {
+fn version_names(elf: &Elf) -> Option<HashMap<u16, String>> {
     let section = elf.section_of_kind(elf::SHT_GNU_VERDEF)?;
     let strings = elf.linked_contents(section).ok()?;
     let bytes = elf.contents(section).ok()?.into_bytes().ok()?;
-    let (endian, mut rest, mut names) = (elf.layout.endian, &bytes[..], FxHashMap::default());
+    let (endian, mut rest, mut names) = (elf.layout.endian, &bytes[..], HashMap::default());
     for _ in 0..u16::MAX {
         let (definition, _) = object::from_bytes::<elf::Verdef<_>>(rest).ok()?;
         let first = rest.get(definition.vd_aux.get(endian) as usize..)?;

@@ -15,6 +15,8 @@
 //! and a damaged part costs only the names that it holds.
 
 #![warn(missing_docs)]
+// A hash table has a random order, and what we write must be the same in every run.
+#![warn(clippy::iter_over_hash_type)]
 
 mod aarch64;
 mod binary;

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::elf::{Contents, Dynamic, Elf, Relocation};
 use crate::intervals::{Interval, Intervals};
@@ -34,7 +34,7 @@ pub(crate) enum Reference {
 
 pub(crate) fn stubs(elf: &Elf) -> io::Result<Intervals<Stub>> {
     let Some(machine) = Machine::of(elf) else { return Ok(Intervals::default()) };
-    let (mut by_slot, mut in_order) = (FxHashMap::default(), Vec::new());
+    let (mut by_slot, mut in_order) = (HashMap::default(), Vec::new());
     Dynamic::parse(elf)?.relocations(|relocation: Relocation| {
         let target = match relocation.kind {
             kind if machine.imports.contains(&kind) => Target::Symbol(relocation.symbol),

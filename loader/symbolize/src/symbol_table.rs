@@ -5,8 +5,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use object::{Endian, elf};
-use rustc_hash::FxHashMap;
 
 use crate::demangle::demangle;
 use crate::elf::{Contents, Dynamic, Elf};
@@ -23,7 +23,7 @@ pub(crate) struct SymbolTable {
     strings: Vec<Contents>,
     /// The index of the first symbol of each group of aliases.
     extents: Intervals<u32>,
-    names: FxHashMap<u32, Option<Arc<str>>>,
+    names: HashMap<u32, Option<Arc<str>>>,
 }
 
 struct Symbol {

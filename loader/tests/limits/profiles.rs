@@ -144,3 +144,16 @@ fn decompressed_size() {
         Input::of(&member.repeat(8 << 10)).says(REPORT, 1, cause);
     }
 }
+
+/// A hash with no key, such as rustc's, multiplies by a known number. These ids undo that, and so
+/// would all fall into one bucket.
+#[test]
+fn ids_that_are_chosen_to_collide() {
+    const MULTIPLIER: u64 = 0xf135_7aea_2e62_a9c5;
+    let newton = |x: u64, _| x.wrapping_mul(2u64.wrapping_sub(MULTIPLIER.wrapping_mul(x)));
+    let inverse = (0..6).fold(1, newton);
+    assert_eq!(inverse.wrapping_mul(MULTIPLIER), 1);
+    let places = (1..500_000).flat_map(|n| field(4, &number(1, inverse.wrapping_mul(n))));
+    let input = pprof(b"f", 1, &Vec::from_iter(places.chain(sample(1))));
+    assert_eq!(input.run(REPORT), (0, "f 1\n".into()));
+}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::Layout;
@@ -30,14 +30,14 @@ pub struct Discovery<'a, S: InstructionSet> {
     pub tracer: Tracer<S>,
     pub unconfirmed: Vec<Unconfirmed>,
     /// Into `rules`.
-    layouts: FxHashMap<Layout, usize>,
+    layouts: HashMap<Layout, usize>,
     rules: Vec<RuleId>,
     /// Rows that take the place of what is there.
     replacements: Vec<Row>,
-    tried_callees: FxHashSet<u64>,
+    tried_callees: HashSet<u64>,
     /// Instructions that a trace reached with its caller lost. They would seem to start a function,
     /// as a `ret` by a link register works whatever that holds.
-    lost: FxHashSet<u64>,
+    lost: HashSet<u64>,
 }
 
 /// Returns the new rows, a few of which lie over old ones. `code` is sorted.
@@ -53,11 +53,11 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         program,
         tracer: Tracer::<S>::default(),
         unconfirmed: Vec::new(),
-        layouts: FxHashMap::default(),
+        layouts: HashMap::default(),
         rules: Vec::new(),
         replacements: Vec::new(),
-        tried_callees: FxHashSet::default(),
-        lost: FxHashSet::default(),
+        tried_callees: HashSet::default(),
+        lost: HashSet::default(),
     };
 
     for gap in

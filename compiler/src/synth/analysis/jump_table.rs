@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::instruction_set::{Instruction, InstructionSet};
 use super::value::Element;
@@ -17,9 +17,9 @@ const MAX_SPAN: u64 = 256 << 10;
 #[derive(Default)]
 pub struct Surroundings {
     range: Range<u64>,
-    instructions: FxHashSet<u64>,
+    instructions: HashSet<u64>,
     /// The addresses that the code mentions. Another table may start at any of them.
-    mentioned: FxHashSet<u64>,
+    mentioned: HashSet<u64>,
 }
 
 impl Surroundings {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use super::faults::{fault, plain_frame};
 use super::instruction_set::{Flow, Instruction, InstructionSet};
@@ -30,8 +30,8 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     let suspects = never_leave_their_frames(cfi, &at_entry);
     let program = Program::new(image, cfi, suspects.clone());
     let mut tracer = Tracer::<S>::default();
-    let (mut mended, mut rules) = (Vec::new(), FxHashMap::default());
-    let mut seen = FxHashSet::from_iter(suspects.iter().map(|function| function.start));
+    let (mut mended, mut rules) = (Vec::new(), HashMap::default());
+    let mut seen = HashSet::from_iter(suspects.iter().map(|function| function.start));
     for function in suspects {
         // The description may come before the prologue, but so does that of a function's cold part.
         let at_start = plain_frame::<S>(&program, function.start);

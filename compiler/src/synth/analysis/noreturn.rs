@@ -2,7 +2,7 @@
 //!
 //! Compilers put unrelated code, at another stack height, right after a call that doesn't.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::padding::skip_nops;
@@ -21,7 +21,7 @@ pub enum Returns {
 
 #[derive(Default)]
 pub struct Callees {
-    answers: FxHashMap<u64, Returns>,
+    answers: HashMap<u64, Returns>,
     depth: usize,
 }
 
@@ -55,7 +55,7 @@ impl Callees {
 
     fn search<S: InstructionSet>(&mut self, program: &Program, entry: u64) -> Returns {
         let mut answer = Returns::Never;
-        let mut seen = FxHashSet::default();
+        let mut seen = HashSet::default();
         // Paths that make no call come first: they are cheaper, and surer.
         let (mut pending, mut after_calls) = (vec![entry], Vec::<S::Instruction>::new());
         loop {

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::instruction_set::{Instruction, InstructionSet};
 use super::jump_table::Surroundings;
@@ -92,7 +92,7 @@ pub(super) struct Attempt<'a, S: InstructionSet> {
     pub program: &'a Program<'a>,
     pub entry: u64,
     pub scope: &'a Scope,
-    pub cut_calls: &'a FxHashSet<u64>,
+    pub cut_calls: &'a HashSet<u64>,
     pub trace: Trace<S>,
     pending: BTreeSet<u64>,
     /// Followed last, so that the jumps have had their say.
@@ -112,7 +112,7 @@ impl<S: InstructionSet> Tracer<S> {
         state: &State<S>,
         scope: &Scope,
     ) -> Option<Trace<S>> {
-        let mut cut_calls = FxHashSet::default();
+        let mut cut_calls = HashSet::default();
         let mut was_contradicted = false;
         for _ in 0..MAX_ATTEMPTS {
             let attempt = Attempt {

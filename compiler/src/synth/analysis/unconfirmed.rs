@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::discover::Discovery;
 use super::instruction_set::{Flow, Instruction, InstructionSet};
@@ -11,8 +11,8 @@ use crate::synth::program::Program;
 /// The direct calls and jumps to some addresses. Bytes that only look like a branch count too.
 #[derive(Default)]
 pub struct References {
-    pub called: FxHashSet<u64>,
-    pub jumped_to: FxHashSet<u64>,
+    pub called: HashSet<u64>,
+    pub jumped_to: HashSet<u64>,
 }
 
 pub struct Unconfirmed {

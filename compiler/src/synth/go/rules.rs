@@ -4,7 +4,7 @@ use std::hash::Hash;
 use std::ops::Range;
 
 use ehbpf_gopclntab::Function;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Frame, Rule, Source};
@@ -80,7 +80,7 @@ pub struct GoRules<'a, S: GoConventions> {
     rows: Rows,
     /// From the code. They take precedence.
     traced: Rows,
-    by_shape: FxHashMap<(S::Shape, Kind), RuleId>,
+    by_shape: HashMap<(S::Shape, Kind), RuleId>,
 }
 
 impl<'a, S: GoConventions> GoRules<'a, S> {
@@ -90,7 +90,7 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
             tracer: Tracer::new(S::go_interpreter()),
             rows: Rows::default(),
             traced: Rows::default(),
-            by_shape: FxHashMap::default(),
+            by_shape: HashMap::default(),
         }
     }
 

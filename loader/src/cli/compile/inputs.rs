@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 pub struct Candidate {
     pub path: PathBuf,
@@ -21,7 +21,7 @@ pub struct Candidate {
 /// point out of it, or at files that are there under their own names.
 pub fn expand(arguments: &[PathBuf]) -> (Vec<Candidate>, Vec<(PathBuf, io::Error)>) {
     let (mut files, mut unreadable) = (Vec::new(), Vec::new());
-    let mut seen = FxHashSet::default();
+    let mut seen = HashSet::default();
     let mut pending: Vec<_> = arguments.iter().rev().map(|path| (path.clone(), true)).collect();
     let mut root = None;
     while let Some((path, is_named)) = pending.pop() {

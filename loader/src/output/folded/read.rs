@@ -1,7 +1,7 @@
 //! Folded text to a profile, however an editor or a shell saved it.
 
 use anyhow::{Context, Result, bail, ensure};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::output::label::{Kind, incomplete_reason};
 use crate::output::saved::MAX_FRAMES;
@@ -26,8 +26,8 @@ pub(in crate::output) fn read(text: &str) -> Result<Profile> {
     let mut reader = Reader {
         profile: Profile::new(Unit::UNSTATED),
         rooted: lines().any(second_is_mark),
-        modules: FxHashMap::default(),
-        locations: FxHashMap::default(),
+        modules: HashMap::default(),
+        locations: HashMap::default(),
     };
     for (line, number) in lines().zip(1u64..).filter(|(line, _)| !line.is_empty()) {
         match reader.add_line(line) {
@@ -62,9 +62,9 @@ fn parse_count(text: &str) -> Result<u64> {
 struct Reader<'a> {
     profile: Profile,
     rooted: bool,
-    modules: FxHashMap<Kind, ModuleId>,
+    modules: HashMap<Kind, ModuleId>,
     /// By the text of a function and of those that are inlined into it.
-    locations: FxHashMap<&'a str, LocationId>,
+    locations: HashMap<&'a str, LocationId>,
 }
 
 impl<'a> Reader<'a> {

@@ -2,8 +2,9 @@
 
 use std::hash::Hash;
 
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::message::{self, AnyValue, Attribute, Function, Line, Location, Mapping, Stack, Value};
 use crate::output::pprof::{JIT_MAPPING, KERNEL_MAPPING, message as pprof};
@@ -20,10 +21,10 @@ pub(super) struct Dictionary<'a> {
     location_indexes: Vec<u32>,
     function_indexes: Vec<u32>,
     /// By pprof's id: its index, and the attribute that says what kind its frames are.
-    mapping_indexes: FxHashMap<u64, (u32, Option<u32>)>,
+    mapping_indexes: HashMap<u64, (u32, Option<u32>)>,
 }
 
-struct Table<T>(IndexSet<T, FxBuildHasher>);
+struct Table<T>(IndexSet<T, RandomState>);
 
 impl<T: Default + Hash + Eq> Table<T> {
     fn new() -> Self {
@@ -52,7 +53,7 @@ impl<'a> Dictionary<'a> {
             stacks: Table::new(),
             location_indexes: vec![0; pprof.location.len() + 1],
             function_indexes: vec![0; pprof.function.len() + 1],
-            mapping_indexes: FxHashMap::default(),
+            mapping_indexes: HashMap::default(),
         }
     }
 

@@ -7,7 +7,6 @@ use std::hash::{BuildHasher, RandomState};
 
 use indexmap::IndexMap;
 use prost::Message;
-use rustc_hash::FxBuildHasher;
 
 use super::pprof::{Tables, key};
 use super::text::printable;
@@ -29,7 +28,7 @@ const OF_SAMPLES: [(&str, &str); 4] = [
     (key::THREAD, "thread.name"),
 ];
 
-type Ordered<K, V> = IndexMap<K, V, FxBuildHasher>;
+type Ordered<K, V> = IndexMap<K, V, foldhash::fast::RandomState>;
 
 /// An `ExportProfilesServiceRequest`. Each cgroup is a resource, and has `labels` too.
 pub fn encode(tables: &Tables, labels: &[(String, String)]) -> Vec<u8> {

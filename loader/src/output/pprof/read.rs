@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
+use foldhash::{HashMap, HashSet};
 use prost::Message;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, TITLE_COMMENT, VERSION, VERSION_COMMENT, key,
@@ -99,10 +99,10 @@ struct Decoder<'a> {
     /// The string table, as the profile's texts.
     texts: Vec<TextId>,
     ours: bool,
-    foreign_mappings: FxHashSet<u64>,
+    foreign_mappings: HashSet<u64>,
     /// Which of a sample's values we take.
     column: usize,
-    places: FxHashMap<u64, Place>,
+    places: HashMap<u64, Place>,
 }
 
 impl<'a> Decoder<'a> {
@@ -118,11 +118,11 @@ impl<'a> Decoder<'a> {
             profile,
             texts,
             ours: false,
-            foreign_mappings: FxHashSet::default(),
+            foreign_mappings: HashSet::default(),
             column: 0,
-            places: FxHashMap::default(),
+            places: HashMap::default(),
         };
-        let mut seen = FxHashSet::default();
+        let mut seen = HashSet::default();
         for &comment in tables.comment.iter().filter(|&&comment| seen.insert(comment)) {
             let comment = this.string(comment)?;
             if let Some(version) = comment.strip_prefix(VERSION_COMMENT) {
@@ -201,13 +201,13 @@ impl<'a> Decoder<'a> {
 
     fn add_locations(&mut self) -> Result<()> {
         let tables = self.tables;
-        let mut modules: FxHashMap<u64, ModuleId> = FxHashMap::default();
+        let mut modules: HashMap<u64, ModuleId> = HashMap::default();
         for mapping in &tables.mapping {
             let module = self.module(mapping)?;
             modules.insert(mapping.id, self.profile.add_module(module));
         }
         let functions = tables.function.iter().map(|function| (function.id, function));
-        let functions: FxHashMap<u64, &message::Function> = functions.collect();
+        let functions: HashMap<u64, &message::Function> = functions.collect();
         for location in &tables.location {
             let frames = location.line.iter().map(|line| {
                 let function = functions.get(&line.function_id).context(DAMAGED)?;

@@ -3,9 +3,10 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use cranelift_entity::{EntityRef, SecondaryMap};
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use prost::Message;
-use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{
     FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, NANOSECONDS, TITLE_COMMENT, VERSION,
@@ -39,8 +40,8 @@ pub(super) fn convert(
         text_indexes: SecondaryMap::new(),
         functions: IndexSet::default(),
         location_ids: SecondaryMap::new(),
-        mark_ids: FxHashMap::default(),
-        unit_labels: FxHashMap::default(),
+        mark_ids: HashMap::default(),
+        unit_labels: HashMap::default(),
         tables: message::Profile::default(),
     };
     for (sample, value, time) in profile.parts() {
@@ -51,17 +52,17 @@ pub(super) fn convert(
 
 struct Encoder<'a> {
     profile: &'a Profile,
-    strings: IndexSet<Vec<u8>, FxBuildHasher>,
+    strings: IndexSet<Vec<u8>, RandomState>,
     /// Into `strings`; 0 until the text is used.
     text_indexes: SecondaryMap<TextId, u64>,
     /// Name and file.
-    functions: IndexSet<(u64, u64), FxBuildHasher>,
+    functions: IndexSet<(u64, u64), RandomState>,
     /// 0 until a sample uses the location.
     location_ids: SecondaryMap<LocationId, u64>,
     /// The location that stands for each reason for an incomplete stack.
-    mark_ids: FxHashMap<TextId, u64>,
+    mark_ids: HashMap<TextId, u64>,
     /// The systemd unit of each cgroup.
-    unit_labels: FxHashMap<TextId, Option<message::Label>>,
+    unit_labels: HashMap<TextId, Option<message::Label>>,
     tables: message::Profile,
 }
 

@@ -1,9 +1,6 @@
 //! The colours of frames. A frame has a CSS class, so the script needs to know none of them.
 
 use std::fmt::Write;
-use std::hash::BuildHasher;
-
-use rustc_hash::FxBuildHasher;
 
 use crate::output::label::{Kind, Label};
 
@@ -67,7 +64,7 @@ pub(super) fn family(kind: Kind) -> Family {
 pub(super) fn label_class(label: &Label) -> String {
     // A name can have megabytes, and is hashed for each of its frames.
     let start = &label.name[..label.name.floor_char_boundary(4096)];
-    family(label.kind).class((FxBuildHasher.hash_one(start) >> 32) as usize)
+    family(label.kind).class(crc32fast::hash(start.as_bytes()) as usize)
 }
 
 /// From the greatest fall to the greatest rise; the middle one is for no change.

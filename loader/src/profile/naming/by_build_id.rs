@@ -5,13 +5,13 @@ use std::fs;
 use std::path::PathBuf;
 
 use ehbpf_symbolize::Binary;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 /// Somebody may name `/`. The shallowest entries come first.
 const MAX_ENTRIES: usize = 100_000;
 
-pub fn index(directories: &[PathBuf]) -> FxHashMap<Vec<u8>, Vec<PathBuf>> {
-    let mut files: FxHashMap<_, Vec<_>> = FxHashMap::default();
+pub fn index(directories: &[PathBuf]) -> HashMap<Vec<u8>, Vec<PathBuf>> {
+    let mut files: HashMap<_, Vec<_>> = HashMap::default();
     let mut waiting: VecDeque<_> = directories.iter().cloned().collect();
     let mut budget = MAX_ENTRIES;
     while let Some(directory) = waiting.pop_front().filter(|_| budget > 0) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::Modules;
 use super::symbolizers::Symbolizers;
@@ -51,7 +51,7 @@ impl Modules {
 pub struct IntervalNamer {
     modules: Modules,
     symbolizers: Symbolizers,
-    jits: FxHashMap<Edition, JitNames>,
+    jits: HashMap<Edition, JitNames>,
     max_bytes: u64,
 }
 
@@ -61,7 +61,7 @@ impl IntervalNamer {
         Self {
             modules: Modules::new(namer),
             symbolizers: Symbolizers::default(),
-            jits: FxHashMap::default(),
+            jits: HashMap::default(),
             max_bytes,
         }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ehbpf_symbolize::Symbolizer;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::binary::{Contents, Version};
 use crate::profile::{Module, ModuleId, Namer, Profile, code_segment};
@@ -20,7 +20,7 @@ const SPARE_AFTER: Duration = Duration::from_mins(2);
 const WORTHWHILE_SHARE: u64 = 64;
 
 #[derive(Default)]
-pub struct Symbolizers(FxHashMap<Key, Kept>);
+pub struct Symbolizers(HashMap<Key, Kept>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::sections::Sections;
 use super::unit::Unit;
@@ -21,7 +21,7 @@ pub(super) struct Info {
     pub sections: Sections,
     /// The start and end of every unit seen so far.
     extents: BTreeMap<u64, u64>,
-    units: FxHashMap<u64, Arc<Unit>>,
+    units: HashMap<u64, Arc<Unit>>,
     /// For the units that references lead to.
     budget: Budget,
 }
@@ -29,7 +29,7 @@ pub(super) struct Info {
 impl Info {
     pub fn new(sections: Sections) -> Self {
         let budget = sections.budget();
-        Self { sections, extents: BTreeMap::new(), units: FxHashMap::default(), budget }
+        Self { sections, extents: BTreeMap::new(), units: HashMap::default(), budget }
     }
 
     pub fn held_bytes(&self) -> usize {

@@ -16,7 +16,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use crate::debug_files::{Found, Search};
 use crate::error::Warnings;
@@ -46,11 +46,11 @@ pub(crate) struct Dwarf {
     split_units: SplitUnits,
     code: Code,
     index: UnitIndex,
-    units: FxHashMap<u64, ParsedUnit>,
+    units: HashMap<u64, ParsedUnit>,
     /// For the first reading of all units, which may share their lines and ranges.
     budget: Budget,
     /// The units that were read within it.
-    afforded: FxHashSet<u64>,
+    afforded: HashSet<u64>,
     cached_bytes: usize,
     long_name_bytes: usize,
 }
@@ -81,12 +81,12 @@ impl Dwarf {
         Self {
             index: UnitIndex::from_aranges(&file.elf, &code, warnings),
             budget: info.sections.budget(),
-            afforded: FxHashSet::default(),
+            afforded: HashSet::default(),
             info,
             supplement: supplement.map(|found| Info::new(Sections::load(&found.elf, "", warnings))),
             split_units: SplitUnits::new(search.clone()),
             code,
-            units: FxHashMap::default(),
+            units: HashMap::default(),
             cached_bytes: 0,
             long_name_bytes: 0,
         }

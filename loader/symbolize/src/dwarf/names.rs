@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::entry::Reference;
 use super::info::Info;
@@ -14,7 +14,7 @@ const MAX_HOPS: usize = 16;
 
 /// The names found for one unit, by the entries that were passed on the way to them.
 #[derive(Default)]
-pub(super) struct Names(FxHashMap<Place, Option<Arc<str>>>);
+pub(super) struct Names(HashMap<Place, Option<Arc<str>>>);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Place {

@@ -5,8 +5,8 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use gimli::{EndianSlice, Reader, RunTimeEndian};
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::history::History;
 use crate::elf::{Contents, Source};
@@ -144,10 +144,10 @@ struct Log {
     is_v8: bool,
     held_bytes: usize,
     /// Line tables come before their code, and are keyed by its address.
-    pending_lines: FxHashMap<u64, Vec<Row>>,
+    pending_lines: HashMap<u64, Vec<Row>>,
     /// The last placement at each start address.
-    latest: FxHashMap<u64, usize>,
-    files: FxHashSet<Arc<str>>,
+    latest: HashMap<u64, usize>,
+    files: HashSet<Arc<str>>,
 }
 
 impl Log {

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use prost::Message;
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{BUILD_ID_PREFIX, MAGIC, MAX_RECORD_BYTES, messages};
 use crate::demangle::demangle_mangled;
@@ -23,7 +23,7 @@ pub struct Symbfile {
     build_id: Option<Vec<u8>>,
     nodes: Vec<Node>,
     innermost: Intervals<u32>,
-    return_pads: FxHashMap<u64, Box<[Frame]>>,
+    return_pads: HashMap<u64, Box<[Frame]>>,
 }
 
 /// A range, with the index of the one that it is inlined into.
@@ -106,7 +106,7 @@ fn has_magic(input: &mut dyn Read) -> bool {
 struct Parser {
     file: Symbfile,
     table: Vec<Arc<str>>,
-    strings: FxHashSet<Arc<str>>,
+    strings: HashSet<Arc<str>>,
     /// Of `strings`, which demangling can make far longer than they were.
     held_bytes: usize,
     previous_address: Option<u64>,

@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use prost::Message;
 use prost::encoding::encode_varint;
-use rustc_hash::FxHashMap;
 
 use super::{BUILD_ID_PREFIX, MAGIC, MAX_RECORD_BYTES, messages};
 use crate::error::malformed;
@@ -40,7 +40,7 @@ impl Symbolizer {
 
 struct Writer<'a> {
     output: &'a mut dyn Write,
-    indexes: FxHashMap<Arc<str>, u32>,
+    indexes: HashMap<Arc<str>, u32>,
     table: messages::StringTable,
     string_bytes: usize,
     batch: Vec<u8>,
@@ -55,7 +55,7 @@ impl<'a> Writer<'a> {
         output.write_all(&header)?;
         let mut writer = Self {
             output,
-            indexes: FxHashMap::default(),
+            indexes: HashMap::default(),
             table: messages::StringTable::default(),
             string_bytes: 0,
             batch: Vec::new(),
