@@ -8,7 +8,7 @@ use crate::binary::libraries::Needs;
 use crate::kernel::btf::Btf;
 use crate::output::render::Renderer;
 use crate::output::{Format, otlp, saved};
-use crate::probe::{self, Arguments, Functions, Kind, ProbedFile, Weight};
+use crate::probe::{self, Arguments, Functions, ProbedFile, Weight};
 use crate::process::region::parse_maps;
 use crate::process::{AddressSpace, Code, Mapping, records};
 use crate::profile::Profile;
@@ -60,12 +60,10 @@ pub fn needed_files(file: File) -> usize {
 /// How many places there are to probe its functions at, by name and by address.
 pub fn function_sites(file: &ProbedFile) -> usize {
     let mut functions = Functions::read(file, &Default::default());
-    let mut find = |wanted: &str, kind| functions.find(wanted, kind).unwrap_or_default();
-    let entries = find("*", Kind::Entry);
+    let mut find = |wanted: &str| functions.find(wanted).unwrap_or_default();
+    let entries = find("*");
     let inside = entries.first().map(|entry| format!("{:#x}", entry.wrapping_add(4)));
-    let others =
-        [("*", Kind::Return), ("chosen", Kind::Entry), (&inside.unwrap_or_default(), Kind::Entry)];
-    entries.len() + others.map(|(wanted, kind)| find(wanted, kind).len()).iter().sum::<usize>()
+    entries.len() + find("chosen").len() + find(&inside.unwrap_or_default()).len()
 }
 
 /// Whether an OTLP back end has something to say in this body, as a success or as a failure.

@@ -5,6 +5,7 @@
 
 mod augmentation;
 pub(crate) mod entries;
+pub(crate) mod exceptions;
 mod expression;
 mod state;
 

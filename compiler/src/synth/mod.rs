@@ -5,6 +5,7 @@
 mod aarch64;
 mod analysis;
 mod audit;
+pub mod calls;
 mod go;
 mod linkage;
 mod memory;

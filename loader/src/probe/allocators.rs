@@ -85,7 +85,7 @@ pub fn allocators(places: &Places) -> Result<Vec<(Point, Role)>> {
                 if !functions.has(name) || (has_cxx_library && name.starts_with("_Zn")) {
                     continue;
                 }
-                for address in functions.find(name, Kind::Entry)? {
+                for address in functions.find(name)? {
                     let offset = file.offset(address)?;
                     if seen.insert(offset) {
                         let site =

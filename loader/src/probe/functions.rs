@@ -2,41 +2,23 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_symbolize::{Options, Symbol, SymbolKind, Symbolizer, demangle};
 
+use super::ProbedFile;
 use super::machine::Reference;
 use super::names::{check_limit, glob_matches, is_glob, suggest};
-use super::{Kind, ProbedFile};
 
 /// The most functions of one file that a probe may match.
 const MAX_FUNCTIONS: usize = 1000;
 /// As much of a function as is decoded.
 const MAX_CODE_BYTES: u64 = 1 << 20;
+/// As much code as can bear on whether its first instruction can be probed.
+const NEARBY_CODE_BYTES: u64 = 128;
 /// How many of the functions that an IFUNC's resolver calls are read too.
 const MAX_SELECTORS: usize = 8;
-/// These have no return address, return twice by the one that they saw, or find their caller's
-/// library by it. A uretprobe's replacement of it would break the target.
-const NO_PLAIN_RETURN: [&str; 12] = [
-    "dlopen",
-    "dlmopen",
-    "dlsym",
-    "dlvsym",
-    "start",
-    "setjmp",
-    "sigsetjmp",
-    "getcontext",
-    "swapcontext",
-    "vfork",
-    "restore_rt",
-    RESOLVER,
-];
-/// It has an ending for each way of saving registers.
-const RESOLVER: &str = "dl_runtime_resolve";
-
-const UNWINDING: &str =
-    "if an exception or a panic passes through a function with a uretprobe, the target aborts";
 
 pub struct Functions<'a> {
     file: &'a ProbedFile,
@@ -53,36 +35,23 @@ impl<'a> Functions<'a> {
         Self { file, symbols, symbolizer, warnings: Vec::new() }
     }
 
+    /// The starts of the functions: sorted, and never empty.
+    pub fn starts(&mut self, wanted: &str) -> Result<Vec<u64>> {
+        let Some(digits) = wanted.strip_prefix("0x") else {
+            return Ok(Vec::from_iter(self.named(wanted)?));
+        };
+        let address = self.code_address(digits)?;
+        let start = self.symbolizer.function_start(address).unwrap_or(address);
+        ensure!(start == address, "a uretprobe goes at a function's start, which is {start:#x}");
+        Ok(vec![start])
+    }
+
     /// Where the probes go: sorted, and never empty.
-    pub fn find(&mut self, wanted: &str, kind: Kind) -> Result<Vec<u64>> {
-        ensure!(
-            kind != Kind::Return || !self.file.binary.is_go(),
-            "{} is a Go program, which a uretprobe would crash: Go moves its stacks; use a uprobe",
-            self.file.path.display()
-        );
-        let mut entries = match wanted.strip_prefix("0x") {
-            Some(digits) => BTreeSet::from([self.at_address(digits, kind)?]),
+    pub fn find(&mut self, wanted: &str) -> Result<Vec<u64>> {
+        let entries = match wanted.strip_prefix("0x") {
+            Some(digits) => BTreeSet::from([self.instruction_at(digits)?]),
             None => self.named(wanted)?,
         };
-        if kind == Kind::Return {
-            let may_unwind = |symbol: &Symbol| {
-                ["_Z", "_R"].iter().any(|mangled| symbol.name.starts_with(mangled))
-                    && entries.contains(&symbol.address)
-            };
-            if self.symbols.iter().any(may_unwind) {
-                self.warnings.push(UNWINDING.to_owned());
-            }
-            for symbol in &self.symbols {
-                let name = symbol.name.trim_start_matches('_');
-                let name = if name.starts_with(RESOLVER) { RESOLVER } else { name };
-                let is_odd = NO_PLAIN_RETURN.contains(&name) && symbol.name != "start";
-                if is_odd && entries.remove(&symbol.address) {
-                    let cause = format!("a uretprobe on {} would break the target", symbol.name);
-                    ensure!(!entries.is_empty(), cause);
-                    self.warnings.push(format!("{cause}, and is left out"));
-                }
-            }
-        }
         let (count, mut addresses) = (entries.len(), Vec::new());
         for entry in entries {
             let code = self.code(entry);
@@ -97,29 +66,49 @@ impl<'a> Functions<'a> {
         Ok(addresses)
     }
 
+    /// The code of each function that has a name. It is empty where the size is not known.
+    pub fn extents(&self) -> Vec<Range<u64>> {
+        let functions = self.symbols.iter().filter(|symbol| symbol.kind != SymbolKind::Label);
+        functions.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size)).collect()
+    }
+
+    /// Where the probe goes that stands for one on the instruction at `address`.
+    pub fn probe_address(&mut self, address: u64) -> Option<u64> {
+        let code = self.code(address);
+        self.file.instruction_set().probe_address(&code, address)
+    }
+
+    /// Whether the kernel can probe the very instruction at `address`.
+    pub fn can_probe(&self, address: u64) -> bool {
+        let code = self.file.binary.read(address, NEARBY_CODE_BYTES);
+        (self.file.instruction_set().first_probeable)(&code, address) == Some(address)
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.entries().any(|symbol| symbol.name.split('@').next() == Some(name))
     }
 
-    /// A breakpoint inside an instruction, or in data, would corrupt the target.
-    fn at_address(&mut self, digits: &str, kind: Kind) -> Result<u64> {
+    fn code_address(&self, digits: &str) -> Result<u64> {
         let address = u64::from_str_radix(digits, 16).ok().context("that is not an address")?;
-        let path = self.file.path.display();
         ensure!(
             self.file.binary.is_code(address),
-            "{path} has no code there; give the ELF file's own address, as nm and objdump do"
+            "{} has no code there; give the ELF file's own address, as nm and objdump do",
+            self.file.path.display()
         );
+        Ok(address)
+    }
+
+    /// A breakpoint inside an instruction, or in data, would corrupt the target.
+    fn instruction_at(&mut self, digits: &str) -> Result<u64> {
+        let address = self.code_address(digits)?;
         let Some(start) = self.symbolizer.function_start(address).filter(|&start| start != address)
         else {
             return Ok(address);
         };
         ensure!(
-            kind != Kind::Return,
-            "a uretprobe goes at a function's start, which is {start:#x}"
-        );
-        ensure!(
             (self.file.instruction_set().starts_instruction)(&self.code(start), start, address),
-            "no instruction of {path} starts there"
+            "no instruction of {} starts there",
+            self.file.path.display()
         );
         Ok(address)
     }
@@ -188,7 +177,7 @@ impl<'a> Functions<'a> {
     }
 
     /// Every function whose address the resolver can return. It is read, never run.
-    fn implementations(&mut self, resolver: u64) -> BTreeSet<u64> {
+    pub fn implementations(&mut self, resolver: u64) -> BTreeSet<u64> {
         let (mut selectors, mut next) = (vec![resolver], 0);
         let (mut found, mut loads) = (BTreeSet::new(), BTreeSet::new());
         while let Some(&start) = selectors.get(next).filter(|_| next < MAX_SELECTORS) {
@@ -215,7 +204,7 @@ impl<'a> Functions<'a> {
         found
     }
 
-    fn is_function(&mut self, address: u64) -> bool {
+    pub fn is_function(&mut self, address: u64) -> bool {
         self.file.binary.is_code(address)
             && self.symbolizer.function_start(address) == Some(address)
     }

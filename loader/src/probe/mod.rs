@@ -7,6 +7,7 @@ mod aarch64;
 mod allocators;
 mod arguments;
 mod armed;
+pub mod exits;
 mod file;
 mod functions;
 mod kept;

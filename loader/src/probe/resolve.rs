@@ -105,7 +105,7 @@ impl Search<'_> {
         let all = function_arguments(file.arch, self.kind, language)?;
         let spec = self.arguments.select(&all)?;
         let mut functions = Functions::read(file, &self.places.options);
-        let addresses = functions.find(wanted, self.kind)?;
+        let addresses = functions.find(wanted)?;
         self.warnings.append(&mut functions.warnings);
         let site = |address| {
             let offset = file.offset(address)?;

@@ -20,6 +20,7 @@
 
 mod aarch64;
 mod binary;
+mod bindings;
 mod debug_files;
 mod demangle;
 mod draft;
@@ -51,6 +52,8 @@ pub mod way;
 mod x86_64;
 
 pub use binary::Binary;
+#[doc(hidden)]
+pub use bindings::Binding;
 pub use debug_files::Debuginfod;
 #[doc(hidden)]
 pub use debug_files::{Download, SYSTEM_DIRECTORY};

@@ -77,7 +77,7 @@ impl Surroundings {
     }
 }
 
-fn offset(program: &Program, slot: u64, of: Element) -> Option<i64> {
+pub fn offset(program: &Program, slot: u64, of: Element) -> Option<i64> {
     let memory = &program.memory;
     Some(match (of.size, of.is_signed) {
         (1, false) => u8::from_le_bytes(memory.data(slot)?).into(),

@@ -1,0 +1,100 @@
+//! What a tracer must know of a function's calls: the instructions by which they leave it.
+//!
+//! A tracer puts breakpoints there, and one inside an instruction or in data would corrupt the
+//! program. So only code that control is shown to reach is reported. What is in doubt is left out.
+
+mod body;
+mod extents;
+mod sweep;
+mod tables;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::analysis::instruction_set::InstructionSet;
+use super::program::Program;
+use super::{Aarch64, X86_64, instructions};
+use crate::compile::CallFrames;
+use crate::elf::{Image, Input};
+use crate::{Arch, Error};
+use body::Explorer;
+use extents::Extents;
+pub use extents::Language;
+
+/// The ways out of a function, its cold parts and exception handlers included.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Exits {
+    /// The addresses of its return instructions, sorted.
+    pub returns: Vec<u64>,
+    /// Sorted by address. A jump through a table has one for each callee.
+    pub tail_calls: Vec<TailCall>,
+    /// It may also leave by a jump whose target the code doesn't tell.
+    pub has_unknown_exit: bool,
+    pub language: Language,
+}
+
+/// A jump to the start of a function, with the stack as it was at the call. The function may be the
+/// same one, if it loops to its first instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TailCall {
+    /// Of the jump.
+    pub address: u64,
+    /// The instruction that runs next if the jump is not taken.
+    pub otherwise: Option<u64>,
+    pub callee: Callee,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Callee {
+    /// The function at this address.
+    Direct(u64),
+    /// The one that the pointer at this address leads to: most often a slot of the GOT.
+    Slot(u64),
+}
+
+/// The exits of the functions at `entries`, and of all that those reach by direct tail calls.
+///
+/// `symbols` is the code of the functions that have a name. One whose size is not known is empty.
+pub fn exits(
+    elf: &dyn Input,
+    symbols: &[Range<u64>],
+    entries: &[u64],
+) -> Result<BTreeMap<u64, Exits>, Error> {
+    with_program(elf, symbols, |program, extents| match program.image.headers.arch {
+        Arch::X86_64 => exits_for::<X86_64>(program, extents, entries),
+        Arch::Aarch64 => exits_for::<Aarch64>(program, extents, entries),
+    })
+}
+
+fn exits_for<S: InstructionSet>(
+    program: &Program,
+    extents: &Extents,
+    entries: &[u64],
+) -> BTreeMap<u64, Exits> {
+    let mut explorer = Explorer::<S>::new(program, extents);
+    let (mut found, mut pending) = (BTreeMap::new(), entries.to_vec());
+    while let Some(entry) = pending.pop() {
+        found.entry(entry).or_insert_with(|| {
+            let exits = explorer.body(entry).exits;
+            pending.extend(exits.tail_calls.iter().filter_map(|call| match call.callee {
+                Callee::Direct(callee) => Some(callee),
+                Callee::Slot(_) => None,
+            }));
+            exits
+        });
+    }
+    found
+}
+
+fn with_program<T>(
+    elf: &dyn Input,
+    symbols: &[Range<u64>],
+    analyze: impl FnOnce(&Program, &Extents) -> T,
+) -> Result<T, Error> {
+    let image = Image::open(elf)?;
+    image.require_code()?;
+    let (extents, no_rules) = (Extents::read(&image, symbols)?, CallFrames::default());
+    let mut program = Program::new(&image, &no_rules, instructions(&image));
+    program.set_boundaries(extents.starts().collect(), Vec::new());
+    Ok(analyze(&program, &extents))
+}

@@ -1,0 +1,51 @@
+//! A function decoded from its first byte to its last. That may read data as code, so it never finds
+//! an exit by itself: it is a second witness for the addresses that tables and calls suggest.
+
+use rustc_hash::FxHashSet;
+
+use super::extents::Extent;
+use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
+use crate::synth::program::Program;
+
+#[derive(Default)]
+pub struct Sweep {
+    /// The addresses of its instructions.
+    pub starts: FxHashSet<u64>,
+    /// The addresses that they mention, other than to branch there.
+    pub mentioned: FxHashSet<u64>,
+    /// The instructions that the one before doesn't run into, but for padding.
+    pub after_jumps: Vec<u64>,
+    /// Each direct call's address and target.
+    pub calls: Vec<(u64, u64)>,
+    /// Nothing suggests data: every byte is part of a likely instruction, every branch lands on one,
+    /// and none is mentioned.
+    pub is_all_code: bool,
+}
+
+impl Sweep {
+    pub fn of<S: InstructionSet>(program: &Program, function: Extent) -> Self {
+        let (mut sweep, mut targets) = (Self::default(), Vec::new());
+        let (mut end, mut is_plausible, mut is_cut_off) = (function.start, true, false);
+        for instruction in S::instructions(program, end).take_while(|i| i.ip() < function.end) {
+            let (address, flow) = (instruction.ip(), instruction.flow());
+            sweep.starts.insert(address);
+            sweep.mentioned.extend(S::mentioned_address(program, &instruction));
+            targets.extend(instruction.target().filter(|&target| function.contains(target)));
+            if flow == Flow::Call {
+                sweep.calls.extend(instruction.target().map(|target| (address, target)));
+            }
+            if !instruction.is_nop() {
+                sweep.after_jumps.extend(is_cut_off.then_some(address));
+                is_cut_off = !instruction.falls_through();
+            }
+            is_plausible &= !instruction.is_implausible();
+            end = instruction.next_ip();
+        }
+        let is_inside = |&address: &u64| address != function.start && function.contains(address);
+        sweep.is_all_code = is_plausible
+            && end == function.end
+            && targets.iter().all(|target| sweep.starts.contains(target))
+            && !sweep.mentioned.iter().any(is_inside);
+        sweep
+    }
+}

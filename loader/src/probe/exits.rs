@@ -1,0 +1,250 @@
+//! Where the calls of some functions end: at their own returns, or at those of the functions that
+//! they jump to, in the same file or in another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use ehbpf_compiler::synth::calls::{self, Callee, Exits, Language};
+use ehbpf_symbolize::Binding;
+
+use super::functions::Functions;
+use super::{Places, ProbedFile};
+use crate::binary::libraries::{Needs, with_libraries};
+use crate::process::region::FileId;
+
+/// The most functions that are followed beyond those that were asked for.
+const MAX_FOLLOWED: usize = 4000;
+/// The most files in which an import is looked for.
+const MAX_LIBRARIES: usize = 1024;
+
+/// A function that was asked for, or that one of those reaches by tail calls. The addresses are its
+/// ELF file's own.
+pub struct Function {
+    pub file: Arc<ProbedFile>,
+    pub start: u64,
+    /// Where a probe sees it entered, with its arguments and stack as the caller left them. `None` if
+    /// the kernel can't probe that.
+    pub entry: Option<u64>,
+    /// Its return instructions. The kernel can probe each.
+    pub returns: Vec<u64>,
+    pub tail_calls: Vec<TailCall>,
+    /// Some of its calls may end where no probe can see it.
+    pub has_unseen_exit: bool,
+    pub language: Language,
+}
+
+pub struct TailCall {
+    /// The jump. `None` if the kernel can't probe it.
+    pub jump: Option<u64>,
+    /// Where a probe sees that a conditional jump was not taken.
+    pub otherwise: Option<u64>,
+    /// The functions that it may lead to, as indexes into the list. None of them is one that never
+    /// returns.
+    pub callees: Vec<usize>,
+}
+
+/// The functions at `starts` of `file`, in that order and each once, and after them every other
+/// that they reach by tail calls.
+pub fn follow(file: &Arc<ProbedFile>, starts: &[u64], places: &Places) -> Result<Vec<Function>> {
+    let (found, indexes, libraries) = Default::default();
+    let files = vec![file.clone()];
+    let mut search = Search { places, files, libraries, found, indexes, limit: usize::MAX };
+    for &start in starts {
+        search.index((0, start));
+    }
+    let asked = search.found.len();
+    search.limit = asked + MAX_FOLLOWED;
+    while let Some(next) = search.found.iter().find(|(_, function)| function.is_none()) {
+        search.analyze(next.0.0)?;
+    }
+    Ok(without_dead_ends(search.found.into_iter().filter_map(|found| found.1).collect(), asked))
+}
+
+/// A file's index in [`Search::files`], and an address in it.
+type Place = (usize, u64);
+
+struct Search<'a> {
+    places: &'a Places,
+    files: Vec<Arc<ProbedFile>>,
+    /// Whether `files` has all that may define an import.
+    libraries: bool,
+    /// `None` until the function has been analyzed.
+    found: Vec<(Place, Option<Function>)>,
+    indexes: BTreeMap<Place, usize>,
+    limit: usize,
+}
+
+impl Search<'_> {
+    /// `None` if there are too many functions already.
+    fn index(&mut self, place: Place) -> Option<usize> {
+        if !self.indexes.contains_key(&place) && self.found.len() < self.limit {
+            self.indexes.insert(place, self.found.len());
+            self.found.push((place, None));
+        }
+        self.indexes.get(&place).copied()
+    }
+
+    /// Analyzes the functions of one file that are waiting for it.
+    fn analyze(&mut self, number: usize) -> Result<()> {
+        let file = self.files[number].clone();
+        let mut functions = Functions::read(&file, &self.places.options);
+        let waiting = self.found.iter().filter(|found| found.0.0 == number && found.1.is_none());
+        let starts: Vec<u64> = waiting.map(|found| found.0.1).collect();
+        let all = exits(&file, &functions.extents(), &starts)?;
+        let slots = all.values().flat_map(|exits| &exits.tail_calls).filter_map(|call| {
+            if let Callee::Slot(slot) = call.callee { Some(slot) } else { None }
+        });
+        let bound = self.bind(number, &mut functions, &slots.collect());
+
+        for index in 0.. {
+            let Some(((owner, start), function)) = self.found.get(index) else { break };
+            let is_waiting = *owner == number && function.is_none();
+            let Some((&start, exits)) = all.get_key_value(start).filter(|_| is_waiting) else {
+                continue;
+            };
+            let entry = functions.probe_address(start);
+            let mut exactly = |address| functions.can_probe(address).then_some(address);
+            let returns: Vec<u64> = exits.returns.iter().filter_map(|&at| exactly(at)).collect();
+            let mut has_unseen_exit = exits.has_unknown_exit || returns.len() < exits.returns.len();
+            let mut tail_calls = Vec::new();
+            for jump in exits.tail_calls.chunk_by(|a, b| a.address == b.address) {
+                let places = jump.iter().flat_map(|call| match call.callee {
+                    Callee::Direct(start) => vec![(number, start)],
+                    Callee::Slot(slot) => bound.get(&slot).cloned().unwrap_or_default(),
+                });
+                let callees: Option<Vec<usize>> = places.map(|place| self.index(place)).collect();
+                has_unseen_exit |= callees.as_ref().is_none_or(Vec::is_empty);
+                tail_calls.push(TailCall {
+                    jump: exactly(jump[0].address),
+                    otherwise: jump[0].otherwise.and_then(&mut exactly),
+                    callees: callees.unwrap_or_default(),
+                });
+            }
+            let (file, language) = (file.clone(), exits.language);
+            self.found[index].1 = Some(Function {
+                file,
+                start,
+                entry,
+                returns,
+                tail_calls,
+                has_unseen_exit,
+                language,
+            });
+        }
+        Ok(())
+    }
+
+    /// The functions that each slot may lead to. Which of several files an import comes from depends
+    /// on how the process was started, so it is followed into all that have it.
+    fn bind(
+        &mut self,
+        number: usize,
+        functions: &mut Functions<'_>,
+        slots: &BTreeSet<u64>,
+    ) -> BTreeMap<u64, Vec<Place>> {
+        let mut bound: BTreeMap<u64, Vec<Place>> = BTreeMap::new();
+        if slots.is_empty() {
+            return bound;
+        }
+        let mut imports: BTreeMap<String, Vec<u64>> = BTreeMap::new();
+        for (slot, binding) in self.files[number].binary.bindings(slots) {
+            let starts = match binding {
+                Binding::Function(start) => vec![start],
+                Binding::Resolver(resolver) => Vec::from_iter(functions.implementations(resolver)),
+                Binding::Import(name) => {
+                    imports.entry(name).or_default().push(slot);
+                    continue;
+                }
+            };
+            // A pointer to the middle of something is no function.
+            let starts = starts.into_iter().filter(|&start| functions.is_function(start));
+            bound.insert(slot, starts.map(|start| (number, start)).collect());
+        }
+        if imports.is_empty() {
+            return bound;
+        }
+        self.find_libraries();
+        let names = imports.keys().map(String::as_str).collect();
+        for (number, file) in self.files.iter().enumerate() {
+            let mut functions = None;
+            for (name, binding) in file.binary.exports(&names) {
+                let starts = match binding {
+                    Binding::Function(start) => vec![start],
+                    Binding::Resolver(resolver) => {
+                        let read = || Functions::read(file, &self.places.options);
+                        Vec::from_iter(functions.get_or_insert_with(read).implementations(resolver))
+                    }
+                    Binding::Import(_) => continue,
+                };
+                for &slot in &imports[&name] {
+                    bound.entry(slot).or_default().extend(starts.iter().map(|&at| (number, at)));
+                }
+            }
+        }
+        bound
+    }
+
+    /// Adds the files that the target uses, and those that the probed one needs: it may be a library
+    /// that is loaded later.
+    fn find_libraries(&mut self) {
+        if std::mem::replace(&mut self.libraries, true) {
+            return;
+        }
+        let (places, probed) = (self.places, self.files[0].clone());
+        let identity = |file: &ProbedFile| file.file.metadata().ok().map(|file| FileId::of(&file));
+        let mut seen = vec![identity(&probed)];
+        let mut add = |files: &mut Vec<Arc<ProbedFile>>, file: ProbedFile| {
+            if file.arch == probed.arch && !seen.contains(&identity(&file)) {
+                seen.push(identity(&file));
+                files.extend((files.len() < MAX_LIBRARIES).then(|| Arc::new(file)));
+            }
+        };
+        let needed = match probed.root.is_host() {
+            true => with_libraries(&probed.path),
+            false => {
+                let needs = probed.file.try_clone().ok().and_then(Needs::read);
+                needs.into_iter().flat_map(|needs| needs.names).map(Into::into).collect()
+            }
+        };
+        let needed = needed.iter().flat_map(|path| places.find(path).unwrap_or_default());
+        for file in places.used_and_libc().0.into_iter().chain(needed) {
+            add(&mut self.files, file);
+        }
+    }
+}
+
+fn exits(file: &ProbedFile, named: &[Range<u64>], starts: &[u64]) -> Result<BTreeMap<u64, Exits>> {
+    calls::exits(&file.file, named, starts)
+        .map_err(|error| anyhow!("can't find the returns in {}: {error}", file.path.display()))
+}
+
+/// Leaves out the tail calls that lead to no return, such as those of `abort` or of a cold part that
+/// throws, and the functions that only they reach. The first `asked` functions stay.
+fn without_dead_ends(mut functions: Vec<Function>, asked: usize) -> Vec<Function> {
+    let mut callers = vec![Vec::new(); functions.len()];
+    for (caller, function) in functions.iter().enumerate() {
+        let callees = function.tail_calls.iter().flat_map(|call| &call.callees);
+        callees.for_each(|&callee| callers[callee].push(caller));
+    }
+    let may_end =
+        |index: &usize| !functions[*index].returns.is_empty() || functions[*index].has_unseen_exit;
+    let mut pending: Vec<usize> = (0..functions.len()).filter(may_end).collect();
+    let mut is_alive = vec![false; functions.len()];
+    while let Some(index) = pending.pop() {
+        if !std::mem::replace(&mut is_alive[index], true) {
+            pending.append(&mut callers[index]);
+        }
+    }
+    let kept: Vec<usize> = (0..functions.len()).filter(|&at| at < asked || is_alive[at]).collect();
+    for function in &mut functions {
+        for call in &mut function.tail_calls {
+            let alive = call.callees.iter().filter(|&&callee| is_alive[callee]);
+            call.callees = alive.filter_map(|callee| kept.binary_search(callee).ok()).collect();
+        }
+        function.tail_calls.retain(|call| !call.callees.is_empty());
+    }
+    let is_kept = |(index, _): &(usize, Function)| kept.binary_search(index).is_ok();
+    functions.into_iter().enumerate().filter(is_kept).map(|(_, function)| function).collect()
+}
