@@ -3,6 +3,7 @@
 
 mod cost;
 mod coverage;
+mod hook;
 mod linear;
 mod recording;
 mod scale;
@@ -23,6 +24,7 @@ use clap::Parser;
 enum Bench {
     Coverage(coverage::Args),
     Hits(speed::hits::Args),
+    Hook(hook::Args),
     Linear(linear::Args),
     #[command(flatten)]
     Scale(scale::Bench),
@@ -36,6 +38,7 @@ fn main() -> Result<()> {
     match Bench::parse() {
         Bench::Coverage(args) => coverage::run(&args),
         Bench::Hits(args) => speed::hits::run(&args),
+        Bench::Hook(args) => hook::run(&args),
         Bench::Linear(args) => linear::run(&args),
         Bench::Scale(bench) => scale::run(bench),
         Bench::Soak(args) => soak::run(&args),

@@ -62,7 +62,8 @@ pub fn warn(message: impl Display) {
 }
 
 /// Does `work`, and says `message` if that takes long enough for a person to wonder.
-pub fn say_if_slow<T>(message: impl Display + Send, work: impl FnOnce() -> T) -> T {
+pub fn say_if_slow<T>(message: Option<&str>, work: impl FnOnce() -> T) -> T {
+    let Some(message) = message else { return work() };
     let (done, is_done) = mpsc::channel::<()>();
     thread::scope(|scope| {
         // With no thread to spare, the wait only goes unexplained.

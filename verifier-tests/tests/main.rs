@@ -19,4 +19,5 @@ mod random_cfi;
 mod recording;
 mod safety;
 mod stored;
+mod totals;
 mod tracing;

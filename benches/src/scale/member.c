@@ -67,14 +67,6 @@ int main(int argc, char **argv)
             reap();
         }
         meet();
-    } else if (strcmp(argv[1], "map") == 0) {
-        long began = cpu_ns();
-        for (int i = 0; i < count; i++)
-            munmap(mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
-        long between = cpu_ns();
-        for (int i = 0; i < count; i++)
-            syscall(SYS_brk, 0);
-        printf("%ld %ld\n", (between - began) / count, (cpu_ns() - between) / count);
     }
     return 0;
 }

@@ -1,4 +1,4 @@
-//! What many processes cost ehbpf, and what ehbpf costs those that it doesn't follow.
+//! What many processes cost ehbpf.
 
 mod copies;
 mod running;
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::recording::{self, Stats, output};
+use crate::recording::{self, Stats};
 use running::Running;
 
 const MOST_BINARIES: u16 = 500;
@@ -23,8 +23,6 @@ pub enum Bench {
     Scale,
     /// Descriptors, memory and map use after 2,000 and 20,000 short processes
     Churn,
-    /// What the hook on mmap costs a process that is not profiled
-    Hook,
 }
 
 pub fn run(bench: Bench) -> Result<()> {
@@ -34,7 +32,6 @@ pub fn run(bench: Bench) -> Result<()> {
     match bench {
         Bench::Scale => scale(directory),
         Bench::Churn => churn(directory),
-        Bench::Hook => hook(directory),
     }
 }
 
@@ -103,33 +100,6 @@ fn churn(directory: &Path) -> Result<()> {
             stats.get("samples")?,
             stats.whole()?
         );
-    }
-    Ok(())
-}
-
-fn hook(directory: &Path) -> Result<()> {
-    const ROUNDS: usize = 7;
-    let time = |least: &mut [u64; 2]| -> Result<()> {
-        let printed = output(&mut member(directory, "map 100000"))?;
-        for (least, nanoseconds) in least.iter_mut().zip(printed.split_whitespace()) {
-            *least = (*least).min(nanoseconds.parse()?);
-        }
-        Ok(())
-    };
-    let (mut without, mut with) = ([u64::MAX; 2], [u64::MAX; 2]);
-    for _ in 0..ROUNDS {
-        time(&mut without)?;
-        let mut ehbpf = record(directory, "-- ./member wait")?;
-        ehbpf.wait_for_ready(1)?;
-        time(&mut with)?;
-        ehbpf.finish()?;
-    }
-    println!(
-        "| call | without ehbpf | while another process is recorded | ratio |\n|---|--:|--:|--:|"
-    );
-    for (index, call) in ["`mmap` and `munmap` of a page", "`brk(0)`"].into_iter().enumerate() {
-        let (without, with) = (without[index], with[index]);
-        println!("| {call} | {without} ns | {with} ns | {:.2} |", with as f64 / without as f64);
     }
     Ok(())
 }

@@ -189,8 +189,8 @@ impl Watch {
         };
         let pid = child.id();
         let message = format!("waiting for the command (pid {pid}) to exit; Ctrl-C stops waiting");
-        say_if_slow(message, || self.wait_for_exit(timeout));
-        let status = child.try_wait().ok().flatten();
+        let has_exited = say_if_slow(Some(&message), || self.wait_for_exit(timeout));
+        let status = has_exited.then(|| child.wait().ok()).flatten();
         if status.is_none() {
             warn(format_args!("the command (pid {pid}) has had {signal}, and still runs"));
         }
@@ -202,12 +202,15 @@ impl Watch {
         }
     }
 
-    fn wait_for_exit(&mut self, timeout: Duration) {
+    /// Says whether the command has exited.
+    fn wait_for_exit(&mut self, timeout: Duration) -> bool {
         let began = Instant::now();
-        while !self.is_impatient()
-            && self.running.as_ref().is_some_and(|running| !running.is_empty())
-            && began.elapsed() < timeout
-        {
+        loop {
+            let gives_up = self.is_impatient() || began.elapsed() >= timeout;
+            let has_exited = self.running.as_ref().is_none_or(Vec::is_empty);
+            if has_exited || gives_up {
+                return has_exited;
+            }
             wait(self.descriptors(), timeout.saturating_sub(began.elapsed()));
         }
     }

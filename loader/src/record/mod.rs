@@ -33,7 +33,7 @@ use crate::profile::Profile;
 use crate::sample::Stats;
 use crate::sys::{set_nice, wait};
 use crate::target::Target;
-use sampler::{Sampler, WAITING_FOR_TABLES};
+use sampler::{Sampler, start_up_message};
 use status_line::StatusLine;
 
 /// The nice value of the thread that reads the rings, which does little else.
@@ -61,7 +61,7 @@ impl Recording {
         let descriptor_limit = raise_descriptor_limit();
         let mut sampler = Sampler::load(&target, options)?;
         if sampler.tracker.binaries.is_compiling() {
-            say_if_slow(WAITING_FOR_TABLES, || sampler.tracker.wait_for_tables());
+            say_if_slow(start_up_message(), || sampler.tracker.wait_for_tables());
         }
         let mut watch = Watch::new()?;
         let pids = sampler.tracker.watch(&target)?;

@@ -22,7 +22,7 @@ use crate::sys::{monotonic_ns, wait};
 use crate::target::Target;
 use crate::track::{Tracker, load_unwinder};
 
-pub const WAITING_FOR_TABLES: &str = "waiting for unwind tables to compile; Ctrl-C stops waiting";
+const WAITING_FOR_TABLES: &str = "waiting for unwind tables to compile; Ctrl-C stops waiting";
 const NAMING: &str = "waiting for the frames' names to be read from symbols and debug files";
 
 pub struct Sampler {
@@ -138,8 +138,10 @@ impl Sampler {
         watch: &mut Watch,
         is_done: impl Fn(&Binaries) -> bool,
     ) -> bool {
+        let has_started = self.tracker.observer.start != 0;
+        let message = if has_started { Some(WAITING_FOR_TABLES) } else { start_up_message() };
         is_done(&self.tracker.binaries)
-            || say_if_slow(WAITING_FOR_TABLES, || {
+            || say_if_slow(message, || {
                 while !is_done(&self.tracker.binaries) && !watch.is_impatient() {
                     let descriptors = self.tracker.descriptors().chain([watch.signal_descriptor()]);
                     wait(descriptors, self.tracker.patience());
@@ -237,7 +239,7 @@ impl Sampler {
     pub fn walk_last_snapshots(&mut self, watch: &mut Watch) {
         let Tracker { observer: collector, binaries, .. } = &mut self.tracker;
         if collector.is_waiting() {
-            say_if_slow(WAITING_FOR_TABLES, || {
+            say_if_slow(Some(WAITING_FOR_TABLES), || {
                 while collector.is_waiting() && !watch.is_impatient() {
                     wait([binaries.descriptor(), watch.signal_descriptor()], Duration::MAX);
                     binaries.take_compiled();
@@ -284,7 +286,7 @@ impl Sampler {
         }
         collector.add_unplaced(unwinder.unplaced());
         let Collector { mut profile, modules, mut stats, .. } = collector;
-        stats.warnings.extend(say_if_slow(NAMING, || modules.finish(&mut profile)));
+        stats.warnings.extend(say_if_slow(Some(NAMING), || modules.finish(&mut profile)));
         stats.lost += unwinder.scratch.lost();
         stats.frames_by_code = unwinder.scratch.frames_by_code();
         stats.bytes_from_kernel = bytes_from_kernel;
@@ -304,4 +306,11 @@ impl Sampler {
         }
         (profile, stats)
     }
+}
+
+/// What explains a slow start. Only a terminal gets it, since a script may take our first line to
+/// mean that the recording has begun.
+pub fn start_up_message() -> Option<&'static str> {
+    let message = "waiting for unwind tables to compile before the recording can begin";
+    rustix::termios::isatty(std::io::stderr()).then_some(message)
 }

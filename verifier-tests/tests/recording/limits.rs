@@ -59,9 +59,31 @@ fn samples_add_up_when_counts_or_the_ring_are_full() {
         if argument == "stop" {
             assert!(recorded.stat("lost") > 400, "{}", recorded.said);
             recorded.assert_said("lost: the ring buffer was full");
+            assert_eq!(recorded.stats["cpu_time"]["shortfall"], "lost", "{}", recorded.said);
         } else {
             assert!(recorded.stat("lost") < 100, "{}", recorded.said);
         }
+    }
+}
+
+#[test]
+fn processes_that_find_no_room_are_followed_and_share_no_rule() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    // The twins have the same addresses, and frames of different sizes there.
+    let crowd = "for i in $(seq 300); do sleep 60 & all=\"$all $!\"; done; sleep 0.5";
+    let command = format!("-- sh -c '{crowd}; ./storm-a; ./storm-b; kill $all'");
+    let probes = "-e uprobe:./storm-a:spin -e uprobe:./storm-b:spin";
+    for mode in ["$RECORD", &format!("$TRACE {probes}")] {
+        let recorded = recorder.read(recorder.run(&format!("{mode} {SMALL_MAPS} {command}")), 0);
+        let chains = ["a", "b"].map(|twin| {
+            ["", ";use_red;red", ";use_blue;blue"]
+                .map(|rest| format!("storm-{twin};MAIN;stage_{twin}{rest}"))
+        });
+        let chains = Vec::from_iter(chains.iter().flatten().map(|chain| (chain.as_str(), 1)));
+        recorded.assert_no_wrong_frame(&chains);
+        assert_eq!(recorded.count_with("[incomplete: bad-frame]"), 0, "{:#?}", recorded.stacks);
     }
 }
 

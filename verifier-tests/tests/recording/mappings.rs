@@ -6,7 +6,7 @@ use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use object::{Object, ObjectSection};
 
 use super::recorded::Recorded;
-use super::recorder::{PROGRAMS, Recorder};
+use super::recorder::{PROGRAMS, Recorder, files_in};
 
 #[test]
 fn new_code_at_an_old_address_gets_no_old_frame() {
@@ -78,6 +78,42 @@ fn a_jit_that_toggles_its_pages_settles() {
     let recorded = recorder.record("-- ./mappings toggled");
     recorded.assert_whole(&[("mappings;MAIN;toggled;*", 450)]);
     recorded.assert_in_kernel(80);
+}
+
+#[test]
+fn one_process_with_a_jitdump_does_not_make_every_jit_send_its_stacks_again() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let script = "cp red.so jit-1.dump; ./mappings beside jit-1.dump & ./mappings steady";
+    let recorded = recorder.record(&format!("-- sh -c '{script}'"));
+    assert!(recorded.count_with(";descend;burn") > 750, "{}", recorded.said);
+    // With its time, that stack of 32 KB would be sent 250 times.
+    assert!(recorded.stat("bytes_from_kernel") < 7 << 20, "{}", recorded.stats);
+}
+
+#[test]
+fn code_changes_are_seen_on_stock_kernels() {
+    for version in KERNELS {
+        let Some(guest) = Guest::new(version) else {
+            return;
+        };
+        let guest = files_in(&PROGRAMS).fold(guest, Guest::file);
+        let printed = guest.with_ehbpf().steady_clock().run(
+            "ehbpf record -F 199 -o a.folded --stats a.json 2>a.said -- sh -c \
+                './mappings replaced; ./mappings moved; ./mappings protected'
+            for part in a.folded a.json a.said; do echo \"==== $part\"; cat $part; done",
+        );
+        Recorded::from_guest(&printed, "a", Recorded::new).assert_whole(&[
+            ("mappings;MAIN;replaced;use_red;red", 20),
+            ("mappings;MAIN;replaced;use_blue;blue", 20),
+            ("mappings;MAIN;replaced;use_generated;*", 20),
+            ("mappings;MAIN;moved;blue", 10),
+            ("mappings;MAIN;moved;use_moved;red", 40),
+            ("mappings;MAIN;protected;*", 10),
+            ("mappings;MAIN;protected;use_moved;red", 40),
+        ]);
+    }
 }
 
 #[test]

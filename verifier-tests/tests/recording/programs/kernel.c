@@ -5,12 +5,15 @@
 
 #include "modes.h"
 
-/* Nearly all that this call does is take and release the lock that our hook is on. */
+/* This call changes nothing, so much of its time is in our hook. */
 FRAME void hooks(UNUSED char **arguments)
 {
-    REPEAT_FOR(400)
+    void *page = mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    burn(50);
+    usleep(300000);
+    REPEAT_FOR(600)
         for (int i = 0; i < 100; i++)
-            syscall(SYS_brk, 0);
+            syscall(SYS_mremap, page, 1, 1, 0);
 }
 
 FRAME void attributes(char **arguments)

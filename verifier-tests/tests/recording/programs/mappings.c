@@ -124,6 +124,23 @@ FRAME void toggled(UNUSED char **arguments)
         generate(code + i % 4 * PAGE)(burn, 1);
 }
 
+FRAME void descend(long frames)
+{
+    if (frames > 1)
+        descend(frames - 1);
+    else
+        burn(1000);
+}
+
+/* One deep stack through generated code, for a long time. */
+FRAME void steady(UNUSED char **arguments)
+{
+    relay *code = generate(reserve(NULL, PAGE));
+    code(burn, 10);
+    usleep(300000);
+    code(descend, 4000);
+}
+
 /* Far more records than a ring holds come while nobody reads it. */
 FRAME void overflow(UNUSED char **arguments)
 {
@@ -176,5 +193,6 @@ int main(UNUSED int argc, char **argv)
 {
     MODE(libraries) MODE(thousands) MODE(replaced) MODE(moved) MODE(toggled)
     MODE(overflow) MODE(beside) MODE(shrunk) MODE(bad_map) MODE(protected) MODE(too_many)
+    MODE(steady)
     return 2;
 }

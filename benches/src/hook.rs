@@ -1,0 +1,125 @@
+//! What a recording costs the processes that it doesn't profile. This process is one of them.
+//!
+//! It needs no compiler, so it runs in a guest too.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::hint::black_box;
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::speed::Series;
+
+const PAGE: usize = 4096;
+const PAGES: usize = 256;
+
+/// Time page faults, mmap and more, in a process beside a recording and beside none
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value_t = 15)]
+    rounds: u32,
+    /// How long each kind of work runs in a round
+    #[arg(long, default_value_t = 100)]
+    milliseconds: u64,
+}
+
+/// Its name, how many operations one call does, and the call.
+type Work = (&'static str, usize, fn(&File));
+
+const WORK: [Work; 5] = [
+    ("page fault", PAGES, page_faults),
+    ("`mmap` and `munmap` of memory", 1, |_| map(libc::PROT_READ, libc::MAP_ANONYMOUS, -1)),
+    ("the same of a file", 1, |file| map(libc::PROT_READ, 0, file.as_raw_fd())),
+    ("starting a program", 1, start_program),
+    ("1,000 additions", 1, |_| (0..1000).for_each(|number| _ = black_box(number))),
+];
+const RECORDINGS: [&str; 3] = ["-F 19", "-F 999", "--wall"];
+
+pub fn run(args: &Args) -> Result<()> {
+    let (directory, file) = (tempfile::tempdir()?, File::open(std::env::current_exe()?)?);
+    let span = Duration::from_millis(args.milliseconds);
+    let measure = |times: &mut [Series; WORK.len()]| {
+        for (series, work) in times.iter_mut().zip(WORK) {
+            series.0.push(nanoseconds(work, &file, span));
+        }
+    };
+    // Each recording is held against the run just before it.
+    let mut times: [[[Series; WORK.len()]; 2]; RECORDINGS.len()] = Default::default();
+    for _ in 0..args.rounds {
+        for (options, [alone, beside]) in RECORDINGS.iter().zip(&mut times) {
+            measure(alone);
+            let mut ehbpf = start_recording(options, directory.path())?;
+            measure(beside);
+            drop(ehbpf.stdin.take());
+            ensure!(ehbpf.wait()?.success(), "ehbpf record {options} failed");
+            // The kernel takes a program off its hook some time after we let go of it.
+            std::thread::sleep(Duration::from_millis(300));
+        }
+    }
+
+    let columns = RECORDINGS.map(|options| format!(" beside `{options}` |")).concat();
+    println!("| work | alone, ns |{columns}\n|---|{}", "--:|".repeat(RECORDINGS.len() + 1));
+    for (index, (name, ..)) in WORK.iter().enumerate() {
+        print!("| {name} | {:.0} |", times[0][0][index].median());
+        for [alone, beside] in &times {
+            print!(" {} |", beside[index].over(&alone[index]).show(1.0, 3));
+        }
+        println!();
+    }
+    Ok(())
+}
+
+/// Records a command that waits for the end of its input.
+fn start_recording(options: &str, directory: &std::path::Path) -> Result<Child> {
+    let mut ehbpf = crate::recording::command(directory)?;
+    ehbpf.args(options.split(' ')).args(["-o", "out.folded", "--", "cat"]);
+    let mut ehbpf =
+        ehbpf.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    ehbpf.stdin.as_mut().context("no input")?.write_all(b"\n")?;
+    let echo = ehbpf.stdout.as_mut().context("no output")?.read_exact(&mut [0]);
+    echo.context("ehbpf didn't start; run this as root")?;
+    // By now it has caught up with the command's start.
+    std::thread::sleep(Duration::from_millis(300));
+    Ok(ehbpf)
+}
+
+/// The mean time of one operation.
+fn nanoseconds((_, operations, call): Work, file: &File, span: Duration) -> f64 {
+    let (started, mut calls) = (Instant::now(), 0);
+    while started.elapsed() < span {
+        // In batches, since a guest is slow to read its clock.
+        let batch = 1 + calls / 8;
+        (0..batch).for_each(|_| call(file));
+        calls += batch;
+    }
+    started.elapsed().as_nanos() as f64 / (calls * operations) as f64
+}
+
+fn page_faults(_: &File) {
+    with_mapping(PAGES, libc::PROT_WRITE, libc::MAP_ANONYMOUS, -1, |start| {
+        // SAFETY: each address is in the mapping, which is writable.
+        (0..PAGES).for_each(|page| unsafe { start.add(page * PAGE).write_volatile(1) });
+    });
+}
+
+fn map(protection: i32, flags: i32, file: i32) {
+    with_mapping(1, protection, flags, file, |_| {});
+}
+
+fn with_mapping(pages: usize, protection: i32, flags: i32, file: i32, work: impl FnOnce(*mut u8)) {
+    let (bytes, flags) = (pages * PAGE, flags | libc::MAP_PRIVATE);
+    // SAFETY: the kernel picks the address, so nothing of ours is replaced.
+    let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, protection, flags, file, 0) };
+    assert_ne!(start, libc::MAP_FAILED, "mmap failed");
+    work(start.cast());
+    // SAFETY: it is our own mapping, and nothing refers to it.
+    unsafe { libc::munmap(start, bytes) };
+}
+
+fn start_program(_: &File) {
+    assert!(Command::new("/bin/true").status().is_ok_and(|status| status.success()));
+}
