@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use gimli::{
     BaseAddresses, DwEhPe, EndianSlice, LittleEndian, Pointer, Reader as _, UnwindSection,
 };
-use rustc_hash::FxHashMap;
 
 use super::entries::Entry;
 use super::{MAX_CIES, Reader, eh_frame_section, fde_offsets, short_cie, without_ignored_letters};
@@ -23,7 +23,7 @@ pub(crate) fn functions(image: &Image) -> Result<Vec<(Range<u64>, Option<u64>)>,
     let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
     let bases = BaseAddresses::default().set_eh_frame(found.address);
     let (offsets, _) = fde_offsets(&bytes, |entry| !entry.is_eh_frame_cie())?;
-    let (section, mut cies) = (eh_frame_section(arch, &bytes), FxHashMap::default());
+    let (section, mut cies) = (eh_frame_section(arch, &bytes), HashMap::default());
     let function = |&offset: &usize| {
         let cie = |section: &_, bases: &_, offset: gimli::EhFrameOffset| {
             if cies.len() == MAX_CIES {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 use super::extents::{Extent, Extents, Language};
 use super::sweep::Sweep;
@@ -36,7 +36,7 @@ pub struct Explorer<'a, S: InstructionSet> {
     pub(super) extents: &'a Extents,
     interpreter: S::Interpreter,
     callees: Callees,
-    sweeps: FxHashMap<u64, Rc<Sweep>>,
+    sweeps: HashMap<u64, Rc<Sweep>>,
 }
 
 /// The search of one function.
@@ -50,12 +50,12 @@ struct Search<'e, 'a, S: InstructionSet> {
     /// Followed last. If the callee doesn't return, the state is wrong and would hide jump tables.
     after_calls: BTreeMap<u64, State<S>>,
     /// The starts of the extents that it has code in, and those whose handlers are yet to be added.
-    parts: FxHashSet<u64>,
+    parts: HashSet<u64>,
     new_parts: Vec<Extent>,
     /// By indirect jump. An answer from one path stands when a later path knows less.
     jumps: BTreeMap<u64, Jump>,
     /// The jumps whose tables have been read, with those tables' addresses, and the targets.
-    tables: FxHashMap<(u64, u64, Option<u16>), Rc<[u64]>>,
+    tables: HashMap<(u64, u64, Option<u16>), Rc<[u64]>>,
     returns: BTreeSet<u64>,
     tail_calls: BTreeSet<TailCall>,
 }

@@ -1,7 +1,7 @@
 //! A function decoded from its first byte to its last. That may read data as code, so it never finds
 //! an exit by itself: it is a second witness for the addresses that tables and calls suggest.
 
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::extents::Extent;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
@@ -10,9 +10,9 @@ use crate::synth::program::Program;
 #[derive(Default)]
 pub struct Sweep {
     /// The addresses of its instructions.
-    pub starts: FxHashSet<u64>,
+    pub starts: HashSet<u64>,
     /// The addresses that they mention, other than to branch there.
-    pub mentioned: FxHashSet<u64>,
+    pub mentioned: HashSet<u64>,
     /// The instructions that the one before doesn't run into, but for padding.
     pub after_jumps: Vec<u64>,
     /// Each direct call's address and target.
