@@ -55,7 +55,7 @@ fn recording() -> Profile {
     profile.period = Some(Duration::from_millis(10));
     profile.title = "app --fast".to_owned();
     let file = Module::file("/app", &[0xab]);
-    let modules = [Module::kernel(1 << 63, &[7]), Module::jit(9), Module::vdso(&[1]), file];
+    let modules = [Module::kernel(&[7]), Module::jit(9), Module::vdso(&[1]), file];
     let locations = modules.map(|module| {
         let module = profile.add_module(module);
         profile.location(module, 0x1040)

@@ -28,6 +28,8 @@ enum Source {
 pub struct Symbol {
     pub name: String,
     pub addresses: Range<u64>,
+    /// Whether it is known to lie outside the kernel's own image.
+    pub is_in_module: bool,
 }
 
 impl Symbols {
@@ -62,6 +64,7 @@ impl Symbols {
             Source::List(list) => Some(Symbol {
                 name: list.lookup(address)?.to_owned(),
                 addresses: address..address.saturating_add(1),
+                is_in_module: list.text_end().is_some_and(|end| address >= end),
             }),
         }
     }
@@ -99,7 +102,11 @@ fn parse(answer: &str, address: u64) -> Option<Symbol> {
     let (offset, size) = place.split_once("/0x")?;
     let start = address.checked_sub(u64::from_str_radix(offset, 16).ok()?)?;
     let end = start.checked_add(u64::from_str_radix(size, 16).ok()?)?;
-    Some(Symbol { name: name.to_owned(), addresses: start..end })
+    Some(Symbol {
+        name: name.to_owned(),
+        addresses: start..end,
+        is_in_module: answer.ends_with(']'),
+    })
 }
 
 #[cfg(test)]
@@ -108,9 +115,11 @@ mod tests {
 
     #[test]
     fn reads_the_kernels_answers() {
-        let symbol = |name: &str| Some(Symbol { name: name.into(), addresses: 0x100..0x180 });
-        assert_eq!(parse("vfs_read+0x10/0x80", 0x110), symbol("vfs_read"));
-        assert_eq!(parse("fuse_open.cold+0x0/0x80 [fuse]", 0x100), symbol("fuse_open.cold"));
+        let symbol = |name: &str, is_in_module| {
+            Some(Symbol { name: name.into(), addresses: 0x100..0x180, is_in_module })
+        };
+        assert_eq!(parse("vfs_read+0x10/0x80", 0x110), symbol("vfs_read", false));
+        assert_eq!(parse("fuse_open.cold+0x0/0x80 [fuse]", 0x100), symbol("fuse_open.cold", true));
         assert_eq!(parse("0xffffffffc0001234", 0xffffffffc0001234), None);
     }
 }

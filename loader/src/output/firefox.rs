@@ -72,7 +72,7 @@ fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
     let (location, module) = (profile[id], &profile[profile[id].module]);
     let base = match (module.kind, module.code) {
         (ModuleKind::Jit { .. } | ModuleKind::Foreign, _) => return None,
-        (ModuleKind::Kernel { text }, _) => text,
+        (ModuleKind::Kernel, _) => 0,
         (_, code) => code.map_or(0, |code| code.start.saturating_sub(code.file_offset)),
     };
     let offset = u32::try_from(location.address.checked_sub(base)?).ok()?;

@@ -1,6 +1,6 @@
 //! A frame as people see it: a name and a kind.
 
-use crate::profile::{LocationId, Module, ModuleId, ModuleKind, Profile, TextId};
+use crate::profile::{LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, TextId};
 
 use super::text::printable;
 
@@ -33,6 +33,8 @@ impl Kind {
     }
 }
 
+/// What stands for a kernel frame that has neither a name nor an offset.
+pub(super) const SOMEWHERE_IN_KERNEL: &str = "[kernel]";
 const INCOMPLETE_PREFIX: &str = "[incomplete: ";
 
 impl Label {
@@ -64,7 +66,7 @@ impl Origin {
     pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {
-            ModuleKind::Kernel { .. } => (Kind::Kernel, Kind::Kernel),
+            ModuleKind::Kernel => (Kind::Kernel, Kind::Kernel),
             ModuleKind::Jit { .. } => (Kind::Jit, Kind::Jit),
             _ => (Kind::User, Kind::Inlined),
         };
@@ -96,11 +98,17 @@ impl Origin {
 
 /// What stands for a function with no name: `[libfoo.so.1+0x1a2b]`.
 pub(super) fn placeholder(module: &Module, address: u64) -> String {
-    format!("[{}+{address:#x}]", module.short_name())
+    match (module.kind, address) {
+        (ModuleKind::Kernel, NO_ADDRESS) => SOMEWHERE_IN_KERNEL.to_owned(),
+        _ => format!("[{}+{address:#x}]", module.short_name()),
+    }
 }
 
 /// The address in a name that [`placeholder`] made.
 pub(super) fn placeholder_address(module: &Module, name: &str) -> Option<u64> {
+    if module.kind == ModuleKind::Kernel && name == SOMEWHERE_IN_KERNEL {
+        return Some(NO_ADDRESS);
+    }
     let (_, digits) = name.strip_suffix(']')?.rsplit_once("+0x")?;
     let address = u64::from_str_radix(digits, 16).ok()?;
     (printable(&placeholder(module, address)) == name).then_some(address)

@@ -33,8 +33,8 @@ pub enum ModuleKind {
     File,
     /// Addresses are the ELF image's own.
     Vdso,
-    /// Addresses are those of the running kernel, whose `_text` was at `text`.
-    Kernel { text: u64 },
+    /// Addresses are offsets from `_text`, or 0 for code outside the kernel's image.
+    Kernel,
     /// Addresses are those of the process.
     Jit { pid: u32 },
     /// Code of another tool's profile, whose addresses we can't look up.
@@ -50,8 +50,8 @@ impl Module {
         Self::new(ModuleKind::Vdso, "[vdso]", build_id)
     }
 
-    pub fn kernel(text: u64, build_id: &[u8]) -> Self {
-        Self::new(ModuleKind::Kernel { text }, "[kernel.kallsyms]", build_id)
+    pub fn kernel(build_id: &[u8]) -> Self {
+        Self::new(ModuleKind::Kernel, "[kernel.kallsyms]", build_id)
     }
 
     pub fn jit(pid: u32) -> Self {
@@ -64,7 +64,7 @@ impl Module {
 
     /// The name that people know it by: `libc.so.6`, `vdso`.
     pub fn short_name(&self) -> String {
-        if let ModuleKind::Kernel { .. } = self.kind {
+        if self.kind == ModuleKind::Kernel {
             return "kernel".to_owned();
         }
         let name = self.path.file_name().unwrap_or_default();
@@ -83,7 +83,8 @@ pub struct Location {
     /// For a return address, the byte before it.
     pub address: u64,
     /// For JIT code, which reuses addresses: when it ran, in `CLOCK_MONOTONIC` nanoseconds.
-    /// Otherwise it only tells locations apart.
+    /// For the running kernel: the real address. Otherwise it only tells locations apart.
+    /// No output holds it.
     pub time: u64,
 }
 

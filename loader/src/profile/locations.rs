@@ -35,6 +35,11 @@ impl Locations {
         }
     }
 
+    /// The location is still found by what it was interned with.
+    pub fn set_address(&mut self, id: LocationId, address: u64) {
+        self.all[id].address = address;
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (LocationId, &Location)> {
         self.all.iter()
     }

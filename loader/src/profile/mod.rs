@@ -5,6 +5,7 @@
 mod code;
 mod debug_files;
 mod interner;
+mod kernel;
 mod locations;
 mod merge;
 mod naming;
@@ -22,6 +23,7 @@ use foldhash::fast::RandomState;
 pub use code::{Frame, Location, Module, ModuleKind, Names, Segment};
 pub use debug_files::DebugFileArgs;
 pub(crate) use interner::Interner;
+pub(crate) use kernel::{NO_ADDRESS, is_kernel_address, kernel_offset};
 use locations::Locations;
 pub use naming::{Namer, NamingArgs, code_segment};
 pub use unit::Unit;
@@ -152,6 +154,12 @@ impl Profile {
     /// A location in JIT code: see [`Location::time`].
     pub fn location_at(&mut self, module: ModuleId, address: u64, time: u64) -> LocationId {
         self.locations.intern(Location { module, address, time })
+    }
+
+    /// A location in the running kernel. It has no address until [`Namer::name_kernel`] gives it
+    /// its offset, so that no output can hold the real one.
+    pub fn kernel_location(&mut self, module: ModuleId, address: u64) -> LocationId {
+        self.location_at(module, NO_ADDRESS, address)
     }
 
     /// A location whose names are known already, as those of a saved profile are. One address

@@ -12,7 +12,10 @@ use crate::binary::{Binary, BinaryId, Contents, Version};
 use crate::kernel;
 use crate::process::jit::Jit;
 use crate::process::{AddressSpace, Code};
-use crate::profile::{LocationId, Module, ModuleId, ModuleKind, Namer, Profile, code_segment};
+use crate::profile::{
+    LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Namer, Profile, code_segment,
+    is_kernel_address,
+};
 
 /// Naming a binary can take seconds, in which no record is read. So it waits for the end, with the
 /// file open, unless more than this many files are held for nothing else.
@@ -74,14 +77,16 @@ impl Modules {
                 let unknown =
                     || profile.add_module(Module::new(ModuleKind::Foreign, "[unknown]", &[]));
                 let module = *self.unknown.get_or_insert_with(unknown);
-                profile.location(module, address)
+                // A broken stack may hold a pointer that the kernel has leaked to the process.
+                profile
+                    .location(module, if is_kernel_address(address) { NO_ADDRESS } else { address })
             }
         }
     }
 
     pub fn kernel_location(&mut self, profile: &mut Profile, address: u64) -> LocationId {
-        let module = *self.kernel.get_or_insert_with(|| profile.add_module(Module::kernel(0, &[])));
-        profile.location(module, address)
+        let module = *self.kernel.get_or_insert_with(|| profile.add_module(Module::kernel(&[])));
+        profile.kernel_location(module, address)
     }
 
     fn module(&mut self, profile: &mut Profile, binary: &Binary) -> ModuleId {
@@ -182,7 +187,7 @@ impl Modules {
         let symbols = self.kernel_symbols.take().map_or_else(kernel::Symbols::open, Ok);
         let mut symbols =
             symbols.map_err(|error| format!("no names for kernel frames: {error}"))?;
-        *profile.module_mut(module) = Module::kernel(symbols.text_address(), &kernel::build_id());
+        *profile.module_mut(module) = Module::kernel(&kernel::build_id());
         self.namer.name_kernel(profile, module, &mut symbols);
         self.kernel_symbols = Some(symbols).filter(kernel::Symbols::stays_current);
         Ok(())

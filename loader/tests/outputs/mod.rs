@@ -4,6 +4,7 @@ mod destinations;
 mod flame_graph;
 mod folded;
 mod formats;
+mod kernel_addresses;
 mod late_names;
 mod report;
 
@@ -39,12 +40,12 @@ fn example() -> Profile {
     profile.module_mut(app).code =
         Some(Segment { start: 0x40_1000, end: 0x40_9000, file_offset: 0x1000 });
     let zlib = profile.add_module(Module::file("/nowhere/libz.so.1", &[0x12, 0x34]));
-    let kernel = profile.add_module(Module::kernel(0xffff_ffff_9a00_0000, &[0x77]));
+    let kernel = profile.add_module(Module::kernel(&[0x77]));
     let jit = profile.add_module(Module::jit(100));
 
     let [main, read, hot] = [
         (app, 0x40_1010, "main"),
-        (kernel, 0xffff_ffff_9a00_1234, "sys_read"),
+        (kernel, 0x1234, "sys_read"),
         (jit, 0x7f00_0000_0040, "hot_loop"),
     ]
     .map(|(module, address, name)| {

@@ -194,7 +194,7 @@ fn each_sample_is_exported_once_with_its_names_and_labels() {
 fn each_cgroup_is_a_resource_and_the_tables_are_shared() {
     let mut profile = profile::Profile::new(Unit::SAMPLES);
     let go_id = "aaaaaaaaaaaaaaaaaaaa/bbbbbbbbbbbbbbbbbbbb";
-    let kernel = profile.add_module(Module::kernel(0x1000, &[1, 2]));
+    let kernel = profile.add_module(Module::kernel(&[1, 2]));
     let kernel = profile.location(kernel, 0x1010);
     profile.add_module(Module::file("/unused", &[]));
     let scope = "/system.slice/docker-c0ffee.scope";

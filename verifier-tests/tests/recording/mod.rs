@@ -1,6 +1,7 @@
 //! `ehbpf record`: its targets, its limits and bad input.
 
 mod command;
+mod kernel_addresses;
 pub mod limits;
 mod mappings;
 mod privileges;

@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
-use crate::output::label::{Kind, incomplete_reason};
+use crate::output::label::{Kind, SOMEWHERE_IN_KERNEL, incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
 use crate::output::terminal_safe;
 use crate::profile::{
     Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, Unit,
+    is_kernel_address,
 };
 
 /// Of a bad line, as much as a message shows.
@@ -119,16 +120,21 @@ impl<'a> Reader<'a> {
         let profile = &mut self.profile;
         let module = *self.modules.entry(kind).or_insert_with(|| {
             profile.add_module(match kind {
-                Kind::Kernel => Module::kernel(0, &[]),
+                Kind::Kernel => Module::kernel(&[]),
                 Kind::Jit => Module::jit(0),
                 _ => Module::new(ModuleKind::Foreign, "", &[]),
             })
         });
         let kinds = std::iter::once(kind).chain(std::iter::repeat(Kind::Inlined));
-        let frames = group.split(';').zip(kinds).map(|(text, kind)| Frame {
-            function: profile.text(text.strip_suffix(kind.suffix()).unwrap_or(text)),
-            file: None,
-            line: 0,
+        let frames = group.split(';').zip(kinds).map(|(text, kind)| {
+            let mut name = text.strip_suffix(kind.suffix()).unwrap_or(text);
+            // ehbpf 0.1.0 wrote the real address of a kernel frame that had no name.
+            if kind == Kind::Kernel
+                && placeholder_address(&profile[module], name).is_some_and(is_kernel_address)
+            {
+                name = SOMEWHERE_IN_KERNEL;
+            }
+            Frame { function: profile.text(name), file: None, line: 0 }
         });
         let mut names = Names { frames: frames.collect(), function_start: None };
         names.frames.reverse();

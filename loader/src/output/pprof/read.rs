@@ -15,7 +15,8 @@ use super::{
 use crate::output::label::{incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
 use crate::profile::{
-    Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, Segment, TextId, Unit,
+    Frame, LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Names, Profile, Sample, Segment,
+    TextId, Unit, is_kernel_address, kernel_offset,
 };
 
 // A field of two bytes takes up to 100 in memory, so their size and their number are bounded.
@@ -83,6 +84,16 @@ fn for_each_field(mut bytes: &[u8], mut visit: impl FnMut(u32, &[u8]) -> Result<
         visit(number, field)?;
     }
     Ok(())
+}
+
+/// What may be passed on of an address in a mapping that begins at `start`. ehbpf 0.1.0 and other
+/// tools wrote the kernel's real addresses.
+fn public_address(kind: ModuleKind, start: u64, address: u64) -> u64 {
+    match kind {
+        ModuleKind::Kernel => kernel_offset(start, address),
+        ModuleKind::Foreign if is_kernel_address(address) => NO_ADDRESS,
+        _ => address,
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -181,7 +192,7 @@ impl<'a> Decoder<'a> {
         let build_id = hex::decode(self.short_string(mapping.build_id)?).unwrap_or_default();
         let jit_pid = || path.strip_prefix(JIT_MAPPING)?.strip_suffix(']')?.parse().ok();
         if path == KERNEL_MAPPING {
-            return Ok(Module::kernel(mapping.memory_start, &build_id));
+            return Ok(Module::kernel(&build_id));
         } else if let Some(pid) = jit_pid() {
             return Ok(Module::jit(pid));
         }
@@ -191,7 +202,10 @@ impl<'a> Decoder<'a> {
         } else if module.path.as_os_str() != path {
             module = Module::file(path, &build_id);
         }
-        module.code = (mapping.memory_limit != u64::MAX).then_some(Segment {
+        let bounds = [mapping.memory_start, mapping.memory_limit, mapping.file_offset];
+        let is_secret =
+            module.kind == ModuleKind::Foreign && bounds.into_iter().any(is_kernel_address);
+        module.code = (mapping.memory_limit != u64::MAX && !is_secret).then_some(Segment {
             start: mapping.memory_start,
             end: mapping.memory_limit,
             file_offset: mapping.file_offset,
@@ -201,10 +215,11 @@ impl<'a> Decoder<'a> {
 
     fn add_locations(&mut self) -> Result<()> {
         let tables = self.tables;
-        let mut modules: HashMap<u64, ModuleId> = HashMap::default();
+        // Each module comes with the address at which its mapping starts.
+        let mut modules: HashMap<u64, (ModuleId, u64)> = HashMap::default();
         for mapping in &tables.mapping {
             let module = self.module(mapping)?;
-            modules.insert(mapping.id, self.profile.add_module(module));
+            modules.insert(mapping.id, (self.profile.add_module(module), mapping.memory_start));
         }
         let functions = tables.function.iter().map(|function| (function.id, function));
         let functions: HashMap<u64, &message::Function> = functions.collect();
@@ -232,15 +247,22 @@ impl<'a> Decoder<'a> {
                     let known = modules.contains_key(&location.mapping_id);
                     ensure!(known || location.mapping_id == 0, DAMAGED);
                     let module = modules.entry(location.mapping_id);
-                    let module = *module.or_insert_with(|| self.profile.add_module(unknown()));
-                    let function_start = placeholder_address(&self.profile[module], &name);
+                    let (module, start) =
+                        *module.or_insert_with(|| (self.profile.add_module(unknown()), 0));
+                    let kind = self.profile[module].kind;
+                    let public = |address| public_address(kind, start, address);
+                    let function_start =
+                        placeholder_address(&self.profile[module], &name).map(public);
                     let text = frames.iter().map(|frame| self.profile[frame.function].len());
                     let text = text.sum::<usize>().max(self.profile[module].path.as_os_str().len());
                     let names = Names {
                         frames: if function_start.is_some() { Box::default() } else { frames },
                         function_start,
                     };
-                    Place::Code(self.profile.named_location(module, location.address, names), text)
+                    Place::Code(
+                        self.profile.named_location(module, public(location.address), names),
+                        text,
+                    )
                 }
             };
             ensure!(self.places.insert(location.id, place).is_none(), DAMAGED);

@@ -176,7 +176,8 @@ impl Encoder<'_> {
         let past_last = addresses.clone().max().unwrap_or(0).saturating_add(1);
         let path = module.path.to_string_lossy().into_owned();
         let (name, start, limit, offset) = match (module.kind, module.code) {
-            (ModuleKind::Kernel { text }, _) => (KERNEL_MAPPING.to_owned(), text, u64::MAX, 0),
+            // pprof takes a kernel that starts at 0 to have been moved there, if it has an end.
+            (ModuleKind::Kernel, _) => (KERNEL_MAPPING.to_owned(), 0, past_last, 0),
             (ModuleKind::Jit { pid }, _) => {
                 let first = addresses.min().unwrap_or(0);
                 (format!("{JIT_MAPPING}{pid}]"), first, past_last, 0)
@@ -279,7 +280,7 @@ mod tests {
     #[test]
     fn the_program_is_the_first_mapping() {
         let mut profile = Profile::new(Unit::SAMPLES);
-        profile.add_module(Module::kernel(0, &[]));
+        profile.add_module(Module::kernel(&[]));
         profile.add_module(Module::file("/lib/libc.so.6", &[]));
         profile.add_module(Module::file("/bin/app", &[]));
         let written = message::Profile::decode(&*encode(&profile)).unwrap();

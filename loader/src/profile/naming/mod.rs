@@ -12,7 +12,8 @@ use ehbpf_symbolize::{Binary, Options, Symbolizer, Vmlinux, demangle};
 
 use super::symbfiles::Symbfiles;
 use super::{
-    DebugFileArgs, Frame, Location, LocationId, Module, ModuleId, ModuleKind, Profile, Segment,
+    DebugFileArgs, Frame, Location, LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile,
+    Segment, kernel_offset,
 };
 use crate::kernel::{Symbol, Symbols};
 
@@ -71,12 +72,13 @@ impl Namer {
 
     /// Refuses a `--vmlinux` that is not the kernel with this build ID.
     pub fn check_vmlinux(&self, build_id: &[u8]) -> Result<()> {
-        self.given_vmlinux(build_id, 0).map(drop)
+        self.given_vmlinux(build_id).map(drop)
     }
 
-    fn given_vmlinux(&self, build_id: &[u8], text: u64) -> Result<Option<Vmlinux>> {
+    /// It is placed at 0, so that it takes offsets from `_text`.
+    fn given_vmlinux(&self, build_id: &[u8]) -> Result<Option<Vmlinux>> {
         let build_id = Some(build_id).filter(|id| !id.is_empty());
-        let open = |path| Vmlinux::open(path, build_id, text, &self.options);
+        let open = |path| Vmlinux::open(path, build_id, 0, &self.options);
         self.vmlinux.as_ref().map(open).transpose().context("--vmlinux")
     }
 
@@ -146,15 +148,22 @@ impl Namer {
         true
     }
 
-    /// Even with `--no-symbols`: these names end with the running kernel.
+    /// Names the locations of [`Profile::kernel_location`], and gives them their offsets. It does
+    /// so even with `--no-symbols`, since these names end with the running kernel.
     pub fn name_kernel(&mut self, profile: &mut Profile, module: ModuleId, symbols: &mut Symbols) {
         let mut symbol: Option<Symbol> = None;
-        for location in by_address(profile, module) {
-            let address = profile[location].address;
+        let mut locations = profile.locations_in(module).to_vec();
+        locations.sort_by_cached_key(|&location| profile[location].time);
+        for location in locations {
+            let address = profile[location].time;
             symbol.take_if(|last| !last.addresses.contains(&address));
             symbol = symbol.or_else(|| symbols.find(address));
             if let Some(symbol) = &symbol {
                 profile.set_name(location, &demangle(&symbol.name));
+                if !symbol.is_in_module {
+                    let offset = kernel_offset(symbols.text_address(), address);
+                    profile.locations.set_address(location, offset);
+                }
             }
         }
         let named = self.name_from_vmlinux(profile, module);
@@ -164,20 +173,25 @@ impl Namer {
     /// Adds inlined frames, files and lines to a kernel's names, if its image can be had.
     fn name_from_vmlinux(&mut self, profile: &mut Profile, module: ModuleId) -> Result<()> {
         let Module { kind, build_id, .. } = &profile[module];
-        let (&ModuleKind::Kernel { text: text @ 1.. }, false) = (kind, self.no_symbols) else {
+        if *kind != ModuleKind::Kernel || self.no_symbols {
             return Ok(());
-        };
+        }
+        let mut locations = by_address(profile, module);
+        locations.retain(|&location| profile[location].address != NO_ADDRESS);
+        if locations.is_empty() {
+            return Ok(());
+        }
         let is_worth_finding = self.options.inlines
             && !self.is_continuous
             && !build_id.is_empty()
             && !has_lines(profile, module);
-        let find = || is_worth_finding.then(|| Vmlinux::find(build_id, text, &self.options))?;
+        let find = || is_worth_finding.then(|| Vmlinux::find(build_id, 0, &self.options))?;
         let image = match self.kept_vmlinux.take() {
-            None => self.given_vmlinux(build_id, text)?.or_else(find),
+            None => self.given_vmlinux(build_id)?.or_else(find),
             kept => kept,
         };
         if let Some(mut image) = image {
-            for location in by_address(profile, module) {
+            for location in locations {
                 set_frames(profile, location, &image.lookup(profile[location].address));
             }
             self.warn(image.take_warnings());

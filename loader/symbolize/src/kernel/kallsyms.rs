@@ -21,6 +21,7 @@ pub struct Kallsyms {
     names: String,
     symbols: Vec<Symbol>,
     text: Option<u64>,
+    text_end: Option<u64>,
 }
 
 struct Symbol {
@@ -77,6 +78,8 @@ impl Kallsyms {
         let name = rest[..memchr::memchr(b'\t', rest).unwrap_or(rest.len())].trim_ascii_end();
         if name == b"_text" {
             self.text = Some(address);
+        } else if name == b"_etext" {
+            self.text_end = Some(address);
         }
         let (name, standing) = match (kind, name) {
             (_, b"_etext" | b"_einittext") => ("", Standing::Untyped),
@@ -109,6 +112,12 @@ impl Kallsyms {
         self.text
     }
 
+    /// The address of `_etext`, where the code of the kernel's own image ends.
+    #[doc(hidden)]
+    pub fn text_end(&self) -> Option<u64> {
+        self.text_end
+    }
+
     /// The name of the function at a run-time address. It is mangled if the function is in Rust.
     pub fn lookup(&self, address: u64) -> Option<&str> {
         let before = &self.symbols[..self.symbols.partition_point(|s| s.address <= address)];
@@ -139,6 +148,7 @@ mod tests {
         let table = Kallsyms::parse(text.as_bytes()).unwrap();
         assert!(!table.is_hidden());
         assert_eq!(table.text_address(), Some(0xffffffff81000000));
+        assert_eq!(table.text_end(), Some(0xffffffff81000200));
         for (address, name) in [
             (0xffffffff80000000, None),
             (0xffffffff81000010, Some("startup_64")),
