@@ -67,7 +67,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         match trigger {
             Trigger::Switch => off_cpu::switch_out(g, scratch),
             Trigger::Allocator => leaks::attribute(g, scratch),
-            Trigger::Clock => clock::tally(scratch),
+            Trigger::Clock => clock::tally(g, scratch),
             Trigger::Probe | Trigger::Tracepoint => {}
         }
         slot::release(scratch);

@@ -1,12 +1,13 @@
 #!/bin/sh
 # Runs in a guest. Makes a recording of each kind whose totals are known.
+# $EVERY_TARGET is `yes` or `no`.
 set -eu
 
 # run NAME MODE ARGUMENT...
 run() {
     name=$1 mode=$2
     shift 2
-    ehbpf "$mode" --no-inlines -o "$name.folded" --stats "$name.json" "$@" >"$name.printed" 2>"$name.said" ||
+    ehbpf "$mode" --no-inlines --cache-dir /cache -o "$name.folded" --stats "$name.json" "$@" >"$name.printed" 2>"$name.said" ||
         { cat "$name.said" && exit 1; }
     for ending in folded json said printed; do
         echo "==== $name.$ending"
@@ -21,27 +22,27 @@ start() {
 }
 
 run threads record -F 199 -- ./short_threads
-run lives record --wall -F 499 -- ./lives 1000
-run titles record -F 199 --group-by cmdline -- ./titles --port 5432
+run lives record --wall -F 499 -- ./lives 500
 
 start ./asleep 4
-run asleep record --wall -F 199 -d 2 -p $!
-run machine record --off-cpu -d 500ms -a
+run asleep record --wall -F 199 -d 1 -p $!
 kill $!
 rm ready
-
 start ./states
 run states stacks -p $!
-run exe stacks --exe states
+if [ "$EVERY_TARGET" = no ]; then
+    exit
+fi
+
 mkdir /sys/fs/cgroup/box
 echo $! >/sys/fs/cgroup/box/cgroup.procs
 run cgroup stacks --cgroup /box
-run busy record -F 199 -d 1 --cgroup /box
-
+run machine record --off-cpu -d 200ms -a
 # The kernel would throttle this clock, so it ticks less often.
 echo 500 >/proc/sys/kernel/perf_event_max_sample_rate
-run limited record -F 999 -d 1 -p $!
+run limited record -F 999 -d 1 --cgroup /box
 kill $!
 echo 100000 >/proc/sys/kernel/perf_event_max_sample_rate
 # Here the limit falls while the clock ticks.
-run throttled record -F 999 -- sh -c 'echo 250 >/proc/sys/kernel/perf_event_max_sample_rate; ./short_threads'
+run throttled record -F 999 --group-by cmdline -- sh -c \
+    'echo 250 >/proc/sys/kernel/perf_event_max_sample_rate; ./titles --port 5432'

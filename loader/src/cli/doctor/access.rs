@@ -15,8 +15,10 @@ use crate::process::procfs;
 use crate::sys::{FileSystem, set_nice};
 
 const BPFFS: &str = "/sys/fs/bpf";
-/// `-p` takes a descriptor for each CPU of each thread, and we ask for room for this many threads.
-const THREADS: u64 = 256;
+/// A recording takes a descriptor for each binary, and we ask for room for this many.
+const BINARIES: u64 = 256;
+/// Its ring, its side band and its clock.
+const DESCRIPTORS_PER_CPU: u64 = 3;
 /// What `record` samples at unless told otherwise.
 const USUAL_FREQUENCY: i64 = crate::cli::record::FREQUENCY as i64;
 
@@ -111,17 +113,19 @@ pub fn priority(_: &Args) -> Outcome {
 
 pub fn limits(_: &Args) -> Outcome {
     let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-    let wanted = THREADS * (u64::from(kernel::possible_cpus()?) + 1);
+    let wanted = BINARIES + DESCRIPTORS_PER_CPU * u64::from(kernel::possible_cpus()?);
     let files = format!("{} open files", with_commas(descriptors));
     if descriptors < wanted {
-        let remedy = format!("raise `ulimit -Hn` to {wanted}, which {THREADS} threads take");
+        let remedy = format!(
+            "raise `ulimit -Hn` to {wanted}, which these CPUs and {BINARIES} binaries take"
+        );
         return Err(problem(format!("we may have only {files}"), remedy));
     }
     let name = "perf_event_max_sample_rate";
     match kernel::setting(name) {
         Some(rate @ ..USUAL_FREQUENCY) => Err(problem(
             format!("the kernel allows only {rate} samples a second"),
-            format!("lower -F, or raise it with `sudo sysctl kernel.{name}=10000`"),
+            format!("each will count as several; raise it with `sudo sysctl kernel.{name}=10000`"),
         )),
         Some(rate) => Ok(format!("{files}, and {} samples a second", with_commas(rate as u64))),
         None => Ok(files),
