@@ -122,9 +122,12 @@ impl Compiler {
                 let result = result.unwrap_or_else(|_| {
                     Err("compiling it met a bug in ehbpf; please report it".to_owned())
                 });
+                let contents = binary.contents.clone();
                 // These fail only if the recording is over.
                 let _ = finished.send((binary, result));
                 let _ = rustix::io::write(&wake, &1u64.to_ne_bytes());
+                // The table comes first, since samples wait for it.
+                contents.as_deref().and_then(Contents::name_digest);
             };
             if std::thread::Builder::new()
                 .name("ehbpf-compile".to_owned())

@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::hash::BuildHasher;
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::OnceLock;
@@ -13,6 +14,7 @@ use foldhash::SharedSeed;
 use foldhash::quality::SeedableRandomState;
 
 use super::any_build_id;
+use super::name_digest::NameDigest;
 use super::stamp::Stamp;
 use crate::process::region::FileId;
 
@@ -23,6 +25,7 @@ pub enum Contents {
         version: Version,
         stamp: Option<Stamp>,
         root: OnceLock<Root>,
+        names: Box<NameDigest>,
     },
     Vdso(Vec<u8>),
 }
@@ -30,9 +33,11 @@ pub enum Contents {
 /// Tells a file from any other, and from itself after a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Version {
-    pub(super) file: FileId,
+    file: FileId,
     size: u64,
     modified: (i64, i64),
+    /// This also moves when the file gains or loses a link, or changes its mode.
+    changed: (i64, i64),
     /// A hash of its first and last page, for a copy that brings its own time, as `cp -p` does.
     /// They hold the headers, the build ID and the end of the symbols.
     ends: u64,
@@ -54,6 +59,7 @@ impl Version {
             ends: hasher().hash_one(pages),
             size: metadata.size(),
             modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
         }
     }
 }
@@ -64,8 +70,21 @@ pub(super) fn hasher() -> SeedableRandomState {
 }
 
 impl Contents {
+    /// `metadata` is from just now.
+    pub fn of_file(file: File, metadata: &Metadata) -> Self {
+        let (stamp, version) = (Stamp::of(&file, metadata), Version::of(&file, metadata));
+        Self::File { file, version, stamp, root: OnceLock::new(), names: Box::default() }
+    }
+
+    pub fn file(&self) -> Option<&File> {
+        match self {
+            Self::File { file, .. } => Some(file),
+            Self::Vdso(_) => None,
+        }
+    }
+
     /// Keeps the root that `find` gives, if it has none yet.
-    pub(super) fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
+    pub fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
         if let Self::File { root, .. } = self
             && root.get().is_none()
             && let Some(found) = find()
@@ -85,26 +104,52 @@ impl Contents {
         })
     }
 
-    /// Whether it still holds what was mapped.
-    pub fn is_intact(&self) -> bool {
-        match self {
-            Self::File { file, version, stamp, .. } => file.metadata().is_ok_and(|now| {
-                stamp.is_some_and(|stamp| stamp.still_fits(&now))
-                    || Version::of(file, &now) == *version
-            }),
-            Self::Vdso(_) => true,
+    /// The file's present version, if that is not the one that was mapped.
+    fn later_version(&self) -> io::Result<Option<Version>> {
+        let Self::File { file, version, stamp, .. } = self else { return Ok(None) };
+        let metadata = file.metadata()?;
+        if stamp.is_some_and(|stamp| stamp.still_fits(&metadata)) {
+            return Ok(None);
         }
+        Ok(Some(Version::of(file, &metadata)).filter(|now| now != version))
     }
 
-    /// Whether its symbols are still those of the build that was mapped, as after `touch`.
-    pub fn keeps_names(&self, build_id: &[u8]) -> bool {
-        let Self::File { file, version, .. } = self else {
-            return true;
+    /// Whether nothing at all has been done to the file.
+    pub fn is_untouched(&self) -> bool {
+        matches!(self.later_version(), Ok(None))
+    }
+
+    /// Whether it still holds what was mapped.
+    pub fn is_intact(&self) -> bool {
+        let Self::File { file, version, names, .. } = self else { return true };
+        // A writer can set the time of modification back, and then only the names give it away.
+        let is_same = |now: Version| {
+            Version { changed: version.changed, ..now } == *version
+                && names.fits(file, now) != Some(false)
         };
-        let is_same_build = || {
-            file.metadata().is_ok_and(|now| now.size() == version.size)
-                && Headers::read(file).is_ok_and(|now| any_build_id(&now) == Some(build_id))
+        self.later_version().is_ok_and(|now| now.is_none_or(is_same))
+    }
+
+    /// Whether its names are still those of the file that was mapped, as after `touch`.
+    pub fn keeps_names(&self) -> bool {
+        let Self::File { file, version, names, .. } = self else { return true };
+        let is_same = |now: Version| {
+            (now.size, now.ends) == (version.size, version.ends)
+                && names.fits(file, now).unwrap_or(now.modified == version.modified)
         };
-        self.is_intact() || is_same_build()
+        self.later_version().is_ok_and(|now| now.is_none_or(is_same))
+    }
+
+    /// A hash that two files share only if they have the same names. The first call reads the file,
+    /// and is best made soon: [`Self::keeps_names`] needs it to have been made before any write.
+    pub fn name_digest(&self) -> Option<u64> {
+        let Self::File { file, names, .. } = self else { return None };
+        names.take(file, || self.is_intact())
+    }
+
+    /// Whether the file has this build ID now. An empty one stands for none.
+    pub fn has_build_id(&self, wanted: &[u8]) -> bool {
+        let Self::File { file, .. } = self else { return false };
+        Headers::read(file).is_ok_and(|now| any_build_id(&now).unwrap_or_default() == wanted)
     }
 }

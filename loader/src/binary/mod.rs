@@ -3,6 +3,7 @@
 mod compile;
 mod contents;
 pub mod libraries;
+mod name_digest;
 pub mod open;
 pub mod outcome;
 mod registry;

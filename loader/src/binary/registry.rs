@@ -5,7 +5,7 @@ use std::fs::{File, Metadata};
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::Result;
 use ehbpf_compiler::Error;
@@ -14,8 +14,7 @@ use ehbpf_symbolize::Root;
 use foldhash::HashMap;
 
 use super::compile::Compiler;
-use super::stamp::Stamp;
-use super::{Binary, BinaryId, Contents, Version, open, outcome};
+use super::{Binary, BinaryId, Contents, open, outcome};
 use crate::cache::Cache;
 use crate::pace::Pace;
 use crate::process::region::{FileId, Region};
@@ -145,26 +144,20 @@ impl Binaries {
         path: PathBuf,
         mapped_from: Option<u64>,
     ) -> Option<Arc<Binary>> {
-        let stamp = Stamp::of(&file, metadata);
-        let version = Version::of(&file, metadata);
-        if let Some(known) = self.known(version.file, u64::MAX) {
+        let id = FileId::of(metadata);
+        if let Some(known) = self.known(id, u64::MAX) {
             return Some(known);
         }
+        let contents = Contents::of_file(file, metadata);
         // A file that has shrunk below its mapping was no JIT's.
         let is_cut = mapped_from.is_some_and(|offset| metadata.size() <= offset);
-        let headers = match Headers::read(&file) {
+        let headers = match Headers::read(contents.file()?) {
             Err(Error::NotElf) if is_cut => Err("it has been truncated".to_owned()),
             // BPF marks the samples of a foreign process without looking at its code.
             Err(Error::NotElf | Error::Machine(_)) => return None,
             headers => headers.map_err(|error| error.to_string()),
         };
-        Some(self.insert(Key::File(version.file), || {
-            Binary::new(
-                path,
-                Some(Contents::File { file, version, stamp, root: OnceLock::new() }),
-                headers,
-            )
-        }))
+        Some(self.insert(Key::File(id), || Binary::new(path, Some(contents), headers)))
     }
 
     /// The binary that this file was at `time`. One look at it does for all earlier records.

@@ -37,7 +37,8 @@ pub enum ModuleKind {
     Kernel,
     /// Addresses are those of the process.
     Jit { pid: u32 },
-    /// Code of another tool's profile, whose addresses we can't look up.
+    /// Code whose addresses we can't look up: that of another tool's profile, or of a file that
+    /// another with the same build ID has overwritten.
     Foreign,
 }
 

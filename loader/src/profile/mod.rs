@@ -221,6 +221,13 @@ impl Profile {
             Box::new([Frame { function: self.text(function), file: None, line: 0 }]);
     }
 
+    /// Forgets the names of a module's locations.
+    pub fn clear_names(&mut self, module: ModuleId) {
+        for &location in self.locations.in_module(module) {
+            self.names[location] = Names::default();
+        }
+    }
+
     /// Whether any of a module's locations has a name.
     pub fn has_names(&self, module: ModuleId) -> bool {
         let mut locations = self.locations_in(module).iter();

@@ -171,15 +171,21 @@ impl Modules {
         let path = profile[module].path.clone();
         let mut warn =
             |cause: &str| self.warnings.push(format!("no names for {}: {cause}", path.display()));
-        if !contents.keeps_names(&profile[module].build_id) {
-            return warn(OVERWRITTEN);
+        if contents.keeps_names() {
+            profile.module_mut(module).code = contents.file().and_then(code_segment);
+            match contents.open(&path) {
+                Ok(binary) => self.namer.name_binary(profile, module, binary),
+                Err(error) => warn(&error.to_string()),
+            }
         }
-        if let Contents::File { file, .. } = contents {
-            profile.module_mut(module).code = code_segment(file);
-        }
-        match contents.open(&path) {
-            Ok(binary) => self.namer.name_binary(profile, module, binary),
-            Err(error) => warn(&error.to_string()),
+        // It may also have been written to while it was being read.
+        if !contents.keeps_names() {
+            profile.clear_names(module);
+            if contents.has_build_id(&profile[module].build_id) {
+                // Otherwise `report` would take the new file for this one.
+                profile.module_mut(module).kind = ModuleKind::Foreign;
+            }
+            warn(OVERWRITTEN);
         }
     }
 

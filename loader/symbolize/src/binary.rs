@@ -91,6 +91,12 @@ impl Binary {
         (file, warnings.take())
     }
 
+    /// The offsets of the parts of the file that its names are read from. They may overlap.
+    #[doc(hidden)]
+    pub fn name_sources(&self) -> Vec<std::ops::Range<u64>> {
+        self.elf.name_sources()
+    }
+
     /// The ELF address at which the byte at `file_offset` is loaded.
     pub fn address_of_offset(&self, file_offset: u64) -> Option<u64> {
         self.elf.loads().find_map(|segment| {

@@ -191,6 +191,57 @@ fn a_file_rewritten_in_place_never_lends_its_names_to_the_old_one() {
     recorded.assert_said("same.so");
 }
 
+/// Makes `old.so` and `new.so`, which differ only in one name, far from either end of the file.
+const RENAMED: &str = "head -c 8192 /dev/zero >padding
+    objcopy --add-section .padding=padding --add-symbol $(printf %08000d 0)=0 red.so padded.so
+    objcopy --redefine-sym red=old padded.so old.so; objcopy --redefine-sym red=new padded.so new.so
+    for end in head tail; do test \"$($end -c 4096 old.so | cksum)\" = \"$($end -c 4096 new.so | cksum)\"; done
+    cp mappings first; cp mappings second";
+
+#[test]
+fn nor_does_one_with_the_same_build_id() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    recorder.succeed(RENAMED);
+    for disguise in ["true", "touch -d @1 same.so"] {
+        let script = format!(
+            "cat old.so >same.so; {disguise}; ./first libraries ./same.so
+            cat new.so >same.so; {disguise}; ./second libraries ./same.so"
+        );
+        let recorded = recorder.record(&format!("-o saved.pb.gz -- sh -c '{script}'"));
+        recorded.assert_said("same.so: it was written to");
+        let agent = format!(
+            "rm -rf agent; $EHBPF agent -F 199 --metrics-addr off --output-dir agent -- sh -c '{script}'"
+        );
+        recorder.succeed(&agent);
+        for saved in ["saved.pb.gz", "agent"] {
+            let folded = recorder.succeed(&format!("$EHBPF report {saved} -o -"));
+            let has = |root, frame| {
+                folded.lines().any(|line| line.starts_with(root) && line.contains(frame))
+            };
+            assert!(has("first;", ";burn") && !has("first;", ";new;"), "{saved}: {folded}");
+            assert!(has("second;", ";new;") && !has("second;", ";old;"), "{saved}: {folded}");
+        }
+    }
+}
+
+#[test]
+fn the_agent_tells_apart_two_files_with_one_build_id() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let folded = recorder.succeed(&format!(
+        "{RENAMED}; $EHBPF agent -F 199 --metrics-addr off --output-dir agent -- \\
+            sh -c './first libraries ./old.so; ./second libraries ./new.so'
+        $EHBPF report agent -o -"
+    ));
+    let has =
+        |root, frame| folded.lines().any(|line| line.starts_with(root) && line.contains(frame));
+    assert!(has("first;", ";old;") && has("second;", ";new;"), "{folded}");
+    assert!(!has("first;", ";new;") && !has("second;", ";old;"), "{folded}");
+}
+
 #[test]
 fn a_touched_file_keeps_its_names() {
     let Some(recorder) = Recorder::new() else {

@@ -24,8 +24,12 @@ pub struct Symbolizers(HashMap<Key, Kept>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
-    /// Containers each have a copy of one library. A stripped one differs in its size.
-    Build(Vec<u8>, u64),
+    /// Containers each have a copy of one library. Files of one build ID can differ in their names.
+    Build {
+        id: Vec<u8>,
+        size: u64,
+        names: u64,
+    },
     File(Version),
     Vdso,
 }
@@ -52,8 +56,12 @@ impl Symbolizers {
     ) -> bool {
         let Module { build_id, path, .. } = &profile[module];
         let key = match **contents {
-            Contents::File { version, .. } if build_id.is_empty() => Key::File(version),
-            Contents::File { version, .. } => Key::Build(build_id.clone(), version.size()),
+            Contents::File { version, .. } => match contents.name_digest() {
+                Some(names) if !build_id.is_empty() => {
+                    Key::Build { id: build_id.clone(), size: version.size(), names }
+                }
+                _ => Key::File(version),
+            },
             Contents::Vdso(_) => Key::Vdso,
         };
         let new = || Kept {
@@ -64,8 +72,8 @@ impl Symbolizers {
             used: Instant::now(),
             is_cut_down: false,
         };
-        let kept = self.0.remove(&key).filter(|kept| kept.contents.keeps_names(build_id));
-        let Some(mut kept) = kept.or_else(|| contents.keeps_names(build_id).then(new)) else {
+        let kept = self.0.remove(&key).filter(|kept| kept.contents.keeps_names());
+        let Some(mut kept) = kept.or_else(|| contents.keeps_names().then(new)) else {
             return false;
         };
         let Some(mut symbolizer) = kept.symbolizer.take().or_else(|| kept.open(namer)) else {
@@ -75,6 +83,11 @@ impl Symbolizers {
             profile.module_mut(module).code = code_segment(file);
         }
         namer.name_with(profile, module, &mut symbolizer);
+        // It may have been written to while it was being read.
+        if !kept.contents.keeps_names() {
+            profile.clear_names(module);
+            return false;
+        }
         symbolizer.compact();
         let (bytes, symbolizer) = (symbolizer.held_bytes() as u64, Some(symbolizer));
         self.0.insert(key, Kept { symbolizer, bytes, used: Instant::now(), ..kept });

@@ -9,6 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use ehbpf_gopclntab::Location;
 use object::read::ReadCache;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{Endianness, elf};
@@ -222,6 +223,24 @@ impl Elf {
         let skipped = self.sections.iter().filter(|section| !is_data(section));
         let holes = skipped.map(|s| s.offset..s.offset.saturating_add(s.size));
         self.source.read_around(holes.collect())
+    }
+
+    /// The parts of the file that names are read from.
+    pub fn name_sources(&self) -> Vec<Range<u64>> {
+        let go_table = self.section(".gopclntab").or(self.section(".data.rel.ro.gopclntab"));
+        let is_go = Location::telltale_sections().any(|name| self.section(name).is_some());
+        if self.sections.is_empty() || is_go && go_table.is_none() {
+            // With no section to say where they are, they may be anywhere.
+            return std::iter::once(0..self.source.len()).collect();
+        }
+        let has_names = |section: &&Section| match section.kind {
+            elf::SHT_NOBITS => false,
+            elf::SHT_DYNSYM | elf::SHT_STRTAB => true,
+            _ => !section.flags.contains(elf::SHF_ALLOC),
+        };
+        let sections = self.sections.iter().filter(has_names).chain(go_table);
+        let clamp = |offset: u64| offset.min(self.source.len());
+        sections.map(|s| clamp(s.offset)..clamp(s.offset.saturating_add(s.size))).collect()
     }
 
     /// The contents of the section that `section` links to, such as a symbol table's strings.
