@@ -2,6 +2,7 @@
 
 mod compile;
 mod contents;
+mod identity;
 pub mod libraries;
 mod name_digest;
 pub mod open;

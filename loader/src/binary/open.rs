@@ -13,6 +13,7 @@ use ehbpf_symbolize::{Root, descriptor_path};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::thread::CapabilitySet;
 
+use super::identity;
 use crate::kernel::privileges;
 use crate::process::exists;
 use crate::process::region::{FileId, Region};
@@ -21,6 +22,8 @@ use crate::sys::FileSystem;
 /// overlayfs may put a layer's number above these bits of an inode number.
 const INODE_MASK: u64 = u32::MAX as u64;
 const DELETED: &[u8] = b" (deleted)";
+const AMBIGUOUS: &str =
+    "its process is gone, and several btrfs subvolumes have a file of that name and inode number";
 
 /// Opens the file that thread `tid` mapped at `time`, on the monotonic clock.
 pub fn mapped_file(
@@ -29,22 +32,67 @@ pub fn mapped_file(
     region: &Region,
     id: FileId,
 ) -> io::Result<(File, Metadata)> {
+    through_process(tid, time, region, id)
+        .or_else(|error| in_our_root(time, region, id)?.ok_or(error))
+}
+
+/// Opens a mapping's file by its path in our own root, for when its process is gone. The process
+/// may have had another root, with another file at that path.
+pub(super) fn in_our_root(
+    time: u64,
+    region: &Region,
+    id: FileId,
+) -> io::Result<Option<(File, Metadata)>> {
+    let found = locate(OsStr::from_bytes(&region.path));
+    let Ok(Some((file, metadata))) = found.and_then(|found| open_if_alike(found.into(), id, time))
+    else {
+        return Ok(None);
+    };
+    if FileId::of(&metadata) != id {
+        if !identity::fits_record(&file, region)? {
+            return Ok(None);
+        }
+        require_unambiguous(&file, region, id)?;
+    }
+    Ok(Some((file, metadata)))
+}
+
+/// Fails if another file than `file` fits the kernel's record of a mapping just as well.
+pub(super) fn require_unambiguous(file: &File, region: &Region, id: FileId) -> io::Result<()> {
+    match identity::is_ambiguous(file, id.inode, file_name(&region.path)) {
+        true => Err(io::Error::other(AMBIGUOUS)),
+        false => Ok(()),
+    }
+}
+
+/// Opens a mapping's file by way of `/proc`, which needs its process to be there still.
+pub(super) fn through_process(
+    tid: u32,
+    time: u64,
+    region: &Region,
+    id: FileId,
+) -> io::Result<(File, Metadata)> {
     let path = Path::new(OsStr::from_bytes(&region.path));
     let addresses = &region.addresses;
-    let ways: [&dyn Fn() -> io::Result<OwnedFd>; 4] = [
+    let ways: [&dyn Fn() -> io::Result<OwnedFd>; 3] = [
         // Reaches deleted files too, but needs CAP_CHECKPOINT_RESTORE and the mapping's present bounds.
         &|| locate(format!("/proc/{tid}/map_files/{:x}-{:x}", addresses.start, addresses.end)),
-        &|| locate(format!("/proc/{tid}/exe")),
+        &|| {
+            // The program may have a library's inode number, in another layer or subvolume.
+            let program = locate(format!("/proc/{tid}/exe"))?;
+            let link = std::fs::read_link(descriptor_path(&program))?;
+            let is_it = file_name(link.as_os_str().as_bytes()) == file_name(&region.path)
+                || rustix::fs::fstat(&program).is_ok_and(|file| file.st_dev == id.device);
+            if is_it { Ok(program) } else { Err(io::ErrorKind::NotFound.into()) }
+        },
         &|| {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
             Ok(rustix::fs::openat2(root(tid)?, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?)
         },
-        // The process may be gone by now.
-        &|| locate(path),
     ];
     let mut cause = io::Error::other("it was deleted or replaced before it could be opened");
     for way in ways {
-        match way().and_then(|found| open_if_same(found.into(), id, time)) {
+        match way().and_then(|found| open_if_alike(found.into(), id, time)) {
             Ok(Some(file)) => return Ok(file),
             Err(error) if error.kind() != io::ErrorKind::NotFound && exists(tid) => cause = error,
             _ => {}
@@ -101,7 +149,13 @@ fn locate(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-fn open_if_same(found: File, id: FileId, time: u64) -> io::Result<Option<(File, Metadata)>> {
+fn file_name(path: &[u8]) -> &[u8] {
+    let path = path.strip_suffix(DELETED).unwrap_or(path);
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}
+
+/// Opens `found` unless `stat` shows that it is not the file `id` as that was at `time`.
+fn open_if_alike(found: File, id: FileId, time: u64) -> io::Result<Option<(File, Metadata)>> {
     let metadata = found.metadata()?;
     let is_same = (metadata.dev(), metadata.ino()) == (id.device, id.inode) || {
         // On these, `stat` and the kernel's records give different devices for one file.

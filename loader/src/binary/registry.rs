@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -42,11 +43,21 @@ struct Entry {
     checked: u64,
 }
 
+/// All that a record says of a file: its id, its inode's generation and its path.
+type AliasKey = (FileId, Option<u64>, Vec<u8>);
+
+struct Alias {
+    /// As `stat` gives it.
+    id: FileId,
+    /// When it was last found to be the only file that fits its key, on the monotonic clock.
+    checked: u64,
+}
+
 pub struct Binaries {
     entries: HashMap<Key, Entry>,
     /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
     /// one. This is for when a process is gone before its file could be opened.
-    aliases: HashMap<(FileId, Vec<u8>), FileId>,
+    aliases: HashMap<AliasKey, Alias>,
     compiler: Compiler,
     pace: Pace,
     /// How many mappings of files have had each [`outcome`].
@@ -113,11 +124,20 @@ impl Binaries {
         if let Some(known) = self.known(id, time) {
             return (Some(known), outcome::OPENED);
         }
-        match open::mapped_file(tid, time, region, id) {
+        let key = || (id, region.inode_generation, region.path.clone());
+        let opened = match open::through_process(tid, time, region, id) {
+            Err(error) => match self.by_alias(&key(), time, region) {
+                Ok(Some(known)) => return (Some(known), outcome::OPENED),
+                Ok(None) => open::in_our_root(time, region, id).and_then(|file| file.ok_or(error)),
+                Err(ambiguous) => Err(ambiguous),
+            },
+            opened => opened,
+        };
+        match opened {
             Ok((file, metadata)) => {
                 let own_id = FileId::of(&metadata);
                 if own_id != id {
-                    self.aliases.insert((id, region.path.clone()), own_id);
+                    self.aliases.insert(key(), Alias { id: own_id, checked: 0 });
                 }
                 let path = open::display_path(region, Some(&metadata));
                 let binary = self.add(file, &metadata, path, Some(region.offset));
@@ -125,16 +145,32 @@ impl Binaries {
                 (binary, outcome)
             }
             Err(error) => {
-                let alias = self.aliases.get(&(id, region.path.clone())).copied();
-                if let Some(known) = alias.and_then(|id| self.known(id, time)) {
-                    return (Some(known), outcome::OPENED);
-                }
                 let path = open::display_path(region, None);
                 let key = Key::Missing(id, path.clone());
                 let missing = self.insert(key, || Binary::missing(path, error.to_string()));
                 (Some(missing), outcome::of_failure(&error))
             }
         }
+    }
+
+    /// The binary that an earlier record with the same key turned out to be of.
+    fn by_alias(
+        &mut self,
+        key: &AliasKey,
+        time: u64,
+        region: &Region,
+    ) -> io::Result<Option<Arc<Binary>>> {
+        let id = self.aliases.get(key).map(|alias| alias.id);
+        let known = id.and_then(|id| self.known(id, time));
+        let file = known.as_ref().and_then(|known| known.contents.as_ref()?.file());
+        if let Some((file, alias)) = file.zip(self.aliases.get_mut(key))
+            && time >= alias.checked
+        {
+            let now = crate::sys::monotonic_ns();
+            open::require_unambiguous(file, region, key.0)?;
+            alias.checked = now;
+        }
+        Ok(known)
     }
 
     fn add(
@@ -282,7 +318,7 @@ impl Binaries {
             .map(|(_, entry)| entry.binary.id)
             .collect();
         self.compiler.forget(&evicted);
-        self.aliases.retain(|_, id| self.entries.contains_key(&Key::File(*id)));
+        self.aliases.retain(|_, alias| self.entries.contains_key(&Key::File(alias.id)));
         evicted
     }
 }

@@ -93,6 +93,7 @@ fn change(header: &Header, body: &[u8]) -> Option<Change> {
                 addresses: mmap.start..mmap.start.checked_add(mmap.length)?,
                 offset: mmap.offset,
                 file: FileId::new(mmap.major, mmap.minor, mmap.inode),
+                inode_generation: Some(mmap.inode_generation),
                 path: until_nul(path),
             };
             Some(Change::Mapped { pid: mmap.pid, tid: mmap.tid, region })

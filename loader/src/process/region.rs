@@ -27,6 +27,8 @@ pub struct Region {
     /// Where the mapping starts in its file.
     pub offset: u64,
     pub file: Option<FileId>,
+    /// Tells the file from others that have had its inode number. Only perf's records have it.
+    pub inode_generation: Option<u64>,
     /// May be any bytes, and may no longer lead to the file.
     pub path: Vec<u8>,
 }
@@ -55,7 +57,13 @@ fn parse_line(line: &[u8]) -> Option<Region> {
     let file = FileId::new(hex(major)? as u32, hex(minor)? as u32, field()?.parse().ok()?);
     let path = fields.next().unwrap_or_default().trim_ascii_start().to_vec();
     let addresses = hex(start)?..hex(end)?;
-    (!addresses.is_empty()).then_some(Region { addresses, offset, file, path })
+    (!addresses.is_empty()).then_some(Region {
+        addresses,
+        offset,
+        file,
+        inode_generation: None,
+        path,
+    })
 }
 
 #[cfg(test)]
@@ -74,8 +82,20 @@ mod tests {
         assert_eq!(
             parse_maps(text).collect::<Vec<_>>(),
             [
-                Region { addresses: 0x401000..0x403000, offset: 0x1000, file, path },
-                Region { addresses: 0x7f00..0x8000, offset: 0, file: None, path: Vec::new() },
+                Region {
+                    addresses: 0x401000..0x403000,
+                    offset: 0x1000,
+                    file,
+                    inode_generation: None,
+                    path
+                },
+                Region {
+                    addresses: 0x7f00..0x8000,
+                    offset: 0,
+                    file: None,
+                    inode_generation: None,
+                    path: Vec::new()
+                },
             ]
         );
     }

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 pub mod bpf;
+pub mod btrfs;
 pub mod child;
 pub mod clock;
 pub mod cpu;
 mod file_system;
 pub mod heap;
+pub mod mapping_record;
 pub mod memory;
 pub mod perf;
 pub mod signals;

@@ -1,5 +1,6 @@
 //! Targets that mislead, and a machine that fails us. `tracing/kills.rs` has SIGKILL.
 
+mod namesakes;
 mod roots;
 mod shortages;
 mod stacks;
