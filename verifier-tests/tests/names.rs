@@ -1,7 +1,9 @@
 //! The commands and options that name frames.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
 
+use ehbpf::embed::Names;
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, skip};
 use ehbpf_verifier_tests::workloads;
@@ -51,6 +53,81 @@ END
         gcc -o waits waits.c; coproc ./waits; read -r addresses <&${COPROC[0]}
         ehbpf symbolize --no-inlines -p $COPROC_PID $addresses | cut -d' ' -f2"#);
     assert_eq!(text, "main\nmalloc\nfree\n");
+}
+
+fn start(command: &mut Command) -> Child {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+/// Writes a line to a program, and gives the line that it answers with.
+fn ask(program: &mut Child, line: &str) -> String {
+    writeln!(program.stdin.as_mut().unwrap(), "{line}").unwrap();
+    BufReader::new(program.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
+}
+
+/// Has a process change its code in every way, and holds what `open` makes to each change.
+fn follows_changing_code<F: FnMut(u64) -> Option<String>>(open: impl FnOnce(u32) -> F) {
+    let directory = tempfile::tempdir().unwrap();
+    let shell = |script: &str| run(&format!("cd '{}'; {script}", directory.path().display()));
+    shell("gcc -o changing $TESTS/changing.c -ldl
+        for name in red tan sky; do gcc -shared -fPIC -DNAME=$name -DSIZE=8 -o $name.so $TESTS/recording/programs/relay.c; done");
+    let mut process =
+        start(Command::new(directory.path().join("changing")).current_dir(&directory));
+    ask(&mut process, "close");
+    let mut name = open(process.id());
+    let mut change = |line| u64::from_str_radix(&ask(&mut process, line), 16).unwrap();
+
+    let address = change("open ./red.so");
+    assert_eq!(name(address).unwrap(), "red");
+    assert_eq!(change("open ./tan.so"), address, "the test needs the same address");
+    assert_eq!(name(address).unwrap(), "tan");
+    for (script, expected) in
+        [("cat red.so >tan.so", "red"), ("rm tan.so; cp sky.so tan.so", "sky")]
+    {
+        change("close");
+        shell(script);
+        assert_eq!(change("open ./tan.so"), address);
+        assert_eq!(name(address).unwrap(), expected);
+    }
+    shell("rm tan.so");
+    assert_eq!(name(address).unwrap(), "sky");
+    change("close");
+    assert_eq!(name(address), None);
+
+    let generated = change("jit first");
+    assert_eq!(name(generated).unwrap(), "first");
+    change("jit second");
+    assert_eq!(name(generated).unwrap(), "second");
+
+    let address = change("open ./red.so");
+    assert_eq!(name(address).unwrap(), "red");
+    assert!(process.wait().unwrap().success());
+    assert_eq!([address, generated].map(|address| name(address).unwrap()), ["red", "second"]);
+    shell("sleep 0.02; cat sky.so >red.so");
+    assert_eq!(name(address), None);
+}
+
+#[test]
+fn an_embedder_gets_the_names_of_code_that_changes() {
+    follows_changing_code(|pid| {
+        let mut names = Names::open(pid).unwrap();
+        move |address| Some(names.stack(&[address])[0].1.last()?.function.to_string())
+    });
+}
+
+#[test]
+fn symbolize_gives_the_names_of_code_that_changes() {
+    let mut symbolize = None;
+    follows_changing_code(|pid| {
+        let command = &mut Command::new(ehbpf());
+        let symbolize =
+            symbolize.insert(start(command.args(["symbolize", "-p", &pid.to_string()])));
+        move |address| {
+            let answer = ask(symbolize, &format!("{address:#x}"));
+            answer.split(' ').nth(1).filter(|&name| name != "??").map(str::to_owned)
+        }
+    });
+    assert!(symbolize.unwrap().wait().unwrap().success());
 }
 
 #[test]

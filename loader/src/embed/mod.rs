@@ -22,6 +22,7 @@
 mod error;
 mod files;
 pub(crate) mod filler;
+mod image;
 mod names;
 pub(crate) mod pins;
 mod unwinder;

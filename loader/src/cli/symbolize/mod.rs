@@ -101,6 +101,9 @@ impl Session<'_> {
             // Whoever writes to us may wait for an answer first.
             if lines.would_wait() {
                 self.output.flush()?;
+                if let Subject::Process(process) = &mut self.subject {
+                    process.start_batch();
+                }
             }
             match lines.next().context("cannot read standard input")? {
                 Some(Ok(addresses)) => self.answer(&addresses)?,
@@ -129,7 +132,7 @@ impl Session<'_> {
             Subject::Binary(symbolizer) => lookup_and_warn(symbolizer, address),
             Subject::Symbfile(symbfile) => symbfile.lookup(address),
             Subject::Process(process) => {
-                let frames = process.lookup(address);
+                let frames = process.lookup_in_batch(address);
                 process.take_warnings().iter().for_each(warn);
                 frames
             }
