@@ -117,11 +117,6 @@ fn watch(armed: &mut Armed, target: &Target) -> std::io::Result<()> {
     let Target::Processes(roots, _) = target else {
         return armed.watch(Scope::Machine);
     };
-    for tid in procfs::with_descendants(roots).into_iter().flat_map(procfs::threads) {
-        match armed.watch(Scope::Thread(tid)) {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-            watched => watched?,
-        }
-    }
-    Ok(())
+    let tids = procfs::with_descendants(roots).into_iter().flat_map(procfs::threads);
+    armed.watch_threads(&Vec::from_iter(tids))
 }

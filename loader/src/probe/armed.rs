@@ -2,79 +2,117 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ehbpf_runtime::usdt;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
-use super::kept::KeptEvent;
+use super::kept::KeptEvents;
 use super::specs::Lease;
 use super::tracefs::{Definition, Tracefs};
-use super::{Kind, Point, Specs};
+use super::{Point, Specs};
+use crate::process::procfs;
 use crate::sys::bpf::link_perf_event;
+use crate::sys::perf::Event;
 use crate::sys::trace_event::{self, Scope};
 
 /// The kernel's own "not supported", for which libc has no name.
 const ENOTSUPP: i32 = 524;
+/// A target that never stops starting threads has new ones in every pass. By then they are the
+/// children of threads that are watched.
+const MAX_PASSES: usize = 8;
+/// The anchors of processes that have exited are first looked for when there are this many.
+const MIN_ANCHORS_TO_PRUNE: usize = 16;
 
-/// Dropping it detaches the program, lowers the semaphores, removes the event and frees the spec,
+/// Whether this kernel has been found to need them: see [`Armed::follow`].
+static NEEDS_ANCHORS: AtomicBool = AtomicBool::new(false);
+
+/// Dropping it detaches the programs, lowers the semaphores, removes the event and frees the spec,
 /// in the order of the fields.
 pub struct Armed {
-    _link: Option<OwnedFd>,
-    events: Vec<KeptEvent>,
-    /// By pid, on a kernel that needs them: see [`Self::follow`].
-    anchors: Option<FxHashMap<u32, KeptEvent>>,
+    links: Vec<OwnedFd>,
+    events: Vec<Event>,
+    threads: KeptEvents,
+    anchors: KeptEvents,
     _definition: Option<Definition>,
-    spec: Option<Lease>,
-    program: OwnedFd,
-    cookie: u32,
+    _spec: Option<Lease>,
+    /// Those that have no link yet.
+    programs: Vec<OwnedFd>,
+    cookie: u64,
     id: u64,
-    kind: Kind,
+    is_in_kernel: bool,
+    is_inherited: bool,
+    anchors_until_pruning: usize,
 }
 
 impl Armed {
     /// Defines the event. Nothing is probed until [`watch`](Self::watch) says whom.
     pub fn new(point: &Point, specs: &Specs, program: BorrowedFd<'_>, cookie: u32) -> Result<Self> {
         let spec = point.spec.as_ref().map(|spec| specs.insert(spec)).transpose()?;
-        let program = program.try_clone_to_owned()?;
+        let cookie = usdt::cookie(spec.as_ref().map_or(0, |spec| spec.id), cookie);
+        Ok(Self { _spec: spec, ..Self::with_programs(point, &[program], cookie)? })
+    }
+
+    /// The same with no spec, for programs that run in this order at each hit.
+    pub(super) fn with_programs(
+        point: &Point,
+        programs: &[BorrowedFd<'_>],
+        cookie: u64,
+    ) -> Result<Self> {
+        let programs = programs.iter().map(BorrowedFd::try_clone_to_owned);
+        let programs = programs.collect::<io::Result<_>>()?;
         let (id, _definition) = Tracefs::open()?.define(point)?;
-        let kind = point.kind;
         Ok(Self {
-            _link: None,
+            links: Vec::new(),
             events: Vec::new(),
-            anchors: None,
+            threads: KeptEvents::default(),
+            anchors: KeptEvents::default(),
             _definition,
-            spec,
-            program,
+            _spec: None,
+            programs,
             cookie,
             id,
-            kind,
+            is_in_kernel: point.kind.is_in_kernel(),
+            is_inherited: false,
+            anchors_until_pruning: MIN_ANCHORS_TO_PRUNE,
         })
     }
 
     /// Sets the breakpoints in these tasks too. One call with `Scope::Machine` covers the machine.
     /// A kprobe or a tracepoint runs the program in every task, from the first call on.
     pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
-        let explain = |error: io::Error| match error.raw_os_error() {
-            Some(ENOTSUPP) => io::Error::other("the kernel can't probe that instruction"),
-            _ => error,
-        };
-        // The kernel keeps the program with the trace event, and runs it for all that open it.
-        if self.events.is_empty() {
-            let event = trace_event::alone(self.id, scope).map_err(explain)?;
-            let cookie = usdt::cookie(self.spec.as_ref().map_or(0, |spec| spec.id), self.cookie);
-            self._link = Some(link_perf_event(self.program.as_fd(), event.as_fd(), cookie)?);
-            self.events.push(KeptEvent::new(event));
+        self.link(scope)?;
+        if !self.is_in_kernel && !matches!(scope, Scope::Machine) {
+            self.is_inherited = true;
+            self.events.push(inherited(self.id, scope)?);
         }
-        if !self.kind.is_in_kernel() && !matches!(scope, Scope::Machine) {
-            let event = match trace_event::unswapped(self.id, scope) {
-                Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-                    self.anchors.get_or_insert_default();
-                    trace_event::inherited(self.id, scope)
-                }
-                event => event,
-            };
-            self.events.push(KeptEvent::new(event.map_err(explain)?));
+        Ok(())
+    }
+
+    /// The same for any number of threads. Those that have exited are left out.
+    pub fn watch_threads(&mut self, tids: &[u32]) -> io::Result<()> {
+        for &tid in tids {
+            match self.link(Scope::Thread(tid)) {
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                linked => linked?,
+            }
+        }
+        if self.is_in_kernel {
+            return Ok(());
+        }
+        self.is_inherited = true;
+        let id = self.id;
+        self.threads.open(tids, move |tid| inherited(id, Scope::Thread(tid)))
+    }
+
+    /// The kernel keeps a program with the trace event, and runs it for all that open it.
+    fn link(&mut self, scope: Scope) -> io::Result<()> {
+        while let Some(program) = self.programs.first() {
+            let event = trace_event::alone(self.id, scope).map_err(explain)?;
+            // The link holds the perf event open.
+            self.links.push(link_perf_event(program.as_fd(), event.as_fd(), self.cookie)?);
+            self.programs.remove(0);
         }
         Ok(())
     }
@@ -82,15 +120,59 @@ impl Armed {
     /// To be called as soon as a watched task has started a process.
     ///
     /// A process has the breakpoints while some event names one of its threads. Before Linux 6.12,
-    /// a child can exit with its parent's inherited event, so each process gets one more.
+    /// a child can exit with its parent's inherited event, so each process gets one more, its *anchor*.
     pub fn follow(&mut self, pid: u32) {
-        let Some(anchors) = &mut self.anchors else { return };
-        if anchors.len() == anchors.capacity() {
-            anchors.retain(|&pid, _| crate::process::exists(pid));
-            anchors.reserve(anchors.len());
+        if !self.is_inherited || !NEEDS_ANCHORS.load(Ordering::Relaxed) {
+            return;
         }
-        // It may be gone already.
-        let event = trace_event::alone(self.id, Scope::Thread(pid));
-        anchors.extend(event.map(|event| (pid, KeptEvent::new(event))));
+        if self.anchors_until_pruning == 0 {
+            let left = self.anchors.retain(crate::process::exists);
+            self.anchors_until_pruning = left.max(MIN_ANCHORS_TO_PRUNE);
+        }
+        self.anchors_until_pruning -= 1;
+        let id = self.id;
+        // Without its anchor, the process still has the event that it inherited.
+        let _ = self.anchors.open(&[pid], move |pid| trace_event::alone(id, Scope::Thread(pid)));
+    }
+}
+
+/// Sets the breakpoints in these processes, and in all that descend from them, now or later.
+pub(super) fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> {
+    // A thread that is started by a watched one has inherited its events. Any other, started
+    // while we were busy, turns up in the next pass.
+    let (mut seen_threads, mut seen_processes) = (FxHashSet::default(), FxHashSet::default());
+    for _ in 0..if armed.is_empty() { 0 } else { MAX_PASSES } {
+        let mut pids = procfs::with_descendants(roots);
+        pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
+        let mut tids: Vec<u32> = pids.iter().copied().flat_map(procfs::threads).collect();
+        tids.retain(|&tid| seen_threads.insert(tid));
+        if tids.is_empty() {
+            break;
+        }
+        pids.retain(|&pid| seen_processes.insert(pid));
+        for armed in armed.iter_mut() {
+            armed.watch_threads(&tids).context("can't set the probes in the target's threads")?;
+            pids.iter().for_each(|&pid| armed.follow(pid));
+        }
+    }
+    Ok(())
+}
+
+fn inherited(id: u64, scope: Scope) -> io::Result<Event> {
+    if !NEEDS_ANCHORS.load(Ordering::Relaxed) {
+        match trace_event::unswapped(id, scope) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                NEEDS_ANCHORS.store(true, Ordering::Relaxed);
+            }
+            event => return event.map_err(explain),
+        }
+    }
+    trace_event::inherited(id, scope).map_err(explain)
+}
+
+fn explain(error: io::Error) -> io::Error {
+    match error.raw_os_error() {
+        Some(ENOTSUPP) => io::Error::other("the kernel can't probe that instruction"),
+        _ => error,
     }
 }

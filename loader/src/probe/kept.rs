@@ -1,49 +1,140 @@
-//! Keeps any number of perf events open with few descriptors.
+//! Keeps any number of perf events open, whatever `ulimit -n` is.
 //!
 //! Only an event on a thread gives that thread's children their breakpoints, so a target that is
-//! already running needs one for each thread. A mapping of an event holds it open as a descriptor
-//! does, and doesn't count towards `ulimit -n`.
+//! already running needs one for each thread. The limit on descriptors is for each table of them. So
+//! all but a few events are opened and held by *keepers*: threads that each have a table of their own.
 
-use std::os::fd::AsFd;
-use std::sync::LazyLock;
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::thread::JoinHandle;
 
-use crate::sys::memory::SharedMemory;
+use rustc_hash::FxHashMap;
+
+use crate::sys::descriptors::leave_shared_table;
 use crate::sys::perf::Event;
 
-/// A mapping takes a page of locked memory, which a small target is spared.
-const MAX_DESCRIPTORS: usize = 64;
-/// Left for our own heap, stacks and files.
-const SPARE_MAPPINGS: usize = 4096;
-const USUAL_MAX_MAP_COUNT: usize = 65_530;
+/// How many events are kept in the process's own table, so that a small target needs no keeper.
+const MAX_SHARED: usize = 64;
+const KEEPER_STACK_BYTES: usize = 256 << 10;
 
-static KEPT: AtomicUsize = AtomicUsize::new(0);
-static MAX_MAPPINGS: LazyLock<usize> = LazyLock::new(|| {
-    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").ok();
-    let limit = limit.and_then(|text| text.trim().parse().ok());
-    limit.unwrap_or(USUAL_MAX_MAP_COUNT).saturating_sub(SPARE_MAPPINGS)
-});
+static SHARED: AtomicUsize = AtomicUsize::new(0);
 
-/// The event is closed on drop.
-pub enum KeptEvent {
-    Descriptor { _event: Event },
-    Mapping { _page: SharedMemory },
+/// By thread id.
+type Table = FxHashMap<u32, Event>;
+
+/// Every event has been closed by the time that this is dropped.
+#[derive(Default)]
+pub struct KeptEvents {
+    shared: Table,
+    keepers: Vec<Keeper>,
+    /// The keepers before this one have no room.
+    first_with_room: usize,
 }
 
-impl KeptEvent {
-    /// It keeps the descriptor if there is no room for a mapping.
-    pub fn new(event: Event) -> Self {
-        let kept = KEPT.fetch_add(1, Ordering::Relaxed);
-        let map = || SharedMemory::map(event.as_fd(), rustix::param::page_size());
-        match (kept >= MAX_DESCRIPTORS && kept < *MAX_MAPPINGS).then(map) {
-            Some(Ok(_page)) => Self::Mapping { _page },
-            _ => Self::Descriptor { _event: event },
+impl KeptEvents {
+    /// Opens an event for each thread that still exists.
+    pub fn open(
+        &mut self,
+        mut tids: &[u32],
+        open: impl Fn(u32) -> io::Result<Event> + Copy + Send + 'static,
+    ) -> io::Result<()> {
+        if SHARED.load(Ordering::Relaxed) + tids.len() <= MAX_SHARED {
+            let before = self.shared.len();
+            let opened = fill(&mut self.shared, tids, open);
+            SHARED.fetch_add(self.shared.len() - before, Ordering::Relaxed);
+            tids = &tids[opened?..];
         }
+        while !tids.is_empty() {
+            let is_new = self.first_with_room == self.keepers.len();
+            if is_new {
+                self.keepers.push(Keeper::start()?);
+            }
+            let wanted = tids.to_vec();
+            let keeper = &self.keepers[self.first_with_room];
+            let opened = keeper.run(move |table| fill(table, &wanted, open))??;
+            if is_new && opened == 0 {
+                return Err(io::Error::from_raw_os_error(libc::EMFILE));
+            }
+            tids = &tids[opened..];
+            self.first_with_room += usize::from(!tids.is_empty());
+        }
+        Ok(())
+    }
+
+    /// Closes the events of the other threads, and gives the number of those that are left.
+    pub fn retain(&mut self, is_wanted: fn(u32) -> bool) -> usize {
+        let retain = move |table: &mut Table| {
+            table.retain(|&tid, _| is_wanted(tid));
+            table.len()
+        };
+        let (before, shared) = (self.shared.len(), retain(&mut self.shared));
+        SHARED.fetch_sub(before - shared, Ordering::Relaxed);
+        self.first_with_room = 0;
+        shared + self.keepers.iter().flat_map(|keeper| keeper.run(retain)).sum::<usize>()
     }
 }
 
-impl Drop for KeptEvent {
+impl Drop for KeptEvents {
     fn drop(&mut self) {
-        KEPT.fetch_sub(1, Ordering::Relaxed);
+        SHARED.fetch_sub(self.shared.len(), Ordering::Relaxed);
+    }
+}
+
+/// Gives how many of the threads were dealt with before the descriptors ran out.
+fn fill(
+    table: &mut Table,
+    tids: &[u32],
+    open: impl Fn(u32) -> io::Result<Event>,
+) -> io::Result<usize> {
+    for (done, &tid) in tids.iter().enumerate() {
+        match open(tid) {
+            Ok(event) => drop(table.insert(tid, event)),
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Ok(done),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(tids.len())
+}
+
+/// It must neither bring a descriptor nor take one away: the numbers mean nothing in another table.
+type Job = Box<dyn FnOnce(&mut Table) + Send>;
+
+struct Keeper {
+    jobs: Option<mpsc::Sender<Job>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Keeper {
+    fn start() -> io::Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let builder = std::thread::Builder::new().name("keeper".into());
+        let thread = builder.stack_size(KEEPER_STACK_BYTES).spawn(move || {
+            let mut table = Table::default();
+            queue.into_iter().for_each(|job| job(&mut table));
+        })?;
+        let keeper = Self { jobs: Some(jobs), thread: Some(thread) };
+        keeper.run(|_| leave_shared_table())??;
+        Ok(keeper)
+    }
+
+    fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Table) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let (reply, result) = mpsc::channel();
+        if let Some(jobs) = &self.jobs {
+            // If this fails, `reply` is dropped, and so the wait for the result fails too.
+            let _ = jobs.send(Box::new(move |table| drop(reply.send(job(table)))));
+        }
+        result.recv().map_err(io::Error::other)
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.jobs = None;
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }

@@ -2,18 +2,12 @@
 
 use anyhow::{Context, Result};
 use ehbpf_runtime::layout::Cookie;
-use rustc_hash::FxHashSet;
 
-use super::{Armed, Point};
+use super::{Armed, Point, armed};
 use crate::attach::Unwinder;
-use crate::process::procfs;
 use crate::process::region::Region;
 use crate::sample::Stats;
 use crate::sys::trace_event::{self, Scope};
-
-/// A target that never stops starting threads has new ones in every pass. By then they are the
-/// children of threads that are watched.
-const MAX_PASSES: usize = 8;
 
 /// With no probe, each method does nothing. Dropping it removes the probes.
 #[derive(Default)]
@@ -46,25 +40,7 @@ impl Probes {
 
     /// Sets the probes in these processes, and in all that descend from them, now or later.
     pub fn watch_processes(&mut self, roots: &[u32]) -> Result<()> {
-        // A thread that is started by a watched one has inherited its events. Any other, started
-        // while we were busy, turns up in the next pass.
-        let mut seen = FxHashSet::default();
-        for _ in 0..if self.armed.is_empty() { 0 } else { MAX_PASSES } {
-            let mut pids = procfs::with_descendants(roots);
-            pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
-            let mut tids: Vec<u32> = pids.into_iter().flat_map(procfs::threads).collect();
-            tids.retain(|&tid| seen.insert(tid));
-            if tids.is_empty() {
-                break;
-            }
-            for tid in tids {
-                match self.watch(Scope::Thread(tid)) {
-                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                    set => set.with_context(|| format!("can't set the probes in thread {tid}"))?,
-                }
-            }
-        }
-        Ok(())
+        armed::watch_processes(&mut self.armed, roots)
     }
 
     /// Sets the probes in every process.

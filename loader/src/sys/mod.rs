@@ -6,6 +6,7 @@ pub mod btrfs;
 pub mod child;
 pub mod clock;
 pub mod cpu;
+pub mod descriptors;
 mod file_system;
 pub mod heap;
 pub mod mapping_record;

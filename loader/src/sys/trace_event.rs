@@ -7,10 +7,6 @@ use aya_obj::generated::{perf_event_attr, perf_event_sample_format, perf_sw_ids,
 
 use super::perf::{Event, software};
 
-/// The kernel maps an event that is inherited only if it names a CPU. Which one makes no
-/// difference to the breakpoints, or to a program.
-const ANY_CPU: Option<u32> = Some(0);
-
 /// Which tasks get a probe's breakpoints.
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
@@ -57,7 +53,7 @@ fn open(mut attr: perf_event_attr, scope: Scope, is_inherited: bool) -> io::Resu
     attr.set_enable_on_exec(u64::from(matches!(scope, Scope::NextCommand)));
     match scope {
         Scope::Machine => Event::open_raw(&attr, -1, Some(rustix::thread::sched_getcpu() as u32)),
-        Scope::Thread(tid) => Event::open_raw(&attr, tid as i32, ANY_CPU),
-        Scope::NextCommand => Event::open_raw(&attr, 0, ANY_CPU),
+        Scope::Thread(tid) => Event::open_raw(&attr, tid as i32, None),
+        Scope::NextCommand => Event::open_raw(&attr, 0, None),
     }
 }
