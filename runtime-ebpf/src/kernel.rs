@@ -110,6 +110,7 @@ kernel_layout! {
     uprobes_returns = uprobe_task "return_instances",
     uprobes_probed = uprobe_task "vaddr",
     uprobes_copy = uprobe_task "xol_vaddr",
+    uprobe_offset = trace_uprobe "offset",
     return_sp = return_instance "stack",
     return_address = return_instance "orig_ret_vaddr",
     return_next = return_instance "next",

@@ -55,6 +55,7 @@ pub use config::{Clock, Config, Filter, Namespace, Sizes, Weight};
 use generator::Generator;
 pub use hooks::Hook;
 pub use kernel::KernelLayout;
+pub use leaks::holds;
 pub use maps::Map;
 pub use task::{Introspection, introspection};
 pub use threads::{LIST_THREADS, READ_THREAD, reading_map};

@@ -46,6 +46,15 @@ pub enum Map {
     Calls,
     /// From [`BlockKey`] to [`Block`].
     Blocks,
+    /// From `SiteKey` to what `--leaks` does there.
+    Sites,
+    /// From a heap of an allocator's to its number.
+    Heaps,
+    /// From thread to its default heap, and to the ticket that it is held with.
+    AllocatorThreads,
+    /// A ring of `Hold`s.
+    Holds,
+    LeakControl,
     /// The one that [`Filter::Cgroup`](crate::Filter::Cgroup) means.
     Cgroup,
     /// From [`RouteKey`] to [`Route`].
@@ -59,7 +68,7 @@ pub enum Map {
 }
 
 impl Map {
-    pub const ALL: [Self; 18] = {
+    pub const ALL: [Self; 23] = {
         use Map::*;
         [
             Spaces,
@@ -75,6 +84,11 @@ impl Map {
             Blocked,
             Calls,
             Blocks,
+            Sites,
+            Heaps,
+            AllocatorThreads,
+            Holds,
+            LeakControl,
             Cgroup,
             Routes,
             Specs,
@@ -98,6 +112,11 @@ impl Map {
             Self::Blocked => "ehbpf_blocked",
             Self::Calls => "ehbpf_calls",
             Self::Blocks => "ehbpf_blocks",
+            Self::Sites => "ehbpf_sites",
+            Self::Heaps => "ehbpf_heaps",
+            Self::AllocatorThreads => "ehbpf_callers",
+            Self::Holds => "ehbpf_holds",
+            Self::LeakControl => "ehbpf_leaks",
             Self::Cgroup => "ehbpf_cgroup",
             Self::Routes => "ehbpf_routes",
             Self::Specs => "ehbpf_specs",
@@ -147,6 +166,11 @@ impl Map {
                 hash(8, 8, config.measures_cpu_time, sizes.processes * THREADS_PER_PROCESS)
                     .with_flags(MapDef::NO_PREALLOCATION)
             }
+            Self::Sites
+            | Self::Heaps
+            | Self::AllocatorThreads
+            | Self::Holds
+            | Self::LeakControl => crate::leaks::map_definition(self, config),
             Self::OtherPrograms => MapDef::new(name, MapType::ProgArray, 4, 4, 1),
             Self::Spaces => {
                 MapDef::new(name, MapType::Hash, 4, size_of::<Space>() as u32, sizes.processes)

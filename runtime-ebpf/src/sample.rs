@@ -105,17 +105,14 @@ fn admit<'f>(
     match (trigger, g.config.weight) {
         (Trigger::Clock, Some(Weight::Constant(weight))) => hit.weight = b.int(weight),
         (Trigger::Clock | Trigger::Switch, _) => {}
-        (Trigger::Probe | Trigger::Tracepoint | Trigger::Allocator, weight) => {
+        (Trigger::Allocator, _) => leaks::note(g, context),
+        (Trigger::Probe | Trigger::Tracepoint, weight) => {
             let cookie = b.call(Helper::GetAttachCookie, (context,));
             let role = Cookie::role(cookie);
             let argument = |number: u32| {
                 usdt::read_argument(g, context, cookie, b.int(number), b.spare_word());
                 b.spare_word().load64(0)
             };
-            if trigger == Trigger::Allocator {
-                leaks::note(g, context, role, argument);
-                return hit;
-            }
             hit.probe = Cookie::probe(cookie);
             hit.is_return = b.select(role.eq(Role::Return as u8), 1, 0);
             if let Some(Weight::Argument) = weight {

@@ -91,6 +91,7 @@ pub fn link(elf: &[u8], map_fd: impl Fn(&str) -> Option<i32>) -> Result<Linked, 
 fn program_type(section: &ProgramSection) -> Result<ProgramType, Error> {
     match section {
         ProgramSection::KProbe => Ok(ProgramType::Kprobe),
+        ProgramSection::UProbe { sleepable: true, .. } => Ok(ProgramType::SleepingUprobe),
         ProgramSection::TracePoint => Ok(ProgramType::Tracepoint),
         ProgramSection::PerfEvent => Ok(ProgramType::PerfEvent),
         ProgramSection::RawTracePoint => Ok(ProgramType::RawTracepoint),

@@ -24,6 +24,7 @@ entity_impl!(Slot, "slot");
 pub enum ProgramType {
     /// Also uprobes and kretprobes.
     Kprobe,
+    SleepingUprobe,
     Tracepoint,
     PerfEvent,
     RawTracepoint,
@@ -37,7 +38,7 @@ impl ProgramType {
     /// Its `enum bpf_prog_type`.
     pub const fn number(self) -> u32 {
         match self {
-            Self::Kprobe => 2,
+            Self::Kprobe | Self::SleepingUprobe => 2,
             Self::Tracepoint => 5,
             Self::PerfEvent => 7,
             Self::RawTracepoint => 17,
@@ -45,10 +46,15 @@ impl ProgramType {
         }
     }
 
+    pub const fn may_sleep(self) -> bool {
+        matches!(self, Self::SleepingUprobe | Self::TaskIterator)
+    }
+
     /// The ELF section by which loaders know this type.
     pub const fn section(self) -> &'static str {
         match self {
             Self::Kprobe => "kprobe",
+            Self::SleepingUprobe => "uprobe.s",
             Self::Tracepoint => "tracepoint",
             Self::PerfEvent => "perf_event",
             Self::RawTracepoint => "raw_tp",
@@ -61,7 +67,7 @@ impl ProgramType {
     pub const fn context_struct(self) -> Option<&'static str> {
         match self {
             // The verifier compares only names, and this one is the same on every machine.
-            Self::Kprobe => Some("bpf_user_pt_regs_t"),
+            Self::Kprobe | Self::SleepingUprobe => Some("bpf_user_pt_regs_t"),
             Self::Tracepoint | Self::FunctionExit | Self::TaskIterator => None,
             Self::PerfEvent => Some("bpf_perf_event_data"),
             Self::RawTracepoint => Some("bpf_raw_tracepoint_args"),

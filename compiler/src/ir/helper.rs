@@ -49,6 +49,7 @@ helpers! {
     GetCurrentCgroupId = 80 () -> Int,
     ProbeReadUser = 112 (buffer, size, address) -> Int,
     ProbeReadKernel = 113 (buffer, size, address) -> Int,
+    ProbeReadUserStr = 114 (buffer, size, address) -> Int,
     SeqWrite = 127 (file, data, size) -> Int,
     RingbufOutput = 130 (map, data, size, flags) -> Int,
     RingbufQuery = 134 (map, flags) -> Int,

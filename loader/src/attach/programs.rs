@@ -52,6 +52,7 @@ pub fn load_for<'a>(
         let image = ProgramImage {
             name: &program.name,
             program_type: program.program_type.number(),
+            may_sleep: program.program_type.may_sleep(),
             license: bpf::LICENSE,
             instructions: program.insns.as_bytes(),
             func_info: program.func_info.as_bytes(),

@@ -18,10 +18,12 @@ const MAX_FILES: usize = 256;
 const MAX_DIRECTORIES: usize = 64;
 const MAX_STRING_BYTES: u64 = 8 << 10;
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
+/// As much as the kernel reads.
+const SCRIPT_LINE_BYTES: usize = 256;
 const SYSTEM_DIRECTORIES: [&str; 5] =
     ["/usr/local/lib", "/lib64", "/usr/lib64", "/usr/lib", "/lib"];
 
-/// The program, its loader, and the libraries that they name.
+/// The program, a script's interpreter, the loader, and the libraries that they name.
 pub fn with_libraries(program: &Path) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = program.canonicalize().into_iter().collect();
     let mut next = 0;
@@ -37,7 +39,11 @@ pub fn with_libraries(program: &Path) -> Vec<PathBuf> {
 }
 
 fn needed_by(path: &Path) -> Option<Vec<PathBuf>> {
-    let Needs { names, directories } = Needs::read(Root::host().open_file(path).ok()?)?;
+    let file = Root::host().open_file(path).ok()?;
+    if let Some(interpreter) = script_interpreter(&file) {
+        return Some(vec![interpreter.canonicalize().ok()?]);
+    }
+    let Needs { names, directories } = Needs::read(file)?;
     let origin = path.parent()?.to_string_lossy();
     let expand =
         |text: &String| text.replace("${ORIGIN}", "$ORIGIN").replacen("$ORIGIN", &origin, 1);
@@ -47,6 +53,15 @@ fn needed_by(path: &Path) -> Option<Vec<PathBuf>> {
     let find =
         |name| directories.iter().find_map(|directory| directory.join(name).canonicalize().ok());
     Some(names.iter().filter_map(find).collect())
+}
+
+/// The program that the first line of a script names.
+pub fn script_interpreter(file: &File) -> Option<PathBuf> {
+    let mut start = [0; SCRIPT_LINE_BYTES];
+    file.read_at(&mut start, 0).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|byte| b"\n\0".contains(byte)).next()?;
+    let name = line.split(|byte| b" \t".contains(byte)).find(|word| !word.is_empty())?;
+    Some(OsStr::from_bytes(name).into())
 }
 
 /// What a file asks of the dynamic loader.

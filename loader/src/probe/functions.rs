@@ -84,10 +84,6 @@ impl<'a> Functions<'a> {
         (self.file.instruction_set().first_probeable)(&code, address) == Some(address)
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.entries().any(|symbol| symbol.name.split('@').next() == Some(name))
-    }
-
     fn code_address(&self, digits: &str) -> Result<u64> {
         let address = u64::from_str_radix(digits, 16).ok().context("that is not an address")?;
         ensure!(

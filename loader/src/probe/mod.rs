@@ -4,7 +4,6 @@
 //! [`Point`]s, and changes nothing. Each point is then [`Armed`] with a program.
 
 mod aarch64;
-mod allocators;
 mod arguments;
 mod armed;
 pub mod exits;
@@ -12,6 +11,7 @@ mod file;
 mod functions;
 mod kept;
 mod kernel;
+mod leaks;
 mod machine;
 mod names;
 mod places;
@@ -28,10 +28,10 @@ use std::sync::Arc;
 use ehbpf_compiler::ir::ProgramType;
 use ehbpf_runtime::layout::Spec;
 
-pub use allocators::allocators;
 pub use arguments::{Arguments, Weight};
 pub use armed::Armed;
 pub use file::ProbedFile;
+pub use leaks::{Allocators, LeakGaps};
 pub use places::Places;
 pub use probes::Probes;
 pub use resolve::{Resolved, resolve};

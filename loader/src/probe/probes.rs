@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 use ehbpf_runtime::layout::Cookie;
 
-use super::{Armed, Point, armed};
+use super::leaks::Leaks;
+use super::{Allocators, Armed, Point, armed};
 use crate::attach::Unwinder;
 use crate::process::region::Region;
 use crate::sample::Stats;
@@ -13,13 +14,20 @@ use crate::sys::trace_event::{self, Scope};
 #[derive(Default)]
 pub struct Probes {
     armed: Vec<Armed>,
+    /// Its events take the place of `armed`, and more are added while it runs.
+    leaks: Option<Leaks>,
 }
 
 impl Probes {
     /// Defines the events. No breakpoint is set until a method says where.
     pub fn arm(unwinder: &Unwinder, points: &[(Point, Cookie)]) -> Result<Self> {
         let armed = points.iter().map(|(point, cookie)| unwinder.arm(point, *cookie));
-        Ok(Self { armed: armed.collect::<Result<_>>()? })
+        Ok(Self { armed: armed.collect::<Result<_>>()?, leaks: None })
+    }
+
+    /// The same for `--leaks`.
+    pub fn arm_allocators(unwinder: &Unwinder, allocators: &Allocators) -> Result<Self> {
+        Ok(Self { armed: Vec::new(), leaks: Some(Leaks::start(unwinder, allocators)?) })
     }
 
     /// Sets the probes in the command that `start` starts, from its first instruction.
@@ -31,7 +39,7 @@ impl Probes {
         // command inherits from ends at once, and the kernel then takes them out of ours.
         let launch = || {
             let _own = trace_event::own().context("can't set the probes")?;
-            self.watch(Scope::NextCommand).context("can't set the probes")?;
+            self.watch(Scope::NextCommand)?;
             start()
         };
         std::thread::scope(|scope| scope.spawn(launch).join())
@@ -40,28 +48,48 @@ impl Probes {
 
     /// Sets the probes in these processes, and in all that descend from them, now or later.
     pub fn watch_processes(&mut self, roots: &[u32]) -> Result<()> {
-        armed::watch_processes(&mut self.armed, roots)
+        self.with_armed(|armed| armed::watch_processes(armed, roots))?;
+        self.leaks.iter().for_each(|leaks| leaks.adopt(roots));
+        Ok(())
     }
 
     /// Sets the probes in every process.
     pub fn watch_machine(&mut self) -> Result<()> {
-        self.watch(Scope::Machine).context("can't set the probes")
+        self.watch(Scope::Machine)
     }
 
-    fn watch(&mut self, scope: Scope) -> std::io::Result<()> {
-        self.armed.iter_mut().try_for_each(|armed| armed.watch(scope))
+    fn watch(&mut self, scope: Scope) -> Result<()> {
+        self.with_armed(|armed| armed.iter_mut().try_for_each(|armed| armed.watch(scope)))
+            .context("can't set the probes")
     }
 
     /// Keeps the probes in a process of the target that has just begun, or begun a program.
     pub fn follow(&mut self, pid: u32) {
-        self.armed.iter_mut().for_each(|armed| armed.follow(pid));
+        self.with_armed(|armed| armed.iter_mut().for_each(|armed| armed.follow(pid)));
+    }
+
+    fn with_armed<T>(&mut self, work: impl FnOnce(&mut [Armed]) -> T) -> T {
+        match &self.leaks {
+            Some(leaks) => leaks.with_armed(work),
+            None => work(&mut self.armed),
+        }
     }
 
     /// Thread `tid` of the target mapped code at `time`, on the monotonic clock.
-    pub(crate) fn mapped(&mut self, _pid: u32, _tid: u32, _time: u64, _region: &Region) {}
+    pub(crate) fn mapped(&mut self, pid: u32, tid: u32, time: u64, region: &Region) {
+        self.leaks.iter().for_each(|leaks| leaks.mapped(pid, tid, time, region));
+    }
+
+    /// BPF can unwind through every file that [`Self::mapped`] has been told of.
+    pub(crate) fn tables_are_loaded(&self) {
+        self.leaks.iter().for_each(Leaks::tables_are_loaded);
+    }
 
     /// Takes the breakpoints out of the target, and notes what the probes may have missed.
-    pub(crate) fn remove(&mut self, _stats: &mut Stats) {
+    pub(crate) fn remove(&mut self, stats: &mut Stats) {
         self.armed.clear();
+        if let Some(leaks) = self.leaks.take() {
+            leaks.finish(stats);
+        }
     }
 }

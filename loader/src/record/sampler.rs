@@ -165,6 +165,9 @@ impl Sampler {
         tracker.load_tables();
         tracker.unwinder.directory.time_jit_stacks(tracker.observer.modules.timed_jits());
         tracker.publish_changes();
+        if !tracker.binaries.is_compiling() {
+            tracker.events.probes.tables_are_loaded();
+        }
         if tracker.observer.known_stacks() > tracker.unwinder.count_capacity() {
             self.take_counts();
         }

@@ -9,7 +9,7 @@ use ehbpf_runtime::{Trigger, Weight};
 use super::{Options, seccomp};
 use crate::attach::Unwinder;
 use crate::messages::warn;
-use crate::probe::{self, Arguments, Kind, Point, Probe, Probes};
+use crate::probe::{self, Allocators, Arguments, Kind, Point, Probe, Probes};
 use crate::profile::Unit;
 use crate::target::Target;
 
@@ -57,6 +57,8 @@ pub struct Plan {
     /// The clock's, if there is one.
     pub period: Option<Duration>,
     pub points: Vec<(Point, Cookie)>,
+    /// Under `--leaks`, in place of `points`.
+    pub allocators: Option<Allocators>,
     /// The innermost frame of each probe's stacks. Empty unless there are several.
     pub probe_frames: Vec<String>,
 }
@@ -70,6 +72,7 @@ impl Plan {
             unit,
             period: None,
             points: Vec::new(),
+            allocators: None,
             probe_frames: Vec::new(),
         };
         let places = || target.places(&options.naming.debug_files);
@@ -91,15 +94,10 @@ impl Plan {
                 period: Some(RUNNING_THREADS_PERIOD),
                 ..plan(&[Trigger::Clock], Unit::THREADS)
             },
-            Source::Leaks => {
-                let points = probe::allocators(&places()?)?.into_iter();
-                Self {
-                    points: points
-                        .map(|(point, role)| (point, Cookie { probe: 0, role }))
-                        .collect(),
-                    ..plan(&[Trigger::Allocator], Unit::LEAKED_BYTES)
-                }
-            }
+            Source::Leaks => Self {
+                allocators: Some(Allocators::find(&places()?)),
+                ..plan(&[Trigger::Allocator], Unit::LEAKED_BYTES)
+            },
             Source::Probes { probes, weight } => {
                 ensure!(
                     probes.len() <= MAX_PROBES,
@@ -137,6 +135,9 @@ impl Plan {
 
     /// Puts the programs on the probes. Nobody is watched yet.
     pub fn arm(&self, unwinder: &Unwinder) -> Result<Probes> {
-        Probes::arm(unwinder, &self.points)
+        match &self.allocators {
+            Some(allocators) => Probes::arm_allocators(unwinder, allocators),
+            None => Probes::arm(unwinder, &self.points),
+        }
     }
 }

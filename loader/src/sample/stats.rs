@@ -26,6 +26,9 @@ pub struct Stats {
     pub bytes_from_kernel: u64,
     pub map_bytes: u64,
     pub map_use: MapUse,
+    /// Only under `--leaks`.
+    #[serde(flatten)]
+    pub leak_gaps: Option<crate::probe::LeakGaps>,
     /// By program.
     pub verified_instructions: BTreeMap<String, u32>,
     /// By program; only while the kernel's run-time statistics are on.

@@ -19,6 +19,7 @@ const FUNC_INFO_BYTES: usize = 8;
 pub struct ProgramImage<'a> {
     pub name: &'a str,
     pub program_type: u32,
+    pub may_sleep: bool,
     pub license: &'a std::ffi::CStr,
     pub instructions: &'a [u8],
     pub func_info: &'a [u8],
@@ -96,6 +97,7 @@ fn load_with_log(image: &ProgramImage<'_>, log: &mut [u8]) -> io::Result<OwnedFd
     // SAFETY: every member of the union is made of integers.
     let load = unsafe { &mut attr.__bindgen_anon_3 };
     load.prog_type = image.program_type;
+    load.prog_flags = if image.may_sleep { BPF_F_SLEEPABLE } else { 0 };
     load.insns = image.instructions.as_ptr() as u64;
     load.insn_cnt = (image.instructions.len() / INSTRUCTION_BYTES) as u32;
     load.license = image.license.as_ptr() as u64;
@@ -111,7 +113,6 @@ fn load_with_log(image: &ProgramImage<'_>, log: &mut [u8]) -> io::Result<OwnedFd
         Some(TracingTarget::Iterator(function)) => {
             load.expected_attach_type = bpf_attach_type::BPF_TRACE_ITER as u32;
             load.attach_btf_id = function;
-            load.prog_flags = BPF_F_SLEEPABLE;
         }
         None => {}
     }

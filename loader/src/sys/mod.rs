@@ -12,6 +12,7 @@ pub mod heap;
 pub mod mapping_record;
 pub mod memory;
 pub mod perf;
+pub mod ptrace;
 pub mod signals;
 pub mod terminal;
 pub mod trace_event;

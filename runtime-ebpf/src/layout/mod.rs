@@ -1,5 +1,6 @@
 //! Everything that BPF and user space both read. This file has what the maps hold.
 
+mod leaks;
 mod probes;
 mod ring;
 mod threads;
@@ -8,6 +9,7 @@ use std::mem::size_of;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use leaks::*;
 pub use probes::*;
 pub use ring::*;
 pub use threads::*;
@@ -202,6 +204,8 @@ pub struct Block {
     /// The [`Sample::hash`] of the stack that asked for it.
     pub hash: u64,
     pub size: u64,
+    /// Unless this is 0, the block lives only while `heaps` has this number.
+    pub heap: u64,
 }
 
 /// A slot of the open hash table of stacks that user space has been sent.

@@ -82,18 +82,11 @@ impl Cookie {
     }
 }
 
-/// What a probe is on. Each of an allocator's roles is named for the arguments that it takes.
+/// What a probe is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Role {
     Other,
     /// A return to user code, whose one argument is the result.
     Return,
-    Malloc,
-    Calloc,
-    Realloc,
-    /// `aligned_alloc` or `memalign`.
-    Aligned,
-    PosixAligned,
-    Free,
 }

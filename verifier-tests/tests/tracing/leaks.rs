@@ -1,6 +1,35 @@
 //! `ehbpf trace --leaks`.
 
+mod allocators;
+mod arrivals;
+mod guests;
+mod threads;
+
 use super::*;
+
+static ALLOCATING: LazyLock<PathBuf> = LazyLock::new(|| build("tracing/leaks", None));
+
+/// With the programs of `leaks/programs`.
+fn leak_tracer() -> Option<Recorder> {
+    Recorder::with(&ALLOCATING)
+}
+
+/// The stacks through `leaky` have these bytes and those through `tidy` none. Nothing is unknown.
+#[track_caller]
+fn assert_leaked(traced: &Recorded, bytes: u64) {
+    let found = [";leaky;", ";tidy;", "[incomplete"].map(|frame| traced.count_with(frame));
+    assert_eq!(found, [bytes, 0, 0], "{:#?}\n{}", traced.stacks, traced.said);
+    assert_eq!(traced.stat("unseen_allocations"), 0);
+    assert_eq!(traced.stats["unwatched_allocators"], serde_json::json!([]), "{}", traced.said);
+}
+
+/// The sum of the lines `due BYTES` that the programs printed.
+fn due(printed: &str) -> u64 {
+    let lines = printed.lines().filter_map(|line| line.strip_prefix("due "));
+    let due = lines.map(|bytes| bytes.parse::<u64>().unwrap()).sum();
+    assert!(due > 0, "{printed}");
+    due
+}
 
 /// Exactly what `leaks` keeps.
 pub fn assert_planted(traced: &Recorded) {

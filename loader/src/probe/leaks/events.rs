@@ -1,0 +1,134 @@
+//! The events of `--leaks`, and the map that tells BPF what each of their sites is.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result};
+use aya::maps::{HashMap, MapData};
+use ehbpf_runtime::layout::{Action, Signature, SiteKey};
+use ehbpf_runtime::{Map, Trigger};
+use zerocopy::transmute;
+
+use super::sites::Site;
+use super::{load, locked, typed};
+use crate::attach::Unwinder;
+use crate::probe::{self, Armed, Kind, Point};
+use crate::process::region::FileId;
+
+pub struct Events {
+    /// It is never locked for long: the thread that reads the rings needs it for each new process.
+    armed: Mutex<Table>,
+    sites: Mutex<HashMap<MapData, [u8; size_of::<SiteKey>()], u64>>,
+    walker: OwnedFd,
+    wait: OwnedFd,
+    last_cookie: AtomicU64,
+}
+
+/// The two lists go together.
+#[derive(Default)]
+struct Table {
+    armed: Vec<Armed>,
+    contents: Vec<Contents>,
+}
+
+/// The sites of one event, which are all in one file.
+struct Contents {
+    file: FileId,
+    cookie: u64,
+    sites: Vec<(u64, Signature)>,
+}
+
+impl Events {
+    pub fn new(unwinder: &Unwinder) -> Result<Self> {
+        Ok(Self {
+            armed: Mutex::default(),
+            sites: Mutex::new(typed(unwinder, Map::Sites)?),
+            walker: unwinder.entry(Trigger::Allocator).try_clone_to_owned()?,
+            wait: load(unwinder, &ehbpf_runtime::holds::wait_program(unwinder.config()))?,
+            last_cookie: AtomicU64::new(0),
+        })
+    }
+
+    pub fn with_armed<T>(&self, work: impl FnOnce(&mut [Armed]) -> T) -> T {
+        work(&mut locked(&self.armed).armed)
+    }
+
+    /// Makes an event for each file of those sites that have none, and has `watch` set them.
+    pub fn add(
+        &self,
+        sites: &[Site],
+        watch: impl FnOnce(&mut [Armed]) -> Result<()>,
+    ) -> Result<()> {
+        let mut new = Table::default();
+        for (file, sites) in self.new_sites_by_file(sites)? {
+            let instruction = |site: &&Site| probe::Site::Instruction {
+                file: site.file.clone(),
+                offset: site.offset,
+                semaphore: None,
+            };
+            let instructions = sites.iter().map(instruction).collect();
+            let point = Point { probe: 0, kind: Kind::Entry, sites: instructions, spec: None };
+            let holds = sites.iter().any(|site| site.signature.action as u8 >= Action::Load as u8);
+            let programs = [self.walker.as_fd(), self.wait.as_fd()];
+            let cookie = self.last_cookie.fetch_add(1, Ordering::Relaxed) + 1;
+            new.armed.push(Armed::with_programs(&point, &programs[..=usize::from(holds)], cookie)?);
+            let sites = sites.iter().map(|site| (site.offset, site.signature)).collect();
+            new.contents.push(Contents { file, cookie, sites });
+        }
+        watch(&mut new.armed)?;
+        // The code may be running. No block may be noted before its return and its `free` can be.
+        for allocates in [false, true] {
+            for &Contents { cookie: event, ref sites, .. } in &new.contents {
+                for &(offset, signature) in sites {
+                    if (signature.action == Action::Allocate) == allocates {
+                        let key: [u8; _] = transmute!(SiteKey { event, offset });
+                        let added = locked(&self.sites).insert(key, signature.bits(), 0);
+                        added.context("there are too many probes; raise --max-map-memory")?;
+                    }
+                }
+            }
+        }
+        let mut table = locked(&self.armed);
+        table.armed.append(&mut new.armed);
+        table.contents.append(&mut new.contents);
+        Ok(())
+    }
+
+    /// Several allocators may lead to one return. Of two sites at one instruction, the first is kept.
+    fn new_sites_by_file<'a>(&self, sites: &'a [Site]) -> Result<Vec<(FileId, Vec<&'a Site>)>> {
+        let mut by_file: Vec<(FileId, Vec<&Site>)> = Vec::new();
+        let (table, mut taken) = (locked(&self.armed), BTreeSet::new());
+        for site in sites {
+            let file = FileId::of(&site.file.file.metadata()?);
+            let known = table.contents.iter().filter(|contents| contents.file == file);
+            let is_known = known
+                .flat_map(|it| &it.sites)
+                .any(|&(offset, signature)| offset == site.offset && signature == site.signature);
+            if is_known || !taken.insert((file.device, file.inode, site.offset)) {
+                continue;
+            }
+            match by_file.iter_mut().find(|(own, _)| *own == file) {
+                Some((_, sites)) => sites.push(site),
+                None => by_file.push((file, vec![site])),
+            }
+        }
+        Ok(by_file)
+    }
+
+    /// Takes every breakpoint out of a file.
+    pub fn remove(&self, file: FileId) {
+        let take = || {
+            let mut table = locked(&self.armed);
+            let index = table.contents.iter().position(|contents| contents.file == file)?;
+            Some((table.armed.swap_remove(index), table.contents.swap_remove(index)))
+        };
+        while let Some((_armed, Contents { cookie: event, sites, .. })) = take() {
+            for (offset, _) in sites {
+                // It can only be missing already.
+                let _ = locked(&self.sites).remove(&transmute!(SiteKey { event, offset }));
+            }
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Looks into each file that the target runs, once, and probes what it finds.
+
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use aya::maps::MapData;
+use ehbpf_runtime::layout::{Action, Space};
+use ehbpf_runtime::{Filter, Map};
+use ehbpf_symbolize::Options;
+use foldhash::{HashMap, HashSet};
+
+use super::events::Events;
+use super::sites::Survey;
+use super::{locked, typed};
+use crate::attach::Unwinder;
+use crate::binary::open::{display_path, mapped_file, root_of};
+use crate::probe::{Armed, Places, ProbedFile, armed};
+use crate::process::procfs;
+use crate::process::region::{FileId, Region};
+use crate::sys::monotonic_ns;
+use crate::sys::trace_event::Scope;
+
+/// Each event makes the target's `fork` slower. So when this many programs have probes, those that
+/// no longer run lose them, but for the latest half.
+const MAX_PROBED_PROGRAMS: usize = 32;
+/// A walk over the keys of a map starts again whenever its place is deleted.
+const MAX_KEYS_READ: usize = 1 << 20;
+
+/// A file that a thread of the target has mapped, or is about to.
+pub struct Candidate {
+    pub file: File,
+    pub metadata: Metadata,
+    pub path: PathBuf,
+}
+
+impl Candidate {
+    /// `None` if it can't be opened. The recording warns of that if a stack is in it.
+    pub fn mapped(tid: u32, time: u64, region: &Region) -> Option<Self> {
+        let (file, metadata) = mapped_file(tid, time, region, region.file?).ok()?;
+        Some(Self { path: display_path(region, Some(&metadata)), file, metadata })
+    }
+}
+
+/// What is known of a file that has been looked into.
+#[derive(Clone, Copy)]
+pub struct Known {
+    /// Its size and the time of its last write. A program may be built again under the same inode.
+    version: (u64, i64, i64),
+    /// When its probes were all set, on the monotonic clock.
+    pub since: u64,
+    pub has_allocator: bool,
+    /// It has the very probes that hold a thread, so no other hold came before it ran.
+    pub has_own_holds: bool,
+    is_probed_program: bool,
+}
+
+pub struct Files {
+    pub events: Events,
+    known: Mutex<HashMap<FileId, Known>>,
+    /// Why the leaks of each of these are unknown.
+    blind_spots: Mutex<BTreeMap<PathBuf, String>>,
+    /// The target's processes. `None` if the probes are set in the whole machine.
+    members: Option<aya::maps::HashMap<MapData, u32, [u8; size_of::<Space>()]>>,
+    /// It is locked while a file is looked into, so that the others who need that one wait.
+    options: Mutex<Options>,
+    is_over: AtomicBool,
+}
+
+impl Files {
+    pub fn new(unwinder: &Unwinder, mut options: Options) -> Result<Self> {
+        // No thread of the target is kept waiting for a server.
+        options.debuginfod = None;
+        let is_followed = unwinder.config().filter == Filter::Followed;
+        Ok(Self {
+            events: Events::new(unwinder)?,
+            known: Mutex::default(),
+            blind_spots: Mutex::default(),
+            members: is_followed.then(|| typed(unwinder, Map::Spaces)).transpose()?,
+            options: Mutex::new(options),
+            is_over: AtomicBool::new(false),
+        })
+    }
+
+    /// For a file that was found before the recording. Its events are set with all the others.
+    pub fn add_first(&self, metadata: &Metadata, path: &Path, survey: &Survey) -> Result<()> {
+        self.events.add(&survey.sites, |_| Ok(()))?;
+        self.note(metadata, path.to_owned(), survey, 0);
+        Ok(())
+    }
+
+    /// It never waits for slow work.
+    pub fn known(&self, metadata: &Metadata) -> Option<Known> {
+        let known = locked(&self.known).get(&FileId::of(metadata)).copied();
+        known.filter(|known| known.version == version(metadata))
+    }
+
+    /// Returns once every process of the target has the file's probes. `tid` is a thread of `pid`.
+    pub fn examine(&self, pid: u32, tid: u32, candidate: Candidate) -> Known {
+        let Candidate { file, metadata, path } = candidate;
+        let options = locked(&self.options);
+        if let Some(known) = self.known(&metadata) {
+            return known;
+        }
+        // Breakpoints at the offsets of a file's old contents would corrupt the new ones.
+        if locked(&self.known).contains_key(&FileId::of(&metadata)) {
+            self.events.remove(FileId::of(&metadata));
+        }
+        let mut places = Places::processes(&[pid]);
+        places.options = options.clone();
+        let mut magic = [0; 4];
+        let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG;
+        let mut survey = match ProbedFile::new(file, path.clone(), &root_of(tid)) {
+            Ok(file) => Survey::of(&Arc::new(file), &places),
+            Err(error) => {
+                Survey { blind_spot: is_elf.then(|| format!("{error:#}")), ..Survey::default() }
+            }
+        };
+        if !survey.sites.is_empty() && !self.is_over.load(Ordering::Relaxed) {
+            self.retire_programs();
+            if let Err(error) = self.events.add(&survey.sites, |armed| self.watch(armed, pid)) {
+                survey = Survey { blind_spot: Some(format!("{error:#}")), ..Survey::default() };
+            }
+        }
+        self.note(&metadata, path, &survey, monotonic_ns())
+    }
+
+    fn note(&self, metadata: &Metadata, path: PathBuf, survey: &Survey, since: u64) -> Known {
+        let known = Known {
+            version: version(metadata),
+            since,
+            has_allocator: survey.has(Action::Allocate),
+            has_own_holds: survey.has(Action::Load) || survey.has(Action::Start),
+            is_probed_program: survey.is_program
+                && (survey.has(Action::Allocate) || survey.has(Action::GoExec)),
+        };
+        locked(&self.blind_spots).extend(survey.blind_spot.clone().map(|cause| (path, cause)));
+        locked(&self.known).insert(FileId::of(metadata), known);
+        known
+    }
+
+    fn watch(&self, armed: &mut [Armed], pid: u32) -> Result<()> {
+        match self.members {
+            Some(_) => armed::watch_processes(armed, &[self.pids(), vec![pid]].concat()),
+            None => Ok(armed.iter_mut().try_for_each(|armed| armed.watch(Scope::Machine))?),
+        }
+    }
+
+    /// BPF knows a process whose parent has exited too.
+    fn pids(&self) -> Vec<u32> {
+        let Some(members) = &self.members else { return procfs::pids() };
+        let pids = members.keys().take(MAX_KEYS_READ).map_while(Result::ok);
+        Vec::from_iter(HashSet::from_iter(pids))
+    }
+
+    fn retire_programs(&self) {
+        let mut programs = Vec::from_iter(locked(&self.known).clone());
+        programs.retain(|(_, known)| known.is_probed_program);
+        if programs.len() < MAX_PROBED_PROGRAMS {
+            return;
+        }
+        programs.sort_by_key(|(_, known)| known.since);
+        programs.truncate(programs.len() - MAX_PROBED_PROGRAMS / 2);
+        // Those of a main thread that has exited are closed, but the other threads' are not.
+        let program = |pid| {
+            let program = |tid| std::fs::metadata(format!("/proc/{tid}/exe")).ok();
+            program(pid).or_else(|| procfs::threads(pid).into_iter().find_map(program))
+        };
+        let running = procfs::with_descendants(&self.pids()).into_iter().filter_map(program);
+        let running: HashSet<FileId> = running.map(|file| FileId::of(&file)).collect();
+        for (file, _) in programs.into_iter().filter(|(file, _)| !running.contains(file)) {
+            locked(&self.known).remove(&file);
+            self.events.remove(file);
+        }
+    }
+
+    /// From now on, files are looked into only to say what was missed.
+    pub fn stop_probing(&self) {
+        self.is_over.store(true, Ordering::Relaxed);
+    }
+
+    pub fn take_blind_spots(&self) -> BTreeMap<PathBuf, String> {
+        std::mem::take(&mut locked(&self.blind_spots))
+    }
+}
+
+fn version(metadata: &Metadata) -> (u64, i64, i64) {
+    (metadata.size(), metadata.mtime(), metadata.mtime_nsec())
+}

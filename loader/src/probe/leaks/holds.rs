@@ -1,0 +1,180 @@
+//! Answers the threads that BPF holds because they are about to run new code.
+//!
+//! A held thread spins in the kernel. That costs CPU time, and holds up whoever removes a uprobe,
+//! who in turn keeps us from setting one. So a thread that must wait for slow work is stopped by
+//! ptrace and let out of BPF. If ptrace is refused, as it is under a debugger, the thread spins on.
+
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, RingBuf};
+use ehbpf_runtime::Map;
+use ehbpf_runtime::layout::{ANSWERS, Action, Hold, LONGEST_HOLD_NS, LeakControl};
+use foldhash::{HashMap, HashSet};
+use zerocopy::{FromBytes, TryFromBytes};
+
+use super::files::{Candidate, Files};
+use super::tables::Tables;
+use super::{locked, programs};
+use crate::attach::Unwinder;
+use crate::process::procfs;
+use crate::process::region::FileId;
+use crate::sys::memory::SharedMemory;
+use crate::sys::{monotonic_ns, ptrace, wait};
+
+/// How many processes' mappings are remembered from one hold to the next.
+const REMEMBERED_PROCESSES: usize = 256;
+
+/// When a process was last held until all that it had mapped was probed, on the monotonic clock.
+#[derive(Clone, Copy, Default)]
+pub struct Held {
+    pub at_load: u64,
+    pub at_start: u64,
+}
+
+pub struct Holds {
+    control: SharedMemory,
+    /// By pid.
+    held: Mutex<HashMap<u32, Held>>,
+    /// By [`Hold::process`], the mappings that need no second look: a `dlopen` adds only a few.
+    settled: Mutex<HashMap<u64, HashSet<(u64, FileId)>>>,
+}
+
+/// What a thread waits for.
+struct Work {
+    hold: Hold,
+    action: Action,
+    /// Those that have not been looked into.
+    candidates: Vec<Candidate>,
+    /// The start and the file of each new mapping.
+    mappings: Vec<(u64, FileId)>,
+}
+
+impl Work {
+    fn files(&self) -> Vec<FileId> {
+        self.mappings.iter().map(|&(_, file)| file).collect()
+    }
+}
+
+impl Holds {
+    pub fn new(unwinder: &Unwinder) -> Result<Self> {
+        let control = SharedMemory::map(unwinder.map(Map::LeakControl), size_of::<LeakControl>())
+            .context("can't map the BPF array of --leaks")?;
+        Ok(Self { control, held: Mutex::default(), settled: Mutex::default() })
+    }
+
+    /// Runs until `stop` is readable, and then until every thread has been let go.
+    pub fn serve(
+        &self,
+        mut ring: RingBuf<MapData>,
+        stop: BorrowedFd<'_>,
+        files: &Files,
+        tables: &Tables,
+    ) {
+        std::thread::scope(|scope| {
+            while !wait([stop], Duration::ZERO) {
+                let Some(hold) = ring.next().and_then(|bytes| Hold::read_from_bytes(&bytes).ok())
+                else {
+                    wait([ring.as_fd(), stop], Duration::MAX);
+                    continue;
+                };
+                self.word(offset_of!(LeakControl, is_stalled)).store(0, Ordering::Relaxed);
+                let work = self.plan(hold, files);
+                if work.candidates.is_empty() && tables.has(&work.files()) {
+                    self.conclude(&work, self.answer(&hold));
+                    continue;
+                }
+                // The thread that stops one of the target's must exit to let that go.
+                let worker = move || self.work_slowly(work, files, tables);
+                if std::thread::Builder::new().spawn_scoped(scope, worker).is_err() {
+                    self.answer(&hold);
+                }
+            }
+            self.word(offset_of!(LeakControl, is_stalled)).store(1, Ordering::Relaxed);
+        });
+    }
+
+    fn plan(&self, hold: Hold, files: &Files) -> Work {
+        let action = Action::try_read_from_bytes(&[hold.action as u8]).unwrap_or_default();
+        let (mut candidates, mut mappings) = (Vec::new(), Vec::new());
+        if matches!(action, Action::Load | Action::Start) {
+            let settled = locked(&self.settled).get(&hold.process).cloned().unwrap_or_default();
+            for region in procfs::regions(hold.pid).unwrap_or_default().1 {
+                let mapping = region.file.map(|file| (region.addresses.start, file));
+                if let Some(mapping) = mapping.filter(|mapping| !settled.contains(mapping)) {
+                    candidates.extend(Candidate::mapped(hold.tid, monotonic_ns(), &region));
+                    mappings.push(mapping);
+                }
+            }
+        } else {
+            for (file, path) in programs::about_to_run(hold.tid, action, hold.arguments) {
+                candidates.extend(file.metadata().map(|metadata| Candidate {
+                    file,
+                    metadata,
+                    path,
+                }));
+            }
+        }
+        candidates.retain(|candidate| files.known(&candidate.metadata).is_none());
+        Work { hold, action, candidates, mappings }
+    }
+
+    fn work_slowly(&self, mut work: Work, files: &Files, tables: &Tables) {
+        let hold = work.hold;
+        self.word(offset_of!(LeakControl, deadline))
+            .fetch_max(monotonic_ns() + LONGEST_HOLD_NS, Ordering::Relaxed);
+        // A thread that has gone on may be in a system call, which a stop would interrupt.
+        let is_stopped = self.is_waiting(&hold) && ptrace::stop_until_thread_exit(hold.tid).is_ok();
+        let was_in_time = is_stopped.then(|| self.answer(&hold));
+        for candidate in std::mem::take(&mut work.candidates) {
+            files.examine(hold.pid, hold.tid, candidate);
+        }
+        tables.wait_for(&work.files());
+        self.conclude(&work, was_in_time.unwrap_or_else(|| self.answer(&hold)));
+    }
+
+    /// Lets the thread out of BPF, and says whether it was still there.
+    fn answer(&self, hold: &Hold) -> bool {
+        let is_waiting = self.is_waiting(hold);
+        let offset = offset_of!(LeakControl, answers) + hold.ticket as usize % ANSWERS * 8;
+        self.word(offset).fetch_max(hold.ticket, Ordering::Release);
+        is_waiting
+    }
+
+    /// It is sure to be if no thread has given up since it began.
+    fn is_waiting(&self, hold: &Hold) -> bool {
+        self.word(offset_of!(LeakControl, unanswered)).load(Ordering::Acquire) == hold.unanswered
+    }
+
+    fn conclude(&self, work: &Work, was_in_time: bool) {
+        let Work { hold, action, mappings, .. } = work;
+        if !was_in_time || !matches!(action, Action::Load | Action::Start) {
+            return;
+        }
+        let mut held = locked(&self.held);
+        let held = held.entry(hold.pid).or_default();
+        let last = if *action == Action::Load { &mut held.at_load } else { &mut held.at_start };
+        *last = hold.time.max(*last);
+        let mut settled = locked(&self.settled);
+        if settled.len() >= REMEMBERED_PROCESSES {
+            settled.clear();
+        }
+        settled.entry(hold.process).or_default().extend(mappings);
+    }
+
+    pub fn held(&self, pid: u32) -> Held {
+        locked(&self.held).get(&pid).copied().unwrap_or_default()
+    }
+
+    pub fn unseen_returns(&self) -> u64 {
+        self.word(offset_of!(LeakControl, unseen_returns)).load(Ordering::Relaxed)
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.control.word(offset)
+    }
+}

@@ -1,0 +1,245 @@
+//! The probes of `--leaks`, which follow the target into each allocator that it comes to run.
+//!
+//! The files that are known beforehand are probed at the start. After that, BPF *holds* a thread
+//! whenever it is about to run new code: in the dynamic loader, and before `exec`. It goes on once any
+//! allocator in that code has its probes. The kernel's records of mappings show what no hold did.
+
+mod events;
+mod files;
+mod holds;
+mod programs;
+mod signatures;
+mod sites;
+mod tables;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Metadata;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use aya::maps::MapData;
+use ehbpf_compiler::ir::Module;
+use ehbpf_runtime::{Filter, Map};
+use ehbpf_symbolize::Options;
+use serde::Serialize;
+
+use super::{Armed, Places, ProbedFile};
+use crate::attach::{self, Unwinder};
+use crate::process::procfs;
+use crate::process::region::{FileId, Region};
+use crate::record::URGENT;
+use crate::sample::Stats;
+use crate::sys::bpf::attach_raw_tracepoint;
+use crate::sys::{monotonic_ns, set_nice};
+use files::{Candidate, Files, Known};
+use holds::Holds;
+use sites::Survey;
+use tables::Tables;
+
+/// What is found in the files that the target is known to use. Finding it changes nothing.
+pub struct Allocators {
+    surveys: Vec<(Metadata, PathBuf, Survey)>,
+    /// How many of them the recording compiles before it starts.
+    used: usize,
+    options: Options,
+}
+
+/// What `--leaks` could not see, as `--stats` writes it. `docs/leaks.md` says what each field means.
+#[derive(Default, Serialize)]
+pub struct LeakGaps {
+    unseen_allocations: u64,
+    unwatched_allocators: Vec<String>,
+}
+
+impl Allocators {
+    /// The C library and its dynamic loader are probed even if the target has yet to use them, for
+    /// the children of a program that has no probe on `execve`.
+    pub fn find(places: &Places) -> Self {
+        let (mut files, used) = places.used_and_libc();
+        let loaders = files[used..].iter().filter_map(|libc| programs::dynamic_loader(&libc.file));
+        let loaders = Vec::from_iter(loaders.flat_map(|path| places.find(&path)).flatten());
+        files.extend(loaders);
+        let survey = |file: ProbedFile| {
+            let (metadata, path) = (file.file.metadata().ok()?, file.path.clone());
+            Some((metadata, path, Survey::of(&Arc::new(file), places)))
+        };
+        let surveys = files.into_iter().filter_map(survey).collect();
+        Self { surveys, used, options: places.options.clone() }
+    }
+}
+
+pub(super) struct Leaks {
+    shared: Arc<Shared>,
+    /// The threads end when these two are dropped.
+    inputs: Option<(OwnedFd, mpsc::Sender<Mapping>)>,
+    threads: Vec<JoinHandle<()>>,
+    _release: OwnedFd,
+}
+
+struct Shared {
+    files: Files,
+    holds: Holds,
+    tables: Tables,
+    /// The allocators that were mapped before they had their probes: by whom, and when.
+    early: Mutex<Vec<(u32, u64, PathBuf, Known)>>,
+}
+
+struct Mapping {
+    pid: u32,
+    tid: u32,
+    time: u64,
+    region: Region,
+}
+
+impl Leaks {
+    pub fn start(unwinder: &Unwinder, allocators: &Allocators) -> Result<Self> {
+        let shared = Arc::new(Shared {
+            files: Files::new(unwinder, allocators.options.clone())?,
+            holds: Holds::new(unwinder)?,
+            tables: Tables::default(),
+            early: Mutex::default(),
+        });
+        for (metadata, path, survey) in &allocators.surveys {
+            shared.files.add_first(metadata, path, survey)?;
+        }
+        let used = allocators.surveys.iter().take(allocators.used);
+        shared.tables.expect(used.map(|(metadata, ..)| FileId::of(metadata)));
+        shared.tables.all_are_loaded();
+        if unwinder.config().filter != Filter::Followed {
+            // A file is then compiled only once a stack is in it.
+            shared.tables.turn_off();
+        }
+
+        let release = load(unwinder, &ehbpf_runtime::holds::release_program(unwinder.config()))?;
+        let release = attach_raw_tracepoint(release.as_fd(), c"sched_process_exit")
+            .context("can't attach to the tracepoint sched_process_exit")?;
+        let ((stopped, stop), (mappings, queue)) = (std::io::pipe()?, mpsc::channel());
+        let (inputs, ring) = (Some((stop.into(), mappings)), typed(unwinder, Map::Holds)?);
+        let mut leaks = Self { shared, inputs, threads: Vec::new(), _release: release };
+        leaks.spawn("holds", move |Shared { files, holds, tables, .. }| {
+            if rustix::process::getpriority_process(None) == Ok(0) {
+                set_nice(URGENT);
+            }
+            holds.serve(ring, stopped.as_fd(), files, tables);
+        })?;
+        leaks.spawn("mappings", |shared| queue.into_iter().for_each(|it| shared.check(&it)))?;
+        Ok(leaks)
+    }
+
+    fn spawn(&mut self, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Result<()> {
+        let (shared, builder) =
+            (self.shared.clone(), std::thread::Builder::new().name(name.into()));
+        self.threads.push(builder.spawn(move || work(&shared)).context("can't start a thread")?);
+        Ok(())
+    }
+
+    pub fn with_armed<T>(&self, work: impl FnOnce(&mut [Armed]) -> T) -> T {
+        self.shared.files.events.with_armed(work)
+    }
+
+    /// Probes what these running processes have loaded since their files were first listed.
+    pub fn adopt(&self, roots: &[u32]) {
+        let Shared { files, tables, .. } = &*self.shared;
+        for pid in procfs::with_descendants(roots) {
+            let Ok((tid, regions)) = procfs::regions(pid) else { continue };
+            tables.expect(regions.iter().filter_map(|region| region.file));
+            for region in &regions {
+                let candidate = Candidate::mapped(tid, monotonic_ns(), region);
+                candidate.into_iter().for_each(|it| _ = files.examine(pid, tid, it));
+            }
+        }
+    }
+
+    pub fn mapped(&self, pid: u32, tid: u32, time: u64, region: &Region) {
+        if let (Some((_, mappings)), Some(file)) = (&self.inputs, region.file) {
+            self.shared.tables.expect([file]);
+            // The thread ends before us only by a panic.
+            let _ = mappings.send(Mapping { pid, tid, time, region: region.clone() });
+        }
+    }
+
+    pub fn tables_are_loaded(&self) {
+        self.shared.tables.all_are_loaded();
+    }
+
+    pub fn finish(mut self, stats: &mut Stats) {
+        self.stop();
+        let Shared { files, holds, early, .. } = &*self.shared;
+        let mut late: BTreeMap<PathBuf, BTreeSet<u32>> = BTreeMap::new();
+        for (pid, time, path, known) in locked(early).drain(..) {
+            let held = holds.held(pid);
+            if time > if known.has_own_holds { held.at_start } else { held.at_load } {
+                late.entry(path).or_default().insert(pid);
+            }
+        }
+        let mut unknown = files.take_blind_spots();
+        for (path, pids) in late {
+            let (count, ending) = (pids.len(), if pids.len() == 1 { "" } else { "es" });
+            let cause =
+                format!("its allocator ran in {count} process{ending} before it had probes");
+            unknown.entry(path).or_insert(cause);
+        }
+        let mut gaps =
+            LeakGaps { unseen_allocations: holds.unseen_returns(), ..LeakGaps::default() };
+        for (path, cause) in unknown {
+            stats.warnings.add(format!("leaks in {} are unknown: {cause}", path.display()));
+            gaps.unwatched_allocators.push(path.to_string_lossy().into_owned());
+        }
+        if gaps.unseen_allocations > 0 {
+            stats.warnings.add(format!(
+                "the blocks of {} allocations are unknown: their calls were not seen to return",
+                gaps.unseen_allocations
+            ));
+        }
+        stats.leak_gaps = Some(gaps);
+    }
+
+    fn stop(&mut self) {
+        self.shared.files.stop_probing();
+        self.shared.tables.turn_off();
+        self.inputs = None;
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Drop for Leaks {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Shared {
+    /// Probes a file that may have come in with no hold, as by a bare `execve` system call.
+    fn check(&self, &Mapping { pid, tid, time, ref region }: &Mapping) {
+        let Some(candidate) = Candidate::mapped(tid, time, region) else { return };
+        let (path, known) = (candidate.path.clone(), self.files.known(&candidate.metadata));
+        let known = known.unwrap_or_else(|| self.files.examine(pid, tid, candidate));
+        if known.has_allocator && time < known.since {
+            locked(&self.early).push((pid, time, path, known));
+        }
+    }
+}
+
+/// Loads a module that has one program.
+fn load(unwinder: &Unwinder, module: &Module) -> Result<OwnedFd> {
+    let map = |name: &str| Map::ALL.into_iter().find(|map| map.name() == name);
+    let programs = attach::programs::load(module, |name| Some(unwinder.map(map(name)?)))?;
+    Ok(programs.into_iter().next().context("the module has no program")?.descriptor)
+}
+
+/// One of aya's typed handles to a map.
+fn typed<T>(unwinder: &Unwinder, map: Map) -> Result<T>
+where
+    T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>,
+{
+    let data = MapData::from_fd(unwinder.map(map).try_clone_to_owned()?)?;
+    Ok(aya::maps::Map::from_map_data(data)?.try_into()?)
+}
+
+/// No lock here guards anything that a panic could leave half done.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,82 @@
+//! The files that a thread's call of `execve`, or of one of its kin, is about to run.
+//!
+//! The path is followed as the kernel most likely will. A wrong guess only makes the probes late.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use ehbpf_compiler::elf::Headers;
+use ehbpf_runtime::layout::Action;
+use ehbpf_symbolize::{Root, descriptor_path};
+
+use crate::binary::libraries::{Needs, script_interpreter};
+use crate::binary::open::root_of;
+
+/// The kernel follows four scripts to a program, and that to its dynamic loader.
+const MAX_FILES: usize = 6;
+
+/// The program and its dynamic loader, each with its path. `arguments` is the call's first two.
+pub fn about_to_run(tid: u32, action: Action, arguments: [u64; 2]) -> Vec<(File, PathBuf)> {
+    let [first, second] = arguments;
+    let mut next = match action {
+        Action::Exec => path_at(tid, first, u64::MAX).and_then(|path| open(tid, "cwd", &path)),
+        Action::GoExec => path_at(tid, first, second).and_then(|path| open(tid, "cwd", &path)),
+        Action::ExecAt => path_at(tid, second, u64::MAX).and_then(|path| match first as i32 {
+            libc::AT_FDCWD => open(tid, "cwd", &path),
+            descriptor => open(tid, &format!("fd/{descriptor}"), &path),
+        }),
+        Action::ExecDescriptor => open(tid, &format!("fd/{}", first as i32), Path::new("")),
+        _ => None,
+    };
+    let mut files = Vec::new();
+    for _ in 0..MAX_FILES {
+        let is_runnable = |(file, _): &(File, PathBuf)| {
+            file.metadata().is_ok_and(|file| file.permissions().mode() & 0o111 != 0)
+        };
+        let Some((file, path)) = next.filter(is_runnable) else { break };
+        let script = script_interpreter(&file);
+        let interpreter = script.clone().or_else(|| dynamic_loader(&file));
+        next = interpreter.and_then(|path| open(tid, "cwd", &path));
+        files.extend(script.is_none().then_some((file, path)));
+    }
+    files
+}
+
+/// A string in the thread's memory, which ends at a zero byte or after `length` bytes.
+fn path_at(tid: u32, address: u64, length: u64) -> Option<PathBuf> {
+    let mut bytes = vec![0; length.min(libc::PATH_MAX as u64) as usize];
+    let read = File::open(format!("/proc/{tid}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    bytes.truncate(read);
+    bytes.push(0);
+    Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()).into())
+}
+
+/// `base` is the entry in the thread's `/proc` directory at which a relative path starts.
+fn open(tid: u32, base: &str, path: &Path) -> Option<(File, PathBuf)> {
+    let (root, own) = (root_of(tid), PathBuf::from(format!("/proc/{tid}")));
+    let descriptor = |prefix| path.strip_prefix(prefix).ok()?.to_str()?.parse::<u32>().ok();
+    let file = if let Some(number) = descriptor("/proc/self/fd").or_else(|| descriptor("/dev/fd")) {
+        Root::host().open_file(own.join(format!("fd/{number}")))
+    } else if path == Path::new("/proc/self/exe") {
+        Root::host().open_file(own.join("exe"))
+    } else if path.as_os_str().is_empty() {
+        Root::host().open_file(own.join(base))
+    } else if path.is_absolute() {
+        root.open_file(path)
+    } else if root.is_host() {
+        Root::host().open_file(own.join(base).join(path))
+    } else {
+        Root::open(own.join(base)).and_then(|directory| directory.open_file(path))
+    };
+    let file = file.ok()?;
+    let real = std::fs::read_link(descriptor_path(&file)).unwrap_or_else(|_| path.to_owned());
+    Some((file, real))
+}
+
+pub fn dynamic_loader(file: &File) -> Option<PathBuf> {
+    Headers::read(file).ok()?.interpreter?;
+    Needs::read(file.try_clone().ok()?)?.names.into_iter().next().map(PathBuf::from)
+}

@@ -1,0 +1,208 @@
+//! The entry points of the allocators that are known, and what their arguments mean.
+
+use std::collections::BTreeSet;
+
+use ehbpf_runtime::layout::{Action, Outcome, Signature};
+
+const NONE: Signature = Signature {
+    action: Action::Return,
+    outcome: Outcome::Address,
+    size: 0,
+    count: 0,
+    old: 0,
+    place: 0,
+    heap: 0,
+    flags: 0,
+};
+
+// Each is named for its arguments. Those that follow, such as an alignment, don't matter.
+const SIZE: Signature = Signature { action: Action::Allocate, size: 1, ..NONE };
+const COUNT_SIZE: Signature = Signature { count: 1, size: 2, ..SIZE };
+const ALIGNMENT_SIZE: Signature = Signature { size: 2, ..SIZE };
+const OLD_SIZE: Signature = Signature { old: 1, size: 2, ..SIZE };
+const OLD_COUNT_SIZE: Signature = Signature { old: 1, count: 2, size: 3, ..SIZE };
+const PLACE_ALIGNMENT_SIZE: Signature =
+    Signature { outcome: Outcome::Status, place: 1, size: 3, ..SIZE };
+const TEXT: Signature = Signature { outcome: Outcome::Text, size: 0, ..SIZE };
+const OLD: Signature = Signature { action: Action::Free, old: 1, ..NONE };
+
+const fn throwing(signature: Signature) -> Signature {
+    Signature { flags: Signature::MAY_THROW, ..signature }
+}
+
+/// Names without their family's prefix, apart by spaces.
+type Table = &'static [(Signature, &'static str)];
+
+/// The C library's, which every family may have.
+const STANDARD: Table = &[
+    (SIZE, "malloc valloc pvalloc"),
+    (COUNT_SIZE, "calloc"),
+    (ALIGNMENT_SIZE, "aligned_alloc memalign _aligned_malloc"),
+    (PLACE_ALIGNMENT_SIZE, "posix_memalign __posix_memalign"),
+    (OLD_SIZE, "realloc"),
+    (Signature { flags: Signature::FREES_ON_FAILURE, ..OLD_SIZE }, "reallocf"),
+    (OLD_COUNT_SIZE, "reallocarray"),
+    (Signature { outcome: Outcome::Status, ..OLD_COUNT_SIZE }, "reallocarr"),
+    (OLD, "free cfree vfree free_sized free_aligned_sized"),
+];
+
+const JEMALLOC: Table = &[
+    (Signature { heap: 2, flags: Signature::HAS_ARENA, ..SIZE }, "mallocx"),
+    (Signature { heap: 3, flags: Signature::HAS_ARENA, ..OLD_SIZE }, "rallocx"),
+    (Signature { outcome: Outcome::Size, count: 3, ..OLD_SIZE }, "xallocx"),
+    (OLD, "dallocx sdallocx sdallocx_noflags"),
+    (Signature { action: Action::ControlArena, heap: 1, ..NONE }, "mallctl"),
+];
+
+const TCMALLOC: Table = &[
+    (SIZE, "malloc_skip_new_handler new_nothrow newarray_nothrow"),
+    (SIZE, "new_aligned_nothrow newarray_aligned_nothrow"),
+    (throwing(SIZE), "new newarray new_aligned newarray_aligned"),
+    (OLD, "delete delete_sized delete_nothrow delete_aligned delete_sized_aligned"),
+    (OLD, "deletearray deletearray_sized deletearray_nothrow deletearray_aligned"),
+    (OLD, "deletearray_sized_aligned delete_aligned_nothrow deletearray_aligned_nothrow"),
+];
+
+/// Each of those that allocate may have a twin with `heap_` before its name, and a heap first.
+const MIMALLOC: Table = &[
+    (SIZE, "zalloc malloc_small zalloc_small new_nothrow new_aligned_nothrow"),
+    (SIZE, "malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at"),
+    (SIZE, "umalloc umalloc_small uzalloc_small umalloc_aligned uzalloc_aligned"),
+    (throwing(SIZE), "new new_aligned alloc_new"),
+    (COUNT_SIZE, "mallocn calloc_aligned calloc_aligned_at ucalloc"),
+    (throwing(COUNT_SIZE), "new_n alloc_new_n"),
+    (OLD_SIZE, "expand _expand rezalloc urealloc realloc_aligned realloc_aligned_at"),
+    (OLD_SIZE, "rezalloc_aligned rezalloc_aligned_at"),
+    (throwing(OLD_SIZE), "new_realloc"),
+    (OLD_COUNT_SIZE, "reallocn recalloc recalloc_aligned recalloc_aligned_at"),
+    (OLD_COUNT_SIZE, "aligned_recalloc aligned_offset_recalloc"),
+    (throwing(OLD_COUNT_SIZE), "new_reallocn"),
+    (TEXT, "strdup strndup mbsdup"),
+    (Signature { place: 2, ..TEXT }, "realpath"),
+    (OLD, "free_size free_size_aligned free_aligned free_small ufree"),
+    (Signature { action: Action::SetDefaultHeap, heap: 1, ..NONE }, "heap_set_default"),
+    (Signature { action: Action::DeleteHeap, heap: 1, ..NONE }, "heap_delete"),
+    (Signature { action: Action::DestroyHeap, heap: 1, ..NONE }, "heap_destroy"),
+];
+
+/// jemalloc may be built with any prefix. Others than these are found by its own entry points.
+const JEMALLOC_PREFIXES: [&str; 3] = ["", "je_", "_rjem_"];
+/// `sdallocx` comes first, since it ends as `dallocx` does.
+const JEMALLOC_ENDINGS: [&str; 3] = ["sdallocx", "dallocx", "mallocx"];
+
+/// The entry points that a file has. `names` is all of its functions, and `address` gives where one is.
+///
+/// A family counts only if the file can both allocate and free by it: anybody may call a function
+/// `mi_new`, and a lone `malloc` only passes its calls on.
+pub fn entry_points<'a>(
+    names: impl Iterator<Item = &'a str>,
+    address: impl Fn(&str) -> Option<u64>,
+) -> Vec<(String, Signature)> {
+    let has = |name: &str| address(name).is_some();
+    let family = |mut functions: Vec<(String, Signature)>| {
+        functions.retain(|(name, _)| has(name));
+        let can = |action| functions.iter().any(|(_, signature)| signature.action == action);
+        if can(Action::Allocate) && can(Action::Free) { functions } else { Vec::new() }
+    };
+    let prefix = |name: &'a str| JEMALLOC_ENDINGS.iter().find_map(|end| name.strip_suffix(end));
+    let prefixes: BTreeSet<&str> = names.filter_map(prefix).chain(JEMALLOC_PREFIXES).collect();
+
+    let mut found = family(mimalloc());
+    let mimalloc_functions = found.len();
+    found.extend(family(expand("tc_", &[STANDARD, TCMALLOC])));
+    for prefix in prefixes {
+        found.extend(family(expand(prefix, &[STANDARD, JEMALLOC])));
+    }
+    found.extend(family(expand("__libc_", &[STANDARD])));
+
+    // With the C library's own allocator, the C++ library's `new` only calls `malloc`.
+    let is_c_library = ["_int_malloc", "__libc_malloc_impl"].into_iter().any(has);
+    if !found.is_empty() && !is_c_library {
+        found.extend(operators().into_iter().filter(|(name, _)| has(name)));
+    }
+    let is_all_mimalloc = address("free").is_some() && address("free") == address("mi_free");
+    let of_mimalloc = if is_all_mimalloc { found.len() } else { mimalloc_functions };
+    if has("mi_heap_set_default") {
+        for (_, signature) in &mut found[..of_mimalloc] {
+            signature.flags |= Signature::HAS_DEFAULT_HEAP;
+        }
+    }
+    found
+}
+
+fn expand(prefix: &str, tables: &[Table]) -> Vec<(String, Signature)> {
+    let named = |&(signature, names): &(Signature, &'static str)| {
+        names.split(' ').map(move |name| (format!("{prefix}{name}"), signature))
+    };
+    tables.iter().copied().flatten().flat_map(named).collect()
+}
+
+fn mimalloc() -> Vec<(String, Signature)> {
+    let mut twins = expand("mi_heap_", &[STANDARD, MIMALLOC]);
+    twins.retain(|(_, signature)| signature.action == Action::Allocate);
+    for (_, signature) in &mut twins {
+        let Signature { size, count, old, place, .. } = signature;
+        [size, count, old, place].into_iter().for_each(|number| *number += u8::from(*number > 0));
+        signature.heap = 1;
+    }
+    [expand("mi_", &[STANDARD, MIMALLOC]), twins].concat()
+}
+
+/// C++'s `new` and `delete`, plain and for arrays, with each set of further parameters.
+fn operators() -> Vec<(String, Signature)> {
+    const NOTHROW: &str = "RKSt9nothrow_t";
+    let mut functions = Vec::new();
+    for alignment in ["", "St11align_val_t"] {
+        for (nothrow, new) in [("", throwing(SIZE)), (NOTHROW, SIZE)] {
+            // tcmalloc takes a hint of how often the block will be used.
+            for hint in ["", "12__hot_cold_t", "N8tcmalloc10hot_cold_tE"] {
+                let named = |operator| (format!("{operator}{alignment}{nothrow}{hint}"), new);
+                functions.extend(["_Znwm", "_Znam"].map(named));
+            }
+            let named = |operator| (format!("{operator}{alignment}{nothrow}"), OLD);
+            functions.extend(["_ZdlPv", "_ZdaPv", "_ZdlPvm", "_ZdaPvm"].map(named));
+        }
+    }
+    for ending in ["", "_aligned", "_hot_cold", "_aligned_hot_cold"] {
+        functions.push((format!("__size_returning_new{ending}"), throwing(SIZE)));
+    }
+    functions
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(names: &str) -> Vec<(String, Signature)> {
+        let address = |name: &str| names.split(' ').position(|own| own == name).map(|at| at as u64);
+        entry_points(names.split(' '), address)
+    }
+
+    fn names_found(names: &str) -> String {
+        Vec::from_iter(found(names).into_iter().map(|(name, _)| name)).join(" ")
+    }
+
+    #[test]
+    fn jemalloc_may_have_any_prefix() {
+        assert_eq!(names_found("db_sdallocx db_malloc xmalloc xfree"), "db_malloc db_sdallocx");
+    }
+
+    #[test]
+    fn half_a_family_is_no_allocator() {
+        assert_eq!(names_found("mi_new mi_open malloc _Znwm _ZdlPv"), "");
+    }
+
+    #[test]
+    fn new_is_left_to_the_c_librarys_own_malloc() {
+        assert_eq!(names_found("malloc free _Znwm _int_malloc"), "malloc free");
+        assert_eq!(names_found("malloc free _Znwm _ZnwmPv"), "malloc free _Znwm");
+    }
+
+    #[test]
+    fn a_heap_moves_the_other_arguments_on() {
+        let signature = Signature { heap: 1, old: 2, count: 3, size: 4, ..SIZE };
+        assert!(
+            found("mi_free mi_heap_recalloc").contains(&("mi_heap_recalloc".into(), signature))
+        );
+    }
+}

@@ -1,0 +1,227 @@
+//! The instructions of one file that `--leaks` probes.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ehbpf_compiler::Arch;
+use ehbpf_compiler::elf::Headers;
+use ehbpf_runtime::layout::{Action, Signature};
+use ehbpf_symbolize::{Symbol, SymbolKind};
+
+use super::signatures::entry_points;
+use crate::binary::libraries::Needs;
+use crate::probe::exits::{self, Function, TailCall};
+use crate::probe::functions::Functions;
+use crate::probe::{Places, ProbedFile};
+
+/// The dynamic loaders of glibc and musl call this for a debugger, before any new code has run.
+const LOADER_HOOK: &str = "_dl_debug_state";
+/// Where a thread is held, because new code is about to run.
+const HOLDS: [(&str, Action); 6] = [
+    (LOADER_HOOK, Action::Load),
+    ("execve", Action::Exec),
+    ("execveat", Action::ExecAt),
+    ("fexecve", Action::ExecDescriptor),
+    ("syscall.Exec", Action::GoExec),
+    ("syscall.forkExec", Action::GoExec),
+];
+/// `calloc` often ends by jumping to one of these, which return their first argument. The jump is
+/// probed in place of their returns, which would cost a trap for each of the program's own calls.
+const FILLERS: [&str; 3] = ["memset", "memcpy", "memmove"];
+/// An allocator, a text that is always in it, and a function that it always has.
+const TELLTALES: [(&str, &str, &str); 3] = [
+    ("jemalloc", "<jemalloc>: ", "sdallocx"),
+    ("tcmalloc", "src/tcmalloc.cc", "tc_free"),
+    ("mimalloc", "mimalloc: error: ", "mi_free"),
+];
+/// How much of a stripped program is searched for those texts, and how much at once.
+const MAX_SEARCHED_BYTES: u64 = 1 << 30;
+const PIECE_BYTES: u64 = 1 << 20;
+
+const REMEDY: &str = "give its symbols with --debug-dir";
+
+#[derive(Clone)]
+pub struct Site {
+    /// A call may return in another file than it began in.
+    pub file: Arc<ProbedFile>,
+    pub offset: u64,
+    pub signature: Signature,
+}
+
+/// What a file means to `--leaks`.
+#[derive(Clone, Default)]
+pub struct Survey {
+    pub sites: Vec<Site>,
+    /// Why an allocator in it can't be seen.
+    pub blind_spot: Option<String>,
+    pub is_program: bool,
+}
+
+impl Survey {
+    pub fn of(file: &Arc<ProbedFile>, places: &Places) -> Self {
+        let failed = |error| Self { blind_spot: Some(format!("{error:#}")), ..Self::default() };
+        survey(file, places).unwrap_or_else(failed)
+    }
+
+    pub fn has(&self, action: Action) -> bool {
+        self.sites.iter().any(|site| site.signature.action == action)
+    }
+}
+
+fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
+    if file.arch != Arch::HOST {
+        return Ok(Survey::default());
+    }
+    let (headers, symbols) = (Headers::read(&file.file)?, file.binary.symbols(&places.options));
+    let by_name = functions_by_name(&symbols);
+    let address = |name: &str| Some(by_name.get(name)?.first()?.address);
+    let mut wanted = entry_points(by_name.keys().copied(), address);
+    let is_program = address("_start") == Some(headers.entry) || file.binary.is_go();
+    let is_static = headers.interpreter.is_none()
+        && file.file.try_clone().ok().and_then(Needs::read).is_some_and(|it| it.names.is_empty());
+    let blind_spot = if is_program {
+        None
+    } else if is_static && by_name.is_empty() && file.binary.is_code(headers.entry) {
+        Some(format!("found no malloc in this static and stripped program; {REMEDY}"))
+    } else {
+        let hidden = headers.interpreter.and_then(|_| hidden_allocator(file, &headers, &by_name));
+        hidden.map(|name| format!("it has {name} built in, and is stripped; {REMEDY}"))
+    };
+    // Before glibc 2.32, the dynamic loader has a `malloc` for until there is a C library.
+    let is_only_loader =
+        address(LOADER_HOOK).is_some() && address("execve").or(address("main")).is_none();
+    // A stripped program may export its `malloc`, but not all that frees those blocks.
+    if is_only_loader || blind_spot.is_some() {
+        wanted.clear();
+    }
+
+    let start =
+        (!wanted.is_empty() && is_program && is_static).then_some(("_start", Action::Start));
+    for (name, action) in HOLDS.into_iter().chain(start) {
+        let signature = Signature { action, ..Signature::default() };
+        wanted.extend(address(name).map(|_| (name.to_owned(), signature)));
+    }
+    if wanted.is_empty() {
+        return Ok(Survey { sites: Vec::new(), blind_spot, is_program });
+    }
+
+    let mut functions = Functions::read(file, &places.options);
+    let mut starts = BTreeMap::new();
+    for (name, signature) in &wanted {
+        for symbol in &by_name[name.as_str()] {
+            let addresses = match symbol.kind {
+                SymbolKind::Indirect => functions.implementations(symbol.address),
+                _ => BTreeSet::from([symbol.address]),
+            };
+            for address in addresses {
+                // Of a function's aliases, any one may be that by which it throws.
+                let (_, known) = starts.entry(address).or_insert((name, *signature));
+                known.flags |= signature.flags & Signature::MAY_THROW;
+            }
+        }
+    }
+    let allocating =
+        starts.iter().filter(|(_, (_, signature))| signature.action == Action::Allocate);
+    let allocating: Vec<u64> = allocating.map(|(&start, _)| start).collect();
+    let (returns, unsure) = returns(file, &allocating, places)?;
+
+    let mut sites = Vec::new();
+    for (start, (name, mut signature)) in starts {
+        let entry = functions.probe_address(start);
+        // With only some of an allocator's functions probed, blocks would seem never to be freed.
+        let entry = entry.with_context(|| format!("the kernel can't probe the start of {name}"))?;
+        if unsure.contains(&start) {
+            signature.flags |= Signature::MAY_RETURN_UNSEEN;
+        }
+        sites.push(Site { file: file.clone(), offset: file.offset(entry)?, signature });
+    }
+    sites.extend(returns);
+    Ok(Survey { sites, blind_spot, is_program })
+}
+
+fn functions_by_name(symbols: &[Symbol]) -> HashMap<&str, Vec<&Symbol>> {
+    let mut by_name: HashMap<&str, Vec<&Symbol>> = HashMap::new();
+    for symbol in symbols.iter().filter(|symbol| symbol.kind != SymbolKind::Data) {
+        // Link-time optimization renames the functions that it makes local.
+        let endings = ["@", ".llvm.", ".lto_priv."];
+        let end = endings.iter().filter_map(|ending| symbol.name.find(ending)).min();
+        by_name.entry(&symbol.name[..end.unwrap_or(symbol.name.len())]).or_default().push(symbol);
+    }
+    by_name
+}
+
+/// The sites at which calls of these functions end, and the functions whose calls may end elsewhere.
+fn returns(
+    file: &Arc<ProbedFile>,
+    starts: &[u64],
+    places: &Places,
+) -> Result<(Vec<Site>, BTreeSet<u64>)> {
+    let (mut sites, mut unsure) = (Vec::new(), BTreeSet::new());
+    if starts.is_empty() {
+        return Ok((sites, unsure));
+    }
+    let functions = exits::follow(file, starts, places)?;
+    let is_filler = fillers(&functions, starts.len(), places);
+    let filling_jump = |call: &TailCall| {
+        let fills = call.otherwise.is_none() && call.callees.iter().all(|&at| is_filler[at]);
+        call.jump.filter(|_| fills)
+    };
+    let mut is_probed = vec![false; functions.len()];
+    for (first, &start) in starts.iter().enumerate() {
+        let (mut pending, mut reached) = (vec![first], BTreeSet::from([first]));
+        while let Some(index) = pending.pop() {
+            let Function { file, returns, tail_calls, has_unseen_exit, .. } = &functions[index];
+            unsure.extend(has_unseen_exit.then_some(start));
+            let followed = tail_calls.iter().filter(|call| filling_jump(call).is_none());
+            let callees = followed.flat_map(|call| call.callees.iter().copied());
+            pending.extend(callees.filter(|&callee| reached.insert(callee)));
+            if std::mem::replace(&mut is_probed[index], true) {
+                continue;
+            }
+            let jumps = tail_calls.iter().filter_map(filling_jump).map(|jump| (jump, 1));
+            for (address, place) in returns.iter().map(|&address| (address, 0)).chain(jumps) {
+                let signature = Signature { place, ..Signature::default() };
+                sites.push(Site { file: file.clone(), offset: file.offset(address)?, signature });
+            }
+        }
+    }
+    Ok((sites, unsure))
+}
+
+/// Whether each function is one of [`FILLERS`]. The first `asked` of them are not.
+fn fillers(functions: &[Function], asked: usize, places: &Places) -> Vec<bool> {
+    let mut by_file = HashMap::new();
+    let mut is_filler = |function: &Function| {
+        let starts = by_file.entry(Arc::as_ptr(&function.file)).or_insert_with(|| {
+            let mut functions = Functions::read(&function.file, &places.options);
+            let starts = FILLERS.iter().flat_map(|name| functions.starts(name).unwrap_or_default());
+            BTreeSet::from_iter(starts)
+        });
+        starts.contains(&function.start)
+    };
+    let numbered = functions.iter().enumerate();
+    numbered.map(|(index, function)| index >= asked && is_filler(function)).collect()
+}
+
+/// The allocator that a stripped program has the messages of, but not the symbols.
+fn hidden_allocator(
+    file: &ProbedFile,
+    headers: &Headers,
+    by_name: &HashMap<&str, Vec<&Symbol>>,
+) -> Option<&'static str> {
+    let mut unnamed = TELLTALES.to_vec();
+    unnamed.retain(|(_, _, function)| !by_name.keys().any(|name| name.ends_with(function)));
+    let overlap = TELLTALES.iter().map(|(_, text, _)| text.len()).max()?;
+    let end = headers.segments.iter().map(|segment| segment.offsets().end).max()?;
+    let mut piece = vec![0; PIECE_BYTES as usize + overlap];
+    for offset in (0..end.min(MAX_SEARCHED_BYTES)).step_by(PIECE_BYTES as usize) {
+        let length = file.file.read_at(&mut piece, offset).ok().filter(|&length| length > 0)?;
+        let has = |text: &str| memchr::memmem::find(&piece[..length], text.as_bytes()).is_some();
+        if let Some((name, ..)) = unnamed.iter().find(|(_, text, _)| has(text)) {
+            return Some(name);
+        }
+    }
+    None
+}

@@ -1,0 +1,36 @@
+#!/bin/sh
+# Runs in a guest. Traces leaks, and prints the results.
+set -eu
+
+# show NAME
+show() {
+    for ending in folded json said; do
+        echo "==== $1.$ending"
+        cat "$1.$ending"
+    done
+}
+
+# The guest's own shell is static and stripped, so no probe sees it start a program.
+echo "==== late"
+/work/ehbpf trace --leaks -o late.folded --stats late.json -- /work/dash -ec '
+    LD_PRELOAD=libjemalloc.so.2 ./operators unwind
+    ./jemalloc
+    ./standard-static
+    ./starter dlopen ./libplugin.so' 2>late.said || { cat late.said && exit 1; }
+show late
+
+mkfifo input ready said
+./crowd 1200 <input >ready &
+exec 3>input
+read -r _ <ready
+# shellcheck disable=SC3045 # busybox has it.
+(ulimit -n 1024 && exec ehbpf trace --leaks -o crowd.folded --stats crowd.json -p $! 2>said 3>&-) &
+exec 4<said
+read -r _ <&4
+exec 3>&-
+cat <&4 >crowd.said
+wait $! || { cat crowd.said && exit 1; }
+show crowd
+
+echo "==== left"
+cat /sys/kernel/tracing/uprobe_events
