@@ -4,6 +4,7 @@
 set -euo pipefail
 seeds=$(cd "$(dirname "$0")" && pwd)
 src=$seeds/../../verifier-tests/workloads/src
+tracing=$seeds/../../verifier-tests/tests/tracing/programs
 cd "$1"
 
 # build OUTPUT ARGUMENT..., for $machine.
@@ -31,6 +32,8 @@ for machine in x86_64 aarch64; do
     build "go-old-$machine" -static-pie -s -DOLD "$seeds/go.S"
     build "usdt-$machine" -static-pie "$seeds/usdt.S"
     build "ifunc-$machine" -shared "$seeds/ifunc.c" -Wl,--no-as-needed,-rpath,/a:/b "./code-cfi-$machine"
+    build "calls-exits-$machine" -shared "$tracing/exits.c" -Wl,-Bsymbolic
+    build "calls-types-$machine" -shared -g "$tracing/types.c"
     build "names-plt-$machine" -shared "$src/plt.c"
     cp "names-plt-$machine" "names-bare-$machine"
     drop_section_headers "names-bare-$machine"
@@ -39,6 +42,7 @@ for machine in x86_64 aarch64; do
 done
 
 machine=$(uname -m)
+build calls-catches -shared "$tracing/catches.cc"
 build debug-dwarf4 -shared -gdwarf-4 "$src/inlined.c"
 build debug-frame-plain -shared -g1 "${no_cfi[@]}" "$src/chain.c"
 objcopy --compress-debug-sections=zstd debug-frame-plain debug-frame-zstd

@@ -3,12 +3,14 @@
 use std::fs::File;
 use std::ops::Range;
 
+use ehbpf_compiler::synth::calls;
+
 use crate::agent::http::headers;
 use crate::binary::libraries::Needs;
 use crate::kernel::btf::Btf;
 use crate::output::render::Renderer;
 use crate::output::{Format, otlp, saved};
-use crate::probe::{self, Arguments, Functions, ProbedFile, Weight};
+use crate::probe::{self, Arguments, Functions, Kind, ProbedFile};
 use crate::process::region::parse_maps;
 use crate::process::{AddressSpace, Code, Mapping, records};
 use crate::profile::Profile;
@@ -36,7 +38,7 @@ pub fn btf_has_both(bytes: &[u8]) -> bool {
 /// Whether a tracepoint with this format has a first argument that can be a weight.
 pub fn has_weight(format: &str) -> bool {
     let _ = probe::field_spec(format, &Arguments::All);
-    probe::field_spec(format, &Arguments::Weight(Weight::Argument(0))).is_ok()
+    "arg0".parse().is_ok_and(|first| probe::field_spec(format, &Arguments::Weight(first)).is_ok())
 }
 
 pub fn glob_matches(pattern: &str, name: &str) -> bool {
@@ -64,6 +66,26 @@ pub fn function_sites(file: &ProbedFile) -> usize {
     let entries = find("*");
     let inside = entries.first().map(|entry| format!("{:#x}", entry.wrapping_add(4)));
     entries.len() + find("chosen").len() + find(&inside.unwrap_or_default()).len()
+}
+
+/// How many exits its functions have, and how many of their arguments and results have a type.
+pub fn exits_and_types(file: &ProbedFile) -> usize {
+    let mut functions = Functions::read(file, &Default::default());
+    let starts = functions.starts("*").unwrap_or_default();
+    let all = calls::exits(&file.file, &functions.extents(), &starts).unwrap_or_default();
+    let slot = |call: &calls::TailCall| match call.callee {
+        calls::Callee::Slot(slot) => Some(slot),
+        calls::Callee::Direct(_) => None,
+    };
+    let slots = all.values().flat_map(|exits| &exits.tail_calls).filter_map(slot).collect();
+    let bound = file.binary.bindings(&slots).len() + file.binary.exports(&["main"].into()).len();
+    let starts: Vec<_> = starts.into_iter().map(Some).collect();
+    let typed = [("arg0", Kind::Entry), ("retval", Kind::Return)].map(|(weight, kind)| {
+        let weight = weight.parse().map_or(Arguments::None, Arguments::Weight);
+        probe::specs(file, &mut functions, &starts, kind, &weight).map_or(0, |specs| specs.len())
+    });
+    let exits = all.values().map(|exits| exits.returns.len() + exits.tail_calls.len());
+    bound + exits.chain(typed).sum::<usize>()
 }
 
 /// Whether an OTLP back end has something to say in this body, as a success or as a failure.

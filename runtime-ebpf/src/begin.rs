@@ -9,7 +9,7 @@ use crate::kernel::member;
 use crate::layout::{Control, Sample, Space};
 use crate::scratch::{Scratch, progress};
 use crate::space::Insert;
-use crate::{Trigger, cache, uprobes};
+use crate::{Trigger, cache, returns, uprobes};
 
 /// `(slot)`: notes who is running, and sets the walk at its first frame if there is one. It gives
 /// the walk's progress. See [`Generator::call_in`] for how to call it.
@@ -36,8 +36,8 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         with_user_registers(g, context, scratch, |registers, pc| {
             b.ret_if((!(abi.is_native)(registers)).unlikely(), Incomplete::ForeignProcess as u32);
             scratch.store(field!(Scratch, walk.address), pc);
-            scratch
-                .store(field!(Scratch, walk.sp), g.untagged(registers.load(abi.saved(arch.sp()))));
+            let sp = returns::first_sp(g, scratch, registers.load(abi.saved(arch.sp())));
+            scratch.store(field!(Scratch, walk.sp), g.untagged(sp));
             scratch.store(field!(Scratch, walk.fp), registers.load(abi.saved(arch.fp())));
             if let Some(link) = arch.link() {
                 scratch.store(field!(Scratch, walk.link), registers.load(abi.saved(link)));
@@ -109,11 +109,8 @@ fn with_user_registers<'f>(
         });
         b.ret_if(!(abi.is_user_mode)(registers), progress::WHOLE);
         let pc = b.var((abi.pc_in_kernel)(registers));
-        if g.trigger == Some(Trigger::Probe) {
-            // The frame is the call that has just returned, not the instruction after it.
-            pc.set(pc - scratch.load(field!(Scratch, is_return)));
-        }
         b.if_(call.slt(0), || pc.set(uprobes::probed_pc(g, pc.get())));
+        returns::start_in_caller(g, scratch, pc);
         body(registers, pc.get());
     };
     match clock_context {
@@ -163,7 +160,8 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
             }
             scratch.store(cell(arch.pc().0), pc);
         });
-        scratch.store(cell(arch.sp().0), g.untagged(scratch.load(cell(arch.sp().0))));
+        let sp = returns::first_sp(g, scratch, scratch.load(cell(arch.sp().0)));
+        scratch.store(cell(arch.sp().0), g.untagged(sp));
         let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
         scratch.store(cell(arch.thread_pointer_cell()), thread_pointer);
         let known = (1_u64 << arch.cfa_cell()) - 1;

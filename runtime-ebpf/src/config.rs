@@ -42,6 +42,8 @@ pub struct Config {
     pub timeline: bool,
     /// Send a snapshot after every stack, so that user space can hold its own walk against it.
     pub cross_check: bool,
+    /// Match returns to their calls, for a uretprobe.
+    pub follows_calls: bool,
 }
 
 /// The clock that each CPU has.

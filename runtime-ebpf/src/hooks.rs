@@ -11,7 +11,7 @@ use crate::kernel::{current_task, member};
 use crate::layout::{Control, Space, kind};
 use crate::notice::{announce_records, notify};
 use crate::space::Insert;
-use crate::{Config, cpu_time, leaks, members, off_cpu};
+use crate::{Config, cpu_time, leaks, members, off_cpu, returns};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -103,6 +103,7 @@ fn fork(g: &Generator<'_>, task: Int<'_>) {
     let (parent, child) = (g.current_pid(b), g.pid_of(task));
     b.if_(child.ne(parent), || {
         members::note_fork(g, parent, child);
+        returns::note_fork(g, task);
         inherit_space(g, parent, child);
     });
     off_cpu::note_birth(g, task);

@@ -31,6 +31,7 @@ mod memory;
 mod notice;
 mod off_cpu;
 mod replay;
+mod returns;
 mod sample;
 mod scratch;
 mod simple;
@@ -45,6 +46,7 @@ mod unwind;
 mod uprobes;
 pub mod usdt;
 mod walk;
+mod weight;
 
 use ehbpf_compiler::bpf;
 use ehbpf_compiler::chunk::Chunk;

@@ -9,6 +9,7 @@ use crate::layout::{
     Spec,
 };
 use crate::leaks::Call;
+use crate::returns::{CallKey, Entered};
 use crate::{Config, Trigger};
 
 /// A masked offset may be the last in its array, and a struct is read from there.
@@ -55,6 +56,8 @@ pub enum Map {
     /// A ring of `Hold`s.
     Holds,
     LeakControl,
+    /// From a place on a stack to the call of a function with a uretprobe that was made there.
+    Entered,
     /// The one that [`Filter::Cgroup`](crate::Filter::Cgroup) means.
     Cgroup,
     /// From [`RouteKey`] to [`Route`].
@@ -68,7 +71,7 @@ pub enum Map {
 }
 
 impl Map {
-    pub const ALL: [Self; 23] = {
+    pub const ALL: [Self; 24] = {
         use Map::*;
         [
             Spaces,
@@ -89,6 +92,7 @@ impl Map {
             AllocatorThreads,
             Holds,
             LeakControl,
+            Entered,
             Cgroup,
             Routes,
             Specs,
@@ -117,6 +121,7 @@ impl Map {
             Self::AllocatorThreads => "ehbpf_callers",
             Self::Holds => "ehbpf_holds",
             Self::LeakControl => "ehbpf_leaks",
+            Self::Entered => "ehbpf_entered",
             Self::Cgroup => "ehbpf_cgroup",
             Self::Routes => "ehbpf_routes",
             Self::Specs => "ehbpf_specs",
@@ -184,6 +189,10 @@ impl Map {
             Self::Counts => array(2 * config.counts_half_bytes() as u32),
             Self::Ring => MapDef::new(name, MapType::RingBuf, 0, 0, sizes.ring_bytes),
             Self::Programs => MapDef::new(name, MapType::ProgArray, 4, 4, 1 + sizes.chunks),
+            Self::Entered => {
+                let (key, value) = (size_of::<CallKey>() as u32, size_of::<Entered>() as u32);
+                MapDef::new(name, MapType::LruHash, key, value, config.max_entered())
+            }
             Self::Cgroup => MapDef::new(name, MapType::CgroupArray, 4, 4, 1),
             // The mask of an argument's number reaches into the next spec.
             Self::Specs => array((sizes.specs + 1) * size_of::<Spec>() as u32),
@@ -201,7 +210,7 @@ impl Map {
         let map = self.definition(config);
         let entry = match map.map_type {
             MapType::RingBuf => 1,
-            MapType::Hash => {
+            MapType::Hash | MapType::LruHash => {
                 u64::from(map.key_size.next_multiple_of(8) + map.value_size) + HASH_OVERHEAD
             }
             _ => u64::from(map.value_size.next_multiple_of(8)),

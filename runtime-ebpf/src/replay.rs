@@ -116,7 +116,7 @@ impl Replay {
 
 fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
     let arch = g.config.arch;
-    let (simple, real_return) = (define_simple(g, memory), define_real_return(g));
+    let (simple, real_return) = (define_simple(g, memory), define_real_return(g, "real_return"));
     let frame_pointer = frame_pointer::define(g, memory);
     g.on_cpu("replay", 0, |b, Cpu { slot, scratch }| {
         let load = |field: Field| scratch.load(field);

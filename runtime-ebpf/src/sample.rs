@@ -6,16 +6,17 @@ use ehbpf_compiler::ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
 use crate::chunk::Departure;
 use crate::count::{Counter, kernel_frames_place, mix};
 use crate::generator::{Cpu, Generator};
-use crate::layout::{Control, Cookie, KERNEL_FRAMES, Role};
+use crate::layout::{Control, Cookie, KERNEL_FRAMES};
+use crate::returns::Returns;
 use crate::scratch::{Scratch, progress};
 use crate::slot::{self, NO_SLOT, Slots};
 use crate::unwind::Unwind;
-use crate::{Trigger, Weight, clock, command_line, leaks, off_cpu, snapshot, usdt};
+use crate::{Trigger, Weight, clock, command_line, leaks, off_cpu, snapshot};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
     let finish = define_finish(g, &unwind, counter.count);
-    let departure = Departure::define(g);
+    let (departure, returns) = (Departure::define(g), Returns::define(g));
 
     g.module.program(trigger.walker(), trigger.program_type(), |b, context| {
         if trigger.program_type() == ProgramType::Kprobe {
@@ -31,11 +32,11 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 progress.set(own.scratch.load(field!(Scratch, walk.progress)));
                 Departure::on_return(context, own.scratch, || begun.break_());
             }
-            let hit = admit(g, trigger, context, slots, counter);
+            let hit = admit(g, trigger, context, slots, counter, returns);
             slot.set(slots.claim(g, b));
             if g.config.may_nest() {
                 b.if_(slot.eq(NO_SLOT).unlikely(), || {
-                    g.count_unplaced(hit.probe, b.int(1), hit.weight);
+                    g.count_unplaced(hit.probe, hit.samples, hit.weight);
                     b.ret(trigger.result());
                 });
             }
@@ -44,11 +45,15 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
             if g.config.may_nest() {
                 scratch.store(field!(Scratch, sample.probe), hit.probe);
                 scratch.store(field!(Scratch, sample.weight), hit.weight);
-                scratch.store(field!(Scratch, is_return), hit.is_return);
+                scratch.store(field!(Scratch, return_address), hit.return_address);
             }
             clock::begin(g, scratch);
-            if trigger == Trigger::Switch {
-                scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b));
+            match trigger {
+                Trigger::Switch => {
+                    scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b))
+                }
+                Trigger::Probe => scratch.store(field!(Scratch, sample.samples), hit.samples),
+                _ => {}
             }
             progress.set(unwind.begin(g, Some(context), cpu));
             if let Some(departure) = &departure {
@@ -79,8 +84,10 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
 struct Hit<'f> {
     probe: Int<'f>,
     weight: Int<'f>,
-    /// 1 at a function's return.
-    is_return: Int<'f>,
+    /// How many hits it counts as.
+    samples: Int<'f>,
+    /// 0 unless it is a function's return.
+    return_address: Int<'f>,
 }
 
 /// Returns from the program unless a stack is wanted.
@@ -90,9 +97,11 @@ fn admit<'f>(
     context: Ptr<'f>,
     slots: Slots,
     counter: Counter,
+    returns: Option<Returns>,
 ) -> Hit<'f> {
     let b = context.builder();
-    let mut hit = Hit { probe: b.int(0), weight: b.int(0), is_return: b.int(0) };
+    let mut hit =
+        Hit { probe: b.int(0), weight: b.int(0), samples: b.int(1), return_address: b.int(0) };
     if trigger != Trigger::Clock {
         b.ret_if(g.control(b).load(field!(Control, is_armed)).eq(0), trigger.result());
     }
@@ -108,17 +117,11 @@ fn admit<'f>(
         (Trigger::Allocator, _) => leaks::note(g, context),
         (Trigger::Probe | Trigger::Tracepoint, weight) => {
             let cookie = b.call(Helper::GetAttachCookie, (context,));
-            let role = Cookie::role(cookie);
-            let argument = |number: u32| {
-                usdt::read_argument(g, context, cookie, b.int(number), b.spare_word());
-                b.spare_word().load64(0)
-            };
             hit.probe = Cookie::probe(cookie);
-            hit.is_return = b.select(role.eq(Role::Return as u8), 1, 0);
+            let returned = Returns::hit_or_return(returns, cookie);
+            (hit.samples, hit.return_address) = (returned.hits, returned.address);
             if let Some(Weight::Argument) = weight {
-                let value = argument(0);
-                // An error code weighs nothing.
-                hit.weight = value & !value.sar(63);
+                hit.weight = crate::weight::read(g, context, returned.cookie, returned.hits);
             }
         }
     }

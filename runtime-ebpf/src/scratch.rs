@@ -28,8 +28,8 @@ pub struct Scratch {
     pub window: Window,
     /// The bytes of stacks sent since user space was last woken for them.
     pub unannounced: u64,
-    /// 1 if the pc is a return address, at a uretprobe.
-    pub is_return: u64,
+    /// At a uretprobe, where the function is about to return to. Else 0.
+    pub return_address: u64,
     /// The bits of a return address that are no signature or tag. Only an embedder's walk reads it.
     pub address_bits: u64,
     pub ticks: Ticks,

@@ -77,6 +77,11 @@ impl Config {
         self.triggers != [Trigger::Clock]
     }
 
+    /// Whether it counts the hits of probes that the user named.
+    pub fn has_probes(&self) -> bool {
+        self.triggers.iter().any(|trigger| matches!(trigger, Trigger::Probe | Trigger::Tracepoint))
+    }
+
     pub fn pays_later(&self) -> bool {
         self.triggers.iter().any(|trigger| trigger.pays_later())
     }

@@ -1,4 +1,4 @@
-//! Undoes what uprobes, ours or anyone's, have done to a thread's pc and return addresses.
+//! Undoes what uprobes have done to a thread's pc, and other tools' uretprobes to its return addresses.
 
 use std::mem::size_of;
 
@@ -67,11 +67,11 @@ pub fn probed_pc<'f>(g: &Generator<'_>, pc: Int<'f>) -> Int<'f> {
 }
 
 /// `(pc, sp)`: the return address that belongs where `pc` was found, in a caller with this `sp`.
-pub fn define_real_return(g: &Generator<'_>) -> FuncId {
+pub fn define_real_return(g: &Generator<'_>, name: &str) -> FuncId {
     // The verifier follows every turn of a loop, but a function only once.
     const STEPS_PER_CALL: usize = 8;
     // `(pending, entry_sp)`: goes some way along the list, and stays at the match or at 0.
-    let search = g.function("search_returns", 2, |b| {
+    let search = g.function(&format!("{name}_search"), 2, |b| {
         let pending = b.var(b.param(0));
         b.for_range(0, STEPS_PER_CALL, |_, steps| {
             steps.break_if(pending.eq(0));
@@ -80,7 +80,7 @@ pub fn define_real_return(g: &Generator<'_>) -> FuncId {
         });
         b.ret(pending);
     });
-    g.function("real_return", 2, |b| {
+    g.function(name, 2, |b| {
         let (pc, pending) = (b.param(0), b.var(first_pending(g, b)));
         b.ret_if(pending.eq(0), pc);
         b.ret_if(trampoline(g, b).ne(pc), pc);

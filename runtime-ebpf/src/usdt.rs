@@ -21,6 +21,13 @@ pub(crate) fn spec_id(cookie: Int<'_>) -> Int<'_> {
     cookie >> 32
 }
 
+/// The [`Spec`] that an attach cookie names.
+pub(crate) fn spec<'f>(g: &Generator<'_>, cookie: Int<'f>) -> Ptr<'f> {
+    // A mask, because old verifiers lose a bound when a value is copied or spilled.
+    let id = spec_id(cookie) & (g.config.sizes.specs - 1);
+    cookie.builder().map_value(g.map(Map::Specs)) + id * size_of::<Spec>()
+}
+
 /// Where a probe's context has a general register or the pc.
 pub fn register_offset(arch: Arch, register: Register) -> u16 {
     Abi::of(arch).saved(register).offset as u16
@@ -45,11 +52,8 @@ pub(crate) fn read_argument<'f>(
         reading.break_if(id.eq(0).or(id.ge(g.config.sizes.specs)));
         status.set(Failure::ENOENT.result());
         reading.break_if(number.ge(MAX_ARGUMENTS));
-        // Masks, because old verifiers lose a bound when a value is copied or spilled.
-        let spec =
-            b.map_value(g.map(Map::Specs)) + (id & (g.config.sizes.specs - 1)) * size_of::<Spec>();
-        let argument =
-            spec + (number & (MAX_ARGUMENTS.next_power_of_two() - 1)) * size_of::<Argument>();
+        let argument = spec(g, cookie)
+            + (number & (MAX_ARGUMENTS.next_power_of_two() - 1)) * size_of::<Argument>();
         let load =
             |field: Field| argument.load(Field::new(offset_of!(Spec, arguments), 0).then(field));
         reading.break_if(load(field!(Argument, bytes)).eq(0));

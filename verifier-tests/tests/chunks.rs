@@ -83,6 +83,7 @@ fn inside_the_guest() {
         by_cgroup: false,
         timeline: false,
         cross_check: false,
+        follows_calls: false,
     };
     let linker = Linker::new(&config, &Maps::create(&config).unwrap()).unwrap();
     for file in fs::read_dir(env::var("CHUNKS").unwrap()).unwrap() {

@@ -55,6 +55,7 @@ helpers! {
     RingbufQuery = 134 (map, flags) -> Int,
     GetTaskStack = 141 (task, buffer, size, flags) -> Int,
     GetCurrentTaskBtf = 158 () -> Ptr,
+    ForEachMapElem = 164 (map, callback, data, flags) -> Int,
     Snprintf = 165 (buffer, size, format, arguments, arguments_size) -> Int,
     GetAttachCookie = 174 (context) -> Int,
     TaskPtRegs = 175 (task) -> Ptr,

@@ -14,6 +14,7 @@ pub enum MapType {
     ProgArray = 3,
     StackTrace = 7,
     CgroupArray = 8,
+    LruHash = 9,
     RingBuf = 27,
 }
 

@@ -23,6 +23,7 @@ pub const TARGETS: &[Target] = &[
     names::DEMANGLE,
     names::SYMBFILE,
     process::PROBES,
+    process::CALLS,
     process::MAPS,
     process::PERF_MAP,
     process::JITDUMP,

@@ -1,6 +1,6 @@
 //! What a running program tells a profiler: its probes, its mappings and its generated code.
 
-use ehbpf::fuzzing::{function_sites, needed_files};
+use ehbpf::fuzzing::{exits_and_types, function_sites, needed_files};
 use ehbpf::probe::ProbedFile;
 use ehbpf::probe::usdt::Notes;
 use ehbpf_runtime::layout::Spec;
@@ -18,9 +18,7 @@ pub const PROBES: Target = Target {
     name: "probes",
     seeds: |binaries| binaries.named(&["usdt-", "ifunc-"]),
     run: |elf| {
-        thread_local!(static EMPTY: TempDir = TempDir::new().unwrap());
-        let root = EMPTY.with(|folder| Root::open(folder.path())).unwrap();
-        let Ok(file) = ProbedFile::new(file_of(elf), "/input".into(), &root) else { return false };
+        let Some(file) = probed(elf) else { return false };
         let found = needed_files(file_of(elf)) * function_sites(&file) > 0;
         let options = Options::default();
         let Ok(notes) = Notes::read(&file, &options) else { return found };
@@ -28,6 +26,19 @@ pub const PROBES: Target = Target {
         arguments.map(|arguments| Spec::new(&arguments)).fold(found, |_, _| true)
     },
 };
+
+/// The same, for a uretprobe or a weight.
+pub const CALLS: Target = Target {
+    name: "calls",
+    seeds: |binaries| binaries.named(&["calls-", "debug-dwarf", "ifunc-"]),
+    run: |elf| probed(elf).is_some_and(|file| exits_and_types(&file) > 0),
+};
+
+fn probed(elf: &[u8]) -> Option<ProbedFile> {
+    thread_local!(static EMPTY: TempDir = TempDir::new().unwrap());
+    let root = EMPTY.with(|folder| Root::open(folder.path())).unwrap();
+    ProbedFile::new(file_of(elf), "/input".into(), &root).ok()
+}
 
 pub const MAPS: Target = Target {
     name: "maps",

@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
-use ehbpf_runtime::layout::{self, Control, Layout, MAX_MAPPINGS, Space, TIMED_JIT_BITS};
+use ehbpf_runtime::layout::{
+    self, Control, Layout, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
+};
 use ehbpf_runtime::{Config, Map};
 use rustc_hash::{FxHashMap, FxHashSet};
 use zerocopy::{IntoBytes, transmute};
@@ -248,6 +250,13 @@ impl Directory {
 
     pub fn untracked(&self) -> u64 {
         self.memory.word(offset_of!(Control, untracked)).load(Ordering::SeqCst)
+    }
+
+    pub fn probes(&self) -> ProbeCounts {
+        let word = |index| self.memory.word(offset_of!(Control, probes) + 8 * index);
+        let words: [u64; size_of::<ProbeCounts>() / 8] =
+            std::array::from_fn(|index| word(index).load(Ordering::SeqCst));
+        zerocopy::transmute!(words)
     }
 
     pub fn lost_notices(&self) -> u64 {

@@ -21,8 +21,9 @@ pub struct Args {
     #[arg(short = 'e', long = "event", value_name = "PROBE", required_unless_present = "leaks")]
     probes: Vec<Probe>,
 
-    /// Add this up instead of counting hits: argN, retval or a tracepoint's field
-    #[arg(long, value_name = "WHAT")]
+    /// Add this up instead of counting hits: argN, retval or a tracepoint's field. A type may
+    /// follow, from i8 to u64: retval:i32
+    #[arg(long, value_name = "WHAT[:TYPE]")]
     weight: Option<Weight>,
 
     /// Count the bytes that are allocated and not yet freed

@@ -1,14 +1,12 @@
 //! Which of a probe's arguments are wanted, and the assembler's notation for where they are.
 
-use std::fmt;
-use std::str::FromStr;
-
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
 use ehbpf_runtime::layout::{Argument, MAX_ARGUMENTS, Spec};
 
 use super::Kind;
 use super::machine::InstructionSet;
+use super::weight::{Value, Weight};
 
 /// What a [`Point`](super::Point)'s spec holds. Fewer arguments can mean fewer points.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,66 +18,33 @@ pub enum Arguments {
     All,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Weight {
-    Argument(usize),
-    ReturnValue,
-    /// Of a tracepoint.
-    Field(String),
-}
-
-impl FromStr for Weight {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let is_name = text.starts_with(|c: char| !c.is_ascii_digit())
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        match text.strip_prefix("arg").map(str::parse) {
-            _ if !is_name => Err("a weight is argN, retval or a tracepoint's field".to_owned()),
-            Some(Ok(number)) => Ok(Self::Argument(number)),
-            _ if text == "retval" => Ok(Self::ReturnValue),
-            _ => Ok(Self::Field(text.to_owned())),
-        }
-    }
-}
-
-impl fmt::Display for Weight {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Argument(number) => write!(f, "arg{number}"),
-            Self::ReturnValue => f.write_str("retval"),
-            Self::Field(name) => f.write_str(name),
-        }
-    }
-}
-
 impl Arguments {
     /// Refuses a weight that this kind of probe never has.
     pub(super) fn check(&self, kind: Kind) -> Result<()> {
-        match (self, kind) {
-            (Self::Weight(Weight::ReturnValue), Kind::Return) => Ok(()),
-            (Self::Weight(weight), Kind::Return) => {
-                bail!("there is no {weight} at a return; use --weight retval, or a uprobe")
+        let Self::Weight(weight) = self else { return Ok(()) };
+        match (&weight.value, kind) {
+            (Value::Result, Kind::Return) | (_, Kind::Tracepoint) => Ok(()),
+            (value, Kind::Return) => {
+                bail!("there is no {value} at a return; use --weight retval, or a uprobe")
             }
-            (Self::Weight(_), Kind::Tracepoint) => Ok(()),
-            (Self::Weight(Weight::ReturnValue), _) => bail!("only a uretprobe has a retval"),
-            (Self::Weight(Weight::Field(name)), _) => {
+            (Value::Result, _) => bail!("only a uretprobe has a retval"),
+            (Value::Field(name), _) => {
                 bail!("only a tracepoint has fields such as '{name}'; use --weight argN")
             }
-            _ => Ok(()),
+            (Value::Argument(_), _) => Ok(()),
         }
     }
 
     /// The spec of the wanted ones among `all`.
     pub(super) fn select(&self, all: &[Argument]) -> Result<Option<Spec>> {
-        let number = match self {
+        let weight = match self {
             Self::None => return Ok(None),
             Self::All => return Ok(Some(Spec::new(all))),
-            Self::Weight(Weight::Argument(number)) => *number,
-            Self::Weight(_) => 0,
+            Self::Weight(weight) => weight,
         };
+        let number = if let Value::Argument(number) = weight.value { number } else { 0 };
         match (all.get(number), all.len()) {
-            (Some(&argument), _) => Ok(Some(Spec::new(&[argument]))),
+            (Some(&argument), _) => Ok(Some(Spec::new(&[weight.retype(argument)]))),
             (None, 0) => bail!("it has no arguments"),
             (None, count) => bail!("it has no arg{number}; its last is arg{}", count - 1),
         }

@@ -15,7 +15,7 @@ pub struct ProbedFile {
     /// Inside `root`. It may no longer lead to the file.
     pub path: PathBuf,
     pub root: Root,
-    pub(super) binary: Binary,
+    pub(crate) binary: Binary,
     pub(super) arch: Arch,
 }
 

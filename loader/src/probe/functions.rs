@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use ehbpf_symbolize::{Options, Symbol, SymbolKind, Symbolizer, demangle};
+use ehbpf_symbolize::{Options, Signature, Symbol, SymbolKind, Symbolizer, demangle};
 
 use super::ProbedFile;
 use super::machine::Reference;
@@ -82,6 +82,24 @@ impl<'a> Functions<'a> {
     pub fn can_probe(&self, address: u64) -> bool {
         let code = self.file.binary.read(address, NEARBY_CODE_BYTES);
         (self.file.instruction_set().first_probeable)(&code, address) == Some(address)
+    }
+
+    /// The start of the function whose entry a probe at `address` stands for.
+    pub fn entered_at(&mut self, address: u64) -> Option<u64> {
+        let start = self.symbolizer.function_start(address)?;
+        (self.probe_address(start) == Some(address)).then_some(start)
+    }
+
+    pub fn signature(&mut self, start: u64) -> Option<Signature> {
+        self.symbolizer.signature(start)
+    }
+
+    /// Whether the function may take other arguments than its source says: it is a compiler's
+    /// clone, or an instance of a generic Go function.
+    pub fn is_rearranged(&self, start: u64) -> bool {
+        let marks = [".constprop.", ".isra.", ".part.", ".specialized.", ".argprom", "[go.shape."];
+        let mut names = self.symbols.iter().filter(|symbol| symbol.address == start);
+        names.any(|symbol| marks.iter().any(|mark| symbol.name.contains(mark)))
     }
 
     fn code_address(&self, digits: &str) -> Result<u64> {

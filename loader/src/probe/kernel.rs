@@ -10,7 +10,9 @@ use super::machine::{Language, function_arguments};
 use super::names::{check_limit, glob_matches, is_glob, suggest};
 use super::resolve::Sites;
 use super::tracefs::{KPROBES, Tracefs};
-use super::{Arguments, Kind, Site, Weight};
+use super::types::undeclared_spec;
+use super::weight::{Value, Weight};
+use super::{Arguments, Kind, Site};
 
 /// The most functions or tracepoints that a probe may match. Removing each takes the kernel an
 /// RCU grace period.
@@ -46,17 +48,17 @@ pub fn field_spec(format: &str, arguments: &Arguments) -> Result<Option<Spec>> {
         return arguments.select(&all);
     };
     let named = |wanted: &str| fields.iter().find(|(name, _)| *name == wanted);
-    let found = named(&weight.to_string()).or_else(|| match weight {
-        Weight::Argument(number) => numbered().nth(*number),
-        Weight::ReturnValue => named("ret"),
-        Weight::Field(_) => None,
+    let found = named(&weight.value.to_string()).or_else(|| match weight.value {
+        Value::Argument(number) => numbered().nth(number),
+        Value::Result => named("ret"),
+        Value::Field(_) => None,
     });
     match found {
-        Some((_, Some(argument))) => Ok(Some(Spec::new(&[*argument]))),
+        Some((_, Some(argument))) => Ok(Some(Spec::new(&[weight.retype(*argument)]))),
         Some((name, None)) => bail!("its field '{name}' is not a number"),
         None => {
             let names: Vec<&str> = numbered().map(|(name, _)| *name).collect();
-            bail!("it has no field '{weight}'; its fields are: {}", names.join(", "))
+            bail!("it has no field '{}'; its fields are: {}", weight.value, names.join(", "))
         }
     }
 }
@@ -70,14 +72,31 @@ fn field(line: &str) -> Option<(&str, Option<Argument>)> {
     let is_signed = u8::from(value("signed:") == Some("1"));
     let is_number = matches!(bytes, 1 | 2 | 4 | 8) && !declaration.contains('[');
     let base = Operand::new(offset, bytes);
+    let declared = declaration.rsplit_once(' ').and_then(|(name, _)| narrow_type(name));
+    let (bytes, is_signed) = declared.filter(|_| bytes == 8).unwrap_or((bytes, is_signed));
     let argument = Argument { base, bytes, is_signed, ..Default::default() };
     (!name.starts_with("common_")).then_some((name, is_number.then_some(argument)))
+}
+
+/// The size and sign of a type of less than 8 bytes. The format of a system call's tracepoint gives
+/// every argument as 8 unsigned bytes: the whole register.
+fn narrow_type(name: &str) -> Option<(u8, u8)> {
+    match name.strip_prefix("const ").unwrap_or(name) {
+        "int" | "s32" | "__s32" | "pid_t" | "clockid_t" | "timer_t" | "mqd_t" | "key_t"
+        | "key_serial_t" | "rwf_t" => Some((4, 1)),
+        "unsigned" | "unsigned int" | "u32" | "__u32" | "uid_t" | "gid_t" | "qid_t" => Some((4, 0)),
+        "umode_t" => Some((2, 0)),
+        _ => None,
+    }
 }
 
 pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
     let tracefs = Tracefs::open()?;
     tracefs.require(KPROBES)?;
-    let spec = arguments.select(&function_arguments(Arch::HOST, Kind::Kprobe, Language::C)?)?;
+    let mut spec = arguments.select(&function_arguments(Arch::HOST, Kind::Kprobe, Language::C)?)?;
+    if let Arguments::Weight(Weight { stated_type: None, .. }) = arguments {
+        spec = spec.map(|spec| undeclared_spec(spec.arguments[0], None));
+    }
     if let Some(digits) = wanted.strip_prefix("0x") {
         let address = u64::from_str_radix(digits, 16).ok().context("that is not an address")?;
         return Ok(vec![(Site::KernelFunction(format!("{address:#x}")), spec)]);
@@ -123,4 +142,29 @@ pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
         }
     }
     Ok(sites.into_iter().map(|site| (Site::KernelFunction(site), spec)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_system_call_s_argument_has_its_declared_type() {
+        let format = "field:int dfd; offset:16; size:8; signed:0;
+            field:const int * ints; offset:24; size:8; signed:0;
+            field:unsigned int fd; offset:32; size:8; signed:0;
+            field:size_t count; offset:40; size:8; signed:0;";
+        for (weight, expected) in [
+            ("dfd", (4, 1)),
+            ("ints", (8, 0)),
+            ("fd", (4, 0)),
+            ("count", (8, 0)),
+            ("count:i16", (2, 1)),
+            ("dfd:u64", (4, 1)),
+        ] {
+            let spec = field_spec(format, &Arguments::Weight(weight.parse().unwrap()));
+            let argument = spec.unwrap().unwrap().arguments[0];
+            assert_eq!((argument.bytes, argument.is_signed), expected, "{weight}");
+        }
+    }
 }

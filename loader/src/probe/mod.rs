@@ -17,18 +17,22 @@ mod names;
 mod places;
 mod probes;
 mod resolve;
+mod returns;
 mod specs;
 mod text;
 pub mod tracefs;
+mod types;
+mod uncounted;
 pub mod usdt;
+mod weight;
 mod x86_64;
 
 use std::sync::Arc;
 
 use ehbpf_compiler::ir::ProgramType;
-use ehbpf_runtime::layout::Spec;
+use ehbpf_runtime::layout::{Spec, Step};
 
-pub use arguments::{Arguments, Weight};
+pub use arguments::Arguments;
 pub use armed::Armed;
 pub use file::ProbedFile;
 pub use leaks::{Allocators, LeakGaps};
@@ -37,15 +41,19 @@ pub use probes::Probes;
 pub use resolve::{Resolved, resolve};
 pub use specs::Specs;
 pub use text::Probe;
+pub use uncounted::Uncounted;
+pub use weight::Weight;
 #[cfg(feature = "fuzzing")]
-pub(crate) use {functions::Functions, kernel::field_spec, names::glob_matches};
+pub(crate) use {functions::Functions, kernel::field_spec, names::glob_matches, types::specs};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// A function's first instruction, or the one at an address.
     Entry,
-    /// The pc is the return address: the function's own frame is gone.
+    /// A uretprobe. Its points are steps.
     Return,
+    /// An instruction that a call passes on the way to its return.
+    Step(Step),
     Usdt,
     Kprobe,
     Tracepoint,
@@ -54,6 +62,10 @@ pub enum Kind {
 impl Kind {
     pub fn program_type(self) -> ProgramType {
         if self == Self::Tracepoint { ProgramType::Tracepoint } else { ProgramType::Kprobe }
+    }
+
+    pub fn step(self) -> Step {
+        if let Self::Step(step) = self { step } else { Step::NONE }
     }
 
     pub fn is_in_kernel(self) -> bool {

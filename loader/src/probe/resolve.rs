@@ -10,10 +10,10 @@ use ehbpf_runtime::layout::Spec;
 use indexmap::IndexMap;
 
 use super::functions::Functions;
-use super::machine::{Language, function_arguments};
 use super::names::{check_limit, glob_matches, suggest};
+use super::returns::Steps;
 use super::usdt::{Note, Notes};
-use super::{Arguments, Kind, Places, Point, Probe, ProbedFile, Site, kernel};
+use super::{Arguments, Kind, Places, Point, Probe, ProbedFile, Site, kernel, types};
 
 /// The most call sites of one file that a USDT probe may have.
 const MAX_USDT_SITES: usize = 10_000;
@@ -34,12 +34,12 @@ pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Resu
         let mut search = Search { places, arguments, kind: probe.kind(), warnings: Vec::new() };
         let sites = search.sites(probe).with_context(|| probe.to_string())?;
         let mut groups: IndexMap<_, Vec<Site>> = IndexMap::new();
-        for (site, spec) in sites {
+        for (site, kind, spec) in sites {
             // Each tracepoint is an event already.
             let tracepoint = if let Site::Tracepoint(id) = site { Some(id) } else { None };
-            groups.entry((spec, tracepoint)).or_default().push(site);
+            groups.entry((kind, spec, tracepoint)).or_default().push(site);
         }
-        let point = |((spec, _), sites)| Point { probe: index, kind: search.kind, sites, spec };
+        let point = |((kind, spec, _), sites)| Point { probe: index, kind, sites, spec };
         resolved.points.extend(groups.into_iter().map(point));
         search.warnings.dedup();
         resolved.warnings.extend(search.warnings.iter().map(|text| format!("{probe}: {text}")));
@@ -55,26 +55,35 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    fn sites(&mut self, probe: &Probe) -> Result<Sites> {
+    fn sites(&mut self, probe: &Probe) -> Result<Vec<(Site, Kind, Option<Spec>)>> {
         self.arguments.check(self.kind)?;
-        match probe {
-            Probe::Uprobe { path, function } | Probe::Uretprobe { path, function } => {
-                self.in_files(path, |search, file| search.functions(file, function))
+        let sites = match probe {
+            Probe::Uprobe { path, function } => {
+                self.in_files(path, |search, file| search.entries(file, function))?.concat()
+            }
+            Probe::Uretprobe { path, function } => {
+                let mut steps = Steps::default();
+                self.in_files(path, |search, file| search.add_calls(file, function, &mut steps))?;
+                let sites = steps.into_sites();
+                return Ok(sites
+                    .map(|(site, step, spec)| (site, Kind::Step(step), spec))
+                    .collect());
             }
             Probe::Usdt { path, provider, name } => {
-                self.in_files(path, |search, file| search.usdt(file, provider, name))
+                self.in_files(path, |search, file| search.usdt(file, provider, name))?.concat()
             }
-            Probe::Tracepoint { group, name } => kernel::tracepoints(group, name, self.arguments),
-            Probe::Kprobe { function } => kernel::functions(function, self.arguments),
-        }
+            Probe::Tracepoint { group, name } => kernel::tracepoints(group, name, self.arguments)?,
+            Probe::Kprobe { function } => kernel::functions(function, self.arguments)?,
+        };
+        Ok(sites.into_iter().map(|(site, spec)| (site, self.kind, spec)).collect())
     }
 
     /// Of the files that a path means, some may lack what the others have.
-    fn in_files(
+    fn in_files<T>(
         &mut self,
         path: &Path,
-        find: impl Fn(&mut Self, &Arc<ProbedFile>) -> Result<Sites>,
-    ) -> Result<Sites> {
+        mut find: impl FnMut(&mut Self, &Arc<ProbedFile>) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let files = self.places.find(path)?;
         let (mut sites, mut errors) = (Vec::new(), Vec::new());
         let mut find = |file: ProbedFile| {
@@ -89,7 +98,7 @@ impl Search<'_> {
         };
         for file in files {
             match find(file) {
-                Ok(found) => sites.extend(found),
+                Ok(found) => sites.push(found),
                 Err(error) => errors.push(error),
             }
         }
@@ -100,18 +109,31 @@ impl Search<'_> {
         Ok(sites)
     }
 
-    fn functions(&mut self, file: &Arc<ProbedFile>, wanted: &str) -> Result<Sites> {
-        let language = if file.binary.is_go() { Language::Go } else { Language::C };
-        let all = function_arguments(file.arch, self.kind, language)?;
-        let spec = self.arguments.select(&all)?;
+    fn entries(&mut self, file: &Arc<ProbedFile>, wanted: &str) -> Result<Sites> {
         let mut functions = Functions::read(file, &self.places.options);
         let addresses = functions.find(wanted)?;
         self.warnings.append(&mut functions.warnings);
-        let site = |address| {
+        let is_weighted = matches!(self.arguments, Arguments::Weight(_));
+        let start = |&address: &u64| is_weighted.then(|| functions.entered_at(address))?;
+        let starts: Vec<_> = addresses.iter().map(start).collect();
+        let specs = types::specs(file, &mut functions, &starts, self.kind, self.arguments)?;
+        let site = |(address, spec)| {
             let offset = file.offset(address)?;
             Ok((Site::Instruction { file: file.clone(), offset, semaphore: None }, spec))
         };
-        addresses.into_iter().map(site).collect()
+        addresses.into_iter().zip(specs).map(site).collect()
+    }
+
+    fn add_calls(&mut self, file: &Arc<ProbedFile>, wanted: &str, steps: &mut Steps) -> Result<()> {
+        let mut functions = Functions::read(file, &self.places.options);
+        let starts = functions.starts(wanted)?;
+        let known: Vec<_> = starts.iter().copied().map(Some).collect();
+        let specs = types::specs(file, &mut functions, &known, self.kind, self.arguments)?;
+        let left_out = steps.add(file, &starts, &specs, self.places)?;
+        self.warnings.extend((left_out > 0).then(|| {
+            format!("the kernel can't probe the first instruction of {left_out} of its functions")
+        }));
+        Ok(())
     }
 
     fn usdt(&mut self, file: &Arc<ProbedFile>, provider: &str, name: &str) -> Result<Sites> {

@@ -113,7 +113,6 @@ impl Tracefs {
             list: self.require(if point.kind == Kind::Kprobe { KPROBES } else { UPROBES })?,
             name: format!("{group}/p{}", EVENTS.fetch_add(1, Ordering::Relaxed)),
         };
-        let letter = if point.kind == Kind::Return { 'r' } else { 'p' };
         let mut refusals = Vec::new();
         for site in &point.sites {
             let (place, title) = match site {
@@ -126,7 +125,7 @@ impl Tracefs {
                 Site::KernelFunction(name) => (name.clone(), name.clone()),
                 Site::Tracepoint(_) => bail!("a tracepoint is an event by itself"),
             };
-            match event.list.write_all(format!("{letter}:{} {place}\n", event.name).as_bytes()) {
+            match event.list.write_all(format!("p:{} {place}\n", event.name).as_bytes()) {
                 // Two containers' files can be one file of their image.
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
                     refusals.push((title, error));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use ehbpf_runtime::layout::Step;
 use ehbpf_runtime::{Clock, Config, Filter, Sizes};
 
 use super::source::Plan;
@@ -55,6 +56,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         by_command_line: options.group_by == GroupBy::Cmdline,
         timeline: options.timeline,
         cross_check: options.unwinding.cross_check,
+        follows_calls: plan.points.iter().any(|(point, _)| point.kind.step() != Step::NONE),
     })
 }
 

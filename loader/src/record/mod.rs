@@ -8,7 +8,6 @@ mod intervals;
 mod observer;
 mod options;
 mod sampler;
-mod seccomp;
 mod source;
 mod stacks;
 mod status_line;

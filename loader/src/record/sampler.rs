@@ -293,6 +293,8 @@ impl Sampler {
         stats.lost += unwinder.scratch.lost();
         stats.frames_by_code = unwinder.scratch.frames_by_code();
         stats.bytes_from_kernel = bytes_from_kernel;
+        stats.uncounted =
+            unwinder.config().has_probes().then(|| unwinder.directory.probes().into());
         stats.map_use = unwinder.map_use();
         stats.map_bytes = unwinder.peak_map_bytes;
         if let Some(chunks) = &unwinder.chunks {

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ehbpf_runtime::layout::{Cookie, MAX_PROBES, Role};
+use ehbpf_runtime::layout::{Cookie, MAX_PROBES};
 use ehbpf_runtime::{Trigger, Weight};
 
-use super::{Options, seccomp};
+use super::Options;
 use crate::attach::Unwinder;
 use crate::messages::warn;
-use crate::probe::{self, Allocators, Arguments, Kind, Point, Probe, Probes};
+use crate::probe::{self, Allocators, Arguments, Point, Probe, Probes};
 use crate::profile::Unit;
 use crate::target::Target;
 
@@ -114,8 +114,7 @@ impl Plan {
                         .any(|point| point.kind.program_type() == trigger.program_type())
                 });
                 let with_cookie = |point: Point| {
-                    let role = if point.kind == Kind::Return { Role::Return } else { Role::Other };
-                    let cookie = Cookie { probe: point.probe as u8, role };
+                    let cookie = Cookie { probe: point.probe as u8, step: point.kind.step() };
                     (point, cookie)
                 };
                 let frames = probes.iter().filter(|_| probes.len() > 1);
@@ -127,9 +126,6 @@ impl Plan {
                 }
             }
         };
-        if plan.points.iter().any(|(point, _)| point.kind == Kind::Return) {
-            seccomp::check_return_probes(target)?.into_iter().for_each(warn);
-        }
         Ok(plan)
     }
 

@@ -8,6 +8,7 @@ use ehbpf_compiler::Incomplete;
 use super::Source;
 use crate::messages::{say, warn};
 use crate::output::with_commas;
+use crate::probe::Uncounted;
 use crate::sample::{CpuTime, Shortfall, Stats};
 
 const WARNINGS_SHOWN: usize = 10;
@@ -18,7 +19,8 @@ pub fn print_summary(source: &Source, stats: &Stats, duration: Duration, files: 
     if warnings.len() > 0 {
         warn(format_args!("{} more warnings are left out", warnings.len()));
     }
-    say(figures(source, stats, duration));
+    let remarks = stats.uncounted.as_ref().map(Uncounted::remarks).unwrap_or_default();
+    say(figures(source, stats, duration) + &remarks);
     if !files.is_empty() {
         say(format_args!("wrote {}", files.join(", ")));
     }
@@ -31,6 +33,9 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
         Source::Cpu { .. } => "the target used too little CPU time; record for longer, or raise -F",
         Source::OffCpu => "no thread blocked",
         Source::Wall { .. } => "the target had no thread, or lived too briefly",
+        _ if stats.uncounted.as_ref().is_some_and(|left| left.unseen_returns > 0) => {
+            "no call was seen to return"
+        }
         Source::Probes { .. } => "the target reached no probe",
         Source::Leaks => "the target called no allocator that was probed",
         Source::Threads => "the target had none left",

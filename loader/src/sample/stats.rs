@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::CpuTime;
 use crate::attach::MapUse;
+use crate::probe::Uncounted;
 use crate::warnings::Warnings;
 
 /// `docs/recording.md` says what each field means.
@@ -36,6 +37,9 @@ pub struct Stats {
     pub run_time: BTreeMap<String, RunTime>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub cross_checked: BTreeMap<&'static str, u64>,
+    /// Only in a trace of probes.
+    #[serde(flatten)]
+    pub uncounted: Option<Uncounted>,
     #[serde(skip)]
     pub warnings: Warnings,
 }

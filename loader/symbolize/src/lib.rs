@@ -60,6 +60,8 @@ pub use debug_files::{Download, SYSTEM_DIRECTORY};
 pub use demangle::demangle;
 #[doc(hidden)]
 pub use draft::Draft;
+#[doc(hidden)]
+pub use dwarf::{Integer, Signature, Type};
 pub use error::{Error, ErrorKind};
 pub use frame::Frame;
 #[doc(hidden)]

@@ -2,7 +2,7 @@
 
 use crate::binary::Binary;
 use crate::debug_files::{Found, Search, mini_debug_info};
-use crate::dwarf::Dwarf;
+use crate::dwarf::{Dwarf, Signature};
 use crate::error::{Error, Warnings};
 use crate::frame::{Frame, InlineStack};
 use crate::go::GoTable;
@@ -87,6 +87,13 @@ impl Symbolizer {
             let stack = self.find(address, &mut { u64::MAX });
             (!stack.frames.is_empty()).then_some(stack.function_start)
         })
+    }
+
+    /// What DWARF says of the function that covers `address`.
+    #[doc(hidden)]
+    pub fn signature(&mut self, address: u64) -> Option<Signature> {
+        self.load_dwarf();
+        self.dwarf.as_mut()?.signature(address, &mut self.warnings)
     }
 
     /// About how much memory it holds, which grows as look-ups read more.

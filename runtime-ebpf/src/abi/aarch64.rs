@@ -20,6 +20,7 @@ pub const ABI: Abi = Abi {
     ],
     system_call: Field::new(word(35).offset, 4),
     arguments: [x(0), x(1), x(2), x(3)],
+    goroutine: x(28),
     calls: SystemCalls {
         mmap: 222,
         mprotect: 226,

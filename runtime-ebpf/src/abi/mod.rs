@@ -23,6 +23,8 @@ pub struct Abi {
     /// The number of the system call that the thread is in, or else negative. It is signed.
     pub system_call: Field,
     pub arguments: [Register; 4],
+    /// Where Go code keeps the address of its goroutine's `g`.
+    pub goroutine: Register,
     pub calls: SystemCalls,
     /// In `thread_info.status`: the system call is a 32-bit one, or an exec of a 32-bit program.
     pub in_foreign_call: Option<u32>,

@@ -1,6 +1,6 @@
 //! What the kernel saves of an x86-64 thread, and where.
 
-use ehbpf_compiler::arch::x86_64::{R10, RCX, RDI, RDX, RIP, RSI};
+use ehbpf_compiler::arch::x86_64::{R10, R14, RCX, RDI, RDX, RIP, RSI};
 use ehbpf_compiler::ir::{Field, Int, Ptr};
 
 use super::{Abi, SystemCalls, word};
@@ -14,6 +14,7 @@ pub const ABI: Abi = Abi {
     words: &[10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16],
     system_call: word(15),
     arguments: [RDI, RSI, RDX, R10],
+    goroutine: R14,
     calls: SystemCalls {
         mmap: 9,
         mprotect: 10,

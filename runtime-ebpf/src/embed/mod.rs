@@ -58,6 +58,7 @@ pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
         by_command_line: false,
         timeline: false,
         cross_check: false,
+        follows_calls: false,
     }
 }
 

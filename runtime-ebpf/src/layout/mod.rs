@@ -138,6 +138,7 @@ pub struct Control {
     pub pointer_auth_mask: u64,
     /// By probe: hits that had no scratch space, or whose new stack the ring didn't take.
     pub unplaced: [Sum; MAX_PROBES],
+    pub probes: ProbeCounts,
     /// A bit by pid, modulo its size: the process's JIT says when it moves code. A process that only
     /// shares the bit has its stacks sent more often than it needs to.
     pub timed_jits: [u64; TIMED_JIT_BITS / 64],

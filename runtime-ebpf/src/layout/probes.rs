@@ -14,13 +14,37 @@ pub const MAX_ARGUMENTS: usize = 12;
 pub struct Spec {
     pub count: u64,
     pub arguments: [Argument; MAX_ARGUMENTS],
+    /// Of the first argument, as a weight.
+    pub doubt: Doubt,
+}
+
+/// The values that may be negative ones of a narrower type, which makes them no weight.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Doubt {
+    pub start: u32,
+    pub length: u32,
+}
+
+/// What the stacks of a trace don't show.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ProbeCounts {
+    /// Of the functions that have a uretprobe.
+    pub calls: u64,
+    /// How many of those were seen to return.
+    pub returns: u64,
+    pub negative_weights: u64,
+    /// See [`Doubt`].
+    pub doubtful_weights: u64,
+    pub unread_weights: u64,
 }
 
 impl Spec {
     /// Of as many of these as fit.
     pub fn new(all: &[Argument]) -> Self {
         let arguments = std::array::from_fn(|number| all.get(number).copied().unwrap_or_default());
-        Self { count: all.len().min(MAX_ARGUMENTS) as u64, arguments }
+        Self { count: all.len().min(MAX_ARGUMENTS) as u64, arguments, doubt: Doubt::default() }
     }
 }
 
@@ -65,28 +89,61 @@ impl Operand {
 pub struct Cookie {
     /// Below [`MAX_PROBES`].
     pub probe: u8,
-    pub role: Role,
+    pub step: Step,
 }
 
 impl Cookie {
     pub fn bits(self) -> u32 {
-        u32::from(self.probe) | (self.role as u32) << 8
+        u32::from(self.probe) | u32::from(self.step.0) << 8
     }
 
     pub(crate) fn probe(bits: Int<'_>) -> Int<'_> {
         bits & 0xff
     }
 
-    pub(crate) fn role(bits: Int<'_>) -> Int<'_> {
+    pub(crate) fn step(bits: Int<'_>) -> Int<'_> {
         bits >> 8 & 0xff
     }
 }
 
-/// What a probe is on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-pub enum Role {
-    Other,
-    /// A return to user code, whose one argument is the result.
-    Return,
+/// What a call does at one of a uretprobe's instructions: a set of the constants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Step(u8);
+
+impl Step {
+    /// The instruction is no part of a uretprobe.
+    pub const NONE: Self = Self(0);
+    /// It enters a probed function.
+    pub const BEGINS: Self = Self(1);
+    /// It enters a function that a tail call may have led to.
+    pub const CONTINUES: Self = Self(2);
+    pub const RETURNS: Self = Self(4);
+    /// It may make a tail call.
+    pub const JUMPS: Self = Self(8);
+    /// It may jump to the start of its own function, which is no new call.
+    pub const LOOPS: Self = Self(16);
+    /// It has passed a conditional jump without taking it.
+    pub const STAYS: Self = Self(32);
+    /// It is on a goroutine's stack.
+    pub const IN_GO: Self = Self(64);
+
+    pub fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub(crate) fn bits(self) -> u8 {
+        self.0
+    }
+}
+
+impl std::ops::BitOr for Step {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
 }

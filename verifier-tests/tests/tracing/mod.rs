@@ -6,9 +6,11 @@ mod guests;
 mod kills;
 mod leaks;
 mod refusals;
+mod returns;
 mod stacks;
 mod usdt;
 mod waits;
+mod weights;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;

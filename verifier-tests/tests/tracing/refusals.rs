@@ -1,7 +1,5 @@
 //! A probe that can't be had is refused before the command starts.
 
-use ehbpf_verifier_tests::workloads;
-
 use super::functions::address_of;
 use super::*;
 
@@ -45,6 +43,7 @@ fn a_weight_that_the_probe_lacks() {
     ] {
         assert_refused(&tracer, &format!("-e {options}"), 125, message);
     }
+    assert_refused(&tracer, "-e uprobe:./calls:leaf --weight arg0:int", 2, "one of u8, i8");
 }
 
 #[test]
@@ -56,16 +55,8 @@ fn a_probe_that_would_crash_the_target() {
         (format!("uprobe:./calls:{inside:#x}"), "no instruction"),
         (format!("uprobe:./calls:{data:#x}"), "no code there"),
         (format!("uretprobe:./calls:{inside:#x}"), "at a function's start"),
-        ("uretprobe:./calls:_start".to_owned(), "would break"),
-        ("uretprobe:libc:_setjmp".to_owned(), "would break"),
-        ("uretprobe:libc:dlsym".to_owned(), "would break"),
-        ("uretprobe:libc:dlopen".to_owned(), "would break"),
     ] {
         assert_refused(&tracer, &format!("-e {probe}"), 125, message);
-    }
-    if workloads::is_built("go") {
-        let probe = format!("-e uretprobe:{}:main.main", workloads::path("go").display());
-        assert_refused(&tracer, &probe, 125, "is a Go program");
     }
 }
 

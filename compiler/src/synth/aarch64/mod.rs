@@ -3,6 +3,7 @@
 mod addresses;
 mod corrections;
 mod decode;
+mod effects;
 mod epilogue;
 mod go;
 mod instruction;

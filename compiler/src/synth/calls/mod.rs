@@ -1,4 +1,5 @@
-//! What a tracer must know of a function's calls: the instructions by which they leave it.
+//! What a tracer must know of a function's calls: the instructions by which they leave it, and
+//! how wide their values are.
 //!
 //! A tracer puts breakpoints there, and one inside an instruction or in data would corrupt the
 //! program. So only code that control is shown to reach is reported. What is in doubt is left out.
@@ -7,6 +8,7 @@ mod body;
 mod extents;
 mod sweep;
 mod tables;
+pub(super) mod widths;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,10 +18,11 @@ use super::program::Program;
 use super::{Aarch64, X86_64, instructions};
 use crate::compile::CallFrames;
 use crate::elf::{Image, Input};
-use crate::{Arch, Error};
+use crate::{Arch, Error, Register};
 use body::Explorer;
 use extents::Extents;
 pub use extents::Language;
+use widths::Effects;
 
 /// The ways out of a function, its cold parts and exception handlers included.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -84,6 +87,43 @@ fn exits_for<S: InstructionSet>(
         });
     }
     found
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Value {
+    /// The one in this register.
+    Argument(Register),
+    Result,
+}
+
+/// How much of a 64-bit register holds a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Width {
+    /// The low byte. The others may be anything.
+    Boolean,
+    /// No more than the low 32 bits.
+    Half,
+    Whole,
+}
+
+/// The width of `value` in each of the functions at `entries` whose code shows it.
+pub fn widths(
+    elf: &dyn Input,
+    symbols: &[Range<u64>],
+    entries: &[u64],
+    value: Value,
+) -> Result<BTreeMap<u64, Width>, Error> {
+    fn each<S: Effects>(
+        mut explorer: Explorer<S>,
+        entries: &[u64],
+        value: Value,
+    ) -> BTreeMap<u64, Width> {
+        entries.iter().filter_map(|&entry| Some((entry, explorer.width(entry, value)?))).collect()
+    }
+    with_program(elf, symbols, |program, extents| match program.image.headers.arch {
+        Arch::X86_64 => each(Explorer::<X86_64>::new(program, extents), entries, value),
+        Arch::Aarch64 => each(Explorer::<Aarch64>::new(program, extents), entries, value),
+    })
 }
 
 fn with_program<T>(

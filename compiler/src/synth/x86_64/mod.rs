@@ -1,6 +1,7 @@
 //! x86-64 machine code, for the analysis.
 
 mod decode;
+mod effects;
 mod epilogue;
 mod go;
 mod references;

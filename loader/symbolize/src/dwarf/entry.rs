@@ -128,7 +128,7 @@ fn address(value: AttributeValue<Slice>) -> Option<Address> {
     }
 }
 
-fn reference(value: AttributeValue<Slice>) -> Option<Reference> {
+pub(super) fn reference(value: AttributeValue<Slice>) -> Option<Reference> {
     match value {
         AttributeValue::UnitRef(offset) => Some(Reference::Unit(offset.0 as u64)),
         AttributeValue::DebugInfoRef(offset) => Some(Reference::Section(offset.0 as u64)),

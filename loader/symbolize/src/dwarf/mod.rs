@@ -9,6 +9,7 @@ mod lines;
 mod names;
 mod scopes;
 mod sections;
+mod signature;
 mod split;
 mod unit;
 
@@ -30,6 +31,7 @@ use lines::Lines;
 use names::Names;
 use scopes::Scopes;
 use sections::Sections;
+pub use signature::{Integer, Signature, Type};
 use split::SplitUnits;
 
 type Slice<'a> = gimli::EndianSlice<'a, gimli::RunTimeEndian>;
@@ -108,22 +110,7 @@ impl Dwarf {
         warnings: &mut Warnings,
     ) -> Option<InlineStack> {
         let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;
-        if self.long_name_bytes > CACHE_BYTES {
-            self.forget_units();
-        }
-        if !self.units.contains_key(&offset) {
-            if self.cached_bytes > CACHE_BYTES {
-                self.forget_units();
-            }
-            let parsed = self.parse(offset, warnings);
-            let parsed = self.info.check(offset, parsed, warnings).unwrap_or_default();
-            self.cached_bytes += parsed.scopes.bytes() + parsed.lines.bytes();
-            self.cached_bytes += parsed
-                .split
-                .as_ref()
-                .map_or(0, |info| info.sections.info.len() as usize + info.unit_bytes());
-            self.units.insert(offset, parsed);
-        }
+        self.load_unit(offset, warnings);
         let unit = self.units.get_mut(&offset)?;
         let supplement = self.supplement.as_ref().map(|info| &info.sections);
         let (mut file, mut line) = unit.lines.find(address, until).unwrap_or((lines::NO_FILE, 0));
@@ -164,6 +151,38 @@ impl Dwarf {
             self.long_name_bytes += if bytes >= LONG_NAME_BYTES { bytes } else { 0 };
         }
         Some(stack)
+    }
+
+    /// Of the function that has code at `address`.
+    pub fn signature(&mut self, address: u64, warnings: &mut Warnings) -> Option<Signature> {
+        let until = &mut { u64::MAX };
+        let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;
+        self.load_unit(offset, warnings);
+        let unit = self.units.get_mut(&offset)?;
+        let innermost = unit.scopes.find(address, until);
+        let function =
+            std::iter::successors(innermost, |&scope| unit.scopes.caller(scope)).last()?;
+        let own = unit.split.as_mut().unwrap_or(&mut self.info);
+        signature::Files { own, supplement: self.supplement.as_mut() }.signature(function.entry)
+    }
+
+    fn load_unit(&mut self, offset: u64, warnings: &mut Warnings) {
+        if self.long_name_bytes > CACHE_BYTES {
+            self.forget_units();
+        }
+        if !self.units.contains_key(&offset) {
+            if self.cached_bytes > CACHE_BYTES {
+                self.forget_units();
+            }
+            let parsed = self.parse(offset, warnings);
+            let parsed = self.info.check(offset, parsed, warnings).unwrap_or_default();
+            self.cached_bytes += parsed.scopes.bytes() + parsed.lines.bytes();
+            self.cached_bytes += parsed
+                .split
+                .as_ref()
+                .map_or(0, |info| info.sections.info.len() as usize + info.unit_bytes());
+            self.units.insert(offset, parsed);
+        }
     }
 
     fn parse(&mut self, offset: u64, warnings: &mut Warnings) -> io::Result<ParsedUnit> {

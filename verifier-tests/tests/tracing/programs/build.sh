@@ -26,3 +26,22 @@ build gcc specs-fixed "$src/specs.S" -fno-pie -no-pie
 build g++ names "$src/names.cc"
 "${tools}objcopy" --only-keep-debug names stripped.debug
 "${tools}objcopy" --strip-all --add-gnu-debuglink=stripped.debug names stripped
+
+build gcc exits "$src/exits.c" -pthread -ldl -foptimize-sibling-calls
+build g++ throws "$src/throws.cc"
+build g++ catches "$src/catches.cc"
+build g++ cancelled "$src/cancelled.cc" -pthread
+build gcc minus_one "$src/minus_one.c"
+build gcc types "$src/types.c"
+build gcc types-dwarf "$src/types.c" -g
+build gcc types-split "$src/types.c" -gdwarf-4 -gsplit-dwarf -O0
+"${tools}objcopy" --only-keep-debug types-dwarf types.debug
+"${tools}objcopy" --strip-all --add-gnu-debuglink=types.debug types-dwarf types-stripped
+# The tests of these say so if they are missing.
+if command -v go >/dev/null; then
+    GOCACHE=$PWD/go-cache GOPROXY=off GOARCH=${1:+arm64} go build -o goroutines "$src/goroutines.go"
+    rm -rf go-cache
+fi
+if [ $# -eq 0 ] && command -v rustc >/dev/null; then
+    rustc --edition 2021 -O -g -o panics "$src/panics.rs"
+fi

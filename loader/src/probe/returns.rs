@@ -1,0 +1,82 @@
+//! The uprobes that make up a uretprobe: one on each step that a call takes to its return.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use ehbpf_compiler::synth::calls::Language;
+use ehbpf_runtime::layout::{Spec, Step};
+use indexmap::IndexMap;
+
+use super::exits::{self, Function};
+use super::{Places, ProbedFile, Site};
+use crate::process::region::FileId;
+
+/// What happens at each instruction. Two events at one address would run in no known order, so an
+/// instruction gets one, for all that happens there.
+#[derive(Default)]
+pub struct Steps(IndexMap<(FileId, u64), (Site, Step, Option<Spec>)>);
+
+impl Steps {
+    /// Adds the calls of the functions at `starts`, which are all different. `specs` say how to read
+    /// their results. Gives the number of them that can't be probed.
+    pub fn add(
+        &mut self,
+        file: &Arc<ProbedFile>,
+        starts: &[u64],
+        specs: &[Option<Spec>],
+        places: &Places,
+    ) -> Result<usize> {
+        let functions = exits::follow(file, starts, places)?;
+        let asked = || functions.iter().zip(specs);
+        let left_out = asked().filter(|(function, _)| function.entry.is_none()).count();
+        ensure!(left_out < starts.len(), "the kernel can't probe the first instruction");
+        for (function, &spec) in asked() {
+            // Go's assembly most often leaves its results on the stack.
+            let spec = spec.filter(|_| function.language != Language::GoAssembly);
+            self.mark(function, function.entry, Step::BEGINS, spec)?;
+        }
+        for (index, function) in functions.iter().enumerate() {
+            for &address in &function.returns {
+                self.mark(function, Some(address), Step::RETURNS, None)?;
+            }
+            for call in &function.tail_calls {
+                let step = if call.callees == [index] { Step::LOOPS } else { Step::JUMPS };
+                self.mark(function, call.jump, step, None)?;
+                self.mark(function, call.jump.and(call.otherwise), Step::STAYS, None)?;
+                for callee in call.callees.iter().map(|&callee| &functions[callee]) {
+                    self.mark(callee, callee.entry, Step::CONTINUES, None)?;
+                }
+            }
+        }
+        Ok(left_out)
+    }
+
+    fn mark(
+        &mut self,
+        function: &Function,
+        address: Option<u64>,
+        step: Step,
+        spec: Option<Spec>,
+    ) -> Result<()> {
+        let Some(address) = address else { return Ok(()) };
+        let (file, offset) = (&function.file, function.file.offset(address)?);
+        let site = Site::Instruction { file: file.clone(), offset, semaphore: None };
+        let place = (FileId::of(&file.file.metadata()?), offset);
+        let (_, steps, result) = self.0.entry(place).or_insert((site, Step::NONE, None));
+        let stack = if function.language == Language::Go { Step::IN_GO } else { Step::NONE };
+        (*steps, *result) = (*steps | step | stack, result.or(spec));
+        Ok(())
+    }
+
+    pub fn into_sites(self) -> impl Iterator<Item = (Site, Step, Option<Spec>)> {
+        self.0.into_values().map(|(site, step, spec)| (site, simplest(step), spec))
+    }
+}
+
+/// Each different step takes an event of its own, so what changes nothing is left out.
+fn simplest(step: Step) -> Step {
+    let others = step.without(Step::STAYS);
+    let step = if others.without(Step::IN_GO) == Step::NONE { step } else { others };
+    // A function's cold part sees the function's own loop as a jump to another.
+    if step.has(Step::LOOPS) { step.without(Step::JUMPS) } else { step }
+}

@@ -1,0 +1,101 @@
+//! The size and sign of a function's argument or result: as stated, from DWARF, or from its code.
+
+use anyhow::{Result, anyhow};
+use ehbpf_compiler::synth::calls::{self, Width};
+use ehbpf_compiler::{Arch, Register};
+use ehbpf_runtime::layout::{Argument, Doubt, Spec};
+use ehbpf_runtime::usdt::register_offset;
+use ehbpf_symbolize::{Integer, Signature, Type};
+
+use super::functions::Functions;
+use super::machine::{Language, function_arguments};
+use super::weight::{Value, Weight, with_type};
+use super::{Arguments, Kind, ProbedFile};
+
+/// Every convention passes at least this many floats in registers.
+const FLOAT_REGISTERS: usize = 8;
+
+/// A spec for each of `starts`. One of `None` is a place inside a function, where nothing is known.
+pub fn specs(
+    file: &ProbedFile,
+    functions: &mut Functions<'_>,
+    starts: &[Option<u64>],
+    kind: Kind,
+    arguments: &Arguments,
+) -> Result<Vec<Option<Spec>>> {
+    let language = if file.binary.is_go() { Language::Go } else { Language::C };
+    let spec = arguments.select(&function_arguments(file.arch, kind, language)?)?;
+    let (Some(spec), Arguments::Weight(Weight { value, stated_type: None })) = (spec, arguments)
+    else {
+        return Ok(vec![spec; starts.len()]);
+    };
+    let argument = spec.arguments[0];
+    let declare = |&start: &Option<u64>| {
+        let signature = functions.signature(start?)?;
+        match *value {
+            Value::Argument(number) if !functions.is_rearranged(start?) => {
+                parameter(&signature, number, file.arch, language)
+            }
+            Value::Result => signature.result?.integer(),
+            _ => None,
+        }
+    };
+    let declared: Vec<Option<Integer>> = starts.iter().map(declare).collect();
+
+    let undeclared = starts.iter().zip(&declared).filter(|(_, integer)| integer.is_none());
+    let undeclared: Vec<u64> = undeclared.filter_map(|(&start, _)| start).collect();
+    let wanted = match value {
+        Value::Result => Some(calls::Value::Result),
+        _ => register(file.arch, argument).map(calls::Value::Argument),
+    };
+    let widths = match wanted.filter(|_| !undeclared.is_empty()) {
+        Some(wanted) => calls::widths(&file.file, &functions.extents(), &undeclared, wanted)
+            .map_err(|error| anyhow!("can't read the code of {}: {error}", file.path.display()))?,
+        None => Default::default(),
+    };
+    let spec = |(start, declared): (&Option<u64>, Option<Integer>)| match declared {
+        Some(integer) => Some(Spec::new(&[with_type(argument, integer)])),
+        None => Some(undeclared_spec(argument, start.and_then(|at| widths.get(&at).copied()))),
+    };
+    Ok(starts.iter().zip(declared).map(spec).collect())
+}
+
+/// Code may show how many bytes a value has, but never its sign. So a value that may be a negative
+/// one of fewer bytes than its register is in doubt.
+pub fn undeclared_spec(argument: Argument, width: Option<Width>) -> Spec {
+    let unsigned = |bytes| with_type(argument, Integer { bytes, is_signed: false });
+    let negative_ints = Doubt { start: 1 << 31, length: 1 << 31 };
+    let (argument, doubt) = match width {
+        Some(Width::Boolean) => (unsigned(1), Doubt::default()),
+        Some(Width::Half) => (unsigned(4), negative_ints),
+        // A compiler may work on an `int` with 64-bit instructions, so error codes stay in doubt.
+        Some(Width::Whole) => (argument, Doubt { start: u32::MAX << 16, length: 1 << 16 }),
+        None => (argument, negative_ints),
+    };
+    Spec { doubt, ..Spec::new(&[argument]) }
+}
+
+/// The type of the parameter in the place of integer argument `number`. `None` after a struct, since
+/// the places of the later ones then depend on its fields.
+fn parameter(signature: &Signature, number: usize, arch: Arch, by: Language) -> Option<Integer> {
+    // On x86-64, the address for a large result is a hidden first argument.
+    if signature.result == Some(Type::Other) && arch == Arch::X86_64 && matches!(by, Language::C) {
+        return None;
+    }
+    let (mut integers, mut floats) = (0, 0);
+    for &parameter in &signature.parameters {
+        match parameter {
+            Type::Integer(integer) if integers == number => return Some(integer),
+            Type::Integer(_) => integers += 1,
+            Type::Float if floats < FLOAT_REGISTERS => floats += 1,
+            Type::Float | Type::Other => break,
+        }
+    }
+    None
+}
+
+/// The register that an argument is in.
+fn register(arch: Arch, argument: Argument) -> Option<Register> {
+    let holds = |&register: &Register| register_offset(arch, register) == argument.base.offset;
+    (0..arch.pc().0).map(Register).find(holds).filter(|_| argument.place == 0)
+}

@@ -1,0 +1,228 @@
+//! The types of a function's parameters and result, in as much detail as reading them takes.
+
+use gimli::{Abbreviation, DwAte, DwTag, EntriesRaw};
+
+use super::Slice;
+use super::entry::{Reference, reference};
+use super::info::Info;
+
+/// From an entry to the one that describes it, or from a type to the one that it names.
+const MAX_HOPS: usize = 16;
+const MAX_PARAMETERS: usize = 64;
+/// Of a function's entry with all that is nested in it.
+const MAX_FUNCTION_BYTES: u64 = 2 << 20;
+
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Signature {
+    /// As many of them as are known, from the first.
+    pub parameters: Vec<Type>,
+    /// `None` if it has none, or its types were left out. In Go, the first result.
+    pub result: Option<Type>,
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Type {
+    /// Also a pointer, an enumeration or a boolean.
+    Integer(Integer),
+    /// One that fits a register.
+    Float,
+    Other,
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Integer {
+    /// 1, 2, 4 or 8.
+    pub bytes: u8,
+    pub is_signed: bool,
+}
+
+impl Type {
+    pub fn integer(self) -> Option<Integer> {
+        if let Self::Integer(integer) = self { Some(integer) } else { None }
+    }
+}
+
+/// Where an entry is.
+#[derive(Clone, Copy)]
+struct Place {
+    offset: u64,
+    in_supplement: bool,
+}
+
+/// The attributes of an entry that bear on a type.
+#[derive(Clone, Copy)]
+struct Node {
+    tag: DwTag,
+    origin: Option<Place>,
+    /// The inner `None` is a type that can't be found, such as one in a type unit.
+    type_entry: Option<Option<Place>>,
+    bytes: Option<u64>,
+    encoding: Option<DwAte>,
+    /// Go lists a function's results among its parameters.
+    is_result: bool,
+    /// The compiler has changed how the function is called.
+    is_unconventional: bool,
+}
+
+pub(super) struct Files<'a> {
+    pub own: &'a mut Info,
+    pub supplement: Option<&'a mut Info>,
+}
+
+impl Files<'_> {
+    /// Of the function whose entry is at `offset`. `None` if its DWARF is damaged.
+    pub fn signature(&mut self, offset: u64) -> Option<Signature> {
+        let (function, mut listed) = self.read(Place { offset, in_supplement: false })?;
+        // An instance may leave out or reorder the parameters that it doesn't use.
+        let declared = function.origin.and_then(|origin| self.read(origin));
+        let is_complete = declared.is_none_or(|(_, declared)| declared.len() == listed.len());
+        if function.is_unconventional || !is_complete {
+            listed.clear();
+        }
+        let (mut parameters, mut result) = (Vec::new(), self.described(function));
+        for parameter in listed {
+            match self.described(parameter) {
+                Some(described) if described.is_result => result = result.or(Some(described)),
+                described => parameters.push(described.map_or(Type::Other, |d| self.type_of(d))),
+            }
+        }
+        Some(Signature { parameters, result: result.map(|result| self.type_of(result)) })
+    }
+
+    /// The entry itself if it has a type, or else the first of its origins that does.
+    fn described(&mut self, mut node: Node) -> Option<Node> {
+        for _ in 0..MAX_HOPS {
+            if node.type_entry.is_some() {
+                return Some(node);
+            }
+            node = self.read(node.origin?)?.0;
+        }
+        None
+    }
+
+    fn type_of(&mut self, mut node: Node) -> Type {
+        for _ in 0..MAX_HOPS {
+            let Some((next, _)) = node.type_entry.flatten().and_then(|place| self.read(place))
+            else {
+                break;
+            };
+            node = next;
+            match node.tag {
+                gimli::DW_TAG_base_type => return base_type(node),
+                gimli::DW_TAG_enumeration_type if node.type_entry.is_none() => {
+                    return base_type(node);
+                }
+                gimli::DW_TAG_pointer_type
+                | gimli::DW_TAG_reference_type
+                | gimli::DW_TAG_rvalue_reference_type => {
+                    return Type::Integer(Integer { bytes: 8, is_signed: false });
+                }
+                gimli::DW_TAG_typedef
+                | gimli::DW_TAG_const_type
+                | gimli::DW_TAG_volatile_type
+                | gimli::DW_TAG_restrict_type
+                | gimli::DW_TAG_atomic_type
+                | gimli::DW_TAG_enumeration_type => {}
+                _ => break,
+            }
+        }
+        Type::Other
+    }
+
+    /// An entry, and its parameters if it is a function's.
+    fn read(&mut self, place: Place) -> Option<(Node, Vec<Node>)> {
+        let info = if place.in_supplement { self.supplement.as_mut()? } else { &mut self.own };
+        let unit = info.unit_around(place.offset).ok()?;
+        let left = unit.extent.end.checked_sub(place.offset)?;
+        let start = Place { offset: unit.extent.start, ..place };
+        let mut window = 512;
+        while place.offset >= unit.first_entry && window <= MAX_FUNCTION_BYTES {
+            let bytes = info.sections.info.read(place.offset, window.min(left)).ok()?;
+            let mut entries = unit.entries(info.sections.slice(&bytes), place.offset);
+            match read_with_parameters(&mut entries, start) {
+                Err(gimli::Error::UnexpectedEof(_)) if window < left => window *= 8,
+                read => return read.ok()?,
+            }
+        }
+        None
+    }
+}
+
+fn base_type(node: Node) -> Type {
+    let Some(bytes @ (1 | 2 | 4 | 8)) = node.bytes else { return Type::Other };
+    let integer = |is_signed| Type::Integer(Integer { bytes: bytes as u8, is_signed });
+    match node.encoding {
+        // Only an enumeration has no encoding.
+        None | Some(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char) => integer(true),
+        Some(
+            gimli::DW_ATE_unsigned
+            | gimli::DW_ATE_unsigned_char
+            | gimli::DW_ATE_boolean
+            | gimli::DW_ATE_address
+            | gimli::DW_ATE_UTF,
+        ) => integer(false),
+        Some(gimli::DW_ATE_float) => Type::Float,
+        Some(_) => Type::Other,
+    }
+}
+
+/// `unit` is where the entries' unit starts.
+fn read_with_parameters(
+    entries: &mut EntriesRaw<Slice>,
+    unit: Place,
+) -> gimli::Result<Option<(Node, Vec<Node>)>> {
+    let Some(abbreviation) = entries.read_abbreviation()? else { return Ok(None) };
+    let (node, mut parameters) = (read_node(entries, abbreviation, unit)?, Vec::new());
+    while node.tag == gimli::DW_TAG_subprogram
+        && entries.next_depth() > 0
+        && parameters.len() < MAX_PARAMETERS
+    {
+        let is_child = entries.next_depth() == 1;
+        let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+        match abbreviation.tag() {
+            // A pack has no type, so nothing is known from there on.
+            gimli::DW_TAG_formal_parameter | gimli::DW_TAG_GNU_formal_parameter_pack
+                if is_child =>
+            {
+                parameters.push(read_node(entries, abbreviation, unit)?)
+            }
+            _ => entries.skip_attributes(abbreviation.attributes())?,
+        }
+    }
+    Ok(Some((node, parameters)))
+}
+
+fn read_node(
+    entries: &mut EntriesRaw<Slice>,
+    abbreviation: &Abbreviation,
+    unit: Place,
+) -> gimli::Result<Node> {
+    let (origin, type_entry, bytes, encoding, is_result, is_unconventional) = Default::default();
+    let tag = abbreviation.tag();
+    let mut node = Node { tag, origin, type_entry, bytes, encoding, is_result, is_unconventional };
+    for &specification in abbreviation.attributes() {
+        let value = entries.read_attribute(specification)?.raw_value();
+        let place = reference(value).map(|reference| match reference {
+            Reference::Unit(offset) => Place { offset: unit.offset.saturating_add(offset), ..unit },
+            Reference::Section(offset) => Place { offset, ..unit },
+            Reference::Supplement(offset) => Place { offset, in_supplement: true },
+        });
+        match specification.name() {
+            gimli::DW_AT_abstract_origin | gimli::DW_AT_specification => node.origin = place,
+            gimli::DW_AT_type => node.type_entry = Some(place),
+            gimli::DW_AT_byte_size => node.bytes = value.udata_value(),
+            gimli::DW_AT_encoding => node.encoding = value.u8_value().map(DwAte),
+            gimli::DW_AT_variable_parameter => {
+                node.is_result = value == gimli::AttributeValue::Flag(true)
+            }
+            gimli::DW_AT_calling_convention => {
+                node.is_unconventional = value.u8_value() != Some(gimli::DW_CC_normal.0)
+            }
+            _ => {}
+        }
+    }
+    Ok(node)
+}

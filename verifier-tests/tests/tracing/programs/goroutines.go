@@ -1,0 +1,44 @@
+// Calls whose stacks move, and that return on another thread than the one that made them.
+package main
+
+import (
+	"os"
+	"runtime"
+)
+
+// Each returns 1, or -1 at the bottom. The stack grows several times on the way.
+//
+//go:noinline
+func descend(left int) int32 {
+	var padding [256]byte
+	if left == 0 {
+		runtime.Gosched()
+		return -1
+	}
+	padding[left] = byte(descend(left - 1))
+	return int32(padding[left-1]) + 1
+}
+
+//go:noinline
+func fail() int32 { panic("on purpose") }
+
+//go:noinline
+func recovering() (result int32) {
+	defer func() {
+		recover()
+		result = 7
+	}()
+	return fail()
+}
+
+func main() {
+	results := make(chan int32)
+	for i := 0; i < 8; i++ {
+		go func() { results <- descend(50) + recovering() }()
+	}
+	for i := 0; i < 8; i++ {
+		if <-results != 8 {
+			os.Exit(1)
+		}
+	}
+}
