@@ -13,7 +13,7 @@ const SCRIPT: &str = r#"
     mount -t tmpfs none work; mkdir work/upper work/work
     mount -t overlay -o lowerdir=lower,upperdir=work/upper,workdir=work/work none merged
     work='./kernel hooks; ./kernel attributes merged/file'
-    echo "==== symbols"; grep -E ' (_text|_etext|__x64_sys_brk)$' /proc/kallsyms
+    echo "==== symbols"; grep -E ' (_text|_etext|__x64_sys_mremap)$' /proc/kallsyms
     ehbpf record -F 97 --no-cache -o shown.pb.gz -o shown.folded -- sh -c "$work" 2>said
     ehbpf agent -F 97 --no-cache --metrics-addr off --output-dir agent -- sh -c "$work" 2>said
     cat agent/* >agent.pb.gz
@@ -52,16 +52,16 @@ fn check(printed: &str) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         let profile = read_profile(file.path()).unwrap();
-        let (mut in_brk, mut in_module) = (0, 0);
+        let (mut in_call, mut in_module) = (0, 0);
         for (id, location) in profile.locations() {
             if profile[location.module].kind != ModuleKind::Kernel {
                 continue;
             }
             assert!(location.address < offset_of("_etext"), "{name}: {location:x?}");
             match profile.names(id).frames.last().map(|frame| &profile[frame.function]) {
-                Some("__x64_sys_brk" | "__do_sys_brk") => {
-                    assert!(location.address.abs_diff(offset_of("__x64_sys_brk")) < 0x8000);
-                    in_brk += 1;
+                Some("__x64_sys_mremap" | "__do_sys_mremap") => {
+                    assert!(location.address.abs_diff(offset_of("__x64_sys_mremap")) < 0x8000);
+                    in_call += 1;
                 }
                 Some(function)
                     if function.starts_with("ovl_") || function.starts_with("bpf_prog_") =>
@@ -72,7 +72,7 @@ fn check(printed: &str) {
                 _ => {}
             }
         }
-        assert!(name == "hidden" || in_brk > 0 && in_module > 0, "{name}: {in_brk} {in_module}");
+        assert!(name == "hidden" || in_call > 0 && in_module > 0, "{name}: {in_call} {in_module}");
     }
     let [shown, hidden] = ["shown.folded", "hidden.folded"].map(|name| part(printed, name));
     assert!(shown.contains(";ovl_setattr_[k]") && !shown.contains("0xffff"), "{shown}");

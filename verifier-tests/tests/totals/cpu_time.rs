@@ -45,9 +45,10 @@ fn a_stack_that_is_slow_to_walk_gets_its_share() {
     let Some(recorder) = recorder() else { return };
     for options in ["", "--timeline"] {
         let recorded = recorder.record(&format!("-F 20000 {options} -- ./deep"));
-        let [deep, shallow] = ["deep", "shallow"].map(|name| through(&recorded, name) as f64);
+        let [deep, shallow] =
+            [";main;deep", ";main;shallow"].map(|part| recorded.count_with(part) as f64);
         let share = deep / (deep + shallow);
-        assert!((0.4..0.6).contains(&share), "{share}: {}", recorded.said);
+        assert!((0.42..0.58).contains(&share), "{share}: {}", recorded.said);
         assert_covered(&recorded, 1000);
     }
 }

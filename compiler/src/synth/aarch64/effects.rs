@@ -17,7 +17,10 @@ impl Effects for Aarch64 {
     fn effect(program: &Program, instruction: &Instruction) -> Effect {
         let word = program.memory.data(instruction.address).map_or(0, u32::from_le_bytes);
         let in_fields = |fields: Vec<(u32, Read)>| {
-            fields.into_iter().map(|(low, read)| (Register((word >> low & 31) as u8), read)).collect()
+            fields
+                .into_iter()
+                .map(|(low, read)| (Register((word >> low & 31) as u8), read))
+                .collect()
         };
         let (reads, write) = match (instruction.operation, instruction.copies()) {
             (_, Some(source)) => (Vec::new(), Write::Copy(source)),
