@@ -8,8 +8,10 @@ use cranelift_entity::SecondaryMap;
 use foldhash::{HashMap, HashSet};
 use fxprof_processed_profile as fx;
 use indexmap::IndexMap;
+use serde::Serialize;
 
 use super::label::{Kind, Origin, placeholder};
+use super::stand_ins::StandIns;
 use super::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
@@ -18,7 +20,7 @@ const NOMINAL_INTERVAL: Duration = Duration::from_millis(1);
 /// A weight has 31 bits, so a greater value takes several samples.
 const MAX_WEIGHT: u64 = i32::MAX as u64;
 const MAX_VALUE: u64 = MAX_WEIGHT << 12;
-/// The format repeats a name for each of its addresses and threads, and is built in memory.
+/// The format repeats a name for each of its addresses and threads.
 const MAX_TEXT_BYTES: usize = 1 << 30;
 
 /// A sample, its value and its time.
@@ -59,7 +61,9 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         builder.out.set_thread_name(thread, &name);
         builder.add_samples(thread, &parts);
     }
-    Ok(serde_json::to_writer(out, &builder.out)?)
+    Ok(builder
+        .out
+        .serialize(&mut serde_json::Serializer::with_formatter(out, builder.stand_ins))?)
 }
 
 /// The latest: `exec` and `prctl` change it.
@@ -104,6 +108,7 @@ fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>
 struct Builder<'a> {
     profile: &'a Profile,
     out: fx::Profile,
+    stand_ins: StandIns,
     categories: HashMap<Kind, fx::CategoryHandle>,
     /// The outermost frame of each location that lies in a library.
     in_library: SecondaryMap<LocationId, Option<fx::Frame>>,
@@ -134,6 +139,7 @@ impl<'a> Builder<'a> {
         let mut builder = Self {
             profile,
             out,
+            stand_ins: StandIns::new(),
             categories: categories.into_iter().collect(),
             in_library: SecondaryMap::new(),
             names: HashMap::default(),
@@ -154,10 +160,11 @@ impl<'a> Builder<'a> {
         let placed: Vec<_> = profile.locations_in(id).iter().filter_map(offset).collect();
         let symbols = placed.iter().filter_map(|&(location, address)| {
             let name = Origin::all(profile, location).next()?.label(profile).name;
-            Some(fx::Symbol { address, size: Some(1), name })
+            Some(fx::Symbol { address, size: Some(1), name: self.stand_ins.of(name) })
         });
-        let name = printable(&module.short_name());
-        let path = printable(&module.path.to_string_lossy());
+        let symbols = fx::SymbolTable::new(symbols.collect());
+        let name = self.stand_ins.of(printable(&module.short_name()));
+        let path = self.stand_ins.of(printable(&module.path.to_string_lossy()));
         // Breakpad's id is the start of the build ID, read as a GUID.
         let mut guid = [0; 16];
         guid.iter_mut().zip(&module.build_id).for_each(|(to, &byte)| *to = byte);
@@ -167,9 +174,11 @@ impl<'a> Builder<'a> {
             debug_path: path.clone(),
             path,
             debug_id: fx::debugid::DebugId::from_guid_age(&guid, 0).unwrap_or_default(),
-            code_id: Some(module.build_id_hex()).filter(|id| !id.is_empty()),
+            code_id: Some(module.build_id_hex())
+                .filter(|id| !id.is_empty())
+                .map(|id| self.stand_ins.of(id)),
             arch: None,
-            symbol_table: Some(Arc::new(fx::SymbolTable::new(symbols.collect()))),
+            symbol_table: Some(Arc::new(symbols)),
         });
         for (location, offset) in placed {
             let frame = fx::Frame::RelativeAddressFromAdjustedReturnAddress(library, offset);
@@ -232,7 +241,7 @@ impl<'a> Builder<'a> {
         origin: Origin,
         in_library: Option<fx::Frame>,
     ) -> fx::FrameHandle {
-        let intern = || self.out.intern_string(&origin.label(self.profile).name);
+        let intern = || self.out.intern_string(&self.stand_ins.of(origin.label(self.profile).name));
         let by_name = || fx::Frame::Label(*self.names.entry(origin).or_insert_with(intern));
         let info = fx::FrameInfo {
             frame: in_library.unwrap_or_else(by_name),

@@ -16,6 +16,7 @@ mod rescue;
 pub(crate) mod saved;
 mod span;
 mod stacks;
+mod stand_ins;
 mod svg;
 mod text;
 mod threads;

@@ -157,3 +157,25 @@ fn ids_that_are_chosen_to_collide() {
     let input = pprof(b"f", 1, &Vec::from_iter(places.chain(sample(1))));
     assert_eq!(input.run(REPORT), (0, "f 1\n".into()));
 }
+
+/// rustc's hash of 32 bytes is a product, and one factor is 0 if the last eight equal a mix of
+/// the first sixteen. The crate that writes Firefox profiles uses that hash.
+#[test]
+fn names_that_are_chosen_to_collide() {
+    let start = *b"collide_";
+    let factor = u128::from(0x243f_6a88_85a3_08d3 ^ u64::from_le_bytes(start));
+    let with_end = |number| {
+        let middle = format!("{number:08}");
+        let other = 0xa409_3822_299f_31d0 ^ u64::from_le_bytes(*middle.as_bytes().first_chunk()?);
+        let product = factor * u128::from(other);
+        let end = (product as u64 ^ (product >> 64) as u64).to_le_bytes();
+        let is_plain = end.iter().all(|&byte| byte.is_ascii_graphic() && byte != b';');
+        is_plain.then(|| (middle, String::from_utf8_lossy(&end).into_owned()))
+    };
+    let (middle, end) = (0..).find_map(with_end).unwrap();
+    let lines = (0..200_000).map(|number| format!("collide_{middle}{number:08}{end} 1\n"));
+    let input = Input::of(String::from_iter(lines).as_bytes());
+    assert_eq!(input.run("report input -o out.json").0, 0);
+    let written = std::fs::read_to_string(input.directory.path().join("out.json")).unwrap();
+    assert_eq!(written.matches("collide_").count(), 200_000);
+}

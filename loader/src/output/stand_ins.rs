@@ -1,0 +1,44 @@
+//! Short texts that stand in for names while a Firefox profile is built.
+//!
+//! The crate that builds one hashes its strings with no key, so crafted names could all collide.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+
+use indexmap::IndexSet;
+use serde_json::ser::Formatter;
+
+/// As a [`Formatter`], it writes each name in the place of its stand-in.
+pub(super) struct StandIns {
+    /// It is random, so no other text of a profile begins with it.
+    prefix: String,
+    names: IndexSet<String>,
+}
+
+impl StandIns {
+    pub fn new() -> Self {
+        let prefix = format!("{:016x}", RandomState::new().hash_one(()));
+        Self { prefix, names: IndexSet::new() }
+    }
+
+    /// Equal names have the same stand-in.
+    pub fn of(&mut self, name: String) -> String {
+        let (index, _) = self.names.insert_full(name);
+        format!("{}{index}", self.prefix)
+    }
+}
+
+impl Formatter for StandIns {
+    fn write_string_fragment<W: ?Sized + Write>(
+        &mut self,
+        out: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
+        let index = text.strip_prefix(&self.prefix).and_then(|digits| digits.parse().ok());
+        let Some(name) = index.and_then(|index| self.names.get_index(index)) else {
+            return out.write_all(text.as_bytes());
+        };
+        let quoted = serde_json::to_vec(name)?;
+        out.write_all(&quoted[1..quoted.len() - 1])
+    }
+}
