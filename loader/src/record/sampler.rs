@@ -1,6 +1,7 @@
 //! A recording's side of the kernel: its triggers, and the stacks and counts that come of them.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -119,15 +120,22 @@ impl Sampler {
             self.note_early_waits(watch)?;
         }
         let Tracker { observer: collector, unwinder, events, .. } = &mut self.tracker;
+        // `stacks` starts the clocks only if it finds a thread running.
+        if let Some(clock) =
+            unwinder.config().clock.filter(|_| collector.profile.unit != Unit::THREADS)
+        {
+            events.start_sampling()?;
+            if unwinder.config().has_command {
+                // Otherwise the first tick would always come a whole period into the command.
+                let random = RandomState::new().hash_one(0);
+                std::thread::sleep(Duration::from_nanos(random % clock.tick_ns()));
+            }
+        }
         let started = Instant::now();
         collector.start = monotonic_ns();
         collector.profile.start = Some(SystemTime::now());
         unwinder.directory.set_started(collector.start);
         unwinder.directory.set_armed(true);
-        // `stacks` starts the clocks only if it finds a thread running.
-        if collector.profile.unit != Unit::THREADS {
-            events.start_sampling()?;
-        }
         self.cpu_meter.start()?;
         Ok(started)
     }

@@ -33,6 +33,14 @@ fn short_processes_get_their_share() {
 }
 
 #[test]
+fn a_command_that_is_shorter_than_a_period_may_get_a_sample() {
+    let Some(recorder) = recorder() else { return };
+    // It uses over a third of a period. With 30 tries, chance fails this once in 200,000 runs.
+    let is_sampled = |_| recorder.record("-F 5 -- ./lives 170").stat("samples") > 0;
+    assert!((0..30).any(is_sampled));
+}
+
+#[test]
 fn cpu_time_from_before_the_recording_is_not_held_against_it() {
     let Some(recorder) = recorder() else { return };
     let target = Running::start(&recorder, "sh -c './deep; echo ready; exec sleep 60'");
