@@ -55,7 +55,9 @@ impl Probes {
 
     /// Sets the probes in every process.
     pub fn watch_machine(&mut self) -> Result<()> {
-        self.watch(Scope::Machine)
+        self.watch(Scope::Machine)?;
+        self.leaks.iter().for_each(Leaks::spare_ourselves);
+        Ok(())
     }
 
     fn watch(&mut self, scope: Scope) -> Result<()> {

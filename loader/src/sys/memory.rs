@@ -106,6 +106,14 @@ pub fn copy_own(addresses: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Has one of our own mappings of a file's code be read from the file again, without the
+/// breakpoints that uprobes have put in it.
+pub fn restore_code(addresses: &std::ops::Range<u64>) -> io::Result<()> {
+    let (start, bytes) = (addresses.start as _, (addresses.end - addresses.start) as usize);
+    // SAFETY: we never write to code, so its pages come back as we know them.
+    Ok(unsafe { rustix::mm::madvise(start, bytes, rustix::mm::Advice::LinuxDontNeed) }?)
+}
+
 /// A file of the kernel's that never changes, such as its BTF.
 pub struct Constant {
     start: NonNull<u8>,

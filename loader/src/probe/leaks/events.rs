@@ -15,7 +15,9 @@ use super::sites::Site;
 use super::{load, locked, typed};
 use crate::attach::Unwinder;
 use crate::probe::{self, Armed, Kind, Point};
+use crate::process::procfs;
 use crate::process::region::FileId;
+use crate::sys::memory::restore_code;
 
 pub struct Events {
     /// It is never locked for long: the thread that reads the rings needs it for each new process.
@@ -115,6 +117,23 @@ impl Events {
             }
         }
         Ok(by_file)
+    }
+
+    /// Takes the breakpoints out of our own process, where events on the whole machine set them too.
+    ///
+    /// They would make our every `malloc` trap. And on older kernels, such as 6.1, a held thread has a
+    /// lock that each uprobe on its CPU needs, so we could not answer it.
+    pub fn spare_ourselves(&self) {
+        // On overlayfs, `stat` and `/proc` agree only on the low half of an inode's number.
+        let inode = |file: FileId| file.inode as u32;
+        let probed =
+            BTreeSet::from_iter(locked(&self.armed).contents.iter().map(|it| inode(it.file)));
+        for region in procfs::regions(std::process::id()).unwrap_or_default().1 {
+            if region.file.is_some_and(|file| probed.contains(&inode(file))) {
+                // Only locked memory refuses.
+                let _ = restore_code(&region.addresses);
+            }
+        }
     }
 
     /// Takes every breakpoint out of a file.

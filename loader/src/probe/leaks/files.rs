@@ -125,6 +125,9 @@ impl Files {
             if let Err(error) = self.events.add(&survey.sites, |armed| self.watch(armed, pid)) {
                 survey = Survey { blind_spot: Some(format!("{error:#}")), ..Survey::default() };
             }
+            if !self.are_probes_inherited() {
+                self.events.spare_ourselves();
+            }
         }
         self.note(&metadata, path, &survey, monotonic_ns())
     }
@@ -141,6 +144,11 @@ impl Files {
         locked(&self.blind_spots).extend(survey.blind_spot.clone().map(|cause| (path, cause)));
         locked(&self.known).insert(FileId::of(metadata), known);
         known
+    }
+
+    /// Otherwise they are set in the whole machine.
+    pub fn are_probes_inherited(&self) -> bool {
+        self.members.is_some()
     }
 
     fn watch(&self, armed: &mut [Armed], pid: u32) -> Result<()> {

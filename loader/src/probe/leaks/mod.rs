@@ -12,9 +12,9 @@ mod signatures;
 mod sites;
 mod tables;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs::Metadata;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
@@ -34,10 +34,14 @@ use crate::record::URGENT;
 use crate::sample::Stats;
 use crate::sys::bpf::attach_raw_tracepoint;
 use crate::sys::{monotonic_ns, set_nice};
-use files::{Candidate, Files, Known};
-use holds::Holds;
+use files::{Candidate, Files};
+use holds::{Held, Holds};
 use sites::Survey;
 use tables::Tables;
+
+const EARLY: &str = "its allocator ran before it had probes";
+const PRIVILEGED: &str = "the kernel takes the probes out of a program that changes its user, and \
+    out of its children; trace with --cgroup or --exe";
 
 /// What is found in the files that the target is known to use. Finding it changes nothing.
 pub struct Allocators {
@@ -83,8 +87,23 @@ struct Shared {
     files: Files,
     holds: Holds,
     tables: Tables,
-    /// The allocators that were mapped before they had their probes: by whom, and when.
-    early: Mutex<Vec<(u32, u64, PathBuf, Known)>>,
+    doubts: Mutex<Vec<Doubt>>,
+}
+
+/// A file that a process may have run with no probes, unless it was held after `time`.
+struct Doubt {
+    pid: u32,
+    time: u64,
+    path: PathBuf,
+    cause: Cause,
+}
+
+#[derive(Clone, Copy)]
+enum Cause {
+    /// It was mapped before its allocator had probes.
+    Early { has_own_holds: bool },
+    /// It is a program that may change who its process runs as.
+    Privileged,
 }
 
 struct Mapping {
@@ -100,7 +119,7 @@ impl Leaks {
             files: Files::new(unwinder, allocators.options.clone())?,
             holds: Holds::new(unwinder)?,
             tables: Tables::default(),
-            early: Mutex::default(),
+            doubts: Mutex::default(),
         });
         for (metadata, path, survey) in &allocators.surveys {
             shared.files.add_first(metadata, path, survey)?;
@@ -140,6 +159,11 @@ impl Leaks {
         self.shared.files.events.with_armed(work)
     }
 
+    /// To be called once the first events have been set in the whole machine.
+    pub fn spare_ourselves(&self) {
+        self.shared.files.events.spare_ourselves();
+    }
+
     /// Probes what these running processes have loaded since their files were first listed.
     pub fn adopt(&self, roots: &[u32]) {
         let Shared { files, tables, .. } = &*self.shared;
@@ -167,20 +191,18 @@ impl Leaks {
 
     pub fn finish(mut self, stats: &mut Stats) {
         self.stop();
-        let Shared { files, holds, early, .. } = &*self.shared;
-        let mut late: BTreeMap<PathBuf, BTreeSet<u32>> = BTreeMap::new();
-        for (pid, time, path, known) in locked(early).drain(..) {
-            let held = holds.held(pid);
-            if time > if known.has_own_holds { held.at_start } else { held.at_load } {
-                late.entry(path).or_default().insert(pid);
-            }
-        }
+        let Shared { files, holds, doubts, .. } = &*self.shared;
         let mut unknown = files.take_blind_spots();
-        for (path, pids) in late {
-            let (count, ending) = (pids.len(), if pids.len() == 1 { "" } else { "es" });
-            let cause =
-                format!("its allocator ran in {count} process{ending} before it had probes");
-            unknown.entry(path).or_insert(cause);
+        for Doubt { pid, time, path, cause } in locked(doubts).drain(..) {
+            let Held { at_load, at_start } = holds.held(pid);
+            let (held, cause) = match cause {
+                Cause::Early { has_own_holds: true } => (at_start, EARLY),
+                Cause::Early { has_own_holds: false } => (at_load, EARLY),
+                Cause::Privileged => (at_load.max(at_start), PRIVILEGED),
+            };
+            if held < time {
+                unknown.entry(path).or_insert_with(|| cause.to_owned());
+            }
         }
         let mut gaps =
             LeakGaps { unseen_allocations: holds.unseen_returns(), ..LeakGaps::default() };
@@ -216,10 +238,18 @@ impl Shared {
     fn check(&self, &Mapping { pid, tid, time, ref region }: &Mapping) {
         let Some(candidate) = Candidate::mapped(tid, time, region) else { return };
         let (path, known) = (candidate.path.clone(), self.files.known(&candidate.metadata));
+        let mode = candidate.metadata.mode();
         let known = known.unwrap_or_else(|| self.files.examine(pid, tid, candidate));
-        if known.has_allocator && time < known.since {
-            locked(&self.early).push((pid, time, path, known));
-        }
+        // It is set-user-ID or set-group-ID, or others may run it but not read it.
+        let is_privileged = mode & 0o6000 != 0 || mode & 0o005 == 0o001;
+        let cause = if is_privileged && self.files.are_probes_inherited() {
+            Cause::Privileged
+        } else if known.has_allocator && time < known.since {
+            Cause::Early { has_own_holds: known.has_own_holds }
+        } else {
+            return;
+        };
+        locked(&self.doubts).push(Doubt { pid, time, path, cause });
     }
 }
 

@@ -69,7 +69,8 @@ fn open(tid: u32, base: &str, path: &Path) -> Option<(File, PathBuf)> {
     } else if root.is_host() {
         Root::host().open_file(own.join(base).join(path))
     } else {
-        Root::open(own.join(base)).and_then(|directory| directory.open_file(path))
+        let [top, start] = ["root", base].map(|link| std::fs::read_link(own.join(link)).ok());
+        root.open_file(start?.strip_prefix(top?).ok()?.join(path))
     };
     let file = file.ok()?;
     let real = std::fs::read_link(descriptor_path(&file)).unwrap_or_else(|_| path.to_owned());

@@ -100,6 +100,39 @@ fn one_that_ran_before_its_probes_is_said_to_be_unknown() {
     assert_eq!(traced.count_with(";tidy;"), 0, "{:#?}", traced.stacks);
 }
 
+#[test]
+fn in_a_container() {
+    let Some(tracer) = leak_tracer() else { return };
+    tracer.succeed(
+        "mkdir -p root/app; cp jemalloc standard-static starter root/app
+        cp -L --parents $(ldd jemalloc | grep -o '/[^ ]*') root",
+    );
+    let enter = "unshare --mount --pid --fork --root root --wd /app";
+    let script = format!("{enter} /app/jemalloc; {enter} ./starter spawn ../app/standard-static");
+    assert_exact(&tracer, &format!("sh -ec '{script}'"));
+}
+
+#[test]
+fn a_program_that_changes_its_user_is_said_to_be_unknown() {
+    let Some(tracer) = leak_tracer() else { return };
+    if tracer.succeed("findmnt -no OPTIONS -T .").contains("nosuid") {
+        return skip("it needs a temporary directory that is not mounted nosuid");
+    }
+    tracer.succeed("chmod u+s standard");
+    assert_exact(&tracer, "env ./standard");
+    tracer.succeed("chown nobody standard; chmod u+s standard");
+    trace(&tracer, "--leaks -- env ./standard").assert_said("standard are unknown: the kernel");
+}
+
+#[test]
+fn a_command_goes_on_while_we_are_stopped() {
+    let Some(tracer) = leak_tracer() else { return };
+    let script = "kill -STOP $PPID; ./jemalloc; kill -CONT $PPID";
+    let traced = trace(&tracer, &format!("--leaks -- sh -ec '{script}'"));
+    assert_eq!(traced.count_with(";leaky;"), 0, "{:#?}", traced.stacks);
+    traced.assert_said("libjemalloc.so.2 are unknown");
+}
+
 /// Each kill comes while the command is held, or is about to be.
 #[test]
 fn a_held_command_goes_on_when_we_are_killed() {

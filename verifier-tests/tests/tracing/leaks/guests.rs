@@ -25,5 +25,6 @@ fn check(guest: Option<Guest>) {
     let recorded = |name| Recorded::from_guest(&printed, name, Recorded::weighted);
     assert_leaked(&recorded("late"), due(part(&printed, "late")));
     assert_leaked(&recorded("crowd"), 10 * (1200 / 100 + 1));
+    assert_leaked(&recorded("cgroup"), due(part(&printed, "cgroup")));
     assert_eq!(part(&printed, "left"), "");
 }

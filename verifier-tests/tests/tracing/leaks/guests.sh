@@ -32,5 +32,17 @@ cat <&4 >crowd.said
 wait $! || { cat crowd.said && exit 1; }
 show crowd
 
+# Here the probes are set in every process, and ehbpf has the same C library as its target.
+mkdir /sys/fs/cgroup/target
+ehbpf trace --leaks -o cgroup.folded --stats cgroup.json --cgroup /sys/fs/cgroup/target 2>said &
+exec 4<said
+read -r _ <&4
+echo "==== cgroup"
+dash -ec 'echo $$ >/sys/fs/cgroup/target/cgroup.procs; ./jemalloc; ./standard-static'
+kill $!
+cat <&4 >cgroup.said
+wait $! || { cat cgroup.said && exit 1; }
+show cgroup
+
 echo "==== left"
 cat /sys/kernel/tracing/uprobe_events
