@@ -39,6 +39,13 @@ pub fn made_by(program: &Program, instruction: &Instruction) -> Option<u64> {
     }
 }
 
+/// The address of the literal that `instruction` loads, whatever its size and register.
+pub fn literal(program: &Program, instruction: &Instruction) -> Option<u64> {
+    let word = u32::from_le_bytes(program.memory.data(instruction.address)?);
+    let distance = i64::from((word << 8) as i32 >> 13) * LENGTH as i64;
+    (word & 0x3b00_0000 == 0x1800_0000).then(|| instruction.address.wrapping_add_signed(distance))
+}
+
 pub fn pointer_slot(program: &Program, branch: &Instruction) -> Option<u64> {
     let (Operation::JumpTo(target) | Operation::CallTo(target)) = branch.operation else {
         return None;

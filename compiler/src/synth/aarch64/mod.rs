@@ -119,6 +119,7 @@ impl InstructionSet for Aarch64 {
 
     fn mentioned_address(program: &Program, instruction: &Instruction) -> Option<u64> {
         addresses::made_by(program, instruction)
+            .or_else(|| addresses::literal(program, instruction))
     }
 
     fn uses_only_scratch(instruction: &Instruction) -> bool {

@@ -286,8 +286,9 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             _ if part.is_some_and(|part| part.language == Language::Go) => self.is_plausible(next),
             Returns::Perhaps => {
                 is_all_code
-                    || !sweep.is_some_and(|sweep| sweep.mentioned.contains(&after_padding))
-                        && self.is_plausible(next)
+                    || !sweep.is_some_and(|sweep| {
+                        (next..=after_padding).any(|at| sweep.mentioned.contains(&at))
+                    }) && self.is_plausible(next)
             }
             // The search for the callee's return doesn't see its exception handlers.
             Returns::Never => {
