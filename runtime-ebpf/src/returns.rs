@@ -253,3 +253,28 @@ fn inherit_call<'f>(
     b.call(Helper::MapUpdateElem, (g.map(Map::Entered), new_key, new_call, 0));
     mark_process(g, child);
 }
+
+#[cfg(test)]
+mod tests {
+    use ehbpf_compiler::{Arch, bpf};
+
+    use crate::{Config, Trigger, Weight, embed, fixed_programs, walker};
+
+    #[test]
+    fn the_programs_compile_for_both_machines() {
+        for arch in [Arch::X86_64, Arch::Aarch64] {
+            let config = Config {
+                arch,
+                triggers: vec![Trigger::Probe],
+                weight: Some(Weight::Argument),
+                follows_calls: true,
+                is_portable: false,
+                ..embed::config(1 << 20, 127, 2)
+            };
+            for module in [fixed_programs(&config), walker(&config, Trigger::Probe)] {
+                assert!(module.to_string().contains("call MapUpdateElem"));
+                bpf::object(&module).unwrap();
+            }
+        }
+    }
+}
