@@ -19,6 +19,7 @@ pub const INSTRUCTION_SET: InstructionSet = InstructionSet {
     references,
     starts_instruction: |_, _, address| address.is_multiple_of(INSTRUCTION_BYTES),
     first_probeable,
+    after_stack_check,
 };
 
 const CONVENTION: Convention = Convention {
@@ -127,6 +128,15 @@ fn references(code: &[u8], start: u64) -> Vec<Reference> {
         }
     }
     found
+}
+
+/// The check runs from `ldr x16, [x28, #GUARD]` to `b.ls`, and writes no argument.
+fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
+    const LONGEST: usize = 8;
+    let words = code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+    words.clone().next().filter(|word| word & 0xffc0_03ff == 0xf940_0390)?;
+    let last = words.take(LONGEST).position(|word| word & 0xff00_001f == 0x5400_0009)?;
+    Some(start.wrapping_add(INSTRUCTION_BYTES * (last as u64 + 1)))
 }
 
 /// What the kernel does with a probe on an instruction.

@@ -24,6 +24,7 @@ pub struct Functions<'a> {
     file: &'a ProbedFile,
     symbols: Vec<Symbol>,
     symbolizer: Symbolizer,
+    is_go: bool,
     pub warnings: Vec<String>,
 }
 
@@ -32,7 +33,7 @@ impl<'a> Functions<'a> {
         let mut symbols = file.binary.symbols(options);
         symbols.retain(|symbol| symbol.kind != SymbolKind::Data);
         let symbolizer = Symbolizer::new(file.binary.clone(), options);
-        Self { file, symbols, symbolizer, warnings: Vec::new() }
+        Self { file, symbols, symbolizer, is_go: file.binary.is_go(), warnings: Vec::new() }
     }
 
     /// The starts of the functions: sorted, and never empty.
@@ -50,7 +51,7 @@ impl<'a> Functions<'a> {
     pub fn find(&mut self, wanted: &str) -> Result<Vec<u64>> {
         let entries = match wanted.strip_prefix("0x") {
             Some(digits) => BTreeSet::from([self.instruction_at(digits)?]),
-            None => self.named(wanted)?,
+            None => self.named(wanted)?.into_iter().map(|start| self.once_a_call(start)).collect(),
         };
         let (count, mut addresses) = (entries.len(), Vec::new());
         for entry in entries {
@@ -87,7 +88,16 @@ impl<'a> Functions<'a> {
     /// The start of the function whose entry a probe at `address` stands for.
     pub fn entered_at(&mut self, address: u64) -> Option<u64> {
         let start = self.symbolizer.function_start(address)?;
-        (self.probe_address(start) == Some(address)).then_some(start)
+        let entry = self.once_a_call(start);
+        (address == start || self.probe_address(entry) == Some(address)).then_some(start)
+    }
+
+    /// The first instruction that runs once in each call. Go starts a function again after it has
+    /// grown the stack there, or yielded.
+    fn once_a_call(&self, start: u64) -> u64 {
+        let code = self.is_go.then(|| self.file.binary.read(start, NEARBY_CODE_BYTES));
+        code.and_then(|code| (self.file.instruction_set().after_stack_check)(&code, start))
+            .unwrap_or(start)
     }
 
     pub fn signature(&mut self, start: u64) -> Option<Signature> {

@@ -17,6 +17,8 @@ pub(super) struct InstructionSet {
     pub starts_instruction: fn(&[u8], u64, u64) -> bool,
     /// The first instruction that the kernel can probe, if those before it change no argument.
     pub first_probeable: fn(&[u8], u64) -> Option<u64>,
+    /// The instruction after the check for room on the stack with which a Go function starts.
+    pub after_stack_check: fn(&[u8], u64) -> Option<u64>,
 }
 
 /// An address that code computes, loads from or branches to.
@@ -105,6 +107,18 @@ mod tests {
         ] {
             assert_eq!(offset(Arch::X86_64, code), expected, "{what}");
         }
+    }
+
+    #[test]
+    fn the_end_of_go_s_stack_check() {
+        let end = |arch, code: &[u8]| (InstructionSet::of(arch).after_stack_check)(code, 0);
+        assert_eq!(end(Arch::X86_64, b"\x49\x3b\x66\x10\x76\x20\x55"), Some(6));
+        assert_eq!(end(Arch::X86_64, b"\x4c\x8d\x64\x24\xf8\x4d\x3b\x66\x10\x76\x20"), Some(11));
+        assert_eq!(end(Arch::X86_64, b"\x55\x49\x3b\x66\x10\x76\x20"), None);
+        // ldr x16, [x28, #16]; cmp sp, x16; b.ls
+        let check = [0xf940_0b90_u32, 0xeb30_63ff, 0x5400_0109].map(u32::to_le_bytes).concat();
+        assert_eq!(end(Arch::Aarch64, &check), Some(12));
+        assert_eq!(end(Arch::Aarch64, &check[4..]), None);
     }
 
     #[test]

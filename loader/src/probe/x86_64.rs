@@ -17,6 +17,7 @@ pub const INSTRUCTION_SET: InstructionSet = InstructionSet {
     references,
     starts_instruction,
     first_probeable,
+    after_stack_check,
 };
 
 const CONVENTION: Convention = Convention {
@@ -141,6 +142,18 @@ fn first_probeable(code: &[u8], start: u64) -> Option<u64> {
         }
     }
     None
+}
+
+/// The check ends in `cmp %rsp or %r12, GUARD(%r14); jbe`, and writes no register but r12.
+fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
+    use iced_x86::Mnemonic::{Cmp, Jb, Jbe};
+    use iced_x86::Register::{R12, R14};
+    let is_guard = |i: &Instruction| i.mnemonic() == Cmp && i.memory_base() == R14;
+    let is_before =
+        |i: &Instruction| !is_guard(i) && (i.op0_register() == R12 || i.mnemonic() == Jb);
+    let mut rest = decode(code, start).skip_while(is_before);
+    rest.next().filter(is_guard)?;
+    rest.next().filter(|branch| branch.mnemonic() == Jbe).map(|branch| branch.next_ip())
 }
 
 /// BMI's instructions have opcodes that the kernel steps over unchanged.

@@ -144,6 +144,12 @@ const ONCE_REFUSED: &[Case] = &[
 const GO: &[Case] = &[
     Case {
         command: "goroutines",
+        options: "-e uprobe:./goroutines:main.descend --weight arg0",
+        stacks: &[("main.descend", 8 * (50 * 51 / 2))],
+        left_out: &[],
+    },
+    Case {
+        command: "goroutines",
         options: "-e uretprobe:./goroutines:main.descend --weight retval",
         stacks: &[("main.descend", 8 * 49), ("main.main.func1", 8)],
         left_out: &[("negative_weights", 8)],
