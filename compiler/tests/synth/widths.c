@@ -4,7 +4,7 @@
 volatile long sink;
 long elsewhere(long);
 
-void half_argument_stored(int value) { sink = value; }
+int half_argument_stored(int value) { return sink = value, 0; }
 int half_argument_added(int value, int other) { return value + 2 * other + 1; }
 void whole_argument_shifted(unsigned long size) { sink = size / 2; }
 long whole_argument_kept(long size) { return elsewhere(0) + size; }
