@@ -16,8 +16,11 @@ use crate::elf::{Image, find_eh_frame};
 const MAX_HEADER_BYTES: u64 = 40;
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 
-/// The code of each FDE in `.eh_frame`, and the address of its LSDA. A bad FDE is left out.
-pub(crate) fn functions(image: &Image) -> Result<Vec<(Range<u64>, Option<u64>)>, Error> {
+/// The code of an FDE, and the address of its LSDA.
+type Function = (Range<u64>, Option<u64>);
+
+/// Those of `.eh_frame`. A bad FDE is left out.
+pub(crate) fn functions(image: &Image) -> Result<Vec<Function>, Error> {
     let Some(found) = find_eh_frame(image)? else { return Ok(Vec::new()) };
     let arch = image.headers.arch;
     let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
