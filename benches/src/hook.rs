@@ -12,19 +12,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::speed::Series;
-
 const PAGE: usize = 4096;
 const PAGES: usize = 256;
+/// A virtual CPU's speed swings by half, so only the fastest span of each kind of work counts. One
+/// is long enough for several ticks at 999 Hz.
+const SPAN: Duration = Duration::from_millis(5);
+const SPANS: usize = 20;
 
 /// Time page faults, mmap and more, in a process beside a recording and beside none
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, default_value_t = 15)]
     rounds: u32,
-    /// How long each kind of work runs in a round
-    #[arg(long, default_value_t = 100)]
-    milliseconds: u64,
 }
 
 /// Its name, how many operations one call does, and the call.
@@ -41,17 +40,18 @@ const RECORDINGS: [&str; 3] = ["-F 19", "-F 999", "--wall"];
 
 pub fn run(args: &Args) -> Result<()> {
     let (directory, file) = (tempfile::tempdir()?, File::open(std::env::current_exe()?)?);
-    let span = Duration::from_millis(args.milliseconds);
-    let measure = |times: &mut [Series; WORK.len()]| {
-        for (series, work) in times.iter_mut().zip(WORK) {
-            series.0.push(nanoseconds(work, &file, span));
+    let measure = |least: &mut [f64; WORK.len()]| {
+        for _ in 0..SPANS {
+            for (least, work) in least.iter_mut().zip(WORK) {
+                *least = least.min(nanoseconds(work, &file));
+            }
         }
     };
-    // Each recording is held against the run just before it.
-    let mut times: [[[Series; WORK.len()]; 2]; RECORDINGS.len()] = Default::default();
+    let (mut alone, mut beside) =
+        ([f64::MAX; WORK.len()], [[f64::MAX; WORK.len()]; RECORDINGS.len()]);
     for _ in 0..args.rounds {
-        for (options, [alone, beside]) in RECORDINGS.iter().zip(&mut times) {
-            measure(alone);
+        measure(&mut alone);
+        for (options, beside) in RECORDINGS.iter().zip(&mut beside) {
             let mut ehbpf = start_recording(options, directory.path())?;
             measure(beside);
             drop(ehbpf.stdin.take());
@@ -64,10 +64,8 @@ pub fn run(args: &Args) -> Result<()> {
     let columns = RECORDINGS.map(|options| format!(" beside `{options}` |")).concat();
     println!("| work | alone, ns |{columns}\n|---|{}", "--:|".repeat(RECORDINGS.len() + 1));
     for (index, (name, ..)) in WORK.iter().enumerate() {
-        print!("| {name} | {:.0} |", times[0][0][index].median());
-        for [alone, beside] in &times {
-            print!(" {} |", beside[index].over(&alone[index]).show(1.0, 3));
-        }
+        print!("| {name} | {:.0} |", alone[index]);
+        beside.iter().for_each(|beside| print!(" {:.3} |", beside[index] / alone[index]));
         println!();
     }
     Ok(())
@@ -88,9 +86,9 @@ fn start_recording(options: &str, directory: &std::path::Path) -> Result<Child> 
 }
 
 /// The mean time of one operation.
-fn nanoseconds((_, operations, call): Work, file: &File, span: Duration) -> f64 {
+fn nanoseconds((_, operations, call): Work, file: &File) -> f64 {
     let (started, mut calls) = (Instant::now(), 0);
-    while started.elapsed() < span {
+    while started.elapsed() < SPAN {
         // In batches, since a guest is slow to read its clock.
         let batch = 1 + calls / 8;
         (0..batch).for_each(|_| call(file));

@@ -19,7 +19,7 @@ use crate::coverage;
 use crate::recording::output;
 #[cfg(target_arch = "x86_64")]
 use crate::walker;
-pub use series::Series;
+use series::Series;
 
 const FREQUENCY: u64 = 999;
 

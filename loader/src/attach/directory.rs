@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
-use aya::maps::{HashMap, MapData};
+use aya::maps::{HashMap as BpfHashMap, MapData};
 use ehbpf_runtime::layout::{
     self, Control, Layout, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
 };
 use ehbpf_runtime::{Config, Map};
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 use zerocopy::{IntoBytes, transmute};
 
 use super::allocator::Allocator;
@@ -24,11 +24,11 @@ const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
 
 pub struct Directory {
     memory: SharedMemory,
-    spaces: HashMap<MapData, u32, [u8; size_of::<Space>()]>,
-    layouts: HashMap<MapData, u64, [u8; size_of::<Layout>()]>,
+    spaces: BpfHashMap<MapData, u32, [u8; size_of::<Space>()]>,
+    layouts: BpfHashMap<MapData, u64, [u8; size_of::<Layout>()]>,
     allocator: Allocator,
-    binaries: FxHashMap<BinaryId, Range<usize>>,
-    published: FxHashMap<u64, Published>,
+    binaries: HashMap<BinaryId, Range<usize>>,
+    published: HashMap<u64, Published>,
     /// Ranges that BPF can no longer find, but may still be reading.
     withdrawn: Vec<Range<usize>>,
     max_layouts: usize,
@@ -54,8 +54,8 @@ impl Directory {
             spaces: maps.typed(Map::Spaces)?,
             layouts: maps.typed(Map::Layouts)?,
             allocator: Allocator::new(size_of::<Control>()..config.sizes.directory_bytes as usize),
-            binaries: FxHashMap::default(),
-            published: FxHashMap::default(),
+            binaries: HashMap::default(),
+            published: HashMap::default(),
             withdrawn: Vec::new(),
             max_layouts: config.sizes.processes as usize,
         })
@@ -191,7 +191,7 @@ impl Directory {
     /// Withdraws the generations that no process is in, and forgets those withdrawn last time.
     pub fn sweep(&mut self) {
         let entries: Vec<_> = self.spaces.iter().flatten().collect();
-        let mut live = FxHashSet::default();
+        let mut live = HashSet::default();
         for (pid, space) in entries {
             let space: Space = transmute!(space);
             if process::exists(pid) {

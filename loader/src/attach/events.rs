@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::Members;
 use super::sizes::suits_any_page;
@@ -31,7 +31,7 @@ pub struct Events {
     members: Members,
     rings: Vec<Ring>,
     /// By CPU.
-    watches: FxHashMap<u32, Watch>,
+    watches: HashMap<u32, Watch>,
     is_sampling: bool,
     pub bytes_read: u64,
     /// Whether the kernel has ever stopped a clock for ticking too often.
@@ -66,7 +66,7 @@ impl Events {
             probes,
             members,
             rings: open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?,
-            watches: FxHashMap::default(),
+            watches: HashMap::default(),
             is_sampling: false,
             bytes_read: 0,
             was_throttled: false,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 use ehbpf_runtime::Map;
 use ehbpf_runtime::layout::{Block, BlockKey, Blocked};
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 use zerocopy::transmute;
 
 use super::maps::Maps;
@@ -22,7 +22,7 @@ pub fn read(maps: &Maps, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
         Ok((hash, (recording.end / 1000).saturating_sub(since.max(recording.start / 1000))))
     });
     let heaps: HashMap<MapData, [u8; size_of::<BlockKey>()], u64> = maps.typed(Map::Heaps)?;
-    let heaps = heaps.iter().map(|entry| Ok(entry?.1)).collect::<Result<FxHashSet<u64>>>()?;
+    let heaps = heaps.iter().map(|entry| Ok(entry?.1)).collect::<Result<HashSet<u64>>>()?;
     let sizes = blocks.iter().map(|entry| {
         let Block { hash, size, heap } = transmute!(entry?.1);
         Ok((hash, if heap == 0 || heaps.contains(&heap) { size } else { 0 }))

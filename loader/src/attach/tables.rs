@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ehbpf_compiler::Artifact;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::allocator::Allocator;
 use crate::binary::BinaryId;
@@ -16,7 +16,7 @@ pub struct Tables {
     bytes: usize,
     allocator: Allocator,
     /// Binaries with the same table share one artifact.
-    placed: FxHashMap<BinaryId, Arc<Placed>>,
+    placed: HashMap<BinaryId, Arc<Placed>>,
 }
 
 struct Placed {
@@ -26,7 +26,7 @@ struct Placed {
 
 impl Tables {
     pub fn new(memory: SharedMemory, bytes: usize) -> Self {
-        Self { memory, bytes, allocator: Allocator::new(0..bytes), placed: FxHashMap::default() }
+        Self { memory, bytes, allocator: Allocator::new(0..bytes), placed: HashMap::default() }
     }
 
     /// Gives the table's offset, or `None` if there is no room.

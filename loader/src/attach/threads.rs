@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use ehbpf_compiler::bpf;
 use ehbpf_runtime::layout::{PAGE, Reading, SavedState, Thread};
 use ehbpf_runtime::{LIST_THREADS, READ_THREAD, reading_map, thread_readers};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::FromBytes;
 
 use super::programs::{self, Program};
@@ -63,7 +63,7 @@ impl Threads {
             iterator,
             reading: &self.reading,
             switches: thread.switches,
-            pages: FxHashMap::default(),
+            pages: HashMap::default(),
             has_moved: false,
         };
         let saved = self.reading.read(offset_of!(Reading, saved));
@@ -85,7 +85,7 @@ pub struct Memory<'a> {
     iterator: TaskIterator,
     reading: &'a SharedMemory,
     switches: u64,
-    pages: FxHashMap<u64, Option<Box<[u8; PAGE]>>>,
+    pages: HashMap<u64, Option<Box<[u8; PAGE]>>>,
     /// The thread has run since it was opened, so nothing that was read of it can be trusted.
     pub has_moved: bool,
 }

@@ -7,7 +7,7 @@ use std::iter;
 
 use anyhow::{Context, Result, ensure};
 use aya_obj::btf::BtfKind;
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 const MAGIC: u16 = 0xeb9f;
 const TYPE_BYTES: usize = 12;
@@ -97,7 +97,7 @@ impl<'a> Btf<'a> {
 
     /// A member's offset in bits and its type, looking into anonymous members too.
     fn member(&self, outermost: Type, name: &str) -> Option<(u32, Type)> {
-        let (mut waiting, mut seen) = (vec![(0, outermost)], FxHashSet::default());
+        let (mut waiting, mut seen) = (vec![(0, outermost)], HashSet::default());
         while let Some((base, within)) = waiting.pop() {
             let has_members = matches!(within.kind, BtfKind::Struct | BtfKind::Union);
             if !has_members || !seen.insert(within.start) {

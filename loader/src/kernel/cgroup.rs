@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::sys::FileSystem;
 
@@ -89,8 +89,8 @@ pub fn systemd_unit(cgroup: &str) -> Option<&str> {
 }
 
 /// Every cgroup's path within the hierarchy, by its id.
-pub fn paths_by_id() -> FxHashMap<u64, PathBuf> {
-    let mut paths = FxHashMap::default();
+pub fn paths_by_id() -> HashMap<u64, PathBuf> {
+    let mut paths = HashMap::default();
     if let Ok(root) = mount_point() {
         walk(&root, &mut |directory| {
             if let (Ok(metadata), Ok(path)) = (directory.metadata(), directory.strip_prefix(&root))

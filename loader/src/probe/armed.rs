@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use ehbpf_runtime::usdt;
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::kept::KeptEvents;
 use super::specs::Lease;
@@ -140,7 +140,7 @@ impl Armed {
 pub(super) fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> {
     // A thread that is started by a watched one has inherited its events. Any other, started
     // while we were busy, turns up in the next pass.
-    let (mut seen_threads, mut seen_processes) = (FxHashSet::default(), FxHashSet::default());
+    let (mut seen_threads, mut seen_processes) = (HashSet::default(), HashSet::default());
     for _ in 0..if armed.is_empty() { 0 } else { MAX_PASSES } {
         let mut pids = procfs::with_descendants(roots);
         pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::sys::descriptors::leave_shared_table;
 use crate::sys::perf::Event;
@@ -21,7 +21,7 @@ const KEEPER_STACK_BYTES: usize = 256 << 10;
 static SHARED: AtomicUsize = AtomicUsize::new(0);
 
 /// By thread id.
-type Table = FxHashMap<u32, Event>;
+type Table = HashMap<u32, Event>;
 
 /// Every event has been closed by the time that this is dropped.
 #[derive(Default)]

@@ -12,7 +12,7 @@ pub mod region;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use rustix::process::{Pid, test_kill_process};
 
 pub use address_space::{AddressSpace, Code, Mapping};
@@ -43,7 +43,7 @@ pub struct Process {
 
 #[derive(Default)]
 pub struct Processes {
-    by_pid: FxHashMap<u32, Process>,
+    by_pid: HashMap<u32, Process>,
     /// Records may be missing up to this time.
     blind_until: u64,
 }

@@ -4,7 +4,7 @@
 use anyhow::Result;
 use ehbpf_runtime::Trigger;
 use ehbpf_runtime::layout::{Sum, Thread};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use super::Watch;
 use super::sampler::Sampler;
@@ -34,7 +34,7 @@ impl Sampler {
         let mut listed = self.list_threads(&threads)?;
         let mut untracked = 0;
         for _ in 0..MAX_PASSES {
-            let mut noted = FxHashMap::default();
+            let mut noted = HashMap::default();
             untracked = 0;
             for thread in listed.iter().filter(|thread| is_waiting(thread)) {
                 if waits.get(thread.task).is_some() {
@@ -71,7 +71,7 @@ impl Sampler {
 }
 
 /// BPF ends a wait when its thread comes back, but not one that was noted just after that.
-fn withdraw_ended(waits: &mut Waits, mut noted: FxHashMap<u64, Noted>, listed: &[Thread]) {
+fn withdraw_ended(waits: &mut Waits, mut noted: HashMap<u64, Noted>, listed: &[Thread]) {
     for thread in listed.iter().filter(|thread| thread.is_on_cpu == 0) {
         if noted.get(&thread.task).is_some_and(|noted| noted.switches == thread.switches) {
             noted.remove(&thread.task);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::Thread;
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::sampler::Sampler;
 use super::still_threads::{Look, StillThread};
@@ -81,7 +81,7 @@ impl Sampler {
         Ok(states)
     }
 
-    fn wanted(&mut self) -> &mut FxHashSet<u32> {
+    fn wanted(&mut self) -> &mut HashSet<u32> {
         self.tracker.observer.wanted_threads.get_or_insert_default()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::{Sample, SavedState, Thread};
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 use zerocopy::FromZeros;
 
 use super::Watch;
@@ -48,7 +48,7 @@ impl Sampler {
     pub fn list_threads(&self, threads: &Threads) -> Result<Vec<Thread>> {
         let mut listed = threads.list()?;
         let pids =
-            self.cgroup.as_deref().map(|directory| FxHashSet::from_iter(cgroup::pids(directory)));
+            self.cgroup.as_deref().map(|directory| HashSet::from_iter(cgroup::pids(directory)));
         listed.retain(|thread| {
             thread.state & EXITED == 0
                 && pids.as_ref().is_none_or(|pids| pids.contains(&thread.pid))

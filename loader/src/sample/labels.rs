@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use ehbpf_runtime::layout::Sample;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::FromZeros;
 
 use crate::kernel::cgroup;
@@ -63,7 +63,7 @@ pub struct Labels {
     /// Without these, the samples of many short processes fall together and take no more memory.
     pub keeps_pids: bool,
     pub keeps_tids: bool,
-    pub cgroups: FxHashMap<u64, PathBuf>,
+    pub cgroups: HashMap<u64, PathBuf>,
 }
 
 impl Labels {
@@ -105,7 +105,7 @@ impl Labels {
     /// Those that still exist are found again, all at once.
     pub fn forget_old_cgroups(&mut self) {
         if self.cgroups.len() > MAX_CGROUPS {
-            self.cgroups = FxHashMap::default();
+            self.cgroups = HashMap::default();
         }
     }
 

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use ehbpf_compiler::{Incomplete, Walker};
 use ehbpf_runtime::layout::{Sample, Sum};
 use ehbpf_runtime::{Config, Trigger};
-use rustc_hash::{FxHashMap, FxHashSet};
+use foldhash::{HashMap, HashSet};
 
 pub use cpu_time::{CpuTime, Shortfall};
 pub use labels::{GroupBy, Labels};
@@ -46,7 +46,7 @@ pub struct Collector {
     /// When sampling began, on the monotonic clock.
     pub start: u64,
     /// Set while each thread is to count once: those that have no stack yet. No other is sampled.
-    pub wanted_threads: Option<FxHashSet<u32>>,
+    pub wanted_threads: Option<HashSet<u32>>,
     pub walker: Walker,
     labels: Labels,
     keeps_times: bool,
@@ -63,7 +63,7 @@ pub struct Collector {
     tracers: Option<Tracers>,
     /// By hash: the stacks sent since the kernel's counts were last taken, and in the span before.
     /// One that was sent at about that moment may be counted in either.
-    known: [FxHashMap<u64, Counted>; 2],
+    known: [HashMap<u64, Counted>; 2],
     last_stack: LastStack,
     waiting: Vec<Waiting>,
     waiting_bytes: usize,

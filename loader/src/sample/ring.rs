@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aya::maps::{MapData, RingBuf};
 use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, Registers, Sample, kind};
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 use zerocopy::FromBytes;
 
 use super::snapshot::{Returns, Snapshot};
@@ -66,7 +66,7 @@ impl Sampled {
 
 pub struct Ring {
     ring: RingBuf<MapData>,
-    slots: FxHashMap<u32, Slot>,
+    slots: HashMap<u32, Slot>,
     pub bytes_read: u64,
 }
 
@@ -88,7 +88,7 @@ struct Pieces {
 
 impl Ring {
     pub fn new(ring: RingBuf<MapData>) -> Self {
-        Self { ring, slots: FxHashMap::default(), bytes_read: 0 }
+        Self { ring, slots: HashMap::default(), bytes_read: 0 }
     }
 
     /// Takes what has been sent, up to a little past `horizon`: BPF may never stop sending.
@@ -115,7 +115,7 @@ impl AsFd for Ring {
     }
 }
 
-fn parse(record: &[u8], slots: &mut FxHashMap<u32, Slot>) -> Option<Message> {
+fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
     let words = |bytes: &[u8]| {
         bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect::<Vec<_>>()
     };

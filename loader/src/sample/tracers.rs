@@ -1,6 +1,6 @@
 //! The kernel frames that are there only because a tracepoint is being traced.
 
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 use crate::kernel::Symbols;
 
@@ -18,13 +18,13 @@ const PREFIXES: [&str; 8] = [
 
 pub struct Tracers {
     symbols: Symbols,
-    known: FxHashMap<u64, bool>,
+    known: HashMap<u64, bool>,
 }
 
 impl Tracers {
     /// `None` if the kernel's symbols are hidden.
     pub fn new() -> Option<Self> {
-        Some(Self { symbols: Symbols::open().ok()?, known: FxHashMap::default() })
+        Some(Self { symbols: Symbols::open().ok()?, known: HashMap::default() })
     }
 
     /// How many of these frames, from the innermost, are a tracer's.

@@ -109,7 +109,7 @@ impl Target {
                 });
             }
             Self::Cgroup(_) if !pids.is_empty() => {
-                let present = rustc_hash::FxHashSet::from_iter(self.present_pids());
+                let present = foldhash::HashSet::from_iter(self.present_pids());
                 pids.retain(|pid| present.contains(pid));
             }
             _ => {}

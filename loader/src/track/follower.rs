@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ehbpf_runtime::Config;
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 use rustix::process::Rlimit;
 
 use super::{Observer, Setting, Tracker, load_unwinder};
@@ -37,15 +37,15 @@ impl Observer for Embedder {}
 pub struct Follower {
     tracker: Tracker<Embedder>,
     target: Target,
-    members: FxHashSet<u32>,
+    members: HashSet<u32>,
     /// The members since [`Self::turn`] last returned.
     newcomers: Vec<u32>,
     /// The members that are to be looked at again.
-    restless: FxHashSet<u32>,
+    restless: HashSet<u32>,
     last_recheck: Instant,
     /// As the model had it when the members were last listed.
     blind_until: u64,
-    reported: FxHashSet<String>,
+    reported: HashSet<String>,
     /// Never evicted.
     _preloaded: Vec<Arc<Binary>>,
 }
@@ -92,12 +92,12 @@ impl Follower {
         let mut follower = Self {
             tracker,
             target,
-            members: FxHashSet::default(),
+            members: HashSet::default(),
             newcomers: Vec::new(),
-            restless: FxHashSet::default(),
+            restless: HashSet::default(),
             last_recheck: Instant::now(),
             blind_until: 0,
-            reported: FxHashSet::default(),
+            reported: HashSet::default(),
             _preloaded,
         };
         pids.into_iter().for_each(|pid| follower.adopt(pid));

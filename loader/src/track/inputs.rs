@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ehbpf_runtime::layout::Sample;
-use rustc_hash::FxHashSet;
+use foldhash::HashSet;
 
 use super::{Observer, Tracker};
 use crate::kernel::privileges;
@@ -46,7 +46,7 @@ impl<O: Observer> Tracker<O> {
         inputs.sort_by_key(|&(time, _)| time);
         self.early = inputs.split_off(inputs.partition_point(|&(time, _)| time <= horizon));
 
-        let mut hotplugged = FxHashSet::default();
+        let mut hotplugged = HashSet::default();
         for (time, input) in inputs {
             match input {
                 Input::Change(change) => self.apply(time, change),

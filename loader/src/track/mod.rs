@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use foldhash::HashMap;
 
 pub use follower::Follower;
 pub use setting::{Setting, load_unwinder};
@@ -68,7 +68,7 @@ pub struct Tracker<O> {
     /// What has been read, but is later than something that may not have been.
     early: Vec<(u64, Input)>,
     /// Processes whose mappings have just changed, and when.
-    changed: FxHashMap<u32, u64>,
+    changed: HashMap<u32, u64>,
     /// Compiled, but with no room in the kernel yet.
     unplaced: Vec<Arc<Binary>>,
     last_sweep: Instant,
@@ -96,7 +96,7 @@ impl<O: Observer> Tracker<O> {
             warnings,
             processes: Processes::default(),
             early: Vec::new(),
-            changed: FxHashMap::default(),
+            changed: HashMap::default(),
             unplaced: Vec::new(),
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
