@@ -46,18 +46,25 @@ pub struct Config {
     pub follows_calls: bool,
 }
 
-/// The clock that each CPU has.
+/// The clock that each CPU has. Its times are averages.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     /// The CPU time that one sample stands for.
     pub period_ns: u64,
     /// More than 1 where the kernel would throttle a clock that ticks every period.
     pub periods_per_tick: u32,
+    /// How many timers take turns to tick.
+    pub timers: u32,
 }
 
 impl Clock {
     pub fn tick_ns(self) -> u64 {
         self.period_ns * u64::from(self.periods_per_tick)
+    }
+
+    /// About how long each timer takes from one tick to its next.
+    pub fn timer_period_ns(self) -> u64 {
+        self.tick_ns() * u64::from(self.timers)
     }
 }
 

@@ -47,7 +47,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 scratch.store(field!(Scratch, sample.weight), hit.weight);
                 scratch.store(field!(Scratch, return_address), hit.return_address);
             }
-            clock::begin(g, scratch);
+            clock::begin(g, context, cpu, counter.count);
             match trigger {
                 Trigger::Switch => {
                     scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b))
@@ -72,7 +72,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         match trigger {
             Trigger::Switch => off_cpu::switch_out(g, scratch),
             Trigger::Allocator => leaks::attribute(g, scratch),
-            Trigger::Clock => clock::tally(g, scratch),
+            Trigger::Clock => clock::tally(scratch, 1),
             Trigger::Probe | Trigger::Tracepoint => {}
         }
         slot::release(scratch);
@@ -102,9 +102,11 @@ fn admit<'f>(
     let b = context.builder();
     let mut hit =
         Hit { probe: b.int(0), weight: b.int(0), samples: b.int(1), return_address: b.int(0) };
-    if trigger != Trigger::Clock {
-        b.ret_if(g.control(b).load(field!(Control, is_armed)).eq(0), trigger.result());
-    }
+    let is_on = match trigger {
+        Trigger::Clock => field!(Control, is_sampling),
+        _ => field!(Control, is_armed),
+    };
+    b.ret_if(g.control(b).load(is_on).eq(0), trigger.result());
     if let (Trigger::Switch, Some(credit)) = (trigger, counter.credit) {
         off_cpu::switch_in(g, context, slots, credit);
         off_cpu::filter(g, context);
@@ -151,7 +153,9 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
         scratch
             .store(field!(Scratch, sample.user_frames), scratch.load(field!(Scratch, walk.depth)));
         take_kernel_frames(g, context, scratch);
-        weigh.into_iter().for_each(|weigh| _ = b.call(weigh, (slot,)));
+        weigh
+            .into_iter()
+            .for_each(|weigh| _ = b.call(weigh, (slot, u32::from(!g.config.cross_check))));
         b.call(count, (slot,));
 
         if g.config.cross_check {

@@ -71,7 +71,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
         scratch.store(field!(Scratch, sample.user_frames), CELLS);
         take_kernel_frames(g, context, scratch);
         if let Some(weigh) = weigh.filter(|_| !g.config.cross_check) {
-            b.call(weigh, (slot,));
+            b.call(weigh, (slot, 0));
         }
         b.ret(output_sample(
             g,

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, Map, MapData};
-use ehbpf::attach::{create_map, events, programs};
+use ehbpf::attach::{create_map, programs};
 use ehbpf::sys::bpf::{ProgramInfo, program_info};
 use ehbpf::sys::perf::{Event, Idle};
 use ehbpf_compiler::ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
@@ -75,10 +75,10 @@ pub fn time_per_sample(command: &[String], frequency: u64) -> Result<f64> {
     let mut child = Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).spawn()?;
     let Loaded { program, mut maps } =
         Loaded::new(&profiler(ProgramType::PerfEvent, Some(child.id())))?;
-    let (rings, period) = (events::open_rings(|bytes| bytes / 2)?, 1_000_000_000 / frequency);
     let mut clocks = Vec::new();
     for cpu in ehbpf::kernel::online_cpus()? {
-        let clock = Event::cpu_clock(&rings[cpu as usize], period, Idle::Skipped, program.as_fd())?;
+        let clock = Event::cpu_timer(cpu, 1_000_000_000 / frequency, Idle::Skipped)?;
+        clock.run(program.as_fd())?;
         clock.enable()?;
         clocks.push(clock);
     }

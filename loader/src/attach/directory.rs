@@ -248,6 +248,12 @@ impl Directory {
         self.memory.word(offset_of!(Control, is_armed)).store(is_armed.into(), Ordering::SeqCst);
     }
 
+    /// Starts or stops taking samples at the clocks' ticks.
+    pub fn set_sampling(&self, is_sampling: bool) {
+        let word = self.memory.word(offset_of!(Control, is_sampling));
+        word.store(is_sampling.into(), Ordering::SeqCst);
+    }
+
     pub fn untracked(&self) -> u64 {
         self.memory.word(offset_of!(Control, untracked)).load(Ordering::SeqCst)
     }

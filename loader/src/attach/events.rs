@@ -1,22 +1,20 @@
 //! The perf events of a recording: each CPU's clock and side band, and the target's probes.
-//!
-//! A thread's own clock would start a whole period away and die with it, so that short threads got
-//! no samples. A CPU's clock has no such bias, and takes no descriptor for each thread.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use foldhash::HashMap;
 
 use super::Members;
+use super::clocks::{Clocks, Starting};
 use super::sizes::suits_any_page;
 use crate::kernel::{self, privileges};
 use crate::pace::Pace;
 use crate::probe::Probes;
 use crate::process::records::{self, Change};
 use crate::sys::monotonic_ns;
-use crate::sys::perf::{Event, Idle, Ring};
+use crate::sys::perf::{Event, Ring};
 
 const RING_BYTES: usize = 256 << 10;
 /// For a CPU that is off line now, and most likely stays so.
@@ -26,27 +24,15 @@ const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BY
 const FRESH_FORK_NS: u64 = 100_000_000;
 
 pub struct Events {
-    clock: Option<Clock>,
+    clocks: Option<Clocks>,
     pub probes: Probes,
     members: Members,
     rings: Vec<Ring>,
     /// By CPU.
-    watches: HashMap<u32, Watch>,
-    is_sampling: bool,
+    side_bands: HashMap<u32, Event>,
     pub bytes_read: u64,
     /// Whether the kernel has ever stopped a clock for ticking too often.
     pub was_throttled: bool,
-}
-
-pub struct Clock {
-    pub program: OwnedFd,
-    pub period_ns: u64,
-    pub idle: Idle,
-}
-
-struct Watch {
-    clock: Option<Event>,
-    _side_band: Event,
 }
 
 #[derive(Default)]
@@ -57,20 +43,29 @@ pub struct Drained {
 }
 
 impl Events {
-    pub fn new(clock: Option<Clock>, probes: Probes, members: Members, pace: Pace) -> Result<Self> {
+    pub fn new(probes: Probes, members: Members, pace: Pace) -> Result<Self> {
         // A mapped file is best opened before it goes away, so the first record wakes us. If the
         // target is only a few of the machine's processes, BPF wakes us for theirs.
         let is_lazy = members.is_inherited() || pace == Pace::Continuous;
         Ok(Self {
-            clock,
+            clocks: None,
             probes,
             members,
             rings: open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?,
-            watches: HashMap::default(),
-            is_sampling: false,
+            side_bands: HashMap::default(),
             bytes_read: 0,
             was_throttled: false,
         })
+    }
+
+    /// Has the clocks run `program`.
+    pub fn set_clocks(&mut self, clocks: Starting, program: OwnedFd) -> Result<()> {
+        self.clocks = Some(clocks.finish(program, &self.rings).map_err(explain)?);
+        Ok(())
+    }
+
+    pub fn stop_clocks(&mut self) {
+        self.clocks = None;
     }
 
     /// Starts the side band on each CPU that is on line.
@@ -79,43 +74,25 @@ impl Events {
     }
 
     /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
-    pub fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
-        self.watches.remove(&cpu);
+    pub fn revive_cpu(&mut self, cpu: u32) -> Result<()> {
+        self.watch_cpu(cpu)?;
+        let Some((clocks, ring)) = self.clocks.as_mut().zip(self.rings.get(cpu as usize)) else {
+            return Ok(());
+        };
+        clocks
+            .revive(ring)
+            .map_err(|error| explain(error).context(format!("can't sample CPU {cpu}")))
+    }
+
+    fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
+        self.side_bands.remove(&cpu);
         let Some(ring) = self.rings.get(cpu as usize) else { return Ok(()) };
-        match self.open(ring) {
-            Ok(watch) => drop(self.watches.insert(cpu, watch)),
+        match Event::side_band(ring).and_then(|event| event.enable().map(|()| event)) {
+            Ok(event) => drop(self.side_bands.insert(cpu, event)),
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
             Err(error) => return Err(explain(error).context(format!("can't profile CPU {cpu}"))),
         }
         Ok(())
-    }
-
-    fn open(&self, ring: &Ring) -> io::Result<Watch> {
-        let side_band = Event::side_band(ring)?;
-        side_band.enable()?;
-        let clock = |clock: &Clock| {
-            Event::cpu_clock(ring, clock.period_ns, clock.idle, clock.program.as_fd())
-        };
-        let clock = self.clock.as_ref().map(clock).transpose()?;
-        clock.iter().filter(|_| self.is_sampling).try_for_each(Event::enable)?;
-        Ok(Watch { clock, _side_band: side_band })
-    }
-
-    pub fn start_sampling(&mut self) -> Result<()> {
-        self.is_sampling = true;
-        self.clocks().try_for_each(Event::enable).context("can't start sampling")
-    }
-
-    pub fn stop_sampling(&mut self) {
-        self.is_sampling = false;
-        for clock in self.clocks() {
-            // Fails only for an event that is dead already.
-            let _ = clock.disable();
-        }
-    }
-
-    fn clocks(&self) -> impl Iterator<Item = &Event> {
-        self.watches.values().filter_map(|watch| watch.clock.as_ref())
     }
 
     pub fn drain(&mut self) -> Drained {

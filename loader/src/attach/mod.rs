@@ -1,6 +1,7 @@
 //! The kernel's side of a recording: its maps and programs, and keeping them filled.
 
 mod allocator;
+pub mod clocks;
 mod counts;
 mod cpu_timer;
 mod directory;

@@ -50,7 +50,7 @@ impl Scratch {
         self.sum(offset_of!(Tally, periods))
     }
 
-    /// The periods that had no tick of their own.
+    /// The periods that had no walk of their own.
     pub fn skipped(&self) -> u64 {
         self.sum(offset_of!(Tally, skipped))
     }

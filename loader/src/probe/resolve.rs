@@ -129,6 +129,7 @@ impl Search<'_> {
         let starts = functions.starts(wanted)?;
         let known: Vec<_> = starts.iter().copied().map(Some).collect();
         let specs = types::specs(file, &mut functions, &known, self.kind, self.arguments)?;
+        self.warnings.append(&mut functions.warnings);
         let left_out = steps.add(file, &starts, &specs, self.places)?;
         self.warnings.extend((left_out > 0).then(|| {
             format!("the kernel can't probe the first instruction of {left_out} of its functions")

@@ -6,6 +6,7 @@ use ehbpf_compiler::{Arch, Register};
 use ehbpf_runtime::layout::{Argument, Doubt, Spec};
 use ehbpf_runtime::usdt::register_offset;
 use ehbpf_symbolize::{Integer, Signature, Type};
+use foldhash::HashSet;
 
 use super::functions::Functions;
 use super::machine::{Language, function_arguments};
@@ -30,17 +31,32 @@ pub fn specs(
         return Ok(vec![spec; starts.len()]);
     };
     let argument = spec.arguments[0];
+    // The functions whose result is known to be no integer, so that its register holds anything.
+    let mut without_value = HashSet::default();
     let declare = |&start: &Option<u64>| {
         let signature = functions.signature(start?)?;
         match *value {
             Value::Argument(number) if !functions.is_rearranged(start?) => {
                 parameter(&signature, number, file.arch, language)
             }
-            Value::Result => signature.result?.integer(),
+            Value::Result => {
+                let integer = signature.result.and_then(Type::integer);
+                if integer.is_none() && (signature.has_types || signature.result.is_some()) {
+                    without_value.insert(start);
+                }
+                integer
+            }
             _ => None,
         }
     };
     let declared: Vec<Option<Integer>> = starts.iter().map(declare).collect();
+    functions.warnings.extend((!without_value.is_empty()).then(|| {
+        format!(
+            "{} of its functions return no integer or pointer, so their results have no weight; \
+             to add up the result's register anyway, state a type, as in `retval:i64`",
+            without_value.len()
+        )
+    }));
 
     let undeclared = starts.iter().zip(&declared).filter(|(_, integer)| integer.is_none());
     let undeclared: Vec<u64> = undeclared.filter_map(|(&start, _)| start).collect();
@@ -55,6 +71,7 @@ pub fn specs(
     };
     let spec = |(start, declared): (&Option<u64>, Option<Integer>)| match declared {
         Some(integer) => Some(Spec::new(&[with_type(argument, integer)])),
+        None if without_value.contains(start) => Some(Spec::new(&[])),
         None => Some(undeclared_spec(argument, start.and_then(|at| widths.get(&at).copied()))),
     };
     Ok(starts.iter().zip(declared).map(spec).collect())

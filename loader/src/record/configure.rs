@@ -8,7 +8,7 @@ use ehbpf_runtime::{Clock, Config, Filter, Sizes};
 
 use super::source::Plan;
 use super::{Engine, Options, Source};
-use crate::attach::sizes;
+use crate::attach::{clocks, sizes};
 use crate::kernel;
 use crate::sample::GroupBy;
 use crate::target::Target;
@@ -23,7 +23,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         arch: ehbpf_compiler::Arch::HOST,
         triggers: plan.triggers.clone(),
         weight: plan.weight,
-        clock: plan.period.map(clock),
+        clock: plan.period.map(|period| clock(period, cpus)),
         measures_cpu_time: matches!(options.source, Source::Cpu { .. } | Source::Wall { .. })
             && !options.continuous
             && filter != Filter::Cgroup,
@@ -60,11 +60,13 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
     })
 }
 
-/// The kernel throttles a clock that ticks faster than `perf_event_max_sample_rate`, which would
-/// cost a busy thread more samples than a brief one. So such a clock ticks only every few periods.
-fn clock(period: Duration) -> Clock {
+/// No CPU gets more ticks than `perf_event_max_sample_rate` allows, at which the kernel would start
+/// to throttle. A clock that would be faster ticks only every few periods.
+fn clock(period: Duration, cpus: u32) -> Clock {
     const HEADROOM: f64 = 0.8;
     let limit = kernel::setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).max(1) as f64;
     let periods_per_tick = (1.0 / period.as_secs_f64() / (HEADROOM * limit)).ceil() as u32;
-    Clock { period_ns: period.as_nanos() as u64, periods_per_tick: periods_per_tick.max(1) }
+    let (period_ns, periods_per_tick) = (period.as_nanos() as u64, periods_per_tick.max(1));
+    let timers = clocks::timers_per_cpu(period_ns * u64::from(periods_per_tick), cpus);
+    Clock { period_ns, periods_per_tick, timers }
 }

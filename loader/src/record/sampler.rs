@@ -1,11 +1,10 @@
 //! A recording's side of the kernel: its triggers, and the stacks and counts that come of them.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ehbpf_runtime::Trigger;
 
 use super::configure::configure;
@@ -13,7 +12,8 @@ use super::cpu_meter::CpuMeter;
 use super::source::Plan;
 use super::{Options, Watch};
 use crate::attach::MapUse;
-use crate::attach::events::{Clock, Events};
+use crate::attach::clocks::Starting;
+use crate::attach::events::Events;
 use crate::binary::Binaries;
 use crate::messages::say_if_slow;
 use crate::profile::{Namer, Profile, Unit};
@@ -70,6 +70,12 @@ impl Sampler {
             binaries.prepare_file(file.file.try_clone()?, file.path.clone(), file.root.clone());
         }
         let config = configure(target, &plan, options)?;
+        let idle = if matches!(target, Target::Machine) { Idle::Sampled } else { Idle::Skipped };
+        let start_clocks = |clock| {
+            Starting::new(clock, idle, crate::kernel::online_cpus()?)
+                .context("can't start a thread")
+        };
+        let clocks = config.clock.map(start_clocks).transpose()?;
         let labels = Labels {
             group_by: options.group_by,
             keeps_pids: options.labels,
@@ -84,13 +90,10 @@ impl Sampler {
         let (modules, config) = (Modules::new(namer), unwinder.config());
         let collector = Collector::new(profile, modules, labels, config, &plan.probe_frames);
 
-        let idle = if matches!(target, Target::Machine) { Idle::Sampled } else { Idle::Skipped };
-        let clock = |clock: ehbpf_runtime::Clock| {
-            let program = unwinder.entry(Trigger::Clock).try_clone_to_owned();
-            program.map(|program| Clock { program, period_ns: clock.tick_ns(), idle })
-        };
-        let clock = config.clock.map(clock).transpose()?;
-        let events = Events::new(clock, plan.arm(&unwinder)?, unwinder.members.clone(), pace)?;
+        let mut events = Events::new(plan.arm(&unwinder)?, unwinder.members.clone(), pace)?;
+        if let Some(clocks) = clocks {
+            events.set_clocks(clocks, unwinder.entry(Trigger::Clock).try_clone_to_owned()?)?;
+        }
         Ok(Self {
             cpu_meter: CpuMeter::load(target, &unwinder)?,
             tracker: Tracker::new(collector, events, unwinder, binaries, pace)?,
@@ -119,23 +122,14 @@ impl Sampler {
             self.tracker.unwinder.directory.set_armed(true);
             self.note_early_waits(watch)?;
         }
-        let Tracker { observer: collector, unwinder, events, .. } = &mut self.tracker;
-        // `stacks` starts the clocks only if it finds a thread running.
-        if let Some(clock) =
-            unwinder.config().clock.filter(|_| collector.profile.unit != Unit::THREADS)
-        {
-            events.start_sampling()?;
-            if unwinder.config().has_command {
-                // Otherwise the first tick would always come a whole period into the command.
-                let random = RandomState::new().hash_one(0);
-                std::thread::sleep(Duration::from_nanos(random % clock.tick_ns()));
-            }
-        }
+        let Tracker { observer: collector, unwinder, .. } = &mut self.tracker;
         let started = Instant::now();
         collector.start = monotonic_ns();
         collector.profile.start = Some(SystemTime::now());
         unwinder.directory.set_started(collector.start);
         unwinder.directory.set_armed(true);
+        // `stacks` takes samples only if it finds a thread running.
+        unwinder.directory.set_sampling(collector.profile.unit != Unit::THREADS);
         self.cpu_meter.start()?;
         Ok(started)
     }
@@ -160,10 +154,11 @@ impl Sampler {
     }
 
     pub fn stop(&mut self) {
-        self.tracker.events.stop_sampling();
+        self.tracker.unwinder.directory.set_sampling(false);
         self.tracker.unwinder.directory.set_armed(false);
         self.stopped = monotonic_ns();
         self.used_ns = self.cpu_meter.stop(&self.tracker.unwinder);
+        self.tracker.events.stop_clocks();
     }
 
     pub fn catch_up(&mut self) {

@@ -68,7 +68,7 @@ impl Sampler {
                 Some(since) if since.elapsed() > SAMPLING_TIME => break,
                 Some(_) => {}
                 None => {
-                    self.tracker.events.start_sampling()?;
+                    self.tracker.unwinder.directory.set_sampling(true);
                     sampling_since = Some(Instant::now());
                 }
             }

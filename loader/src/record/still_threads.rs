@@ -13,7 +13,7 @@ use super::sampler::Sampler;
 use crate::attach::Threads;
 use crate::binary::Binary;
 use crate::kernel::cgroup;
-use crate::process::AddressSpace;
+use crate::process::{AddressSpace, procfs};
 use crate::sample::{Returns, Snapshot, Walk};
 use crate::sys::monotonic_ns;
 
@@ -126,6 +126,10 @@ impl Sampler {
         let Thread { pid, tid, cgroup, comm, .. } = still.thread;
         let time = monotonic_ns();
         let sample = Sample { pid, tid, cgroup, comm, hash, samples, time, ..Sample::new_zeroed() };
+        let wants_text = self.tracker.unwinder.config().by_command_line;
+        if let Some(text) = wants_text.then(|| procfs::command_line(pid)).flatten() {
+            self.tracker.processes.set_command_line(pid, text);
+        }
         let process = self.tracker.processes.get(pid);
         self.tracker.observer.add_thread(
             &sample,

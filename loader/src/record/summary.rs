@@ -95,8 +95,8 @@ fn coverage(time: &CpuTime) -> Option<String> {
                 "the kernel throttled the clock; lower -F, or raise kernel.perf_event_max_sample_rate"
             }
             Shortfall::MissedTicks => {
-                "the clock's interrupts came late or not at all, as they do on an overloaded virtual \
-                 CPU, or while the target has interrupts off or is inside BPF; try a lower -F"
+                "the clock missed it, as it does short work after a long timeout, work with interrupts \
+                 off, and time on an overloaded virtual CPU; a lower -F misses less"
             }
         };
         let missing = 100.0 * (1.0 - sampled as f64 / used as f64);

@@ -24,7 +24,7 @@ pub enum Shortfall {
     Lost,
     /// The kernel stopped the clock for a while.
     Throttled,
-    /// The clock's interrupts came late or not at all.
+    /// No tick of the clock fell in that time.
     MissedTicks,
 }
 

@@ -39,20 +39,23 @@ pub enum Idle {
 pub struct Event(OwnedFd);
 
 impl Event {
-    /// An event that runs `program` every `period_ns` on the CPU of `ring`, whichever task is there.
-    /// It tells `ring` if the kernel throttles it.
-    pub fn cpu_clock(
-        ring: &Ring,
-        period_ns: u64,
-        idle: Idle,
-        program: BorrowedFd<'_>,
-    ) -> io::Result<Self> {
+    /// An event that ticks every `period_ns` on a CPU, whichever task is there.
+    pub fn cpu_timer(cpu: u32, period_ns: u64, idle: Idle) -> io::Result<Self> {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK);
         attr.__bindgen_anon_1.sample_period = period_ns;
         attr.set_exclude_idle(u64::from(idle == Idle::Skipped));
-        let event = Self::open_for(&attr, ring)?;
-        event.control(SET_BPF, program.as_raw_fd())?;
-        Ok(event)
+        Self::open_raw(&attr, ANY_TASK, Some(cpu))
+    }
+
+    /// Runs `program` at each tick from now on.
+    pub fn run(&self, program: BorrowedFd<'_>) -> io::Result<()> {
+        self.control(SET_BPF, program.as_raw_fd())
+    }
+
+    /// Sends the event's records to its CPU's ring. A timer that runs a program has none, unless
+    /// the kernel throttles it.
+    pub fn report_to(&self, ring: &Ring) -> io::Result<()> {
+        self.control(SET_OUTPUT, ring.owner.0.as_raw_fd())
     }
 
     /// An event that tells `ring` of executable mappings, forks, execs and names on its CPU.
@@ -63,7 +66,8 @@ impl Event {
         attr.set_comm(1);
         attr.set_comm_exec(1);
         attr.set_task(1);
-        Self::open_for(&attr, ring)
+        let event = Self::open_raw(&attr, ANY_TASK, Some(ring.cpu))?;
+        event.report_to(ring).map(|()| event)
     }
 
     /// An event that runs `program` on every CPU when a kernel function returns. It need not be
@@ -74,8 +78,7 @@ impl Event {
         attr.config = AT_RETURN;
         attr.__bindgen_anon_3.kprobe_func = function.as_ptr() as u64;
         let event = Self::open_raw(&attr, ANY_TASK, Some(rustix::thread::sched_getcpu() as u32))?;
-        event.control(SET_BPF, program.as_raw_fd())?;
-        Ok(event)
+        event.run(program).map(|()| event)
     }
 
     pub fn enable(&self) -> io::Result<()> {
@@ -84,12 +87,6 @@ impl Event {
 
     pub fn disable(&self) -> io::Result<()> {
         self.control(DISABLE, 0)
-    }
-
-    fn open_for(attr: &perf_event_attr, ring: &Ring) -> io::Result<Self> {
-        let event = Self::open_raw(attr, ANY_TASK, Some(ring.cpu))?;
-        event.control(SET_OUTPUT, ring.owner.0.as_raw_fd())?;
-        Ok(event)
     }
 
     pub(super) fn open_raw(attr: &perf_event_attr, pid: i32, cpu: Option<u32>) -> io::Result<Self> {

@@ -86,7 +86,7 @@ impl Follower {
             ..config
         };
         let unwinder = load_unwinder(&target, config, u64::MAX)?;
-        let events = Events::new(None, Default::default(), unwinder.members.clone(), pace)?;
+        let events = Events::new(Default::default(), unwinder.members.clone(), pace)?;
         let mut tracker = Tracker::new(Embedder, events, unwinder, binaries, pace)?;
         let pids = tracker.watch(&target)?;
         let mut follower = Self {

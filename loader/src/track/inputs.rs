@@ -155,7 +155,7 @@ impl<O: Observer> Tracker<O> {
     }
 
     fn revive_cpu(&mut self, cpu: u32) {
-        if let Err(error) = self.events.watch_cpu(cpu) {
+        if let Err(error) = self.events.revive_cpu(cpu) {
             self.warnings.add(format!("{error:#}"));
         }
         // It may have run without telling us anything.

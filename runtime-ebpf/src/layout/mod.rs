@@ -119,6 +119,8 @@ pub struct Control {
     pub seed: u64,
     /// Every trigger but the clock runs only while this is set, so that all start and stop at once.
     pub is_armed: u64,
+    /// The same switch for the clock.
+    pub is_sampling: u64,
     /// The pid of a command that is still a copy of user space, [`Self::AWAITS_FORK`], or 0.
     pub launching: u64,
     /// The command's pid, or 0.
@@ -232,7 +234,7 @@ pub struct Tally {
     pub frames_by_code: u64,
     /// Periods of the clock that samples stand for, but for those of an idle CPU.
     pub periods: u64,
-    /// Those of them that had no tick of their own.
+    /// Those of them that had no walk of their own.
     pub skipped: u64,
 }
 

@@ -33,6 +33,26 @@ fn short_processes_get_their_share() {
 }
 
 #[test]
+fn the_clock_does_not_keep_step_with_a_timer_of_the_same_rate() {
+    let Some(recorder) = recorder() else { return };
+    for (frequency, due) in [(100, 12..=90), (500, 130..=290)] {
+        let recorded = recorder.record(&format!("-F {frequency} -- ./periodic timer"));
+        for half in ["first", "second"] {
+            assert_through(&recorded, half, due.clone());
+        }
+    }
+}
+
+#[test]
+fn work_that_a_tick_wakes_gets_its_share() {
+    let Some(recorder) = recorder() else { return };
+    let recorded = recorder.record("-F 10000 -- ./periodic naps");
+    for half in ["first", "second"] {
+        assert_through(&recorded, half, 700..=4000);
+    }
+}
+
+#[test]
 fn a_command_that_is_shorter_than_a_period_may_get_a_sample() {
     let Some(recorder) = recorder() else { return };
     // It uses over a third of a period. With 30 tries, chance fails this once in 200,000 runs.

@@ -43,6 +43,8 @@ echo 500 >/proc/sys/kernel/perf_event_max_sample_rate
 run limited record -F 999 -d 1 --cgroup /box
 kill $!
 echo 100000 >/proc/sys/kernel/perf_event_max_sample_rate
-# Here the limit falls while the clock ticks.
-run throttled record -F 999 --group-by cmdline -- sh -c \
-    'echo 250 >/proc/sys/kernel/perf_event_max_sample_rate; ./titles --port 5432'
+# Here the limit falls while the clock ticks. With few descriptors it has few timers, which are fast.
+# shellcheck disable=SC3045 # busybox has it
+ulimit -n 128
+run throttled record -F 1999 --group-by cmdline -- sh -c \
+    'echo 1 >/proc/sys/kernel/perf_event_max_sample_rate; ./titles --port 5432'

@@ -68,6 +68,14 @@ fn equal_stacks_are_listed_once() {
 }
 
 #[test]
+fn a_title_is_as_it_is_now() {
+    let Some(recorder) = recorder() else { return };
+    let script = format!("{STACKS} --group-by cmdline -d 2 -- ./titles --port 5432 --and-wait");
+    let recorded = recorder.read(recorder.run(&script), 0);
+    assert_eq!(recorded.count(|stack| stack.starts_with("a: busy;")), 1, "{:#?}", recorded.stacks);
+}
+
+#[test]
 fn a_command_is_looked_at_after_the_delay_and_then_ended() {
     let Some(recorder) = recorder() else { return };
     assert_states(&recorder.read(recorder.run(&format!("{STACKS} -d 2 -- ./states")), 0));

@@ -36,6 +36,17 @@ fn from_the_code_where_there_is_no_dwarf() {
 }
 
 #[test]
+fn a_result_that_is_no_integer_has_none() {
+    check(&[Case {
+        command: "types-dwarf",
+        options: "-e uretprobe:./types-dwarf:halved -e uretprobe:./types-dwarf:takes_int \
+            -e uretprobe:./types-dwarf:large --weight retval",
+        stacks: &[("uretprobe:./types-dwarf:large", THREE_BILLION)],
+        left_out: &[("unread_weights", 3)],
+    }]);
+}
+
+#[test]
 fn as_stated() {
     check(&[
         Case {

@@ -17,8 +17,8 @@ use crate::sys::{FileSystem, set_nice};
 const BPFFS: &str = "/sys/fs/bpf";
 /// A recording takes a descriptor for each binary, and we ask for room for this many.
 const BINARIES: u64 = 256;
-/// Its ring, its side band and its clock.
-const DESCRIPTORS_PER_CPU: u64 = 3;
+/// Its ring, its side band and the least number of timers.
+const DESCRIPTORS_PER_CPU: u64 = 4;
 /// What `record` samples at unless told otherwise.
 const USUAL_FREQUENCY: i64 = crate::cli::record::FREQUENCY as i64;
 

@@ -85,6 +85,8 @@ const MIMALLOC: Table = &[
     (Signature { action: Action::DestroyHeap, heap: 1, ..NONE }, "heap_destroy"),
 ];
 
+const SANITIZER: Table = &[(TEXT, "strdup strndup __strdup __strndup")];
+
 /// jemalloc may be built with any prefix. Others than these are found by its own entry points.
 const JEMALLOC_PREFIXES: [&str; 3] = ["", "je_", "_rjem_"];
 /// `sdallocx` comes first, since it ends as `dallocx` does.
@@ -114,6 +116,10 @@ pub fn entry_points<'a>(
         found.extend(family(expand(prefix, &[STANDARD, JEMALLOC])));
     }
     found.extend(family(expand("__libc_", &[STANDARD])));
+    // A sanitizer's copies of strings come from its allocator with no call of `malloc`.
+    if !found.is_empty() && has("__sanitizer_get_allocated_size") {
+        found.extend(expand("", &[SANITIZER]).into_iter().filter(|(name, _)| has(name)));
+    }
 
     // With the C library's own allocator, the C++ library's `new` only calls `malloc`.
     let is_c_library = ["_int_malloc", "__libc_malloc_impl"].into_iter().any(has);
@@ -185,6 +191,13 @@ mod tests {
     #[test]
     fn jemalloc_may_have_any_prefix() {
         assert_eq!(names_found("db_sdallocx db_malloc xmalloc xfree"), "db_malloc db_sdallocx");
+    }
+
+    #[test]
+    fn only_a_sanitizers_strdup_is_an_entry_point() {
+        assert_eq!(names_found("malloc free strdup"), "malloc free");
+        let sanitizer = "malloc free strdup __sanitizer_get_allocated_size";
+        assert_eq!(names_found(sanitizer), "malloc free strdup");
     }
 
     #[test]

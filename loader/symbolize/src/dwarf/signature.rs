@@ -19,6 +19,8 @@ pub struct Signature {
     pub parameters: Vec<Type>,
     /// `None` if it has none, or its types were left out. In Go, the first result.
     pub result: Option<Type>,
+    /// Whether the compiler wrote its types at all, which it doesn't for assembly or with `-g1`.
+    pub has_types: bool,
 }
 
 #[doc(hidden)]
@@ -65,6 +67,7 @@ struct Node {
     is_result: bool,
     /// The compiler has changed how the function is called.
     is_unconventional: bool,
+    is_prototyped: bool,
 }
 
 pub(super) struct Files<'a> {
@@ -78,6 +81,8 @@ impl Files<'_> {
         let (function, mut listed) = self.read(Place { offset, in_supplement: false })?;
         // An instance may leave out or reorder the parameters that it doesn't use.
         let declared = function.origin.and_then(|origin| self.read(origin));
+        let is_prototyped =
+            function.is_prototyped || declared.as_ref().is_some_and(|(node, _)| node.is_prototyped);
         let is_complete = declared.is_none_or(|(_, declared)| declared.len() == listed.len());
         if function.is_unconventional || !is_complete {
             listed.clear();
@@ -89,7 +94,9 @@ impl Files<'_> {
                 described => parameters.push(described.map_or(Type::Other, |d| self.type_of(d))),
             }
         }
-        Some(Signature { parameters, result: result.map(|result| self.type_of(result)) })
+        let has_types =
+            is_prototyped || parameters.iter().any(|&parameter| parameter != Type::Other);
+        Some(Signature { parameters, result: result.map(|result| self.type_of(result)), has_types })
     }
 
     /// The entry itself if it has a type, or else the first of its origins that does.
@@ -200,9 +207,19 @@ fn read_node(
     abbreviation: &Abbreviation,
     unit: Place,
 ) -> gimli::Result<Node> {
-    let (origin, type_entry, bytes, encoding, is_result, is_unconventional) = Default::default();
+    let (origin, type_entry, bytes, encoding, is_result, is_unconventional, is_prototyped) =
+        Default::default();
     let tag = abbreviation.tag();
-    let mut node = Node { tag, origin, type_entry, bytes, encoding, is_result, is_unconventional };
+    let mut node = Node {
+        tag,
+        origin,
+        type_entry,
+        bytes,
+        encoding,
+        is_result,
+        is_unconventional,
+        is_prototyped,
+    };
     for &specification in abbreviation.attributes() {
         let value = entries.read_attribute(specification)?.raw_value();
         let place = reference(value).map(|reference| match reference {
@@ -217,6 +234,9 @@ fn read_node(
             gimli::DW_AT_encoding => node.encoding = value.u8_value().map(DwAte),
             gimli::DW_AT_variable_parameter => {
                 node.is_result = value == gimli::AttributeValue::Flag(true)
+            }
+            gimli::DW_AT_prototyped => {
+                node.is_prototyped = value == gimli::AttributeValue::Flag(true)
             }
             gimli::DW_AT_calling_convention => {
                 node.is_unconventional = value.u8_value() != Some(gimli::DW_CC_normal.0)

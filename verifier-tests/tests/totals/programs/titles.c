@@ -1,4 +1,5 @@
-/* Forks workers that rewrite their command lines, as a database's or a web server's do. */
+/* Forks workers that rewrite their command lines, as a database's or a web server's do.
+ * With a third argument, each then waits for a while. */
 #include "common.h"
 #include <string.h>
 #include <sys/wait.h>
@@ -26,6 +27,8 @@ int main(int argc, char **argv)
             as_idle();
             set_title(argv, room, i ? "b: a title that is longer than the arguments" : "a: busy");
             as_busy();
+            if (argc > 3)
+                sleep(3);
             _exit(0);
         }
         wait(0);

@@ -16,6 +16,7 @@ FRAME unsigned large(void) { return THREE_BILLION; }
 FRAME enum verdict judge(int item) { return item ? GRANTED : REFUSED; }
 FRAME bool is_set(const long *value) { return *value + sink != 77; }
 FRAME long tripled(long value) { return 3 * value; }
+FRAME double halved(long value) { return value / 2.0; }
 
 FRAME void takes_int(int value) { sink = value; }
 FRAME void takes_size(unsigned long size) { sink = size / 2; }
@@ -30,6 +31,7 @@ int main(void)
     void (*volatile many_from_longs)(double, long, float, long) = (void *)takes_many;
     long value = JUNK;
     large();
+    halved(value);
     judge(0), judge(1), judge(1);
     is_set(&value), is_set(&value);
     tripled(THREE_BILLION / 3), tripled(-1);
