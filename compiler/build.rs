@@ -4,9 +4,9 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// All that decides a table: our source, the reader of Go's tables, and the versions of the
-/// decoders. A published crate has only the first, but its version fixes that of Go's reader.
-const INPUTS: [&str; 3] = ["src", "../gopclntab/src", "../Cargo.lock"];
+/// All that decides an artifact: our source, the BPF back end, the reader of Go's tables, and the
+/// versions of the decoders. A published crate has only the first, but its version fixes the next two.
+const INPUTS: [&str; 4] = ["src", "../ir/src", "../gopclntab/src", "../Cargo.lock"];
 
 pub fn main() -> io::Result<()> {
     let package = Path::new(".");

@@ -56,13 +56,9 @@ pub use walk::{Code, FrameAddress, Incomplete, Outcome, Registers, Stack, Walker
 
 // The rest is for ehbpf's own crates, and may change at any time.
 #[doc(hidden)]
-pub mod bpf;
-#[doc(hidden)]
 pub mod chunk;
 #[doc(hidden)]
 pub mod expression;
-#[doc(hidden)]
-pub mod ir;
 #[doc(hidden)]
 pub mod rows;
 #[doc(hidden)]

@@ -1,5 +1,5 @@
 mod chunk;
-mod ir;
+#[path = "../../ir/tests/random/mod.rs"]
 mod random;
 mod synth;
 mod unwind;

@@ -1,8 +1,8 @@
 //! The first frame of a walk: the thread's user-mode registers, and the process that it is in.
 
 use ehbpf_compiler::arch::aarch64::VG;
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
 use ehbpf_compiler::{Incomplete, Register};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::kernel::member;

@@ -5,8 +5,8 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::expression::{BinaryOp, MAX_STACK, MAX_STEPS};
-use ehbpf_compiler::ir::{Builder, FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{Instruction, opcode};
+use ehbpf_ir::{Builder, FuncId, Int, Ptr, field};
 
 use crate::generator::Generator;
 use crate::memory::Memory;

@@ -3,8 +3,8 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_ir::{FuncId, Int, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::scratch::Scratch;

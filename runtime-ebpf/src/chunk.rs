@@ -8,9 +8,9 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
-use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
 use ehbpf_compiler::{Arch, Incomplete, Register};
+use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Mapping, Route, RouteKey};

@@ -4,7 +4,7 @@
 //! straight after it. The sampled thread is charged for that time, so its stack gets their ticks.
 //! They are counted with no walk of their own, or slow walks would leave the thread no time to run.
 
-use ehbpf_compiler::ir::{FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::kernel::current_task;

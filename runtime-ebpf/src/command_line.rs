@@ -3,7 +3,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, Helper, field};
+use ehbpf_ir::{FuncId, Helper, field};
 
 use crate::Map;
 use crate::count::{NO_WAKEUP, mix};

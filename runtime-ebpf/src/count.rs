@@ -5,7 +5,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::{

@@ -4,7 +4,7 @@
 //! freed. The last is needed because the scheduler's count is up to a tick old while a thread runs,
 //! and that may be most of a short life.
 
-use ehbpf_compiler::ir::{Cond, Helper, Int, ProgramType, Ptr, field};
+use ehbpf_ir::{Cond, Helper, Int, ProgramType, Ptr, field};
 
 use crate::generator::{Generator, on_stack};
 use crate::kernel::member;
@@ -86,6 +86,6 @@ fn remember<'f>(g: &Generator<'_>, task: Int<'f>, runtime: Int<'f>, insert: Inse
 
 fn add_since<'f>(g: &Generator<'_>, task: Int<'f>, last: Ptr<'f>) {
     let (b, now) = (task.builder(), runtime(g, task));
-    let used = now - last.exchange(ehbpf_compiler::ir::Field::new(0, 8), now);
+    let used = now - last.exchange(ehbpf_ir::Field::new(0, 8), now);
     b.if_(used.sgt(0), || g.control(b).atomic_add(field!(Control, cpu_time), used));
 }

@@ -3,8 +3,8 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::Arch;
-use ehbpf_compiler::ir::{FuncId, Int, Ptr, field};
 use ehbpf_compiler::layout::{MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, Record, Step, step};
+use ehbpf_ir::{FuncId, Int, Ptr, field};
 
 use crate::bytecode;
 use crate::generator::{Cpu, Generator};

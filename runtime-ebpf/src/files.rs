@@ -3,7 +3,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, Helper, Int, Linkage, Param, ProgramType, Ptr, field};
+use ehbpf_ir::{Builder, Helper, Int, Linkage, Param, ProgramType, Ptr, field};
 
 use crate::generator::Generator;
 use crate::kernel::member;

@@ -2,8 +2,8 @@
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
-use ehbpf_compiler::ir::{FuncId, Int, field};
 use ehbpf_compiler::layout::OPERAND_SHIFT;
+use ehbpf_ir::{FuncId, Int, field};
 
 use crate::generator::Generator;
 use crate::memory::Memory;

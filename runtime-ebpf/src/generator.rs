@@ -1,6 +1,6 @@
 //! What every part of the runtime is written with: the module, its maps and the configuration.
 
-use ehbpf_compiler::ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr, field};
+use ehbpf_ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr, field};
 
 use crate::layout::{Control, PAGE};
 use crate::{Config, Map, Trigger};

@@ -4,7 +4,7 @@
 
 use std::ffi::CStr;
 
-use ehbpf_compiler::ir::{Builder, Helper, Int, ProgramType, Ptr, field};
+use ehbpf_ir::{Builder, Helper, Int, ProgramType, Ptr, field};
 
 use crate::generator::Generator;
 use crate::kernel::{current_task, member};

@@ -1,6 +1,6 @@
 //! Where the running kernel keeps what the programs read.
 
-use ehbpf_compiler::ir::{Builder, Field, Helper, Int, IntoInt, Width, field};
+use ehbpf_ir::{Builder, Field, Helper, Int, IntoInt, Width, field};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::generator::Generator;
@@ -121,7 +121,7 @@ kernel_layout! {
 /// One of [`KernelLayout`]'s offsets, for [`Generator::offset`].
 macro_rules! member {
     ($name:ident) => {
-        ehbpf_compiler::ir::field!($crate::KernelLayout, $name)
+        ehbpf_ir::field!($crate::KernelLayout, $name)
     };
 }
 pub(crate) use member;

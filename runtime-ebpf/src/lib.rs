@@ -48,9 +48,9 @@ pub mod usdt;
 mod walk;
 mod weight;
 
-use ehbpf_compiler::bpf;
 use ehbpf_compiler::chunk::Chunk;
-use ehbpf_compiler::ir::{Module, ProgramType};
+use ehbpf_ir::bpf;
+use ehbpf_ir::{Module, ProgramType};
 
 pub use command_line::COMMAND_LINE_BYTES;
 pub use config::{Clock, Config, Filter, Namespace, Sizes, Weight};

@@ -4,12 +4,12 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{FuncId, Int, field};
 use ehbpf_compiler::layout::{
     BLOCK_SHIFT, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, Header, KIND_MASK, Kind,
     LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RuleWord, SHORT_ESCAPE,
     Slot, Span, is_packed,
 };
+use ehbpf_ir::{FuncId, Int, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Binary, Mapping};

@@ -8,7 +8,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, ProgramType, Ptr, field};
+use ehbpf_ir::{FuncId, ProgramType, Ptr, field};
 
 use crate::MAP_HOOK;
 use crate::begin::task_registers;

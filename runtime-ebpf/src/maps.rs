@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{MapDef, MapType};
+use ehbpf_ir::{MapDef, MapType};
 
 use crate::layout::{
     Block, BlockKey, Blocked, FileCode, FileKey, Layout, PAGE, PID_LIMIT, Route, RouteKey, Space,

@@ -3,7 +3,7 @@
 //! Each pid has a bit, so no process finds the map full. The bit is set or cleared when the pid is
 //! given out, and so lasts through all of a process's exit.
 
-use ehbpf_compiler::ir::{Cond, Field, Int, Ptr, field};
+use ehbpf_ir::{Cond, Field, Int, Ptr, field};
 
 use crate::generator::Generator;
 use crate::kernel::{current_task, member};

@@ -1,7 +1,7 @@
 //! Reading the target's stack. One read of user memory costs as much as ten frames' arithmetic, so
 //! each takes the rest of its page into a window that later frames share.
 
-use ehbpf_compiler::ir::{FuncId, Helper, Int, IntoInt, Ptr, field};
+use ehbpf_ir::{FuncId, Helper, Int, IntoInt, Ptr, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::PAGE;

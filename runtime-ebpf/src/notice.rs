@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Helper, Int, IntoInt, field};
+use ehbpf_ir::{Helper, Int, IntoInt, field};
 
 use crate::count::FORCE_WAKEUP;
 use crate::generator::Generator;

@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
 
 use crate::count::{NO_WAKEUP, mix};
 use crate::generator::{Generator, on_stack};

@@ -4,9 +4,9 @@
 //! It runs only when `walk` meets a frame that it can't take. It then catches up from where it
 //! last stood, takes that frame, and hands back, so no frame is walked more than twice.
 
-use ehbpf_compiler::ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
 use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
 use ehbpf_compiler::{Arch, Incomplete, Register};
+use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
 
 use crate::count::mix;
 use crate::extended;

@@ -7,7 +7,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Linkage, Param, Ptr, Var, field};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Linkage, Param, Ptr, Var, field};
 
 use crate::begin::task_registers;
 use crate::generator::Generator;
@@ -256,7 +256,8 @@ fn inherit_call<'f>(
 
 #[cfg(test)]
 mod tests {
-    use ehbpf_compiler::{Arch, bpf};
+    use ehbpf_compiler::Arch;
+    use ehbpf_ir::bpf;
 
     use crate::{Config, Trigger, Weight, embed, fixed_programs, walker};
 

@@ -1,7 +1,7 @@
 //! One sample or hit from start to end: whether it is wanted, the walk, and a count or a snapshot.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
+use ehbpf_ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
 
 use crate::chunk::Departure;
 use crate::count::{Counter, kernel_frames_place, mix};

@@ -1,8 +1,8 @@
 //! Where a simple rule has the caller's registers: `RuleWord`'s methods, as IR.
 
-use ehbpf_compiler::ir::{Cond, Int};
 use ehbpf_compiler::layout::{Bits, OPERAND_SHIFT, aarch64, x86_64};
 use ehbpf_compiler::{Arch, Register};
+use ehbpf_ir::{Cond, Int};
 
 /// The most callee-saved registers that a machine has, apart from its frame pointer.
 pub const MAX_SAVED: usize = Arch::Aarch64.callee_saved().len() - 1;
@@ -88,9 +88,9 @@ pub fn for_each_saved<'f>(
 
 #[cfg(test)]
 mod tests {
-    use ehbpf_compiler::bpf::{self, interpret};
-    use ehbpf_compiler::ir::{Linkage, Module, Param};
     use ehbpf_compiler::layout::{Place, RuleWord};
+    use ehbpf_ir::bpf::{self, interpret};
+    use ehbpf_ir::{Linkage, Module, Param};
 
     use super::*;
 
@@ -138,7 +138,7 @@ mod tests {
     }
 
     fn no_helper(
-        helper: ehbpf_compiler::ir::Helper,
+        helper: ehbpf_ir::Helper,
         _: &[u64],
         _: &mut interpret::Memory,
     ) -> Result<u64, interpret::Fault> {

@@ -1,7 +1,7 @@
 //! Who has which scratch space. Each CPU has a slot, and a program that finds it taken, by one that
 //! it has interrupted or preempted, takes a spare one.
 
-use ehbpf_compiler::ir::{Builder, Cond, FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{Builder, Cond, FuncId, Helper, Int, Ptr, field};
 
 use crate::Config;
 use crate::generator::{Cpu, Generator};

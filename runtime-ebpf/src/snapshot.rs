@@ -2,8 +2,8 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{FuncId, Helper, field};
 use ehbpf_compiler::layout::CELLS;
+use ehbpf_ir::{FuncId, Helper, field};
 
 use crate::Map;
 use crate::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};

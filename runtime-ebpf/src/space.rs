@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, field};
 
 use crate::Map;
 use crate::generator::{Generator, key};

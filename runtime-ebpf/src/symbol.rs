@@ -1,6 +1,6 @@
 //! Asks the kernel for the name of one of its own addresses.
 
-use ehbpf_compiler::ir::{Helper, MapDef, Module, ProgramType};
+use ehbpf_ir::{Helper, MapDef, Module, ProgramType};
 
 use crate::generator::on_stack;
 

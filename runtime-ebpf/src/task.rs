@@ -2,9 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{
-    Builder, Cond, Field, Helper, Int, MapDef, Module, ProgramType, Ptr, Width, field,
-};
+use ehbpf_ir::{Builder, Cond, Field, Helper, Int, MapDef, Module, ProgramType, Ptr, Width, field};
 use zerocopy::FromBytes;
 
 use crate::generator::Generator;

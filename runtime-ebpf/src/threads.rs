@@ -7,7 +7,7 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Register;
 use ehbpf_compiler::arch::aarch64::VG;
-use ehbpf_compiler::ir::{Helper, Int, MapDef, ProgramType, Ptr, field};
+use ehbpf_ir::{Helper, Int, MapDef, ProgramType, Ptr, field};
 
 use crate::generator::Generator;
 use crate::kernel::{member, read_kernel};

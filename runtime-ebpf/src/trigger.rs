@@ -1,6 +1,6 @@
 //! What runs a program that takes a stack.
 
-use ehbpf_compiler::ir::ProgramType;
+use ehbpf_ir::ProgramType;
 
 use crate::{Config, Map};
 

@@ -5,7 +5,7 @@
 //! every kind of step, and the walk goes at most 4 calls below the function that asks for it.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{FuncId, Int, Ptr, Var, field};
+use ehbpf_ir::{FuncId, Int, Ptr, Var, field};
 
 use crate::generator::{Cpu, Generator};
 use crate::layout::Space;

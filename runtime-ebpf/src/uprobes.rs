@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Builder, FuncId, Helper, Int, field};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, field};
 
 use crate::count::NO_WAKEUP;
 use crate::generator::{Cpu, Generator};

@@ -3,8 +3,8 @@
 
 use std::mem::{offset_of, size_of};
 
-use ehbpf_compiler::ir::{Field, Helper, Int, Ptr, field};
 use ehbpf_compiler::{Arch, Register};
+use ehbpf_ir::{Field, Helper, Int, Ptr, field};
 
 use crate::Map;
 use crate::abi::Abi;

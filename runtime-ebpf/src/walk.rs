@@ -4,8 +4,8 @@
 //! the frame to `replay`, so that what a failure means is written once.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{FuncId, Int, field};
 use ehbpf_compiler::layout::{KIND_MASK, Kind};
+use ehbpf_ir::{FuncId, Int, field};
 
 use crate::cache::{self, CachedRule};
 use crate::count::mix;

@@ -1,6 +1,6 @@
 //! What a probe's hit weighs. A value that can't be added is counted instead.
 
-use ehbpf_compiler::ir::{Field, Int, Ptr, field};
+use ehbpf_ir::{Field, Int, Ptr, field};
 
 use crate::generator::Generator;
 use crate::layout::{Control, Spec};

@@ -1,6 +1,6 @@
 //! The kernel runs what the back end writes as the interpreter does.
 
-#[path = "../../compiler/tests/ir/random_program.rs"]
+#[path = "../../ir/tests/ir/random_program.rs"]
 mod random_program;
 
 use std::os::fd::AsFd;
@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering;
 use ehbpf::attach::{maps, programs};
 use ehbpf::sys::bpf::run_raw_tracepoint;
 use ehbpf::sys::memory::SharedMemory;
-use ehbpf_compiler::bpf::disassemble;
-use ehbpf_compiler::ir::MapDef;
+use ehbpf_ir::MapDef;
+use ehbpf_ir::bpf::disassemble;
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::is_root;
 use zerocopy::IntoBytes;

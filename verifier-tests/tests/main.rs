@@ -13,7 +13,7 @@ mod installing;
 mod manual;
 mod names;
 mod oracle;
-#[path = "../../compiler/tests/random/mod.rs"]
+#[path = "../../ir/tests/random/mod.rs"]
 mod random;
 mod random_cfi;
 mod recording;

@@ -8,7 +8,7 @@ use aya::maps::{HashMap, Map, MapData};
 use ehbpf::attach::{create_map, programs};
 use ehbpf::sys::bpf::{ProgramInfo, program_info};
 use ehbpf::sys::perf::{Event, Idle};
-use ehbpf_compiler::ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
+use ehbpf_ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
 
 const USER_STACK: u32 = 1 << 8;
 const MAX_FRAMES: u32 = 127;

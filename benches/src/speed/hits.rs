@@ -8,7 +8,7 @@ use ehbpf::attach::create_map;
 use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
 use ehbpf::sys::memory::SharedMemory;
 use ehbpf::sys::trace_event::Scope;
-use ehbpf_compiler::ir::{MapDef, Module, ProgramType};
+use ehbpf_ir::{MapDef, Module, ProgramType};
 
 use super::call_tree::{CallTree, Shape};
 use super::frame_pointer::{self, Loaded};

@@ -2,10 +2,10 @@
 
 use super::probe::{Probe, Step};
 use super::{Fault, Finding};
-use crate::bpf::interpret;
 use crate::chunk::{Chunks, Runner};
 use crate::table::Table;
 use crate::table::layout::Kind;
+use ehbpf_ir::bpf::interpret;
 
 /// Each finding names the start of a row in place of a function.
 pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {

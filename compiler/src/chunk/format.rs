@@ -10,9 +10,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Chunk, Chunks, Role, callee};
 use crate::Error;
-use crate::bpf::Insn;
-use crate::bpf::insn::Kind;
-use crate::ir::Helper;
+use ehbpf_ir::Helper;
+use ehbpf_ir::bpf::Insn;
+use ehbpf_ir::bpf::insn::Kind;
 
 /// Changes with this layout, and with the signatures of `find` and `step`.
 const VERSION: u64 = 1;

@@ -27,11 +27,11 @@ pub use plan::Plan;
 pub use run::Runner;
 
 use crate::Table;
-use crate::bpf::{self, Code, Insn, Listing, Symbol, insn};
 use crate::elf::Image;
 use crate::expression::MAX_STACK;
-use crate::ir::{FuncId, Module, Param};
 use crate::layout::{CELLS, KIND_MASK, RuleWord};
+use ehbpf_ir::bpf::{self, Code, Insn, Listing, Symbol, insn};
+use ehbpf_ir::{FuncId, Module, Param};
 
 /// Code is given to chunks in pages of 4 KiB.
 pub const PAGE_SHIFT: u32 = 12;

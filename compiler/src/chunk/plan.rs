@@ -7,11 +7,11 @@ use cranelift_entity::EntityRef;
 
 use super::cluster::cluster;
 use super::{Chunk, ELSEWHERE, PAGE_SHIFT, Role, aarch64, cost, record, tree, x86_64};
-use crate::bpf::{self, Symbol};
 use crate::elf::Image;
-use crate::ir::Module;
 use crate::layout::{Kind, RuleWord};
 use crate::{Arch, Table};
+use ehbpf_ir::Module;
+use ehbpf_ir::bpf::{self, Symbol};
 
 /// How much code is decoded at a time.
 const SWEEP_BYTES: u64 = 1 << 20;

@@ -9,8 +9,8 @@ use super::tree::{dispatch, function};
 use super::{Role, State, Stepped, cost};
 use crate::Table;
 use crate::expression::{BinaryOp, Expression, Op};
-use crate::ir::{Builder, Field, Helper, Int, Label, Module, Ptr, field};
 use crate::layout::*;
+use ehbpf_ir::{Builder, Field, Helper, Int, Label, Module, Ptr, field};
 
 const KNOWN: Field = field!(State, frame.known);
 const CALLER_KNOWN: Field = field!(State, caller.known);

@@ -6,11 +6,11 @@ use std::ops::Range;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Chunk, Chunks, Role, State, Stepped, callee};
-use crate::bpf::Insn;
-use crate::bpf::interpret::{self, Fault, Memory};
-use crate::ir::{Helper, Width};
 use crate::layout::RuleWord;
 use crate::{Outcome, Registers};
+use ehbpf_ir::bpf::Insn;
+use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::{Helper, Width};
 
 const EFAULT: i64 = 14;
 

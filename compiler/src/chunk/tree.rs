@@ -3,8 +3,8 @@
 use foldhash::HashMap;
 
 use super::{Role, cost};
-use crate::ir::{Builder, FuncId, Int, Label, Linkage, Module};
 use crate::layout::RuleWord;
+use ehbpf_ir::{Builder, FuncId, Int, Label, Linkage, Module};
 
 /// Up to this many leaves are tested in a row, which saves a jump for each.
 const CHAIN: usize = 4;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, MapData};
-use ehbpf_compiler::bpf;
+use ehbpf_ir::bpf;
 use ehbpf_runtime::{Hook, MEASURE_CPU_TIME, Map, cpu_timer};
 
 use super::{Unwinder, find, programs};

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
-use ehbpf_compiler::bpf;
-use ehbpf_compiler::ir::ProgramType;
+use ehbpf_ir::ProgramType;
+use ehbpf_ir::bpf;
 use ehbpf_runtime::{Config, MAP_HOOK, map_hook};
 
 use super::find;

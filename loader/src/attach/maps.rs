@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
-use ehbpf_compiler::ir::MapDef;
+use ehbpf_ir::MapDef;
 use ehbpf_runtime::{Config, Map};
 
 use crate::kernel::privileges;

@@ -26,8 +26,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, MapData, RingBuf};
-use ehbpf_compiler::ir::Module;
 use ehbpf_compiler::layout::MAX_TABLE_BYTES;
+use ehbpf_ir::Module;
 use ehbpf_runtime::{
     ADD_FILE, Config, Introspection, KernelLayout, Map, Trigger, WALKER_SLOT, layout,
 };

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
-use ehbpf_compiler::bpf;
-use ehbpf_compiler::ir::Module;
+use ehbpf_ir::Module;
+use ehbpf_ir::bpf;
 use zerocopy::IntoBytes;
 
 use crate::kernel::privileges;

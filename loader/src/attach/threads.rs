@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
-use ehbpf_compiler::bpf;
+use ehbpf_ir::bpf;
 use ehbpf_runtime::layout::{PAGE, Reading, SavedState, Thread};
 use ehbpf_runtime::{LIST_THREADS, READ_THREAD, reading_map, thread_readers};
 use foldhash::HashMap;

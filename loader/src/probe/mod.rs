@@ -29,7 +29,7 @@ mod x86_64;
 
 use std::sync::Arc;
 
-use ehbpf_compiler::ir::ProgramType;
+use ehbpf_ir::ProgramType;
 use ehbpf_runtime::layout::{Spec, Step};
 
 pub use arguments::Arguments;

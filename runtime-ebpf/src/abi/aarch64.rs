@@ -1,7 +1,7 @@
 //! What the kernel saves of an aarch64 thread, and where.
 
 use ehbpf_compiler::arch::aarch64::{PC, x};
-use ehbpf_compiler::ir::{Field, Int, Ptr};
+use ehbpf_ir::{Field, Int, Ptr};
 
 use super::{Abi, SystemCalls, word};
 use crate::kernel::read_user;

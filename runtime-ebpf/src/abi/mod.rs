@@ -3,8 +3,8 @@
 mod aarch64;
 mod x86_64;
 
-use ehbpf_compiler::ir::{Cond, Field, Int, Ptr, field};
 use ehbpf_compiler::{Arch, Register};
+use ehbpf_ir::{Cond, Field, Int, Ptr, field};
 
 use crate::generator::Generator;
 use crate::layout::Control;

@@ -1,7 +1,7 @@
 //! What the kernel saves of an x86-64 thread, and where.
 
 use ehbpf_compiler::arch::x86_64::{R10, R14, RCX, RDI, RDX, RIP, RSI};
-use ehbpf_compiler::ir::{Field, Int, Ptr};
+use ehbpf_ir::{Field, Int, Ptr};
 
 use super::{Abi, SystemCalls, word};
 

@@ -4,7 +4,7 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::ir::{Helper, Int, Linkage, Param, field};
+use ehbpf_ir::{Helper, Int, Linkage, Param, field};
 
 use super::results::{Failure, STATUS_SHIFT};
 use super::state;

@@ -1,7 +1,7 @@
 //! Completes `ehbpf.h` with the constants that are defined here in Rust.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::bpf::Library;
+use ehbpf_ir::bpf::Library;
 
 use super::results::{FAILED, Failure, STATUS_SHIFT};
 use super::state::LAYOUT_VERSION;

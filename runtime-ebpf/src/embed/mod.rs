@@ -6,8 +6,8 @@ pub(crate) mod results;
 mod state;
 
 use ehbpf_compiler::Arch;
-use ehbpf_compiler::bpf::{self, Library};
-use ehbpf_compiler::ir::Module;
+use ehbpf_ir::Module;
+use ehbpf_ir::bpf::{self, Library};
 use zerocopy::FromZeros;
 
 pub use header::header;

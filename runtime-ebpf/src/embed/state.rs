@@ -2,7 +2,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{MapDef, Module, ProgramType, Ptr, field};
+use ehbpf_ir::{MapDef, Module, ProgramType, Ptr, field};
 
 use super::results::Failure;
 use crate::Config;

@@ -1,6 +1,6 @@
 //! What `--leaks` shares with user space: what each probe is on, and the holding of threads.
 
-use ehbpf_compiler::ir::Int;
+use ehbpf_ir::Int;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 /// How many threads' answers are told apart.

@@ -1,6 +1,6 @@
 //! What a probe is attached with: its cookie, and where its arguments are.
 
-use ehbpf_compiler::ir::Int;
+use ehbpf_ir::Int;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most probes that one recording tells apart.

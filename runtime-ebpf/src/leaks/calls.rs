@@ -12,7 +12,7 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::arch::{aarch64, x86_64};
-use ehbpf_compiler::ir::{Builder, Helper, Int, Ptr, field};
+use ehbpf_ir::{Builder, Helper, Int, Ptr, field};
 
 use super::{argument, block_key, control, heaps, insert, thread_key};
 use crate::Map;

@@ -10,7 +10,7 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::arch::x86_64;
-use ehbpf_compiler::ir::{Builder, Cond, Helper, Int, Module, ProgramType, Ptr, field};
+use ehbpf_ir::{Builder, Cond, Helper, Int, Module, ProgramType, Ptr, field};
 
 use super::{TICKET, argument_registers, control, process, thread_key};
 use crate::count::FORCE_WAKEUP;
@@ -141,7 +141,7 @@ mod tests {
     fn no_frame_of_a_held_thread_can_be_shared() {
         let triggers = vec![crate::Trigger::Allocator];
         let module = wait_program(&Config { triggers, ..crate::embed::config(1 << 20, 127, 2) });
-        let bytes = ehbpf_compiler::bpf::library(&module, "").unwrap().largest_frame;
+        let bytes = ehbpf_ir::bpf::library(&module, "").unwrap().largest_frame;
         assert!(bytes <= 48, "{bytes}");
     }
 }

@@ -8,10 +8,8 @@ mod sites;
 use std::mem::size_of;
 
 use ehbpf_compiler::arch::{aarch64, x86_64};
-use ehbpf_compiler::ir::{
-    Builder, Helper, Int, Linkage, MapDef, MapType, Param, ProgramType, Ptr, field,
-};
 use ehbpf_compiler::{Arch, Register};
+use ehbpf_ir::{Builder, Helper, Int, Linkage, MapDef, MapType, Param, ProgramType, Ptr, field};
 
 pub use calls::{Call, attribute};
 

@@ -5,7 +5,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ir::{Helper, Int, Ptr, field};
+use ehbpf_ir::{Helper, Int, Ptr, field};
 
 use crate::Map;
 use crate::generator::Generator;

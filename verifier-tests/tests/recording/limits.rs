@@ -1,6 +1,6 @@
 //! Full maps and rings, snapshots, and a verifier that says no.
 
-use ehbpf_compiler::ir::{Module, ProgramType};
+use ehbpf_ir::{Module, ProgramType};
 use ehbpf_verifier_tests::machine::is_root;
 
 use super::recorded::Recorded;

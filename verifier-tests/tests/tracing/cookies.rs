@@ -7,7 +7,7 @@ use ehbpf::attach::{maps, programs};
 use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
 use ehbpf::sys::memory::SharedMemory;
 use ehbpf::sys::trace_event::Scope;
-use ehbpf_compiler::ir::{Field, Helper, MapDef, Module, ProgramType};
+use ehbpf_ir::{Field, Helper, MapDef, Module, ProgramType};
 use ehbpf_runtime::layout::Spec;
 
 use super::stacks::order;

@@ -21,7 +21,7 @@ use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
-use ehbpf_compiler::ir::Module;
+use ehbpf_ir::Module;
 use ehbpf_runtime::{Filter, Map};
 use ehbpf_symbolize::Options;
 use serde::Serialize;

@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::btf::{Btf, MAPS_SECTION};
 use super::{Code, Error, FuncInfo, Insn, Symbol, compile, insn};
-use crate::ir::{FuncId, Function, Linkage, MapDef, MapId, Module};
+use crate::{FuncId, Function, Linkage, MapDef, MapId, Module};
 
 pub const LICENSE: &CStr = c"Dual MIT/GPL";
 const TEXT_SECTION: &str = ".text";

@@ -4,9 +4,9 @@ use cranelift_entity::PrimaryMap;
 
 use super::elf::{Loader, write};
 use super::{Code, Error, FRAME_LIMIT, STACK_LIMIT, Symbol, compile_function};
-use crate::ir::{
-    self, BinaryOp, BlockData, Compare, Constant, FuncId, Function, Helper, Inst, MapId, Module,
-    Operand, Place, Terminator, Type, Width,
+use crate::{
+    BinaryOp, BlockData, Compare, Constant, FuncId, Function, Helper, Inst, MapId, Module, Operand,
+    Place, Terminator, Type, Width,
 };
 
 /// Linux 6.1 counts each frame's stack in these, and at least one. Later verifiers count less.
@@ -27,7 +27,7 @@ pub struct Library {
 ///
 /// The linker has one namespace, so each function whose name lacks `prefix` gets it.
 pub fn library(module: &Module, prefix: &str) -> Result<Library, Error> {
-    ir::validate(module)?;
+    crate::validate(module)?;
     let mut functions = module.functions().clone();
     for function in functions.values_mut() {
         if !function.name.starts_with(prefix) {
@@ -64,7 +64,7 @@ fn costliest_chain(compiled: &PrimaryMap<FuncId, Code>, cost: impl Fn(&Code) -> 
 /// Other loaders give no direct address of a map's value, so the function looks each up as it
 /// starts. The kernel turns an array's look-up into a few instructions.
 fn look_up_map_values(function: &mut Function) {
-    let mut bases: Vec<(MapId, ir::Value)> = Vec::new();
+    let mut bases: Vec<(MapId, crate::Value)> = Vec::new();
     for &block in &function.layout {
         let mut insts = Vec::new();
         let mut replace = |operand: &mut Operand, insts: &mut Vec<_>| {

@@ -1,7 +1,7 @@
 //! The typed IR in which all of ehbpf's BPF is written. `docs/ir.md` is its manual.
 //!
 //! ```
-//! use ehbpf_compiler::ir::{MapDef, Module, ProgramType};
+//! use ehbpf_ir::{MapDef, Module, ProgramType};
 //!
 //! let module = Module::new();
 //! let total = module.map(MapDef::array("total", 8, 1));
@@ -11,9 +11,13 @@
 //!     b.map_value(total).store64(0, sum);
 //!     b.ret(0);
 //! });
-//! let elf = ehbpf_compiler::bpf::object(&module)?;
-//! # Ok::<(), ehbpf_compiler::bpf::Error>(())
+//! let elf = ehbpf_ir::bpf::object(&module)?;
+//! # Ok::<(), ehbpf_ir::bpf::Error>(())
 //! ```
+// A hash table has a random order, and what we write must be the same in every run.
+#![warn(clippy::iter_over_hash_type)]
+
+pub mod bpf;
 
 mod builder;
 mod condition;
@@ -29,7 +33,6 @@ mod pointer;
 mod text;
 mod validate;
 
-pub use crate::field;
 pub use builder::{Arg, Args, Builder};
 pub use condition::Cond;
 pub use control::{Label, Loop, Scope, Switch};

@@ -3,9 +3,9 @@
 //!
 //! A program's state is a one-entry array of [`WORDS`] words. `verifier-tests` uses this file too.
 
-use ehbpf_compiler::bpf;
-use ehbpf_compiler::bpf::interpret::{self, Fault, Memory};
-use ehbpf_compiler::ir::{
+use ehbpf_ir::bpf;
+use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::{
     BinaryOp, Builder, Compare, Cond, Field, FuncId, Int, Linkage, Loop, MapDef, MapId, Module,
     Param, ProgramType, Ptr, Var, Width,
 };

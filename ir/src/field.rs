@@ -40,10 +40,10 @@ impl Field {
 #[macro_export]
 macro_rules! field {
     ($type:ty, $($name:ident).+) => {
-        $crate::ir::Field::of(::core::mem::offset_of!($type, $($name).+), |s: &$type| &s.$($name).+)
+        $crate::Field::of(::core::mem::offset_of!($type, $($name).+), |s: &$type| &s.$($name).+)
     };
     ($type:ty, $($name:ident).+ [$index:expr]) => {
-        $crate::ir::Field::of(::core::mem::offset_of!($type, $($name).+), |s: &$type| &s.$($name).+[0])
+        $crate::Field::of(::core::mem::offset_of!($type, $($name).+), |s: &$type| &s.$($name).+[0])
             .nth($index)
     };
 }

@@ -1,6 +1,6 @@
-use ehbpf_compiler::bpf::interpret::{self, Fault, Memory};
-use ehbpf_compiler::bpf::{self, Insn};
-use ehbpf_compiler::ir::{Builder, Helper, Module, ProgramType, Ptr};
+use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::bpf::{self, Insn};
+use ehbpf_ir::{Builder, Helper, Module, ProgramType, Ptr};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::IntoBytes;

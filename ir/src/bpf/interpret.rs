@@ -3,7 +3,7 @@
 
 use super::insn::{self, FRAME_POINTER, Kind};
 use super::{FRAME_LIMIT, Insn, STACK_LIMIT};
-use crate::ir::{Helper, Width};
+use crate::{Helper, Width};
 
 /// An address is a region's number, plus one, above this many bits of offset.
 const OFFSET_BITS: u32 = 40;

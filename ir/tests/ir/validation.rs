@@ -1,7 +1,7 @@
 //! Each mistake and each limit gets its own message.
 
-use ehbpf_compiler::bpf;
-use ehbpf_compiler::ir::{Builder, Field, Helper, Linkage, MapDef, Module, Param};
+use ehbpf_ir::bpf;
+use ehbpf_ir::{Builder, Field, Helper, Linkage, MapDef, Module, Param};
 
 #[track_caller]
 fn refuses(message: &str, body: impl for<'f> FnOnce(&'f Builder<'f>)) {

@@ -8,7 +8,7 @@ use super::insn::{
     self, ALU32, ALU64, BY_REGISTER, FRAME_POINTER, JMP, LDX, MEM, MOV, STX, size_bits,
 };
 use super::{Code, Error, Insn, Symbol, check_stack};
-use crate::ir::{BinaryOp, Callee, Compare, Constant, Width};
+use crate::{BinaryOp, Callee, Compare, Constant, Width};
 
 /// A block's instructions, less the jumps that depend on the layout.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use regalloc2::{
 };
 
 use super::Insn;
-use crate::ir::{Callee, Compare, Constant};
+use crate::{Callee, Compare, Constant};
 
 /// Where an instruction's register field comes from.
 #[derive(Clone, Copy, Debug)]

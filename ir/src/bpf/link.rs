@@ -8,7 +8,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::insn::{LOAD_WIDE, PSEUDO_MAP_FD, PSEUDO_MAP_VALUE};
 use super::{Error, Insn};
-use crate::ir::ProgramType;
+use crate::ProgramType;
 
 /// `struct bpf_func_info`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]

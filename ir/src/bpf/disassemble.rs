@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter, Write};
 
 use super::insn::{self, Kind};
 use super::{Error, Insn, Symbol, compile};
-use crate::ir::{BinaryOp, Compare, Helper, Module, Width};
+use crate::{BinaryOp, Compare, Helper, Module, Width};
 
 /// Displays instructions, one a line, each after its index.
 pub struct Listing<'a>(pub &'a [Insn]);

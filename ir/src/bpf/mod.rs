@@ -9,7 +9,7 @@ mod disassemble;
 mod elf;
 mod emit;
 mod flow;
-pub(crate) mod insn;
+pub mod insn;
 pub mod interpret;
 mod library;
 mod link;
@@ -24,7 +24,7 @@ pub use insn::Insn;
 pub use library::{Library, library};
 pub use link::{FuncInfo, Linked, Program, link};
 
-use crate::ir::{self, FuncId, Function, MapId, Module};
+use crate::{FuncId, Function, MapId, Module};
 
 /// The bytes of stack that a program has, with all that it calls.
 pub const STACK_LIMIT: usize = 512;
@@ -34,7 +34,7 @@ const FRAME_LIMIT: usize = 8;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Invalid(#[from] ir::Invalid),
+    Invalid(#[from] crate::Invalid),
     #[error("`{function}` needs {bytes} bytes of stack, and BPF has {STACK_LIMIT}")]
     StackLimit { function: String, bytes: usize },
     #[error("`{function}` jumps over {distance} instructions, and a BPF jump has 16 bits")]
@@ -64,7 +64,7 @@ pub enum Symbol {
 
 /// Validates and compiles every function of a module. An import's code is empty.
 pub fn compile(module: &Module) -> Result<PrimaryMap<FuncId, Code>, Error> {
-    ir::validate(module)?;
+    crate::validate(module)?;
     module.functions().values().map(compile_function).collect()
 }
 

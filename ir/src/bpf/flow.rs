@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 
-use crate::ir::{Block, BlockData, Function, Operand, Terminator};
+use crate::{Block, BlockData, Function, Operand, Terminator};
 
 /// Afterwards no edge leads from a branch to a join, and every block knows if it is cold.
 pub(super) fn tidy(function: &mut Function) {

@@ -5,7 +5,7 @@ use zerocopy::IntoBytes;
 
 use super::FuncInfo;
 use super::elf::Loader;
-use crate::ir::{Function, Linkage, MapDef, Param};
+use crate::{Function, Linkage, MapDef, Param};
 
 /// The magic number, version 1 and no flags.
 const PREAMBLE: u32 = 0x0001_eb9f;

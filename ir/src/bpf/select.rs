@@ -7,7 +7,7 @@ use super::allocate::{Op, Register, Selected, SelectedBlock, physical};
 use super::insn::{self, ALU32, ALU64, ATOMIC, BY_REGISTER, LDX, MEM, MOV, ST, STX, size_bits};
 use super::ssa::Joins;
 use super::{Error, Insn, check_stack, flow};
-use crate::ir::{
+use crate::{
     AtomicOp, BinaryOp, Callee, Constant, Function, Inst, Operand, Place, Terminator, Value, Width,
 };
 

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::ir::{BinaryOp, Compare, Width};
+use crate::{BinaryOp, Compare, Width};
 
 /// `struct bpf_insn`.
 #[derive(
@@ -17,44 +17,44 @@ pub struct Insn {
     pub imm: i32,
 }
 
-pub(crate) const FRAME_POINTER: u8 = 10;
+pub const FRAME_POINTER: u8 = 10;
 
-pub(crate) const CLASS: u8 = 0x07;
-pub(crate) const LDX: u8 = 0x01;
-pub(crate) const ST: u8 = 0x02;
-pub(crate) const STX: u8 = 0x03;
-pub(crate) const ALU32: u8 = 0x04;
-pub(crate) const JMP: u8 = 0x05;
-pub(crate) const ALU64: u8 = 0x07;
+pub const CLASS: u8 = 0x07;
+pub const LDX: u8 = 0x01;
+pub const ST: u8 = 0x02;
+pub const STX: u8 = 0x03;
+pub const ALU32: u8 = 0x04;
+pub const JMP: u8 = 0x05;
+pub const ALU64: u8 = 0x07;
 
 /// The second operand is the source register, not the immediate.
-pub(crate) const BY_REGISTER: u8 = 0x08;
-pub(crate) const MEM: u8 = 0x60;
-pub(crate) const ATOMIC: u8 = 0xc0;
+pub const BY_REGISTER: u8 = 0x08;
+pub const MEM: u8 = 0x60;
+pub const ATOMIC: u8 = 0xc0;
 
-pub(crate) const MOV: u8 = 0xb0;
-pub(crate) const NEGATE: u8 = ALU64 | 0x80;
-pub(crate) const JUMP: u8 = JMP;
-pub(crate) const CALL: u8 = JMP | 0x80;
-pub(crate) const EXIT: u8 = JMP | 0x90;
+pub const MOV: u8 = 0xb0;
+pub const NEGATE: u8 = ALU64 | 0x80;
+pub const JUMP: u8 = JMP;
+pub const CALL: u8 = JMP | 0x80;
+pub const EXIT: u8 = JMP | 0x90;
 /// Takes two slots; the second holds the high half.
-pub(crate) const LOAD_WIDE: u8 = 0x18;
+pub const LOAD_WIDE: u8 = 0x18;
 
 // The immediate of an atomic.
-pub(crate) const ATOMIC_ADD: i32 = 0x00;
-pub(crate) const ATOMIC_OR: i32 = 0x40;
-pub(crate) const ATOMIC_AND: i32 = 0x50;
-pub(crate) const FETCH_ADD: i32 = 0x01;
-pub(crate) const EXCHANGE: i32 = 0xe1;
-pub(crate) const COMPARE_EXCHANGE: i32 = 0xf1;
+pub const ATOMIC_ADD: i32 = 0x00;
+pub const ATOMIC_OR: i32 = 0x40;
+pub const ATOMIC_AND: i32 = 0x50;
+pub const FETCH_ADD: i32 = 0x01;
+pub const EXCHANGE: i32 = 0xe1;
+pub const COMPARE_EXCHANGE: i32 = 0xf1;
 
 // The source field of a call or a wide load.
-pub(crate) const PSEUDO_CALL: u8 = 1;
-pub(crate) const PSEUDO_MAP_FD: u8 = 1;
-pub(crate) const PSEUDO_MAP_VALUE: u8 = 2;
-pub(crate) const PSEUDO_FUNC: u8 = 4;
+pub const PSEUDO_CALL: u8 = 1;
+pub const PSEUDO_MAP_FD: u8 = 1;
+pub const PSEUDO_MAP_VALUE: u8 = 2;
+pub const PSEUDO_FUNC: u8 = 4;
 
-pub(crate) const fn size_bits(width: Width) -> u8 {
+pub const fn size_bits(width: Width) -> u8 {
     match width {
         Width::U32 => 0x00,
         Width::U16 => 0x08,
@@ -77,7 +77,7 @@ impl Insn {
     }
 
     /// What it does, or `None` if the back end never writes such an instruction.
-    pub(crate) fn kind(self) -> Option<Kind> {
+    pub fn kind(self) -> Option<Kind> {
         let operation = self.code & 0xf0;
         let width = Width::ALL.into_iter().find(|&width| size_bits(width) == self.code & 0x18)?;
         Some(match (self.code, self.code & CLASS, self.code & 0xe0) {
@@ -104,18 +104,18 @@ impl Insn {
         })
     }
 
-    pub(crate) const fn by_register(self) -> bool {
+    pub const fn by_register(self) -> bool {
         self.code & BY_REGISTER != 0
     }
 
     /// The constant of a wide load whose second slot is `high`.
-    pub(crate) const fn wide_imm(self, high: Self) -> u64 {
+    pub const fn wide_imm(self, high: Self) -> u64 {
         self.imm as u32 as u64 | (high.imm as u64) << 32
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub enum Kind {
     Move,
     Move32,
     LoadWide,

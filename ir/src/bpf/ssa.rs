@@ -4,7 +4,7 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use foldhash::HashMap;
 
 use super::flow;
-use crate::ir::{Block, Function, Inst, Invalid, Operand, Value, Variable};
+use crate::{Block, Function, Inst, Invalid, Operand, Value, Variable};
 
 /// The parameters of blocks, and what each block passes to the one that it jumps to.
 #[derive(Default)]

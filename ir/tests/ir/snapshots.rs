@@ -1,7 +1,7 @@
 //! IR and the bytecode made of it, for a person to read.
 
-use ehbpf_compiler::bpf;
-use ehbpf_compiler::ir::{Helper, Linkage, MapDef, MapType, Module, Param, ProgramType, field};
+use ehbpf_ir::bpf;
+use ehbpf_ir::{Helper, Linkage, MapDef, MapType, Module, Param, ProgramType, field};
 
 #[repr(C)]
 struct Registers {

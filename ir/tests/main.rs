@@ -1,0 +1,2 @@
+mod ir;
+mod random;
