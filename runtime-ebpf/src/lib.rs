@@ -2,66 +2,44 @@
 //!
 //! This crate makes no system call: a [`Config`] goes in, and BPF objects come out. It is a part
 //! of `ehbpf`, and has no stable interface of its own.
+//!
+//! `sample` has one sample from start to end. It passes through three folders in turn:
+//!
+//! 1. `trigger`: what runs the program, and what the sample weighs.
+//! 2. `walk`: from the thread's registers to its frames.
+//! 3. `record`: a count in the kernel, or a record in the ring.
+//!
+//! Between samples, `process` follows the target's forks, mappings and threads. All of them are
+//! written with `generator`, read the kernel's structs through `kernel`, and share `layout` with
+//! user space. `embed` offers the walk to other people's programs.
 #![doc(hidden)]
 
-mod abi;
-mod begin;
-mod bytecode;
-mod cache;
-mod chunk;
-mod clock;
-mod command_line;
-mod config;
-mod count;
-mod cpu_time;
 pub mod embed;
-mod extended;
-mod files;
-mod frame_pointer;
 mod generator;
-mod hooks;
 mod kernel;
 pub mod layout;
-mod leaks;
-mod lookup;
-mod map_hook;
-mod maps;
-mod members;
-mod memory;
-mod notice;
-mod off_cpu;
-mod replay;
-mod returns;
+mod process;
+mod record;
 mod sample;
-mod scratch;
-mod simple;
-mod slot;
-mod snapshot;
-mod space;
-pub mod symbol;
-mod task;
-mod threads;
 mod trigger;
-mod unwind;
-mod uprobes;
-pub mod usdt;
 mod walk;
-mod weight;
 
 use ehbpf_compiler::chunk::Chunk;
 use ehbpf_ir::bpf;
 use ehbpf_ir::{Module, ProgramType};
 
-pub use command_line::COMMAND_LINE_BYTES;
-pub use config::{Clock, Config, Filter, Namespace, Sizes, Weight};
 use generator::Generator;
-pub use hooks::Hook;
-pub use kernel::KernelLayout;
-pub use leaks::holds;
-pub use maps::Map;
-pub use task::{Introspection, introspection};
-pub use threads::{LIST_THREADS, READ_THREAD, reading_map};
-pub use trigger::Trigger;
+pub use generator::config::{Clock, Config, Filter, Namespace, Sizes, Weight};
+pub use generator::maps::Map;
+pub use kernel::task::{Introspection, introspection};
+pub use kernel::{KernelLayout, symbol};
+pub use process::hooks::Hook;
+pub use process::threads::{LIST_THREADS, READ_THREAD, reading_map};
+use process::{cpu_time, hooks, map_hook, threads};
+pub use record::command_line::COMMAND_LINE_BYTES;
+pub use trigger::leaks::holds;
+pub use trigger::{Trigger, usdt};
+use walk::{chunk, files};
 
 /// A raw tracepoint program to run by hand, with an address where the caller has mapped a file, and
 /// that file's [`FileCode`](layout::FileCode). It gives 0, or 1 if it should be run again.

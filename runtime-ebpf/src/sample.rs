@@ -3,15 +3,17 @@
 use ehbpf_compiler::Incomplete;
 use ehbpf_ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
 
-use crate::chunk::Departure;
-use crate::count::{Counter, kernel_frames_place, mix};
+use crate::generator::scratch::{Scratch, progress};
+use crate::generator::slot::{self, NO_SLOT, Slots};
 use crate::generator::{Cpu, Generator};
 use crate::layout::{Control, Cookie, KERNEL_FRAMES};
-use crate::returns::Returns;
-use crate::scratch::{Scratch, progress};
-use crate::slot::{self, NO_SLOT, Slots};
-use crate::unwind::Unwind;
-use crate::{Trigger, Weight, clock, command_line, leaks, off_cpu, snapshot};
+use crate::record::count::{Counter, kernel_frames_place, mix};
+use crate::record::{command_line, snapshot};
+use crate::trigger::returns::Returns;
+use crate::trigger::{clock, leaks, off_cpu};
+use crate::walk::Unwind;
+use crate::walk::chunk::Departure;
+use crate::{Trigger, Weight};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
@@ -72,7 +74,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         match trigger {
             Trigger::Switch => off_cpu::switch_out(g, scratch),
             Trigger::Allocator => leaks::attribute(g, scratch),
-            Trigger::Clock => clock::tally(scratch, 1),
+            Trigger::PerfEvent => clock::tally(scratch, 1),
             Trigger::Probe | Trigger::Tracepoint => {}
         }
         slot::release(scratch);
@@ -103,7 +105,7 @@ fn admit<'f>(
     let mut hit =
         Hit { probe: b.int(0), weight: b.int(0), samples: b.int(1), return_address: b.int(0) };
     let is_on = match trigger {
-        Trigger::Clock => field!(Control, is_sampling),
+        Trigger::PerfEvent => field!(Control, is_sampling),
         _ => field!(Control, is_armed),
     };
     b.ret_if(g.control(b).load(is_on).eq(0), trigger.result());
@@ -114,8 +116,8 @@ fn admit<'f>(
     g.apply_filter(b, trigger);
 
     match (trigger, g.config.weight) {
-        (Trigger::Clock, Some(Weight::Constant(weight))) => hit.weight = b.int(weight),
-        (Trigger::Clock | Trigger::Switch, _) => {}
+        (Trigger::PerfEvent, Some(Weight::Constant(weight))) => hit.weight = b.int(weight),
+        (Trigger::PerfEvent | Trigger::Switch, _) => {}
         (Trigger::Allocator, _) => leaks::note(g, context),
         (Trigger::Probe | Trigger::Tracepoint, weight) => {
             let cookie = b.call(Helper::GetAttachCookie, (context,));
@@ -123,7 +125,8 @@ fn admit<'f>(
             let returned = Returns::hit_or_return(returns, cookie);
             (hit.samples, hit.return_address) = (returned.hits, returned.address);
             if let Some(Weight::Argument) = weight {
-                hit.weight = crate::weight::read(g, context, returned.cookie, returned.hits);
+                hit.weight =
+                    crate::trigger::weight::read(g, context, returned.cookie, returned.hits);
             }
         }
     }

@@ -62,7 +62,7 @@ fn load_in_guests(sets: &[Chunks], limit: usize) {
 #[ignore = "the other tests run it"]
 fn inside_the_guest() {
     let config = Config {
-        triggers: vec![Trigger::Clock],
+        triggers: vec![Trigger::PerfEvent],
         weight: None,
         arch: ehbpf_compiler::Arch::HOST,
         page_bytes: 4096,

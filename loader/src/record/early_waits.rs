@@ -27,7 +27,7 @@ impl Sampler {
     pub fn note_early_waits(&mut self, watch: &mut Watch) -> Result<()> {
         let unwinder = &self.tracker.unwinder;
         let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(unwinder)?);
-        let counts_runnable = unwinder.config().triggers.contains(&Trigger::Clock);
+        let counts_runnable = unwinder.config().triggers.contains(&Trigger::PerfEvent);
         let is_waiting = |thread: &Thread| thread.state != 0 || counts_runnable;
         // BPF's own hashes are odd.
         let mut hashes = (2..).step_by(2);

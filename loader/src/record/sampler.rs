@@ -92,7 +92,7 @@ impl Sampler {
 
         let mut events = Events::new(plan.arm(&unwinder)?, unwinder.members.clone(), pace)?;
         if let Some(clocks) = clocks {
-            events.set_clocks(clocks, unwinder.entry(Trigger::Clock).try_clone_to_owned()?)?;
+            events.set_clocks(clocks, unwinder.entry(Trigger::PerfEvent).try_clone_to_owned()?)?;
         }
         Ok(Self {
             cpu_meter: CpuMeter::load(target, &unwinder)?,

@@ -79,7 +79,7 @@ impl Plan {
         let plan = match &options.source {
             Source::Cpu { frequency } => Self {
                 period: Some(Duration::from_secs(1) / *frequency),
-                ..plan(&[Trigger::Clock], Unit::SAMPLES)
+                ..plan(&[Trigger::PerfEvent], Unit::SAMPLES)
             },
             Source::OffCpu => plan(&[Trigger::Switch], Unit::OFF_CPU),
             Source::Wall { frequency } => {
@@ -87,12 +87,12 @@ impl Plan {
                 Self {
                     period: Some(Duration::from_micros(microseconds.into())),
                     weight: Some(Weight::Constant(microseconds)),
-                    ..plan(&[Trigger::Clock, Trigger::Switch], Unit::WALL)
+                    ..plan(&[Trigger::PerfEvent, Trigger::Switch], Unit::WALL)
                 }
             }
             Source::Threads => Self {
                 period: Some(RUNNING_THREADS_PERIOD),
-                ..plan(&[Trigger::Clock], Unit::THREADS)
+                ..plan(&[Trigger::PerfEvent], Unit::THREADS)
             },
             Source::Leaks => Self {
                 allocators: Some(Allocators::find(&places()?)),

@@ -8,13 +8,14 @@ use ehbpf_ir::{Helper, Int, Linkage, Param, field};
 
 use super::results::{Failure, STATUS_SHIFT};
 use super::state;
-use crate::begin::task_registers;
+use crate::Map;
+use crate::generator::scratch::Scratch;
+use crate::generator::slot::{self, NO_SLOT, Slots};
 use crate::generator::{Cpu, Generator, on_stack};
 use crate::layout::{KERNEL_FRAMES, Spec};
-use crate::scratch::Scratch;
-use crate::slot::{self, NO_SLOT, Slots};
-use crate::unwind::Unwind;
-use crate::{Map, usdt};
+use crate::trigger::usdt;
+use crate::walk::Unwind;
+use crate::walk::begin::task_registers;
 
 /// The last turn may run past the frames, into the room for the kernel's.
 const FRAMES_PER_TURN: usize = 16;

@@ -6,9 +6,9 @@ use ehbpf_ir::{MapDef, Module, ProgramType, Ptr, field};
 
 use super::results::Failure;
 use crate::Config;
+use crate::generator::scratch::Scratch;
 use crate::kernel::current_task;
 use crate::layout::{Control, Spec};
-use crate::scratch::Scratch;
 
 /// Goes up with any change to what an object expects of the maps.
 pub const LAYOUT_VERSION: u64 = 2;

@@ -1,0 +1,161 @@
+//! What every part of the runtime is written with: the module, its maps and the configuration.
+
+pub mod config;
+pub mod maps;
+pub mod scratch;
+pub mod slot;
+
+use ehbpf_ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr, field};
+
+use crate::layout::{Control, PAGE};
+use crate::{Config, Map, Trigger};
+
+pub struct Generator<'m> {
+    pub module: &'m Module,
+    pub config: &'m Config,
+    /// What the module's walk is for. `None` in an embedder's, and where there is no walk.
+    pub trigger: Option<Trigger>,
+    maps: [MapId; Map::ALL.len()],
+}
+
+/// The scratch space that a program has claimed, most often its CPU's. Functions are handed `slot`, its offset, since a global function can
+/// take no pointer to a map's value.
+#[derive(Clone, Copy)]
+pub struct Cpu<'f> {
+    pub slot: Int<'f>,
+    pub scratch: Ptr<'f>,
+}
+
+impl Generator<'_> {
+    pub fn module(
+        config: &Config,
+        trigger: Option<Trigger>,
+        define: impl FnOnce(&Generator<'_>),
+    ) -> Module {
+        let module = Module::new();
+        let maps = Map::ALL.map(|map| module.map(map.definition(config)));
+        define(&Generator { module: &module, config, trigger, maps });
+        module
+    }
+
+    pub fn map(&self, map: Map) -> MapId {
+        self.maps[map as usize]
+    }
+
+    /// A function of integers. It is global, so the verifier checks it once and on its own,
+    /// however many calls and loops lead to it. Stock kernels allow calls only 8 deep.
+    pub fn function(
+        &self,
+        name: &str,
+        params: usize,
+        body: impl for<'f> FnOnce(&'f Builder<'f>),
+    ) -> FuncId {
+        self.module.function(name, Linkage::Global, &vec![Param::Int; params], body)
+    }
+
+    /// A function whose first parameter is a slot, and that has `params` more.
+    pub fn on_cpu(
+        &self,
+        name: &str,
+        params: usize,
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Cpu<'f>),
+    ) -> FuncId {
+        self.function(name, 1 + params, |b| body(b, self.cpu(b.param(0))))
+    }
+
+    /// A function of the program's context and a slot.
+    pub fn with_context(
+        &self,
+        name: &str,
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>, Cpu<'f>),
+    ) -> FuncId {
+        let program_type = self.trigger.expect("only a trigger has a context").program_type();
+        let (linkage, context) = match program_type.context_struct() {
+            Some(_) => (Linkage::Global, Param::Context(program_type)),
+            None => (Linkage::Static, Param::Ptr),
+        };
+        self.module.function(name, linkage, &[context, Param::Int], |b| {
+            body(b, b.ptr_param(0), self.cpu(b.param(1)))
+        })
+    }
+
+    /// A function of a slot, and of the context if that is a clock's.
+    pub fn with_clock_context(
+        &self,
+        name: &str,
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Option<Ptr<'f>>, Cpu<'f>),
+    ) -> FuncId {
+        match self.trigger {
+            Some(Trigger::PerfEvent) => {
+                self.with_context(name, |b, context, cpu| body(b, Some(context), cpu))
+            }
+            _ => self.on_cpu(name, 0, |b, cpu| body(b, None, cpu)),
+        }
+    }
+
+    /// Calls a function of [`Self::with_clock_context`].
+    pub fn call_in<'f>(&self, function: FuncId, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
+        let b = cpu.slot.builder();
+        match context.filter(|_| self.trigger == Some(Trigger::PerfEvent)) {
+            Some(context) => b.call(function, (context, cpu.slot)),
+            None => b.call(function, (cpu.slot,)),
+        }
+    }
+
+    pub fn page_bytes<'f>(&self, b: &'f Builder<'f>) -> Int<'f> {
+        if self.config.is_portable {
+            return self.control(b).load(field!(Control, page_bytes));
+        }
+        b.int(self.config.page_bytes)
+    }
+
+    /// Runs `turn`, which returns 0 or 1, until it returns 1 or has run `turns` times. Keep it short:
+    /// newer verifiers go round it until its states repeat.
+    pub fn repeat(
+        &self,
+        name: &str,
+        turns: u32,
+        cpu: Cpu<'_>,
+        turn: impl for<'f> FnOnce(&'f Builder<'f>, Cpu<'f>),
+    ) {
+        let b = cpu.slot.builder();
+        let data = b.slot(8);
+        data.store64(0, cpu.slot);
+        b.bpf_loop(name, turns, data, |b, _, data| turn(b, self.cpu(data.load64(0))));
+    }
+
+    /// Returns from the function if there is no such slot, which only the verifier believes.
+    pub fn cpu<'f>(&self, slot: Int<'f>) -> Cpu<'f> {
+        let b = slot.builder();
+        let slot = slot & -(PAGE as i64);
+        b.ret_if(slot.gt((self.config.slots() - 1) * self.config.scratch_bytes()).unlikely(), 0);
+        Cpu { slot, scratch: b.map_value(self.map(Map::Scratch)) + slot }
+    }
+
+    pub fn control<'f>(&self, b: &'f Builder<'f>) -> Ptr<'f> {
+        b.map_value(self.map(Map::Directory))
+    }
+
+    pub fn directory<'f>(&self, offset: Int<'f>) -> Ptr<'f> {
+        self.control(offset.builder()) + (offset & (self.config.sizes.directory_bytes - 1))
+    }
+
+    pub fn tables<'f>(&self, offset: Int<'f>) -> Ptr<'f> {
+        offset.builder().map_value(self.map(Map::Tables))
+            + (offset & (self.config.sizes.tables_bytes - 1))
+    }
+}
+
+/// Puts a value on the stack, as a map's key or value.
+pub fn on_stack(value: Int<'_>) -> Ptr<'_> {
+    let place = value.builder().slot(8);
+    place.store64(0, value);
+    place
+}
+
+/// Like [`on_stack`], for a key that is used before anything else is read or looked up.
+pub fn key(value: Int<'_>) -> Ptr<'_> {
+    let place = value.builder().spare_word();
+    place.store64(0, value);
+    place
+}

@@ -1,0 +1,128 @@
+//! The program that gives a process a new generation when it maps code.
+//!
+//! It runs for every task on the machine, in one of two places. Both are after perf has its record
+//! of the change, and before the lock on the address space lets another thread see it.
+//!
+//! - The tracepoint `mmap_lock_released`, where that is cheap.
+//! - The return of a few kernel functions, which no page fault calls.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{FuncId, ProgramType, Ptr, field};
+
+use crate::MAP_HOOK;
+use crate::generator::Generator;
+use crate::kernel::{current_task, member};
+use crate::layout::{Mapping, Space, kind};
+use crate::process::hooks::followed_space;
+use crate::process::space::{define_find_mapping, first_mapping};
+use crate::record::notice::{announce_records, notify};
+use crate::walk::begin::task_registers;
+
+const PROT_EXEC: u32 = 0x4;
+const MAP_FIXED: u32 = 0x10;
+const MAP_ANONYMOUS: u32 = 0x20;
+const SHM_EXEC: u32 = 0x8000;
+/// A range that covers more pieces of JIT code than this is taken to cover a file too.
+const MAPPINGS_CHECKED: usize = 4;
+
+/// [`MAP_HOOK`]. A raw tracepoint program is for the tracepoint, and any other for the functions.
+pub fn define(g: &Generator<'_>, program_type: ProgramType) {
+    g.module.program(MAP_HOOK, program_type, |b, context| {
+        let is_tracepoint = program_type == ProgramType::RawTracepoint;
+        if is_tracepoint {
+            b.ret_if((context.load64(8 * g.config.kernel.write_argument) & 0xff).eq(0), 0);
+        }
+        note_change(g, context, is_tracepoint);
+        b.ret(0);
+    });
+}
+
+/// The address space has just been changed, and no other thread has seen that yet.
+fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
+    let b = context.builder();
+    let (abi, registers) = (g.abi(), task_registers(b));
+    let [start, length, protection, flags] =
+        abi.arguments.map(|register| registers.load(abi.saved(register)));
+    let call = registers.load(abi.system_call);
+    // Most changes are to data. The registers are in the CPU's cache, and the process's entry is not.
+    b.block(|may_be_code| {
+        b.switch(call, |call| {
+            for number in [abi.calls.mmap, abi.calls.mprotect, abi.calls.pkey_mprotect] {
+                call.case(number, || may_be_code.break_if(protection.any_bits(PROT_EXEC)));
+            }
+            for number in [abi.calls.mremap, abi.calls.execve, abi.calls.execveat] {
+                call.case(number, || may_be_code.break_());
+            }
+            call.case(abi.calls.shmat, || may_be_code.break_if(protection.any_bits(SHM_EXEC)));
+        });
+        b.ret(0);
+    });
+    let pid = g.current_pid(b);
+    let space = followed_space(g, pid);
+    let start = g.untagged(start);
+    let overlaps = define_overlaps(g);
+    let may_overlap = |counts_jit: u32| {
+        b.call(overlaps, (space.load(field!(Space, generation)), start, length, counts_jit)).ne(0)
+    };
+    // What a JIT does all the time leaves the layout true, if not full.
+    let ignore_unless_over_a_file = || {
+        b.if_(!may_overlap(0), || {
+            space.store(field!(Space, behind), 1);
+            announce_records(g, pid);
+            b.ret(0);
+        });
+    };
+
+    b.switch(call, |call| {
+        call.case(abi.calls.mmap, || {
+            b.if_(
+                (flags & (MAP_FIXED | MAP_ANONYMOUS)).eq(MAP_FIXED | MAP_ANONYMOUS),
+                ignore_unless_over_a_file,
+            );
+        });
+        for number in [abi.calls.mprotect, abi.calls.pkey_mprotect] {
+            call.case(number, ignore_unless_over_a_file);
+        }
+        call.case(abi.calls.mremap, || {
+            b.if_(space.load(field!(Space, behind)).eq(0), || b.ret_if(!may_overlap(1), 0));
+            notify(g, kind::REMAP, pid, start, length);
+        });
+        // The new program is in `/proc` well before the exec hook runs.
+        for number in [abi.calls.execve, abi.calls.execveat].into_iter().filter(|_| is_tracepoint) {
+            call.case(number, || {
+                b.ret_if(context.load64(0).ne(g.follow(current_task(b), [member!(task_mm)])), 0);
+            });
+        }
+    });
+    g.advance(space);
+    announce_records(g, pid);
+}
+
+/// `(generation, start, length, counts_jit)`: 0 only if the range is known to be clear of code.
+fn define_overlaps(g: &Generator<'_>) -> FuncId {
+    let find_mapping = define_find_mapping(g, "find_mapping");
+    g.function("may_overlap", 4, |b| {
+        let (layout, start, counts_jit) = (g.layout(b.param(0)), b.param(1), b.param(3));
+        b.ret_if(layout.eq(0), 1);
+        let last = start + b.param(2) - 1;
+        let offset = b.var(b.call(find_mapping, (layout, last)));
+        for _ in 0..MAPPINGS_CHECKED {
+            let mapping = g.directory(offset.get());
+            b.ret_if(
+                mapping
+                    .load(field!(Mapping, end))
+                    .le(start)
+                    .or(mapping.load(field!(Mapping, start)).gt(last)),
+                0,
+            );
+            b.ret_if(
+                mapping.load(field!(Mapping, binary)).ne(Mapping::JIT).or(counts_jit.ne(0)),
+                1,
+            );
+            b.ret_if(offset.eq(first_mapping(layout)), 0);
+            offset.set(offset - size_of::<Mapping>());
+        }
+        b.ret(1);
+    })
+}

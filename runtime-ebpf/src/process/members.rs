@@ -1,0 +1,83 @@
+//! Which processes are the target's.
+//!
+//! Each pid has a bit, so no process finds the map full. The bit is set or cleared when the pid is
+//! given out, and so lasts through all of a process's exit.
+
+use ehbpf_ir::{Cond, Field, Int, Ptr, field};
+
+use crate::generator::Generator;
+use crate::kernel::{current_task, member};
+use crate::layout::{Control, PID_LIMIT};
+use crate::process::cpu_time;
+use crate::{Config, Filter, Map};
+
+const WORD: Field = Field::new(0, 8);
+
+impl Config {
+    /// Whether [`Map::Members`] is in use.
+    pub fn has_members(&self) -> bool {
+        matches!(self.filter, Filter::Followed | Filter::Executable(_))
+    }
+}
+
+impl Generator<'_> {
+    pub fn is_member(&self, pid: Int<'_>) -> Cond {
+        (word(self, pid).load(WORD) >> (pid & 63)).any_bits(1)
+    }
+
+    /// Whether the process is the command, between our `fork` and its `exec`.
+    pub fn is_launching(&self, pid: Int<'_>) -> Cond {
+        self.control(pid.builder()).load(field!(Control, launching)).eq(pid)
+    }
+}
+
+fn word<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
+    pid.builder().map_value(g.map(Map::Members)) + ((pid & (PID_LIMIT - 1)) >> 6) * 8
+}
+
+fn set(g: &Generator<'_>, pid: Int<'_>, is_member: Cond) {
+    let b = pid.builder();
+    let (word, bit) = (word(g, pid), b.int(1) << (pid & 63));
+    b.if_else(
+        // Every process outside our PID namespace has the pid 0.
+        is_member.and(pid.ne(0)),
+        || word.atomic_or(WORD, bit),
+        || b.if_(word.load(WORD).any_bits(bit), || word.atomic_and(WORD, !bit)),
+    );
+}
+
+/// A new process is a member if its parent is, or if it is the command.
+pub fn note_fork<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
+    let (b, launching) = (parent.builder(), field!(Control, launching));
+    if !g.config.has_members() {
+        return;
+    }
+    let is_awaited = g.control(b).load(launching).eq(Control::AWAITS_FORK);
+    b.if_(is_awaited.and(parent.eq(g.config.own_pid)), || {
+        g.control(b).store(launching, child);
+        g.control(b).store(field!(Control, command), child);
+    });
+    set(g, child, g.is_member(parent).or(g.is_launching(child)));
+}
+
+/// The current process has begun a new program, which may take it into the target or out of it.
+pub fn note_exec(g: &Generator<'_>, pid: Int<'_>) {
+    let b = pid.builder();
+    match g.config.filter {
+        Filter::Followed => b.if_(g.is_launching(pid), || {
+            cpu_time::start(g, current_task(b));
+            g.control(b).store(field!(Control, launching), 0);
+        }),
+        Filter::Executable(inode) => {
+            let path = [member!(task_mm), member!(mm_exe_file), member!(file_inode)];
+            let runs = g.follow(current_task(b), path);
+            b.if_else(
+                g.is_member(pid),
+                || b.if_(runs.ne(inode), || cpu_time::finish(g, current_task(b))),
+                || b.if_(runs.eq(inode), || cpu_time::start(g, current_task(b))),
+            );
+            set(g, pid, runs.eq(inode));
+        }
+        Filter::None | Filter::Cgroup => {}
+    }
+}

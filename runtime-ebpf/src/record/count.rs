@@ -1,0 +1,251 @@
+//! Counts a finished stack, and sends it to user space if it is new.
+//!
+//! A stack is known by a 63-bit hash that starts from a secret seed. At most 2¹⁷ are known at once,
+//! so the odds that a new stack is taken for one of them are below 1 in 10¹³.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
+
+use crate::generator::scratch::Scratch;
+use crate::generator::{Cpu, Generator};
+use crate::layout::{
+    Control, Count, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, Sample, Sum, TIMED_JIT_BITS, kind,
+};
+use crate::{Map, Trigger};
+
+/// Flags of `bpf_ringbuf_output`.
+pub const NO_WAKEUP: u32 = 1;
+pub const FORCE_WAKEUP: u32 = 2;
+
+/// A JIT reuses addresses. If it says when, its stacks are sent again every 2²² ns, with the time.
+/// For up to that long, samples of new code may get the name of the code that it replaced.
+const JIT_EPOCH_SHIFT: u32 = 22;
+/// The verifier follows every turn of a loop, but a function only once.
+const HASHED_PER_CALL: usize = 12;
+
+/// For either argument fixed it is one-to-one, so stacks that differ in one place never collide.
+pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
+    let product = (hash ^ value) * 0x9e37_79b9_7f4a_7c15_u64;
+    product ^ product >> 29
+}
+
+#[derive(Clone, Copy)]
+pub struct Counter {
+    /// `(slot)`: `Scratch::sample` and its frames are complete, and `Walk::hash` covers the user frames.
+    pub count: FuncId,
+    /// `(slot, hash, weight)`: adds to the weight of a stack or snapshot that has been sent.
+    pub credit: Option<FuncId>,
+}
+
+impl Counter {
+    pub fn define(g: &Generator<'_>) -> Self {
+        let send = define_send(g);
+        let credit = (g.trigger == Some(Trigger::Switch)).then(|| define_credit(g, send));
+        Self { count: define_count(g, send), credit }
+    }
+}
+
+fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
+    let key = define_key(g);
+    g.on_cpu("count", 0, |b, Cpu { slot, scratch }| {
+        let hash = b.call(key, (slot,)) | 1;
+        scratch.store(field!(Scratch, sample.hash), hash);
+        let nearby = nearby(g, hash);
+        search(&nearby, hash, |count| {
+            if g.config.timeline {
+                b.call(send, (slot, kind::REPEAT));
+            } else {
+                let samples = scratch.load(field!(Scratch, sample.samples));
+                count.atomic_add(field!(Count, sum.samples), samples);
+                if g.config.weight.is_some() {
+                    let weight = scratch.load(field!(Scratch, sample.weight));
+                    count.atomic_add(field!(Count, sum.weight), weight);
+                }
+            }
+        });
+        // The record counts for this sample. Only a stack that user space will get is remembered;
+        // if its slots are all taken, it is sent each time until the table is emptied.
+        b.if_(b.call(send, (slot, kind::STACK)).ne(0), || {
+            scratch.store(field!(Scratch, sample.hash), 0);
+            b.ret(0);
+        });
+        for count in nearby {
+            let found = count.compare_exchange(field!(Count, hash), 0, hash);
+            b.ret_if(found.eq(0).or(found.eq(hash)), 0);
+        }
+        b.ret(0);
+    })
+}
+
+fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
+    g.on_cpu("credit", 2, |b, Cpu { slot, scratch }| {
+        let (hash, weight) = (b.param(1), b.param(2));
+        b.if_(hash.eq(0), || {
+            g.count_unplaced(b.int(0), b.int(0), weight);
+            b.ret(0);
+        });
+        if !g.config.timeline {
+            search(&nearby(g, hash), hash, |count| {
+                count.atomic_add(field!(Count, sum.weight), weight)
+            });
+        }
+        scratch.store(field!(Scratch, sample.hash), hash);
+        scratch.store(field!(Scratch, sample.weight), weight);
+        b.ret(b.call(send, (slot, kind::CREDIT)));
+    })
+}
+
+/// The [`Count`]s that a stack may use.
+fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
+    let (b, stride) = (hash.builder(), g.config.count_bytes());
+    let active = g.control(b).load(field!(Control, active_counts));
+    let half = b.select(active.eq(0), 0, g.config.counts_half_bytes());
+    let index = hash >> (64 - g.config.sizes.count_slots.ilog2());
+    let first = b.map_value(g.map(Map::Counts)) + (half + index * stride);
+    std::array::from_fn(|index| first + index * stride)
+}
+
+/// If one of them has this hash, runs `add` on it and returns from the function.
+fn search<'f>(nearby: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
+    let b = hash.builder();
+    b.block(|search| {
+        for &count in nearby {
+            let found = count.load(field!(Count, hash));
+            b.if_(found.eq(hash), || {
+                add(count);
+                b.ret(0);
+            });
+            search.break_if(found.eq(0));
+        }
+    });
+}
+
+impl Generator<'_> {
+    /// Counts hits of which nothing more can be kept, so that the totals still add up.
+    pub fn count_unplaced<'f>(&self, probe: Int<'f>, samples: Int<'f>, weight: Int<'f>) {
+        let control = self.control(probe.builder());
+        let sum = control.element(field!(Control, unplaced[0]), probe & (MAX_PROBES - 1));
+        sum.atomic_add(field!(Sum, samples), samples);
+        sum.atomic_add(field!(Sum, weight), weight);
+    }
+}
+
+/// `(slot)`: the hash of all that tells one count from another.
+fn define_key(g: &Generator<'_>) -> FuncId {
+    let hash_kernel_frames = define_hash_kernel_frames(g);
+    g.on_cpu("count_key", 0, |b, Cpu { slot, scratch }| {
+        let sample = scratch.at(field!(Scratch, sample));
+        let hash = b.var(scratch.load(field!(Scratch, walk.hash)));
+        let add = |value| hash.set(mix(hash.get(), value));
+        b.for_range(0, KERNEL_FRAMES.div_ceil(HASHED_PER_CALL), |call, calls| {
+            let first = call * HASHED_PER_CALL;
+            calls.break_if(first.ge(sample.load(field!(Sample, kernel_frames))));
+            hash.set(b.call(hash_kernel_frames, (slot, first, hash.get())));
+        });
+        add(sample.load(field!(Sample, pid)) << 32
+            | sample.load(field!(Sample, user_frames)) << 8
+            | sample.load(field!(Sample, status)));
+        add(sample.load(field!(Sample, generation)));
+        let comm = sample.at(field!(Sample, comm));
+        add(comm.load64(0));
+        add(comm.load64(8));
+        if matches!(g.trigger, Some(Trigger::Probe | Trigger::Tracepoint)) {
+            add(sample.load(field!(Sample, probe)));
+        }
+        if g.config.by_thread {
+            add(sample.load(field!(Sample, tid)));
+        }
+        if g.config.by_cgroup {
+            add(sample.load(field!(Sample, cgroup)));
+        }
+        if g.config.by_command_line {
+            add(scratch.load(field!(Scratch, command_line.hash)));
+        }
+        b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0).unlikely(), || {
+            let bit = sample.load(field!(Sample, pid)) & (TIMED_JIT_BITS - 1);
+            let word = g.control(b).element(field!(Control, timed_jits[0]), bit >> 6).load64(0);
+            let is_timed = (word >> (bit & 63)).any_bits(1);
+            b.if_(is_timed, || add(b.call(Helper::KtimeGetNs, ()) >> JIT_EPOCH_SHIFT));
+        });
+        b.ret(hash);
+    })
+}
+
+/// `(slot, first, hash)`: the hash with some more of the kernel's frames.
+fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("hash_kernel_frames", 2, |b, Cpu { scratch, .. }| {
+        let (frames, hash) = (kernel_frames_place(g, scratch), b.var(b.param(2)));
+        b.for_range(0, HASHED_PER_CALL, |turn, turns| {
+            let index = b.param(1) + turn;
+            turns.break_if(index.ge(scratch.load(field!(Scratch, sample.kernel_frames))));
+            turns.break_if(index.ge(KERNEL_FRAMES));
+            hash.set(mix(hash.get(), frames.load64(index * 8)));
+        });
+        b.ret(hash);
+    })
+}
+
+/// Where the kernel's frames go: after `Sample::user_frames` words.
+pub fn kernel_frames_place<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
+    let user_frames = scratch.load(field!(Scratch, sample.user_frames));
+    scratch.builder().ret_if(user_frames.gt(g.config.user_words()).unlikely(), 0);
+    scratch.element(field!(Scratch, frames[0]), user_frames)
+}
+
+/// Offers the ring the sample with this many words of frames, and gives 0 if it took it.
+pub fn output_sample<'f>(
+    g: &Generator<'_>,
+    scratch: Ptr<'f>,
+    words: Int<'f>,
+    wakeup: Int<'f>,
+) -> Int<'f> {
+    let b = scratch.builder();
+    b.ret_if(words.gt(g.config.user_words() as usize + KERNEL_FRAMES), 1);
+    b.call(
+        Helper::RingbufOutput,
+        (
+            g.map(Map::Ring),
+            scratch.at(field!(Scratch, sample)),
+            words * 8 + size_of::<Sample>(),
+            wakeup,
+        ),
+    )
+}
+
+/// `(slot, kind)`: 0 if the record was sent. If not, a clock's sample is lost, and any other unplaced.
+fn define_send(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("send", 1, |b, Cpu { scratch, .. }| {
+        let (sample, kind) = (scratch.at(field!(Scratch, sample)), b.param(1));
+        sample.store(field!(Sample, kind), kind);
+        sample.store(field!(Sample, time), b.call(Helper::KtimeGetNs, ()));
+        let frames =
+            sample.load(field!(Sample, user_frames)) + sample.load(field!(Sample, kernel_frames));
+        let words = b.select(kind.eq(kind::STACK), frames, 0);
+        // A wake-up costs more than the walk, and nothing waits for these.
+        let unannounced =
+            scratch.load(field!(Scratch, unannounced)) + words * 8 + size_of::<Sample>();
+        let wakeup = b.var(NO_WAKEUP);
+        scratch.store(field!(Scratch, unannounced), unannounced);
+        b.if_(unannounced.gt(g.config.sizes.ring_bytes / 8 / g.config.cpus).unlikely(), || {
+            scratch.store(field!(Scratch, unannounced), 0);
+            wakeup.set(FORCE_WAKEUP);
+        });
+        let error = output_sample(g, scratch, words, wakeup.get());
+        b.if_(error.ne(0), || {
+            let samples = sample.load(field!(Sample, samples));
+            if g.config.may_nest() {
+                let samples = b.select(kind.eq(kind::CREDIT), 0, samples);
+                let load = |field| sample.load(field);
+                g.count_unplaced(
+                    load(field!(Sample, probe)),
+                    samples,
+                    load(field!(Sample, weight)),
+                );
+            } else {
+                scratch.atomic_add(field!(Scratch, tally.lost), samples);
+            }
+        });
+        b.ret(error);
+    })
+}

@@ -1,0 +1,48 @@
+//! Wakes user space for something that is no sample.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{Helper, Int, IntoInt, field};
+
+use crate::generator::Generator;
+use crate::layout::{Control, Notice, kind};
+use crate::record::count::FORCE_WAKEUP;
+use crate::{Filter, Map};
+
+/// Has user space read perf's records of a process of the target. Those of every process on the
+/// machine are in the same rings, so they don't wake it by themselves.
+pub fn announce_records(g: &Generator<'_>, pid: Int<'_>) {
+    if g.config.filter == Filter::Followed {
+        // If the ring is full, user space is awake.
+        send(g, kind::NEWS, pid, 0, 0);
+    }
+}
+
+/// Sends a [`Notice`] that user space can't do without, or counts it as lost.
+pub fn notify<'f>(
+    g: &Generator<'_>,
+    kind: u32,
+    subject: Int<'f>,
+    start: impl IntoInt<'f>,
+    length: impl IntoInt<'f>,
+) {
+    let (b, error) = (subject.builder(), send(g, kind, subject, start, length));
+    b.if_(error.ne(0), || g.control(b).atomic_add(field!(Control, lost_notices), 1));
+}
+
+fn send<'f>(
+    g: &Generator<'_>,
+    kind: u32,
+    subject: Int<'f>,
+    start: impl IntoInt<'f>,
+    length: impl IntoInt<'f>,
+) -> Int<'f> {
+    let b = subject.builder();
+    let notice = b.slot(size_of::<Notice>());
+    notice.store(field!(Notice, kind), kind);
+    notice.store(field!(Notice, subject), subject);
+    notice.store(field!(Notice, start), b.int(start));
+    notice.store(field!(Notice, length), b.int(length));
+    notice.store(field!(Notice, time), b.call(Helper::KtimeGetNs, ()));
+    b.call(Helper::RingbufOutput, (g.map(Map::Ring), notice, size_of::<Notice>(), FORCE_WAKEUP))
+}

@@ -1,0 +1,163 @@
+//! Sends a thread's registers and stack, for user space to walk when BPF doesn't know its code yet.
+
+use std::mem::size_of;
+
+use ehbpf_compiler::layout::CELLS;
+use ehbpf_ir::{FuncId, Helper, field};
+
+use crate::Map;
+use crate::generator::scratch::{Scratch, WINDOW_BYTES};
+use crate::generator::{Cpu, Generator};
+use crate::kernel::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
+use crate::kernel::{read_kernel, read_user};
+use crate::layout::{PAGE, Piece, Registers, kind};
+use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
+use crate::sample::take_kernel_frames;
+use crate::walk::memory::{Memory, line_start};
+use crate::walk::uprobes::define_send_returns;
+
+/// Most pages of a large frame were never touched and can't be read, so more is scanned than sent.
+const MAX_SCANNED: u32 = 8 << 20;
+const MAX_SENT: u32 = 256 << 10;
+/// How much is sent of a stack whose top isn't known, such as a coroutine's.
+const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
+
+/// Asks `bpf_ringbuf_query` for them.
+const UNREAD_BYTES: u32 = 0;
+
+/// `(context, slot)`: 0 if it was sent. It overwrites the sample's frames. `weigh` is a clock's.
+pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncId {
+    let send_range = define_send_range(g, memory);
+    let send_stack = define_send_stack(g, send_range);
+    let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
+    g.with_context("snapshot", |b, context, Cpu { slot, scratch }| {
+        let (arch, kernel) = (g.config.arch, &g.config.kernel);
+        let time = b.call(Helper::KtimeGetNs, ());
+        scratch.store(field!(Scratch, sample.time), time);
+        scratch.store(field!(Scratch, piece.time), time);
+        scratch.store(field!(Scratch, piece.slot), scratch.load(field!(Scratch, sample.slot)));
+        // The rest of the ring is for stacks and notices, which are small.
+        let (room, unread) = (
+            g.config.sizes.ring_bytes / 4 * 3,
+            b.call(Helper::RingbufQuery, (g.map(Map::Ring), UNREAD_BYTES)),
+        );
+        b.ret_if(unread.gt(room - MAX_SENT.min(room / 2)), 1);
+        scratch.store(field!(Scratch, scan.allowance), MAX_SENT.min(room / 2));
+
+        b.call(send_returns, (slot,));
+        scratch.store(field!(Scratch, piece.kind), kind::PIECE);
+        let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
+        // A frame-pointer step looks at the instruction.
+        b.call(send_range, (slot, register(arch.pc().0), register(arch.pc().0) + 8));
+        let (sp, task) = (register(arch.sp().0), b.call(Helper::GetCurrentTask, ()));
+        let (signal_stack, size) = (
+            g.untagged(read_kernel(task, kernel.task_signal_stack)),
+            read_kernel(task, kernel.task_signal_stack_size),
+        );
+        b.if_else(
+            (sp - signal_stack).lt(size),
+            || {
+                b.call(send_range, (slot, sp - RED_ZONE, signal_stack + size));
+                let sp = b.call(interrupted_sp, (slot, signal_stack, size));
+                b.if_(sp.ne(0), || _ = b.call(send_stack, (slot, sp)));
+            },
+            || _ = b.call(send_stack, (slot, sp)),
+        );
+
+        scratch.store(field!(Scratch, sample.kind), kind::SNAPSHOT);
+        scratch
+            .at(field!(Scratch, frames))
+            .copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
+        scratch.store(field!(Scratch, sample.user_frames), CELLS);
+        take_kernel_frames(g, context, scratch);
+        if let Some(weigh) = weigh.filter(|_| !g.config.cross_check) {
+            b.call(weigh, (slot, 0));
+        }
+        b.ret(output_sample(
+            g,
+            scratch,
+            scratch.load(field!(Scratch, sample.kernel_frames)) + CELLS,
+            b.int(FORCE_WAKEUP),
+        ));
+    })
+}
+
+/// `(slot, sp)`: sends from there to the top of the stack.
+fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
+    g.on_cpu("send_stack", 1, |b, Cpu { slot, scratch }| {
+        let (sp, kernel) = (b.param(1), &g.config.kernel);
+        let main_top = [kernel.task_mm, kernel.mm_start_stack]
+            .into_iter()
+            .fold(b.call(Helper::GetCurrentTask, ()), read_kernel);
+        // C libraries put a thread's control block right above its stack.
+        let cell = g.config.arch.thread_pointer_cell();
+        let thread_top = g.untagged(scratch.load(field!(Scratch, registers.cells[cell.into()])));
+        let top = b.var(sp + UNKNOWN_STACK_BYTES);
+        for candidate in [thread_top, main_top] {
+            b.if_((candidate - sp).le(MAX_SCANNED), || top.set(candidate + 8));
+        }
+        // A stack that is too large to send is most often so for one frame, as rustc's is. The
+        // walk can step over that frame if it has both ends.
+        let outer_bytes = scratch.load(field!(Scratch, scan.allowance)) >> 2;
+        b.if_((top - sp).gt(outer_bytes + PAGE), || {
+            let outer = (top - outer_bytes) & -(PAGE as i64);
+            b.call(send_range, (slot, outer, top));
+            top.set(outer);
+        });
+        b.ret(b.call(send_range, (slot, sp - RED_ZONE, top)));
+    })
+}
+
+/// `(slot, start, end)`: sends each page's part that can be read.
+fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
+    g.on_cpu("send_range", 2, |b, cpu| {
+        cpu.scratch.store(field!(Scratch, scan.next), line_start(b.param(1)));
+        cpu.scratch.store(field!(Scratch, scan.end), b.param(2));
+        g.repeat("send_piece", MAX_SCANNED / PAGE as u32 + 2, cpu, |b, Cpu { slot, scratch }| {
+            let (start, end) =
+                (scratch.load(field!(Scratch, scan.next)), scratch.load(field!(Scratch, scan.end)));
+            b.ret_if(start.ge(end), 1);
+            let page_end = (start | (PAGE - 1)) + 1;
+            scratch.store(field!(Scratch, scan.next), page_end);
+            b.ret_if(b.call(memory.fill, (slot, start, start + 1)).ne(0), 0);
+
+            let length = (b.select(end.lt(page_end), end, page_end) - start) & (WINDOW_BYTES - 1);
+            let allowance = scratch.load(field!(Scratch, scan.allowance));
+            b.ret_if(length.gt(allowance), 1);
+            scratch.store(field!(Scratch, scan.allowance), allowance - length);
+            scratch.store(field!(Scratch, piece.address), start);
+            let piece = scratch.at(field!(Scratch, piece));
+            let error = b.call(
+                Helper::RingbufOutput,
+                (g.map(Map::Ring), piece, length + size_of::<Piece>(), NO_WAKEUP),
+            );
+            b.ret(b.select(error.ne(0), 1, 0));
+        });
+        b.ret(0);
+    })
+}
+
+/// `(slot, signal stack, its size)`: the sp in the outermost signal frame on it, or 0.
+fn define_interrupted_sp(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("interrupted_sp", 2, |b, cpu| {
+        // The frame's place depends on the FPU's state, but it describes the stack that it is on.
+        let (stack, size) = (b.param(1), b.param(2));
+        cpu.scratch.store(field!(Scratch, scan.next), (stack + size - g.abi().signal_sp) & -16);
+        cpu.scratch.store(field!(Scratch, scan.end), stack);
+        g.repeat("find_signal_frame", g.abi().signal_depth / 16, cpu, |b, Cpu { scratch, .. }| {
+            let context = scratch.load(field!(Scratch, scan.next)) - 16;
+            scratch.store(field!(Scratch, scan.next), context);
+            b.ret(
+                b.select(
+                    g.untagged(read_user(context + SIGNAL_STACK))
+                        .eq(scratch.load(field!(Scratch, scan.end))),
+                    1,
+                    0,
+                ),
+            );
+        });
+        let context = cpu.scratch.load(field!(Scratch, scan.next));
+        b.ret_if(read_user(context + SIGNAL_STACK_SIZE).ne(size), 0);
+        b.ret(g.untagged(read_user(context + g.abi().signal_sp)));
+    })
+}

@@ -1,0 +1,102 @@
+//! Heaps and arenas, all of whose blocks one call can free.
+//!
+//! Each gets a number that is never used again, and each block has that of its heap. `heaps` has the
+//! numbers whose blocks still live, so destroying a heap only takes its number out.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{Helper, Int, Ptr, field};
+
+use super::{DEFAULT_HEAP, argument, block_key, control, insert, thread_key};
+use crate::Map;
+use crate::generator::{Generator, on_stack};
+use crate::kernel::read_user;
+use crate::layout::{Action, BlockKey, LeakControl, Signature, SignatureFields};
+use crate::process::space::Insert;
+
+/// jemalloc's flags have an arena's index from this bit on, plus one.
+const ARENA_SHIFT: u32 = 20;
+const ARENA_DIGITS: usize = 4;
+
+/// The number of the heap that a call takes its block from, or 0. `heap` is its argument, or 0.
+pub(super) fn of_call<'f>(g: &Generator<'_>, flags: Int<'f>, heap: Int<'f>) -> Int<'f> {
+    let b = flags.builder();
+    let heap = b.select(flags.any_bits(Signature::HAS_ARENA), heap.low32() >> ARENA_SHIFT, heap);
+    let found = b.var(0);
+    b.switch(heap, |cases| {
+        cases.when(heap.ne(0), || found.set(number(g, heap)));
+        cases.when(flags.any_bits(Signature::HAS_DEFAULT_HEAP), || {
+            let default = b.lookup(g.map(Map::AllocatorThreads), thread_key(b, DEFAULT_HEAP));
+            b.if_(!default.is_null(), || found.set(default.load64(0)));
+        });
+    });
+    found.get()
+}
+
+/// A heap that has no number yet gets one. It is 0 if there is no room.
+fn number<'f>(g: &Generator<'_>, heap: Int<'f>) -> Int<'f> {
+    let b = heap.builder();
+    let (key, found) = (block_key(g, heap), b.var(0));
+    b.if_(b.lookup(g.map(Map::Heaps), key).is_null(), || {
+        let next = on_stack(control(g, b).fetch_add(field!(LeakControl, heaps), 1) + 1);
+        // Another thread may be the first to use an arena.
+        b.call(Helper::MapUpdateElem, (g.map(Map::Heaps), key, next, Insert::IfAbsent as u32));
+    });
+    let known = b.lookup(g.map(Map::Heaps), key);
+    b.if_(!known.is_null(), || found.set(known.load64(0)));
+    found.get()
+}
+
+/// At a function that chooses, deletes or destroys a heap.
+pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
+    let b = registers.builder();
+    let signature = SignatureFields::of(bits);
+    let (heap, default_key) =
+        (b.var(argument(g, registers, signature.heap)), thread_key(b, DEFAULT_HEAP));
+    b.if_(signature.action.eq(Action::SetDefaultHeap as u8), || {
+        insert(g, Map::AllocatorThreads, default_key, on_stack(number(g, heap.get())));
+        b.ret(0);
+    });
+    b.if_(signature.action.eq(Action::ControlArena as u8), || {
+        heap.set(emptied_arena(g.untagged(heap.get())) + 1);
+    });
+
+    let key = block_key(g, heap.get());
+    let known = b.lookup(g.map(Map::Heaps), key);
+    b.ret_if(known.is_null(), 0);
+    let number = known.load64(0);
+    b.call(Helper::MapDeleteElem, (g.map(Map::Heaps), key));
+    b.if_(signature.action.eq(Action::DeleteHeap as u8), || {
+        // The next heap may get its address, so its number moves to a key of no process.
+        key.zero(size_of::<BlockKey>());
+        key.store(field!(BlockKey, address), number);
+        insert(g, Map::Heaps, key, on_stack(number));
+    });
+    let default = b.lookup(g.map(Map::AllocatorThreads), default_key);
+    b.ret_if(default.is_null(), 0);
+    b.ret_if(default.load64(0).ne(number), 0);
+    b.call(Helper::MapDeleteElem, (g.map(Map::AllocatorThreads), default_key));
+}
+
+/// The index in `arena.INDEX.reset` or `arena.INDEX.destroy`. Returns from the function at any other name.
+fn emptied_arena(name: Int<'_>) -> Int<'_> {
+    let b = name.builder();
+    let starts_with = |at, text: &[u8]| {
+        let expected = text.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+        (read_user(at) & (u64::MAX >> (64 - 8 * text.len()))).eq(expected)
+    };
+    b.ret_if(!starts_with(name, b"arena."), 0);
+    let (index, cursor) = (b.var(0), b.var(name + "arena.".len()));
+    b.block(|digits| {
+        for _ in 0..ARENA_DIGITS {
+            let digit = (read_user(cursor.get()) & 0xff) - b'0';
+            digits.break_if(digit.gt(9));
+            index.set(index * 10 + digit);
+            cursor.set(cursor + 1);
+        }
+    });
+    let is_emptied =
+        starts_with(cursor.get(), b".reset\0").or(starts_with(cursor.get(), b".destroy"));
+    b.ret_if(!is_emptied, 0);
+    index.get()
+}

@@ -1,0 +1,120 @@
+//! Time off CPU. A thread's stack is taken as it leaves, and credited with the time when it is back.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
+
+use crate::generator::scratch::Scratch;
+use crate::generator::slot::{self, NO_SLOT, Slots};
+use crate::generator::{Generator, on_stack};
+use crate::kernel::task::EXITING;
+use crate::kernel::{current_task, member};
+use crate::layout::{Blocked, Control, Sample, kind};
+use crate::record::count::{NO_WAKEUP, mix};
+use crate::{Map, Trigger};
+
+/// The arguments of `sched_switch`.
+const IS_PREEMPTED: usize = 0;
+const NEXT: usize = 16;
+const STATE: usize = 24;
+
+/// Whole microseconds of the clock, so that rounding errors don't add up.
+fn now<'f>(b: &'f Builder<'f>) -> Int<'f> {
+    b.call(Helper::KtimeGetNs, ()) / 1000
+}
+
+/// Credits the thread that comes on, if we saw it leave. `credit` is `count`'s function.
+pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: FuncId) {
+    let b = arguments.builder();
+    let thread = on_stack(arguments.load64(NEXT));
+    let blocked = b.lookup(g.map(Map::Blocked), thread);
+    b.if_(!blocked.is_null(), || {
+        let (hash, since) =
+            (blocked.load(field!(Blocked, hash)), blocked.load(field!(Blocked, since)));
+        b.call(Helper::MapDeleteElem, (g.map(Map::Blocked), thread));
+        let started = g.control(b).load(field!(Control, started)) / 1000;
+        let time = now(b) - b.select(since.lt(started), started, since);
+        b.if_(time.sgt(0), || {
+            let slot = slots.claim(g, b);
+            b.if_else(
+                slot.eq(NO_SLOT),
+                || g.count_unplaced(b.int(0), b.int(0), time),
+                || {
+                    b.call(credit, (slot, hash, time));
+                    slot::release(g.cpu(slot).scratch);
+                },
+            );
+        });
+    });
+}
+
+/// Returns from the program unless the time of the thread that leaves is to be counted.
+pub fn filter(g: &Generator<'_>, arguments: Ptr<'_>) {
+    let b = arguments.builder();
+    // Wall time has the wait for a CPU too.
+    if !is_wall_time(g) {
+        let is_runnable =
+            arguments.load64(IS_PREEMPTED).any_bits(0xff).or(arguments.load64(STATE).low32().eq(0));
+        b.ret_if(is_runnable, 0);
+    }
+    let is_idle = g.task_field(b, member!(task_pid), Width::U32).eq(0);
+    b.ret_if(is_idle.or(g.task_field(b, member!(task_flags), Width::U32).any_bits(EXITING)), 0);
+}
+
+/// What a wait that begins now counts as. User space counts those that began before the start, if
+/// they last until then.
+pub fn samples<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
+    b.select(g.control(b).load(field!(Control, started)).eq(Control::NOT_STARTED), 0, 1)
+}
+
+fn is_wall_time(g: &Generator<'_>) -> bool {
+    g.config.triggers == [Trigger::PerfEvent, Trigger::Switch]
+}
+
+/// Remembers the stack that has just been counted.
+pub fn switch_out(g: &Generator<'_>, scratch: Ptr<'_>) {
+    let b = scratch.builder();
+    begin_wait(g, current_task(b), scratch.load(field!(Scratch, sample.hash)));
+}
+
+/// Begins the wait of a new thread for its first CPU, which may be as long as the rest of its life.
+/// It may return from the program.
+pub fn note_birth(g: &Generator<'_>, task: Int<'_>) {
+    if !is_wall_time(g) {
+        return;
+    }
+    let b = task.builder();
+    b.ret_if(g.control(b).load(field!(Control, is_armed)).eq(0), 0);
+    g.apply_filter(b, Trigger::Switch);
+    let sample = b.slot(size_of::<Sample>());
+    sample.zero(size_of::<Sample>());
+    sample.store(field!(Sample, kind), kind::BIRTH);
+    sample.store(field!(Sample, samples), samples(g, b));
+    sample.store(field!(Sample, time), b.call(Helper::KtimeGetNs, ()));
+    sample.store(field!(Sample, pid), g.pid_of(task));
+    if g.config.by_thread {
+        sample.store(field!(Sample, tid), g.tid_of(task));
+    }
+    if g.config.by_cgroup {
+        sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+    }
+    let comm = sample.at(field!(Sample, comm));
+    b.call(Helper::ProbeReadKernel, (comm, 16, task + g.config.kernel.task_comm));
+    let labels = [field!(Sample, pid), field!(Sample, tid), field!(Sample, cgroup)];
+    let labels = labels.map(|label| sample.load(label)).into_iter();
+    let seed = g.control(b).load(field!(Control, seed));
+    let hash = labels.chain([comm.load64(0), comm.load64(8)]).fold(seed, mix) | 1;
+    sample.store(field!(Sample, hash), hash);
+    let error =
+        b.call(Helper::RingbufOutput, (g.map(Map::Ring), sample, size_of::<Sample>(), NO_WAKEUP));
+    begin_wait(g, task, b.select(error.eq(0), hash, 0));
+}
+
+fn begin_wait<'f>(g: &Generator<'_>, task: Int<'f>, hash: Int<'f>) {
+    let b = task.builder();
+    let blocked = b.slot(size_of::<Blocked>());
+    blocked.store(field!(Blocked, hash), hash);
+    blocked.store(field!(Blocked, since), now(b));
+    let error = b.call(Helper::MapUpdateElem, (g.map(Map::Blocked), on_stack(task), blocked, 0));
+    b.if_(error.low32().ne(0), || g.control(b).atomic_add(field!(Control, untracked), 1));
+}

@@ -1,0 +1,25 @@
+//! What a probe's hit weighs. A value that can't be added is counted instead.
+
+use ehbpf_ir::{Field, Int, Ptr, field};
+
+use crate::generator::Generator;
+use crate::layout::{Control, Spec};
+use crate::trigger::usdt;
+
+/// The sum for so many hits of the first argument of the spec that `cookie` names.
+pub fn read<'f>(g: &Generator<'_>, context: Ptr<'f>, cookie: Int<'f>, hits: Int<'f>) -> Int<'f> {
+    let b = context.builder();
+    let status = usdt::read_argument(g, context, cookie, b.int(0), b.spare_word());
+    let (value, spec, weight) = (b.spare_word().load64(0), usdt::spec(g, cookie), b.var(0));
+    let count = |reason: Field| g.control(b).atomic_add(reason, hits);
+    let into_doubt = value - spec.load(field!(Spec, doubt.start));
+    b.switch(status, |hit| {
+        hit.when(status.ne(0), || count(field!(Control, probes.unread_weights)));
+        hit.when(value.slt(0), || count(field!(Control, probes.negative_weights)));
+        hit.when(into_doubt.lt(spec.load(field!(Spec, doubt.length))), || {
+            count(field!(Control, probes.doubtful_weights))
+        });
+        weight.set(value * hits);
+    });
+    weight.get()
+}

@@ -1,0 +1,182 @@
+//! The first frame of a walk: the thread's user-mode registers, and the process that it is in.
+
+use ehbpf_compiler::arch::aarch64::VG;
+use ehbpf_compiler::{Incomplete, Register};
+use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
+
+use crate::Trigger;
+use crate::generator::scratch::{Scratch, progress};
+use crate::generator::{Cpu, Generator};
+use crate::kernel::member;
+use crate::layout::{Control, Sample, Space};
+use crate::process::space::Insert;
+use crate::trigger::returns;
+use crate::walk::{cache, uprobes};
+
+/// `(slot)`: notes who is running, and sets the walk at its first frame if there is one. It gives
+/// the walk's progress. See [`Generator::call_in`] for how to call it.
+pub fn define_begin(g: &Generator<'_>) -> FuncId {
+    let (abi, arch) = (g.abi(), g.config.arch);
+    let find_process = define_find_process(g);
+    g.with_clock_context("begin", |b, context, Cpu { slot, scratch }| {
+        let sample = scratch.at(field!(Scratch, sample));
+        let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
+        sample.store(field!(Sample, pid), pid);
+        sample.store(field!(Sample, generation), 0);
+        // A probe may fire far more often than a target can push the cache out.
+        if g.trigger == Some(Trigger::PerfEvent) {
+            cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
+        }
+        scratch.store(field!(Scratch, walk.depth), 0);
+        scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
+        scratch.store(field!(Scratch, walk.has_jit_frames), 0);
+        scratch.store(field!(Scratch, window.length), 0);
+        if g.reads_address_bits() {
+            scratch.store(field!(Scratch, address_bits), g.stripped(b.int(-1)));
+        }
+
+        with_user_registers(g, context, scratch, |registers, pc| {
+            b.ret_if((!(abi.is_native)(registers)).unlikely(), Incomplete::ForeignProcess as u32);
+            scratch.store(field!(Scratch, walk.address), pc);
+            let sp = returns::first_sp(g, scratch, registers.load(abi.saved(arch.sp())));
+            scratch.store(field!(Scratch, walk.sp), g.untagged(sp));
+            scratch.store(field!(Scratch, walk.fp), registers.load(abi.saved(arch.fp())));
+            if let Some(link) = arch.link() {
+                scratch.store(field!(Scratch, walk.link), registers.load(abi.saved(link)));
+            }
+        });
+        b.ret_if(pid.eq(0).unlikely(), Incomplete::OtherNamespace as u32);
+
+        let changes = g.control(b).load(field!(Control, changes));
+        let is_known = scratch
+            .load(field!(Scratch, process.pid))
+            .eq(pid)
+            .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
+        b.if_(!is_known, || {
+            if abi.reorders_loads {
+                // A fence. Else an old generation could be remembered under the new `changes`.
+                scratch.fetch_add(field!(Scratch, tally.activity), 0);
+            }
+            b.call(find_process, (slot, pid, changes));
+        });
+        sample.store(field!(Sample, generation), scratch.load(field!(Scratch, process.generation)));
+        b.ret(progress::WALKING);
+    })
+}
+
+/// Fills in what a count is labelled with, and gives the pid.
+fn describe_thread<'f>(g: &Generator<'_>, sample: Ptr<'f>) -> Int<'f> {
+    let b = sample.builder();
+    let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
+    let (pid, tid) = g.current_ids(task);
+    sample.store(field!(Sample, tid), tid);
+    sample
+        .at(field!(Sample, comm))
+        .copy_from(task + g.config.kernel.task_comm, field!(Sample, comm).size);
+    if g.config.by_cgroup {
+        sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+    }
+    pid
+}
+
+/// The registers that the thread had when it last left user mode.
+pub fn task_registers<'f>(b: &'f Builder<'f>) -> Ptr<'f> {
+    b.call_ptr(Helper::TaskPtRegs, (b.call_ptr(Helper::GetCurrentTaskBtf, ()),))
+}
+
+/// Gives `body` the thread's user-mode registers and pc. If it has no user stack, its kernel frames
+/// alone are whole, and the function returns that.
+fn with_user_registers<'f>(
+    g: &Generator<'_>,
+    clock_context: Option<Ptr<'f>>,
+    scratch: Ptr<'f>,
+    body: impl Fn(Ptr<'f>, Int<'f>),
+) {
+    let (b, abi) = (scratch.builder(), g.abi());
+    let from_task = || {
+        b.ret_if(g.never_returns_to_user_mode(b), progress::WHOLE);
+        if let Some(flag) = abi.in_foreign_call {
+            let status = g.task_field(b, member!(task_status), Width::U32);
+            b.ret_if(status.any_bits(flag), Incomplete::ForeignProcess as u32);
+        }
+        let registers = task_registers(b);
+        let call = registers.load_signed(abi.system_call);
+        b.if_(call.eq(abi.calls.execve).or(call.eq(abi.calls.execveat)).unlikely(), || {
+            if clock_context.is_some() {
+                b.ret(progress::WHOLE);
+            }
+            // A probe on the system call wants to know who makes it.
+            let bits = g.task_field(b, member!(task_in_exec), Width::U8);
+            b.ret_if(bits.any_bits(g.offset(b, member!(in_exec_mask))), progress::WHOLE);
+        });
+        b.ret_if(!(abi.is_user_mode)(registers), progress::WHOLE);
+        let pc = b.var((abi.pc_in_kernel)(registers));
+        b.if_(call.slt(0), || pc.set(uprobes::probed_pc(g, pc.get())));
+        returns::start_in_caller(g, scratch, pc);
+        body(registers, pc.get());
+    };
+    match clock_context {
+        Some(context) => b.if_else(
+            (abi.is_user_mode)(context),
+            || body(context, context.load(abi.saved(g.config.arch.pc()))),
+            from_task,
+        ),
+        None => from_task(),
+    }
+}
+
+/// `(slot, pid, changes)`: sets `Scratch::process`. A process is followed from its first sample on.
+fn define_find_process(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("find_process", 2, |b, Cpu { scratch, .. }| {
+        let pid = b.param(1);
+        scratch.store(field!(Scratch, process.pid), pid);
+        scratch.store(field!(Scratch, process.changes), b.param(2));
+        scratch.store(field!(Scratch, process.layout), 0);
+        scratch.store(field!(Scratch, code.length), 0);
+        b.if_(g.space(pid).is_null(), || {
+            g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
+        });
+        let (space, generation) = (g.space(pid), b.var(0));
+        b.if_else(
+            space.is_null(),
+            || {
+                // The map is full. Nothing that this sample caches may be found by another.
+                generation.set(g.new_generation(b) | Space::UNFOLLOWED);
+                scratch.store(field!(Scratch, process.pid), 0);
+            },
+            || generation.set(space.load(field!(Space, generation))),
+        );
+        scratch.store(field!(Scratch, process.generation), generation);
+        b.ret(0);
+    })
+}
+
+/// `(slot)`: sets `Scratch::registers`, and the replay at the first frame. It is called as `begin` is.
+pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
+    g.with_clock_context("save_registers", |b, context, Cpu { scratch, .. }| {
+        let arch = g.config.arch;
+        let cell = |cell: u8| field!(Scratch, registers.cells[cell as usize]);
+        with_user_registers(g, context, scratch, |registers, pc| {
+            for register in (0..arch.pc().0).map(Register) {
+                scratch.store(cell(register.0), registers.load(g.abi().saved(register)));
+            }
+            scratch.store(cell(arch.pc().0), pc);
+        });
+        let sp = returns::first_sp(g, scratch, scratch.load(cell(arch.sp().0)));
+        scratch.store(cell(arch.sp().0), g.untagged(sp));
+        let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
+        scratch.store(cell(arch.thread_pointer_cell()), thread_pointer);
+        let known = (1_u64 << arch.cfa_cell()) - 1;
+        if let Some(vg) = arch.cell(VG) {
+            let bytes = g.task_field(b, member!(task_vector_bytes), Width::U32);
+            scratch.store(cell(vg), bytes >> 3);
+        }
+
+        let values = scratch.at(field!(Scratch, replay.frame.values));
+        values.copy_from(scratch.at(field!(Scratch, registers)), 8 * arch.cells());
+        scratch.store(field!(Scratch, replay.frame.known), known);
+        scratch.store(field!(Scratch, replay.depth), 0);
+        scratch.store(field!(Scratch, replay.exact), 1);
+        b.ret(0);
+    })
+}

@@ -1,0 +1,285 @@
+//! The `code` engine: the driver that is linked to each chunk, and the way from one to the next.
+//!
+//! The walker begins a sample and jumps to the chunk of its pc. A chunk takes frames while the pc
+//! stays in it, then jumps to the next chunk, or back to the walker, which goes on by the table and
+//! counts the stack. A chunk decides nothing but "whole" and "too deep": a frame that fails is left
+//! to the walker. It never reads `Map::Tables`, so it outlives that array's growth.
+
+use std::mem::size_of;
+
+use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
+use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_compiler::{Arch, Incomplete, Register};
+use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, field};
+
+use crate::generator::scratch::{Scratch, progress};
+use crate::generator::{Cpu, Generator, slot};
+use crate::layout::{Mapping, Route, RouteKey};
+use crate::process::space::define_find_mapping;
+use crate::walk::memory::Memory;
+use crate::walk::replay::{keep_frame, read_pair};
+use crate::walk::simple::{MAX_SAVED, for_each_saved, is_in_link};
+use crate::{CHUNK, Map, WALKER_SLOT};
+
+/// The kernel allows a run 33 tail calls. One leads to the walker, and one is kept to go back.
+const MAX_CHUNKS_PER_SAMPLE: u32 = 33 - 2;
+
+/// What a frame's function gives, in place of a walk's progress, when the chunk may take the next.
+const STAYING: u32 = u32::MAX >> 1;
+
+const ADDRESS: Field = field!(Scratch, walk.address);
+const DEPTH: Field = field!(Scratch, walk.depth);
+const KNOWN: Field = field!(Scratch, relay.state.frame.known);
+
+/// What chunks pass on to one another, besides the `Walk`.
+#[repr(C)]
+pub struct Relay {
+    /// The address of the program's context while a chunk jumps back to the walker. A program that
+    /// interrupts it has another.
+    returning: u64,
+    chunks: u64,
+    /// The frames that chunks have taken.
+    frames: u64,
+    /// The [`Route::ticket`] of the chunk that is jumped to.
+    ticket: u64,
+    mapping: Mapping,
+    /// The depth of the frame whose registers `state` holds.
+    state_depth: u64,
+    /// Where frames since then last saved each callee-saved register but fp, or 0. Few rules need
+    /// these, so they are read only when one may.
+    saved_at: [u64; MAX_SAVED],
+    state: chunk::State,
+}
+
+fn cell(cell: u8) -> Field {
+    field!(Scratch, relay.state.frame.values[cell.into()])
+}
+
+fn knows(scratch: Ptr<'_>, register: Register) -> Cond {
+    scratch.load(KNOWN).any_bits(1_u64 << register.0)
+}
+
+/// The walker's side.
+pub struct Departure {
+    route: FuncId,
+}
+
+impl Departure {
+    /// `None` if the trigger has no chunks.
+    pub fn define(g: &Generator<'_>) -> Option<Self> {
+        (g.config.chunked_trigger() == g.trigger).then(|| Self { route: define_route(g) })
+    }
+
+    /// Runs `resume` if the walker was entered from a chunk, in the middle of a sample.
+    pub fn on_return<'f>(context: Ptr<'f>, scratch: Ptr<'f>, resume: impl FnOnce()) {
+        let is_return = scratch.load(field!(Scratch, relay.returning)).eq(context.address());
+        scratch.builder().if_(is_return, || {
+            scratch.store(field!(Scratch, relay.returning), 0);
+            resume();
+        });
+    }
+
+    /// Jumps to the chunk of the first frame, if it is loaded. The replay must be at that frame.
+    pub fn depart<'f>(&self, g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>) {
+        let scratch = cpu.scratch;
+        scratch.at(field!(Scratch, relay)).zero(field!(Relay, state).offset);
+        scratch.store(field!(Scratch, walk.progress), progress::WALKING);
+        scratch
+            .at(cell(0))
+            .copy_from(scratch.at(field!(Scratch, replay.frame.values)), 8 * g.config.arch.cells());
+        scratch.store(
+            field!(Scratch, relay.state.address_mask),
+            g.stripped(context.builder().int(-1)),
+        );
+        scratch.store(KNOWN, scratch.load(field!(Scratch, replay.frame.known)));
+        jump_to_chunk(g, self.route, context, cpu);
+    }
+
+    /// Adds the sample's share to `Tally::frames_by_code`, unless its frames were thrown away.
+    pub fn tally(scratch: Ptr<'_>) {
+        let (status, total) =
+            (scratch.load(field!(Scratch, sample.status)), field!(Scratch, tally.frames_by_code));
+        let is_kept =
+            status.ne(Incomplete::NotReady as u8).and(status.ne(Incomplete::NoRoom as u8));
+        let frames = scratch.load(field!(Scratch, relay.frames));
+        scratch.builder().if_(is_kept, || scratch.store(total, scratch.load(total) + frames));
+        scratch.store(field!(Scratch, relay.frames), 0);
+    }
+}
+
+fn jump_to_chunk<'f>(g: &Generator<'_>, route: FuncId, context: Ptr<'f>, cpu: Cpu<'f>) {
+    let b = context.builder();
+    let next = b.call(route, (cpu.slot,));
+    b.if_(next.ne(WALKER_SLOT), || b.tail_call(context, g.map(Map::Programs), next));
+}
+
+/// `(slot)`: the place in `Map::Programs` of the chunk for the walk's next frame, or the walker's.
+fn define_route(g: &Generator<'_>) -> FuncId {
+    let find_mapping = define_find_mapping(g, "route_mapping");
+    g.on_cpu("route", 0, |b, Cpu { scratch, .. }| {
+        let chunks = scratch.load(field!(Scratch, relay.chunks));
+        b.ret_if(chunks.ge(MAX_CHUNKS_PER_SAMPLE), WALKER_SLOT);
+        scratch.store(field!(Scratch, relay.chunks), chunks + 1);
+
+        let (address, mapping) =
+            (scratch.load(ADDRESS), scratch.at(field!(Scratch, relay.mapping)));
+        b.if_(is_outside(mapping, address), || {
+            let layout = g.current_layout(scratch);
+            b.ret_if(layout.eq(0), WALKER_SLOT);
+            let found = b.call(find_mapping, (layout, address));
+            mapping.copy_from(g.directory(found), size_of::<Mapping>());
+            b.ret_if(is_outside(mapping, address), WALKER_SLOT);
+        });
+        let key = b.slot(size_of::<RouteKey>());
+        key.store(field!(RouteKey, binary), mapping.load(field!(Mapping, binary)));
+        key.store(
+            field!(RouteKey, page),
+            (address - mapping.load(field!(Mapping, bias))) >> PAGE_SHIFT,
+        );
+        let route = b.lookup(g.map(Map::Routes), key);
+        b.ret_if(route.is_null(), WALKER_SLOT);
+        scratch.store(field!(Scratch, relay.ticket), route.load(field!(Route, ticket)));
+        b.ret(route.load(field!(Route, slot)));
+    })
+}
+
+fn is_outside<'f>(mapping: Ptr<'f>, address: Int<'f>) -> Cond {
+    address
+        .lt(mapping.load(field!(Mapping, start)))
+        .or(address.ge(mapping.load(field!(Mapping, end))))
+}
+
+/// Defines [`CHUNK`].
+pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
+    let (route, frame) = (define_route(g), define_frame(g, chunk));
+    let trigger = g.trigger.expect("a chunk is loaded for a trigger");
+    g.module.program(CHUNK, trigger.program_type(), |b, context| {
+        let cpu = slot::own(g, b);
+        let scratch = cpu.scratch;
+        // The place may have gone to another binary's chunk since the route was read.
+        b.if_(scratch.load(field!(Scratch, relay.ticket)).eq(ticket), || {
+            g.repeat("frames", g.config.max_depth + 1, cpu, |b, Cpu { slot, scratch }| {
+                let progress = b.call(frame, (slot,));
+                b.ret_if(progress.eq(STAYING), 0);
+                scratch.store(field!(Scratch, walk.progress), progress);
+                b.ret(1);
+            });
+            scratch.store(field!(Scratch, relay.frames), scratch.load(DEPTH));
+            b.if_(scratch.load(field!(Scratch, walk.progress)).eq(progress::WALKING), || {
+                jump_to_chunk(g, route, context, cpu)
+            });
+        });
+        scratch.store(field!(Scratch, relay.returning), context);
+        b.tail_call(context, g.map(Map::Programs), WALKER_SLOT);
+
+        // The walker is gone, as at the end of a recording.
+        scratch.store(field!(Scratch, relay.returning), 0);
+        scratch.store(field!(Scratch, relay.frames), 0);
+        scratch.atomic_add(field!(Scratch, tally.lost), 1);
+        slot::release(scratch);
+        b.ret(trigger.result());
+    });
+}
+
+/// `(slot)`: takes the next frame if it is this chunk's. Gives [`STAYING`] or the walk's progress.
+fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
+    let memory = Memory::define(g);
+    let extended = define_extended(g, memory, chunk.step);
+    let arch = g.config.arch;
+    g.on_cpu("frame", 0, |b, cpu| {
+        let Cpu { slot, scratch } = cpu;
+        let (address, mapping) =
+            (scratch.load(ADDRESS), scratch.at(field!(Scratch, relay.mapping)));
+        b.ret_if(scratch.load(DEPTH).ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
+        b.ret_if(is_outside(mapping, address).unlikely(), progress::WALKING);
+        let word = b.call(chunk.find, (address - mapping.load(field!(Mapping, bias)),));
+        let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
+
+        let sp = scratch.load(field!(Scratch, walk.sp));
+        let base = b.var(sp);
+        b.switch(kind, |rule| {
+            rule.case(Kind::Sp as u8, || {});
+            rule.case(Kind::Fp as u8, || base.set(scratch.load(field!(Scratch, walk.fp))));
+            rule.case(ELSEWHERE.0, || b.ret(progress::WALKING));
+            rule.case(Kind::Extended as u8, || b.ret(b.call(extended, (slot, operand))));
+            b.ret_if(kind.ne(Kind::Outermost as u8), progress::REPLAYING);
+            keep_frame(g, scratch, address);
+            b.ret(progress::WHOLE);
+        });
+        let cfa = g.untagged(base + operand);
+        let may_stay = arch.link().map(|_| cfa.eq(sp).and(is_in_link(word)));
+        let is_wrong = may_stay.map_or(cfa.le(sp), |may_stay| cfa.le(sp).and(!may_stay));
+        b.ret_if(is_wrong.unlikely(), progress::REPLAYING);
+
+        let fp = b.var(scratch.load(field!(Scratch, walk.fp)));
+        let pc = read_pair(g, memory, cpu, word, cfa, progress::REPLAYING, |saved| fp.set(saved));
+        if let Some(link) = arch.link() {
+            b.if_(is_in_link(word), || {
+                let is_behind =
+                    scratch.load(field!(Scratch, relay.state_depth)).ne(scratch.load(DEPTH));
+                b.ret_if(is_behind.or(!knows(scratch, link)), progress::REPLAYING);
+                pc.set(scratch.load(cell(link.0)));
+            });
+        }
+        let pc = g.stripped(pc.get());
+        b.ret_if(pc.eq(0).unlikely(), progress::REPLAYING);
+
+        keep_frame(g, scratch, scratch.load(ADDRESS));
+        scratch.store(ADDRESS, pc - 1);
+        scratch.store(field!(Scratch, walk.sp), cfa);
+        scratch.store(field!(Scratch, walk.fp), fp);
+        for_each_saved(arch, word, cfa, |index, _, place| {
+            scratch.store(field!(Scratch, relay.saved_at[index]), place)
+        });
+        b.ret(STAYING);
+    })
+}
+
+/// `(slot, operand)`: takes a frame by the chunk's code for an extended rule.
+fn define_extended(g: &Generator<'_>, memory: Memory, step: FuncId) -> FuncId {
+    let arch = g.config.arch;
+    g.on_cpu("extended_frame", 1, |b, cpu| {
+        let scratch = cpu.scratch;
+        b.if_(scratch.load(field!(Scratch, relay.state_depth)).ne(scratch.load(DEPTH)), || {
+            catch_up(arch, memory, cpu)
+        });
+        scratch.store(cell(arch.bias_cell()), scratch.load(field!(Scratch, relay.mapping.bias)));
+
+        let pc = scratch.load(cell(arch.pc().0));
+        let stepped = b.call(step, (b.param(1), scratch.at(field!(Scratch, relay.state))));
+        b.ret_if(stepped.eq(Stepped::Declined as u8), progress::REPLAYING);
+        let (frame, next) = (b.var(scratch.load(ADDRESS)), b.var(scratch.load(cell(arch.pc().0))));
+        // Nothing called a trampoline, so the byte before it has another name.
+        b.if_else(stepped.eq(Stepped::Interrupted as u8), || frame.set(pc), || next.set(next - 1));
+        keep_frame(g, scratch, frame.get());
+        b.ret_if(stepped.eq(Stepped::Outermost as u8), progress::WHOLE);
+        b.ret_if(!knows(scratch, arch.fp()), progress::REPLAYING);
+
+        scratch.store(ADDRESS, next);
+        scratch.store(field!(Scratch, walk.sp), scratch.load(cell(arch.sp().0)));
+        scratch.store(field!(Scratch, walk.fp), scratch.load(cell(arch.fp().0)));
+        scratch.store(field!(Scratch, relay.state_depth), scratch.load(DEPTH));
+        b.ret(STAYING);
+    })
+}
+
+/// Brings the registers of `Relay::state` up to the walk's frame, past frames with simple rules.
+fn catch_up(arch: Arch, memory: Memory, cpu: Cpu<'_>) {
+    let (b, scratch) = (cpu.slot.builder(), cpu.scratch);
+    scratch.store(KNOWN, scratch.load(KNOWN) & arch.preserved_cells());
+    scratch.store(cell(arch.pc().0), scratch.load(ADDRESS) + 1);
+    scratch.store(cell(arch.sp().0), scratch.load(field!(Scratch, walk.sp)));
+    scratch.store(cell(arch.fp().0), scratch.load(field!(Scratch, walk.fp)));
+    for (index, register) in arch.callee_saved()[1..].iter().enumerate() {
+        let saved_at = field!(Scratch, relay.saved_at[index]);
+        let place = scratch.load(saved_at);
+        b.if_(place.ne(0), || {
+            scratch.store(saved_at, 0);
+            scratch.store(KNOWN, scratch.load(KNOWN) & !(1_u64 << register.0));
+            b.if_(memory.try_read(cpu, place).eq(0), || {
+                scratch.store(cell(register.0), scratch.load(field!(Scratch, replay.value)));
+                scratch.store(KNOWN, scratch.load(KNOWN) | 1_u64 << register.0);
+            });
+        });
+    }
+}

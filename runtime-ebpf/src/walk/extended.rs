@@ -1,0 +1,122 @@
+//! The replay of a frame with an extended rule: a list of steps, each of which gives one register.
+
+use std::mem::size_of;
+
+use ehbpf_compiler::Arch;
+use ehbpf_compiler::layout::{MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, Record, Step, step};
+use ehbpf_ir::{FuncId, Int, Ptr, field};
+
+use crate::generator::scratch::{Scratch, progress};
+use crate::generator::{Cpu, Generator};
+use crate::walk::bytecode;
+use crate::walk::memory::Memory;
+use crate::walk::replay::{BAD_FRAME, DONE, Frame, LOST_REGISTER, UNREADABLE, go_on, is_signal};
+
+/// Sets the replay at the first step of the record at this offset, and gives the walk's progress.
+pub fn begin<'f>(arch: Arch, scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
+    let (b, frame, caller) = (scratch.builder(), Frame::current(scratch), Frame::caller(scratch));
+    caller.copy_from(arch, frame);
+    caller.keep_only(b.int(arch.preserved_cells()));
+    frame.put(b.int(arch.bias_cell()), scratch.load(field!(Scratch, code.bias)));
+    scratch.store(field!(Scratch, replay.record), record);
+    scratch.store(field!(Scratch, replay.step), record + size_of::<Record>());
+    b.int(progress::EXTENDING)
+}
+
+/// `Replay::step` and `Replay::instruction`.
+pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
+    let arch = g.config.arch;
+    let (compute, accept) = (define_compute(g, memory), define_accept(g));
+    let step = g.on_cpu("extended_step", 0, |b, Cpu { slot, scratch }| {
+        let (record, step) = (
+            scratch.load(field!(Scratch, replay.record)),
+            scratch.load(field!(Scratch, replay.step)),
+        );
+        let steps = g.tables(record).load(field!(Record, steps));
+        b.if_(step.lt(record + size_of::<Record>() + steps * size_of::<Step>()), || {
+            b.ret(b.call(accept, (slot, b.call(compute, (slot, step)))))
+        });
+        let (frame, caller) = (Frame::current(scratch), Frame::caller(scratch));
+        caller.set(arch.sp(), g.untagged(caller.get(arch.sp())));
+        let (old, new, flags) = (
+            frame.get(arch.sp()),
+            caller.get(arch.sp()),
+            g.tables(record).load(field!(Record, flags)),
+        );
+        let moved = new
+            .gt(old)
+            .or(flags.any_bits(MAY_SWITCH_STACK))
+            .or(new.eq(old).and(flags.any_bits(MAY_KEEP_SP)));
+        caller.set(arch.pc(), g.stripped(caller.get(arch.pc())));
+        b.ret_if((!moved).or(caller.get(arch.pc()).eq(0)), BAD_FRAME);
+        frame.copy_from(arch, caller);
+        b.ret(go_on(arch, scratch, b.select(is_signal(g, record), 1, 0)));
+    });
+    let execute = bytecode::define_execute(g, memory);
+    let instruction = g.on_cpu("interpret", 0, |b, Cpu { slot, .. }| {
+        b.ret(b.call(accept, (slot, b.call(execute, (slot,)))))
+    });
+    (step, instruction)
+}
+
+/// `(slot, result)`: ends the step at hand, if that is its result, and gives the walk's progress.
+fn define_accept(g: &Generator<'_>) -> FuncId {
+    let arch = g.config.arch;
+    g.on_cpu("accept_step", 1, |b, Cpu { scratch, .. }| {
+        let (frame, caller, result) = (Frame::current(scratch), Frame::caller(scratch), b.param(1));
+        b.ret_if(result.eq(progress::INTERPRETING), result);
+        let step = scratch.load(field!(Scratch, replay.step));
+        scratch.store(field!(Scratch, replay.step), step + size_of::<Step>());
+        let (target, value) = (
+            g.tables(step).load(field!(Step, target)),
+            scratch.load(field!(Scratch, replay.value)),
+        );
+        b.switch(target, |cases| {
+            cases.when(result.ne(DONE), || {
+                let is_essential = target
+                    .eq(arch.cfa_cell())
+                    .or(target.eq(arch.sp().0))
+                    .or(target.eq(arch.pc().0));
+                b.ret_if(result.eq(progress::WHOLE).or(is_essential), result);
+                caller.lose(target);
+            });
+            cases.case(arch.cfa_cell(), || {
+                frame.put(b.int(arch.cfa_cell()), value);
+                caller.set(arch.sp(), value);
+            });
+            caller.put(target, value);
+        });
+        b.ret(progress::EXTENDING);
+    })
+}
+
+/// `(slot, step)`: puts the step's value in `Replay::value`, or sets the interpreter going.
+fn define_compute(g: &Generator<'_>, memory: Memory) -> FuncId {
+    g.on_cpu("compute_step", 1, |b, cpu| {
+        let (frame, step) = (Frame::current(cpu.scratch), g.tables(b.param(1)));
+        let (base, detail, operand) = (
+            step.load(field!(Step, base)),
+            step.load(field!(Step, detail)),
+            step.load_signed(field!(Step, operand)),
+        );
+        b.ret_if(!frame.knows(base), LOST_REGISTER);
+        let value = b.var(frame.cell(base) + operand);
+        b.switch(step.load(field!(Step, kind)), |kind| {
+            kind.case(step::ADD, || {});
+            kind.case(step::LOAD, || value.set(memory.read_or(cpu, value.get(), UNREADABLE)));
+            kind.case(step::PLT, || {
+                b.if_((frame.get(g.config.arch.pc()) & PLT_MASK).lt(detail), || {
+                    value.set(value - operand)
+                })
+            });
+            kind.case(step::RUN, || {
+                let start = cpu.scratch.load(field!(Scratch, code.table)) + operand;
+                bytecode::begin(cpu.scratch, start, detail);
+                b.ret(progress::INTERPRETING);
+            });
+            b.ret(LOST_REGISTER);
+        });
+        cpu.scratch.store(field!(Scratch, replay.value), value);
+        b.ret(DONE);
+    })
+}

@@ -1,0 +1,120 @@
+//! The common path of a walk: frames whose rule needs only sp and fp, taken from the cache.
+//!
+//! It decides nothing but "whole" and "too deep". At anything else out of the ordinary it leaves
+//! the frame to `replay`, so that what a failure means is written once.
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::layout::{KIND_MASK, Kind};
+use ehbpf_ir::{FuncId, Int, field};
+
+use crate::generator::scratch::{Scratch, progress};
+use crate::generator::{Cpu, Generator};
+use crate::record::count::mix;
+use crate::walk::cache::{self, CachedRule};
+use crate::walk::memory::{Memory, window_word};
+use crate::walk::replay::keep_frame;
+use crate::walk::simple::{Pair, is_in_link};
+
+/// A frame takes a turn, and so does each miss. The verifier follows every turn of a loop, at each
+/// start-up, so a deeper stack takes more calls.
+const TURNS_PER_CALL: u32 = 16;
+
+/// `(slot)`: walks some frames, and gives the walk's progress.
+pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
+    let cache_rule = cache::define_add(g);
+    let arch = g.config.arch;
+    let leaf = arch.link().map(|_| define_leaf(g));
+    g.on_cpu("walk", 0, |b, Cpu { slot, scratch }| {
+        let state = [
+            field!(Scratch, walk.address),
+            field!(Scratch, walk.sp),
+            field!(Scratch, walk.fp),
+            field!(Scratch, walk.depth),
+            field!(Scratch, walk.hash),
+        ]
+        .map(|field| (field, b.var(scratch.load(field))));
+        let [address, sp, fp, depth, hash] = state.map(|(_, value)| value);
+        let save = || state.iter().for_each(|&(field, value)| scratch.store(field, value));
+        let stop = |progress: u32| {
+            save();
+            scratch.store(field!(Scratch, walk.progress), progress);
+            b.ret(progress);
+        };
+        // The state crosses a call in memory, which leaves every register to the loop.
+        let mend = |call: &dyn Fn() -> _| {
+            save();
+            let failed: Int = call();
+            state.iter().for_each(|&(field, value)| value.set(scratch.load(field)));
+            b.if_(failed.ne(0), || stop(progress::REPLAYING));
+        };
+        let keep_frame = || {
+            hash.set(mix(hash.get(), address.get()));
+            depth.set(depth + 1);
+        };
+
+        b.for_range(0, TURNS_PER_CALL, |_, turns| {
+            let index = depth.get();
+            b.if_(index.ge(g.config.max_depth).unlikely(), || stop(Incomplete::TooDeep as u32));
+            scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
+
+            let rule = cache::find(scratch, address.get(), || {
+                mend(&|| b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get())))));
+                turns.continue_();
+            });
+            let bits = rule.load(field!(CachedRule, bits));
+            let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
+            let cfa = g.untagged(b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand);
+            if let Some(leaf) = leaf {
+                b.if_(is_in_link(bits).unlikely(), || {
+                    mend(&|| b.call(leaf, (slot, bits, cfa)));
+                    turns.continue_();
+                });
+            }
+            b.if_(cfa.le(sp).unlikely(), || {
+                b.if_(kind.ne(Kind::Outermost as u8), || stop(progress::REPLAYING));
+                keep_frame();
+                scratch.store(field!(Scratch, window.top), sp);
+                stop(progress::WHOLE);
+            });
+
+            let pair = Pair::of(arch, bits, operand);
+            let (end, saved) = (pair.end(arch, cfa), pair.fp_depth);
+            let (top, needed) = (end - scratch.load(field!(Scratch, window.start)), saved | 8);
+            let is_outside =
+                top.gt(scratch.load(field!(Scratch, window.length))).or(top.lt(needed));
+            b.if_(is_outside.unlikely(), || {
+                mend(&|| b.call(memory.fill, (slot, end - needed, end)));
+                turns.continue_();
+            });
+            let word = window_word(scratch, top - 8);
+            // The address of a second map would make this function's frame too large for a uprobe.
+            let return_address = if g.reads_address_bits() {
+                word & scratch.load(field!(Scratch, address_bits))
+            } else {
+                g.stripped(word)
+            };
+            b.if_(return_address.eq(0).unlikely(), || stop(progress::REPLAYING));
+
+            keep_frame();
+            b.if_(saved.ne(0), || fp.set(window_word(scratch, top - saved)));
+            sp.set(cfa);
+            address.set(return_address - 1);
+        });
+        stop(progress::WALKING);
+    })
+}
+
+/// `(slot, bits, cfa)`: takes the first frame by its link register, and gives 0. Gives 1 for a later
+/// frame, and for one that has saved fp.
+fn define_leaf(g: &Generator<'_>) -> FuncId {
+    g.on_cpu("walk_leaf", 2, |b, Cpu { scratch, .. }| {
+        let (pair, cfa) = (Pair::of(g.config.arch, b.param(1), b.int(0)), b.param(2));
+        let pc = g.stripped(scratch.load(field!(Scratch, walk.link)));
+        b.ret_if(scratch.load(field!(Scratch, walk.depth)).ne(0).or(pair.fp_depth.ne(0)), 1);
+        b.ret_if(cfa.lt(scratch.load(field!(Scratch, walk.sp))).or(pc.eq(0)), 1);
+        keep_frame(g, scratch, scratch.load(field!(Scratch, walk.address)));
+        scratch.store(field!(Scratch, walk.address), pc - 1);
+        scratch.store(field!(Scratch, walk.sp), cfa);
+        b.ret(0);
+    })
+}

@@ -1,0 +1,90 @@
+//! Finds a table by the file that is mapped at an address, while user space has yet to publish the
+//! process's mappings. A probe at full speed can't wait for that, and an embedder has no snapshots.
+
+use std::mem::size_of;
+
+use ehbpf_ir::{Builder, Helper, Int, Linkage, Param, ProgramType, Ptr, field};
+
+use crate::generator::Generator;
+use crate::generator::scratch::Scratch;
+use crate::kernel::member;
+use crate::layout::{FileCode, FileKey, Mapping};
+use crate::{ADD_FILE, Config, Map};
+
+impl Config {
+    /// An interrupt may look for a mapping only once, which is of no use to a clock.
+    pub fn finds_files(&self) -> bool {
+        self.may_nest()
+    }
+}
+
+/// Runs `found` with the `vm_area_struct` at `address` and with `data`, unless the address space
+/// is being changed, or there is none.
+fn with_area<'f>(
+    g: &Generator<'_>,
+    name: &str,
+    address: Int<'f>,
+    data: Ptr<'f>,
+    found: impl for<'g> FnOnce(&'g Builder<'g>, Int<'g>, Ptr<'g>),
+) {
+    let b = address.builder();
+    let callback = g.module.function(name, Linkage::Static, &[Param::Ptr; 3], |b| {
+        // As a number, it can be read at offsets that are known only at run time.
+        b.spare_word().store64(0, b.ptr_param(1));
+        let copy = b.slot(8);
+        b.call(Helper::ProbeReadKernel, (copy, 8, b.spare_word()));
+        found(b, copy.load64(0), b.ptr_param(2));
+        b.ret(0);
+    });
+    let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
+    b.call(Helper::FindVma, (task, address, callback, data, 0));
+}
+
+/// Fills in the [`FileKey`] of an area's file.
+fn identify<'f>(g: &Generator<'_>, area: Int<'f>, key: Ptr<'f>) {
+    let inode = g.follow(area, [member!(vma_file), member!(file_inode)]);
+    key.store(field!(FileKey, inode), inode);
+    key.store(field!(FileKey, size), g.follow(inode, [member!(inode_size)]));
+    key.store(field!(FileKey, modified), g.follow(inode, [member!(inode_modified)]));
+}
+
+/// Puts the mapping at `address` in `Scratch::found`, which is left empty if its file isn't known.
+pub fn find<'f>(g: &Generator<'_>, slot: Int<'f>, scratch: Ptr<'f>, address: Int<'f>) {
+    scratch.at(field!(Scratch, found)).zero(size_of::<Mapping>());
+    let data = crate::generator::on_stack(slot);
+    with_area(g, "find_file", address, data, |b, area, data| {
+        let scratch = g.cpu(data.load64(0)).scratch;
+        let key = scratch.at(field!(Scratch, file));
+        identify(g, area, key);
+        let found = scratch.at(field!(Scratch, found));
+        found.store(field!(Mapping, start), g.follow(area, [member!(vma_start)]));
+        let end = g.follow(area, [member!(vma_end)]);
+        let offset = g.follow(area, [member!(vma_page_offset)]) * g.page_bytes(b);
+        let code = b.lookup(g.map(Map::Files), key);
+        b.ret_if(code.is_null(), 0);
+        let start = found.load(field!(Mapping, start));
+        let is_code = offset
+            .lt(code.load(field!(FileCode, end)))
+            .and((offset + (end - start)).gt(code.load(field!(FileCode, start))));
+        b.ret_if(!is_code, 0);
+        found.store(field!(Mapping, bias), start - offset - code.load(field!(FileCode, shift)));
+        found.store(field!(Mapping, binary), code.load(field!(FileCode, binary)));
+        found.store(field!(Mapping, end), end);
+    });
+}
+
+/// [`ADD_FILE`]. Its caller has mapped the file, since that is how to get the very inode that other
+/// mappings have, on overlayfs too.
+pub fn define_add(g: &Generator<'_>) {
+    g.module.program(ADD_FILE, ProgramType::RawTracepoint, |b, arguments| {
+        let (key, code) = (b.slot(size_of::<FileKey>()), b.slot(size_of::<FileCode>()));
+        key.zero(size_of::<FileKey>());
+        code.copy_from(arguments + 8, size_of::<FileCode>());
+        with_area(g, "identify_file", arguments.load64(0), key, |_, area, key| {
+            identify(g, area, key)
+        });
+        b.ret_if(key.load(field!(FileKey, inode)).eq(0), 1);
+        b.call(Helper::MapUpdateElem, (g.map(Map::Files), key, code, 0));
+        b.ret(0);
+    });
+}

@@ -1,0 +1,76 @@
+//! The checked frame-pointer step, for code that has no table. It mirrors the compiler's.
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
+use ehbpf_compiler::layout::OPERAND_SHIFT;
+use ehbpf_ir::{FuncId, Int, field};
+
+use crate::generator::Generator;
+use crate::generator::scratch::Scratch;
+use crate::walk::memory::Memory;
+use crate::walk::replay::{DONE, Frame, LOST_REGISTER, UNREADABLE};
+use crate::walk::simple::{Pair, is_in_link};
+
+const NO_FRAME_POINTER: u32 = Incomplete::NoFramePointer as u32;
+
+/// `(slot)`
+pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
+    let arch = g.config.arch;
+    g.on_cpu("frame_pointer_step", 0, |b, cpu| {
+        let (frame, cfa, pc) = (Frame::current(cpu.scratch), b.var(0), b.var(0));
+        cpu.scratch.store(field!(Scratch, walk.has_jit_frames), 1);
+        let (on_edge, on_stack, found) = (b.label(), b.label(), b.label());
+        b.if_(cpu.scratch.load(field!(Scratch, replay.exact)).ne(0), || {
+            b.if_(memory.try_read(cpu, frame.get(arch.pc())).eq(0), || {
+                let code = cpu.scratch.load(field!(Scratch, replay.value));
+                for edge in arch.frame_edges() {
+                    b.if_((code & edge.mask).eq(edge.bytes), || {
+                        cfa.set(frame.get(arch.sp()) + edge.cfa_offset);
+                        on_edge.jump();
+                    });
+                }
+            });
+        });
+        let base = believable_fp(g, frame);
+        frame.set(arch.fp(), memory.read_or(cpu, base, UNREADABLE));
+        cfa.set(base + 16);
+        on_stack.jump();
+
+        on_edge.place();
+        if let Some(link) = arch.link() {
+            b.ret_if(!frame.has(link), LOST_REGISTER);
+            pc.set(frame.get(link));
+            found.jump();
+        }
+        on_stack.place();
+        pc.set(memory.read_or(cpu, cfa - 8, UNREADABLE));
+
+        found.place();
+        frame.keep_only(b.int(arch.frame_pointer_cells()));
+        frame.leave(g, pc.get(), cfa.get());
+        if arch.link().is_some() {
+            frame.lose(b.int(arch.sp().0));
+        }
+        b.ret(DONE);
+    })
+}
+
+/// The stack pointer of a frame that has only a bound for it, and whose rule `word` counts from it.
+/// If there is none, the function returns why.
+pub fn recover_sp<'f>(g: &Generator<'_>, frame: Frame<'f>, word: Int<'f>) -> Int<'f> {
+    let (b, operand) = (word.builder(), word >> OPERAND_SHIFT);
+    let (fp, pair) = (believable_fp(g, frame), Pair::of(g.config.arch, word, operand));
+    b.ret_if(is_in_link(word).or(pair.fp_depth.ne(16)), NO_FRAME_POINTER);
+    let sp = fp + 8 + pair.return_depth - operand;
+    b.ret_if(sp.lt(frame.get(g.config.arch.sp())), NO_FRAME_POINTER);
+    sp
+}
+
+fn believable_fp<'f>(g: &Generator<'_>, frame: Frame<'f>) -> Int<'f> {
+    let arch = g.config.arch;
+    let fp = g.untagged(frame.get(arch.fp()));
+    fp.builder().ret_if(!frame.has(arch.fp()), LOST_REGISTER);
+    let is_far = (fp - frame.get(arch.sp())).gt(MAX_FRAME_POINTER_DISTANCE);
+    fp.builder().ret_if(fp.any_bits(7).or(is_far), NO_FRAME_POINTER);
+    fp
+}

@@ -1,0 +1,181 @@
+//! From an address to its rule: through the process's mappings, then through the binary's table.
+//! `ehbpf_compiler::layout` describes the table.
+
+use std::mem::size_of;
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::layout::{
+    BLOCK_SHIFT, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, Header, KIND_MASK, Kind,
+    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RuleWord, SHORT_ESCAPE,
+    Slot, Span, is_packed,
+};
+use ehbpf_ir::{FuncId, Int, field};
+
+use crate::Trigger;
+use crate::generator::scratch::Scratch;
+use crate::generator::{Cpu, Generator};
+use crate::layout::{Binary, Mapping};
+use crate::process::space::define_find_mapping;
+use crate::walk::files;
+use crate::walk::simple::bits;
+
+/// In place of a rule's kind: there is no table here, and the operand is the [`Incomplete`].
+pub const NO_TABLE: u64 = KIND_MASK;
+/// An ELF file has no more segments.
+const MAX_SPANS: usize = 1 << 16;
+
+/// `(slot, address)`: the rule word. For one from a table, `Scratch::code` is then its mapping.
+pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
+    let find_mapping = define_find_mapping(g, "find_mapping");
+    g.on_cpu("find_rule", 1, |b, cpu @ Cpu { scratch, .. }| {
+        let address = b.param(1);
+        let within = address - scratch.load(field!(Scratch, code.start));
+        b.if_(within.ge(scratch.load(field!(Scratch, code.length))), || {
+            find_code(g, cpu, find_mapping, address)
+        });
+        let table = scratch.load(field!(Scratch, code.table));
+        b.ret(search_table(g, table, address - scratch.load(field!(Scratch, code.bias))));
+    })
+}
+
+/// Sets `Scratch::code`. If there is no table, the function returns what stands for the rule.
+fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address: Int<'f>) {
+    let (b, Cpu { slot, scratch }) = (address.builder(), cpu);
+    let no_table = |reason: Incomplete| NO_TABLE | (reason as u64) << OPERAND_SHIFT;
+    let (layout, mapping) = (g.current_layout(scratch), scratch.at(field!(Scratch, found)));
+    b.if_else(
+        layout.ne(0),
+        || {
+            mapping.copy_from(
+                g.directory(b.call(find_mapping, (layout, address))),
+                size_of::<Mapping>(),
+            )
+        },
+        || {
+            if g.config.finds_files() && g.trigger != Some(Trigger::PerfEvent) {
+                files::find(g, slot, scratch, address);
+            } else {
+                b.ret(no_table(Incomplete::NotReady));
+            }
+            b.ret_if(mapping.load(field!(Mapping, end)).eq(0), no_table(Incomplete::NotReady));
+        },
+    );
+    let start = mapping.load(field!(Mapping, start));
+    let length = mapping.load(field!(Mapping, end)) - start;
+    b.ret_if((address - start).ge(length), no_table(Incomplete::UnknownMapping));
+
+    let binary = mapping.load(field!(Mapping, binary));
+    b.ret_if(binary.eq(Mapping::JIT), RuleWord::new(Kind::FramePointer, 0).0);
+    let table = g.directory(binary).load(field!(Binary, table));
+    b.ret_if(table.eq(Binary::UNUSABLE), no_table(Incomplete::BadBinary));
+    // Pending, or in a larger array than the one that this program has.
+    b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
+
+    scratch.store(field!(Scratch, code.start), start);
+    scratch.store(field!(Scratch, code.length), length);
+    scratch.store(field!(Scratch, code.bias), mapping.load(field!(Mapping, bias)));
+    scratch.store(field!(Scratch, code.table), table);
+}
+
+fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<'f> {
+    let (b, header) = (table.builder(), g.tables(table));
+    let (spans, span) = (header.load(field!(Header, spans)), b.var(table + size_of::<Header>()));
+    b.if_(spans.ne(1).unlikely(), || {
+        b.ret_if(spans.eq(0), RuleWord::NO_CFI.0);
+        let find_span = g.function("find_span", 3, |b| {
+            let start = |offset| g.tables(offset).load(field!(Span, start));
+            b.ret(last_at_most(
+                b.param(0),
+                b.param(1),
+                b.param(2),
+                size_of::<Span>(),
+                MAX_SPANS,
+                start,
+            ));
+        });
+        span.set(b.call(find_span, (address, span, spans)));
+    });
+    let span = g.tables(span.get());
+    let x = address - span.load(field!(Span, start));
+    b.ret_if(x.ge(span.load(field!(Span, len))).unlikely(), RuleWord::NO_CFI.0);
+    let x = x >> g.config.arch.instruction_shift();
+
+    let base = g.tables(table + span.load(field!(Span, groups)) + (x >> GROUP_SHIFT) * 4).load32(0);
+    let blocks = g.tables(table + span.load(field!(Span, blocks)) + (x >> BLOCK_SHIFT) * 2);
+    let (low, next) = (blocks.load16(0), blocks.load16(2));
+    // The search starts at the row that is in force where the block begins.
+    let before = table
+        + header.load(field!(Header, slots))
+        + (base + ((low - base) & 0xffff) - 1) * size_of::<Slot>();
+    let rules = table + header.load(field!(Header, rules));
+    let start = |offset| g.tables(offset).load(field!(Slot, offset));
+    let within = x & ((1 << BLOCK_SHIFT) - 1);
+    let slot = last_at_most(
+        within,
+        before,
+        ((next - low) & 0xffff) + 1,
+        size_of::<Slot>(),
+        MAX_BLOCK_SLOTS + 1,
+        start,
+    );
+
+    let code = |back: usize| g.tables(slot - back * size_of::<Slot>()).load(field!(Slot, code));
+    let number = b.var(code(0));
+    b.if_(number.ge(SHORT_ESCAPE).unlikely(), || {
+        b.if_else(
+            number.lt(LONG_ESCAPE),
+            || number.set((number - SHORT_ESCAPE) << 8 | code(1)),
+            || number.set(code(3) << 16 | code(2) << 8 | code(1)),
+        );
+    });
+    if !is_packed(g.config.arch) {
+        return g.tables(rules + number * size_of::<RuleWord>()).load64(0);
+    }
+    let is_in_padding = slot.ne(before).and((start(slot) ^ within).le(PADDING_MASK));
+    b.ret_if(number.eq(PADDED).and(is_in_padding), RuleWord::NO_CFI.0);
+    unpack(g, rules, g.tables(rules + number * 4).load32(0))
+}
+
+/// The word that an entry of a packed table stands for.
+fn unpack<'f>(g: &Generator<'_>, rules: Int<'f>, entry: Int<'f>) -> Int<'f> {
+    let base = |index: Int<'f>| g.tables(rules - (index + 1) * size_of::<RuleWord>()).load64(0);
+    let (b, word) = (entry.builder(), entry.builder().var(0));
+    b.if_else(
+        entry.ge(ENTRY_IS_WHOLE),
+        || word.set(base(entry - ENTRY_IS_WHOLE)),
+        || {
+            word.set(base(bits(entry, ENTRY_BASE)));
+            for (in_entry, in_word) in ENTRY_FIELDS {
+                word.set(word | bits(entry, in_entry) << in_word.shift);
+            }
+        },
+    );
+    word.get()
+}
+
+/// The offset of the last of `count` sorted entries whose key is at most `wanted`, or else of the
+/// first, whose key isn't read. Keys are below 2⁶³, and `count` is from 1 to `limit`.
+///
+/// It is unrolled and has no branch on a key: the CPU couldn't predict one, and the verifier
+/// would follow both ways of each.
+pub fn last_at_most<'f>(
+    wanted: Int<'f>,
+    first: Int<'f>,
+    count: Int<'f>,
+    stride: usize,
+    limit: usize,
+    key: impl Fn(Int<'f>) -> Int<'f>,
+) -> Int<'f> {
+    let b = wanted.builder();
+    let (found, left, above) = (b.var(first), b.var(count), wanted + 1);
+    b.block(|search| {
+        for _ in 0..limit.next_power_of_two().ilog2() {
+            search.break_if(left.le(1));
+            let half = left >> 1;
+            left.set(left - half);
+            let step = half * stride;
+            found.set(found + (step & (key(found + step) - above).sar(63)));
+        }
+    });
+    found.get()
+}

@@ -1,0 +1,107 @@
+//! Reading the target's stack. One read of user memory costs as much as ten frames' arithmetic, so
+//! each takes the rest of its page into a window that later frames share.
+
+use ehbpf_ir::{FuncId, Helper, Int, IntoInt, Ptr, field};
+
+use crate::generator::scratch::{LINE, Scratch, WINDOW_BYTES};
+use crate::generator::{Cpu, Generator};
+use crate::layout::PAGE;
+
+/// A read that fails takes a page fault, so one that may is not tried again at once.
+const WARY_READS: u32 = 64;
+
+/// Both functions return 0, or something else if the memory can't be read.
+#[derive(Clone, Copy)]
+pub struct Memory {
+    /// `(slot, start, end)`: makes the window begin at `start`'s line and reach at least to `end`.
+    pub fill: FuncId,
+    /// `(slot, address)`: puts the word there in `Replay::value`.
+    read: FuncId,
+}
+
+impl Memory {
+    pub fn define(g: &Generator<'_>) -> Self {
+        let fill = g.on_cpu("fill_window", 2, |b, cpu| {
+            fill_to_top(g, cpu.scratch, b.param(1), b.param(2));
+            fill_window(g, cpu.scratch, b.param(1), b.param(2));
+            b.ret(0);
+        });
+        let read = g.on_cpu("read_word", 1, |b, Cpu { scratch, .. }| {
+            let address = b.param(1);
+            let (offset, length) = (
+                b.var(address - scratch.load(field!(Scratch, window.start))),
+                scratch.load(field!(Scratch, window.length)),
+            );
+            b.if_(offset.ge(length).or((offset + 8).gt(length)), || {
+                fill_window(g, scratch, address, address + 8);
+                offset.set(address & (LINE - 1));
+            });
+            scratch.store(field!(Scratch, replay.value), window_word(scratch, offset.get()));
+            b.ret(0);
+        });
+        Self { fill, read }
+    }
+
+    /// The word at an address. If there is none, the function returns `failure`.
+    pub fn read_or<'f>(self, cpu: Cpu<'f>, address: Int<'f>, failure: impl IntoInt<'f>) -> Int<'f> {
+        address.builder().ret_if(self.try_read(cpu, address).ne(0), failure);
+        cpu.scratch.load(field!(Scratch, replay.value))
+    }
+
+    /// Zero if `Replay::value` now holds the word at an address.
+    pub fn try_read<'f>(self, cpu: Cpu<'f>, address: Int<'f>) -> Int<'f> {
+        address.builder().call(self.read, (cpu.slot, address))
+    }
+}
+
+/// If all that the walk is likely to need can be had in one read, the function returns 0.
+fn fill_to_top<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
+    let b = scratch.builder();
+    let (top, wariness) =
+        (scratch.load(field!(Scratch, window.top)), scratch.load(field!(Scratch, window.wariness)));
+    let start = line_start(start);
+    let length = line_start(top + (LINE - 1)) - start;
+    b.block(|attempt| {
+        attempt.break_if(length.gt(WINDOW_BYTES).or(top.lt(end)));
+        b.if_(wariness.ne(0).unlikely(), || {
+            scratch.store(field!(Scratch, window.wariness), wariness - 1);
+            attempt.break_();
+        });
+        b.ret_if(read_window(g, scratch, start, length).eq(0), 0);
+        scratch.store(field!(Scratch, window.wariness), WARY_READS);
+    });
+}
+
+/// Reads to the end of a page. If the memory can't be read, the function returns 1.
+fn fill_window<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
+    let b = scratch.builder();
+    let start = line_start(start);
+    let length = ((end - 1) | (PAGE - 1)) + 1 - start;
+    b.ret_if(length.gt(WINDOW_BYTES).unlikely(), 1);
+    b.ret_if(read_window(g, scratch, start, length).ne(0).unlikely(), 1);
+}
+
+/// Zero if the window now holds these bytes. If not, it is empty.
+fn read_window<'f>(
+    g: &Generator<'_>,
+    scratch: Ptr<'f>,
+    start: Int<'f>,
+    length: Int<'f>,
+) -> Int<'f> {
+    let b = scratch.builder();
+    let error = b.call(
+        Helper::ProbeReadUser,
+        (scratch.at(field!(Scratch, bytes)), length, g.untagged(start)),
+    );
+    scratch.store(field!(Scratch, window.start), start);
+    scratch.store(field!(Scratch, window.length), length & !error.sar(63));
+    error
+}
+
+pub fn line_start(address: Int<'_>) -> Int<'_> {
+    address & -(LINE as i64)
+}
+
+pub fn window_word<'f>(scratch: Ptr<'f>, offset: Int<'f>) -> Int<'f> {
+    scratch.at(field!(Scratch, bytes)).load64(offset & (WINDOW_BYTES - 1))
+}

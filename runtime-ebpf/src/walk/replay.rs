@@ -1,0 +1,278 @@
+//! The walk with all registers, which knows every kind of rule. It mirrors the compiler's
+//! user-space walker check for check.
+//!
+//! It runs only when `walk` meets a frame that it can't take. It then catches up from where it
+//! last stood, takes that frame, and hands back, so no frame is walked more than twice.
+
+use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
+use ehbpf_compiler::{Arch, Incomplete, Register};
+use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
+
+use crate::generator::scratch::{Cells, Scratch, progress};
+use crate::generator::{Cpu, Generator};
+use crate::record::count::mix;
+use crate::walk::extended;
+use crate::walk::frame_pointer::{self, recover_sp};
+use crate::walk::lookup::NO_TABLE;
+use crate::walk::memory::Memory;
+use crate::walk::simple::{Pair, for_each_saved, is_in_link};
+use crate::walk::uprobes::define_real_return;
+
+/// What a step, or a part of one, gives when the walk goes on. Else it gives how the walk ends.
+pub const DONE: u32 = progress::REPLAYING;
+
+pub const BAD_FRAME: u32 = Incomplete::BadFrame as u32;
+pub const LOST_REGISTER: u32 = Incomplete::LostRegister as u32;
+pub const UNREADABLE: u32 = Incomplete::UnreadableStack as u32;
+
+/// The registers of a frame, each known or not.
+#[derive(Clone, Copy)]
+pub struct Frame<'f>(Ptr<'f>);
+
+impl<'f> Frame<'f> {
+    pub fn current(scratch: Ptr<'f>) -> Self {
+        Self(scratch.at(field!(Scratch, replay.frame)))
+    }
+
+    pub fn caller(scratch: Ptr<'f>) -> Self {
+        Self(scratch.at(field!(Scratch, replay.caller)))
+    }
+
+    pub fn copy_from(self, arch: Arch, other: Self) {
+        self.0.copy_from(other.0, field!(Cells, values[arch.cells()]).offset);
+    }
+
+    fn place(self, cell: Int<'f>) -> Ptr<'f> {
+        self.0.element(field!(Cells, values[0]), cell & (field!(Cells, values).size / 8 - 1))
+    }
+
+    pub fn cell(self, cell: Int<'f>) -> Int<'f> {
+        self.place(cell).load64(0)
+    }
+
+    pub fn knows(self, cell: Int<'f>) -> Cond {
+        (self.0.load(field!(Cells, known)) >> cell).any_bits(1)
+    }
+
+    pub fn put(self, cell: Int<'f>, value: Int<'f>) {
+        self.place(cell).store64(0, value);
+        self.0.store(
+            field!(Cells, known),
+            self.0.load(field!(Cells, known)) | self.0.builder().int(1) << cell,
+        );
+    }
+
+    pub fn keep_only(self, cells: Int<'f>) {
+        self.0.store(field!(Cells, known), self.0.load(field!(Cells, known)) & cells);
+    }
+
+    fn number(self, register: Register) -> Int<'f> {
+        self.0.builder().int(register.0)
+    }
+
+    pub fn get(self, register: Register) -> Int<'f> {
+        self.cell(self.number(register))
+    }
+
+    pub fn has(self, register: Register) -> Cond {
+        self.knows(self.number(register))
+    }
+
+    pub fn set(self, register: Register, value: Int<'f>) {
+        self.put(self.number(register), value);
+    }
+
+    pub fn lose(self, cell: Int<'f>) {
+        self.keep_only(!(self.0.builder().int(1) << cell));
+    }
+
+    /// Becomes its own caller, with the registers that a call preserves. If `pc` is no return
+    /// address, the function returns that.
+    pub fn leave(self, g: &Generator<'_>, pc: Int<'f>, sp: Int<'f>) {
+        let (b, arch, pc) = (pc.builder(), g.config.arch, g.stripped(pc));
+        b.ret_if(pc.eq(0), BAD_FRAME);
+        self.keep_only(b.int(arch.preserved_cells()));
+        self.set(arch.pc(), pc);
+        self.set(arch.sp(), sp);
+    }
+}
+
+/// Each is a function of a slot, and gives the walk's progress.
+pub struct Replay {
+    /// Takes one frame, or begins on its extended rule.
+    pub frame: FuncId,
+    /// Takes one step of that rule, or ends it.
+    pub step: FuncId,
+    /// Runs one instruction of a step's bytecode.
+    pub instruction: FuncId,
+}
+
+impl Replay {
+    pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> Self {
+        let (step, instruction) = extended::define(g, memory);
+        Self { frame: define_frame(g, memory, find_rule), step, instruction }
+    }
+}
+
+fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
+    let arch = g.config.arch;
+    let (simple, real_return) = (define_simple(g, memory), define_real_return(g, "real_return"));
+    let frame_pointer = frame_pointer::define(g, memory);
+    g.on_cpu("replay", 0, |b, Cpu { slot, scratch }| {
+        let load = |field: Field| scratch.load(field);
+        let (frame, depth, exact) = (
+            Frame::current(scratch),
+            load(field!(Scratch, replay.depth)),
+            load(field!(Scratch, replay.exact)),
+        );
+        b.ret_if(depth.ge(g.config.max_depth), Incomplete::TooDeep as u32);
+        let address = b.var(frame.get(arch.pc()) - 1 + exact);
+        let word = b.call(find_rule, (slot, address));
+        b.if_(is_bare(word), || {
+            let real = b.call(real_return, (frame.get(arch.pc()), frame.get(arch.sp())));
+            b.if_(real.ne(frame.get(arch.pc())), || {
+                frame.set(arch.pc(), real);
+                scratch.store(field!(Scratch, replay.exact), 0);
+                b.ret(progress::REPLAYING);
+            });
+        });
+        let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
+        let record = load(field!(Scratch, code.table)) + operand;
+
+        // Nothing called a signal's trampoline, so the byte before it has another name.
+        b.if_(kind.eq(Kind::Extended as u8).and(is_signal(g, record)), || {
+            address.set(frame.get(arch.pc()))
+        });
+        let is_garbage =
+            kind.eq(NO_TABLE).and(operand.eq(Incomplete::UnknownMapping as u8)).and(exact.eq(0));
+        b.ret_if(is_garbage, operand);
+        b.if_(depth.eq(load(field!(Scratch, walk.depth))), || {
+            keep_frame(g, scratch, address.get())
+        });
+
+        let result = b.var(Incomplete::UnsupportedCfi as u32);
+        b.switch(kind, |rule| {
+            rule.when(kind.eq(Kind::Sp as u8).or(kind.eq(Kind::Fp as u8)), || {
+                result.set(b.call(simple, (slot, word)))
+            });
+            rule.case(Kind::FramePointer as u8, || result.set(b.call(frame_pointer, (slot,))));
+            rule.case(Kind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
+            rule.case(Kind::Outermost as u8, || result.set(progress::WHOLE));
+            rule.case(Kind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));
+            rule.case(NO_TABLE, || result.set(operand));
+        });
+        b.ret_if(result.ne(DONE), result);
+        b.ret(go_on(arch, scratch, b.int(0)));
+    })
+}
+
+pub fn is_signal(g: &Generator<'_>, record: Int<'_>) -> Cond {
+    g.tables(record).load(field!(Record, flags)).any_bits(SIGNAL)
+}
+
+/// Adds a frame to the walk's. If it is one too many, the function returns that.
+pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
+    let (depth, hash) = (scratch.load(field!(Scratch, walk.depth)), field!(Scratch, walk.hash));
+    scratch.builder().ret_if(depth.ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
+    scratch.element(field!(Scratch, frames[0]), depth).store64(0, address);
+    scratch.store(hash, mix(scratch.load(hash), address));
+    scratch.store(field!(Scratch, walk.depth), depth + 1);
+}
+
+/// The frame has become its caller, whose pc is `exact` (1) or a return address (0). Once the
+/// replay has caught up, the common path takes over again.
+pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
+    let (b, frame) = (scratch.builder(), Frame::current(scratch));
+    let (depth, progress) =
+        (scratch.load(field!(Scratch, replay.depth)) + 1, b.var(progress::REPLAYING));
+    scratch.store(field!(Scratch, replay.exact), exact);
+    scratch.store(field!(Scratch, replay.depth), depth);
+    b.if_(
+        depth
+            .eq(scratch.load(field!(Scratch, walk.depth)))
+            .and(frame.has(arch.fp()))
+            .and(frame.has(arch.sp())),
+        || {
+            scratch.store(field!(Scratch, walk.address), frame.get(arch.pc()) - 1 + exact);
+            scratch.store(field!(Scratch, walk.sp), frame.get(arch.sp()));
+            scratch.store(field!(Scratch, walk.fp), frame.get(arch.fp()));
+            progress.set(progress::WALKING);
+        },
+    );
+    progress.get()
+}
+
+/// `(slot, word)`
+fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
+    let arch = g.config.arch;
+    g.on_cpu("simple_step", 1, |b, cpu| {
+        let (frame, word) = (Frame::current(cpu.scratch), b.param(1));
+        let base = b.var(frame.get(arch.sp()));
+        b.if_else(
+            (word & KIND_MASK).eq(Kind::Fp as u8),
+            || {
+                b.ret_if(!frame.has(arch.fp()), LOST_REGISTER);
+                base.set(frame.get(arch.fp()));
+            },
+            || {
+                if arch.link().is_some() {
+                    b.if_(!frame.has(arch.sp()), || base.set(recover_sp(g, frame, word)));
+                }
+            },
+        );
+        let cfa = g.untagged(base + (word >> OPERAND_SHIFT));
+        let sp = frame.get(arch.sp());
+        match arch.link() {
+            None => b.ret_if(cfa.le(sp), BAD_FRAME),
+            Some(link) => {
+                b.ret_if(cfa.lt(sp).or(cfa.eq(sp).and(!is_in_link(word))), BAD_FRAME);
+                b.ret_if(is_in_link(word).and(!frame.has(link)), LOST_REGISTER);
+            }
+        }
+        for_each_saved(arch, word, cfa, |_, register, place| {
+            frame.lose(b.int(register.0));
+            b.if_(memory.try_read(cpu, place).eq(0), || {
+                frame.set(register, cpu.scratch.load(field!(Scratch, replay.value)))
+            });
+        });
+        let pc = read_pair(g, memory, cpu, word, cfa, UNREADABLE, |fp| frame.set(arch.fp(), fp));
+        if let Some(link) = arch.link() {
+            b.if_(is_in_link(word), || pc.set(frame.get(link)));
+        }
+        frame.leave(g, pc.get(), cfa);
+        b.ret(DONE);
+    })
+}
+
+/// Gives `set_fp` the caller's fp if the rule has saved it. The result is the return address as it
+/// is stored, unless that is in the link register. If a read fails, the function returns `failure`.
+pub fn read_pair<'f>(
+    g: &Generator<'_>,
+    memory: Memory,
+    cpu: Cpu<'f>,
+    word: Int<'f>,
+    cfa: Int<'f>,
+    failure: u32,
+    set_fp: impl FnOnce(Int<'f>),
+) -> Var<'f> {
+    let (b, arch) = (word.builder(), g.config.arch);
+    let pair = Pair::of(arch, word, word >> OPERAND_SHIFT);
+    let end = pair.end(arch, cfa);
+    // The window reaches upward, so the return address comes last.
+    b.if_(pair.fp_depth.ne(0), || set_fp(memory.read_or(cpu, end - pair.fp_depth, failure)));
+    let pc = b.var(0);
+    let read = || pc.set(memory.read_or(cpu, end - 8, failure));
+    if arch.link().is_some() {
+        b.if_(!is_in_link(word), read)
+    } else {
+        read()
+    }
+    pc
+}
+
+/// Whether no file's rule is in force. So it is at the byte before the uretprobes' trampoline,
+/// which begins a page of the kernel's making.
+fn is_bare(word: Int<'_>) -> Cond {
+    let kind = word & KIND_MASK;
+    kind.eq(NO_TABLE).or(kind.eq(Kind::NoCfi as u8)).or(kind.eq(Kind::FramePointer as u8))
+}
