@@ -1,11 +1,11 @@
 //! Opens a saved profile, and tells its format from its content.
 
-use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use encoding_rs::{Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 
 use super::{Format, folded, pprof};
@@ -110,16 +110,12 @@ fn check_size(bytes: u64) -> io::Result<()> {
 fn parse(bytes: &[u8]) -> Result<Profile> {
     ensure!(!bytes.is_empty(), "it is empty");
     ensure!(!bytes.starts_with(b"PERFILE2"), "it is perf's own format; convert it to folded text");
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
-        // A pprof profile has an empty string, and so a NUL.
-        _ if bytes.contains(&0) => {
-            return pprof::decode(bytes)
-                .or_else(|error| folded::read(&String::from_utf8_lossy(bytes)).map_err(|_| error));
-        }
-        _ => String::from_utf8_lossy(bytes),
-    };
+    // A pprof profile has an empty string, and so a NUL. So has UTF-16, which PowerShell saves.
+    let decode = || UTF_8.decode(bytes).0;
+    if bytes.contains(&0) && Encoding::for_bom(bytes).is_none() {
+        return pprof::decode(bytes).or_else(|error| folded::read(&decode()).map_err(|_| error));
+    }
+    let text = decode();
     folded::read(&text).map_err(|error| {
         let remedy = "which is only an output; give the .pb.gz or .folded file";
         if text.starts_with("<?xml") || text.starts_with("<svg") {
@@ -132,10 +128,4 @@ fn parse(bytes: &[u8]) -> Result<Profile> {
             error
         }
     })
-}
-
-/// PowerShell's `>` and Notepad save this.
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Cow<'static, str> {
-    let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-    String::from_utf16_lossy(&units).into()
 }

@@ -55,8 +55,8 @@ fn from_file(path: &Path) -> Result<HeaderMap> {
 
 /// `Name: value` on each line, as `curl -H @FILE` takes them.
 pub fn from_lines(text: &[u8]) -> Result<HeaderMap> {
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).zip(1..);
+    let (text, ..) = encoding_rs::UTF_8.decode(text);
+    let lines = text.as_bytes().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).zip(1..);
     let mut headers = HeaderMap::new();
     for (line, number) in lines.filter(|(line, _)| !line.is_empty() && !line.starts_with(b"#")) {
         split(line, b':')

@@ -2,6 +2,8 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
+use encoding_rs::{Decoder, UTF_8};
+
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUOTED_CHARACTERS: usize = 40;
 
@@ -34,12 +36,13 @@ fn complaint(word: &str) -> String {
 
 pub struct Lines<R> {
     input: BufReader<R>,
+    decoder: Decoder,
     number: u64,
 }
 
 impl<R: Read> Lines<R> {
     pub fn new(input: BufReader<R>) -> Self {
-        Self { input, number: 0 }
+        Self { input, decoder: UTF_8.new_decoder(), number: 0 }
     }
 
     pub fn would_wait(&self) -> bool {
@@ -58,12 +61,11 @@ impl<R: Read> Lines<R> {
                 MAX_LINE_BYTES >> 20
             )));
         }
-        // PowerShell writes UTF-16, in which all that matters here is ASCII and zeros.
-        if number == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff")) {
-            line.drain(..2);
-        }
-        line.retain(|&byte| byte != 0);
-        let addresses = parse(&String::from_utf8_lossy(&line));
+        let room = self.decoder.max_utf8_buffer_length(size).unwrap_or(size);
+        let mut text = String::with_capacity(room);
+        // It has room for all, so none of the line is left over.
+        let _ = self.decoder.decode_to_string(&line, &mut text, false);
+        let addresses = parse(&text);
         Ok((size > 0).then(|| addresses.map_err(|message| format!("line {number}: {message}"))))
     }
 }
@@ -71,6 +73,18 @@ impl<R: Read> Lines<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn reads_utf16_of_either_order() {
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            let text = "\u{feff}1a # one\r\n#0 0x1b\r\n1c\r\n".encode_utf16().flat_map(unit);
+            let bytes = Vec::from_iter(text);
+            let mut lines = Lines::new(BufReader::new(&bytes[..]));
+            let read = Vec::from_iter(std::iter::from_fn(|| lines.next().unwrap()));
+            assert_eq!([&read[0], &read[2]], [&Ok(vec![0x1a]), &Ok(vec![0x1c])]);
+            assert!(read[1].as_ref().unwrap_err().starts_with("line 2: '#0 0x1b'"), "{read:?}");
+        }
+    }
 
     #[test]
     fn takes_what_people_paste_and_numbers_the_rest() {

@@ -15,9 +15,9 @@ use crate::profile::{
 const SHOWN_CHARACTERS: usize = 60;
 
 pub(in crate::output) fn read(text: &str) -> Result<Profile> {
-    let text = text.trim_start_matches('\u{feff}');
     // Old Macs end lines with a CR alone.
     let line_end = if text.contains('\n') { '\n' } else { '\r' };
+    // Files that have been joined have a byte-order mark at the start of each.
     let lines = || text.split(line_end).map(|line| line.trim_start_matches('\u{feff}').trim());
     // Other tools begin a stack with a function. Only our mark shows that these begin with `comm`.
     let second_is_mark = |line: &str| {
