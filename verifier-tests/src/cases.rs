@@ -1,6 +1,7 @@
 //! The cases of `workloads/cases*.tsv`, and the judging of a profile against one.
 
 use std::fs;
+use std::io::{self, Write};
 use std::process::Command;
 
 use fancy_regex::Regex;
@@ -85,13 +86,21 @@ pub fn named(name: &str) -> Case {
 }
 
 impl Case {
-    /// Profiles it on this machine, with more `options`, and judges the result.
-    pub fn run(&self, options: &[&str]) -> Result<(), String> {
+    /// Profiles it on this machine, with more `options`, and judges the result. Gives the figures
+    /// of `--stats`.
+    pub fn run(&self, options: &[&str]) -> Result<serde_json::Value, String> {
         // A machine that stalls takes few samples, or compiles late. No stall excuses a wrong stack.
         let mut faults = format!("{} ({}):", self.name, self.what);
-        for _ in 0..ATTEMPTS {
+        for attempt in 1..=ATTEMPTS {
             match self.run_once(options) {
-                (Ok(()), _) => return Ok(()),
+                (Ok(stats), _) => {
+                    if attempt > 1 {
+                        // Not by `eprintln`, which the test harness hides when a test passes.
+                        let _ =
+                            writeln!(io::stderr(), "passed only at attempt {attempt}: {faults}");
+                    }
+                    return Ok(stats);
+                }
                 (Err(Fault::Wrong(fault)), said) => {
                     return Err(format!("{faults} {fault}\n{said}"));
                 }
@@ -102,7 +111,7 @@ impl Case {
     }
 
     /// Gives what the command said too.
-    fn run_once(&self, options: &[&str]) -> (Result<(), Fault>, String) {
+    fn run_once(&self, options: &[&str]) -> (Result<serde_json::Value, Fault>, String) {
         let scratch = tempfile::tempdir().unwrap();
         let [folded, stats] = ["out.folded", "stats.json"].map(|name| scratch.path().join(name));
         let output = Command::new("timeout")
@@ -124,7 +133,8 @@ impl Case {
             .unwrap();
         let judged = if output.status.success() {
             let [folded, stats] = [folded, stats].map(|path| fs::read_to_string(path).unwrap());
-            self.judge(&folded, &serde_json::from_str(&stats).unwrap())
+            let stats = serde_json::from_str(&stats).unwrap();
+            self.judge(&folded, &stats).map(|()| stats)
         } else {
             Err(Fault::Wrong(output.status.to_string()))
         };

@@ -21,14 +21,17 @@ const SPREAD: [&str; 12] = [
     "jit-callback",
 ];
 
+/// Gives the figures of each case that could be run.
 #[track_caller]
-fn run_all(cases: impl Iterator<Item = Case>, options: &[&str]) {
+fn run_all(cases: impl Iterator<Item = Case>, options: &[&str]) -> Vec<serde_json::Value> {
     if !machine::is_root() {
-        return;
+        return Vec::new();
     }
     let runnable = cases.filter(|case| workloads::is_built(case.name));
-    let failures: Vec<_> = runnable.filter_map(|case| case.run(options).err()).collect();
+    let results = Vec::from_iter(runnable.map(|case| case.run(options)));
+    let failures = Vec::from_iter(results.iter().filter_map(|result| result.clone().err()));
     assert!(failures.is_empty(), "\n{}", failures.join("\n"));
+    results.into_iter().flatten().collect()
 }
 
 macro_rules! groups {
@@ -50,12 +53,18 @@ macro_rules! groups {
 
 groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger);
 
+/// `auto` is the table too, so the groups have tried it on every case.
 #[test]
-fn the_table_engine_alone() {
-    run_all(SPREAD.into_iter().map(cases::named), &["--engine", "table"]);
+fn the_table_engine_runs_no_generated_code() {
+    for stats in run_all([cases::named("plain")].into_iter(), &["--engine", "table"]) {
+        assert_eq!(stats["frames_by_code"], 0);
+    }
 }
 
 #[test]
 fn the_code_engine() {
-    run_all(SPREAD.into_iter().map(cases::named), &["--engine", "code"]);
+    let all = run_all(SPREAD.into_iter().map(cases::named), &["--engine", "code"]);
+    // On a busy machine, a case may end before its chunks have passed the verifier.
+    let with_code = all.iter().filter(|stats| stats["frames_by_code"] != 0).count();
+    assert!(with_code * 2 >= all.len(), "chunks ran in only {with_code} of {} cases", all.len());
 }

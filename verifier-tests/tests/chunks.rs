@@ -14,7 +14,7 @@ use ehbpf::sys::bpf::program_info;
 use ehbpf_compiler::chunk::{Chunks, VERIFIER_BUDGET};
 use ehbpf_runtime::{Config, Filter, Sizes, Trigger};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
-use ehbpf_verifier_tests::machine::skip;
+use ehbpf_verifier_tests::machine::{is_root, skip};
 
 /// With `VERIFIER_BUDGET`, less than half of the verifier's limit.
 const DRIVER_BUDGET: usize = 20_000;
@@ -42,7 +42,7 @@ fn load_in_guests(sets: &[Chunks], limit: usize) {
         fs::write(directory.path().join(number.to_string()), chunks.to_bytes()).unwrap();
     }
     let script = format!(
-        "CHUNKS='{}' LIMIT={limit} '{}' --ignored --nocapture --exact chunks::inside_the_guest",
+        "CHUNKS='{}' LIMIT={limit} '{}' --nocapture --exact chunks::on_this_kernel",
         directory.path().display(),
         tests.display()
     );
@@ -58,9 +58,18 @@ fn load_in_guests(sets: &[Chunks], limit: usize) {
     });
 }
 
+/// Loads the C library's chunks. The other tests run it in a guest, with the sets in `$CHUNKS`.
 #[test]
-#[ignore = "the other tests run it"]
-fn inside_the_guest() {
+fn on_this_kernel() {
+    if !is_root() {
+        return;
+    }
+    let read = |file: fs::DirEntry| Chunks::from_bytes(&fs::read(file.path()).unwrap()).unwrap();
+    let sets = match env::var_os("CHUNKS") {
+        Some(directory) => Vec::from_iter(fs::read_dir(directory).unwrap().flatten().map(read)),
+        None => Vec::from_iter(chunks_of("-print-file-name=libc.so.6")),
+    };
+    let limit = env::var("LIMIT").map_or(usize::MAX, |limit| limit.parse().unwrap());
     let config = Config {
         triggers: vec![Trigger::PerfEvent],
         weight: None,
@@ -86,9 +95,8 @@ fn inside_the_guest() {
         follows_calls: false,
     };
     let linker = Linker::new(&config, &Maps::create(&config).unwrap()).unwrap();
-    for file in fs::read_dir(env::var("CHUNKS").unwrap()).unwrap() {
-        let chunks = Chunks::from_bytes(&fs::read(file.unwrap().path()).unwrap()).unwrap();
-        for chunk in chunks.iter().take(env::var("LIMIT").unwrap().parse().unwrap()) {
+    for chunks in sets {
+        for chunk in chunks.iter().take(limit) {
             let program = linker.load(chunk, 1).unwrap();
             let verified = program_info(program.as_fd()).unwrap().verified_instructions as usize;
             println!("loaded {} instructions; {verified} were verified", chunk.instructions());
