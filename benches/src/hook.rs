@@ -26,7 +26,7 @@ pub struct Args {
     rounds: u32,
 }
 
-/// Its name, how many operations one call does, and the call.
+/// A kind of work: its name, how many operations one call does, and the call.
 type Work = (&'static str, usize, fn(&File));
 
 const WORK: [Work; 5] = [

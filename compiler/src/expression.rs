@@ -103,9 +103,9 @@ impl BinaryOp {
 pub(crate) enum Failure {
     LostRegister,
     Unreadable,
-    /// It went past a limit, popped an empty stack or divided by zero.
+    /// The expression went past a limit, popped an empty stack or divided by zero.
     Invalid,
-    /// It reached [`Op::Outermost`].
+    /// The expression reached [`Op::Outermost`].
     Outermost,
 }
 

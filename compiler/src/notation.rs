@@ -106,7 +106,7 @@ impl Expression {
 }
 
 impl Register {
-    /// Its name.
+    /// The register's name.
     pub fn display(self, arch: Arch) -> impl Display {
         fmt::from_fn(move |f| match arch.register_name(self) {
             Some(name) => f.write_str(name),

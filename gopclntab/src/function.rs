@@ -139,7 +139,7 @@ impl<'a> Function<'a> {
         self.frames_in(&Positions::of(self), address)
     }
 
-    /// The same, with this function's `positions` decoded once for many look-ups.
+    /// Like [`Self::frames_at`], with this function's `positions` decoded once for many look-ups.
     #[doc(hidden)]
     pub fn frames_in(&self, positions: &Positions, mut address: u64) -> Vec<Frame<'a>> {
         const MAX_INLINE_DEPTH: usize = 256;

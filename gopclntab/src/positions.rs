@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{Function, PcValues};
 
-/// Of one table. That is a function of several megabytes.
+/// The most runs that are kept from one table, which takes a function of several megabytes.
 const MAX_RUNS: usize = 1 << 20;
 
 #[doc(hidden)]

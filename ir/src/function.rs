@@ -35,7 +35,7 @@ pub enum ProgramType {
 }
 
 impl ProgramType {
-    /// Its `enum bpf_prog_type`.
+    /// The type's number in `enum bpf_prog_type`.
     pub const fn number(self) -> u32 {
         match self {
             Self::Kprobe | Self::SleepingUprobe => 2,

@@ -190,7 +190,7 @@ impl Compare {
         })
     }
 
-    /// The same comparison with its operands exchanged.
+    /// The comparison that gives the same answer when its operands are exchanged.
     pub const fn swapped(self) -> Self {
         match self {
             Self::Gt => Self::Lt,
@@ -242,7 +242,7 @@ pub enum Inst {
     Negate(Operand),
     /// The low 32 bits, zero-extended.
     Low32(Operand),
-    /// The same bits as the other type. It costs no instruction.
+    /// Takes an integer for a pointer, or the reverse. It costs no instruction.
     Cast(Operand),
     Get(Variable),
     Set(Variable, Operand),

@@ -161,7 +161,7 @@ macro_rules! arithmetic {
                 (self << bits) | (self >> (64 - bits))
             }
 
-            /// The same bits as a pointer. The verifier still knows what they are.
+            /// Takes these bits for a pointer. The verifier still knows what they are.
             pub fn as_ptr(self) -> Ptr<'f> {
                 Ptr::new(self.b, self.b.define(Type::Ptr, Inst::Cast(self.b.int(self).operand)))
             }

@@ -93,7 +93,7 @@ impl<'f> Ptr<'f> {
         Cond::compare(Compare::Eq, self.operand(self.b), Operand::int(0))
     }
 
-    /// The same bits as an integer, as for `bpf_probe_read_kernel`.
+    /// Takes the pointer for an integer, as `bpf_probe_read_kernel` needs.
     pub fn address(self) -> Int<'f> {
         Int::new(self.b, self.b.define(Type::Int, Inst::Cast(self.operand(self.b))))
     }
@@ -204,7 +204,7 @@ impl<'f> Ptr<'f> {
         Place { base: near.base, offset: near.offset as i16, width }
     }
 
-    /// The same address, with an offset that fits an instruction.
+    /// An equal pointer whose offset fits in an instruction.
     fn within_reach(self) -> Self {
         match i16::try_from(self.offset) {
             Ok(_) => self,

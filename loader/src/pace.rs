@@ -8,7 +8,8 @@ pub enum Pace {
     Eager,
     /// Only once one does, since most of a machine's processes get no sample.
     OnDemand,
-    /// The same for ever, at a low rate: it wakes as seldom as it can, and keeps its peak low.
+    /// Like `OnDemand`, but for ever and at a low rate. It wakes as seldom as it can, and keeps its
+    /// peak of memory low.
     Continuous,
 }
 

@@ -41,7 +41,7 @@ impl From<Fault> for String {
 pub struct Case {
     pub name: &'static str,
     pub group: &'static str,
-    /// It is run as `ehbpf MODE ... -- COMMAND`, among the workloads.
+    /// The case is run as `ehbpf MODE ... -- COMMAND`, among the workloads.
     pub mode: &'static str,
     pub command: &'static str,
     /// The least that the selected stacks may add up to.
@@ -59,7 +59,7 @@ const ANY_MACHINE: &str = include_str!("../workloads/cases.tsv");
 const X86_64: &str = include_str!("../workloads/cases-x86_64.tsv");
 const AARCH64: &str = include_str!("../workloads/cases-aarch64.tsv");
 
-/// Those for this machine.
+/// The cases for this machine.
 pub fn all() -> impl Iterator<Item = Case> {
     parse([ANY_MACHINE, if cfg!(target_arch = "aarch64") { AARCH64 } else { X86_64 }])
 }

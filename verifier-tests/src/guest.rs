@@ -11,7 +11,7 @@ use crate::machine::{ehbpf, locked_directory, skip, source};
 
 /// The versions that `vm/fetch` brings for x86-64.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
-/// Those for aarch64. The last has pages of 16 KiB.
+/// The versions that `vm/fetch` brings for aarch64. The last has pages of 16 KiB.
 pub const ARM64_KERNELS: [&str; 3] = ["6.1", "6.12", "6.12-16k"];
 
 /// What `vm/fetch` filled, or why it couldn't.
@@ -57,7 +57,8 @@ impl Guest {
         Some(Self::of(kernel(&AMD64, version, "amd64")?, ehbpf()))
     }
 
-    /// The same for aarch64, with pointer authentication and SVE. It needs the cross build too.
+    /// Like [`Self::new`], for aarch64 with pointer authentication and SVE. It needs the cross build
+    /// too.
     pub fn arm64(version: &str) -> Option<Self> {
         Some(Self::of(kernel(&ARM64, version, "arm64")?, cross::program("ehbpf-under-test")?))
     }

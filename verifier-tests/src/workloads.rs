@@ -25,12 +25,12 @@ pub fn directory() -> &'static Path {
     &DIRECTORY
 }
 
-/// The same for aarch64.
+/// The directory of the workloads for aarch64.
 pub fn aarch64() -> &'static Path {
     &AARCH64
 }
 
-/// Those for aarch64 that sign their return addresses.
+/// The directory of the workloads for aarch64 that sign their return addresses.
 pub fn aarch64_protected() -> &'static Path {
     &PROTECTED
 }

@@ -9,7 +9,7 @@ const FUNCTIONS: usize = 60;
 /// `DW_OP_breg7 0; DW_OP_deref`
 const TOP_OF_STACK: [u8; 3] = [0x77, 0, 0x06];
 
-/// Its bytes, and its value if the stack pointer points at `word`.
+/// A random expression's bytes, and its value if the stack pointer points at `word`.
 fn expression(random: &mut Generator, word: u64, depth: usize) -> (Vec<u8>, u64) {
     if depth == 0 {
         let constant = random.number();

@@ -15,8 +15,8 @@ use crate::recording::{output, share};
 const RECORD: &str = "record -q -N -o perf.data -e cpu-clock -F 199 --call-graph dwarf --";
 const SCRIPT: &str = "script -i perf.data --no-inline --max-stack 4096 -F comm,ip,dso";
 
-/// Of the samples that aren't the kernel's alone, those with a frame that has no caller. Names
-/// would be unfair to perf, since stripped files have none for `_start` or `clone3`.
+/// The share of samples with user frames whose stack reaches a frame that has no caller. Names would be
+/// unfair to perf, since stripped files have none for `_start` or `clone3`.
 pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> {
     let perf = |arguments: &str| {
         let mut perf = Command::new("perf");

@@ -45,7 +45,7 @@ impl Running {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.pid()))?.count())
     }
 
-    /// Of all its threads, past and present.
+    /// The CPU time of all the process's threads, past and present.
     pub fn cpu_seconds(&self) -> Result<f64> {
         const TICKS_A_SECOND: f64 = 100.0;
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid()))?;

@@ -16,7 +16,7 @@ pub struct Usage {
     pub system: Duration,
     /// With all that the programs reach by tail calls.
     pub bpf_samples: Duration,
-    /// These run for every task on the machine.
+    /// The time in the hooks, which run for every task on the machine.
     pub bpf_hooks: Duration,
     /// Without what it has mapped of the next.
     pub resident: u64,

@@ -36,7 +36,7 @@ impl Metrics {
         Ok(Self(io::read_to_string(stream)?))
     }
 
-    /// Of the series of this metric whose labels have that text in them.
+    /// Adds up the series of this metric whose labels contain `label`.
     pub fn sum(&self, name: &str, label: &str) -> u64 {
         let series =
             self.0.lines().filter_map(|line| line.strip_prefix("ehbpf_")?.strip_prefix(name));

@@ -19,7 +19,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// It waits for [`Self::start`], so that the agent can attach to one process.
+    /// The workload waits for [`Self::start`], so that the agent can attach to one process.
     pub fn prepare(directory: &Path, command: &[OsString], nice: u8) -> Result<Self> {
         let mut shell = Command::new("nice");
         shell.args(["-n", &nice.to_string(), "sh", "-c", include_str!("lanes.sh"), "lanes"]);

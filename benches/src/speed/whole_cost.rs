@@ -24,7 +24,7 @@ struct Row {
     peak_bytes: Series,
 }
 
-/// Of a process and all that it waited for; the peak is the process's own.
+/// What a process and all that it waited for have used. The peak is the process's own.
 struct Usage {
     seconds: f64,
     peak_bytes: f64,

@@ -18,7 +18,7 @@ struct Frame {
 /// How an answer differs from llvm's, if it does. The worse come later.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Difference {
-    /// The same function under another of its names.
+    /// The peer gave another name of the same function.
     Alias(&'static str),
     Real(&'static str),
 }

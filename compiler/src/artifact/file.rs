@@ -18,7 +18,7 @@ pub(super) const COMPILER: u64 = match u64::from_str_radix(env!("COMPILER_FINGER
 const CUT_SHORT: u8 = 1;
 const CORRUPT: Error = Error::Corrupt("artifact");
 
-/// The same in every version of the format.
+/// The start of an artifact's file, which is the same in every version of the format.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Preamble {
@@ -37,7 +37,7 @@ struct Header {
     debug_digest: Digest,
     /// In the order of [`figures`].
     summary: [U64; 6],
-    /// Of the sections that follow: table, parts, sources, build ID, chunks.
+    /// The lengths of the sections that follow: table, parts, sources, build ID, chunks.
     lengths: [U64; 5],
 }
 

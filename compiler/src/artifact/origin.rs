@@ -57,7 +57,7 @@ pub(crate) struct Origin {
     /// In the order in which they were read.
     pub(super) parts: Vec<Part>,
     pub(super) digest: Digest,
-    /// Of the debug file's `.debug_frame`; zeros if there was none.
+    /// The digest of the debug file's `.debug_frame`, or zeros if there was none.
     pub(super) debug_digest: Digest,
 }
 

@@ -19,7 +19,7 @@ const MAX_TABLE_BYTES: u64 = 1 << 20;
 /// The code of an FDE, and the address of its LSDA.
 type Function = (Range<u64>, Option<u64>);
 
-/// Those of `.eh_frame`. A bad FDE is left out.
+/// The functions that `.eh_frame` describes. A bad FDE is left out.
 pub(crate) fn functions(image: &Image) -> Result<Vec<Function>, Error> {
     let Some(found) = find_eh_frame(image)? else { return Ok(Vec::new()) };
     let arch = image.headers.arch;

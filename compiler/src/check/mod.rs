@@ -17,7 +17,7 @@ use crate::{Artifact, CallFrames, Error, Source, synth};
 pub struct Report {
     /// The FDEs that gimli evaluated.
     pub fdes: u64,
-    /// Their rows.
+    /// How many rows those FDEs have.
     pub rows: u64,
     /// Sorted by address; at most one of each kind for a function.
     pub findings: Vec<Finding>,

@@ -9,7 +9,7 @@ use object::read::elf::NoteIterator;
 use super::input::{Input, read};
 use crate::{Arch, Error};
 
-/// Those that a kernel may have, from the smallest.
+/// The page sizes that a kernel may have, from the smallest.
 pub const PAGE_SIZES: [u64; 3] = [4 << 10, 16 << 10, 64 << 10];
 /// Even a kernel's code ends below this, where rounding an address up can't overflow.
 const ADDRESS_LIMIT: u64 = u64::MAX - (1 << 24);
@@ -53,7 +53,7 @@ pub struct Segment {
     pub address: u64,
     /// The file offset of its first byte.
     pub offset: u64,
-    /// Its length in the file.
+    /// The segment's length in the file.
     pub size: u64,
     /// Whether it is mapped to be run.
     pub executable: bool,

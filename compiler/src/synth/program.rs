@@ -89,7 +89,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// The same for a row.
+    /// Counts a row against the limit on memory.
     pub fn count_row(&self) {
         self.memory.take_room(ROW_BYTES);
         if self.memory.is_full() {

@@ -27,7 +27,7 @@ macro_rules! reasons {
 reasons! {
     /// The code has no unwind information.
     NoCfi = 1, "no-cfi";
-    /// Its unwind information is malformed or past a limit.
+    /// The code's unwind information is malformed or past a limit.
     UnsupportedCfi = 2, "unsupported-cfi";
     /// There are more frames than were asked for.
     TooDeep = 3, "too-deep";

@@ -44,7 +44,7 @@ impl FrameAddress {
 pub enum Code<'a> {
     /// A compiled binary.
     Table {
-        /// Its table.
+        /// The binary's table.
         table: &'a Table,
         /// A runtime address less its ELF address, wrapping.
         bias: u64,

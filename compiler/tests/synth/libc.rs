@@ -50,8 +50,9 @@ fn resolve(cfa: &Cfa, pc: u64) -> Cfa {
     }
 }
 
-/// The same CFA and return address, and no register saved in two different slots. Compilers note
-/// a save late and a restore never, so one side may have a register that the other hasn't.
+/// Whether two rules have the same CFA and return address, and no register saved in two different
+/// slots. Compilers note a save late and a restore never, so one side may have a register that the
+/// other hasn't.
 fn agree(arch: Arch, cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
     let (Rule::Frame(cfi), Rule::Frame(synthesized)) = (cfi, synthesized) else {
         return cfi.is_outermost() == synthesized.is_outermost();

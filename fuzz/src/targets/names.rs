@@ -107,7 +107,7 @@ pub const SYMBFILE: Target = Target {
     },
 };
 
-/// Its root is a folder of its own, so that the paths in it lead nowhere else.
+/// Opens the input with a folder of its own as the root, so that the paths in it lead nowhere else.
 fn open(input: &[u8]) -> Option<Binary> {
     thread_local!(static FOLDER: TempDir = TempDir::new().unwrap());
     let folder = FOLDER.with(|folder| folder.path().to_owned());

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use super::{file_of, texts};
 use crate::Target;
 
-/// Those of the seeds, and the ends of the address space.
+/// The addresses that the seeds use, and the ends of the address space.
 const ADDRESSES: [u64; 7] = [0, 0x1000, 0x1010, 0x1040, 0x2010, 1 << 63, u64::MAX];
 
 /// A binary, as it is read before it runs.
@@ -27,7 +27,7 @@ pub const PROBES: Target = Target {
     },
 };
 
-/// The same, for a uretprobe or a weight.
+/// Finds the places to probe in a binary for a uretprobe, and the types for a weight.
 pub const CALLS: Target = Target {
     name: "calls",
     seeds: |binaries| binaries.named(&["calls-", "debug-dwarf", "ifunc-"]),

@@ -25,7 +25,7 @@ enum Expr {
     Low32(Box<Expr>),
     SignExtend(u32, Box<Expr>),
     Load(Spot),
-    /// Of [`mix`], as a static or a global function.
+    /// A call of [`mix`], as a static or a global function.
     Call(usize, Box<[Expr; 3]>),
 }
 
@@ -192,7 +192,7 @@ impl RandomProgram {
         (0, state.array)
     }
 
-    /// The same, from its bytecode.
+    /// The program's result, from running its bytecode in the interpreter.
     pub fn interpret(&self) -> Result<(u64, [u64; WORDS]), Fault> {
         let linked = bpf::link(&bpf::object(&self.module()).unwrap(), |_| Some(0)).unwrap();
         let mut memory = Memory::default();

@@ -47,7 +47,7 @@ pub struct Count {
 pub struct Tally {
     pub fates: [Count; Fate::ALL.len()],
     pub answers: [u64; Answer::TOKENS.len()],
-    /// Those that have no fate yet: being named, waiting or being sent.
+    /// The profiles that have no fate yet: being named, waiting or being sent.
     pub pending: Count,
     pub waiting_bytes: u64,
 }

@@ -58,7 +58,7 @@ struct Timer {
     age: Duration,
 }
 
-/// They tick until this is dropped.
+/// Every CPU's clock. The clocks tick until this is dropped.
 pub struct Clocks {
     timers: Timers,
     program: OwnedFd,
@@ -106,7 +106,7 @@ impl Timers {
         self.by_cpu.get(&cpu).map_or(&[], Vec::as_slice)
     }
 
-    /// It opens none on a CPU that is off line.
+    /// Opens a CPU's timers, unless it is off line.
     fn open(&mut self, cpu: u32) -> io::Result<()> {
         self.by_cpu.remove(&cpu);
         let open = |(index, period_ns): (u32, u64)| {

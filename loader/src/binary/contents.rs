@@ -64,7 +64,7 @@ impl Version {
     }
 }
 
-/// The same throughout a run, and unknown to whoever makes a file.
+/// A hasher whose key is the same throughout a run, and unknown to whoever makes a file.
 pub(super) fn hasher() -> SeedableRandomState {
     SeedableRandomState::with_seed(0, SharedSeed::global_random())
 }

@@ -3,9 +3,9 @@
 use std::io;
 
 pub const OPENED: &str = "opened";
-/// It is no ELF file for this machine, and is taken for a JIT's.
+/// The file is no ELF file for this machine, and is taken for a JIT's.
 pub const NOT_ELF: &str = "not-elf";
-/// It was deleted or replaced, or went with its process's root.
+/// The file was deleted or replaced, or went with its process's root.
 const GONE: &str = "gone";
 const DENIED: &str = "denied";
 const NO_DESCRIPTORS: &str = "no-descriptors";

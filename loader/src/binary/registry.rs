@@ -29,10 +29,10 @@ const PSEUDO_FILES: [&[u8]; 3] = [b"/dev/zero", b"/SYSV", b"/anon_hugepage"];
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     File(FileId),
-    /// Its inode is not held, so the number may go to another file.
+    /// A file that couldn't be opened. Its inode is not held, so the number may go to another file.
     Missing(FileId, PathBuf),
     Vdso,
-    /// Its file has been written to, and is another binary now.
+    /// A binary whose file has been written to, and is another binary now.
     Outdated(BinaryId),
 }
 
@@ -259,7 +259,7 @@ impl Binaries {
         self.compiler.request(binary);
     }
 
-    /// Those whose compiling has ended since the last call.
+    /// The binaries whose compiling has ended since the last call.
     pub fn take_compiled(&mut self) -> Vec<Arc<Binary>> {
         self.compiler.take_finished()
     }

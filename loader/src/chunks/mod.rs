@@ -44,7 +44,7 @@ struct State {
 struct Report {
     /// The most kernel memory that chunks have taken at once, by estimate.
     peak_bytes: u64,
-    /// Of the chunk that the verifier worked hardest on.
+    /// The verifier's count for the chunk that it worked hardest on.
     verified_instructions: Option<u32>,
     warnings: BTreeSet<String>,
 }

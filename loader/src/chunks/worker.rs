@@ -30,15 +30,16 @@ pub struct Demand {
     settled: HashSet<u64>,
 }
 
-/// It holds no `Binary`, whose count of references says whether any process maps it.
+/// What chunks are made from. It holds no `Binary`, whose count of references says whether any process
+/// maps it.
 struct Source {
     id: BinaryId,
     path: PathBuf,
-    /// Its place in the directory.
+    /// The binary's place in the directory.
     entry: usize,
     artifact: Arc<Artifact>,
     contents: Option<Arc<Contents>>,
-    /// Those of each chunk.
+    /// The pages that each chunk covers.
     pages: OnceLock<Vec<Vec<Range<u64>>>>,
 }
 

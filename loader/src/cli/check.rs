@@ -63,6 +63,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         Ok(())
     })?;
+    if wrong && !args.json {
+        say(
+            "a binary's own unwind information is wrong in these functions, so stacks through them \
+             may be wrong or incomplete; that matters only if they are in your profile",
+        );
+    }
     Ok(ExitCode::from(match (failed, wrong) {
         (true, _) => FAILURE,
         (_, true) => WRONG_CFI,
@@ -73,7 +79,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 struct Checked<'a> {
     path: &'a Path,
     report: Report,
-    /// Of each finding's function.
+    /// The name of each finding's function.
     names: Vec<Option<String>>,
 }
 

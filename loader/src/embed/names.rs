@@ -33,7 +33,7 @@ pub struct Names {
     images: HashMap<Option<FileId>, Option<Image>>,
     jit: Option<Jit>,
     jit_names: Option<(Edition, JitNames)>,
-    /// Those of the last read of the JIT's files, which the next is likely to repeat.
+    /// The warnings from the last read of the JIT's files, which the next read is likely to repeat.
     jit_warnings: Vec<String>,
     checked: Checked,
     warnings: Vec<String>,

@@ -25,7 +25,8 @@ use crate::warnings::Warnings;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Target {
-    /// These, with their threads and descendants. The caller's own pid may be among them.
+    /// The processes with these pids, with their threads and descendants. The caller's own pid may be
+    /// among them.
     Processes(Vec<u32>),
     /// Every process that runs this file, now or later.
     Executable(PathBuf),
@@ -41,7 +42,7 @@ pub enum Target {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// Those that the object was made with.
+    /// The sizes that the object was made with.
     pub sizes: Sizes,
     /// A directory on a BPF file system for the maps. With `None` they are on a file system that
     /// only this process sees, so none need be mounted.

@@ -17,7 +17,7 @@ use crate::target::Target;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct UsdtProbe<'a> {
-    /// It may be a glob, like `name`.
+    /// The provider's name. Like `name`, it may be a glob.
     pub provider: &'a str,
     /// As `ehbpf probes` lists it.
     pub name: &'a str,

@@ -58,7 +58,8 @@ pub fn remedy(needed: Set) -> String {
     }
 }
 
-/// The same, for `perf_event_open`. Debian and Ubuntu add levels at which `CAP_PERFMON` won't do.
+/// The remedy when `perf_event_open` is refused. Debian and Ubuntu add levels at which `CAP_PERFMON`
+/// won't do.
 pub fn perf_remedy() -> String {
     match setting("perf_event_paranoid") {
         Some(level @ 3..) if !held().contains(Set::SYS_ADMIN) => format!(
@@ -70,7 +71,7 @@ pub fn perf_remedy() -> String {
     }
 }
 
-/// The same, for perf's rings, which count as locked memory.
+/// The remedy when perf's rings are refused, since they count as locked memory.
 pub fn locked_memory_remedy() -> String {
     format!("raise `ulimit -l` or kernel.perf_event_mlock_kb, or {}", remedy(Set::IPC_LOCK))
 }

@@ -62,7 +62,7 @@ pub(super) enum Origin {
 }
 
 impl Origin {
-    /// Those of a location's frames, outermost first. There is at least one.
+    /// The origin of each of a location's frames, outermost first. There is at least one.
     pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {

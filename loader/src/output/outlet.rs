@@ -23,9 +23,9 @@ pub enum Outlet {
 
 #[derive(Debug)]
 pub struct Place {
-    /// Its last name is no symbolic link, unless it is in `/proc`.
+    /// The path's last name is no symbolic link, unless it is in `/proc`.
     path: PathBuf,
-    /// Those that led to `path`.
+    /// The other users' links that led to `path`.
     links: ForeignLinks,
 }
 

@@ -10,7 +10,7 @@ use serde_json::ser::Formatter;
 
 /// As a [`Formatter`], it writes each name in the place of its stand-in.
 pub(super) struct StandIns {
-    /// It is random, so no other text of a profile begins with it.
+    /// The prefix is random, so no other text of a profile begins with it.
     prefix: String,
     names: IndexSet<String>,
 }

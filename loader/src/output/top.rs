@@ -12,9 +12,9 @@ use crate::profile::Profile;
 
 #[derive(Clone, Copy, Default)]
 struct Function {
-    /// Of the stacks that end in it.
+    /// The values of the stacks that end in the function.
     own: Values,
-    /// Of the stacks that hold it, however often.
+    /// The values of the stacks that hold the function, however often.
     total: Values,
     /// The number of the last stack that was added to `total`.
     last_path: Option<usize>,

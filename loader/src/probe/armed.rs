@@ -37,7 +37,7 @@ pub struct Armed {
     anchors: KeptEvents,
     _definition: Option<Definition>,
     _spec: Option<Lease>,
-    /// Those that have no link yet.
+    /// The programs that have no link yet.
     programs: Vec<OwnedFd>,
     cookie: u64,
     id: u64,
@@ -54,7 +54,7 @@ impl Armed {
         Ok(Self { _spec: spec, ..Self::with_programs(point, &[program], cookie)? })
     }
 
-    /// The same with no spec, for programs that run in this order at each hit.
+    /// Like [`Self::new`], with no spec. The programs run in this order at each hit.
     pub(super) fn with_programs(
         point: &Point,
         programs: &[BorrowedFd<'_>],
@@ -90,7 +90,7 @@ impl Armed {
         Ok(())
     }
 
-    /// The same for any number of threads. Those that have exited are left out.
+    /// Sets the breakpoints in any number of threads. Threads that have exited are left out.
     pub fn watch_threads(&mut self, tids: &[u32]) -> io::Result<()> {
         for &tid in tids {
             match self.link(Scope::Thread(tid)) {

@@ -27,7 +27,7 @@ pub struct Function {
     /// Where a probe sees it entered, with its arguments and stack as the caller left them. `None` if
     /// the kernel can't probe that.
     pub entry: Option<u64>,
-    /// Its return instructions. The kernel can probe each.
+    /// The function's return instructions. The kernel can probe each.
     pub returns: Vec<u64>,
     pub tail_calls: Vec<TailCall>,
     /// Some of its calls may end where no probe can see it.

@@ -98,7 +98,7 @@ fn fill(
     Ok(tids.len())
 }
 
-/// It must neither bring a descriptor nor take one away: the numbers mean nothing in another table.
+/// A job must neither bring a descriptor nor take one away: the numbers mean nothing in another table.
 type Job = Box<dyn FnOnce(&mut Table) + Send>;
 
 struct Keeper {

@@ -90,7 +90,7 @@ pub enum Site {
     Instruction { file: Arc<ProbedFile>, offset: u64, semaphore: Option<u64> },
     /// As `kprobe_events` takes it.
     KernelFunction(String),
-    /// Its id.
+    /// The tracepoint with this id.
     Tracepoint(u64),
 }
 

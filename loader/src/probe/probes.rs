@@ -14,7 +14,7 @@ use crate::sys::trace_event::{self, Scope};
 #[derive(Default)]
 pub struct Probes {
     armed: Vec<Armed>,
-    /// Its events take the place of `armed`, and more are added while it runs.
+    /// Set under `--leaks`. Its events take the place of `armed`, and more are added while it runs.
     leaks: Option<Leaks>,
 }
 
@@ -25,7 +25,7 @@ impl Probes {
         Ok(Self { armed: armed.collect::<Result<_>>()?, leaks: None })
     }
 
-    /// The same for `--leaks`.
+    /// Like [`Self::arm`], for `--leaks`.
     pub fn arm_allocators(unwinder: &Unwinder, allocators: &Allocators) -> Result<Self> {
         Ok(Self { armed: Vec::new(), leaks: Some(Leaks::start(unwinder, allocators)?) })
     }

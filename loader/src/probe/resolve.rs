@@ -78,7 +78,7 @@ impl Search<'_> {
         Ok(sites.into_iter().map(|(site, spec)| (site, self.kind, spec)).collect())
     }
 
-    /// Of the files that a path means, some may lack what the others have.
+    /// Searches each of the files that a path means. Some may lack what the others have.
     fn in_files<T>(
         &mut self,
         path: &Path,

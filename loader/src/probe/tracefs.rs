@@ -85,7 +85,7 @@ impl Tracefs {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Of `GROUP/EVENT`.
+    /// The id of the event `GROUP/EVENT`.
     pub fn id(&self, event: &str) -> Result<u64> {
         Ok(self.read(&format!("events/{event}/id"))?.trim().parse()?)
     }

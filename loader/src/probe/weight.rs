@@ -9,7 +9,7 @@ pub use ehbpf_symbolize::Integer;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Weight {
     pub value: Value,
-    /// It beats what DWARF, a note or the kernel says.
+    /// The type that the user stated. It overrides what DWARF, a note or the kernel says.
     pub stated_type: Option<Integer>,
 }
 
@@ -17,7 +17,7 @@ pub struct Weight {
 pub enum Value {
     Argument(usize),
     Result,
-    /// Of a tracepoint.
+    /// The tracepoint's field of this name.
     Field(String),
 }
 

@@ -18,7 +18,7 @@ pub struct Jit {
     map: Option<File>,
     /// Anybody can write to `/tmp`, so only a file of the process's user or of root is believed.
     users: Vec<u32>,
-    /// Its time namespace's, which the times in a jitdump have.
+    /// The offset of the process's time namespace, which the times in a jitdump have.
     clock_offset: i64,
     /// The jitdump file that it has mapped as a marker.
     dump: Option<(PathBuf, std::io::Result<File>)>,

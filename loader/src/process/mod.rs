@@ -141,7 +141,7 @@ impl Processes {
         space.insert(mapping);
     }
 
-    /// Those that may be keeping many binaries in use which they have unmapped.
+    /// The processes that may be keeping many binaries in use which they have unmapped.
     pub fn overgrown(&self) -> Vec<u32> {
         let has_grown = |process: &Process| {
             let limit = process.mappings_when_read + MAPPINGS_BETWEEN_READS;
@@ -151,8 +151,9 @@ impl Processes {
         self.by_pid.iter().filter(|(_, process)| has_grown(process)).map(|(&pid, _)| pid).collect()
     }
 
-    /// Those with a file that couldn't be opened from its record, whose thread may have been gone
-    /// by then. `/proc` is a second way to it, and each process is given here until it has been read.
+    /// The processes with a file that couldn't be opened from its record, whose thread may have been
+    /// gone by then. `/proc` is a second way to the file, and each process is given here until it has
+    /// been read.
     pub fn with_missing_files(&self) -> Vec<u32> {
         let is_missing = |mapping: &Mapping| matches!(&mapping.code, Code::Binary { binary, .. } if binary.contents.is_none());
         let unread = self

@@ -70,7 +70,7 @@ pub fn status(pid: u32, field: &str) -> Vec<u32> {
     line.unwrap_or_default().split_whitespace().filter_map(|number| number.parse().ok()).collect()
 }
 
-/// These processes, and all that descend from them now.
+/// The pids in `roots`, and those of all that descend from them now.
 pub fn with_descendants(roots: &[u32]) -> Vec<u32> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
     for pid in pids().into_iter().filter(|pid| !roots.contains(pid)) {

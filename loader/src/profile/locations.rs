@@ -16,7 +16,7 @@ pub(super) struct Locations {
 #[derive(Clone, Debug, Default)]
 struct OfModule {
     in_order: Vec<LocationId>,
-    /// Those with a low address and no time, as in any file: an entry takes only eight bytes.
+    /// The locations with a low address and no time, as in any file. An entry takes only eight bytes.
     small: HashMap<u32, LocationId>,
     others: HashMap<(u64, u64), LocationId>,
 }

@@ -183,7 +183,7 @@ impl Profile {
         self.marked_stack(locations, incomplete)
     }
 
-    /// The same, with a reason that is already among the texts.
+    /// Like [`Self::stack`], with a reason that is already among the texts.
     pub fn marked_stack(
         &mut self,
         locations: &[LocationId],

@@ -25,7 +25,7 @@ pub enum Overlap {
     None,
     /// All that is left of it is inside.
     Exact,
-    /// It is partly inside, but its samples have no times, so it was left as it was.
+    /// The profile is partly inside, but its samples have no times, so it was left as it was.
     Inexact,
 }
 

@@ -103,7 +103,7 @@ impl Watch {
         self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signal_descriptor()])
     }
 
-    /// It becomes readable when [`Self::is_impatient`] may have changed.
+    /// A descriptor that becomes readable when [`Self::is_impatient`] may have changed.
     pub fn signal_descriptor(&self) -> BorrowedFd<'_> {
         self.signals.get_read().as_fd()
     }

@@ -51,7 +51,7 @@ pub struct Recorded {
     pub stats: Stats,
     /// Empty unless the source is [`Source::Threads`].
     pub thread_states: ThreadStates,
-    /// It gives the exit status.
+    /// The watch gives the exit status.
     pub watch: Watch,
 }
 

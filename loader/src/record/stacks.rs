@@ -86,7 +86,7 @@ impl Sampler {
     }
 }
 
-/// Of a thread that is not on a CPU.
+/// The name of the state of a thread that is not on a CPU.
 fn state(thread: &Thread) -> &'static str {
     let known = STATES.iter().find(|(bit, _)| thread.state & bit != 0);
     known.map_or("waiting for a CPU", |(_, name)| name)

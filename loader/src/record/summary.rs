@@ -55,7 +55,7 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
         share(stats.complete),
     );
     if !is_instant {
-        let _ = write!(text, ", {:.1}% unwound in the kernel", share(stats.in_kernel));
+        let _ = write!(text, "; {:.1}% needed no help from user space", share(stats.in_kernel));
     }
     let count = |reason: &Incomplete| stats.incomplete.get(reason.token()).copied();
     let mut reasons: Vec<_> =

@@ -48,7 +48,7 @@ impl Owner {
         profile::Sample { stack, root, pid, tid, thread_name, container, process, cgroup }
     }
 
-    /// The same owner in another profile.
+    /// Gives this owner with its texts in another profile.
     pub fn moved(mut self, from: &Profile, to: &mut Profile) -> Self {
         let Self { root, thread_name, container, process, cgroup, .. } = &mut self;
         for text in [root, thread_name, container, process, cgroup].into_iter().flatten() {
@@ -102,7 +102,8 @@ impl Labels {
         }
     }
 
-    /// Those that still exist are found again, all at once.
+    /// Drops the paths of cgroups if there are many. Those that still exist are found again, all at
+    /// once.
     pub fn forget_old_cgroups(&mut self) {
         if self.cgroups.len() > MAX_CGROUPS {
             self.cgroups = HashMap::default();

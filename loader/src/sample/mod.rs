@@ -228,7 +228,7 @@ impl Collector {
         }
     }
 
-    /// It holds on to a process's binaries.
+    /// Drops the cached stack, so that its binaries can be evicted.
     pub fn forget_last_stack(&mut self) {
         self.last_stack = LastStack::default();
     }

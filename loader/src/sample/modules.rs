@@ -26,11 +26,11 @@ const OVERWRITTEN: &str =
 pub struct Modules {
     namer: Namer,
     by_binary: HashMap<BinaryId, ModuleId>,
-    /// Those that have no names yet, oldest first.
+    /// The modules that have no names yet, with their files, oldest first.
     held: VecDeque<(ModuleId, Arc<Contents>)>,
     by_version: HashMap<Version, ModuleId>,
     jits: HashMap<u32, Jit>,
-    /// Those of `jits` that have a frame in the profile.
+    /// The processes in `jits` that have a frame in the profile.
     sampled_jits: HashMap<u32, ModuleId>,
     kernel: Option<ModuleId>,
     kernel_symbols: Option<kernel::Symbols>,

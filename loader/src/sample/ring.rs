@@ -12,7 +12,7 @@ use super::snapshot::{Returns, Snapshot};
 use crate::process::procfs::join_arguments;
 
 pub enum Message {
-    /// It has the command line of its process if BPF was asked for those, and could read it.
+    /// A sample, with its process's command line if BPF was asked for those and could read it.
     Sampled(Sampled, Option<Arc<[u8]>>),
     Remap(Notice),
     Hotplug(Notice),
@@ -74,7 +74,8 @@ pub struct Ring {
 #[derive(Default)]
 struct Slot {
     pieces: Pieces,
-    /// Its hash and its text. It is sent only when it differs from the slot's last.
+    /// The hash and the text of the last command line. BPF sends one only when it differs from the
+    /// slot's last.
     command_line: Option<(u32, Arc<[u8]>)>,
 }
 

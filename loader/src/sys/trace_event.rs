@@ -28,8 +28,8 @@ pub fn inherited(id: u64, scope: Scope) -> io::Result<Event> {
     open(tracepoint(id), scope, true)
 }
 
-/// The same, but each task keeps its own copy. Otherwise a parent and a child may swap theirs,
-/// to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
+/// An inherited event of which each task keeps its own copy. Otherwise a parent and a child may swap
+/// theirs, to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
 pub fn unswapped(id: u64, scope: Scope) -> io::Result<Event> {
     use perf_event_sample_format::{PERF_SAMPLE_READ, PERF_SAMPLE_TID};
     let sample_type = PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64;

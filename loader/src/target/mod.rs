@@ -26,7 +26,7 @@ pub enum Target {
     /// Pids, and a descriptor of each process.
     Processes(Vec<u32>, Vec<OwnedFd>),
     Executable(PathBuf, File),
-    /// Its directory.
+    /// The cgroup's directory.
     Cgroup(PathBuf),
     Machine,
 }
@@ -96,7 +96,7 @@ impl Target {
         }
     }
 
-    /// Those of these processes that are of the target, given that its events have told of them.
+    /// Keeps the pids that are the target's, out of some that its events have told of.
     pub fn among(&self, mut pids: Vec<u32>) -> Vec<u32> {
         match self {
             Self::Executable(_, file) => {

@@ -29,7 +29,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Past this many, a warning may be given again.
 const MAX_REPORTED: usize = 10_000;
 
-/// Its program keeps its stacks to itself.
+/// The observer for somebody else's program, which keeps its stacks to itself.
 struct Embedder;
 
 impl Observer for Embedder {}

@@ -147,7 +147,7 @@ impl<O: Observer> Tracker<O> {
         self.ring.bytes_read + self.events.bytes_read
     }
 
-    /// Those since the last call.
+    /// Takes the warnings since the last call.
     pub fn take_warnings(&mut self) -> Vec<String> {
         [self.warnings.take(), self.binaries.take_warnings()].concat()
     }

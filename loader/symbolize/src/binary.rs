@@ -16,7 +16,7 @@ use crate::root::Root;
 pub struct Binary {
     pub(crate) elf: Arc<Elf>,
     pub(crate) root: Root,
-    /// Its path inside `root`, beside which debug files are looked for.
+    /// The binary's path inside `root`, beside which debug files are looked for.
     pub(crate) location: PathBuf,
 }
 

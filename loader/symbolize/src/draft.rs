@@ -17,8 +17,9 @@ use crate::root::descriptor_path;
 
 const PREFIX: &str = ".ehbpf-draft-";
 
-/// It has no name, so it vanishes even if we are killed. Where it must have one, it is locked,
-/// and the next process that makes a draft in that directory removes those that no longer are.
+/// A file that is being written. It has no name, so it vanishes even if we are killed. Where it must
+/// have one, it is locked, and the next process that makes a draft in that directory removes the drafts
+/// that are no longer locked.
 pub struct Draft {
     directory: OwnedFd,
     file: File,

@@ -17,7 +17,7 @@ pub(crate) struct GoTable {
     location: Location,
     /// The start of each function, sorted.
     starts: Vec<u64>,
-    /// Of the function that was looked up last, by its start.
+    /// The start and the positions of the function that was looked up last.
     positions: Option<(u64, Positions)>,
 }
 

@@ -16,7 +16,8 @@ use crate::limits;
 use crate::options::Options;
 use crate::symbol_table::containing;
 
-/// Of all names. Symbols can share their bytes, so a small file can hold many long ones.
+/// The most bytes in all names together. Symbols can share their bytes, so a small file can hold many
+/// long ones.
 const MAX_LISTED_BYTES: u64 = 1 << 30;
 const MAX_VERSION_BYTES: usize = 256;
 
@@ -25,7 +26,7 @@ const MAX_VERSION_BYTES: usize = 256;
 pub struct Symbol {
     pub name: String,
     pub version: Option<String>,
-    /// Of a version that only old binaries link to.
+    /// The symbol is of a version that only old binaries link to.
     pub is_obsolete: bool,
     pub kind: SymbolKind,
     pub address: u64,

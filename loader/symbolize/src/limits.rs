@@ -8,9 +8,9 @@ use crate::error::malformed;
 
 /// A longer name or path is cut. Many entries can share the bytes of one.
 pub(crate) const MAX_NAME_BYTES: usize = 64 << 10;
-/// Of a perf map, a jitdump or a symbfile, which are read whole.
+/// The largest perf map, jitdump or symbfile. These files are read whole.
 const MAX_FILE_BYTES: u64 = 4 << 30;
-/// Of the names that are kept from one of those.
+/// The most bytes of names that are kept from one such file.
 const MAX_HELD_BYTES: usize = 512 << 20;
 /// Past its first [`FREE_BYTES`], a section may be this many times its compressed size. DWARF
 /// shrinks about five times, and zeros many thousand.
@@ -70,7 +70,7 @@ impl Budget {
         self.left = self.left.saturating_add(bytes.saturating_mul(MAX_READINGS));
     }
 
-    /// The same for input in another file, which counts once however many names it has.
+    /// Extends the budget for input in another file, which counts once however many names it has.
     pub fn extend_once(&mut self, file: (u64, u64), bytes: u64) {
         if self.files.insert(file) {
             self.extend(bytes);

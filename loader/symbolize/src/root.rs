@@ -50,7 +50,8 @@ impl Root {
         self.open_regular(path.as_ref(), OFlags::empty())
     }
 
-    /// The same, but it refuses a symbolic link: for a name that anybody could have taken.
+    /// Like [`Self::open_file`], but it refuses a symbolic link: for a name that anybody could have
+    /// taken.
     #[doc(hidden)]
     pub fn open_file_itself(&self, path: impl AsRef<Path>) -> io::Result<File> {
         self.open_regular(path.as_ref(), OFlags::NOFOLLOW)

@@ -100,7 +100,7 @@ pub fn is_in_proc(directory: impl AsFd) -> bool {
     fstatfs(directory).is_ok_and(|system| system.f_type == PROC_SUPER_MAGIC)
 }
 
-/// Of a link from [`locate`].
+/// Reads the target of a link that [`locate`] gave.
 pub fn read_link(link: &File) -> io::Result<PathBuf> {
     Ok(OsString::from_vec(readlinkat(link, "", Vec::new())?.into_bytes()).into())
 }
@@ -131,7 +131,8 @@ impl ForeignLinks {
         self.allow(&directory).map(|()| directory)
     }
 
-    /// The same, for a directory that may not be the end of the way.
+    /// Opens a directory that the path may only pass through, so it need not be allowed as the path's
+    /// end.
     pub fn pass_through(
         &mut self,
         path: &Path,

@@ -16,7 +16,7 @@ pub use state::{OPEN, WATCH, state_map, state_programs};
 use crate::generator::Generator;
 use crate::{Config, KernelLayout, Map, Sizes};
 
-/// Of every name in the object.
+/// Every name in the object begins with this.
 const PREFIX: &str = "ehbpf__";
 
 /// What the object shares with user space, besides [`state_map`].

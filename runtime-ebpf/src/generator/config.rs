@@ -82,7 +82,7 @@ pub enum Weight {
 #[repr(C)]
 pub struct Namespace {
     pub level: u64,
-    /// Of its `struct pid_namespace`.
+    /// The address of the namespace's `struct pid_namespace`.
     pub address: u64,
 }
 
@@ -90,12 +90,12 @@ pub struct Namespace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
-    /// Those of the processes that user space has put in [`Map::Members`](crate::Map::Members), and
+    /// The tasks of the processes that user space has put in [`Map::Members`](crate::Map::Members), and
     /// of their descendants.
     Followed,
-    /// Those that run the file whose `struct inode` is at this address.
+    /// The tasks that run the file whose `struct inode` is at this address.
     Executable(u64),
-    /// Those in or below the one in [`Map::Cgroup`](crate::Map::Cgroup).
+    /// The tasks in or below the cgroup in [`Map::Cgroup`](crate::Map::Cgroup).
     Cgroup,
 }
 

@@ -61,7 +61,7 @@ pub struct Process {
     /// `Control::changes` at that time.
     pub changes: u64,
     pub generation: u64,
-    /// Its `Layout`, or 0 if that hasn't been found.
+    /// The process's `Layout`, or 0 if that hasn't been found.
     pub layout: u64,
 }
 
@@ -84,7 +84,7 @@ pub struct Walk {
 /// How far a walk is. Any other number is an `Incomplete`.
 pub mod progress {
     pub const WHOLE: u32 = 0;
-    /// These go on; the rest have ended.
+    /// A walk goes on in this state and the following ones. In any other it has ended.
     pub const WALKING: u32 = 0x100;
     pub const REPLAYING: u32 = 0x101;
     /// Between two steps of an extended rule.

@@ -56,7 +56,7 @@ impl Generator<'_> {
         }
     }
 
-    /// Its level and its address, which is 0 for the first.
+    /// Our PID namespace's level, and its address, which is 0 for the first namespace.
     fn namespace<'f>(&self, b: &'f Builder<'f>) -> (Int<'f>, Int<'f>) {
         if self.config.is_portable {
             let load = |field| self.control(b).load(field);
@@ -128,7 +128,7 @@ fn upid<'f>(pid: Int<'f>, level: Int<'f>, offset: impl Fn(Field) -> Int<'f>) -> 
 pub struct Introspection {
     pub namespace_level: u64,
     pub namespace: u64,
-    /// Of the file whose descriptor was the program's argument.
+    /// The address of the inode of the file whose descriptor was the program's argument.
     pub inode: u64,
 }
 

@@ -56,14 +56,17 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Outcome {
-    /// It returns the block, or null.
+    /// The function returns the block, or null.
     #[default]
     Address,
-    /// It returns 0 and puts the block at `place`. With an `old` argument, that is the place too.
+    /// The function returns 0 and puts the block at `place`. With an `old` argument, that is the place
+    /// too.
     Status,
-    /// It returns a string, which fills the block. One that is at `place` is the caller's own.
+    /// The function returns a string, which fills the block. One that is at `place` is the caller's
+    /// own.
     Text,
-    /// It resizes `old` where it is, by up to `count` bytes more than `size`, and returns the size.
+    /// The function resizes `old` where it is, by up to `count` bytes more than `size`, and returns the
+    /// size.
     Size,
 }
 
@@ -73,7 +76,7 @@ pub struct Signature {
     pub action: Action,
     pub outcome: Outcome,
     pub size: u8,
-    /// Of elements, each of `size` bytes.
+    /// The argument that gives the number of elements, each of `size` bytes.
     pub count: u8,
     /// The block that is freed or resized.
     pub old: u8,

@@ -96,7 +96,7 @@ pub struct RouteKey {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Route {
-    /// Its place in `programs`.
+    /// The chunk's place in `programs`.
     pub slot: u32,
     /// The number that it was linked with, which no other chunk ever has.
     pub ticket: u32,
@@ -119,7 +119,7 @@ pub struct Control {
     pub seed: u64,
     /// Every trigger but the clock runs only while this is set, so that all start and stop at once.
     pub is_armed: u64,
-    /// The same switch for the clock.
+    /// The clock takes samples only while this is set.
     pub is_sampling: u64,
     /// The pid of a command that is still a copy of user space, [`Self::AWAITS_FORK`], or 0.
     pub launching: u64,
@@ -133,7 +133,8 @@ pub struct Control {
     pub cpu_time: u64,
     /// How many blocked threads, calls and blocks found no room in their map.
     pub untracked: u64,
-    /// These four are for portable code. A namespace's address of 0 means the first one.
+    /// This field and the next three are for portable code. A namespace's address of 0 means the first
+    /// one.
     pub kernel: KernelLayout,
     pub namespace: Namespace,
     pub page_bytes: u64,
@@ -234,7 +235,7 @@ pub struct Tally {
     pub frames_by_code: u64,
     /// Periods of the clock that samples stand for, but for those of an idle CPU.
     pub periods: u64,
-    /// Those of them that had no walk of their own.
+    /// How many of those periods had no walk of their own.
     pub skipped: u64,
 }
 

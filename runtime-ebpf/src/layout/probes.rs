@@ -14,7 +14,7 @@ pub const MAX_ARGUMENTS: usize = 12;
 pub struct Spec {
     pub count: u64,
     pub arguments: [Argument; MAX_ARGUMENTS],
-    /// Of the first argument, as a weight.
+    /// The values of the first argument that are in doubt as a weight.
     pub doubt: Doubt,
 }
 
@@ -30,7 +30,7 @@ pub struct Doubt {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ProbeCounts {
-    /// Of the functions that have a uretprobe.
+    /// The calls of the functions that have a uretprobe.
     pub calls: u64,
     /// How many of those were seen to return.
     pub returns: u64,
@@ -41,7 +41,7 @@ pub struct ProbeCounts {
 }
 
 impl Spec {
-    /// Of as many of these as fit.
+    /// A spec with as many of these arguments as fit.
     pub fn new(all: &[Argument]) -> Self {
         let arguments = std::array::from_fn(|number| all.get(number).copied().unwrap_or_default());
         Self { count: all.len().min(MAX_ARGUMENTS) as u64, arguments, doubt: Doubt::default() }
@@ -113,18 +113,18 @@ pub struct Step(u8);
 impl Step {
     /// The instruction is no part of a uretprobe.
     pub const NONE: Self = Self(0);
-    /// It enters a probed function.
+    /// The instruction enters a probed function.
     pub const BEGINS: Self = Self(1);
-    /// It enters a function that a tail call may have led to.
+    /// The instruction enters a function that a tail call may have led to.
     pub const CONTINUES: Self = Self(2);
     pub const RETURNS: Self = Self(4);
-    /// It may make a tail call.
+    /// The instruction may make a tail call.
     pub const JUMPS: Self = Self(8);
-    /// It may jump to the start of its own function, which is no new call.
+    /// The instruction may jump to the start of its own function, which is no new call.
     pub const LOOPS: Self = Self(16);
-    /// It has passed a conditional jump without taking it.
+    /// The instruction follows a conditional jump that was not taken.
     pub const STAYS: Self = Self(32);
-    /// It is on a goroutine's stack.
+    /// The instruction runs on a goroutine's stack.
     pub const IN_GO: Self = Self(64);
 
     pub fn has(self, other: Self) -> bool {

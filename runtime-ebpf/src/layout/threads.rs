@@ -59,6 +59,6 @@ impl SavedState {
     /// The thread has no user stack.
     pub const NONE: u64 = 0;
     pub const NATIVE: u64 = 1;
-    /// It is of another architecture, such as a 32-bit one.
+    /// The thread is of another architecture, such as a 32-bit one.
     pub const FOREIGN: u64 = 2;
 }

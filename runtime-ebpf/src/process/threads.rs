@@ -142,7 +142,7 @@ fn save_registers<'f>(g: &Generator<'_>, pointer: Ptr<'f>, task: Int<'f>, saved:
     });
 }
 
-/// Those that another tool's uretprobes have taken over.
+/// Saves the return addresses that another tool's uretprobes have taken over.
 fn save_pending_returns<'f>(g: &Generator<'_>, task: Int<'f>, saved: Ptr<'f>) {
     let (b, count) = (task.builder(), field!(SavedState, pending_returns));
     saved.store(count, 0);

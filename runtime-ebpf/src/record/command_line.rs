@@ -20,9 +20,9 @@ const HASHED_PER_TURN: usize = 64;
 
 #[repr(C)]
 pub struct CommandLine {
-    /// Of the sample's, or 0 if it can't be read.
+    /// The hash of the sample's command line, or 0 if that can't be read.
     pub hash: u64,
-    /// Of the last one that this slot has sent.
+    /// The hash of the last command line that this slot has sent.
     sent: u64,
 }
 

@@ -63,7 +63,7 @@ impl Config {
 pub struct Returned<'f> {
     /// How many hits it counts as.
     pub hits: Int<'f>,
-    /// Its high half is the spec of the weight.
+    /// The cookie's high half is the spec of the weight.
     pub cookie: Int<'f>,
     /// Where the function returns to, or 0 if the probe is no uretprobe.
     pub address: Int<'f>,

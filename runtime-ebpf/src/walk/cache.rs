@@ -26,7 +26,7 @@ pub struct Cache {
 #[repr(C)]
 pub struct CachedRule {
     address: u64,
-    /// Its low half. An entry would have to last through 2³² changes to be mistaken.
+    /// The generation's low half. An entry would have to last through 2³² changes to be mistaken.
     generation: u32,
     /// Zero in the outermost frame.
     pub words: u16,

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 /// How the walk at one instruction compares with the true stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
-    /// It is the true stack.
+    /// The walk gave the true stack.
     Whole,
     /// In `longjmp` or its like, it is the true stack of the place being jumped to.
     Ahead,
-    /// It is the start of the true stack, and is marked.
+    /// The walk gave the start of the true stack, and is marked.
     Incomplete,
-    /// It goes wrong above a function that `ehbpf check` reports.
+    /// The walk goes wrong above a function that `ehbpf check` reports.
     WrongCfi,
     Wrong,
 }

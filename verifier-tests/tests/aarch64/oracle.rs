@@ -8,7 +8,7 @@ use crate::oracle::assert_good;
 
 /// The steps in `swapcontext` and its like, whose CFI is withdrawn on this machine.
 const MARKED_SWITCHES: u64 = 300;
-/// Those in which libgcc installs a handler's registers, six times in `exceptions`.
+/// The steps in which libgcc installs a handler's registers, six times in `exceptions`.
 const MARKED_THROWS: u64 = 9200;
 const SIGNED: &str = "-mbranch-protection=standard";
 const B_KEY_AND_SVE: &str = "-mbranch-protection=pac-ret+leaf+b-key -march=armv8.3-a+sve";

@@ -21,7 +21,7 @@ const CERTIFICATES: &str = "
             -addext subjectAltName=IP:${name#*:} -addext basicConstraints=CA:FALSE
     done";
 
-/// It demands a client's certificate.
+/// A receiver that demands a client's certificate.
 fn tls_receiver(site: &Site, name: &str) -> Receiver {
     let certificate =
         |name| CertificateDer::from_pem_file(site.path(&format!("{name}.pem"))).unwrap();

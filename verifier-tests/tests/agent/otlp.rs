@@ -109,7 +109,7 @@ impl Decoded {
     }
 }
 
-/// It starts with the zero value, and has no entry twice and none that is unused.
+/// Checks that a table starts with the zero value, and has no entry twice and none that is unused.
 #[track_caller]
 fn check_table<T: Default + PartialEq>(table: &[T], used: impl IntoIterator<Item = i32>) {
     assert!(table[0] == T::default());

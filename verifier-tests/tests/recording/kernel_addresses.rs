@@ -7,7 +7,7 @@ use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use super::recorded::part;
 use super::recorder::PROGRAMS;
 
-/// It records frames in the image, in a module and in our own BPF programs.
+/// This script records frames in the image, in a module and in our own BPF programs.
 const SCRIPT: &str = r#"
     insmod ./*overlay.ko; mkdir lower upper work merged; touch lower/file
     mount -t tmpfs none work; mkdir work/upper work/work

@@ -26,7 +26,7 @@ fn on_the_newest_kernel() {
 struct Parts(String);
 
 impl Parts {
-    /// It ended with this status, and has each of these texts.
+    /// Checks that a command ended with this status, and said each of these texts.
     #[track_caller]
     fn expect(&self, name: &str, status: u8, texts: &[&str]) -> &str {
         let (_, rest) = self.0.split_once(&format!("==== {name}\n")).unwrap();
@@ -38,7 +38,7 @@ impl Parts {
     }
 }
 
-/// Those that a systemd unit gives, as `setpriv` takes them.
+/// The capabilities that a systemd unit gives, as `setpriv` takes them.
 fn ambient_capabilities(unit: &str) -> String {
     let names = unit.lines().find_map(|line| line.strip_prefix("AmbientCapabilities=")).unwrap();
     names.replace("CAP_", "+").replace(' ', ",").to_lowercase()

@@ -28,7 +28,7 @@ impl Recorded {
         recorded
     }
 
-    /// Its stacks have sums of weights, whereas its figures count samples.
+    /// Reads a recording whose stacks have sums of weights, whereas its figures count samples.
     pub fn weighted(folded: &str, stats: &str, said: &str) -> Self {
         let stacks = folded.lines().map(|line| {
             let (stack, count) = line.rsplit_once(' ').unwrap();
@@ -82,7 +82,8 @@ impl Recorded {
         counts
     }
 
-    /// The same, but a stack may also be marked as incomplete and be the inner end of a chain.
+    /// Like [`Self::assert_whole`], but a stack may also be marked as incomplete and be the inner end
+    /// of a chain.
     #[track_caller]
     pub fn assert_no_wrong_frame(&self, chains: &[(&str, u64)]) -> Vec<u64> {
         let mut counts = vec![0; chains.len()];

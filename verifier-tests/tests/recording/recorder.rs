@@ -51,7 +51,7 @@ impl Recorder {
         Self::with(&PROGRAMS)
     }
 
-    /// The same with other programs.
+    /// Like [`Self::new`], with other programs.
     pub fn with(programs: &LazyLock<PathBuf>) -> Option<Self> {
         let directory = is_root().then(|| tempfile::tempdir().unwrap())?;
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();

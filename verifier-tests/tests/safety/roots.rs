@@ -71,7 +71,7 @@ fn a_perf_map_is_never_a_link() {
     assert!(!names[2] && said.contains("a symbolic link, which is not followed"), "{said}");
 }
 
-/// It may have been in a container, and anybody may have written the file.
+/// The process may have been in a container, and anybody may have written the file.
 #[test]
 fn a_process_that_is_gone_gets_no_names_from_the_hosts_perf_map() {
     let Some(recorder) = recorder() else { return };

@@ -57,7 +57,7 @@ fn assert_files_are_whole(tracer: &Recorder) {
     );
 }
 
-/// It has no breakpoint and no raised semaphore, and it still serves.
+/// Checks that the server has no breakpoint and no raised semaphore, and still serves.
 #[track_caller]
 fn assert_untouched(tracer: &Recorder, pid: u32, server: &mut Child) {
     let program = fs::read(tracer.path("calls")).unwrap();

@@ -41,7 +41,7 @@ fn total(traced: &Recorded, chain: &str) -> u64 {
     })
 }
 
-/// These stacks have exactly these counts.
+/// Checks that these stacks have exactly these counts.
 #[track_caller]
 fn assert_has(traced: &Recorded, chains: &[(&str, u64)]) {
     for &(chain, count) in chains {

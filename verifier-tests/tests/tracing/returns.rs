@@ -288,7 +288,7 @@ fn check_in(guest: Option<Guest>, programs: impl FnOnce() -> PathBuf) {
     assert_eq!(part(&printed, "hits").trim(), "24");
 }
 
-/// Of a function in its file.
+/// The offset of a function in its file.
 fn offset_of(program: &Path, function: &str) -> u64 {
     let bytes = std::fs::read(program).unwrap();
     let file = object::File::parse(&*bytes).unwrap();

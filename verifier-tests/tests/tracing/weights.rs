@@ -4,7 +4,7 @@ use super::returns::{Case, check};
 
 const THREE_BILLION: u64 = 3_000_000_000;
 
-/// These programs have no DWARF.
+/// Cases whose programs have no DWARF.
 pub const FROM_CODE: &[Case] = &[
     Case {
         command: "minus_one",

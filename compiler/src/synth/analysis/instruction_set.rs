@@ -27,7 +27,7 @@ pub trait Instruction: Copy {
     fn ip(&self) -> u64;
     fn next_ip(&self) -> u64;
     fn flow(&self) -> Flow;
-    /// Of a direct call, jump or branch.
+    /// Where a direct call, jump or branch goes.
     fn target(&self) -> Option<u64>;
     fn is_nop(&self) -> bool;
     fn is_system_call(&self) -> bool;

@@ -24,7 +24,7 @@ const MAX_ATTEMPTS: usize = 32;
 pub enum Scope {
     /// Code with no rule yet, from an address that something is known to call or start.
     Proved,
-    /// The same, from an address that may be no entry at all.
+    /// Code with no rule yet, from an address that may be no entry at all.
     Candidate,
     /// Code with CFI too.
     Audit,
@@ -70,7 +70,7 @@ pub struct Trace<S: InstructionSet> {
     pub callees: Vec<u64>,
     /// Some path ends in a way that only works at the height that was assumed.
     pub is_confirmed: bool,
-    /// It calls with the stack aligned, so it built a frame of its own.
+    /// The code makes a call with the stack aligned, so it has built a frame of its own.
     pub has_aligned_call: bool,
     /// Some path leaves by a call, a trap or a jump that could not be followed.
     pub has_open_exit: bool,

@@ -17,7 +17,7 @@ pub struct References {
 
 pub struct Unconfirmed {
     pub entry: u64,
-    /// It has no way out.
+    /// The code has no way out.
     pub only_loops: bool,
 }
 

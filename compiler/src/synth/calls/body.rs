@@ -18,7 +18,7 @@ use crate::synth::analysis::value::Value;
 use crate::synth::program::Program;
 
 const MAX_BLOCKS: usize = 1 << 17;
-/// Of a PLT stub, up to its jump.
+/// The most instructions in a PLT stub, up to its jump.
 const MAX_STUB_INSTRUCTIONS: usize = 6;
 
 pub struct Body<S: InstructionSet> {
@@ -66,7 +66,7 @@ enum Jump {
     Unknown,
     /// The frame is still there, so it stays in the function.
     Local,
-    /// It may leave the function, but all the cases that it may have are known.
+    /// The jump may leave the function, but all the cases that it may have are known.
     Searched,
     Resolved,
 }

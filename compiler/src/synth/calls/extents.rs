@@ -13,9 +13,9 @@ pub enum Language {
     /// Anything that keeps to the platform's calling convention.
     #[default]
     C,
-    /// It runs on a goroutine's stack, which may move.
+    /// The function runs on a goroutine's stack, which may move.
     Go,
-    /// Its arguments and results are most often on the stack.
+    /// The function's arguments and results are most often on the stack.
     GoAssembly,
 }
 

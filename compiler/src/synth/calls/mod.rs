@@ -31,7 +31,7 @@ pub struct Exits {
     pub returns: Vec<u64>,
     /// Sorted by address. A jump through a table has one for each callee.
     pub tail_calls: Vec<TailCall>,
-    /// It may also leave by a jump whose target the code doesn't tell.
+    /// The function may also leave by a jump whose target the code doesn't tell.
     pub has_unknown_exit: bool,
     pub language: Language,
 }
@@ -40,7 +40,7 @@ pub struct Exits {
 /// same one, if it loops to its first instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TailCall {
-    /// Of the jump.
+    /// The address of the jump.
     pub address: u64,
     /// The instruction that runs next if the jump is not taken.
     pub otherwise: Option<u64>,

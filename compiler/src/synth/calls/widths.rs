@@ -10,7 +10,7 @@ use crate::rule::Register;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::program::Program;
 
-/// Of the functions that one reaches by tail calls.
+/// The most functions that are followed from one by tail calls.
 const MAX_CALLEES: usize = 16;
 
 /// What an instruction does with the general registers.
@@ -22,17 +22,17 @@ pub struct Effect {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Read {
-    /// It computes with all 64 bits.
+    /// The instruction computes with all 64 bits.
     Whole,
-    /// It looks at no more than the low 32.
+    /// The instruction looks at no more than the low 32 bits.
     Half,
-    /// It passes all 64 on, which may be done to a narrower value too.
+    /// The instruction passes all 64 bits on, which may be done to a narrower value too.
     Passed,
 }
 
 #[derive(Clone, Copy)]
 pub enum Write {
-    /// Of all 64 bits.
+    /// The register gets all 64 bits of this other one.
     Copy(Register),
     /// The outcome of a computation on 64 bits.
     Whole,

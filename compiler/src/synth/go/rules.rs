@@ -48,7 +48,7 @@ pub enum Kind {
     Injected,
     /// Starts afresh on the thread's own stack, and never comes back to the goroutine.
     LeavesGoroutine,
-    /// The same, called by a function that has no frame yet.
+    /// Leaves the goroutine too, but is called by a function that has no frame yet.
     GrowsStack,
     /// Visits the thread's own stack, while the goroutine's may be moved.
     BorrowsStack,

@@ -33,7 +33,7 @@ pub mod order {
     pub const UP_SPACED: u64 = 1;
     /// `-rank`, as LLVM saves them.
     pub const DOWN: u64 = 2;
-    /// The same, but one less for the last, which has no partner and is aligned to 16.
+    /// Like `DOWN`, but one less for the last, which has no partner and is aligned to 16.
     pub const DOWN_PADDED: u64 = 3;
 }
 

@@ -42,7 +42,8 @@ impl Arch {
         }
     }
 
-    /// The same for a frame-pointer step, which knows nothing of what the frame saved.
+    /// The cells that are known after a frame-pointer step, which knows nothing of what the frame
+    /// saved.
     pub const fn frame_pointer_cells(self) -> u64 {
         1 << self.fp().0 | 1 << self.sp().0 | ((1 << self.cfa_cell()) - (1 << self.pc().0))
     }

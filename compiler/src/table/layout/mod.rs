@@ -60,7 +60,7 @@ pub const SHORT_ESCAPE: u8 = 240;
 pub const LONG_ESCAPE: u8 = 255;
 /// A row of four slots at every place.
 pub const MAX_BLOCK_SLOTS: usize = 4 << BLOCK_SHIFT;
-/// Their numbers have 24 bits.
+/// A rule's number has 24 bits.
 pub const MAX_RULES: usize = 1 << 24;
 
 /// aarch64 has ten registers to save, and saves them a pair at a time, which makes several times
@@ -124,7 +124,7 @@ pub struct Header {
 pub struct Span {
     /// The ELF address of its first block.
     pub start: u64,
-    /// Its length in bytes: a whole number of blocks.
+    /// The span's length in bytes, which is a whole number of blocks.
     pub len: u64,
     /// For each group, the number of its first slot, as a `u32`.
     pub groups: u32,
@@ -149,7 +149,7 @@ pub enum Kind {
     /// `cfa = sp + operand; sp = cfa`, which must be above the old sp, or may equal it if the
     /// return address is in the link register.
     Sp,
-    /// The same, with `cfa = fp + operand`.
+    /// Like `Sp`, with `cfa = fp + operand`.
     Fp,
     /// The rest of the word may be as for [`Kind::Sp`], and means nothing to a walk.
     Outermost,
@@ -201,7 +201,7 @@ impl RuleWord {
         }
     }
 
-    /// The same for the caller's frame pointer, unless it is unchanged.
+    /// How far below the CFA the caller's frame pointer is saved, unless it is unchanged.
     #[inline]
     pub fn fp_depth(self, arch: Arch) -> Option<u64> {
         match arch {

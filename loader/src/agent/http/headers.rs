@@ -19,7 +19,7 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// Those of the first of `variables` that is set, and over them those of `file`.
+    /// Takes the headers from the first of `variables` that is set. Headers in `file` override them.
     pub fn new(variables: &[&str], file: Option<&Path>) -> Result<Self> {
         let set = |&name| Some((name, std::env::var_os(name).filter(|list| !list.is_empty())?));
         let mut fixed = match variables.iter().find_map(set) {

@@ -49,7 +49,7 @@ pub(super) struct Reply<'a> {
     pub body: Vec<u8>,
     origin: &'a str,
     tokens: &'a [String],
-    /// Those of the request.
+    /// The request's headers, whose values must not be logged.
     secrets: HeaderMap,
 }
 

@@ -17,7 +17,7 @@ use crate::sys::{FileSystem, set_nice};
 const BPFFS: &str = "/sys/fs/bpf";
 /// A recording takes a descriptor for each binary, and we ask for room for this many.
 const BINARIES: u64 = 256;
-/// Its ring, its side band and the least number of timers.
+/// Each CPU takes a ring, a side band and at least two timers.
 const DESCRIPTORS_PER_CPU: u64 = 4;
 /// What `record` samples at unless told otherwise.
 const USUAL_FREQUENCY: i64 = crate::cli::record::FREQUENCY as i64;

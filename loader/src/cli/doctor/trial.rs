@@ -12,7 +12,7 @@ use crate::kernel;
 use crate::probe::tracefs::{KPROBES, Tracefs, UPROBES};
 
 const SHELL: &str = "/bin/sh";
-/// It ends by itself if we are killed, and spends no time starting other programs.
+/// This loop ends by itself if we are killed, and spends no time starting other programs.
 const BUSY_LOOP: &str = "while kill -0 $PPID; do :; done";
 /// Slow enough for an emulated CPU, and long enough for a loaded one.
 const RECORD: &str = "record --no-cache --no-symbols -F 99 -d 500ms -o /dev/null --format folded";

@@ -11,7 +11,7 @@ use crate::profile::{
     is_kernel_address,
 };
 
-/// Of a bad line, as much as a message shows.
+/// How much of a bad line a message shows.
 const SHOWN_CHARACTERS: usize = 60;
 
 pub(in crate::output) fn read(text: &str) -> Result<Profile> {

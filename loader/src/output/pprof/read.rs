@@ -25,7 +25,7 @@ const MAX_TABLE_ENTRIES: usize = 1 << 23;
 const MAX_MAPPINGS: usize = 1 << 16;
 // A number stands for a string or for a list of frames, so those that are copied are bounded too.
 const MAX_SAMPLE_TYPES: usize = 256;
-/// Of a mapping's path or build ID, a unit, or a name that isn't a function's.
+/// The longest path or build ID of a mapping, unit, or name that isn't a function's.
 const MAX_SHORT_BYTES: usize = 8 << 10;
 const MAX_STACK_TEXT_BYTES: usize = 256 << 20;
 /// Beyond the first [`FREE_FRAMES`], in all stacks. A location takes at least a byte.

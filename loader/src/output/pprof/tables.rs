@@ -39,7 +39,7 @@ impl Tables {
 }
 
 impl message::Profile {
-    /// Of a profile that we wrote, whose strings are all UTF-8.
+    /// A string of a profile that we wrote, in which all are UTF-8.
     pub(in crate::output) fn string(&self, index: u64) -> &str {
         str::from_utf8(&self.string_table[index as usize]).unwrap_or_default()
     }

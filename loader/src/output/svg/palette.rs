@@ -5,7 +5,7 @@ use std::fmt::Write;
 use crate::output::label::{Kind, Label};
 
 pub(super) struct Family {
-    /// Its classes are this and the number of a shade.
+    /// Each of the family's CSS classes is this prefix and the number of a shade.
     prefix: &'static str,
     pub legend: &'static str,
     shades: &'static [&'static str],

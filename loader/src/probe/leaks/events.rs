@@ -20,7 +20,7 @@ use crate::process::region::FileId;
 use crate::sys::memory::restore_code;
 
 pub struct Events {
-    /// It is never locked for long: the thread that reads the rings needs it for each new process.
+    /// This lock is never held for long: the thread that reads the rings needs it for each new process.
     armed: Mutex<Table>,
     sites: Mutex<HashMap<MapData, [u8; size_of::<SiteKey>()], u64>>,
     walker: OwnedFd,

@@ -49,12 +49,13 @@ impl Candidate {
 /// What is known of a file that has been looked into.
 #[derive(Clone, Copy)]
 pub struct Known {
-    /// Its size and the time of its last write. A program may be built again under the same inode.
+    /// The file's size and the time of its last write. A program may be built again under the same
+    /// inode.
     version: (u64, i64, i64),
     /// When its probes were all set, on the monotonic clock.
     pub since: u64,
     pub has_allocator: bool,
-    /// It has the very probes that hold a thread, so no other hold came before it ran.
+    /// The file has the very probes that hold a thread, so no other hold came before it ran.
     pub has_own_holds: bool,
     is_probed_program: bool,
 }
@@ -66,7 +67,7 @@ pub struct Files {
     blind_spots: Mutex<BTreeMap<PathBuf, String>>,
     /// The target's processes. `None` if the probes are set in the whole machine.
     members: Option<aya::maps::HashMap<MapData, u32, [u8; size_of::<Space>()]>>,
-    /// It is locked while a file is looked into, so that the others who need that one wait.
+    /// This lock is held while a file is examined, so that other threads that need the file wait.
     options: Mutex<Options>,
     is_over: AtomicBool,
 }
@@ -93,7 +94,7 @@ impl Files {
         Ok(())
     }
 
-    /// It never waits for slow work.
+    /// What is known of a file already. It never waits for slow work.
     pub fn known(&self, metadata: &Metadata) -> Option<Known> {
         let known = locked(&self.known).get(&FileId::of(metadata)).copied();
         known.filter(|known| known.version == version(metadata))

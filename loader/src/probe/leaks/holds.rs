@@ -48,7 +48,7 @@ pub struct Holds {
 struct Work {
     hold: Hold,
     action: Action,
-    /// Those that have not been looked into.
+    /// The files that have not been examined.
     candidates: Vec<Candidate>,
     /// The start and the file of each new mapping.
     mappings: Vec<(u64, FileId)>,
@@ -145,7 +145,8 @@ impl Holds {
         is_waiting
     }
 
-    /// It is sure to be if no thread has given up since it began.
+    /// Whether the thread is sure to be still waiting in BPF, which it is if no thread has given up
+    /// since its hold began.
     fn is_waiting(&self, hold: &Hold) -> bool {
         self.word(offset_of!(LeakControl, unanswered)).load(Ordering::Acquire) == hold.unanswered
     }

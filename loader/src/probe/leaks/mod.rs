@@ -100,9 +100,9 @@ struct Doubt {
 
 #[derive(Clone, Copy)]
 enum Cause {
-    /// It was mapped before its allocator had probes.
+    /// The file was mapped before its allocator had probes.
     Early { has_own_holds: bool },
-    /// It is a program that may change who its process runs as.
+    /// The file is a program that may change who its process runs as.
     Privileged,
 }
 

@@ -34,7 +34,7 @@ impl State {
 }
 
 impl Tables {
-    /// These will be loaded by the next call of [`Self::all_are_loaded`].
+    /// Notes that these files' tables will be loaded by the next call of [`Self::all_are_loaded`].
     pub fn expect(&self, files: impl IntoIterator<Item = FileId>) {
         locked(&self.state).loading.extend(files);
     }

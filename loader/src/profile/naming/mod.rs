@@ -75,7 +75,7 @@ impl Namer {
         self.given_vmlinux(build_id).map(drop)
     }
 
-    /// It is placed at 0, so that it takes offsets from `_text`.
+    /// The image from `--vmlinux`. It is placed at 0, so that it takes offsets from `_text`.
     fn given_vmlinux(&self, build_id: &[u8]) -> Result<Option<Vmlinux>> {
         let build_id = Some(build_id).filter(|id| !id.is_empty());
         let open = |path| Vmlinux::open(path, build_id, 0, &self.options);
@@ -88,7 +88,7 @@ impl Namer {
         self.take_file_warnings()
     }
 
-    /// The same while more profiles are to come, which a symbfile may yet fit.
+    /// Takes the warnings about files, while more profiles are to come that a symbfile may yet fit.
     pub fn take_file_warnings(&mut self) -> Vec<String> {
         std::mem::take(&mut self.warnings)
     }

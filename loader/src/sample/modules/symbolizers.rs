@@ -41,7 +41,7 @@ struct Kept {
     path: PathBuf,
     bytes: u64,
     used: Instant,
-    /// Its debug information took too much memory, so only its symbols are read.
+    /// The binary's debug information took too much memory, so only its symbols are read.
     is_cut_down: bool,
 }
 

@@ -38,7 +38,7 @@ pub struct Debuginfod {
     progress: Arc<dyn Fn(&Download) + Send + Sync>,
 }
 
-/// Its URL, and when it last gave no answer.
+/// A server's URL, and when it last gave no answer.
 type Server = (String, Option<Instant>);
 
 /// How far a download has come.

@@ -19,7 +19,7 @@ pub(super) enum Text {
 pub(super) enum Address {
     Direct(u64),
     Index(usize),
-    /// Of `DW_AT_high_pc`: the distance from `DW_AT_low_pc`.
+    /// A value of `DW_AT_high_pc` that is the distance from `DW_AT_low_pc`.
     Length(u64),
 }
 

@@ -1,5 +1,7 @@
 //! DWARF 2 to 5, read one unit at a time. A unit is boiled down to its scopes and lines when an
 //! address first falls in it, and a name is fetched when a frame first needs it.
+//!
+//! The `addr2line` crate is not used, since it needs whole sections in memory and sets no limits on them.
 
 mod abbreviations;
 mod entry;
@@ -153,7 +155,7 @@ impl Dwarf {
         Some(stack)
     }
 
-    /// Of the function that has code at `address`.
+    /// The signature of the function that has code at `address`.
     pub fn signature(&mut self, address: u64, warnings: &mut Warnings) -> Option<Signature> {
         let until = &mut { u64::MAX };
         let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;

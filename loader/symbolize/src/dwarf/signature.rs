@@ -9,7 +9,7 @@ use super::info::Info;
 /// From an entry to the one that describes it, or from a type to the one that it names.
 const MAX_HOPS: usize = 16;
 const MAX_PARAMETERS: usize = 64;
-/// Of a function's entry with all that is nested in it.
+/// The most bytes in a function's entry, with all that is nested in it.
 const MAX_FUNCTION_BYTES: u64 = 2 << 20;
 
 #[doc(hidden)]
@@ -76,7 +76,7 @@ pub(super) struct Files<'a> {
 }
 
 impl Files<'_> {
-    /// Of the function whose entry is at `offset`. `None` if its DWARF is damaged.
+    /// The signature of the function whose entry is at `offset`. `None` if its DWARF is damaged.
     pub fn signature(&mut self, offset: u64) -> Option<Signature> {
         let (function, mut listed) = self.read(Place { offset, in_supplement: false })?;
         // An instance may leave out or reorder the parameters that it doesn't use.

@@ -100,13 +100,13 @@ fn dwo_sections(elf: &Elf, warnings: &mut Warnings) -> Sections {
     sections
 }
 
-/// Its device and inode.
+/// The file's device and inode.
 fn identity(elf: &Elf) -> (u64, u64) {
     let metadata = elf.source.file().and_then(|file| file.metadata().ok());
     metadata.map_or((0, 0), |metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Of those that [`in_memory`] reads.
+/// The size of the sections that [`in_memory`] reads.
 fn size(sections: &Sections) -> u64 {
     let Sections { info, strings, string_offsets, abbreviations, range_lists, .. } = sections;
     let all = [info, strings, string_offsets, &abbreviations.contents, &range_lists.contents];

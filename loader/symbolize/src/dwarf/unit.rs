@@ -17,7 +17,7 @@ const MAX_ENTRY_BYTES: u64 = 2 << 20;
 pub(super) const MAX_RANGES: usize = 1 << 23;
 
 pub(super) struct Unit {
-    /// Its place in `.debug_info`.
+    /// The unit's place in `.debug_info`.
     pub extent: Range<u64>,
     pub first_entry: u64,
     pub encoding: Encoding,

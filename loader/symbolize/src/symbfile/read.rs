@@ -107,7 +107,7 @@ struct Parser {
     file: Symbfile,
     table: Vec<Arc<str>>,
     strings: HashSet<Arc<str>>,
-    /// Of `strings`, which demangling can make far longer than they were.
+    /// The bytes in `strings`, which demangling can make far longer than they were.
     held_bytes: usize,
     previous_address: Option<u64>,
     /// The last range of each depth.

@@ -66,7 +66,7 @@ impl Abi {
         }
     }
 
-    /// Of a general register or the pc.
+    /// Where a general register or the pc is in the kernel's saved registers.
     pub fn saved(&self, register: Register) -> Field {
         word(self.words[usize::from(register.0)] as usize)
     }

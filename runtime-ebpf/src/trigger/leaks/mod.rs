@@ -23,7 +23,7 @@ const ENTRIES_PER_PROCESS: u32 = 4;
 /// A multiple of every page size, with room for a thousand threads.
 const HOLDS_BYTES: u32 = 64 << 10;
 
-/// Of the maps that only `--leaks` uses, but for `calls` and `blocks`.
+/// Defines one of the maps that only `--leaks` uses, other than `calls` and `blocks`.
 pub fn map_definition(map: Map, config: &Config) -> MapDef {
     let (name, is_used) = (map.name(), config.triggers.contains(&Trigger::Allocator));
     let words = |key_bytes: usize| {

@@ -4,7 +4,7 @@
 use super::parser::Parser;
 use super::{Dialect, Id, Node};
 
-/// Its sign, and how many operands it has.
+/// An operator's sign, and how many operands it has.
 pub(super) fn operator(code: &str) -> Option<(&'static str, usize)> {
     #[rustfmt::skip]
     const ALL: [(&str, &str, usize); 50] = [

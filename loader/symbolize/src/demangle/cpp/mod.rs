@@ -9,10 +9,10 @@ mod parser;
 mod print;
 mod types;
 
-/// Of the parser's calls, and of the printer's.
+/// How deep the parser's calls may nest, and the printer's.
 const MAX_DEPTH: usize = 192;
 
-/// They write a member of a dependent scope in ways that only the rest of the name tells apart.
+/// Compilers write a member of a dependent scope in ways that only the rest of the name tells apart.
 #[derive(Clone, Copy, PartialEq)]
 enum Dialect {
     Clang,
@@ -39,7 +39,7 @@ enum Node<'a> {
     Structor(Id, &'a str),
     /// The operator that converts to a type.
     Conversion(Id),
-    /// Its list of parameters, and its number.
+    /// A lambda's list of parameters, and its number.
     Lambda(Id, usize),
     /// A template parameter, by position.
     Parameter(usize),

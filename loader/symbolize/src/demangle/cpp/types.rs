@@ -138,7 +138,7 @@ impl<'a> Parser<'a> {
         Some(Node::Indirect(self.take(1).and(self.type_())?, self.text(sign)))
     }
 
-    /// Of an array or a vector.
+    /// Parses the length of an array or a vector.
     fn length(&mut self) -> Option<Id> {
         let length = match self.peek()[0] {
             b'0'..=b'9' | b'_' => self.digits().map(|digits| self.text(digits))?,
