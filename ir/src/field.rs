@@ -2,7 +2,7 @@
 
 use super::Width;
 
-/// Where a field lies in its struct. Made by [`field!`](crate::field).
+/// Where a field lies in its struct. Made by `field!`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Field {
     pub offset: usize,

@@ -44,7 +44,7 @@ use walk::{chunk, files};
 /// A raw tracepoint program to run by hand, with an address where the caller has mapped a file, and
 /// that file's [`FileCode`](layout::FileCode). It gives 0, or 1 if it should be run again.
 pub const ADD_FILE: &str = "ehbpf_add_file";
-/// The program of [`map_hook`].
+/// The program of [`map_hook()`].
 pub const MAP_HOOK: &str = "ehbpf_map";
 /// A task iterator that brings [`cpu_time`](layout::Control::cpu_time) up to date.
 pub const MEASURE_CPU_TIME: &str = "ehbpf_cpu_time";

@@ -38,7 +38,7 @@ pub fn object(module: &Module) -> Result<Vec<u8>, Error> {
     object_with(module, Vec::new())
 }
 
-/// Like [`object`], given the code of the module's imports.
+/// Like [`object()`], given the code of the module's imports.
 pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<u8>, Error> {
     let mut compiled = compile(module)?;
     for (id, code) in imports {
