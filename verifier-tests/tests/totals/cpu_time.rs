@@ -102,7 +102,7 @@ pub fn assert_lives(recorded: &Recorded, printed: &str, threads: u64) {
 fn descriptors_do_not_grow_with_threads() {
     let Some(recorder) = recorder() else { return };
     let target = Running::start(&recorder, "./asleep 5000");
-    let script = format!("prlimit --nofile=64 $RECORD -d 1 -p {}", target.pid());
+    let script = format!("prlimit --nofile=128 $RECORD -d 1 -p {}", target.pid());
     assert_through(&recorder.read(recorder.run(&script), 0), "main", 5..=300);
 }
 

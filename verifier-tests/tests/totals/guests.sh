@@ -18,7 +18,7 @@ run() {
 # start COMMAND...: returns once it has printed `ready`.
 start() {
     "$@" >ready &
-    until grep -q ready ready; do sleep 0.1; done
+    until grep -qs ready ready; do sleep 0.1; done
 }
 
 run threads record -F 199 -- ./short_threads

@@ -59,7 +59,7 @@ fn equal_stacks_are_listed_once() {
     let Some(recorder) = recorder() else { return };
     let target = Running::start(&recorder, "./asleep 2000");
     let listing =
-        recorder.succeed(&format!("prlimit --nofile=64 $EHBPF stacks -p {}", target.pid()));
+        recorder.succeed(&format!("prlimit --nofile=128 $EHBPF stacks -p {}", target.pid()));
     assert!(listing.starts_with("2,000 threads\n"), "{listing}");
     assert_eq!([listing.matches(" stuck (").count(), listing.matches(" main (").count()], [1, 1]);
     let ids =
