@@ -3,31 +3,27 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::Members;
 use super::clocks::{Clocks, Starting};
+use super::side_band::{Drained, SideBand};
 use super::sizes::suits_any_page;
 use crate::kernel::{self, privileges};
 use crate::pace::Pace;
 use crate::probe::Probes;
-use crate::process::records::{self, Change};
-use crate::sys::monotonic_ns;
 use crate::sys::perf::{Event, Ring};
 
 const RING_BYTES: usize = 256 << 10;
 /// For a CPU that is off line now, and most likely stays so.
 const SPARE_RING_BYTES: usize = 64 << 10;
 const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BYTES));
-/// No pid is given out twice in this time.
-const FRESH_FORK_NS: u64 = 100_000_000;
 
 pub struct Events {
     clocks: Option<Clocks>,
     pub probes: Probes,
-    members: Members,
-    rings: Vec<Ring>,
+    records: SideBand,
     /// By CPU.
     side_bands: HashMap<u32, Event>,
     pub bytes_read: u64,
@@ -35,23 +31,16 @@ pub struct Events {
     pub was_throttled: bool,
 }
 
-#[derive(Default)]
-pub struct Drained {
-    pub changes: Vec<(u64, Change)>,
-    /// Spans of time in which records may have been dropped.
-    pub gaps: Vec<(u64, u64)>,
-}
-
 impl Events {
     pub fn new(probes: Probes, members: Members, pace: Pace) -> Result<Self> {
         // A mapped file is best opened before it goes away, so the first record wakes us. If the
         // target is only a few of the machine's processes, BPF wakes us for theirs.
         let is_lazy = members.is_inherited() || pace == Pace::Continuous;
+        let rings = open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?;
         Ok(Self {
             clocks: None,
             probes,
-            members,
-            rings: open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?,
+            records: SideBand::new(rings, members).context("can't start a thread")?,
             side_bands: HashMap::default(),
             bytes_read: 0,
             was_throttled: false,
@@ -60,7 +49,7 @@ impl Events {
 
     /// Has the clocks run `program`.
     pub fn set_clocks(&mut self, clocks: Starting, program: OwnedFd) -> Result<()> {
-        self.clocks = Some(clocks.finish(program, &self.rings).map_err(explain)?);
+        self.clocks = Some(clocks.finish(program, self.records.rings()).map_err(explain)?);
         Ok(())
     }
 
@@ -70,13 +59,14 @@ impl Events {
 
     /// Starts the side band on each CPU that is on line.
     pub fn watch_cpus(&mut self) -> Result<()> {
-        (0..self.rings.len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
+        (0..self.records.rings().len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
     }
 
     /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
     pub fn revive_cpu(&mut self, cpu: u32) -> Result<()> {
         self.watch_cpu(cpu)?;
-        let Some((clocks, ring)) = self.clocks.as_mut().zip(self.rings.get(cpu as usize)) else {
+        let Some((clocks, ring)) = self.clocks.as_mut().zip(self.records.rings().get(cpu as usize))
+        else {
             return Ok(());
         };
         clocks
@@ -86,7 +76,7 @@ impl Events {
 
     fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
         self.side_bands.remove(&cpu);
-        let Some(ring) = self.rings.get(cpu as usize) else { return Ok(()) };
+        let Some(ring) = self.records.rings().get(cpu as usize) else { return Ok(()) };
         match Event::side_band(ring).and_then(|event| event.enable().map(|()| event)) {
             Ok(event) => drop(self.side_bands.insert(cpu, event)),
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
@@ -96,43 +86,14 @@ impl Events {
     }
 
     pub fn drain(&mut self) -> Drained {
-        let mut drained = Drained::default();
-        let mut bytes = Vec::new();
-        for ring in &self.rings {
-            bytes.clear();
-            let unbroken = ring.drain(&mut bytes);
-            self.bytes_read += bytes.len() as u64;
-            drained.changes.extend(records::parse(&bytes));
-            if let Some(unbroken) = unbroken {
-                let last = records::parse(&bytes[..unbroken]).last();
-                let from = last.map_or(0, |(time, _)| time);
-                drained.gaps.push((from, monotonic_ns()));
-            }
-        }
-        self.was_throttled |=
-            drained.changes.iter().any(|(_, change)| *change == Change::Throttled);
-        if self.members.is_inherited() {
-            drained.changes.sort_by_key(|&(time, _)| time);
-            drained.changes.retain(|(time, change)| self.is_of_target(*time, change));
-        }
+        let drained = self.records.drain();
+        self.bytes_read += drained.bytes;
+        self.was_throttled |= drained.was_throttled;
         drained
     }
 
-    fn is_of_target(&self, time: u64, change: &Change) -> bool {
-        let Change::Forked { parent, child } = *change else {
-            return change.pid().is_some_and(|pid| self.members.contains(pid));
-        };
-        // This record comes before the hook that adds the child. From Linux 7.0 that hook is also
-        // skipped while another task is preempted in it.
-        let is_inherited = self.members.contains(parent);
-        if is_inherited && monotonic_ns().saturating_sub(time) < FRESH_FORK_NS {
-            self.members.add(child);
-        }
-        is_inherited
-    }
-
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.rings.iter().map(Ring::as_fd)
+        self.records.unfiltered_rings().iter().map(Ring::as_fd)
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, anyhow};
 use ehbpf_ir::ProgramType;
 use ehbpf_ir::bpf;
-use ehbpf_runtime::{Config, MAP_HOOK, map_hook};
+use ehbpf_runtime::{Config, Filter, MAP_HOOK, map_hook};
 
 use super::find;
 use super::maps::Maps;
@@ -51,16 +51,27 @@ impl MapHook {
     }
 
     fn by_fexit(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {
-        let object = bpf::object(&map_hook(config, ProgramType::FunctionExit))?;
         let mut hook = Self::default();
+        hook.add_exits(config, maps, functions)?;
+        if config.filter == Filter::Followed {
+            // The program wakes us, and we may then preempt it. The kernel skips it on that CPU
+            // until it resumes, so a copy that wakes nobody stands in. The last one attached runs first.
+            let silent = Config { filter: Filter::None, ..config.clone() };
+            hook.add_exits(&silent, maps, &functions[..1])?;
+        }
+        Ok(hook)
+    }
+
+    fn add_exits(&mut self, config: &Config, maps: &Maps, functions: &[Function]) -> Result<()> {
+        let object = bpf::object(&map_hook(config, ProgramType::FunctionExit))?;
         for function in functions {
             let target = TracingTarget::FunctionExit(function.id.context("BTF lacks a function")?);
             for program in programs::load_for(Some(target), &object, |name| maps.named(name))? {
-                hook.links.push(attach_function_exit(program.descriptor.as_fd())?);
-                hook.programs.push(program);
+                self.links.push(attach_function_exit(program.descriptor.as_fd())?);
+                self.programs.push(program);
             }
         }
-        Ok(hook)
+        Ok(())
     }
 
     fn by_kretprobes(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {

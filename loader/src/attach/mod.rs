@@ -13,6 +13,7 @@ mod members;
 mod outstanding;
 pub mod programs;
 mod scratch;
+mod side_band;
 pub mod sizes;
 mod tables;
 mod threads;

@@ -13,7 +13,7 @@ use crate::sys::memory::Constant;
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
-/// One of these returns after each change to a mapping of code. See `ehbpf_runtime::map_hook`.
+/// One of these returns after each change to a mapping of code. The first is for all but `mremap`.
 const MAP_FUNCTIONS: [&CStr; 3] = [
     c"perf_event_mmap",
     c"copy_vma",

@@ -30,13 +30,10 @@ use crate::messages::say_if_slow;
 use crate::output::ThreadStates;
 use crate::profile::Profile;
 use crate::sample::Stats;
-use crate::sys::{set_nice, wait};
+use crate::sys::{URGENT, set_nice, wait};
 use crate::target::Target;
 use sampler::{Sampler, start_up_message};
 use status_line::StatusLine;
-
-/// The nice value of the thread that reads the rings, which does little else.
-pub const URGENT: i32 = -15;
 
 pub struct Recording {
     sampler: Sampler,

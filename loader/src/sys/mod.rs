@@ -26,6 +26,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use clock::monotonic_ns;
 pub use file_system::FileSystem;
 
+/// The nice value of a thread that reads rings, and does little else.
+pub const URGENT: i32 = -15;
+
 /// Sleeps until a descriptor is readable, and says whether one is.
 pub fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: Duration) -> bool {
     let mut watched: Vec<_> =

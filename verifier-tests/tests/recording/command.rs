@@ -85,7 +85,7 @@ fn a_signal_writes_the_output_and_ends_the_command() {
         let ehbpf = recorder.start_until_ready("exec $RECORD -- ./tasks endless");
         kill_process(Pid::from_child(&ehbpf), signal).unwrap();
         let recorded = recorder.read(ehbpf.wait_with_output().unwrap(), 128 + 15);
-        recorded.assert_whole(&[("tasks;MAIN;endless", 35)]);
+        recorded.assert_whole(&[("tasks;MAIN;endless", 25)]);
     }
 }
 

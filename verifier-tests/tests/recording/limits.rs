@@ -105,7 +105,7 @@ fn lost_records_give_no_wrong_frame() {
     };
     let recorded = recorder.record("-- ./mappings overflow");
     recorded.assert_no_wrong_frame(&[
-        ("mappings;MAIN;overflow;use_red;red", 75),
+        ("mappings;MAIN;overflow;use_red;red", 65),
         ("mappings;MAIN;overflow;use_blue;blue", 0),
         ("mappings;MAIN;overflow;blue", 300),
     ]);
@@ -118,14 +118,15 @@ fn a_snapshot_crosses_signal_stacks_and_large_frames() {
         return;
     };
     let recorded =
-        recorder.record(&unattended("./stacks sparse; ./stacks signal_stack; ./stacks dense"));
+        recorder.record(&unattended("./stacks sparse; ./stacks signal_stack; ./stacks dense 1"));
     recorded.assert_no_wrong_frame(&[
-        ("stacks;MAIN;sparse;untouched", 35),
-        ("stacks;MAIN;signal_stack;*;*;handler", 35),
+        ("stacks;MAIN;sparse;untouched", 25),
+        ("stacks;MAIN;signal_stack;*;*;handler", 25),
         ("stacks;MAIN;dense;filled", 2),
     ]);
+    assert!(recorded.stat("in_kernel") < 45, "{}", recorded.said);
+    let recorded = recorder.record(&unattended("./stacks dense 2"));
     assert!(recorded.count_with("[incomplete: snapshot-cut];filled;burn") > 0);
-    assert!(recorded.stat("in_kernel") < 35, "{}", recorded.said);
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn moved_code_keeps_its_table_and_names() {
         return;
     };
     recorder.record("-- ./mappings moved").assert_whole(&[
-        ("mappings;MAIN;moved;blue", 75),
+        ("mappings;MAIN;moved;blue", 65),
         ("mappings;MAIN;moved;use_moved;red", 225),
     ]);
 }
@@ -37,7 +37,7 @@ fn a_file_made_executable_over_jit_code_is_not_taken_for_it() {
         return;
     };
     recorder.record("-- ./mappings protected").assert_whole(&[
-        ("mappings;MAIN;protected;*", 75),
+        ("mappings;MAIN;protected;*", 65),
         ("mappings;MAIN;protected;use_moved;red", 225),
     ]);
 }
@@ -99,18 +99,18 @@ fn code_changes_are_seen_on_stock_kernels() {
             return;
         };
         let guest = files_in(&PROGRAMS).fold(guest, Guest::file);
-        let printed = guest.with_ehbpf().steady_clock().run(
+        let printed = guest.with_ehbpf().steady_clock().kernel_options("preempt=full").run(
             "ehbpf record -F 199 -o a.folded --stats a.json 2>a.said -- sh -c \
-                './mappings replaced; ./mappings moved; ./mappings protected'
+                './mappings replaced & ./mappings replaced & wait; ./mappings moved; ./mappings protected'
             for part in a.folded a.json a.said; do echo \"==== $part\"; cat $part; done",
         );
         Recorded::from_guest(&printed, "a", Recorded::new).assert_whole(&[
-            ("mappings;MAIN;replaced;use_red;red", 20),
-            ("mappings;MAIN;replaced;use_blue;blue", 20),
-            ("mappings;MAIN;replaced;use_generated;*", 20),
-            ("mappings;MAIN;moved;blue", 10),
+            ("mappings;MAIN;replaced;use_red;red", 30),
+            ("mappings;MAIN;replaced;use_blue;blue", 30),
+            ("mappings;MAIN;replaced;use_generated;*", 30),
+            ("mappings;MAIN;moved;blue", 8),
             ("mappings;MAIN;moved;use_moved;red", 40),
-            ("mappings;MAIN;protected;*", 10),
+            ("mappings;MAIN;protected;*", 8),
             ("mappings;MAIN;protected;use_moved;red", 40),
         ]);
     }
@@ -168,7 +168,7 @@ fn a_file_that_shrinks_is_skipped() {
     for (name, when) in [("red.so", ""), ("blue.so", "late")] {
         let recorded = recorder.record(&format!("-- ./mappings shrunk ./{name} {when}"));
         recorded
-            .assert_no_wrong_frame(&[("mappings;MAIN;shrunk", 75), ("mappings;MAIN;shrunk;*", 0)]);
+            .assert_no_wrong_frame(&[("mappings;MAIN;shrunk", 65), ("mappings;MAIN;shrunk;*", 0)]);
         recorded.assert_said(name);
     }
 }

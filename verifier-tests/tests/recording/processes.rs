@@ -30,6 +30,22 @@ fn old_and_new_threads_and_children_are_each_counted_once() {
 }
 
 #[test]
+fn other_processes_do_not_crowd_out_the_targets_records() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    // Setting and removing a probe keep ehbpf from its rings for longer than these take to fill.
+    let mut neighbour = recorder.shell("exec ./mappings flood").spawn().unwrap();
+    let trace = "$TRACE -e uprobe:./tasks:burn -- sh -c './tasks named'";
+    let outputs = [(); 3].map(|()| (recorder.run(trace), recorder.succeed("cat out.folded")));
+    neighbour.kill().unwrap();
+    neighbour.wait().unwrap();
+    for (output, stacks) in outputs {
+        assert!(output.status.success() && stacks.ends_with(";worker;burn 1\n"), "{stacks}");
+    }
+}
+
+#[test]
 fn a_time_namespace_changes_nothing() {
     let Some(recorder) = Recorder::new() else {
         return;

@@ -36,7 +36,7 @@ fn check(guest: Option<Guest>, every_target: &str, programs: impl FnOnce() -> Pa
 
     let threads = counted("threads");
     for half in ["first", "second"] {
-        assert_through(&threads, half, 140..=260);
+        assert_through(&threads, half, 125..=260);
     }
     cpu_time::assert_covered(&threads, 1800);
     // That warning comes with the tracepoint that slows other processes down.

@@ -26,7 +26,11 @@ fn assert_waits(recorded: &Recorded, elapsed: u64) {
     // A sleep starts a little before its thread leaves the CPU.
     assert!(often >= 50_000 && once >= 270_000, "{:#?}", recorded.stacks);
     assert!(often + once + 200_000 <= elapsed, "{elapsed}\n{:#?}", recorded.stacks);
-    assert_eq!(recorded.count_with("bpf_"), 0, "{:#?}", recorded.stacks);
+    // A tick may well fall in one of our hooks.
+    let ends_in_tracer = |stack: &str| {
+        stack.split_once(";__schedule_[k];").is_some_and(|(_, inner)| inner.contains("bpf_"))
+    };
+    assert_eq!(recorded.count(ends_in_tracer), 0, "{:#?}", recorded.stacks);
 }
 
 fn assert_off_cpu(recorded: &Recorded, elapsed: &str) {

@@ -101,8 +101,8 @@ pub fn bpffs(_: &Args) -> Outcome {
 pub fn priority(_: &Args) -> Outcome {
     let nice = || rustix::process::getpriority_process(None);
     let raise = move || {
-        set_nice(crate::record::URGENT);
-        nice() == Ok(crate::record::URGENT)
+        set_nice(crate::sys::URGENT);
+        nice() == Ok(crate::sys::URGENT)
     };
     if std::thread::spawn(raise).join().unwrap_or(false) {
         Ok("the thread that reads samples can go first".into())

@@ -9,7 +9,7 @@
 FRAME void hooks(UNUSED char **arguments)
 {
     void *page = mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    burn(50);
+    burn(200);
     usleep(300000);
     REPEAT_FOR(600)
         for (int i = 0; i < 100; i++)

@@ -156,6 +156,15 @@ FRAME void overflow(UNUSED char **arguments)
     blue.entry(burn, 400);
 }
 
+/* Writes about 3 MB of perf's records a second, for a minute. */
+FRAME void flood(UNUSED char **arguments)
+{
+    int file = open("red.so", O_RDONLY);
+    for (alarm(60);; usleep(1000))
+        for (int i = 0; i < 40; i++)
+            munmap(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0), PAGE);
+}
+
 FRAME void beside(char **paths)
 {
     while (*paths)
@@ -193,6 +202,6 @@ int main(UNUSED int argc, char **argv)
 {
     MODE(libraries) MODE(thousands) MODE(replaced) MODE(moved) MODE(toggled)
     MODE(overflow) MODE(beside) MODE(shrunk) MODE(bad_map) MODE(protected) MODE(too_many)
-    MODE(steady)
+    MODE(steady) MODE(flood)
     return 2;
 }

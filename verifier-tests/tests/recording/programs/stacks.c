@@ -16,7 +16,7 @@ FRAME void filled(int frames)
     if (frames > 1)
         filled(frames - 1);
     else
-        burn(4);
+        burn(20);
 }
 
 FRAME void handler(UNUSED int number)
@@ -29,10 +29,9 @@ FRAME void sparse(UNUSED char **arguments)
     untouched(50);
 }
 
-FRAME void dense(UNUSED char **arguments)
+FRAME void dense(char **arguments)
 {
-    filled(1);
-    filled(2);
+    filled(atoi(arguments[0]));
 }
 
 FRAME void signal_stack(UNUSED char **arguments)
