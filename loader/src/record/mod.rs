@@ -104,8 +104,8 @@ impl Recording {
 
     /// Gives how long it sampled for.
     fn stop(&mut self) -> Duration {
-        self.sampler.stop();
         let duration = self.started.elapsed();
+        self.sampler.stop();
         // What a process has mapped is read while it lives.
         self.sampler.catch_up();
         self.watch.stop_command();
