@@ -71,7 +71,7 @@ pub struct Unwinder {
     pub peak_map_bytes: u64,
     config: Config,
     ceiling: u64,
-    maps: Maps,
+    pub(crate) maps: Maps,
     counts: Counts,
     files: Files,
     specs: Specs,

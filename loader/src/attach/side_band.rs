@@ -15,7 +15,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::Members;
 use crate::process::records::{self, Change};
 use crate::sys::perf::Ring;
-use crate::sys::{URGENT, monotonic_ns, set_nice, wait};
+use crate::sys::{make_urgent, monotonic_ns, wait};
 
 /// No pid is given out twice in this time.
 const FRESH_FORK_NS: u64 = 100_000_000;
@@ -93,9 +93,7 @@ impl Shared {
     }
 
     fn filter_until(&self, stop: &OwnedFd) {
-        if rustix::process::getpriority_process(None) == Ok(0) {
-            set_nice(URGENT);
-        }
+        make_urgent();
         while !wait([stop.as_fd()], Duration::ZERO) {
             wait(self.rings.iter().map(Ring::as_fd).chain([stop.as_fd()]), Duration::MAX);
             let mut backlog = self.lock();

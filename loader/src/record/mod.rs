@@ -30,7 +30,7 @@ use crate::messages::say_if_slow;
 use crate::output::ThreadStates;
 use crate::profile::Profile;
 use crate::sample::Stats;
-use crate::sys::{URGENT, set_nice, wait};
+use crate::sys::{make_urgent, set_nice, wait};
 use crate::target::Target;
 use sampler::{Sampler, start_up_message};
 use status_line::StatusLine;
@@ -130,10 +130,8 @@ struct Urgency;
 impl Urgency {
     /// `None` if the user has chosen a nice value.
     fn claim() -> Option<Self> {
-        (rustix::process::getpriority_process(None) == Ok(0)).then(|| {
-            set_nice(URGENT);
-            Self
-        })
+        // Lazily, since dropping one resets the nice value.
+        make_urgent().then(|| Self)
     }
 }
 

@@ -48,6 +48,16 @@ pub fn set_nice(nice: i32) {
     }
 }
 
+/// Gives the calling thread the nice value [`URGENT`], unless the user has chosen one. Says whether
+/// it tried.
+pub fn make_urgent() -> bool {
+    let is_default = rustix::process::getpriority_process(None) == Ok(0);
+    if is_default {
+        set_nice(URGENT);
+    }
+    is_default
+}
+
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -12,7 +12,7 @@ use ehbpf_runtime::{Map, Trigger};
 use zerocopy::transmute;
 
 use super::sites::Site;
-use super::{load, locked, typed};
+use super::{load, locked};
 use crate::attach::Unwinder;
 use crate::probe::{self, Armed, Kind, Point};
 use crate::process::procfs;
@@ -46,7 +46,7 @@ impl Events {
     pub fn new(unwinder: &Unwinder) -> Result<Self> {
         Ok(Self {
             armed: Mutex::default(),
-            sites: Mutex::new(typed(unwinder, Map::Sites)?),
+            sites: Mutex::new(unwinder.maps.typed(Map::Sites)?),
             walker: unwinder.entry(Trigger::Allocator).try_clone_to_owned()?,
             wait: load(unwinder, &ehbpf_runtime::holds::wait_program(unwinder.config()))?,
             last_cookie: AtomicU64::new(0),

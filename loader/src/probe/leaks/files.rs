@@ -15,8 +15,8 @@ use ehbpf_symbolize::Options;
 use foldhash::{HashMap, HashSet};
 
 use super::events::Events;
+use super::locked;
 use super::sites::Survey;
-use super::{locked, typed};
 use crate::attach::Unwinder;
 use crate::binary::open::{display_path, mapped_file, root_of};
 use crate::probe::{Armed, Places, ProbedFile, armed};
@@ -81,7 +81,7 @@ impl Files {
             events: Events::new(unwinder)?,
             known: Mutex::default(),
             blind_spots: Mutex::default(),
-            members: is_followed.then(|| typed(unwinder, Map::Spaces)).transpose()?,
+            members: is_followed.then(|| unwinder.maps.typed(Map::Spaces)).transpose()?,
             options: Mutex::new(options),
             is_over: AtomicBool::new(false),
         })

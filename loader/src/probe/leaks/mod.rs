@@ -20,7 +20,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
-use aya::maps::MapData;
 use ehbpf_ir::Module;
 use ehbpf_runtime::{Filter, Map};
 use ehbpf_symbolize::Options;
@@ -31,9 +30,8 @@ use crate::attach::{self, Unwinder};
 use crate::process::procfs;
 use crate::process::region::{FileId, Region};
 use crate::sample::Stats;
-use crate::sys::URGENT;
 use crate::sys::bpf::attach_raw_tracepoint;
-use crate::sys::{monotonic_ns, set_nice};
+use crate::sys::{make_urgent, monotonic_ns};
 use files::{Candidate, Files};
 use holds::{Held, Holds};
 use sites::Survey;
@@ -136,12 +134,10 @@ impl Leaks {
         let release = attach_raw_tracepoint(release.as_fd(), c"sched_process_exit")
             .context("can't attach to the tracepoint sched_process_exit")?;
         let ((stopped, stop), (mappings, queue)) = (std::io::pipe()?, mpsc::channel());
-        let (inputs, ring) = (Some((stop.into(), mappings)), typed(unwinder, Map::Holds)?);
+        let (inputs, ring) = (Some((stop.into(), mappings)), unwinder.maps.typed(Map::Holds)?);
         let mut leaks = Self { shared, inputs, threads: Vec::new(), _release: release };
         leaks.spawn("holds", move |Shared { files, holds, tables, .. }| {
-            if rustix::process::getpriority_process(None) == Ok(0) {
-                set_nice(URGENT);
-            }
+            make_urgent();
             holds.serve(ring, stopped.as_fd(), files, tables);
         })?;
         leaks.spawn("mappings", |shared| queue.into_iter().for_each(|it| shared.check(&it)))?;
@@ -255,18 +251,8 @@ impl Shared {
 
 /// Loads a module that has one program.
 fn load(unwinder: &Unwinder, module: &Module) -> Result<OwnedFd> {
-    let map = |name: &str| Map::ALL.into_iter().find(|map| map.name() == name);
-    let programs = attach::programs::load(module, |name| Some(unwinder.map(map(name)?)))?;
+    let programs = attach::programs::load(module, |name| unwinder.maps.named(name))?;
     Ok(programs.into_iter().next().context("the module has no program")?.descriptor)
-}
-
-/// One of aya's typed handles to a map.
-fn typed<T>(unwinder: &Unwinder, map: Map) -> Result<T>
-where
-    T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>,
-{
-    let data = MapData::from_fd(unwinder.map(map).try_clone_to_owned()?)?;
-    Ok(aya::maps::Map::from_map_data(data)?.try_into()?)
 }
 
 /// No lock here guards anything that a panic could leave half done.
