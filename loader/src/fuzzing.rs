@@ -7,21 +7,25 @@ use ehbpf_compiler::synth::calls;
 
 use crate::agent::http::headers;
 use crate::binary::libraries::Needs;
-use crate::kernel::btf::Btf;
+use crate::host::kernel::btf::Btf;
 use crate::output::render::Renderer;
 use crate::output::{Format, otlp, saved};
 use crate::probe::{self, Arguments, Functions, Kind, ProbedFile};
 use crate::process::region::parse_maps;
-use crate::process::{AddressSpace, Code, Mapping, records};
+use crate::process::{AddressSpace, MappedCode, Mapping, records};
 use crate::profile::Profile;
 
 /// The addresses that are taken for code, after the text of `/proc/PID/maps`.
 pub fn mappings(text: &[u8]) -> Vec<Range<u64>> {
     let mut space = AddressSpace::default();
     for region in parse_maps(text) {
-        space.insert(Mapping { addresses: region.addresses, code: Code::Jit });
+        space.insert(Mapping { addresses: region.addresses, code: MappedCode::Jit });
     }
-    space.mappings().iter().map(|mapping| mapping.addresses.clone()).collect()
+    space
+        .mappings()
+        .iter()
+        .map(|mapping| mapping.addresses.start.0..mapping.addresses.end.0)
+        .collect()
 }
 
 /// How many changes there are in a ring of perf's side-band records.

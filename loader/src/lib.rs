@@ -4,35 +4,45 @@
 //! your own BPF program. `ehbpf-compiler` and `ehbpf-symbolize` do their parts with no kernel.
 #![warn(missing_docs)]
 
-mod agent;
+// Data flows down this list, and a module may import only those above it. `scripts/layers` reads
+// the order from here. The blank lines keep rustfmt from sorting it.
+
 #[doc(hidden)]
-pub mod attach;
+pub mod host;
+
 mod binary;
-mod cache;
+
 #[doc(hidden)]
-pub mod chunks;
+pub mod process;
+
+#[doc(hidden)]
+pub mod maps;
+
+#[doc(hidden)]
+pub mod probe;
+
+mod track;
+
+#[doc(hidden)]
+pub mod profile;
+
+mod count;
+
+#[doc(hidden)]
+pub mod names;
+
+#[doc(hidden)]
+pub mod output;
+
+mod record;
+
+mod agent;
+
+pub mod embed;
+
 #[doc(hidden)]
 pub mod cli;
-pub mod embed;
+
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-#[doc(hidden)]
-pub mod kernel;
-mod messages;
-#[doc(hidden)]
-pub mod output;
-mod pace;
-#[doc(hidden)]
-pub mod probe;
-mod process;
-#[doc(hidden)]
-pub mod profile;
-mod quantities;
-mod record;
-mod sample;
-#[doc(hidden)]
-pub mod sys;
-mod target;
-mod track;
-mod warnings;

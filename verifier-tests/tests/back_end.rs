@@ -6,9 +6,9 @@ mod random_program;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
-use ehbpf::attach::{maps, programs};
-use ehbpf::sys::bpf::run_raw_tracepoint;
-use ehbpf::sys::memory::SharedMemory;
+use ehbpf::host::sys::bpf::run_raw_tracepoint;
+use ehbpf::host::sys::memory::SharedMemory;
+use ehbpf::maps::{create_map, programs};
 use ehbpf_ir::MapDef;
 use ehbpf_ir::bpf::disassemble;
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
@@ -27,7 +27,7 @@ fn the_kernel_agrees_with_the_interpreter() {
         let (module, input) = (program.module(), program.input.as_bytes());
         let definition =
             module.maps().values().next().unwrap().clone().with_flags(MapDef::MMAPABLE);
-        let map = maps::create(&definition).unwrap();
+        let map = create_map(&definition).unwrap();
         let state = SharedMemory::map(map.fd().as_fd(), input.len()).unwrap();
         state.write(0, input);
 

@@ -7,10 +7,10 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::{env, fs};
 
-use ehbpf::attach::maps::Maps;
-use ehbpf::attach::sizes;
-use ehbpf::chunks::Linker;
-use ehbpf::sys::bpf::program_info;
+use ehbpf::host::sys::bpf::program_info;
+use ehbpf::maps::Maps;
+use ehbpf::maps::chunks::Linker;
+use ehbpf::maps::sizes;
 use ehbpf_compiler::chunk::{Chunks, VERIFIER_BUDGET};
 use ehbpf_runtime::{Config, Filter, Sizes, Trigger};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
@@ -82,7 +82,7 @@ fn on_this_kernel() {
         measures_cpu_time: false,
         has_command: false,
         by_command_line: false,
-        kernel: ehbpf::kernel::layout().unwrap(),
+        kernel: ehbpf::host::kernel::layout().unwrap(),
         namespace: None,
         filter: Filter::None,
         cpus: 1,

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
 
 use ehbpf::embed::Names;
+use ehbpf::process::RuntimeAddress;
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::{ehbpf, is_root, skip};
 use ehbpf_verifier_tests::workloads;
@@ -186,7 +187,7 @@ fn the_kernel_names_its_functions_as_it_lists_them() {
     if !is_root() {
         return;
     }
-    let mut symbols = ehbpf::kernel::Symbols::open().unwrap();
+    let mut symbols = ehbpf::maps::KernelSymbols::open().unwrap();
     assert!(symbols.stays_current(), "the BPF program was not loaded");
     let list = std::fs::read_to_string("/proc/kallsyms").unwrap();
     let address_of = |name| {
@@ -196,10 +197,10 @@ fn the_kernel_names_its_functions_as_it_lists_them() {
     assert_eq!(symbols.text_address(), address_of("_text").unwrap_or_default());
     for name in ["vfs_read", "schedule", "do_exit"] {
         let start = address_of(name).unwrap();
-        let symbol = symbols.find(start + 4).unwrap();
+        let symbol = symbols.find(RuntimeAddress(start + 4)).unwrap();
         assert_eq!((&*symbol.name, symbol.addresses.start), (name, start));
     }
-    assert_eq!(symbols.find(0x1000), None);
+    assert_eq!(symbols.find(RuntimeAddress(0x1000)), None);
 }
 
 #[test]

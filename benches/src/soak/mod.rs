@@ -58,7 +58,7 @@ struct Reading {
 pub fn run(args: &Args) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let (directory, log) = (directory.path(), directory.path().join("agent.log"));
-    let _statistics = ehbpf::sys::bpf::enable_run_time_statistics()
+    let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
     let mut workload = Workload::prepare(directory, &args.command, args.nice)?;
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);

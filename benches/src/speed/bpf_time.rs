@@ -60,7 +60,7 @@ pub fn measure(
     };
     let mut rows: Vec<Row> = workloads.into_iter().map(row).collect();
 
-    let _statistics = ehbpf::sys::bpf::enable_run_time_statistics()
+    let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
     for _ in 0..args.rounds {
         rows.iter_mut().try_for_each(|row| row.take_round(args, &tree, directory))?;

@@ -5,9 +5,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, Map, MapData};
-use ehbpf::attach::{create_map, programs};
-use ehbpf::sys::bpf::{ProgramInfo, program_info};
-use ehbpf::sys::perf::{Event, Idle};
+use ehbpf::host::sys::bpf::{ProgramInfo, program_info};
+use ehbpf::host::sys::perf::{Event, Idle};
+use ehbpf::maps::{create_map, programs};
 use ehbpf_ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
 
 const USER_STACK: u32 = 1 << 8;
@@ -76,7 +76,7 @@ pub fn time_per_sample(command: &[String], frequency: u64) -> Result<f64> {
     let Loaded { program, mut maps } =
         Loaded::new(&profiler(ProgramType::PerfEvent, Some(child.id())))?;
     let mut clocks = Vec::new();
-    for cpu in ehbpf::kernel::online_cpus()? {
+    for cpu in ehbpf::host::kernel::online_cpus()? {
         let clock = Event::cpu_timer(cpu, 1_000_000_000 / frequency, Idle::Skipped)?;
         clock.run(program.as_fd())?;
         clock.enable()?;

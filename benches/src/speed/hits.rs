@@ -4,10 +4,11 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ehbpf::attach::create_map;
-use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
-use ehbpf::sys::memory::SharedMemory;
-use ehbpf::sys::trace_event::Scope;
+use ehbpf::host::sys::memory::SharedMemory;
+use ehbpf::host::sys::trace_event::Scope;
+use ehbpf::maps::Specs;
+use ehbpf::maps::create_map;
+use ehbpf::probe::{Arguments, Armed, Places, resolve};
 use ehbpf_ir::{MapDef, Module, ProgramType};
 
 use super::call_tree::{CallTree, Shape};
@@ -43,7 +44,7 @@ impl Cost {
 pub fn run(args: &Args) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let program = CallTree::build(directory.path())?.with_frame_pointers;
-    let _statistics = ehbpf::sys::bpf::enable_run_time_statistics()
+    let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
     println!(
         "| stacks | frames | empty probe, ns | frame pointers, ns | ehbpf, ns | ehbpf to frame pointers | the same, BPF time alone |"

@@ -1,8 +1,8 @@
 //! What the kernel says of itself and of processes.
 
 use ehbpf::fuzzing::{btf_has_both, changes, has_weight};
-use ehbpf::kernel::Version;
-use ehbpf::kernel::cgroup::{container_id, systemd_unit};
+use ehbpf::host::kernel::Version;
+use ehbpf::host::kernel::cgroup::{container_id, systemd_unit};
 use ehbpf_symbolize::Kallsyms;
 
 use super::texts;

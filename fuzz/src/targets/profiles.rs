@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ehbpf::fuzzing::{read_saved, render};
 use ehbpf::output::Format;
-use ehbpf::profile::{Frame, Module, Profile, Sample, Unit};
+use ehbpf::profile::{Module, Profile, Sample, SourceFrame, Unit};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
@@ -62,7 +62,7 @@ fn recording() -> Profile {
     });
     let text = profile.text("parse");
     profile.names_mut(locations[3]).frames =
-        [Frame { function: text, file: Some(text), line: 7 }; 2].into();
+        [SourceFrame { function: text, file: Some(text), line: 7 }; 2].into();
     profile.names_mut(locations[2]).function_start = Some(0x1000);
     for (time, reason) in [(1000, None), (2000, Some("no-cfi"))] {
         let stack = profile.stack(&locations, reason);

@@ -3,10 +3,10 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use super::log::Log;
 use super::queue::{Fate, Queue};
 use super::sink::{Answer, Parcel, Sink};
-use crate::messages::say;
+use crate::host::Warnings;
+use crate::host::messages::say;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_mins(1);
@@ -18,7 +18,7 @@ const MAX_ATTEMPTS: u32 = 10;
 struct Courier<'a> {
     sink: &'a Sink,
     queue: &'a Queue,
-    log: Log,
+    log: Warnings,
     /// Attempts in a row that have to be made again, whichever profiles they were for.
     failures: u32,
     /// Until when we back off. When the agent is told to exit, that ends once.
@@ -30,7 +30,7 @@ struct Courier<'a> {
 
 /// Never returns.
 pub fn run(sink: &Sink, queue: &Queue) {
-    let (now, log) = (Instant::now(), Log::default());
+    let (now, log) = (Instant::now(), Warnings::log());
     let mut courier =
         Courier { sink, queue, log, failures: 0, backoff: now, is_closing: false, asked: now };
     loop {
@@ -60,7 +60,7 @@ impl Courier<'_> {
                 Answer::Failed(why) => (None, Some(self.back_off(&why, None))),
             };
             let name = self.sink.name();
-            self.log.warn(remark.map(|remark| format!("{name}: {remark}")));
+            self.log.extend(remark.map(|remark| format!("{name}: {remark}")));
             if let Some(fate) = fate {
                 if std::mem::take(&mut self.failures) > 0 && fate == Fate::Exported {
                     say(format_args!("{name}: exporting again"));

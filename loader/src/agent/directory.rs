@@ -11,9 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::sink::Parcel;
-use crate::output::{
-    Caller, Destination, Span, create_directory, remove_file, spare_paths, write_whole,
-};
+use crate::host::Caller;
+use crate::output::{Destination, Span, create_directory, remove_file, spare_paths, write_whole};
 
 /// Profiles show what every process does, and where the kernel is in memory.
 const MODE: u32 = 0o750;

@@ -12,7 +12,6 @@ mod delivery;
 pub mod directory;
 pub mod http;
 mod labels;
-mod log;
 pub mod metrics;
 mod otlp;
 mod pyroscope;
@@ -31,13 +30,13 @@ pub use otlp::Otlp;
 pub use pyroscope::Pyroscope;
 pub use sink::Sink;
 
-use crate::messages::{say, warn};
+use crate::host::Warnings;
+use crate::host::messages::{say, warn};
+use crate::host::sys::heap;
+use crate::host::text::with_commas;
+use crate::names::{PartlyNamed, ProfileSymbolizer};
 use crate::output::pprof::Tables;
-use crate::output::with_commas;
-use crate::record::Interval;
-use crate::sample::{IntervalNamer, Unnamed};
-use crate::sys::heap;
-use log::Log;
+use crate::record::Figures;
 use metrics::Metrics;
 use queue::{Fate, Queue};
 
@@ -48,15 +47,15 @@ const TRIM_INTERVAL: Duration = Duration::from_mins(1);
 
 pub struct Agent {
     pub metrics: Arc<Metrics>,
-    unnamed: SyncSender<Unnamed>,
-    log: Log,
+    unnamed: SyncSender<PartlyNamed>,
+    log: Warnings,
 }
 
 impl Agent {
     pub fn start(
         sinks: Vec<Sink>,
         labels: Labels,
-        namer: IntervalNamer,
+        symbolizer: ProfileSymbolizer,
         interval: Duration,
         max_queue_bytes: u64,
     ) -> Result<Self> {
@@ -72,38 +71,37 @@ impl Agent {
         let room = MAX_UNNAMED.div_duration_f64(interval).ceil() as usize + 1;
         let (unnamed, profiles) = sync_channel(room);
         let shared = metrics.clone();
-        let work = move || name_and_encode(&profiles, namer, &sinks, &shared);
+        let work = move || name_and_encode(&profiles, symbolizer, &sinks, &shared);
         Builder::new().name("ehbpf-names".into()).spawn(work)?;
-        Ok(Self { metrics, unnamed, log: Log::default() })
+        Ok(Self { metrics, unnamed, log: Warnings::log() })
     }
 
-    /// Never waits.
-    pub fn submit(&mut self, interval: Interval) -> Result<()> {
-        let Interval { unnamed, figures, warnings } = interval;
+    /// Queues an interval's profile for naming, or drops it if the queue is full. It never waits.
+    pub fn submit(&mut self, profile: PartlyNamed, figures: Figures) -> Result<()> {
         self.metrics.set_figures(figures);
-        self.log.warn(warnings);
-        let samples = unnamed.profile.total();
+        let samples = profile.unnamed.profile.total();
         if samples == 0 {
             return Ok(());
         }
         let queues = &self.metrics.queues;
         queues.iter().for_each(|queue| queue.expect(samples));
-        match self.unnamed.try_send(unnamed) {
+        match self.unnamed.try_send(profile) {
             Ok(()) => {}
             Err(TrySendError::Full(_)) => {
                 queues.iter().for_each(|queue| queue.cancel(samples));
-                self.log.warn(["profiles are dropped, since naming can't keep up; give \
-                    --no-inlines, or unset DEBUGINFOD_URLS"
-                    .to_owned()]);
+                self.log.add(
+                    "profiles are dropped, since naming can't keep up; give \
+                    --no-inlines, or unset DEBUGINFOD_URLS",
+                );
             }
             Err(TrySendError::Disconnected(_)) => bail!("naming met a bug; please report it"),
         }
         Ok(())
     }
 
-    /// Exports what is left, for at most `patience`, and says what came of it all.
-    pub fn flush(self, patience: Duration) {
-        let deadline = Instant::now() + patience;
+    /// Exports what is left, for at most `timeout`, and says what came of it all.
+    pub fn flush(self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
         self.metrics.queues.iter().for_each(|queue| queue.close_by(deadline));
         for queue in &self.metrics.queues {
             queue.wait_until_empty(deadline);
@@ -125,24 +123,23 @@ impl Agent {
 }
 
 fn name_and_encode(
-    profiles: &Receiver<Unnamed>,
-    mut namer: IntervalNamer,
+    profiles: &Receiver<PartlyNamed>,
+    mut symbolizer: ProfileSymbolizer,
     sinks: &[Arc<Sink>],
     metrics: &Metrics,
 ) {
-    let (mut log, mut trimmed) = (Log::default(), None::<Instant>);
+    let (log, mut trimmed) = (Warnings::log(), None::<Instant>);
     for unnamed in profiles {
-        let (profile, warnings) = namer.name(unnamed);
-        log.warn(warnings);
-        metrics.set_name_bytes(namer.bytes());
+        let profile = symbolizer.finish(unnamed);
+        metrics.set_name_bytes(symbolizer.retained_bytes());
         let tables = Tables::new(&profile);
         for (sink, queue) in sinks.iter().zip(&metrics.queues) {
             if queue.push(sink.encode(&profile, &tables, &metrics.labels)) > 0 {
                 let name = sink.name();
-                log.warn([format!(
+                log.add(format!(
                     "{name}: the queue is full, so its oldest profiles are dropped; \
                      raise --max-queue-size to outlast a longer outage"
-                )]);
+                ));
             }
         }
         if trimmed.is_none_or(|then| then.elapsed() >= TRIM_INTERVAL) {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::http::{Client, Endpoint, Headers, Protocol};
 use super::labels::{Labels, plain};
 use super::sink::{Answer, Parcel};
-use crate::output::printable;
+use crate::host::text::printable;
 
 const PROTOCOL: Protocol = Protocol {
     option: "--pyroscope",

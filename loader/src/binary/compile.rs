@@ -12,24 +12,23 @@ use ehbpf_symbolize::Options;
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Binary, BinaryId, Contents};
-use crate::cache::Cache;
-use crate::pace::Pace;
+use super::cache::Cache;
+use super::{Binary, BinaryId, Contents, Lease, Pace};
 
 /// A file this large may take a second. Large and small ones each have their own threads.
 const LARGE_BYTES: u64 = 8 << 20;
 const SMALL_THREADS: usize = 2;
 
-type Finished = (Arc<Binary>, Result<Artifact, String>);
+type Finished = (Lease, Result<Artifact, String>);
 
 pub struct Compiler {
-    pub cache: Arc<Cache>,
+    cache: Arc<Cache>,
     /// Where `.debug_frame` may be. A table never waits for a server.
     debug_files: Options,
     large_threads: usize,
     requested: HashSet<BinaryId>,
-    waiting: Vec<Arc<Binary>>,
-    running: Vec<Arc<Binary>>,
+    waiting: Vec<Lease>,
+    running: Vec<Lease>,
     finished: (Sender<Finished>, Receiver<Finished>),
     wake: Arc<OwnedFd>,
     /// By the size of their tables. Containers each have their own copy of one library.
@@ -53,14 +52,16 @@ impl Compiler {
         })
     }
 
-    pub fn request(&mut self, binary: &Arc<Binary>) {
+    /// Compiles a binary in the background, unless it has been requested before.
+    pub fn request(&mut self, binary: &Lease) {
         if self.requested.insert(binary.id) {
             self.waiting.push(binary.clone());
             self.start_some();
         }
     }
 
-    pub fn take_finished(&mut self) -> Vec<Arc<Binary>> {
+    /// Returns the binaries whose compile has ended since the last call, in success or failure.
+    pub fn take_finished(&mut self) -> Vec<Lease> {
         // It fails if nothing has finished.
         let _ = rustix::io::read(&self.wake, &mut [0; 8]);
         let mut binaries = Vec::new();
@@ -73,10 +74,16 @@ impl Compiler {
         binaries
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.unfinished() == 0
+    }
+
+    /// Returns how many binaries are being compiled, or wait their turn.
     pub fn unfinished(&self) -> usize {
         self.running.len() + self.waiting.len()
     }
 
+    /// Returns a descriptor that is readable when [`Self::take_finished`] has something.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
     }
@@ -86,7 +93,7 @@ impl Compiler {
             self.requested.remove(binary);
         }
         self.artifacts.retain(|_, same_size| {
-            same_size.retain(|artifact| artifact.strong_count() > 0);
+            same_size.retain(|artifact| artifact.upgrade().is_some());
             !same_size.is_empty()
         });
     }

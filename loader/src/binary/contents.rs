@@ -13,10 +13,9 @@ use ehbpf_symbolize::Root;
 use foldhash::SharedSeed;
 use foldhash::quality::SeedableRandomState;
 
-use super::any_build_id;
 use super::name_digest::NameDigest;
 use super::stamp::Stamp;
-use crate::process::region::FileId;
+use super::{FileId, any_build_id};
 
 pub enum Contents {
     /// `root` is that of the first process that mapped it and was still there to be asked.

@@ -1,29 +1,33 @@
-//! The binaries that processes have mapped: each opened once, compiled once, and let go when idle.
+//! Binaries: each file is opened once, compiled once, and evicted when nothing has leased it for a
+//! while. Nothing here knows of processes.
 
+pub mod cache;
 mod compile;
 mod contents;
-mod identity;
+mod file_id;
+mod lease;
 pub mod libraries;
 mod name_digest;
-pub mod open;
-pub mod outcome;
+mod pace;
 mod registry;
-pub mod stamp;
+mod stamp;
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ehbpf_compiler::Artifact;
 use ehbpf_compiler::elf::Headers;
+use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_symbolize::Root;
 
+pub use compile::Compiler;
 pub use contents::{Contents, Version};
+pub use file_id::FileId;
+pub use lease::Lease;
+pub use pace::Pace;
 pub use registry::Binaries;
-
-use crate::process::region::Region;
-use crate::process::{AddressSpace, Code, Mapping};
 
 /// The warning for [`ehbpf_compiler::Summary::is_cut_short`].
 pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our analysis, so some may \
@@ -41,6 +45,7 @@ pub struct Binary {
     headers: Option<Headers>,
     /// Once it is compiled: the artifact, or why there is none.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
+    leases: AtomicUsize,
 }
 
 /// GNU's, or else Go's.
@@ -49,26 +54,15 @@ fn any_build_id(headers: &Headers) -> Option<&[u8]> {
 }
 
 impl Binary {
-    /// If `region` could be any of several segments, it is the one that agrees with a mapping in
-    /// `space`, or else the one that a loader maps first.
-    fn bias(&self, region: &Region, space: &AddressSpace) -> u64 {
-        let (start, length) =
-            (region.addresses.start, region.addresses.end - region.addresses.start);
-        let addresses =
-            self.headers.iter().flat_map(|h| h.mapping_addresses(region.offset, length));
-        let mut biases = addresses.map(|address| start.wrapping_sub(address));
-        let Some(first) = biases.next() else { return start.wrapping_sub(region.offset) };
-        let others: Vec<u64> = biases.collect();
-        if others.is_empty() {
-            return first;
-        }
-        let agreeing = |mapping: &Mapping| match &mapping.code {
-            Code::Binary { binary, bias } if binary.id == self.id => {
-                (*bias == first || others.contains(bias)).then_some(*bias)
-            }
-            _ => None,
-        };
-        space.mappings().iter().find_map(agreeing).unwrap_or(first)
+    /// Returns each ELF address at which a mapping of `length` bytes from `offset` may begin. Two
+    /// segments can share a page, and the one that a loader maps first comes first.
+    pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
+        let headers = self.headers.iter();
+        headers.flat_map(|it| it.mapping_addresses(offset.0, length)).map(ElfAddress).collect()
+    }
+
+    pub fn is_leased(&self) -> bool {
+        self.leases.load(Ordering::Relaxed) > 0
     }
 
     fn new(path: PathBuf, contents: Option<Contents>, headers: Result<Headers, String>) -> Self {
@@ -82,6 +76,7 @@ impl Binary {
                 .err()
                 .map_or_else(OnceLock::new, |cause| Err(cause.clone()).into()),
             headers: headers.ok(),
+            leases: AtomicUsize::new(0),
         }
     }
 
@@ -89,7 +84,8 @@ impl Binary {
         Self::new(path, None, Err(cause))
     }
 
-    fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
+    /// See [`Contents::learn_root`].
+    pub fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
         if let Some(contents) = &self.contents {
             contents.learn_root(find);
         }
@@ -122,7 +118,7 @@ impl Binary {
 
     /// The offsets of its code in the file, and what to add to one for its ELF address. `None`
     /// unless that is the same for all.
-    pub fn code(&self) -> Option<(Range<u64>, u64)> {
+    pub fn code(&self) -> Option<(Range<FileOffset>, u64)> {
         let mut segments =
             self.headers.as_ref()?.segments.iter().filter(|segment| segment.executable);
         let first = segments.next()?;
@@ -131,7 +127,7 @@ impl Binary {
             let offsets = all.start.min(next.offset)..all.end.max(next.offsets().end);
             (next.address.wrapping_sub(next.offset) == shift).then_some(offsets)
         })?;
-        Some((offsets, shift))
+        Some((FileOffset(offsets.start)..FileOffset(offsets.end), shift))
     }
 
     /// Empty if it has none.

@@ -7,7 +7,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use rustix::fs::StatVfsMountFlags;
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::sys::FileSystem;
+use crate::host::sys::FileSystem;
 
 /// A write in the same tick of a filesystem's clock as the one before leaves its times as they were.
 pub const COARSEST_TICK: Duration = Duration::from_secs(2);

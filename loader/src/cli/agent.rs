@@ -7,20 +7,23 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::naming::NamingArgs;
 use super::target::TargetArgs;
 use super::unwinding::UnwindingArgs;
 use super::{say, warn};
 use crate::agent::directory::{Directory, Retention};
-use crate::agent::http::{Client, Headers, TlsArgs};
+use crate::agent::http::{Client, Headers, TlsFiles};
 use crate::agent::metrics::{self, Address};
 use crate::agent::{Agent, Labels, Otlp, Pyroscope, Sink, label};
-use crate::kernel;
-use crate::output::{Caller, Destination};
-use crate::profile::{Namer, NamingArgs};
-use crate::quantities;
+use crate::count::GroupBy;
+use crate::host::Caller;
+use crate::host::Warnings;
+use crate::host::kernel;
+use crate::host::quantities;
+use crate::host::sys::heap;
+use crate::names::ProfileSymbolizer;
+use crate::output::Destination;
 use crate::record::{Options, Recording, Source, print_summary};
-use crate::sample::{GroupBy, IntervalNamer};
-use crate::sys::heap;
 
 /// Profile continuously, and export each interval
 #[derive(clap::Args)]
@@ -33,7 +36,7 @@ Headers, such as Authorization, may also come from OTEL_EXPORTER_OTLP_HEADERS an
 EHBPF_PYROSCOPE_HEADERS, as name=value,name=value.")]
 pub struct Args {
     /// Samples a second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 19, value_parser = quantities::frequency())]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = 19, value_parser = super::values::frequency())]
     frequency: u32,
 
     /// How much time each profile covers
@@ -57,7 +60,7 @@ pub struct Args {
     stats: Option<PathBuf>,
 
     /// What each stack's root frame is, in `ehbpf report`
-    #[arg(long, value_name = "WHAT", default_value = "comm")]
+    #[arg(long, value_name = "WHAT", default_value = "comm", value_parser = super::values::group_by())]
     group_by: GroupBy,
 
     #[command(flatten)]
@@ -125,6 +128,21 @@ struct ExportArgs {
     export_timeout: Duration,
 }
 
+#[derive(clap::Args)]
+struct TlsArgs {
+    /// Trust these PEM certificates, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+
+    /// Show the back ends this PEM certificate
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// The private key of --tls-cert
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
 fn period(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(100)..=Duration::from_hours(1);
     let period = Some(quantities::duration(text)?).filter(|period| allowed.contains(period));
@@ -142,14 +160,16 @@ fn profile(args: &Args) -> Result<ExitCode> {
     let sinks = sinks(args, &labels, caller.as_ref())?;
     let prepare = |path| Destination::prepare(path, caller.as_ref());
     let stats_file = args.stats.as_deref().map(prepare).transpose()?;
+    let warnings = Warnings::default();
     let options = Options {
         source: Source::Cpu { frequency: args.frequency },
-        unwinding: args.unwinding.open(caller.as_ref())?,
+        unwinding: args.unwinding.open(caller.as_ref(), &warnings)?,
         group_by: args.group_by,
         timeline: false,
         labels: true,
         continuous: true,
-        naming: args.naming.clone(),
+        naming: args.naming.options(&warnings),
+        warnings,
     };
     let mut target = args.target.find(caller)?;
     if stats_file.as_ref().is_some_and(Destination::is_stdout) {
@@ -157,8 +177,10 @@ fn profile(args: &Args) -> Result<ExitCode> {
     }
     kernel::check_requirements()?;
     let listener = listen(args.metrics_addr)?;
-    let namer = IntervalNamer::new(Namer::new(&args.naming)?, args.max_name_memory);
-    let mut agent = Agent::start(sinks, labels, namer, args.interval, args.export.max_queue_size)?;
+    let symbolizer = ProfileSymbolizer::new(&options.naming, &Warnings::log())?;
+    let symbolizer = symbolizer.retaining(args.max_name_memory);
+    let mut agent =
+        Agent::start(sinks, labels, symbolizer, args.interval, args.export.max_queue_size)?;
 
     let recording = Recording::start(target, &options)?;
     agent.metrics.set_figures(recording.figures());
@@ -169,20 +191,24 @@ fn profile(args: &Args) -> Result<ExitCode> {
         metrics::serve(listener, &agent.metrics)?;
     }
     say(started);
-    let (stats, duration, watch) =
-        recording
-            .run_in_intervals(args.interval, args.duration, |interval| agent.submit(interval))?;
+    options.warnings.become_log();
+    let (stats, duration, ending) =
+        recording.run_in_intervals(args.interval, args.duration, |profile, figures| {
+            agent.submit(profile, figures)
+        })?;
 
-    print_summary(&options.source, &stats, duration, &[]);
+    print_summary(&options, &stats, duration, &[]);
     agent.flush(args.export.export_timeout);
     let written = stats_file.map_or(Ok(()), |file| file.write(|out| stats.write_json(out)));
-    let status = watch.status();
+    let status = ending.status();
     written.map(|()| status.into())
 }
 
 fn sinks(args: &Args, labels: &Labels, caller: Option<&Caller>) -> Result<Vec<Sink>> {
     let export = &args.export;
-    let client = Client::new(&export.tls, export.export_timeout)?;
+    let identity = export.tls.tls_cert.as_deref().zip(export.tls.tls_key.as_deref());
+    let tls = TlsFiles { roots: export.tls.tls_ca.as_deref(), identity };
+    let client = Client::new(&tls, export.export_timeout)?;
     let mut sinks = Vec::new();
     if let Some(url) = &export.otlp {
         let headers = Headers::new(Otlp::VARIABLES, export.otlp_headers_file.as_deref())?;

@@ -3,23 +3,22 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::cache::ArtifactArgs;
 use super::embed::SizeArgs;
 use super::target::TargetArgs;
-use super::warn;
-use crate::cache::{ArtifactArgs, Cache};
 use crate::embed::filler::Filler;
+use crate::embed::follower::Follower;
 use crate::embed::pins::Pins;
-use crate::kernel;
-use crate::output::Caller;
-use crate::quantities;
-use crate::record::{Watch, raise_descriptor_limit};
-use crate::target::Target;
-use crate::track::Follower;
+use crate::host::Caller;
+use crate::host::Warnings;
+use crate::host::kernel;
+use crate::host::quantities;
+use crate::process::target::Target;
+use crate::record::{Ending, raise_descriptor_limit};
 
 /// Keep the maps of `ehbpf embed`'s object filled, so that your own BPF program gets true stacks
 #[derive(clap::Args)]
@@ -60,36 +59,38 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn attach(args: &Args) -> Result<ExitCode> {
     let config = args.sizes.checked()?.config()?;
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
-    let cache = Arc::new(Cache::open(&args.artifacts, caller.as_ref())?);
+    let warnings = Warnings::default();
+    let cache = args.artifacts.open(caller.as_ref(), &warnings)?;
     let mut target = args.target.find(caller)?;
     kernel::check_requirements()?;
     let descriptor_limit = raise_descriptor_limit();
     // Before there are pins for a signal to leave behind.
-    let mut watch = Watch::new()?;
+    let mut ending = Ending::new()?;
     if let Target::Processes(_, processes) = &mut target {
-        watch.end_with_processes(std::mem::take(processes));
+        ending.end_with_processes(std::mem::take(processes));
     }
     let pins = Pins::at(&args.pin)?;
-    let mut filler = Filler::new(Follower::start(target, config, cache, &args.preload)?, pins)?;
+    let mut filler =
+        Filler::new(Follower::start(target, config, cache, &args.preload, &warnings)?, pins)?;
     let follower = &mut filler.follower;
-    follower.take_warnings().iter().for_each(warn);
-    if watch.is_over() {
+    warnings.print();
+    if ending.is_over() {
         return Ok(ExitCode::SUCCESS);
     }
     // Whoever has closed the pipe may still want the maps.
     let _ = writeln!(std::io::stdout(), "ready");
     if let Some(child) = follower.start_command(descriptor_limit)? {
-        watch.end_with_child(child, follower.unwinder().members.clone())?;
+        ending.end_with_child(child, follower.unwinder().members.clone())?;
     }
 
     let (started, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));
-    while !watch.is_over() {
+    while !ending.is_over() {
         match duration.saturating_sub(started.elapsed()) {
-            Duration::ZERO => watch.time_is_up(),
-            left => _ = follower.turn(watch.descriptors(), left),
+            Duration::ZERO => ending.time_is_up(),
+            left => _ = follower.turn(ending.descriptors(), left),
         }
-        follower.take_warnings().iter().for_each(warn);
+        warnings.print();
     }
-    watch.stop_command();
-    Ok(watch.status().into())
+    ending.stop_command();
+    Ok(ending.status().into())
 }

@@ -8,8 +8,8 @@ use ehbpf_compiler::elf::Input;
 use ehbpf_compiler::{Artifact, Error, compile_from};
 use ehbpf_symbolize::{Binary, Options, Root};
 
+use super::debug_files::DebugFileArgs;
 use super::warn;
-use crate::profile::DebugFileArgs;
 
 /// The option that says where `.debug_frame` may be.
 #[derive(clap::Args)]

@@ -11,7 +11,9 @@ use serde_json::json;
 
 use super::binary_file::{BinaryFile, DebugArgs};
 use super::{FAILURE, say, warn};
-use crate::output::{terminal_safe, with_commas, write_whole};
+use crate::host::text::terminal_safe;
+use crate::host::text::with_commas;
+use crate::output::write_whole;
 
 const WRONG_CFI: u8 = 3;
 

@@ -11,7 +11,7 @@ use ehbpf_compiler::{Artifact, Error};
 
 use super::binary_file::{BinaryFile, DebugArgs};
 use super::warn;
-use crate::cache;
+use crate::binary::cache;
 use crate::output::write_whole;
 
 /// Print what a binary compiles to, or what an artifact holds

@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 use ehbpf_compiler::Arch;
 
 use crate::embed::{Files, Sizes};
-use crate::output::{Caller, Destination, UsageError, act, create_directory};
-use crate::quantities;
+use crate::host::Caller;
+use crate::host::quantities;
+use crate::output::{Destination, UsageError, act, create_directory};
 
 /// Write the BPF object and the C header that give your own BPF program true stacks
 #[derive(clap::Args)]

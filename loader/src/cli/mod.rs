@@ -3,13 +3,17 @@
 mod agent;
 mod attach;
 mod binary_file;
+mod cache;
 mod check;
 mod compile;
 mod completions;
+mod debug_files;
 mod doctor;
 mod dump;
 mod embed;
 mod manual;
+mod naming;
+mod output;
 mod probes;
 mod profiling;
 mod record;
@@ -20,12 +24,13 @@ mod symbols;
 mod target;
 mod trace;
 mod unwinding;
+mod values;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::messages::{self, say, warn};
+use crate::host::messages::{self, say, warn};
 use crate::output::UsageError;
 
 const FAILURE: u8 = 1;

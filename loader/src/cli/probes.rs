@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::binary_file::DebugArgs;
 use super::{say, warn};
-use crate::output::{terminal_safe, write_whole};
+use crate::host::text::terminal_safe;
+use crate::output::write_whole;
 use crate::probe::usdt::{Note, Notes};
 use crate::probe::{Places, Probe};
 

@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
+use super::naming::NamingArgs;
+use super::output::OutputArgs;
 use super::say;
 use super::target::TargetArgs;
 use super::unwinding::UnwindingArgs;
-use crate::kernel;
-use crate::output::{Caller, Destination, OutputArgs, Outputs, UsageError, write_threads};
-use crate::profile::NamingArgs;
-use crate::quantities;
+use crate::count::GroupBy;
+use crate::host::Caller;
+use crate::host::Warnings;
+use crate::host::kernel;
+use crate::host::quantities;
+use crate::output::{Destination, Outputs, UsageError, write_threads};
 use crate::record::{Options, Recorded, Recording, Source, print_summary};
-use crate::sample::GroupBy;
 
 /// How long a command runs before `stacks` looks at it, unless `-d` says otherwise.
 const COMMAND_DELAY: Duration = Duration::from_secs(1);
@@ -33,7 +36,7 @@ pub struct ProfilingArgs {
     stats: Option<PathBuf>,
 
     /// What each stack's root frame is
-    #[arg(long, value_name = "WHAT", default_value = "comm")]
+    #[arg(long, value_name = "WHAT", default_value = "comm", value_parser = super::values::group_by())]
     group_by: GroupBy,
 
     /// Keep each sample's time, pid and tid
@@ -61,10 +64,11 @@ pub fn run(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
 fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
     let is_stacks = matches!(source, Source::Threads);
-    let (listing, outputs) = if is_stacks && args.output.is_empty() {
+    let request = args.output.request();
+    let (listing, outputs) = if is_stacks && request.is_empty() {
         (Some(Destination::prepare(Path::new("-"), caller.as_ref())?), Outputs::default())
     } else {
-        (None, args.output.prepare(caller.as_ref())?)
+        (None, request.prepare(caller.as_ref())?)
     };
     let stats_file = args
         .stats
@@ -77,7 +81,8 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
             "--stats would overwrite the output {path}; give it another file"
         )));
     }
-    let unwinding = args.unwinding.open(caller.as_ref())?;
+    let warnings = Warnings::default();
+    let unwinding = args.unwinding.open(caller.as_ref(), &warnings)?;
     let mut target = args.target.find(caller.clone())?;
     if outputs.uses_stdout() || listing.iter().chain(&stats_file).any(Destination::is_stdout) {
         target.withhold_stdout();
@@ -90,12 +95,13 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         timeline: args.timeline || outputs.needs_timeline() || is_stacks,
         labels: outputs.needs_labels() || is_stacks,
         continuous: false,
-        naming: args.naming.clone(),
+        naming: args.naming.options(&warnings),
+        warnings,
     };
 
     let recording = Recording::start(target, &options)?;
     let is_command = args.target.is_command();
-    let Recorded { profile, stats, thread_states, watch } = if is_stacks {
+    let Recorded { profile, stats, thread_states, ending } = if is_stacks {
         let usual_delay = if is_command { COMMAND_DELAY } else { Duration::ZERO };
         recording.take_stacks(args.duration.unwrap_or(usual_delay))?
     } else {
@@ -114,14 +120,14 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let written = match listing {
         Some(listing) => {
             // A listing is easily taken again, so a signal needn't wait for its reader.
-            watch.signal_release()();
+            ending.signal_release()();
             listing.write(|out| write_threads(&profile, &thread_states, out))
         }
-        None => outputs.write_or_rescue(&profile, caller.as_ref(), watch.signal_release()),
+        None => outputs.write_or_rescue(&profile, caller.as_ref(), ending.signal_release()),
     };
     let stats_written = stats_written.and(write_stats(false));
     let files = if written.is_ok() { outputs.files() } else { Vec::new() };
-    print_summary(&options.source, &stats, profile.duration, &files);
-    let status = watch.status();
+    print_summary(&options, &stats, profile.duration, &files);
+    let status = ending.status();
     written.and(stats_written).map(|()| status.into())
 }

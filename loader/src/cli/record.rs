@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::profiling::{self, ProfilingArgs};
-use crate::quantities;
 use crate::record::Source;
 
 pub const FREQUENCY: u32 = 999;
@@ -19,7 +18,7 @@ pub const FREQUENCY: u32 = 999;
   sudo ehbpf record -a -F 99 -d 1m -o -       the whole machine, as folded text")]
 pub struct Args {
     /// Samples a second of CPU time
-    #[arg(short = 'F', long, value_name = "HZ", default_value_t = FREQUENCY, value_parser = quantities::frequency())]
+    #[arg(short = 'F', long, value_name = "HZ", default_value_t = FREQUENCY, value_parser = super::values::frequency())]
     frequency: u32,
 
     /// Count the microseconds for which threads are blocked

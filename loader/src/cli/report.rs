@@ -6,10 +6,15 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::naming::NamingArgs;
+use super::output::OutputArgs;
 use super::{say, warn};
-use crate::output::{Baseline, Caller, Focus, Format, OutputArgs, Span, profiles_in, read_profile};
-use crate::profile::{Moment, Namer, NamingArgs, Overlap, Profile, Unit, Window};
-use crate::quantities;
+use crate::host::Caller;
+use crate::host::Warnings;
+use crate::host::quantities;
+use crate::names::ProfileSymbolizer;
+use crate::output::{Baseline, Focus, Format, Span, profiles_in, read_profile};
+use crate::profile::{Moment, Overlap, Profile, Unit, Window};
 
 /// Merge, name, filter, convert or compare saved profiles
 #[derive(clap::Args)]
@@ -60,7 +65,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let mut output = args.output.clone();
+    let mut output = args.output.request();
     if output.paths.is_empty() {
         // A recording's defaults would replace the very file that we read.
         output.format.get_or_insert(Format::Top);
@@ -95,9 +100,11 @@ fn load(paths: &[PathBuf], args: &Args) -> Result<Profile> {
     let files = paths.iter().map(|path| profiles_in(path));
     let files = files.collect::<Result<Vec<_>>>()?.concat();
     let mut merged = merge(&files, args)?;
-    let mut namer = Namer::new(&args.naming)?;
-    namer.name_saved(&mut merged)?;
-    namer.take_warnings().iter().for_each(warn);
+    let warnings = Warnings::default();
+    let mut symbolizer = ProfileSymbolizer::new(&args.naming.options(&warnings), &warnings)?;
+    symbolizer.name_saved(&mut merged)?;
+    symbolizer.warn_of_unused_symbfiles();
+    warnings.print();
     if args.naming.no_inlines {
         merged.drop_inlined_frames();
     }

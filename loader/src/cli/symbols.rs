@@ -7,9 +7,11 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use ehbpf_symbolize::{Binary, Records, Symbolizer};
 
+use super::debug_files::DebugFileArgs;
 use super::{say, warn};
-use crate::output::{Caller, Destination, UsageError, with_commas};
-use crate::profile::DebugFileArgs;
+use crate::host::Caller;
+use crate::host::text::with_commas;
+use crate::output::{Destination, UsageError};
 
 /// Write a binary's names as a symbfile, which can then stand in for it
 #[derive(clap::Args)]

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::kernel::cgroup;
-use crate::output::{Caller, UsageError};
-use crate::target::{Command, StartError, Target};
+use crate::host::Caller;
+use crate::host::kernel::cgroup;
+use crate::output::UsageError;
+use crate::process::target::{Command, StartError, Target};
 
 /// Statuses from here on are ours, not the command's.
 const OWN_FAILURE: u8 = 125;
@@ -65,7 +66,7 @@ impl TargetArgs {
     pub fn exit(&self, result: Result<ExitCode>) -> Result<ExitCode> {
         match result {
             Err(error) if self.is_command() && !error.is::<UsageError>() => {
-                crate::messages::fail(&error);
+                crate::host::messages::fail(&error);
                 Ok(error.downcast_ref().map_or(OWN_FAILURE, StartError::status).into())
             }
             result => result,

@@ -1,18 +1,17 @@
 //! The options of each command that unwinds stacks in the kernel.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 
-use crate::cache::{ArtifactArgs, Cache};
-use crate::output::Caller;
-use crate::quantities;
+use super::cache::ArtifactArgs;
+use crate::host::Caller;
+use crate::host::Warnings;
+use crate::host::quantities;
 use crate::record::{Engine, Unwinding};
 
 #[derive(clap::Args)]
 pub struct UnwindingArgs {
     /// How BPF finds the rule for a frame
-    #[arg(long, default_value = "auto")]
+    #[arg(long, default_value = "auto", value_parser = super::values::engine())]
     engine: Engine,
 
     /// Mark deeper stacks as incomplete
@@ -32,13 +31,13 @@ pub struct UnwindingArgs {
 }
 
 impl UnwindingArgs {
-    pub fn open(&self, caller: Option<&Caller>) -> Result<Unwinding> {
+    pub fn open(&self, caller: Option<&Caller>, warnings: &Warnings) -> Result<Unwinding> {
         Ok(Unwinding {
             engine: self.engine,
             max_depth: self.max_depth,
             max_map_memory: self.max_map_memory,
             cross_check: self.cross_check,
-            cache: Arc::new(Cache::open(&self.artifacts, caller)?),
+            cache: self.artifacts.open(caller, warnings)?,
         })
     }
 }

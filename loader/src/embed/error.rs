@@ -7,7 +7,7 @@ pub struct Error(pub(super) anyhow::Error);
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&crate::messages::describe(&self.0))
+        f.write_str(&crate::host::messages::describe(&self.0))
     }
 }
 

@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use ehbpf_runtime::Hook;
 use ehbpf_runtime::embed::{MAPS, OPEN, WATCH, state_map, state_programs};
 
+use super::follower::Follower;
 use super::pins::Pins;
-use crate::attach::programs::{self, Program};
-use crate::attach::{create_map, find};
-use crate::sys::bpf::{attach_raw_tracepoint, run_raw_tracepoint};
-use crate::track::Follower;
+use crate::host::sys::bpf::{attach_raw_tracepoint, run_raw_tracepoint};
+use crate::maps::programs::{self, Program};
+use crate::maps::{create_map, find};
 
 /// The maps count as filled for as long as both this and the thread that made it live.
 pub struct Filler {

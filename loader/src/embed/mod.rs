@@ -22,7 +22,7 @@
 mod error;
 mod files;
 pub(crate) mod filler;
-mod image;
+pub(crate) mod follower;
 mod names;
 pub(crate) mod pins;
 mod unwinder;

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::MapData;
 use ehbpf_symbolize::descriptor_path;
 
-use crate::kernel::mount;
-use crate::sys::FileSystem;
+use crate::host::kernel::mount;
+use crate::host::sys::FileSystem;
 
 /// Dropping it removes what it has made.
 pub struct Pins {

@@ -3,23 +3,23 @@
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use super::filler::Filler;
+use super::follower::Follower;
 use super::pins::Pins;
 use super::usdt::Attachments;
 use super::{Error, Sizes};
-use crate::cache::{ArtifactArgs, Cache};
-use crate::kernel::{self, cgroup};
-use crate::probe::Specs;
-use crate::sys::wait;
-use crate::target;
-use crate::track::Follower;
-use crate::warnings::Warnings;
+use crate::binary::cache::{Cache, CacheOptions};
+use crate::host::Warnings;
+use crate::host::kernel::{self, cgroup};
+use crate::host::sys::wait;
+use crate::maps::Specs;
+use crate::process::target;
 
 /// The processes whose stacks can be taken.
 #[derive(Clone, Debug)]
@@ -62,7 +62,7 @@ pub struct Unwinder {
     pub(super) target: Target,
     pub(super) specs: Specs,
     pub(super) attachments: Arc<Attachments>,
-    warnings: Arc<Mutex<Warnings>>,
+    pub(super) warnings: Warnings,
     /// Closing the socket tells the thread to end.
     running: Option<(UnixStream, JoinHandle<()>)>,
 }
@@ -76,21 +76,19 @@ impl Unwinder {
     fn spawn(target: Target, options: Options) -> Result<Self> {
         let (stop, stopped) = UnixStream::pair()?;
         let (report, started) = mpsc::channel();
-        let warnings = Arc::new(Mutex::default());
+        let warnings = Warnings::default();
         let attachments = Arc::new(Attachments::default());
         let (followed, raised, probes) = (target.clone(), warnings.clone(), attachments.clone());
         let fill = move || {
-            let mut filler = match start_filler(&followed, options) {
+            let mut filler = match start_filler(&followed, options, &raised) {
                 Ok(filler) => filler,
                 Err(error) => return drop(report.send(Err(error))),
             };
-            lock(&raised).extend(filler.follower.take_warnings());
             let specs = filler.follower.unwinder().specs().clone();
             let _ = report.send(Ok((filler.pin_directory().to_owned(), specs)));
             while !wait([stopped.as_fd()], Duration::ZERO) {
                 let newcomers = filler.follower.turn([stopped.as_fd()], Duration::MAX);
                 newcomers.into_iter().for_each(|pid| probes.follow(pid));
-                lock(&raised).extend(filler.follower.take_warnings());
             }
         };
         let thread = thread::Builder::new().name("ehbpf".to_owned()).spawn(fill)?;
@@ -114,11 +112,7 @@ impl Unwinder {
 
     /// What has gone wrong since the last call without stopping it, such as a table with no room.
     pub fn take_warnings(&self) -> Vec<String> {
-        lock(&self.warnings).take()
-    }
-
-    pub(super) fn warn(&self, warnings: Vec<String>) {
-        lock(&self.warnings).extend(warnings);
+        self.warnings.take()
     }
 }
 
@@ -132,10 +126,6 @@ impl Drop for Unwinder {
             let _ = thread.join();
         }
     }
-}
-
-fn lock(warnings: &Mutex<Warnings>) -> MutexGuard<'_, Warnings> {
-    warnings.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Target {
@@ -153,10 +143,11 @@ impl Target {
     }
 }
 
-fn start_filler(target: &Target, options: Options) -> Result<Filler> {
+fn start_filler(target: &Target, options: Options, warnings: &Warnings) -> Result<Filler> {
     let (target, config) = (target.find()?, options.sizes.config()?);
     kernel::check_requirements()?;
     let pins = options.pin_directory.as_deref().map_or_else(Pins::private, Pins::at)?;
-    let cache = Arc::new(Cache::open(&ArtifactArgs::with_cache(options.cache_directory), None)?);
-    Filler::new(Follower::start(target, config, cache, &options.preload)?, pins)
+    let cache = CacheOptions { directory: options.cache_directory, ..CacheOptions::default() };
+    let cache = Arc::new(Cache::open(&cache, None, warnings)?);
+    Filler::new(Follower::start(target, config, cache, &options.preload, warnings)?, pins)
 }

@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 
+use super::names::default_options;
 use super::{Error, Unwinder};
-use crate::probe::{Arguments, Armed, Point, Probe, resolve};
+use crate::host::sys::trace_event::Scope;
+use crate::probe::{Arguments, Armed, Places, Point, Probe, resolve};
 use crate::process::procfs;
-use crate::sys::trace_event::Scope;
-use crate::target::Target;
+use crate::process::target::Target;
 
 /// A USDT probe, and the program to run at each of its call sites.
 #[derive(Clone, Debug)]
@@ -100,8 +101,9 @@ impl Unwinder {
             })
             .collect();
         let target = self.target.find()?;
-        let resolved = resolve(&wanted, &target.places(&Default::default())?, &Arguments::All)?;
-        self.warn(resolved.warnings);
+        let resolved =
+            resolve(&wanted, &Places::of_target(&target, default_options()), &Arguments::All)?;
+        self.warnings.extend(resolved.warnings);
         let arm = |point: &Point| {
             let probe = &probes[point.probe];
             let mut armed = Armed::new(point, &self.specs, probe.program, probe.cookie)?;

@@ -13,7 +13,8 @@ use ehbpf_symbolize::way::{locate, open_in};
 use rustix::fs::{Mode, OFlags};
 
 use super::outlet::{Outlet, resolve};
-use super::{Caller, terminal_safe};
+use crate::host::Caller;
+use crate::host::text::terminal_safe;
 
 /// Before the umask.
 const NEW_FILE_MODE: Mode = Mode::from_raw_mode(0o666);

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::label::{Kind, Origin, placeholder};
 use super::stand_ins::StandIns;
-use super::text::printable;
+use crate::host::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
 /// For a profile with no period.

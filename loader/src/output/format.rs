@@ -2,19 +2,12 @@
 
 use std::path::Path;
 
-use clap::ValueEnum;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// One stack a line (.folded)
     Folded,
-    /// An interactive flame graph (.svg)
     Svg,
-    /// A profile for `ehbpf report` and `go tool pprof` (.pb.gz)
     Pprof,
-    /// For profiler.firefox.com, with each sample's time (.json, .json.gz)
     Firefox,
-    /// A table of functions (.txt)
     Top,
 }
 
@@ -28,6 +21,19 @@ const ENDINGS: &[(&str, Format)] = &[
 ];
 
 impl Format {
+    /// Each format, with the name that `--format` takes and its line in `--help`.
+    pub const ALL: &[(Self, &str, &str)] = &[
+        (Self::Folded, "folded", "One stack a line (.folded)"),
+        (Self::Svg, "svg", "An interactive flame graph (.svg)"),
+        (Self::Pprof, "pprof", "A profile for `ehbpf report` and `go tool pprof` (.pb.gz)"),
+        (
+            Self::Firefox,
+            "firefox",
+            "For profiler.firefox.com, with each sample's time (.json, .json.gz)",
+        ),
+        (Self::Top, "top", "A table of functions (.txt)"),
+    ];
+
     /// Any ending may be followed by `.gz`.
     pub(super) fn by_ending(path: &Path) -> Option<Self> {
         let name = lowercase(path);

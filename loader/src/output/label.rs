@@ -2,7 +2,7 @@
 
 use crate::profile::{LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, TextId};
 
-use super::text::printable;
+use crate::host::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Label {

@@ -1,6 +1,5 @@
 //! From a profile to the files that people and tools read, and back.
 
-mod caller;
 mod destination;
 mod firefox;
 mod focus;
@@ -18,22 +17,18 @@ mod span;
 mod stacks;
 mod stand_ins;
 mod svg;
-mod text;
 mod threads;
 mod top;
 
-pub use caller::Caller;
 pub(crate) use destination::act;
 pub use destination::{Destination, write_whole};
 pub use focus::Focus;
 pub use format::Format;
 pub(crate) use outlet::{create_directory, remove_file};
 pub(crate) use request::gzip;
-pub use request::{OutputArgs, Outputs, UsageError};
+pub use request::{OutputRequest, Outputs, UsageError};
 pub(crate) use rescue::spare_paths;
 pub use saved::{profiles_in, read_profile};
 pub use span::Span;
 pub use stacks::Baseline;
-pub(crate) use text::printable;
-pub use text::{terminal_safe, with_commas};
 pub use threads::{ThreadStates, write_threads};

@@ -9,23 +9,20 @@ use flate2::write::GzEncoder;
 
 use super::render::Renderer;
 use super::rescue::{self, Turns};
-use super::{Baseline, Caller, Destination, Format, terminal_safe};
-use crate::messages::warn;
+use super::{Baseline, Destination, Format};
+use crate::host::Caller;
+use crate::host::messages::warn;
+use crate::host::text::terminal_safe;
 use crate::profile::Profile;
 
 const OLD_PROFILE: &str = "ehbpf.old.pb.gz";
 
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct OutputArgs {
-    /// Write this file; may be repeated. `-` is folded text on standard output
-    ///
-    /// Unless given, a recording goes to flamegraph.svg and ehbpf.pb.gz, and the profile before
-    /// it is kept as ehbpf.old.pb.gz.
-    #[arg(short = 'o', long = "output", value_name = "FILE")]
+/// The outputs as the user gave them.
+#[derive(Clone, Debug, Default)]
+pub struct OutputRequest {
+    /// `-` is standard output. With no path, each format has a default.
     pub paths: Vec<PathBuf>,
-
-    /// The format of the outputs, in place of what their endings say
-    #[arg(long, value_name = "NAME")]
+    /// The format of every output. With `None`, each path's ending decides.
     pub format: Option<Format>,
 }
 
@@ -37,7 +34,7 @@ pub struct UsageError(pub String);
 #[derive(Debug, Default)]
 pub struct Outputs(Vec<(Destination, Format)>);
 
-impl OutputArgs {
+impl OutputRequest {
     /// Whether the user has left the outputs to the command.
     pub fn is_empty(&self) -> bool {
         self.paths.is_empty() && self.format.is_none()

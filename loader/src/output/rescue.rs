@@ -9,7 +9,8 @@ use std::time::Duration;
 use std::{env, thread};
 
 use super::request::gzip;
-use super::{Caller, Destination, pprof};
+use super::{Destination, pprof};
+use crate::host::Caller;
 use crate::profile::Profile;
 
 /// After `$TMPDIR`. They are often on different file systems.

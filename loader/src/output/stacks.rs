@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
 use super::label::{Kind, Label, Origin};
-use super::text::{printable, with_commas};
+use crate::host::text::{printable, with_commas};
 use crate::profile::{Interner, LocationId, Profile, StackId, TextId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
 use super::label::{Kind, Label, Origin};
-use super::text::{printable, with_commas};
+use crate::host::text::{printable, with_commas};
 use crate::profile::{LocationId, Profile, StackId};
 
 /// What each thread was doing, such as `sleeping`, by its id.

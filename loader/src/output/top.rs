@@ -7,7 +7,7 @@ use cranelift_entity::SecondaryMap;
 
 use super::label::Kind;
 use super::stacks::{LabelId, NamedStacks, Values};
-use super::text::percent;
+use crate::host::text::percent;
 use crate::profile::Profile;
 
 #[derive(Clone, Copy, Default)]

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use ehbpf_runtime::usdt;
 use foldhash::HashSet;
 
+use super::Point;
 use super::kept::KeptEvents;
-use super::specs::Lease;
 use super::tracefs::{Definition, Tracefs};
-use super::{Point, Specs};
+use crate::host::sys::bpf::link_perf_event;
+use crate::host::sys::perf::Event;
+use crate::host::sys::trace_event::{self, Scope};
+use crate::maps::{SpecSlot, Specs};
 use crate::process::procfs;
-use crate::sys::bpf::link_perf_event;
-use crate::sys::perf::Event;
-use crate::sys::trace_event::{self, Scope};
 
 /// The kernel's own "not supported", for which libc has no name.
 const ENOTSUPP: i32 = 524;
@@ -36,7 +36,7 @@ pub struct Armed {
     threads: KeptEvents,
     anchors: KeptEvents,
     _definition: Option<Definition>,
-    _spec: Option<Lease>,
+    _spec: Option<SpecSlot>,
     /// The programs that have no link yet.
     programs: Vec<OwnedFd>,
     cookie: u64,

@@ -11,8 +11,8 @@ use ehbpf_symbolize::Binding;
 
 use super::functions::Functions;
 use super::{Places, ProbedFile};
+use crate::binary::FileId;
 use crate::binary::libraries::{Needs, with_libraries};
-use crate::process::region::FileId;
 
 /// The most functions that are followed beyond those that were asked for.
 const MAX_FOLLOWED: usize = 4000;

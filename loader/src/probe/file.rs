@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::elf::Headers;
+use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_symbolize::{Binary, Root};
 
 use super::machine::InstructionSet;
@@ -32,8 +33,8 @@ impl ProbedFile {
     }
 
     /// The kernel names a place in a binary by its offset in the file.
-    pub(super) fn offset(&self, address: u64) -> Result<u64> {
-        let offset = self.binary.offset_of_address(address);
+    pub(super) fn offset(&self, address: ElfAddress) -> Result<FileOffset> {
+        let offset = self.binary.offset_of_address(address.0).map(FileOffset);
         offset.with_context(|| format!("{} has no bytes at {address:#x}", self.path.display()))
     }
 }

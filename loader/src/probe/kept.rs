@@ -11,8 +11,8 @@ use std::thread::JoinHandle;
 
 use foldhash::HashMap;
 
-use crate::sys::descriptors::leave_shared_table;
-use crate::sys::perf::Event;
+use crate::host::sys::descriptors::leave_shared_table;
+use crate::host::sys::perf::Event;
 
 /// How many events are kept in the process's own table, so that a small target needs no keeper.
 const MAX_SHARED: usize = 64;

@@ -18,7 +18,6 @@ mod places;
 mod probes;
 mod resolve;
 mod returns;
-mod specs;
 mod text;
 pub mod tracefs;
 mod types;
@@ -29,6 +28,7 @@ mod x86_64;
 
 use std::sync::Arc;
 
+use ehbpf_elf::FileOffset;
 use ehbpf_ir::ProgramType;
 use ehbpf_runtime::layout::{Spec, Step};
 
@@ -39,7 +39,6 @@ pub use leaks::{Allocators, LeakGaps};
 pub use places::Places;
 pub use probes::Probes;
 pub use resolve::{Resolved, resolve};
-pub use specs::Specs;
 pub use text::Probe;
 pub use uncounted::Uncounted;
 pub use weight::Weight;
@@ -86,8 +85,11 @@ pub struct Point {
 
 #[derive(Clone)]
 pub enum Site {
-    /// The offsets are in the file.
-    Instruction { file: Arc<ProbedFile>, offset: u64, semaphore: Option<u64> },
+    Instruction {
+        file: Arc<ProbedFile>,
+        offset: FileOffset,
+        semaphore: Option<FileOffset>,
+    },
     /// As `kprobe_events` takes it.
     KernelFunction(String),
     /// The tracepoint with this id.

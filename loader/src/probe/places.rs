@@ -13,10 +13,12 @@ use ehbpf_symbolize::{Options, Root};
 
 use super::ProbedFile;
 use super::names::suggest;
+use crate::binary::FileId;
 use crate::binary::libraries::{system_directories, with_libraries};
-use crate::binary::open::{display_path, mapped_file, root_of};
+use crate::process::open::{display_path, mapped_file, root_of};
 use crate::process::procfs;
-use crate::process::region::{FileId, Region};
+use crate::process::region::Region;
+use crate::process::target::{Target, find_program};
 
 const MAX_CACHE_BYTES: u64 = 16 << 20;
 const PROGRAM_DIRECTORIES: [&str; 6] =
@@ -43,6 +45,21 @@ struct Used {
 }
 
 impl Places {
+    /// Returns where a target's files are. `options` says where their debug files are.
+    pub(crate) fn of_target(target: &Target, options: Options) -> Self {
+        let places = match target {
+            Target::Command(command) => {
+                find_program(&command.words[0]).map_or_else(Self::host, |path| Self::program(&path))
+            }
+            Target::Processes(pids, _) => Self::processes(&procfs::with_descendants(pids)),
+            Target::Executable(path, _) if target.present_pids().is_empty() => Self::program(path),
+            Target::Executable(..) | Target::Cgroup(_) | Target::Machine => {
+                Self::processes(&target.present_pids())
+            }
+        };
+        Self { options, ..places }
+    }
+
     /// Our own root, for a target of which nothing is known.
     pub fn host() -> Self {
         let view = View { root: Root::host(), identity: None, used: Vec::new() };
@@ -186,7 +203,9 @@ impl View {
         let open = |used: &Used| {
             let file = match &used.mapping {
                 Some((tid, region)) => {
-                    mapped_file(*tid, crate::sys::monotonic_ns(), region, region.file?).ok()?.0
+                    mapped_file(*tid, crate::host::sys::monotonic_ns(), region, region.file?)
+                        .ok()?
+                        .0
                 }
                 None => self.root.open_file(&used.path).ok()?,
             };

@@ -4,11 +4,11 @@ use anyhow::{Context, Result};
 use ehbpf_runtime::layout::Cookie;
 
 use super::leaks::Leaks;
-use super::{Allocators, Armed, Point, armed};
-use crate::attach::Unwinder;
+use super::{Allocators, Armed, LeakGaps, Point, armed};
+use crate::host::Warnings;
+use crate::host::sys::trace_event::{self, Scope};
+use crate::maps::KernelUnwinder;
 use crate::process::region::Region;
-use crate::sample::Stats;
-use crate::sys::trace_event::{self, Scope};
 
 /// With no probe, each method does nothing. Dropping it removes the probes.
 #[derive(Default)]
@@ -20,13 +20,19 @@ pub struct Probes {
 
 impl Probes {
     /// Defines the events. No breakpoint is set until a method says where.
-    pub fn arm(unwinder: &Unwinder, points: &[(Point, Cookie)]) -> Result<Self> {
-        let armed = points.iter().map(|(point, cookie)| unwinder.arm(point, *cookie));
-        Ok(Self { armed: armed.collect::<Result<_>>()?, leaks: None })
+    pub fn arm(unwinder: &KernelUnwinder, points: &[(Point, Cookie)]) -> Result<Self> {
+        let arm = |(point, cookie): &(Point, Cookie)| {
+            let mut triggers = unwinder.config().triggers.iter();
+            let trigger = triggers.find(|it| it.program_type() == point.kind.program_type());
+            let trigger =
+                *trigger.context("the recording has no program for this kind of probe")?;
+            Armed::new(point, unwinder.specs(), unwinder.entry(trigger), cookie.bits())
+        };
+        Ok(Self { armed: points.iter().map(arm).collect::<Result<_>>()?, leaks: None })
     }
 
     /// Like [`Self::arm`], for `--leaks`.
-    pub fn arm_allocators(unwinder: &Unwinder, allocators: &Allocators) -> Result<Self> {
+    pub fn arm_allocators(unwinder: &KernelUnwinder, allocators: &Allocators) -> Result<Self> {
         Ok(Self { armed: Vec::new(), leaks: Some(Leaks::start(unwinder, allocators)?) })
     }
 
@@ -87,11 +93,9 @@ impl Probes {
         self.leaks.iter().for_each(Leaks::tables_are_loaded);
     }
 
-    /// Takes the breakpoints out of the target, and notes what the probes may have missed.
-    pub(crate) fn remove(&mut self, stats: &mut Stats) {
+    /// Takes the breakpoints out of the target. Under `--leaks`, returns what the probes may have missed.
+    pub(crate) fn remove(&mut self, warnings: &Warnings) -> Option<LeakGaps> {
         self.armed.clear();
-        if let Some(leaks) = self.leaks.take() {
-            leaks.finish(stats);
-        }
+        self.leaks.take().map(|leaks| leaks.finish(warnings))
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
+use ehbpf_elf::ElfAddress;
 use ehbpf_runtime::layout::Spec;
 use indexmap::IndexMap;
 
@@ -118,7 +119,7 @@ impl Search<'_> {
         let starts: Vec<_> = addresses.iter().map(start).collect();
         let specs = types::specs(file, &mut functions, &starts, self.kind, self.arguments)?;
         let site = |(address, spec)| {
-            let offset = file.offset(address)?;
+            let offset = file.offset(ElfAddress(address))?;
             Ok((Site::Instruction { file: file.clone(), offset, semaphore: None }, spec))
         };
         addresses.into_iter().zip(specs).map(site).collect()
@@ -170,7 +171,8 @@ impl Search<'_> {
                 }
                 None => None,
             };
-            let (offset, semaphore) = (file.offset(note.address)?, notes.semaphore_offset(note)?);
+            let (offset, semaphore) =
+                (file.offset(ElfAddress(note.address))?, notes.semaphore_offset(note)?);
             sites.push((Site::Instruction { file: file.clone(), offset, semaphore }, spec));
         }
         Ok(sites)

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use ehbpf_compiler::synth::calls::Language;
+use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_runtime::layout::{Spec, Step};
 use indexmap::IndexMap;
 
 use super::exits::{self, Function};
 use super::{Places, ProbedFile, Site};
-use crate::process::region::FileId;
+use crate::binary::FileId;
 
 /// What happens at each instruction. Two events at one address would run in no known order, so an
 /// instruction gets one, for all that happens there.
 #[derive(Default)]
-pub struct Steps(IndexMap<(FileId, u64), (Site, Step, Option<Spec>)>);
+pub struct Steps(IndexMap<(FileId, FileOffset), (Site, Step, Option<Spec>)>);
 
 impl Steps {
     /// Adds the calls of the functions at `starts`, which are all different. `specs` say how to read
@@ -59,7 +60,7 @@ impl Steps {
         spec: Option<Spec>,
     ) -> Result<()> {
         let Some(address) = address else { return Ok(()) };
-        let (file, offset) = (&function.file, function.file.offset(address)?);
+        let (file, offset) = (&function.file, function.file.offset(ElfAddress(address))?);
         let site = Site::Instruction { file: file.clone(), offset, semaphore: None };
         let place = (FileId::of(&file.file.metadata()?), offset);
         let (_, steps, result) = self.0.entry(place).or_insert((site, Step::NONE, None));

@@ -20,9 +20,9 @@ use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::{Kind, Point, Site};
-use crate::kernel::privileges;
+use crate::host::kernel::privileges;
+use crate::host::sys::FileSystem;
 use crate::process::procfs;
-use crate::sys::FileSystem;
 
 const USUAL_PLACE: &str = "/sys/kernel/tracing";
 const GROUP_PREFIX: &str = "ehbpf_";
@@ -65,8 +65,9 @@ impl Tracefs {
             system
                 .is_ok_and(|system| !system.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
         };
-        let directory =
-            usual.filter(is_writable).map_or_else(|| crate::kernel::mount::detached("tracefs"), Ok);
+        let directory = usual
+            .filter(is_writable)
+            .map_or_else(|| crate::host::kernel::mount::detached("tracefs"), Ok);
         directory.map(Self).map_err(|error| {
             let remedy = privileges::remedy(CapabilitySet::SYS_ADMIN);
             anyhow!("can't mount tracefs for the probes: {error}; mount it at {USUAL_PLACE}, or {remedy}")

@@ -3,7 +3,7 @@
 use ehbpf_runtime::layout::ProbeCounts;
 use serde::Serialize;
 
-use crate::output::with_commas;
+use crate::host::text::with_commas;
 
 /// `docs/tracing.md` says what each field means.
 #[derive(Serialize)]

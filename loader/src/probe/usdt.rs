@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 
 use anyhow::{Context, Result, bail, ensure};
+use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_runtime::layout::Argument;
 use ehbpf_symbolize::{Options, Symbol};
 use object::LittleEndian;
@@ -88,8 +89,9 @@ impl<'a> Notes<'a> {
     }
 
     /// The offset of a site's semaphore in the file.
-    pub(super) fn semaphore_offset(&self, site: &Note) -> Result<Option<u64>> {
-        let offset = site.semaphore.map(|address| self.file.offset(address)).transpose();
+    pub(super) fn semaphore_offset(&self, site: &Note) -> Result<Option<FileOffset>> {
+        let offset =
+            site.semaphore.map(|address| self.file.offset(ElfAddress(address))).transpose();
         offset.context("the kernel can't raise its semaphore, which belongs in the section .probes")
     }
 }

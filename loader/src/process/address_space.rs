@@ -1,23 +1,60 @@
 //! A process's executable mappings at one moment.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use crate::binary::Binary;
+use ehbpf_elf::ElfAddress;
+
+use super::region::Region;
+use super::{Bias, RuntimeAddress, StackFrame};
+use crate::binary::Lease;
 
 #[derive(Clone)]
 pub struct Mapping {
-    pub addresses: Range<u64>,
-    pub code: Code,
+    pub addresses: Range<RuntimeAddress>,
+    pub code: MappedCode,
 }
 
 #[derive(Clone)]
-pub enum Code {
-    /// `bias` is a runtime address less the ELF file's own.
-    Binary { binary: Arc<Binary>, bias: u64 },
+pub enum MappedCode {
+    Binary {
+        binary: Lease,
+        bias: Bias,
+    },
     /// Anonymous memory, or a file that isn't ELF.
     Jit,
 }
+
+impl Mapping {
+    /// Returns the mapping of `binary` that `region` describes. If the region could be any of several
+    /// segments, it is the one that agrees with a mapping in `space`, or else the first.
+    pub fn of_binary(binary: Lease, region: &Region, space: &AddressSpace) -> Self {
+        let (start, addresses) = (region.addresses.start, region.addresses.clone());
+        let candidates = binary.mapping_addresses(region.offset, region.length());
+        let first = candidates.first().copied().unwrap_or(ElfAddress(region.offset.0));
+        let agreeing = |mapping: &Self| match &mapping.code {
+            MappedCode::Binary { binary: other, bias } if other.id == binary.id => {
+                candidates.contains(&bias.elf_address(start)).then_some(*bias)
+            }
+            _ => None,
+        };
+        let agreed = (candidates.len() > 1).then(|| space.mappings().iter().find_map(agreeing));
+        let bias = agreed.flatten().unwrap_or(Bias::between(start, first));
+        Self { addresses, code: MappedCode::Binary { binary, bias } }
+    }
+
+    /// Returns `None` for JIT code.
+    pub fn binary(&self) -> Option<&Lease> {
+        match &self.code {
+            MappedCode::Binary { binary, .. } => Some(binary),
+            MappedCode::Jit => None,
+        }
+    }
+}
+
+/// Recognizes one state of an [`AddressSpace`], and holds no lease on its binaries.
+#[derive(Default)]
+pub struct SpaceId(Weak<Vec<Mapping>>);
 
 /// Sorted mappings that don't overlap. A copy is cheap, and doesn't see later changes.
 #[derive(Clone, Default)]
@@ -28,12 +65,30 @@ impl AddressSpace {
         &self.0
     }
 
-    /// Whether both are copies of one that has not changed in between.
-    pub fn is_copy_of(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    pub fn binaries(&self) -> impl Iterator<Item = &Lease> {
+        self.0.iter().filter_map(Mapping::binary)
     }
 
-    pub fn find(&self, address: u64) -> Option<&Mapping> {
+    pub fn id(&self) -> SpaceId {
+        SpaceId(Arc::downgrade(&self.0))
+    }
+
+    /// Returns whether this is an unchanged copy of the space that `id` was taken of.
+    pub fn has_id(&self, id: &SpaceId) -> bool {
+        std::ptr::eq(Arc::as_ptr(&self.0), id.0.as_ptr())
+    }
+
+    pub fn frame(&self, address: RuntimeAddress) -> StackFrame<'_> {
+        match self.find(address).map(|mapping| &mapping.code) {
+            Some(MappedCode::Binary { binary, bias }) => {
+                StackFrame::Native { binary, address: bias.elf_address(address) }
+            }
+            Some(MappedCode::Jit) => StackFrame::Jit(address),
+            None => StackFrame::Unknown(address),
+        }
+    }
+
+    pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
         let next = self.0.partition_point(|mapping| mapping.addresses.end <= address);
         self.0.get(next).filter(|mapping| mapping.addresses.start <= address)
     }
@@ -41,31 +96,32 @@ impl AddressSpace {
     /// Whether each binary's code in `other` is here too, and none is here in place of a JIT's.
     pub fn has_binaries_of(&self, other: &Self) -> bool {
         let is_here = |mapping: &Mapping| {
-            let Code::Binary { binary, bias } = &mapping.code else {
+            let MappedCode::Binary { binary, bias } = &mapping.code else {
                 let own = self.overlapping(&mapping.addresses);
-                return own.iter().all(|own| matches!(own.code, Code::Jit));
+                return own.iter().all(|own| matches!(own.code, MappedCode::Jit));
             };
-            [mapping.addresses.start, mapping.addresses.end - 1].into_iter().all(|address| {
+            [mapping.addresses.start, mapping.addresses.end.previous()].into_iter().all(|address| {
                 matches!(self.find(address).map(|own| &own.code),
-                    Some(Code::Binary { binary: own, bias: own_bias })
+                    Some(MappedCode::Binary { binary: own, bias: own_bias })
                         if own.id == binary.id && own_bias == bias)
             })
         };
-        self.is_copy_of(other) || other.mappings().iter().all(is_here)
+        Arc::ptr_eq(&self.0, &other.0) || other.mappings().iter().all(is_here)
     }
 
-    pub fn overlapping(&self, addresses: &Range<u64>) -> &[Mapping] {
+    pub fn overlapping(&self, addresses: &Range<RuntimeAddress>) -> &[Mapping] {
         &self.0[self.indexes(addresses)]
     }
 
     /// Adds a mapping, which replaces those parts of others that it overlaps.
     pub fn insert(&mut self, mut new: Mapping) {
-        if matches!(new.code, Code::Jit) {
+        if matches!(new.code, MappedCode::Jit) {
             // A JIT maps its code page by page, and again and again.
+            let Range { start, end } = new.addresses;
             let touching =
-                new.addresses.start.saturating_sub(1)..new.addresses.end.saturating_add(1);
+                RuntimeAddress(start.0.saturating_sub(1))..RuntimeAddress(end.0.saturating_add(1));
             for old in
-                self.overlapping(&touching).iter().filter(|old| matches!(old.code, Code::Jit))
+                self.overlapping(&touching).iter().filter(|old| matches!(old.code, MappedCode::Jit))
             {
                 if old.addresses.start <= new.addresses.start
                     && new.addresses.end <= old.addresses.end
@@ -77,7 +133,7 @@ impl AddressSpace {
             }
         }
         let replaced = self.indexes(&new.addresses);
-        let part = |old: &Mapping, addresses: Range<u64>| {
+        let part = |old: &Mapping, addresses: Range<RuntimeAddress>| {
             (!addresses.is_empty()).then(|| Mapping { addresses, code: old.code.clone() })
         };
         let old = &self.0[replaced.clone()];
@@ -88,7 +144,7 @@ impl AddressSpace {
             .splice(replaced, [before, Some(new), after].into_iter().flatten());
     }
 
-    fn indexes(&self, addresses: &Range<u64>) -> Range<usize> {
+    fn indexes(&self, addresses: &Range<RuntimeAddress>) -> Range<usize> {
         let first = self.0.partition_point(|mapping| mapping.addresses.end <= addresses.start);
         let count =
             self.0[first..].partition_point(|mapping| mapping.addresses.start < addresses.end);
@@ -99,23 +155,36 @@ impl AddressSpace {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::binary::Binary;
+
+    fn binary() -> Lease {
+        Lease::new(Arc::new(Binary::missing("lib".into(), String::new())))
+    }
+
+    fn mapping(addresses: &Range<u64>, code: MappedCode) -> Mapping {
+        Mapping { addresses: RuntimeAddress(addresses.start)..RuntimeAddress(addresses.end), code }
+    }
 
     /// Each mapping is a range and a bias, where 0 stands for JIT code.
     fn after(inserted: &[(Range<u64>, u64)]) -> Vec<(Range<u64>, u64)> {
-        let binary = Arc::new(Binary::missing("lib".into(), String::new()));
         let mut space = AddressSpace::default();
         for (addresses, bias) in inserted.iter().cloned() {
-            let code =
-                if bias == 0 { Code::Jit } else { Code::Binary { binary: binary.clone(), bias } };
-            space.insert(Mapping { addresses, code });
+            let code = if bias == 0 {
+                MappedCode::Jit
+            } else {
+                MappedCode::Binary { binary: binary(), bias: Bias(bias) }
+            };
+            space.insert(mapping(&addresses, code));
         }
-        let bias = |code: &Code| {
-            if let Code::Binary { bias, .. } = code { *bias } else { 0 }
+        let bias = |code: &MappedCode| {
+            if let MappedCode::Binary { bias, .. } = code { bias.0 } else { 0 }
         };
         space
             .mappings()
             .iter()
-            .map(|mapping| (mapping.addresses.clone(), bias(&mapping.code)))
+            .map(|mapping| {
+                (mapping.addresses.start.0..mapping.addresses.end.0, bias(&mapping.code))
+            })
             .collect()
     }
 
@@ -130,23 +199,34 @@ mod tests {
 
     #[test]
     fn only_more_jit_code_leaves_a_space_with_the_same_binaries() {
-        let binary = || Arc::new(Binary::missing("lib".into(), String::new()));
         let (first, second) = (binary(), binary());
-        let code = |binary: &Arc<Binary>, bias| Code::Binary { binary: binary.clone(), bias };
+        let code =
+            |binary: &Lease, bias| MappedCode::Binary { binary: binary.clone(), bias: Bias(bias) };
         let mut old = AddressSpace::default();
-        old.insert(Mapping { addresses: 10..50, code: code(&first, 1) });
+        old.insert(mapping(&(10..50), code(&first, 1)));
         for (addresses, code, is_there) in [
             (20..30, code(&first, 1), true),
-            (60..70, Code::Jit, true),
-            (20..30, Code::Jit, false),
+            (60..70, MappedCode::Jit, true),
+            (20..30, MappedCode::Jit, false),
             (40..60, code(&first, 1), false),
             (10..50, code(&first, 2), false),
             (10..50, code(&second, 1), false),
         ] {
             let mut new = old.clone();
-            new.insert(Mapping { addresses: addresses.clone(), code });
+            new.insert(mapping(&addresses, code));
             assert_eq!(old.has_binaries_of(&new), is_there, "{addresses:?}");
         }
+    }
+
+    #[test]
+    fn an_id_holds_no_lease_and_fits_no_changed_space() {
+        let (binary, mut space) = (binary(), AddressSpace::default());
+        let unleased = binary.unleased();
+        space.insert(mapping(&(10..20), MappedCode::Binary { binary, bias: Bias(0) }));
+        let id = space.id();
+        assert!(space.clone().has_id(&id));
+        space.insert(mapping(&(10..20), MappedCode::Jit));
+        assert!(!space.has_id(&id) && !unleased.is_leased());
     }
 
     #[test]

@@ -2,136 +2,122 @@
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use ehbpf_symbolize::{Frame, JitDump, PerfMap, Root};
+use ehbpf_symbolize::Root;
 
+use super::open::{display_path, is_jitdump_marker, mapped_file, root_of};
 use super::procfs;
-use super::region::{FileId, Region};
-use crate::binary::open::{display_path, is_jitdump_marker, mapped_file, root_of};
+use super::region::Region;
+use crate::binary::FileId;
+use crate::host::sys::{clock, monotonic_ns};
 
-/// One process that has mapped code with no file.
-pub struct Jit {
+/// The perf map and the jitdump file of one process. Clones share the open files.
+#[derive(Clone)]
+pub struct JitFiles {
+    /// The offset of the process's time namespace, which the times in a jitdump include.
+    pub clock_offset: i64,
     root: Root,
-    /// In its own root, and with the pid that it knows itself by.
+    /// The path is in the process's own root, and has the pid that the process knows itself by.
     map_path: String,
-    map: Option<File>,
-    /// Anybody can write to `/tmp`, so only a file of the process's user or of root is believed.
+    map: Option<Arc<File>>,
+    /// Anybody can write to `/tmp`, so a perf map is trusted only if it is root's or one of these users'.
     users: Vec<u32>,
-    /// The offset of the process's time namespace, which the times in a jitdump have.
-    clock_offset: i64,
-    /// The jitdump file that it has mapped as a marker.
-    dump: Option<(PathBuf, std::io::Result<File>)>,
+    /// The jitdump file that the process has mapped as a marker, or why it couldn't be opened.
+    dump: Option<(PathBuf, Result<Arc<File>, String>)>,
 }
 
-/// Changes when a runtime's files do: the identity, size and time of each.
-#[derive(PartialEq, Eq, Hash)]
-pub struct Edition([Option<(FileId, u64, i64, i64)>; 2]);
+/// The identity, size and time of each of a JIT's files. It changes whenever they do.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct JitVersion([Option<(FileId, u64, i64, i64)>; 2]);
 
-impl Edition {
+impl JitVersion {
+    /// Returns the size of the files together.
     pub fn bytes(&self) -> u64 {
         self.0.iter().flatten().fold(0, |sum, &(_, size, ..)| sum.saturating_add(size))
     }
 }
 
-pub struct JitNames {
-    dump: Option<JitDump>,
-    clock_offset: i64,
-    map: Option<PerfMap>,
-}
-
-impl Jit {
-    /// Must be called soon: once the process is gone, so are its root and its own pid.
-    pub fn new(pid: u32) -> Self {
+impl JitFiles {
+    /// Opens what files there are so far. Call it early: once the process is gone, so are its root and
+    /// its own pid.
+    pub fn open(pid: u32) -> Self {
         let own_pid = procfs::status(pid, "NSpid").last().copied().unwrap_or(pid);
-        let mut jit = Self {
+        let mut files = Self {
             root: root_of(pid),
             map_path: format!("/tmp/perf-{own_pid}.map"),
             map: None,
             users: procfs::status(pid, "Uid"),
-            clock_offset: crate::sys::clock::offset_ns(pid).unwrap_or(0),
+            clock_offset: clock::offset_ns(pid).unwrap_or(0),
             dump: None,
         };
-        jit.look_for_map();
+        files.look_for_map();
         let (tid, regions) = procfs::regions(pid).unwrap_or_default();
         for region in &regions {
-            jit.note_mapping(tid, region);
+            files.note_mapping(tid, region);
         }
-        jit
+        files
     }
 
-    /// Keeps the file if the mapping is a marker.
+    /// Opens the mapping's file if it is a jitdump's marker.
     pub fn note_mapping(&mut self, tid: u32, region: &Region) {
         let Some(id) = region.file.filter(|_| is_jitdump_marker(region)) else {
             return;
         };
-        // Unlike a binary, it may be written to at any time after it is mapped.
-        let file = mapped_file(tid, crate::sys::monotonic_ns(), region, id);
+        // Unlike a binary, a jitdump may be written to at any time after it is mapped.
+        let file = mapped_file(tid, monotonic_ns(), region, id);
         if file.is_ok() || self.dump.is_none() {
-            self.dump = Some((display_path(region, None), file.map(|(file, _)| file)));
+            let file = file.map(|(file, _)| Arc::new(file)).map_err(|error| error.to_string());
+            self.dump = Some((display_path(region, None), file));
         }
     }
 
-    /// One with the same files, for another thread to read.
-    pub fn duplicate(&self) -> Self {
-        let duplicate = |file: &std::io::Result<File>| match file {
-            Ok(file) => file.try_clone(),
-            Err(error) => Err(std::io::Error::other(error.to_string())),
-        };
-        Self {
-            root: self.root.clone(),
-            map_path: self.map_path.clone(),
-            map: self.map.as_ref().and_then(|map| map.try_clone().ok()),
-            users: self.users.clone(),
-            clock_offset: self.clock_offset,
-            dump: self.dump.as_ref().map(|(path, file)| (path.clone(), duplicate(file))),
+    /// Opens the perf map if it is new or has been replaced. A container's `/tmp` goes away with it, so
+    /// this is due from time to time while the process runs.
+    pub fn look_for_map(&mut self) {
+        if self.map.as_ref().is_none_or(|map| map.metadata().is_ok_and(|map| map.nlink() == 0)) {
+            let found = self.root.open_file_itself(&self.map_path).map(Arc::new);
+            self.map = found.ok().or(self.map.take());
         }
     }
 
-    pub fn edition(&self) -> Edition {
+    pub fn version(&self) -> JitVersion {
         let dump = self.dump.as_ref().and_then(|(_, file)| file.as_ref().ok());
-        Edition([self.map.as_ref(), dump].map(|file| {
+        JitVersion([self.map.as_ref(), dump].map(|file| {
             let file = file?.metadata().ok()?;
             Some((FileId::of(&file), file.size(), file.mtime(), file.mtime_nsec()))
         }))
     }
 
-    /// Whether its names depend on when the code ran.
-    pub fn is_timed(&self) -> bool {
+    /// Returns whether the process has a jitdump, whose names depend on when the code ran.
+    pub fn has_dump(&self) -> bool {
         self.dump.is_some()
     }
 
-    /// A container's `/tmp` goes with it, so this is done while it runs too.
-    pub fn look_for_map(&mut self) {
-        if self.map.as_ref().is_none_or(|map| map.metadata().is_ok_and(|map| map.nlink() == 0)) {
-            self.map = self.root.open_file_itself(&self.map_path).ok().or(self.map.take());
-        }
+    /// Returns the jitdump file and its path, if there is one. An error is a warning's text.
+    pub fn dump(&self) -> Result<Option<(File, &Path)>, String> {
+        let Some((path, file)) = &self.dump else { return Ok(None) };
+        let file = file.clone().and_then(|file| file.try_clone().map_err(|it| it.to_string()));
+        let file = file.map_err(|cause| format!("skipped {}: {cause}", path.display()))?;
+        Ok(Some((file, path)))
     }
 
-    /// Reads its files, and says why if one can't be used.
-    pub fn read(mut self, warnings: &mut Vec<String>) -> JitNames {
-        self.look_for_map();
-        let dump = self.dump.take().map(|(path, file)| {
-            let file = file.map_err(|error| format!("skipped {}: {error}", path.display()))?;
-            JitDump::from_file(file, path).map_err(|error| format!("skipped {error}"))
-        });
-        let clock_offset = self.clock_offset;
-        let map = (dump.is_none() || self.map.is_some()).then(|| self.read_map());
-        JitNames {
-            clock_offset,
-            dump: dump.and_then(|dump| dump.map_err(|why| warnings.push(why)).ok()),
-            map: map.and_then(|map| map.map_err(|why| warnings.push(why)).ok()),
+    /// Returns the perf map and its path. A process with a jitdump needs none. An error is a warning's
+    /// text.
+    pub fn map(&self) -> Result<Option<(File, &Path)>, String> {
+        if self.has_dump() && self.map.is_none() {
+            return Ok(None);
         }
-    }
-
-    fn read_map(self) -> Result<PerfMap, String> {
         if self.users.is_empty() {
             return Err(
                 "no names for the JIT code of a process that exited before we saw it".into()
             );
         }
         let path = &self.map_path;
-        let map = self.map.map_or_else(|| self.root.open_file_itself(path), Ok).map_err(|error| {
+        let map =
+            self.map.as_deref().map_or_else(|| self.root.open_file_itself(path), File::try_clone);
+        let map = map.map_err(|error| {
             format!("no names for JIT code: {path}: {error}; have the runtime write it, as `node --perf-basic-prof` does")
         })?;
         let owner = map.metadata().map_err(|error| format!("{path}: {error}"))?.uid();
@@ -140,15 +126,6 @@ impl Jit {
                 "skipped {path}: it belongs to user {owner}, who is not the process's"
             ));
         }
-        PerfMap::from_file(map, path).map_err(|error| format!("skipped {error}"))
-    }
-}
-
-impl JitNames {
-    /// The function at `address` at `time`, on the monotonic clock.
-    pub fn lookup(&self, address: u64, time: u64) -> Option<Frame> {
-        let time = time.saturating_add_signed(self.clock_offset);
-        let timed = self.dump.as_ref().and_then(|dump| dump.lookup(address, time));
-        timed.or_else(|| Some(Frame::named(self.map.as_ref()?.lookup(address)?.into())))
+        Ok(Some((map, Path::new(path))))
     }
 }

@@ -2,9 +2,12 @@
 
 use std::ffi::CStr;
 
+use ehbpf_elf::FileOffset;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use super::region::{FileId, Region};
+use super::RuntimeAddress;
+use super::region::Region;
+use crate::binary::FileId;
 
 const COMM: u32 = 3;
 const THROTTLE: u32 = 5;
@@ -90,8 +93,9 @@ fn change(header: &Header, body: &[u8]) -> Option<Change> {
         MMAP2 => {
             let (mmap, path) = Mmap2::read_from_prefix(body).ok()?;
             let region = Region {
-                addresses: mmap.start..mmap.start.checked_add(mmap.length)?,
-                offset: mmap.offset,
+                addresses: RuntimeAddress(mmap.start)
+                    ..RuntimeAddress(mmap.start.checked_add(mmap.length)?),
+                offset: FileOffset(mmap.offset),
                 file: FileId::new(mmap.major, mmap.minor, mmap.inode),
                 inode_generation: Some(mmap.inode_generation),
                 path: until_nul(path),

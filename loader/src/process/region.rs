@@ -1,31 +1,17 @@
 //! An executable mapping as the kernel describes it, in a perf record or in `/proc`.
 
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 
-/// A file as the kernel knows it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileId {
-    pub device: u64,
-    pub inode: u64,
-}
+use ehbpf_elf::FileOffset;
 
-impl FileId {
-    pub fn of(metadata: &std::fs::Metadata) -> Self {
-        Self { device: metadata.dev(), inode: metadata.ino() }
-    }
-
-    /// `None` for memory that no file backs.
-    pub fn new(major: u32, minor: u32, inode: u64) -> Option<Self> {
-        (inode != 0).then(|| Self { device: rustix::fs::makedev(major, minor), inode })
-    }
-}
+use super::RuntimeAddress;
+use crate::binary::FileId;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Region {
-    pub addresses: Range<u64>,
+    pub addresses: Range<RuntimeAddress>,
     /// Where the mapping starts in its file.
-    pub offset: u64,
+    pub offset: FileOffset,
     pub file: Option<FileId>,
     /// Tells the file from others that have had its inode number. Only perf's records have it.
     pub inode_generation: Option<u64>,
@@ -34,6 +20,10 @@ pub struct Region {
 }
 
 impl Region {
+    pub fn length(&self) -> u64 {
+        self.addresses.end.0 - self.addresses.start.0
+    }
+
     pub fn is_vdso(&self) -> bool {
         self.file.is_none() && self.path == b"[vdso]"
     }
@@ -52,11 +42,11 @@ fn parse_line(line: &[u8]) -> Option<Region> {
     if field()?.as_bytes().get(2) != Some(&b'x') {
         return None;
     }
-    let offset = hex(field()?)?;
+    let offset = FileOffset(hex(field()?)?);
     let (major, minor) = field()?.split_once(':')?;
     let file = FileId::new(hex(major)? as u32, hex(minor)? as u32, field()?.parse().ok()?);
     let path = fields.next().unwrap_or_default().trim_ascii_start().to_vec();
-    let addresses = hex(start)?..hex(end)?;
+    let addresses = RuntimeAddress(hex(start)?)..RuntimeAddress(hex(end)?);
     (!addresses.is_empty()).then_some(Region {
         addresses,
         offset,
@@ -83,15 +73,15 @@ mod tests {
             parse_maps(text).collect::<Vec<_>>(),
             [
                 Region {
-                    addresses: 0x401000..0x403000,
-                    offset: 0x1000,
+                    addresses: RuntimeAddress(0x401000)..RuntimeAddress(0x403000),
+                    offset: FileOffset(0x1000),
                     file,
                     inode_generation: None,
                     path
                 },
                 Region {
-                    addresses: 0x7f00..0x8000,
-                    offset: 0,
+                    addresses: RuntimeAddress(0x7f00)..RuntimeAddress(0x8000),
+                    offset: FileOffset(0),
                     file: None,
                     inode_generation: None,
                     path: Vec::new()

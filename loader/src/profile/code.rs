@@ -83,24 +83,20 @@ pub struct Location {
     pub module: ModuleId,
     /// For a return address, the byte before it.
     pub address: u64,
-    /// For JIT code, which reuses addresses: when it ran, in `CLOCK_MONOTONIC` nanoseconds.
-    /// For the running kernel: the real address. Otherwise it only tells locations apart.
-    /// No output holds it.
-    pub time: u64,
 }
 
 /// What is known of the source of a location.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Names {
     /// Innermost first: all but the last are inlined. Empty if the location has no name.
-    pub frames: Box<[Frame]>,
+    pub frames: Box<[SourceFrame]>,
     /// Where the function starts, which stands in for a missing name.
     pub function_start: Option<u64>,
 }
 
 /// A function, and the place in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Frame {
+pub struct SourceFrame {
     /// Demangled, with no parameter list.
     pub function: TextId,
     pub file: Option<TextId>,

@@ -16,26 +16,32 @@ pub(super) struct Locations {
 #[derive(Clone, Debug, Default)]
 struct OfModule {
     in_order: Vec<LocationId>,
-    /// The locations with a low address and no time, as in any file. An entry takes only eight bytes.
+    /// The locations with a low address and no variant, as in any file. An entry takes only eight bytes.
     small: HashMap<u32, LocationId>,
     others: HashMap<(u64, u64), LocationId>,
 }
 
 impl Locations {
-    pub fn intern(&mut self, location: Location) -> LocationId {
+    pub fn push(&mut self, location: Location) -> LocationId {
+        let id = self.all.push(location);
+        self.by_module[location.module].in_order.push(id);
+        id
+    }
+
+    /// `variant` tells apart the locations of one address. It is 0 where there is only one.
+    pub fn intern(&mut self, location: Location, variant: u64) -> LocationId {
         let OfModule { in_order, small, others } = &mut self.by_module[location.module];
         let add = || {
             let id = self.all.push(location);
             in_order.push(id);
             id
         };
-        match (u32::try_from(location.address), location.time) {
+        match (u32::try_from(location.address), variant) {
             (Ok(address), 0) => *small.entry(address).or_insert_with(add),
-            (_, time) => *others.entry((location.address, time)).or_insert_with(add),
+            _ => *others.entry((location.address, variant)).or_insert_with(add),
         }
     }
 
-    /// The location is still found by what it was interned with.
     pub fn set_address(&mut self, id: LocationId, address: u64) {
         self.all[id].address = address;
     }

@@ -6,8 +6,8 @@ use cranelift_entity::SecondaryMap;
 use foldhash::HashMap;
 
 use super::{
-    Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SampleId, StackId,
-    TextId, Unit, nanoseconds,
+    LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SampleId, SourceFrame,
+    StackId, TextId, Unit, nanoseconds,
 };
 
 impl Profile {
@@ -151,7 +151,7 @@ impl Copier<'_> {
                 None => add(),
             }
         });
-        let frames = from.names(id).frames.iter().map(|frame| Frame {
+        let frames = from.names(id).frames.iter().map(|frame| SourceFrame {
             function: self.text(to, frame.function),
             file: frame.file.map(|id| self.text(to, id)),
             line: frame.line,

@@ -3,13 +3,11 @@
 //! Texts, locations, stacks and samples are interned: adding one again returns its first id.
 
 mod code;
-mod debug_files;
+mod excerpt;
 mod interner;
 mod kernel;
 mod locations;
 mod merge;
-mod naming;
-mod symbfiles;
 mod unit;
 mod window;
 
@@ -20,12 +18,10 @@ use std::time::{Duration, SystemTime};
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use foldhash::fast::RandomState;
 
-pub use code::{Frame, Location, Module, ModuleKind, Names, Segment};
-pub use debug_files::DebugFileArgs;
+pub use code::{Location, Module, ModuleKind, Names, Segment, SourceFrame};
 pub(crate) use interner::Interner;
 pub(crate) use kernel::{NO_ADDRESS, is_kernel_address, kernel_offset};
 use locations::Locations;
-pub use naming::{Namer, NamingArgs, code_segment};
 pub use unit::Unit;
 pub use window::{Moment, Overlap, Window};
 
@@ -57,7 +53,7 @@ pub struct Profile {
     stacks: Interner<StackId, Stack>,
     samples: Interner<SampleId, Sample>,
     values: SecondaryMap<SampleId, u64>,
-    timeline: Vec<Event>,
+    timeline: Vec<TimedValue>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -104,7 +100,7 @@ impl Sample {
 
 /// A part of a sample's value whose time is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event {
+pub struct TimedValue {
     pub sample: SampleId,
     /// Nanoseconds since the profile's start.
     pub time: u64,
@@ -148,32 +144,32 @@ impl Profile {
     }
 
     pub fn location(&mut self, module: ModuleId, address: u64) -> LocationId {
-        self.location_at(module, address, 0)
+        self.locations.intern(Location { module, address }, 0)
     }
 
-    /// A location in JIT code: see [`Location::time`].
-    pub fn location_at(&mut self, module: ModuleId, address: u64, time: u64) -> LocationId {
-        self.locations.intern(Location { module, address, time })
+    /// Always adds a new location, for a caller that tells its locations apart by more than their
+    /// addresses.
+    pub fn add_location(&mut self, module: ModuleId, address: u64) -> LocationId {
+        self.locations.push(Location { module, address })
     }
 
-    /// A location in the running kernel. It has no address until [`Namer::name_kernel`] gives it
-    /// its offset, so that no output can hold the real one.
-    pub fn kernel_location(&mut self, module: ModuleId, address: u64) -> LocationId {
-        self.location_at(module, NO_ADDRESS, address)
+    /// Changes the address of a location that [`Self::add_location`] added.
+    pub fn set_address(&mut self, location: LocationId, address: u64) {
+        self.locations.set_address(location, address);
     }
 
-    /// A location whose names are known already, as those of a saved profile are. One address
-    /// may come with different names, so a hash of these stands in for the time.
+    /// Returns a location whose names are known already, as those of a saved profile are. One address
+    /// may come with different names, and is then several locations.
     pub fn named_location(&mut self, module: ModuleId, address: u64, names: Names) -> LocationId {
-        let mut time = self.names_hasher.hash_one(&names);
+        let mut variant = self.names_hasher.hash_one(&names);
         loop {
             let known = self.locations_in(module).len();
-            let id = self.location_at(module, address, time);
+            let id = self.locations.intern(Location { module, address }, variant);
             if self.locations_in(module).len() > known || self.names[id] == names {
                 self.names[id] = names;
                 return id;
             }
-            time = time.wrapping_add(1);
+            variant = variant.wrapping_add(1);
         }
     }
 
@@ -204,7 +200,7 @@ impl Profile {
     /// Like [`Self::add`], and keeps the time, in nanoseconds since the start. Any order will do.
     pub fn add_at(&mut self, sample: SampleId, value: u64, time: u64) {
         self.add(sample, value);
-        self.timeline.push(Event { sample, time, value });
+        self.timeline.push(TimedValue { sample, time, value });
     }
 
     pub fn names(&self, location: LocationId) -> &Names {
@@ -218,7 +214,7 @@ impl Profile {
     /// Names a location that has no inlined frames, file or line.
     pub fn set_name(&mut self, location: LocationId, function: &str) {
         self.names[location].frames =
-            Box::new([Frame { function: self.text(function), file: None, line: 0 }]);
+            Box::new([SourceFrame { function: self.text(function), file: None, line: 0 }]);
     }
 
     /// Forgets the names of a module's locations.
@@ -254,7 +250,7 @@ impl Profile {
     }
 
     /// Empty unless times were kept.
-    pub fn timeline(&self) -> &[Event] {
+    pub fn timeline(&self) -> &[TimedValue] {
         &self.timeline
     }
 

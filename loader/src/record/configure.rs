@@ -8,14 +8,15 @@ use ehbpf_runtime::{Clock, Config, Filter, Sizes};
 
 use super::source::Plan;
 use super::{Engine, Options, Source};
-use crate::attach::{clocks, sizes};
-use crate::kernel;
-use crate::sample::GroupBy;
-use crate::target::Target;
-use crate::track::Setting;
+use crate::count::GroupBy;
+use crate::host::kernel;
+use crate::maps::{clocks, sizes};
+use crate::process::target::Target;
+use crate::track::Environment;
 
 pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Config> {
-    let Setting { kernel, page_bytes, pointer_auth_mask, namespace, filter } = Setting::of(target)?;
+    let Environment { kernel, page_bytes, pointer_auth_mask, namespace, filter } =
+        Environment::of(target)?;
     let cpus = kernel::possible_cpus()?;
     let usual = if target.is_system_wide() { sizes::system_wide(cpus) } else { sizes::usual(cpus) };
     let usual = if options.continuous { sizes::continuous(usual) } else { usual };

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::attach::{CpuTimer, Unwinder};
-use crate::kernel::cgroup;
-use crate::target::Target;
+use crate::host::kernel::cgroup;
+use crate::maps::{CpuTimer, KernelUnwinder};
+use crate::process::target::Target;
 
 pub enum CpuMeter {
     Threads(CpuTimer),
@@ -19,7 +19,7 @@ pub enum CpuMeter {
 }
 
 impl CpuMeter {
-    pub fn load(target: &Target, unwinder: &Unwinder) -> Result<Self> {
+    pub fn load(target: &Target, unwinder: &KernelUnwinder) -> Result<Self> {
         Ok(match target {
             Target::Cgroup(directory) => {
                 Self::Cgroup { directory: directory.clone(), at_start: None }
@@ -39,7 +39,7 @@ impl CpuMeter {
     }
 
     /// The nanoseconds since the start. `None` if they aren't known, as for a cgroup that is gone.
-    pub fn stop(&self, unwinder: &Unwinder) -> Option<u64> {
+    pub fn stop(&self, unwinder: &KernelUnwinder) -> Option<u64> {
         match self {
             Self::Threads(timer) => timer.stop(unwinder).ok(),
             Self::Cgroup { directory, at_start } => {

@@ -6,10 +6,12 @@ use ehbpf_runtime::Trigger;
 use ehbpf_runtime::layout::{Sum, Thread};
 use foldhash::HashMap;
 
-use super::Watch;
-use super::sampler::Sampler;
-use super::still_threads::Look;
-use crate::attach::{Threads, Waits};
+use super::Ending;
+use super::session::Session;
+use super::stats::warn_of_untracked;
+use super::still_threads::ThreadState;
+use crate::maps::{Threads, Waits};
+use crate::track::Event;
 
 /// Each pass but the first finds only the threads that raced with the one before.
 const MAX_PASSES: usize = 4;
@@ -21,17 +23,17 @@ struct Noted {
     switches: u64,
 }
 
-impl Sampler {
+impl Session {
     /// Returns once every thread that is off CPU has a wait in BPF's map. BPF must be noting the
     /// waits that begin, and the recording must not have started.
-    pub fn note_early_waits(&mut self, watch: &mut Watch) -> Result<()> {
+    pub fn note_early_waits(&mut self, ending: &mut Ending) -> Result<()> {
         let unwinder = &self.tracker.unwinder;
-        let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(unwinder)?);
+        let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(&unwinder.maps)?);
         let counts_runnable = unwinder.config().triggers.contains(&Trigger::PerfEvent);
         let is_waiting = |thread: &Thread| thread.state != 0 || counts_runnable;
         // BPF's own hashes are odd.
         let mut hashes = (2..).step_by(2);
-        let mut listed = self.list_threads(&threads)?;
+        let mut listed = self.tracker.list_threads(&threads)?;
         let mut untracked = 0;
         for _ in 0..MAX_PASSES {
             let mut noted = HashMap::default();
@@ -41,15 +43,16 @@ impl Sampler {
                     continue;
                 }
                 // BPF will see a thread that is running when it next leaves its CPU.
-                let Look::Still(still) = self.look_at(&mut threads, thread, watch)? else {
+                let ThreadState::Still(still) = self.read_thread(&mut threads, thread, ending)?
+                else {
                     continue;
                 };
                 let Some(hash) = hashes.next().filter(|_| is_waiting(&still.thread)) else {
                     continue;
                 };
                 if waits.add(thread.task, hash) {
-                    self.add_thread(&still, hash, 0);
                     noted.insert(thread.task, Noted { hash, switches: still.thread.switches });
+                    self.add_thread(*still, hash);
                 } else if waits.get(thread.task).is_none() {
                     untracked += 1;
                 }
@@ -57,15 +60,16 @@ impl Sampler {
             if noted.is_empty() {
                 break;
             }
-            listed = self.list_threads(&threads)?;
+            listed = self.tracker.list_threads(&threads)?;
             withdraw_ended(&mut waits, noted, &listed);
         }
-        self.tracker.observer.stats.note_untracked(untracked);
+        warn_of_untracked(&self.warnings, untracked);
 
-        self.catch_up();
-        for wait in waits.all() {
-            self.tracker.observer.credit(wait.hash, Sum { samples: 1, weight: 0 }, 0);
-        }
+        self.round();
+        let sum = Sum { samples: 1, weight: 0 };
+        self.count(
+            waits.all().flatten().map(|it| Event::Credit { hash: it.hash, sum, time: 0 }).collect(),
+        );
         Ok(())
     }
 }

@@ -14,11 +14,11 @@ use signal_hook::flag;
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
-use crate::attach::Members;
-use crate::messages::{self, say_if_slow, warn};
-use crate::sys::signals::{Arrivals, note_arrivals};
-use crate::sys::{monotonic_ns, wait};
-use crate::target::shell_status;
+use crate::host::messages::{self, say_if_slow, warn};
+use crate::host::sys::signals::{Arrivals, note_arrivals};
+use crate::host::sys::{monotonic_ns, wait};
+use crate::maps::Members;
+use crate::process::target::shell_status;
 
 /// How long a command gets to act on SIGTERM.
 const TERMINATION_TIMEOUT: Duration = Duration::from_secs(3);
@@ -26,11 +26,11 @@ const TERMINATION_TIMEOUT: Duration = Duration::from_secs(3);
 const SAME_SIGNAL_NS: u64 = 100_000_000;
 const GROUP_DELIVERY_NS: u64 = 10_000_000;
 
-pub struct Watch {
+pub struct Ending {
     signals: SignalDelivery<UnixStream, SignalOnly>,
     arrivals: Arc<Arrivals>,
     /// A signal after this time tells us to stop waiting, even if it is the first.
-    patient_until: u64,
+    interruptible_from: u64,
     /// Once it is set, a signal ends us as it would any program.
     is_released: Arc<AtomicBool>,
     /// A descriptor for each target that still runs; `None` if the target can't exit.
@@ -53,7 +53,7 @@ enum Cause {
     Signal(i32),
 }
 
-impl Watch {
+impl Ending {
     /// From now on, a signal waits for us to write what we have.
     pub fn new() -> Result<Self> {
         let (read, write) = UnixStream::pair()?;
@@ -72,7 +72,7 @@ impl Watch {
         Ok(Self {
             signals,
             arrivals,
-            patient_until: 0,
+            interruptible_from: 0,
             is_released,
             running: None,
             command: None,
@@ -103,7 +103,7 @@ impl Watch {
         self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signal_descriptor()])
     }
 
-    /// A descriptor that becomes readable when [`Self::is_impatient`] may have changed.
+    /// A descriptor that becomes readable when [`Self::is_interrupted`] may have changed.
     pub fn signal_descriptor(&self) -> BorrowedFd<'_> {
         self.signals.get_read().as_fd()
     }
@@ -120,7 +120,7 @@ impl Watch {
         if self.cause.is_none() {
             self.cause = Some(cause);
             // A Ctrl-C may end the command a moment before it reaches us.
-            self.patient_until = monotonic_ns() + SAME_SIGNAL_NS;
+            self.interruptible_from = monotonic_ns() + SAME_SIGNAL_NS;
         }
     }
 
@@ -143,15 +143,15 @@ impl Watch {
 
     /// Whether the user wants no more waiting: a signal has come that is not the one that ended
     /// the recording, or that came before it began.
-    pub fn is_impatient(&mut self) -> bool {
+    pub fn is_interrupted(&mut self) -> bool {
         let is_starting = self.cause.is_none();
         self.is_over();
         let (first, last) = (&self.arrivals.first, &self.arrivals.last);
         let (first, last) = (first.load(Ordering::SeqCst), last.load(Ordering::SeqCst));
         if (is_starting && last != 0) || last > first + SAME_SIGNAL_NS {
-            self.patient_until = 0;
+            self.interruptible_from = 0;
         }
-        last > self.patient_until
+        last > self.interruptible_from
     }
 
     /// Sends SIGTERM to a command of ours that still runs, unless our Ctrl-C has reached it too.
@@ -206,7 +206,7 @@ impl Watch {
     fn wait_for_exit(&mut self, timeout: Duration) -> bool {
         let began = Instant::now();
         loop {
-            let gives_up = self.is_impatient() || began.elapsed() >= timeout;
+            let gives_up = self.is_interrupted() || began.elapsed() >= timeout;
             let has_exited = self.running.as_ref().is_none_or(Vec::is_empty);
             if has_exited || gives_up {
                 return has_exited;
@@ -216,7 +216,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for Ending {
     /// Our own failure doesn't leave the command running.
     fn drop(&mut self) {
         self.stop_command();

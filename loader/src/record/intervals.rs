@@ -1,30 +1,52 @@
 //! A recording that gives a profile each interval, for as long as it runs.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Figures, Recording, Urgency, Watch};
-use crate::sample::{Stats, Unnamed};
+use super::{Ending, Recording, Stats, Urgency};
+use crate::count::Totals;
+use crate::maps::MapUse;
+use crate::names::PartlyNamed;
 
-pub struct Interval {
-    pub unnamed: Unnamed,
-    pub figures: Figures,
-    pub warnings: Vec<String>,
+/// How a recording stands. The counts are since its start.
+#[derive(Default)]
+pub struct Figures {
+    pub totals: Totals,
+    /// How many mappings of files there have been, by what came of opening them.
+    pub mappings: BTreeMap<&'static str, u64>,
+    pub binaries: usize,
+    pub map_use: MapUse,
+    pub map_sizes: MapUse,
+    pub map_bytes: u64,
 }
 
 impl Recording {
     pub fn figures(&self) -> Figures {
-        self.sampler.figures()
+        let (unwinder, files) =
+            (&self.session.tracker.unwinder, &self.session.tracker.processes.files);
+        let (mut totals, (map_sizes, map_bytes)) =
+            (self.session.counter.totals.clone(), unwinder.map_sizes());
+        totals.lost += unwinder.scratch.lost();
+        Figures {
+            totals,
+            mappings: files.outcomes.clone(),
+            binaries: files.binaries.count(),
+            map_use: unwinder.map_use(),
+            map_bytes,
+            map_sizes,
+        }
     }
 
-    /// Like [`Self::run`], and gives how long it ran. No ring is read while `take` runs.
+    /// Like [`Self::run`], but gives each interval's profile to `take`, which must be quick: no ring is
+    /// read meanwhile. It also returns how long it sampled for.
     pub fn run_in_intervals(
         mut self,
         interval: Duration,
         duration: Option<Duration>,
-        mut take: impl FnMut(Interval) -> Result<()>,
-    ) -> Result<(Stats, Duration, Watch)> {
+        mut take: impl FnMut(PartlyNamed, Figures) -> Result<()>,
+    ) -> Result<(Stats, Duration, Ending)> {
         let (urgency, duration) = (Urgency::claim(), duration.unwrap_or(Duration::MAX));
         loop {
             // Intervals that passed while we were stopped are not made up for.
@@ -32,26 +54,18 @@ impl Recording {
             let end = Duration::from_nanos_u128(interval.as_nanos() * (passed + 1));
             self.follow_until(end.min(duration), None);
             if end >= duration {
-                self.watch.time_is_up();
+                self.ending.time_is_up();
             }
-            if self.watch.is_over() {
+            if self.ending.is_over() {
                 break;
             }
-            take(self.cut())?;
+            take(self.session.cut(), self.figures())?;
         }
         let duration = self.stop();
         drop(urgency);
-        self.sampler.walk_last_snapshots(&mut self.watch);
-        take(self.cut())?;
-        let (_, mut stats) = self.sampler.finish(&mut self.watch);
-        // Nothing was left to name, which it would complain of.
-        stats.warnings.take();
-        Ok((stats, duration, self.watch))
-    }
-
-    fn cut(&mut self) -> Interval {
-        let mut unnamed = self.sampler.cut();
-        let warnings = std::mem::take(&mut unnamed.warnings);
-        Interval { unnamed, figures: self.figures(), warnings }
+        self.session.finish_snapshots(&mut self.ending);
+        take(self.session.cut(), self.figures())?;
+        let (_, _, stats) = self.session.finish_counting(&mut self.ending);
+        Ok((stats, duration, self.ending))
     }
 }

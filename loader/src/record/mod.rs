@@ -2,14 +2,16 @@
 
 mod configure;
 mod cpu_meter;
+mod cpu_time;
 mod early_waits;
 mod ending;
+mod finish;
 mod intervals;
-mod observer;
 mod options;
-mod sampler;
+mod session;
 mod source;
 mod stacks;
+mod stats;
 mod status_line;
 mod still_threads;
 mod summary;
@@ -19,25 +21,24 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-pub use ending::Watch;
-pub use intervals::Interval;
+pub use ending::Ending;
+pub use intervals::Figures;
 pub use options::{Engine, Options, Unwinding};
-pub use sampler::Figures;
 pub use source::Source;
+pub use stats::Stats;
 pub use summary::print_summary;
 
-use crate::messages::say_if_slow;
+use crate::host::messages::say_if_slow;
+use crate::host::sys::{make_urgent, set_nice};
 use crate::output::ThreadStates;
+use crate::process::target::Target;
 use crate::profile::Profile;
-use crate::sample::Stats;
-use crate::sys::{make_urgent, set_nice, wait};
-use crate::target::Target;
-use sampler::{Sampler, start_up_message};
+use session::{Session, start_up_message};
 use status_line::StatusLine;
 
 pub struct Recording {
-    sampler: Sampler,
-    watch: Watch,
+    session: Session,
+    ending: Ending,
     started: Instant,
     /// See [`Source::noun`].
     noun: &'static str,
@@ -48,56 +49,53 @@ pub struct Recorded {
     pub stats: Stats,
     /// Empty unless the source is [`Source::Threads`].
     pub thread_states: ThreadStates,
-    /// The watch gives the exit status.
-    pub watch: Watch,
+    /// This gives the exit status.
+    pub ending: Ending,
 }
 
 impl Recording {
     pub fn start(target: Target, options: &Options) -> Result<Self> {
         let descriptor_limit = raise_descriptor_limit();
-        let mut sampler = Sampler::load(&target, options)?;
-        if sampler.tracker.binaries.is_compiling() {
-            say_if_slow(start_up_message(), || sampler.tracker.wait_for_tables());
+        let mut session = Session::load(&target, options)?;
+        if !session.tracker.compiler.is_idle() {
+            say_if_slow(start_up_message(), || session.tracker.wait_for_tables());
         }
-        let mut watch = Watch::new()?;
-        let pids = sampler.tracker.watch(&target)?;
-        let started = sampler.start(&pids, &mut watch)?;
+        let mut ending = Ending::new()?;
+        let pids = session.tracker.watch(&target)?;
+        let started = session.start(&pids, &mut ending)?;
         match target {
             Target::Command(command) => {
-                let child = sampler.tracker.start_command(&command, descriptor_limit)?;
-                watch.end_with_child(child, sampler.tracker.unwinder.members.clone())?;
+                let child = session.tracker.start_command(&command, descriptor_limit)?;
+                ending.end_with_child(child, session.tracker.unwinder.members.clone())?;
             }
-            Target::Processes(_, processes) => watch.end_with_processes(processes),
+            Target::Processes(_, processes) => ending.end_with_processes(processes),
             _ => {}
         }
-        Ok(Self { sampler, watch, started, noun: options.source.noun() })
+        Ok(Self { session, ending, started, noun: options.source.noun() })
     }
 
     /// Records until the target exits, `duration` is over or a signal comes.
     pub fn run(mut self, duration: Option<Duration>) -> Recorded {
         let urgency = Urgency::claim();
-        let line = StatusLine::new(self.noun, &self.watch);
+        let line = StatusLine::new(self.noun, &self.ending);
         self.follow_until(duration.unwrap_or(Duration::MAX), line);
-        self.watch.time_is_up();
+        self.ending.time_is_up();
         let duration = self.stop();
         drop(urgency);
-        let (mut profile, stats) = self.sampler.finish(&mut self.watch);
+        let (mut profile, stats) = self.session.finish(&mut self.ending);
         profile.duration = duration;
-        Recorded { profile, stats, thread_states: ThreadStates::default(), watch: self.watch }
+        Recorded { profile, stats, thread_states: ThreadStates::default(), ending: self.ending }
     }
 
-    /// `end` counts from the start. It returns sooner if the watch is over.
+    /// `end` counts from the start. It returns sooner if the recording is to end.
     fn follow_until(&mut self, end: Duration, mut line: Option<StatusLine>) {
-        while !self.watch.is_over() && self.started.elapsed() < end {
+        while !self.ending.is_over() && self.started.elapsed() < end {
             let left = end.saturating_sub(self.started.elapsed());
-            let left = line.as_ref().map_or(left, |line| line.patience().min(left));
-            wait(
-                self.sampler.tracker.descriptors().chain(self.watch.descriptors()),
-                self.sampler.tracker.patience().min(left),
-            );
-            self.sampler.catch_up();
+            let left = line.as_ref().map_or(left, |line| line.timeout().min(left));
+            self.session.tracker.sleep(self.ending.descriptors(), left);
+            self.session.round();
             if let Some(line) = &mut line {
-                line.update(self.started.elapsed(), || self.sampler.progress());
+                line.update(self.started.elapsed(), || self.session.progress());
             }
         }
     }
@@ -105,10 +103,8 @@ impl Recording {
     /// Gives how long it sampled for.
     fn stop(&mut self) -> Duration {
         let duration = self.started.elapsed();
-        self.sampler.stop();
-        // What a process has mapped is read while it lives.
-        self.sampler.catch_up();
-        self.watch.stop_command();
+        self.session.stop();
+        self.ending.stop_command();
         duration
     }
 }

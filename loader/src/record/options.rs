@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::Source;
-use crate::cache::Cache;
-use crate::pace::Pace;
-use crate::profile::NamingArgs;
-use crate::sample::GroupBy;
-use crate::target::Target;
+use crate::binary::Pace;
+use crate::binary::cache::Cache;
+use crate::count::GroupBy;
+use crate::host::Warnings;
+use crate::names::NameOptions;
+use crate::process::target::Target;
 
 pub struct Options {
     pub source: Source,
@@ -18,7 +19,8 @@ pub struct Options {
     pub labels: bool,
     /// Whether it goes on for ever, at a low rate.
     pub continuous: bool,
-    pub naming: NamingArgs,
+    pub naming: NameOptions,
+    pub warnings: Warnings,
 }
 
 impl Options {
@@ -40,12 +42,10 @@ pub struct Unwinding {
     pub cache: Arc<Cache>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+/// How BPF finds the rule for a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    /// The fastest
     Auto,
-    /// Look every rule up in its table
     Table,
-    /// Run BPF code that is generated from each binary's rows
     Code,
 }

@@ -7,11 +7,11 @@ use ehbpf_runtime::layout::{Cookie, MAX_PROBES};
 use ehbpf_runtime::{Trigger, Weight};
 
 use super::Options;
-use crate::attach::Unwinder;
-use crate::messages::warn;
-use crate::probe::{self, Allocators, Arguments, Point, Probe, Probes};
+use crate::host::messages::warn;
+use crate::maps::KernelUnwinder;
+use crate::probe::{self, Allocators, Arguments, Places, Point, Probe, Probes};
+use crate::process::target::Target;
 use crate::profile::Unit;
-use crate::target::Target;
 
 /// How often `stacks` samples the threads that it can't read because they are running.
 const RUNNING_THREADS_PERIOD: Duration = Duration::from_millis(5);
@@ -75,7 +75,7 @@ impl Plan {
             allocators: None,
             probe_frames: Vec::new(),
         };
-        let places = || target.places(&options.naming.debug_files);
+        let places = || Places::of_target(target, options.naming.lookup.clone());
         let plan = match &options.source {
             Source::Cpu { frequency } => Self {
                 period: Some(Duration::from_secs(1) / *frequency),
@@ -95,7 +95,7 @@ impl Plan {
                 ..plan(&[Trigger::PerfEvent], Unit::THREADS)
             },
             Source::Leaks => Self {
-                allocators: Some(Allocators::find(&places()?)),
+                allocators: Some(Allocators::find(&places())),
                 ..plan(&[Trigger::Allocator], Unit::LEAKED_BYTES)
             },
             Source::Probes { probes, weight } => {
@@ -104,7 +104,7 @@ impl Plan {
                     "there are more than {MAX_PROBES} probes; use a glob"
                 );
                 let arguments = weight.clone().map_or(Arguments::None, Arguments::Weight);
-                let resolved = probe::resolve(probes, &places()?, &arguments)?;
+                let resolved = probe::resolve(probes, &places(), &arguments)?;
                 resolved.warnings.iter().for_each(warn);
                 let mut triggers = vec![Trigger::Probe, Trigger::Tracepoint];
                 triggers.retain(|trigger| {
@@ -130,7 +130,7 @@ impl Plan {
     }
 
     /// Puts the programs on the probes. Nobody is watched yet.
-    pub fn arm(&self, unwinder: &Unwinder) -> Result<Probes> {
+    pub fn arm(&self, unwinder: &KernelUnwinder) -> Result<Probes> {
         match &self.allocators {
             Some(allocators) => Probes::arm_allocators(unwinder, allocators),
             None => Probes::arm(unwinder, &self.points),

@@ -7,12 +7,11 @@ use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::Thread;
 use foldhash::HashSet;
 
-use super::sampler::Sampler;
-use super::still_threads::{Look, StillThread};
-use super::{Recorded, Recording, Watch};
-use crate::attach::Threads;
+use super::session::Session;
+use super::still_threads::ThreadState;
+use super::{Ending, Recorded, Recording};
+use crate::maps::Threads;
 use crate::output::ThreadStates;
-use crate::sys::wait;
 
 /// How long a running thread gets to meet a tick of the clock, or to stand still.
 const SAMPLING_TIME: Duration = Duration::from_secs(1);
@@ -34,34 +33,34 @@ impl Recording {
     /// Follows the target for `delay`, and then takes its stacks.
     pub fn take_stacks(mut self, delay: Duration) -> Result<Recorded> {
         self.follow_until(delay, None);
-        self.watch.time_is_up();
-        let thread_states = self.sampler.take_stacks(&mut self.watch)?;
+        self.ending.time_is_up();
+        let thread_states = self.session.take_stacks(&mut self.ending)?;
         self.stop();
-        let (profile, stats) = self.sampler.finish(&mut self.watch);
-        Ok(Recorded { profile, stats, thread_states, watch: self.watch })
+        let (profile, stats) = self.session.finish(&mut self.ending);
+        Ok(Recorded { profile, stats, thread_states, ending: self.ending })
     }
 }
 
-impl Sampler {
-    fn take_stacks(&mut self, watch: &mut Watch) -> Result<ThreadStates> {
+impl Session {
+    fn take_stacks(&mut self, ending: &mut Ending) -> Result<ThreadStates> {
         let mut threads = Threads::load(&self.tracker.unwinder)?;
-        let mut left = self.list_threads(&threads)?;
+        let mut left = self.tracker.list_threads(&threads)?;
         let mut states = ThreadStates::from_iter(left.iter().map(|thread| (thread.tid, RUNNING)));
         self.wanted().extend(left.iter().map(|thread| thread.tid));
         let mut sampling_since = None::<Instant>;
         loop {
             for thread in &left {
-                match self.look_at(&mut threads, thread, watch)? {
+                match self.read_thread(&mut threads, thread, ending)? {
                     // A sample of it may have come meanwhile.
-                    Look::Still(still) if self.wanted().remove(&thread.tid) => {
+                    ThreadState::Still(still) if self.wanted().contains(&thread.tid) => {
                         states.insert(thread.tid, state(&still.thread));
-                        self.add_thread(&still, 0, 1);
+                        self.add_thread(*still, 0);
                     }
-                    Look::Gone => _ = self.wanted().remove(&thread.tid),
-                    Look::Still(_) | Look::Running => {}
+                    ThreadState::Gone => _ = self.wanted().remove(&thread.tid),
+                    ThreadState::Still(_) | ThreadState::Running => {}
                 }
             }
-            self.catch_up();
+            self.round();
             left.retain(|thread| self.wanted().contains(&thread.tid));
             match sampling_since {
                 _ if left.is_empty() => break,
@@ -72,17 +71,23 @@ impl Sampler {
                     sampling_since = Some(Instant::now());
                 }
             }
-            wait(self.tracker.descriptors(), RETRY_INTERVAL);
+            self.tracker.sleep([], RETRY_INTERVAL);
         }
-        self.wanted().clear();
+        if !left.is_empty() {
+            // A thread's sample may be a snapshot that still waits for a table.
+            self.tracker.unwinder.directory.set_sampling(false);
+            self.finish_snapshots(ending);
+            left.retain(|thread| self.wanted().contains(&thread.tid));
+        }
         for thread in left {
-            self.add_thread(&StillThread::without_stack(thread, Incomplete::NoSample), 0, 1);
+            let stand_in = self.tracker.thread_without_stack(thread, Incomplete::NoSample);
+            self.add_thread(stand_in, 0);
         }
         Ok(states)
     }
 
     fn wanted(&mut self) -> &mut HashSet<u32> {
-        self.tracker.observer.wanted_threads.get_or_insert_default()
+        self.wanted_threads.get_or_insert_default()
     }
 }
 

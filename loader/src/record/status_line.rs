@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use rustix::termios::{LocalModes, isatty, tcgetattr, tcgetpgrp, tcgetwinsize};
 use signal_hook::consts::{SIGQUIT, SIGTSTP, SIGWINCH};
 
-use super::ending::{Watch, is_ignored};
+use super::ending::{Ending, is_ignored};
 use super::summary::percentage;
-use crate::messages::ERASE_LINE;
-use crate::messages::has_room_within;
-use crate::output::with_commas;
-use crate::sample::Progress;
-use crate::sys::terminal::write_before_signal;
+use crate::count::Progress;
+use crate::host::messages::ERASE_LINE;
+use crate::host::messages::has_room_within;
+use crate::host::sys::terminal::write_before_signal;
+use crate::host::text::with_commas;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// Lets every row scroll, and takes a step down and back up, which leaves a row below the cursor.
@@ -30,35 +30,35 @@ const USUAL_COLUMNS: usize = 80;
 pub struct StatusLine {
     /// What is counted.
     noun: &'static str,
-    place: Place,
+    place: Position,
     due: Instant,
     is_drawn: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum Position {
     BottomRow,
     /// Where the cursor is. It needs no size, but only we may be writing.
-    InPlace,
+    AtCursor,
 }
 
 impl StatusLine {
     /// `None` unless standard error is a terminal that can show one.
-    pub fn new(noun: &'static str, watch: &Watch) -> Option<Self> {
+    pub fn new(noun: &'static str, ending: &Ending) -> Option<Self> {
         if !isatty(io::stderr()) || std::env::var_os("TERM").is_some_and(|name| name == "dumb") {
             return None;
         }
         let place = match size() {
-            (0, _) | (_, 0) if watch.has_command() => return None,
-            (0, _) | (_, 0) => Place::InPlace,
-            _ => Place::BottomRow,
+            (0, _) | (_, 0) if ending.has_command() => return None,
+            (0, _) | (_, 0) => Position::AtCursor,
+            _ => Position::BottomRow,
         };
         let is_drawn = Arc::<AtomicBool>::default();
         // The signals that end a recording in good order are not among these.
         for signal in [SIGTSTP, SIGQUIT].into_iter().filter(|&signal| !is_ignored(signal)) {
             write_before_signal(signal, place.eraser().into(), is_drawn.clone()).ok()?;
         }
-        if matches!(place, Place::BottomRow) {
+        if matches!(place, Position::BottomRow) {
             // A resize leaves the line in some other row, where output would soon run into it.
             let eraser = [MAKE_ROOM, ERASE_BELOW_CURSOR].concat();
             write_before_signal(SIGWINCH, eraser, is_drawn.clone()).ok()?;
@@ -67,12 +67,12 @@ impl StatusLine {
     }
 
     /// How long until it is to be drawn again.
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         self.due.saturating_duration_since(Instant::now())
     }
 
     pub fn update(&mut self, elapsed: Duration, progress: impl FnOnce() -> Progress) {
-        if !self.patience().is_zero() {
+        if !self.timeout().is_zero() {
             return;
         }
         self.due = Instant::now() + INTERVAL;
@@ -81,7 +81,7 @@ impl StatusLine {
             return;
         }
         let (rows, columns) = size();
-        let is_cramped = matches!(self.place, Place::BottomRow) && rows < 3;
+        let is_cramped = matches!(self.place, Position::BottomRow) && rows < 3;
         if is_cramped || !is_ours_to_draw_on() {
             return self.erase();
         }
@@ -90,9 +90,9 @@ impl StatusLine {
         text.truncate(if columns == 0 { USUAL_COLUMNS } else { columns.into() } - 1);
         self.is_drawn.store(true, Ordering::SeqCst);
         write(&match self.place {
-            Place::InPlace => format!("{ERASE_LINE}{text}"),
+            Position::AtCursor => format!("{ERASE_LINE}{text}"),
             // The region is set each time, since a command may have undone it.
-            Place::BottomRow => format!(
+            Position::BottomRow => format!(
                 "{MAKE_ROOM}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[m\x1b[2K\x1b[7m{text}\x1b[m\x1b8",
                 rows - 1
             ),
@@ -112,11 +112,11 @@ impl Drop for StatusLine {
     }
 }
 
-impl Place {
+impl Position {
     fn eraser(self) -> &'static str {
         match self {
             Self::BottomRow => ERASE_BOTTOM_ROW,
-            Self::InPlace => ERASE_LINE,
+            Self::AtCursor => ERASE_LINE,
         }
     }
 }

@@ -1,33 +1,34 @@
 //! What is said when a recording ends.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
 use ehbpf_compiler::Incomplete;
 
-use super::Source;
-use crate::messages::{say, warn};
-use crate::output::with_commas;
+use super::cpu_time::{CpuTime, Shortfall};
+use super::{Options, Source, Stats};
+use crate::host::messages::{say, warn};
+use crate::host::text::with_commas;
 use crate::probe::Uncounted;
-use crate::sample::{CpuTime, Shortfall, Stats};
 
 const WARNINGS_SHOWN: usize = 10;
 
-pub fn print_summary(source: &Source, stats: &Stats, duration: Duration, files: &[String]) {
-    let mut warnings = stats.warnings.iter();
+pub fn print_summary(options: &Options, stats: &Stats, duration: Duration, files: &[String]) {
+    let mut warnings = BTreeSet::from_iter(options.warnings.take()).into_iter();
     warnings.by_ref().take(WARNINGS_SHOWN).for_each(warn);
     if warnings.len() > 0 {
         warn(format_args!("{} more warnings are left out", warnings.len()));
     }
     let remarks = stats.uncounted.as_ref().map(Uncounted::remarks).unwrap_or_default();
-    say(figures(source, stats, duration) + &remarks);
+    say(figures(&options.source, stats, duration) + &remarks);
     if !files.is_empty() {
         say(format_args!("wrote {}", files.join(", ")));
     }
 }
 
 fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
-    let (samples, seconds) = (stats.samples(), duration.as_secs_f64());
+    let (samples, seconds) = (stats.samples, duration.as_secs_f64());
     let noun = source.noun();
     let why_none = match source {
         Source::Cpu { .. } => "the target used too little CPU time; record for longer, or raise -F",
@@ -51,13 +52,14 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
         "{} {noun}{}{span}: {} whole ({:.1}%)",
         with_commas(samples),
         if samples == 1 { "" } else { "s" },
-        with_commas(stats.complete),
-        share(stats.complete),
+        with_commas(stats.totals.complete),
+        share(stats.totals.complete),
     );
     if !is_instant {
-        let _ = write!(text, "; {:.1}% needed no help from user space", share(stats.in_kernel));
+        let _ =
+            write!(text, "; {:.1}% needed no help from user space", share(stats.totals.in_kernel));
     }
-    let count = |reason: &Incomplete| stats.incomplete.get(reason.token()).copied();
+    let count = |reason: &Incomplete| stats.totals.incomplete.get(reason.token()).copied();
     let mut reasons: Vec<_> =
         Incomplete::ALL.iter().filter_map(|reason| Some((count(reason)?, *reason))).collect();
     reasons.sort_by_key(|&(count, _)| std::cmp::Reverse(count));
@@ -69,11 +71,11 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
             explanation(reason)
         );
     }
-    if stats.lost > 0 {
+    if stats.totals.lost > 0 {
         let _ = write!(
             text,
             "\n  {} lost: the ring buffer was full; lower -F",
-            with_commas(stats.lost)
+            with_commas(stats.totals.lost)
         );
     }
     text.extend(stats.cpu_time.iter().flat_map(coverage));

@@ -1,141 +1,208 @@
-//! Keeps the kernel's maps in step with a target's processes, a round each time that there is news.
+//! Keeps the kernel's maps in step with a target's processes, and turns what the kernel sends into
+//! [`Event`]s.
+//!
+//! A driver calls [`Tracker::sleep`] and [`Tracker::round`] in turn. The tracker calls
+//! no consumer: all that it learns is in the events that a round returns.
 
-mod follower;
+mod cgroups;
+mod environment;
+mod event;
 mod inputs;
-mod setting;
+mod preload;
+mod snapshots;
+mod stacks;
 mod start;
+mod still_threads;
+mod tracers;
 mod upkeep;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use ehbpf_runtime::layout::Sum;
 use foldhash::HashMap;
 
-pub use follower::Follower;
-pub use setting::{Setting, load_unwinder};
+pub use environment::{Environment, load_unwinder};
+pub use event::{Event, ProcessLabels, Stack, StackOrigin};
+pub use preload::Preloader;
+pub use still_threads::StillThread;
 
-use crate::attach::Unwinder;
-use crate::attach::events::Events;
-use crate::binary::{Binaries, Binary};
-use crate::pace::Pace;
-use crate::process::region::Region;
-use crate::process::{AddressSpace, Process, Processes};
-use crate::sample::ring::{Ring, Sampled};
-use crate::sys::wait;
-use crate::warnings::Warnings;
+use crate::binary::{Binary, Compiler, Pace};
+use crate::host::Warnings;
+use crate::host::sys::{monotonic_ns, wait};
+use crate::maps::KernelUnwinder;
+use crate::maps::perf_events::PerfEvents;
+use crate::maps::ring::BpfRing;
+use crate::probe::Probes;
+use crate::process::Processes;
+use cgroups::Cgroups;
 use inputs::Input;
+use snapshots::Snapshots;
+use tracers::Tracers;
 
-/// A mapping's record comes a moment before its generation, so we look again after this long.
-const SETTLING: Duration = Duration::from_millis(1);
-/// New stacks say which chunks to load, but wake nobody.
+/// A mapping's record comes a moment before BPF starts a generation for it, so a process that has
+/// changed is looked at again after this long.
+const SETTLING_TIME: Duration = Duration::from_millis(1);
+/// New stacks say which chunks to load, but wake nobody. So the ring is polled this often.
 const CHUNK_DEMAND_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Is told what a tracker learns, in the order in which it happened.
-pub trait Observer {
-    /// `space` is `None` if the mappings of that moment aren't known.
-    fn sampled(
-        &mut self,
-        _sampled: Sampled,
-        _space: Option<&AddressSpace>,
-        _process: Option<&Process>,
-        _binaries: &mut Binaries,
-    ) {
-    }
-
-    /// A living process has been read, or has changed.
-    fn saw_process(&mut self, _pid: u32, _process: &mut Process) {}
-
-    /// Thread `tid` has mapped code that is no binary's.
-    fn mapped_jit(&mut self, _pid: u32, _tid: u32, _region: &Region) {}
-
-    /// The process has exited or called exec, or its pid has gone to another.
-    fn program_ended(&mut self, _pid: u32) {}
-
-    /// More binaries have been compiled.
-    fn compiled(&mut self, _binaries: &mut Binaries) {}
-}
-
-pub struct Tracker<O> {
-    pub observer: O,
-    pub events: Events,
-    pub unwinder: Unwinder,
-    pub binaries: Binaries,
-    warnings: Warnings,
-    ring: Ring,
+pub struct Tracker {
+    pub perf_events: PerfEvents,
+    pub probes: Probes,
+    pub unwinder: KernelUnwinder,
     pub processes: Processes,
-    /// What has been read, but is later than something that may not have been.
-    early: Vec<(u64, Input)>,
-    /// Processes whose mappings have just changed, and when.
+    pub compiler: Compiler,
+    warnings: Warnings,
+    pace: Pace,
+    ring: BpfRing,
+    /// What has happened since the driver last took the events.
+    events: Vec<Event>,
+    /// Inputs that have been read, but are later than others that may not have been.
+    deferred: Vec<(u64, Input)>,
+    snapshots: Snapshots,
+    cgroups: Cgroups,
+    /// Set only where stacks are taken at tracepoints.
+    tracers: Option<Tracers>,
+    /// The target's directory, if the target is a cgroup.
+    target_cgroup: Option<PathBuf>,
+    /// The processes whose mappings have just changed, and when.
     changed: HashMap<u32, u64>,
-    /// Compiled, but with no room in the kernel yet.
+    /// Whether a process has been adopted since the last round.
+    has_adopted: bool,
+    /// The compiled binaries whose tables have found no room in the kernel.
     unplaced: Vec<Arc<Binary>>,
+    /// How many new stacks BPF has sent since its counts were last taken.
+    new_stacks: usize,
     last_sweep: Instant,
     hurried_sweeps: u32,
     lost_notices: u64,
-    pace: Pace,
+    /// Whether BPF has taken its last sample, and so needs no more tables.
+    has_stopped: bool,
 }
 
-impl<O: Observer> Tracker<O> {
+/// What [`Tracker::cut`] returns.
+pub struct Cut {
+    /// The moment of the cut, on the monotonic clock.
+    pub time: u64,
+    /// All that happened up to that moment.
+    pub events: Vec<Event>,
+    /// BPF's counts by hash. A few may be of stacks that only the next round returns.
+    pub counts: Vec<(u64, Sum)>,
+}
+
+impl Tracker {
     pub fn new(
-        observer: O,
-        events: Events,
-        mut unwinder: Unwinder,
-        binaries: Binaries,
-        pace: Pace,
+        preloader: Preloader,
+        unwinder: KernelUnwinder,
+        probes: Probes,
+        warnings: &Warnings,
     ) -> Result<Self> {
-        let mut warnings = Warnings::default();
-        warnings.extend(unwinder.take_warning());
+        let Preloader { files, compiler, pace, .. } = preloader;
+        let config = unwinder.config();
         Ok(Self {
-            observer,
-            events,
-            ring: Ring::new(unwinder.ring()?),
-            unwinder,
-            binaries,
-            warnings,
-            processes: Processes::default(),
-            early: Vec::new(),
+            perf_events: PerfEvents::new(unwinder.members.clone(), pace)?,
+            probes,
+            processes: Processes::new(files),
+            compiler,
+            warnings: warnings.clone(),
+            pace,
+            ring: BpfRing::new(unwinder.ring()?),
+            events: Vec::new(),
+            deferred: Vec::new(),
+            snapshots: Snapshots::new(config.max_depth),
+            cgroups: Cgroups::default(),
+            tracers: Tracers::for_triggers(&config.triggers),
+            target_cgroup: None,
             changed: HashMap::default(),
+            has_adopted: false,
             unplaced: Vec::new(),
+            new_stacks: 0,
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
             lost_notices: 0,
-            pace,
+            has_stopped: false,
+            unwinder,
         })
     }
 
-    /// Takes on a process that was there before us. Gives its mappings, unless it is a kernel
-    /// thread or has exited.
-    pub fn adopt(&mut self, pid: u32) -> Option<&AddressSpace> {
-        self.unwinder.members.add(pid);
-        if !self.processes.is_tracked(pid) {
-            self.read_process(pid);
+    /// Catches up with the kernel, and returns what has happened since the last round, in order.
+    pub fn round(&mut self) -> Vec<Event> {
+        // A sweep frees what the one before it withdrew, so the rings must be read in between.
+        let is_sweep_due = self.until_sweep().is_zero();
+        self.read_inputs();
+        // Tables go in before the mappings that refer to them, or BPF would find them pending.
+        self.load_tables();
+        self.unwinder.directory.time_jit_stacks(self.processes.with_jitdump());
+        self.publish_changes();
+        if self.compiler.is_idle() {
+            self.probes.tables_are_loaded();
         }
-        let space = self.processes.space(pid)?;
-        self.unwinder.directory.follow(pid);
-        self.changed.entry(pid).or_insert(0);
-        Some(space)
+        if self.new_stacks > self.unwinder.count_capacity() {
+            self.read_counts();
+        }
+        if is_sweep_due {
+            self.sweep();
+        }
+        std::mem::take(&mut self.events)
     }
 
+    /// Returns the events up to this moment, and then all that BPF has counted.
+    pub fn take_counts(&mut self) -> Vec<Event> {
+        self.read_counts();
+        std::mem::take(&mut self.events)
+    }
+
+    fn read_counts(&mut self) {
+        let counts = self.unwinder.take_counts();
+        // Each of these counts is of a stack that is in the ring by now.
+        self.read_inputs();
+        self.events.push(Event::Counts(counts));
+        self.new_stacks = 0;
+    }
+
+    /// Ends one profile, so that each sample is either before the cut or after it.
+    pub fn cut(&mut self) -> Cut {
+        // BPF chooses its half of the counts before it notes a sample's time. So a stack that it has
+        // sent by `time` is counted in the half that is taken here, and nowhere else.
+        let time = monotonic_ns();
+        let counts = self.unwinder.take_counts();
+        self.read_inputs_until(time);
+        self.new_stacks = 0;
+        self.cgroups.forget_if_many();
+        Cut { time, events: std::mem::take(&mut self.events), counts }
+    }
+
+    /// Notes that sampling is over. From now on, tables serve only the snapshots that wait for them.
+    pub fn stop_loading_tables(&mut self) {
+        self.has_stopped = true;
+    }
+
+    /// Returns once every binary that has been requested is compiled and loaded. It reads no ring, so
+    /// it is for the time before any trigger is on.
     pub fn wait_for_tables(&mut self) {
-        while self.binaries.is_compiling() {
-            wait([self.binaries.descriptor()], Duration::MAX);
+        while !self.compiler.is_idle() {
+            wait([self.compiler.descriptor()], Duration::MAX);
             self.load_tables();
         }
     }
 
-    /// Each of these becomes readable when there is something to catch up with.
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.events.descriptors().chain([self.ring.as_fd(), self.binaries.descriptor()])
+    /// Sleeps until a round is due, one of `others` is readable, or `timeout` has passed.
+    pub fn sleep<'a>(&self, others: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: Duration) {
+        let mut descriptors: Vec<BorrowedFd<'_>> = others.into_iter().collect();
+        descriptors.extend(self.perf_events.descriptors());
+        descriptors.extend([self.ring.as_fd(), self.compiler.descriptor()]);
+        wait(descriptors, self.until_round().min(timeout));
     }
 
-    /// How long we may sleep if none of them does.
-    pub fn patience(&self) -> Duration {
-        if !self.early.is_empty() {
+    /// Returns how soon a round is due even if the kernel sends nothing.
+    fn until_round(&self) -> Duration {
+        if !self.deferred.is_empty() || self.has_adopted {
             Duration::ZERO
         } else if !self.changed.is_empty() {
-            SETTLING
+            SETTLING_TIME
         } else if self.unwinder.chunks.is_some() {
             CHUNK_DEMAND_INTERVAL
         } else {
@@ -144,11 +211,6 @@ impl<O: Observer> Tracker<O> {
     }
 
     pub fn bytes_from_kernel(&self) -> u64 {
-        self.ring.bytes_read + self.events.bytes_read
-    }
-
-    /// Takes the warnings since the last call.
-    pub fn take_warnings(&mut self) -> Vec<String> {
-        [self.warnings.take(), self.binaries.take_warnings()].concat()
+        self.ring.bytes_read + self.perf_events.bytes_read
     }
 }

@@ -5,26 +5,43 @@ use std::process::Child;
 use anyhow::Result;
 use rustix::process::Rlimit;
 
-use super::{Observer, Tracker};
-use crate::process::procfs;
-use crate::target::{Command, Target};
+use super::Tracker;
+use crate::process::target::{Command, Target};
+use crate::process::{AddressSpace, procfs};
 
-impl<O: Observer> Tracker<O> {
+impl Tracker {
     /// Gives the target's present processes, which are still to be adopted.
     pub fn watch(&mut self, target: &Target) -> Result<Vec<u32>> {
-        self.events.watch_cpus()?;
+        self.perf_events.watch_cpus()?;
+        if let Target::Cgroup(directory) = target {
+            self.target_cgroup = Some(directory.clone());
+        }
         match target {
             Target::Command(_) => Ok(Vec::new()),
             Target::Processes(roots, _) => {
                 let pids = self.add_members(roots);
-                self.events.probes.watch_processes(&pids)?;
+                self.probes.watch_processes(&pids)?;
                 Ok(pids)
             }
             _ => {
-                self.events.probes.watch_machine()?;
+                self.probes.watch_machine()?;
                 Ok(target.present_pids())
             }
         }
+    }
+
+    /// Starts to follow a process that was there before us. Returns its mappings, unless it is a kernel
+    /// thread or has exited. The next round publishes them.
+    pub fn adopt(&mut self, pid: u32) -> Option<&AddressSpace> {
+        self.unwinder.members.add(pid);
+        if !self.processes.is_tracked(pid) {
+            self.read_process(pid);
+        }
+        let space = self.processes.space(pid)?;
+        self.unwinder.directory.follow(pid);
+        self.changed.entry(pid).or_insert(0);
+        self.has_adopted = true;
+        Some(space)
     }
 
     /// Adds these processes and their descendants to the target, and gives the pids of all of them.
@@ -43,6 +60,6 @@ impl<O: Observer> Tracker<O> {
     /// Starts the command, and follows it from its first instruction. [`Self::watch`] comes first.
     pub fn start_command(&mut self, command: &Command, descriptor_limit: Rlimit) -> Result<Child> {
         let members = &self.unwinder.members;
-        self.events.probes.start_command(|| members.launch(|| command.spawn(descriptor_limit)))
+        self.probes.start_command(|| members.launch(|| command.spawn(descriptor_limit)))
     }
 }

@@ -6,25 +6,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::inputs::Input;
-use super::{Observer, SETTLING, Tracker};
-use crate::binary::{Binary, BinaryId};
-use crate::pace::Pace;
-use crate::sys::{monotonic_ns, wait};
+use super::{Event, SETTLING_TIME, Tracker};
+use crate::binary::{Binary, Pace};
+use crate::host::sys::{monotonic_ns, wait};
 
 /// Between sweeps, while a map is filling up.
 const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// How many sweeps it takes to free the table of a process that has just exited.
 const SWEEPS_TO_EVICT: u32 = 6;
 
-impl<O: Observer> Tracker<O> {
+impl Tracker {
     /// Gives BPF the new mappings before a sample needs them. If a process's generation is the same
     /// before and after a read, the model then holds exactly that generation's mappings.
-    pub fn publish_changes(&mut self) {
+    pub(super) fn publish_changes(&mut self) {
+        self.has_adopted = false;
         let now = monotonic_ns();
         let pids: Vec<u32> =
             self.changed.keys().copied().filter(|&pid| self.processes.is_tracked(pid)).collect();
-        self.changed.retain(|_, &mut time| now.saturating_sub(time) < SETTLING.as_nanos() as u64);
+        self.changed
+            .retain(|_, &mut time| now.saturating_sub(time) < SETTLING_TIME.as_nanos() as u64);
         let directory = &mut self.unwinder.directory;
         let unpublished = |pid| {
             if self.pace == Pace::Eager {
@@ -46,7 +46,7 @@ impl<O: Observer> Tracker<O> {
         if before.is_empty() {
             return;
         }
-        self.read();
+        self.read_inputs();
         for (pid, generation) in before {
             let directory = &mut self.unwinder.directory;
             if let Some(space) = self.processes.space_at(pid, monotonic_ns(), generation)
@@ -57,23 +57,27 @@ impl<O: Observer> Tracker<O> {
         }
     }
 
-    pub fn load_tables(&mut self) {
-        let compiled = self.binaries.take_compiled();
+    /// Gives BPF the tables that have been compiled since the last round, and walks the snapshots that
+    /// waited for them.
+    pub(super) fn load_tables(&mut self) {
+        let mut compiled = self.compiler.take_finished();
         if compiled.is_empty() {
             return;
         }
+        compiled.retain(|_| !self.has_stopped);
         for binary in compiled {
-            // A file that is gone before we open it is common, and matters only if a stack is in it.
+            // A file is often gone before we open it, and that matters only if a stack is in it.
             if binary.contents.is_some() {
                 self.warnings.extend(binary.fault());
             }
-            if !self.place(binary) {
+            if !self.place(binary.unleased()) {
                 self.hurried_sweeps = SWEEPS_TO_EVICT;
             }
         }
-        self.observer.compiled(&mut self.binaries);
+        self.retry_snapshots();
     }
 
+    /// Puts a binary's table in the kernel, and returns whether there was room.
     fn place(&mut self, binary: Arc<Binary>) -> bool {
         let (effect, option) = if self.unwinder.config().is_portable {
             ("are not-ready", "--table-memory")
@@ -95,7 +99,7 @@ impl<O: Observer> Tracker<O> {
 
     /// A new walker takes tens of milliseconds, in which snapshots of a large stack would fill the
     /// ring. So we go on emptying it meanwhile.
-    fn add_table(&mut self, binary: &Arc<Binary>) -> Result<bool> {
+    fn add_table(&mut self, binary: &Binary) -> Result<bool> {
         if !self.unwinder.must_grow_for(binary) {
             return self.unwinder.add(binary);
         }
@@ -103,28 +107,25 @@ impl<O: Observer> Tracker<O> {
             let adding =
                 std::thread::Builder::new().spawn_scoped(scope, || self.unwinder.add(binary))?;
             while !adding.is_finished() {
-                wait([self.ring.as_fd()], SETTLING);
+                wait([self.ring.as_fd()], SETTLING_TIME);
                 let messages = self.ring.drain(monotonic_ns()).into_iter();
-                self.early
-                    .extend(messages.map(|message| (message.time(), Input::Message(message))));
+                self.deferred.extend(messages.map(Into::into));
             }
             adding.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
     /// Zero once one is due.
-    pub fn until_sweep(&self) -> Duration {
+    pub(super) fn until_sweep(&self) -> Duration {
         let is_hurried = self.hurried_sweeps > 0 || self.unwinder.directory.is_filling_up();
         let interval = if is_hurried { HURRIED_SWEEP_INTERVAL } else { self.pace.sweep_interval() };
         interval.saturating_sub(self.last_sweep.elapsed())
     }
 
-    /// Each part keeps what it finds unused until the next sweep, by when the rings have been read.
-    /// Gives the binaries that were let go.
-    pub fn sweep(&mut self) -> Vec<BinaryId> {
-        for pid in self.processes.sweep() {
-            self.observer.program_ended(pid);
-        }
+    /// Forgets exited processes, withdraws their mappings and evicts idle binaries. Each part keeps
+    /// what it finds unused until the next sweep, by when the rings have been read.
+    pub(super) fn sweep(&mut self) {
+        self.events.extend(self.processes.sweep().into_iter().map(|pid| Event::Exited { pid }));
         let mut outdated = self.processes.overgrown();
         if self.pace == Pace::Continuous {
             outdated.extend(self.processes.with_missing_files());
@@ -136,19 +137,17 @@ impl<O: Observer> Tracker<O> {
             self.changed.insert(pid, monotonic_ns());
         }
         self.unwinder.directory.sweep();
-        // Ours and the registry's are the only references to one that no process has mapped.
-        self.unplaced.retain(|binary| Arc::strong_count(binary) > 2);
-        let evicted = if self.unplaced.is_empty() {
-            self.binaries.sweep()
-        } else {
-            self.binaries.evict_unused()
-        };
+        let needs_room = self.unplaced.iter().any(|binary| binary.is_leased());
+        let evicted =
+            self.processes.files.sweep(if needs_room { 1 } else { self.pace.idle_sweeps() });
+        self.compiler.forget(&evicted);
         self.unwinder.reclaim(&evicted);
-        for binary in std::mem::take(&mut self.unplaced) {
+        self.unplaced.retain(|binary| !evicted.contains(&binary.id));
+        for binary in Vec::from_iter(self.unplaced.extract_if(.., |binary| binary.is_leased())) {
             self.place(binary);
         }
         self.hurried_sweeps = self.hurried_sweeps.saturating_sub(1);
         self.last_sweep = Instant::now();
-        evicted
+        self.events.push(Event::Evicted(evicted));
     }
 }

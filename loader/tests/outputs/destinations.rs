@@ -6,7 +6,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use ehbpf::output::{Caller, Destination, write_whole};
+use ehbpf::host::Caller;
+use ehbpf::output::{Destination, write_whole};
 use ehbpf_verifier_tests::machine::is_root;
 use rustix::fs::{CWD, Mode, inotify, mkfifoat};
 

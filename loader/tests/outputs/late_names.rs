@@ -2,7 +2,8 @@
 
 use std::fs::{self, File};
 
-use ehbpf::profile::{Module, Namer, NamingArgs, Profile, Sample, Unit, code_segment};
+use ehbpf::names::{NameOptions, ProfileSymbolizer, code_segment};
+use ehbpf::profile::{Module, Profile, Sample, Unit};
 use ehbpf_symbolize::Binary;
 use object::{Object, ObjectSymbol};
 
@@ -34,9 +35,10 @@ fn only_the_same_build_gives_names() {
     let sample = Sample::of(profile.stack(&[location], None));
     let sample = profile.sample(sample);
     profile.add(sample, 2);
-    let mut namer = Namer::new(&NamingArgs { no_symbols: true, ..Default::default() }).unwrap();
+    let options = NameOptions { no_symbols: true, ..Default::default() };
+    let mut symbolizer = ProfileSymbolizer::new(&options, &Default::default()).unwrap();
     profile.module_mut(module).code = code_segment(&File::open(&path).unwrap());
-    namer.name_binary(&mut profile, module, Binary::open(&path).unwrap());
+    symbolizer.name_binary(&mut profile, module, Binary::open(&path).unwrap());
     scratch.save("raw.pb.gz", &profile);
 
     let raw = format!("[app+{address:#x}] 2\n");

@@ -13,8 +13,8 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::time::{Duration, UNIX_EPOCH};
 
-use ehbpf::output::OutputArgs;
-use ehbpf::profile::{Frame, Module, Profile, Sample, Segment, Unit};
+use ehbpf::output::OutputRequest;
+use ehbpf::profile::{Module, Profile, Sample, Segment, SourceFrame, Unit};
 use ehbpf_verifier_tests::machine::skip;
 use tempfile::TempDir;
 
@@ -54,7 +54,7 @@ fn example() -> Profile {
         location
     });
     let parse = profile.location(app, 0x40_2020);
-    let frames = [("next_token", 7), ("parse", 42)].map(|(function, line)| Frame {
+    let frames = [("next_token", 7), ("parse", 42)].map(|(function, line)| SourceFrame {
         function: profile.text(function),
         file: Some(profile.text("parse.c")),
         line,
@@ -115,7 +115,7 @@ impl Scratch {
     }
 
     fn save(&self, name: &str, profile: &Profile) {
-        let args = OutputArgs { paths: vec![self.path(name)], format: None };
+        let args = OutputRequest { paths: vec![self.path(name)], format: None };
         args.prepare(None).unwrap().write(profile).unwrap();
     }
 

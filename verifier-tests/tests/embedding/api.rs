@@ -47,7 +47,7 @@ fn specs_in_use(unwinder: &Unwinder) -> usize {
     const SPEC_BYTES: usize = size_of::<ehbpf_runtime::layout::Spec>();
     let map = aya::maps::MapData::from_pin(unwinder.pin_directory().join("ehbpf_specs")).unwrap();
     let bytes = map.info().unwrap().value_size() as usize;
-    let memory = ehbpf::sys::memory::SharedMemory::map(map.fd().as_fd(), bytes).unwrap();
+    let memory = ehbpf::host::sys::memory::SharedMemory::map(map.fd().as_fd(), bytes).unwrap();
     let is_set =
         |word: &std::sync::atomic::AtomicU64| word.load(std::sync::atomic::Ordering::Relaxed) != 0;
     memory.words().chunks(SPEC_BYTES / 8).filter(|spec| spec.iter().any(is_set)).count()

@@ -138,7 +138,7 @@ fn a_rejection_shows_the_end_of_the_verifiers_log() {
     module.program("unsafe_load", ProgramType::RawTracepoint, |b, arguments| {
         b.ret(arguments.load64(0).as_ptr().load64(0));
     });
-    let error = ehbpf::attach::programs::load(&module, |_| None).err().unwrap();
+    let error = ehbpf::maps::programs::load(&module, |_| None).err().unwrap();
     let message = error.to_string();
     assert!(message.contains("rejected the BPF program unsafe_load"), "{message}");
     assert!(message.contains("invalid mem access"), "{message}");

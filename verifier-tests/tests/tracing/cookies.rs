@@ -3,10 +3,11 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
-use ehbpf::attach::{maps, programs};
-use ehbpf::probe::{Arguments, Armed, Places, Specs, resolve};
-use ehbpf::sys::memory::SharedMemory;
-use ehbpf::sys::trace_event::Scope;
+use ehbpf::host::sys::memory::SharedMemory;
+use ehbpf::host::sys::trace_event::Scope;
+use ehbpf::maps::Specs;
+use ehbpf::maps::{create_map, programs};
+use ehbpf::probe::{Arguments, Armed, Places, resolve};
 use ehbpf_ir::{Field, Helper, MapDef, Module, ProgramType};
 use ehbpf_runtime::layout::Spec;
 
@@ -20,7 +21,7 @@ fn a_cookie_has_the_spec_s_id_until_that_is_freed() {
     let Some(tracer) = tracer() else { return };
     let array = |bytes: usize| {
         let definition = MapDef::array("words", bytes as u32, 1).with_flags(MapDef::MMAPABLE);
-        let map = maps::create(&definition).unwrap();
+        let map = create_map(&definition).unwrap();
         (SharedMemory::map(map.fd().as_fd(), bytes).unwrap(), map, definition)
     };
     let ((sum, map, definition), module) = (array(8), Module::new());

@@ -1,6 +1,6 @@
 //! How connections to back ends are made: whom we trust, who we are, and how long we wait.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -12,19 +12,12 @@ use super::headers::read_small_file;
 /// Longer than the usual interval, so that one connection serves them all.
 const MAX_IDLE: Duration = Duration::from_secs(55);
 
-#[derive(clap::Args)]
-pub struct TlsArgs {
-    /// Trust these PEM certificates, in place of the system's
-    #[arg(long, value_name = "FILE")]
-    tls_ca: Option<PathBuf>,
-
-    /// Show the back ends this PEM certificate
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-
-    /// The private key of --tls-cert
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
+/// The PEM files that TLS connections use.
+pub struct TlsFiles<'a> {
+    /// The certificates to trust, in place of the system's.
+    pub roots: Option<&'a Path>,
+    /// The certificate that we show, and its private key.
+    pub identity: Option<(&'a Path, &'a Path)>,
 }
 
 pub struct Client {
@@ -35,9 +28,9 @@ pub struct Client {
 
 impl Client {
     /// `timeout` is for a whole request.
-    pub fn new(args: &TlsArgs, timeout: Duration) -> Result<Self> {
-        let roots = args.tls_ca.as_deref().map(certificates).transpose().context("--tls-ca")?;
-        let identity = args.tls_cert.as_deref().zip(args.tls_key.as_deref()).map(|(chain, key)| {
+    pub fn new(files: &TlsFiles<'_>, timeout: Duration) -> Result<Self> {
+        let roots = files.roots.map(certificates).transpose().context("--tls-ca")?;
+        let identity = files.identity.map(|(chain, key)| {
             let chain = certificates(chain).context("--tls-cert")?;
             anyhow::Ok(ClientCert::new_with_certs(&chain, private_key(key).context("--tls-key")?))
         });

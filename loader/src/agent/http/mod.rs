@@ -12,12 +12,13 @@ use ehbpf_symbolize::https;
 use ureq::http::header::RETRY_AFTER;
 use ureq::http::{HeaderMap, StatusCode, Uri};
 
-pub use client::{Client, TlsArgs};
+pub use client::{Client, TlsFiles};
 pub use headers::Headers;
 
 use super::sink::Answer;
-use crate::messages::warn;
-use crate::output::{UsageError, terminal_safe};
+use crate::host::messages::warn;
+use crate::host::text::terminal_safe;
+use crate::output::UsageError;
 
 const MAX_REPLY_BYTES: u64 = 64 << 10;
 /// A shorter part of a URL is no secret, and hiding it would garble a reply.

@@ -13,7 +13,7 @@ pub use server::{Address, DEFAULT_ADDRESS, address, serve};
 use super::labels::{Labels, plain};
 use super::queue::{Fate, Queue, Tally};
 use super::sink::Answer;
-use crate::binary::outcome::{NOT_OPENED, OPENED};
+use crate::process::outcome::{NOT_OPENED, OPENED};
 use crate::record::Figures;
 use page::Page;
 
@@ -59,15 +59,15 @@ impl Metrics {
 
 fn samples(page: &mut Page, figures: &Figures) {
     page.family("samples_total", "Samples, by whether the stack is whole.")
-        .value(&[("outcome", "complete")], figures.complete)
-        .value(&[("outcome", "incomplete")], figures.incomplete.values().sum::<u64>())
-        .value(&[("outcome", "lost")], figures.lost);
+        .value(&[("outcome", "complete")], figures.totals.complete)
+        .value(&[("outcome", "incomplete")], figures.totals.incomplete.values().sum::<u64>())
+        .value(&[("outcome", "lost")], figures.totals.lost);
     page.family("incomplete_samples_total", "Samples whose stack is not whole, by the reason.");
     for reason in Incomplete::ALL.iter().map(|reason| reason.token()) {
-        page.value(&[("reason", reason)], figures.incomplete.get(reason).unwrap_or(&0));
+        page.value(&[("reason", reason)], figures.totals.incomplete.get(reason).unwrap_or(&0));
     }
     page.family("samples_in_kernel_total", "Samples that BPF walked with no help.")
-        .value(&[], figures.in_kernel);
+        .value(&[], figures.totals.in_kernel);
     let mappings = |outcome| figures.mappings.get(outcome).unwrap_or(&0);
     page.family("mappings_opened_total", "Executable mappings whose file was opened.")
         .value(&[], mappings(OPENED));

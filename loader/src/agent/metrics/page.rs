@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::output::printable;
+use crate::host::text::printable;
 
 #[derive(Default)]
 pub struct Page {

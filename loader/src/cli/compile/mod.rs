@@ -18,10 +18,13 @@ use ehbpf_compiler::Error;
 use serde::Serialize;
 
 use super::binary_file::{BinaryFile, DebugArgs};
+use super::cache::CacheArgs;
 use super::{FAILURE, say, warn};
 use crate::binary::CUT_SHORT;
-use crate::cache::CacheArgs;
-use crate::output::{Caller, UsageError, terminal_safe, with_commas, write_whole};
+use crate::host::Caller;
+use crate::host::text::terminal_safe;
+use crate::host::text::with_commas;
+use crate::output::{UsageError, write_whole};
 use inputs::Candidate;
 use progress::Progress;
 use sink::Sink;

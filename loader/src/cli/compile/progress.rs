@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use crate::messages::ERASE_LINE;
+use crate::host::messages::ERASE_LINE;
 
 const WIDTH: usize = 30;
 

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use ehbpf_compiler::Artifact;
 
-use crate::cache::{self, Cache, CacheArgs};
-use crate::output::{Caller, Destination, UsageError, act, create_directory};
+use crate::binary::cache::{self, Cache};
+use crate::cli::cache::CacheArgs;
+use crate::host::Caller;
+use crate::output::{Destination, UsageError, act, create_directory};
 
 pub enum Sink {
     File(Destination),
@@ -27,7 +29,7 @@ impl Sink {
             return Ok(if cache.no_cache {
                 Self::Nowhere
             } else {
-                Self::Cache(Cache::required(cache, caller.as_ref())?)
+                Self::Cache(Cache::required(&cache.options(), caller.as_ref())?)
             });
         };
         let is_single = matches!(inputs, [input] if !input.is_dir());

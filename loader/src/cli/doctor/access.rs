@@ -8,11 +8,12 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CapabilitySet;
 
 use super::{Args, Outcome, Problem, problem};
-use crate::cache::Cache;
-use crate::kernel::{self, privileges};
-use crate::output::{Caller, with_commas};
+use crate::binary::cache::Cache;
+use crate::host::Caller;
+use crate::host::kernel::{self, privileges};
+use crate::host::sys::{FileSystem, set_nice};
+use crate::host::text::with_commas;
 use crate::process::procfs;
-use crate::sys::{FileSystem, set_nice};
 
 const BPFFS: &str = "/sys/fs/bpf";
 /// A recording takes a descriptor for each binary, and we ask for room for this many.
@@ -101,8 +102,8 @@ pub fn bpffs(_: &Args) -> Outcome {
 pub fn priority(_: &Args) -> Outcome {
     let nice = || rustix::process::getpriority_process(None);
     let raise = move || {
-        set_nice(crate::sys::URGENT);
-        nice() == Ok(crate::sys::URGENT)
+        set_nice(crate::host::sys::URGENT);
+        nice() == Ok(crate::host::sys::URGENT)
     };
     if std::thread::spawn(raise).join().unwrap_or(false) {
         Ok("the thread that reads samples can go first".into())
@@ -137,7 +138,7 @@ pub fn cache(args: &Args) -> Outcome {
         return Err(Problem::Unknown("--no-cache is given".into()));
     }
     let refused = |cause| problem(cause, "give --cache-dir a directory that only you can write");
-    let cache = Cache::required(&args.cache, Caller::from_sudo().as_ref())
+    let cache = Cache::required(&args.cache.options(), Caller::from_sudo().as_ref())
         .map_err(|error| refused(format!("{error:#}")))?;
     let path = cache.directory().unwrap_or(".".as_ref());
     tempfile::tempfile_in(path)

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use super::{Args, Outcome, Problem, problem, trial};
-use crate::attach::programs::Lockdown;
-use crate::kernel::{self, Version, cgroup};
+use crate::host::kernel::{self, Version, cgroup};
+use crate::maps::programs::Lockdown;
 
 /// Reading user memory from an interrupt could deadlock in these, up to the stable fixes.
 const FREEZING: [std::ops::Range<Version>; 2] =

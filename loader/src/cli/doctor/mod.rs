@@ -12,8 +12,9 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::FAILURE;
-use crate::cache::CacheArgs;
-use crate::output::{terminal_safe, write_whole};
+use super::cache::CacheArgs;
+use crate::host::text::terminal_safe;
+use crate::output::write_whole;
 
 /// Say what this kernel and these privileges allow, and the remedy for what they don't
 #[derive(clap::Args)]

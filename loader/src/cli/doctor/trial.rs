@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, anyhow};
 
 use super::{Args, Outcome, Problem, problem};
-use crate::attach::{self, events};
-use crate::kernel;
+use crate::host::kernel;
+use crate::maps::{self, perf_events};
 use crate::probe::tracefs::{KPROBES, Tracefs, UPROBES};
 
 const SHELL: &str = "/bin/sh";
@@ -19,7 +19,7 @@ const RECORD: &str = "record --no-cache --no-symbols -F 99 -d 500ms -o /dev/null
 
 pub fn read_kernel_memory() -> Result<()> {
     let any_file = File::open("/").context("can't open /")?;
-    attach::introspect(&kernel::layout()?, any_file.as_fd()).map(drop)
+    maps::introspect(&kernel::layout()?, any_file.as_fd()).map(drop)
 }
 
 pub fn bpf(_: &Args) -> Outcome {
@@ -28,7 +28,7 @@ pub fn bpf(_: &Args) -> Outcome {
 }
 
 pub fn perf_events(_: &Args) -> Outcome {
-    let rings = events::open_rings(|bytes| bytes / 2)?;
+    let rings = perf_events::open_rings(|bytes| bytes / 2)?;
     Ok(format!("opened an event and its ring on each CPU, {} in all", rings.len()))
 }
 

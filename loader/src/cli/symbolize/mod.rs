@@ -11,10 +11,13 @@ use anyhow::{Context, Result};
 use ehbpf_symbolize::{Binary, Frame, Symbfile, Symbolizer};
 use serde::Serialize;
 
+use super::debug_files::DebugFileArgs;
 use super::{say, warn};
-use crate::embed::Names;
-use crate::output::{UsageError, terminal_safe};
-use crate::profile::DebugFileArgs;
+use crate::host::Warnings;
+use crate::host::text::terminal_safe;
+use crate::names::ProcessSymbolizer;
+use crate::output::UsageError;
+use crate::process::RuntimeAddress;
 
 /// Name addresses: the function, file and line of each, with its inlined frames
 #[derive(clap::Args)]
@@ -54,7 +57,7 @@ pub struct Args {
 enum Subject {
     Binary(Box<Symbolizer>),
     Symbfile(Symbfile),
-    Process(Box<Names>),
+    Process(Box<ProcessSymbolizer>),
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -63,8 +66,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let given = given.collect::<Result<Vec<_>, _>>().map_err(UsageError)?.concat();
     args.debug_files.warnings().for_each(warn);
     let options = args.debug_files.options();
+    let warnings = Warnings::default();
     let subject = match args.pid {
-        Some(pid) => Subject::Process(Names::with_options(pid, options)?.into()),
+        Some(pid) => Subject::Process(ProcessSymbolizer::open(pid, options, &warnings)?.into()),
         None if Symbfile::is_at(&path[0]) => Subject::Symbfile(Symbfile::open(&path[0])?),
         None => {
             Subject::Binary(Symbolizer::new(Binary::open(Path::new(&path[0]))?, &options).into())
@@ -73,6 +77,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut session = Session {
         args,
         subject,
+        warnings,
         output: BufWriter::with_capacity(64 << 10, io::stdout().lock()),
         status: ExitCode::SUCCESS,
     };
@@ -90,6 +95,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 struct Session<'a> {
     args: &'a Args,
     subject: Subject,
+    warnings: Warnings,
     output: BufWriter<io::StdoutLock<'static>>,
     status: ExitCode,
 }
@@ -132,8 +138,8 @@ impl Session<'_> {
             Subject::Binary(symbolizer) => lookup_and_warn(symbolizer, address),
             Subject::Symbfile(symbfile) => symbfile.lookup(address),
             Subject::Process(process) => {
-                let frames = process.lookup_in_batch(address);
-                process.take_warnings().iter().for_each(warn);
+                let frames = process.lookup(RuntimeAddress(address));
+                self.warnings.print();
                 frames
             }
         }

@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
+use crate::host::text::terminal_safe;
 use crate::output::label::{Kind, SOMEWHERE_IN_KERNEL, incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
-use crate::output::terminal_safe;
 use crate::profile::{
-    Frame, LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, Unit,
+    LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SourceFrame, Unit,
     is_kernel_address,
 };
 
@@ -134,7 +134,7 @@ impl<'a> Reader<'a> {
             {
                 name = SOMEWHERE_IN_KERNEL;
             }
-            Frame { function: profile.text(name), file: None, line: 0 }
+            SourceFrame { function: profile.text(name), file: None, line: 0 }
         });
         let mut names = Names { frames: frames.collect(), function_start: None };
         names.frames.reverse();

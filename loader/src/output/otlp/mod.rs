@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use prost::Message;
 
 use super::pprof::{Tables, key};
-use super::text::printable;
+use crate::host::text::printable;
 use dictionary::Dictionary;
 pub use message::PartialSuccess;
 use message::Value;

@@ -15,8 +15,8 @@ use super::{
 use crate::output::label::{incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
 use crate::profile::{
-    Frame, LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Names, Profile, Sample, Segment,
-    TextId, Unit, is_kernel_address, kernel_offset,
+    LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Names, Profile, Sample, Segment,
+    SourceFrame, TextId, Unit, is_kernel_address, kernel_offset,
 };
 
 // A field of two bytes takes up to 100 in memory, so their size and their number are bounded.
@@ -227,13 +227,13 @@ impl<'a> Decoder<'a> {
             let frames = location.line.iter().map(|line| {
                 let function = functions.get(&line.function_id).context(DAMAGED)?;
                 let file = Some(function.filename).filter(|&file| file != 0);
-                Ok(Frame {
+                Ok(SourceFrame {
                     function: self.text(function.name)?,
                     file: file.map(|file| self.text(file)).transpose()?,
                     line: line.line.try_into().unwrap_or(0),
                 })
             });
-            let frames: Box<[Frame]> = frames.collect::<Result<_>>()?;
+            let frames: Box<[SourceFrame]> = frames.collect::<Result<_>>()?;
             let name = match &*frames {
                 [only] if self.profile[only.function].len() <= MAX_SHORT_BYTES => {
                     self.profile[only.function].to_owned()

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use super::{message, write};
-use crate::output::text::printable;
+use crate::host::text::printable;
 use crate::profile::Profile;
 
 pub struct Tables(pub(in crate::output) message::Profile);

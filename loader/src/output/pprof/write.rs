@@ -12,9 +12,9 @@ use super::{
     FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, NANOSECONDS, TITLE_COMMENT, VERSION,
     VERSION_COMMENT, key, message,
 };
-use crate::kernel::cgroup::systemd_unit;
+use crate::host::kernel::cgroup::systemd_unit;
+use crate::host::text::printable;
 use crate::output::label::{Label, placeholder};
-use crate::output::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, TextId, Unit};
 
 /// The protobuf message, not yet gzipped.

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::label::Kind;
 use super::stacks::{NamedStacks, Values};
-use super::text::{percent, printable, with_commas};
+use crate::host::text::{percent, printable, with_commas};
 use crate::profile::Profile;
 use tree::{Branch, Node};
 

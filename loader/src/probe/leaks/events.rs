@@ -7,17 +7,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, MapData};
+use ehbpf_elf::FileOffset;
 use ehbpf_runtime::layout::{Action, Signature, SiteKey};
 use ehbpf_runtime::{Map, Trigger};
 use zerocopy::transmute;
 
 use super::sites::Site;
 use super::{load, locked};
-use crate::attach::Unwinder;
+use crate::binary::FileId;
+use crate::host::sys::memory::restore_code;
+use crate::maps::KernelUnwinder;
 use crate::probe::{self, Armed, Kind, Point};
 use crate::process::procfs;
-use crate::process::region::FileId;
-use crate::sys::memory::restore_code;
 
 pub struct Events {
     /// This lock is never held for long: the thread that reads the rings needs it for each new process.
@@ -39,11 +40,11 @@ struct Table {
 struct Contents {
     file: FileId,
     cookie: u64,
-    sites: Vec<(u64, Signature)>,
+    sites: Vec<(FileOffset, Signature)>,
 }
 
 impl Events {
-    pub fn new(unwinder: &Unwinder) -> Result<Self> {
+    pub fn new(unwinder: &KernelUnwinder) -> Result<Self> {
         Ok(Self {
             armed: Mutex::default(),
             sites: Mutex::new(unwinder.maps.typed(Map::Sites)?),
@@ -85,7 +86,7 @@ impl Events {
             for &Contents { cookie: event, ref sites, .. } in &new.contents {
                 for &(offset, signature) in sites {
                     if (signature.action == Action::Allocate) == allocates {
-                        let key: [u8; _] = transmute!(SiteKey { event, offset });
+                        let key: [u8; _] = transmute!(SiteKey { event, offset: offset.0 });
                         let added = locked(&self.sites).insert(key, signature.bits(), 0);
                         added.context("there are too many probes; raise --max-map-memory")?;
                     }
@@ -131,7 +132,7 @@ impl Events {
         for region in procfs::regions(std::process::id()).unwrap_or_default().1 {
             if region.file.is_some_and(|file| probed.contains(&inode(file))) {
                 // Only locked memory refuses.
-                let _ = restore_code(&region.addresses);
+                let _ = restore_code(&(region.addresses.start.0..region.addresses.end.0));
             }
         }
     }
@@ -146,7 +147,8 @@ impl Events {
         while let Some((_armed, Contents { cookie: event, sites, .. })) = take() {
             for (offset, _) in sites {
                 // It can only be missing already.
-                let _ = locked(&self.sites).remove(&transmute!(SiteKey { event, offset }));
+                let _ =
+                    locked(&self.sites).remove(&transmute!(SiteKey { event, offset: offset.0 }));
             }
         }
     }

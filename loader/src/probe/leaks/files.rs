@@ -17,13 +17,14 @@ use foldhash::{HashMap, HashSet};
 use super::events::Events;
 use super::locked;
 use super::sites::Survey;
-use crate::attach::Unwinder;
-use crate::binary::open::{display_path, mapped_file, root_of};
+use crate::binary::FileId;
+use crate::host::sys::monotonic_ns;
+use crate::host::sys::trace_event::Scope;
+use crate::maps::KernelUnwinder;
 use crate::probe::{Armed, Places, ProbedFile, armed};
+use crate::process::open::{display_path, mapped_file, root_of};
 use crate::process::procfs;
-use crate::process::region::{FileId, Region};
-use crate::sys::monotonic_ns;
-use crate::sys::trace_event::Scope;
+use crate::process::region::Region;
 
 /// Each event makes the target's `fork` slower. So when this many programs have probes, those that
 /// no longer run lose them, but for the latest half.
@@ -73,7 +74,7 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(unwinder: &Unwinder, mut options: Options) -> Result<Self> {
+    pub fn new(unwinder: &KernelUnwinder, mut options: Options) -> Result<Self> {
         // No thread of the target is kept waiting for a server.
         options.debuginfod = None;
         let is_followed = unwinder.config().filter == Filter::Followed;

@@ -20,11 +20,11 @@ use zerocopy::{FromBytes, TryFromBytes};
 use super::files::{Candidate, Files};
 use super::tables::Tables;
 use super::{locked, programs};
-use crate::attach::Unwinder;
-use crate::process::procfs;
-use crate::process::region::FileId;
-use crate::sys::memory::SharedMemory;
-use crate::sys::{monotonic_ns, ptrace, wait};
+use crate::binary::FileId;
+use crate::host::sys::memory::SharedMemory;
+use crate::host::sys::{monotonic_ns, ptrace, wait};
+use crate::maps::KernelUnwinder;
+use crate::process::{RuntimeAddress, procfs};
 
 /// How many processes' mappings are remembered from one hold to the next.
 const REMEMBERED_PROCESSES: usize = 256;
@@ -41,7 +41,7 @@ pub struct Holds {
     /// By pid.
     held: Mutex<HashMap<u32, Held>>,
     /// By [`Hold::process`], the mappings that need no second look: a `dlopen` adds only a few.
-    settled: Mutex<HashMap<u64, HashSet<(u64, FileId)>>>,
+    settled: Mutex<HashMap<u64, HashSet<(RuntimeAddress, FileId)>>>,
 }
 
 /// What a thread waits for.
@@ -51,7 +51,7 @@ struct Work {
     /// The files that have not been examined.
     candidates: Vec<Candidate>,
     /// The start and the file of each new mapping.
-    mappings: Vec<(u64, FileId)>,
+    mappings: Vec<(RuntimeAddress, FileId)>,
 }
 
 impl Work {
@@ -61,7 +61,7 @@ impl Work {
 }
 
 impl Holds {
-    pub fn new(unwinder: &Unwinder) -> Result<Self> {
+    pub fn new(unwinder: &KernelUnwinder) -> Result<Self> {
         let control = SharedMemory::map(unwinder.map(Map::LeakControl), size_of::<LeakControl>())
             .context("can't map the BPF array of --leaks")?;
         Ok(Self { control, held: Mutex::default(), settled: Mutex::default() })

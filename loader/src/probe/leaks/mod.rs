@@ -26,12 +26,13 @@ use ehbpf_symbolize::Options;
 use serde::Serialize;
 
 use super::{Armed, Places, ProbedFile};
-use crate::attach::{self, Unwinder};
+use crate::binary::FileId;
+use crate::host::Warnings;
+use crate::host::sys::bpf::attach_raw_tracepoint;
+use crate::host::sys::{make_urgent, monotonic_ns};
+use crate::maps::{self, KernelUnwinder};
 use crate::process::procfs;
-use crate::process::region::{FileId, Region};
-use crate::sample::Stats;
-use crate::sys::bpf::attach_raw_tracepoint;
-use crate::sys::{make_urgent, monotonic_ns};
+use crate::process::region::Region;
 use files::{Candidate, Files};
 use holds::{Held, Holds};
 use sites::Survey;
@@ -112,7 +113,7 @@ struct Mapping {
 }
 
 impl Leaks {
-    pub fn start(unwinder: &Unwinder, allocators: &Allocators) -> Result<Self> {
+    pub fn start(unwinder: &KernelUnwinder, allocators: &Allocators) -> Result<Self> {
         let shared = Arc::new(Shared {
             files: Files::new(unwinder, allocators.options.clone())?,
             holds: Holds::new(unwinder)?,
@@ -185,7 +186,7 @@ impl Leaks {
         self.shared.tables.all_are_loaded();
     }
 
-    pub fn finish(mut self, stats: &mut Stats) {
+    pub fn finish(mut self, warnings: &Warnings) -> LeakGaps {
         self.stop();
         let Shared { files, holds, doubts, .. } = &*self.shared;
         let mut unknown = files.take_blind_spots();
@@ -203,16 +204,16 @@ impl Leaks {
         let mut gaps =
             LeakGaps { unseen_allocations: holds.unseen_returns(), ..LeakGaps::default() };
         for (path, cause) in unknown {
-            stats.warnings.add(format!("leaks in {} are unknown: {cause}", path.display()));
+            warnings.add(format!("leaks in {} are unknown: {cause}", path.display()));
             gaps.unwatched_allocators.push(path.to_string_lossy().into_owned());
         }
         if gaps.unseen_allocations > 0 {
-            stats.warnings.add(format!(
+            warnings.add(format!(
                 "the blocks of {} allocations are unknown: their calls were not seen to return",
                 gaps.unseen_allocations
             ));
         }
-        stats.leak_gaps = Some(gaps);
+        gaps
     }
 
     fn stop(&mut self) {
@@ -250,8 +251,8 @@ impl Shared {
 }
 
 /// Loads a module that has one program.
-fn load(unwinder: &Unwinder, module: &Module) -> Result<OwnedFd> {
-    let programs = attach::programs::load(module, |name| unwinder.maps.named(name))?;
+fn load(unwinder: &KernelUnwinder, module: &Module) -> Result<OwnedFd> {
+    let programs = maps::programs::load(module, |name| unwinder.maps.named(name))?;
     Ok(programs.into_iter().next().context("the module has no program")?.descriptor)
 }
 

@@ -13,7 +13,7 @@ use ehbpf_runtime::layout::Action;
 use ehbpf_symbolize::{Root, descriptor_path};
 
 use crate::binary::libraries::{Needs, script_interpreter};
-use crate::binary::open::root_of;
+use crate::process::open::root_of;
 
 /// The kernel follows four scripts to a program, and that to its dynamic loader.
 const MAX_FILES: usize = 6;

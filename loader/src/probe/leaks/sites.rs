@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::elf::Headers;
+use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_runtime::layout::{Action, Signature};
 use ehbpf_symbolize::{Symbol, SymbolKind};
 
@@ -46,7 +47,7 @@ const REMEDY: &str = "give its symbols with --debug-dir";
 pub struct Site {
     /// A call may return in another file than it began in.
     pub file: Arc<ProbedFile>,
-    pub offset: u64,
+    pub offset: FileOffset,
     pub signature: Signature,
 }
 
@@ -135,7 +136,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
         if unsure.contains(&start) {
             signature.flags |= Signature::MAY_RETURN_UNSEEN;
         }
-        sites.push(Site { file: file.clone(), offset: file.offset(entry)?, signature });
+        sites.push(Site { file: file.clone(), offset: file.offset(ElfAddress(entry))?, signature });
     }
     sites.extend(returns);
     Ok(Survey { sites, blind_spot, is_program })
@@ -183,7 +184,11 @@ fn returns(
             let jumps = tail_calls.iter().filter_map(filling_jump).map(|jump| (jump, 1));
             for (address, place) in returns.iter().map(|&address| (address, 0)).chain(jumps) {
                 let signature = Signature { place, ..Signature::default() };
-                sites.push(Site { file: file.clone(), offset: file.offset(address)?, signature });
+                sites.push(Site {
+                    file: file.clone(),
+                    offset: file.offset(ElfAddress(address))?,
+                    signature,
+                });
             }
         }
     }

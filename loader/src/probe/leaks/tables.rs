@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::locked;
-use crate::process::region::FileId;
+use crate::binary::FileId;
 
 /// The record of a mapping may have been lost.
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,0 +1,76 @@
+//! Who a sample belongs to: its root frame, its thread, its process and its container.
+
+use ehbpf_runtime::layout::Sample;
+use zerocopy::FromZeros;
+
+use crate::host::kernel::cgroup;
+use crate::profile::{self, Profile, SampleId, StackId};
+use crate::track::ProcessLabels;
+
+const UNKNOWN: &[u8] = b"[unknown]";
+
+/// What each stack's root frame is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupBy {
+    Comm,
+    Process,
+    Pid,
+    Tid,
+    Cmdline,
+    Cgroup,
+    None,
+}
+
+/// Which labels the samples get.
+pub struct Labels {
+    pub group_by: GroupBy,
+    /// Without pids, the samples of many short processes are merged, and take no more memory.
+    pub keeps_pids: bool,
+    pub keeps_tids: bool,
+}
+
+impl Labels {
+    /// Returns the profile's sample for this stack in the thread that `sample` was taken of.
+    pub(super) fn sample(
+        &self,
+        profile: &mut Profile,
+        stack: StackId,
+        sample: &Sample,
+        process: &ProcessLabels,
+    ) -> SampleId {
+        let comm = sample.comm.split(|&byte| byte == 0).next().unwrap_or_default();
+        let name = if process.name.is_empty() { comm } else { &process.name };
+        let cgroup = &*process.cgroup;
+        let root = match self.group_by {
+            GroupBy::Comm => Some(profile.text(comm)),
+            GroupBy::Process => Some(profile.text(name)),
+            GroupBy::Pid => Some(profile.text(sample.pid.to_string())),
+            GroupBy::Tid => Some(profile.text(sample.tid.to_string())),
+            GroupBy::Cmdline => Some(profile.text(process.command_line.as_deref().unwrap_or(name))),
+            GroupBy::Cgroup => Some(profile.text(cgroup)),
+            GroupBy::None => None,
+        };
+        let labelled = profile::Sample {
+            stack,
+            root,
+            pid: if self.keeps_pids { sample.pid } else { 0 },
+            tid: if self.keeps_tids { sample.tid } else { 0 },
+            thread_name: Some(profile.text(comm)),
+            container: cgroup::container_id(cgroup).map(|id| profile.text(id)),
+            process: self.keeps_pids.then(|| profile.text(name)),
+            cgroup: (self.keeps_pids && !cgroup.is_empty()).then(|| profile.text(cgroup)),
+        };
+        profile.sample(labelled)
+    }
+
+    /// Like [`Self::sample`], for hits of which BPF could not even keep the thread.
+    pub(super) fn sample_of_unknown_thread(
+        &self,
+        profile: &mut Profile,
+        stack: StackId,
+    ) -> SampleId {
+        let mut sample = Sample::new_zeroed();
+        sample.comm[..UNKNOWN.len()].copy_from_slice(UNKNOWN);
+        self.sample(profile, stack, &sample, &ProcessLabels::default())
+    }
+}

@@ -1,0 +1,175 @@
+//! Gives each frame a location in a module of the profile, and holds the files that will name it.
+
+use std::collections::VecDeque;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::{NameSource, Retired};
+use crate::binary::{Binary, BinaryId, Contents, Version};
+use crate::process::{self, JitFiles, RuntimeAddress, StackFrame};
+use crate::profile::{
+    LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, is_kernel_address,
+};
+
+/// A module is named once, when all its locations are known, so its file is held open until the
+/// profile ends. Past this many files that are held for nothing else, the oldest are retired.
+const MAX_IDLE_FILES: usize = 128;
+
+#[derive(Default)]
+pub struct Modules {
+    by_binary: HashMap<BinaryId, ModuleId>,
+    /// A binary that was evicted and has come back finds its module here.
+    by_version: HashMap<Version, ModuleId>,
+    /// The file of each module, oldest first.
+    files: VecDeque<(ModuleId, Arc<Contents>)>,
+    /// The files of each process that has JIT code, by pid.
+    jit_files: HashMap<u32, JitFiles>,
+    /// The module of each process that has a JIT frame in the profile, by pid.
+    jit_modules: HashMap<u32, KeyedModule<(RuntimeAddress, Option<u64>)>>,
+    kernel: Option<KeyedModule<RuntimeAddress>>,
+    unknown: Option<ModuleId>,
+}
+
+/// A module whose locations are told apart by a key that the profile doesn't hold.
+struct KeyedModule<K> {
+    id: ModuleId,
+    locations: HashMap<K, LocationId>,
+}
+
+impl<K: Hash + Eq> KeyedModule<K> {
+    fn new(profile: &mut Profile, module: Module) -> Self {
+        Self { id: profile.add_module(module), locations: HashMap::default() }
+    }
+
+    fn location(&mut self, profile: &mut Profile, key: K, address: u64) -> LocationId {
+        *self.locations.entry(key).or_insert_with(|| profile.add_location(self.id, address))
+    }
+
+    /// Returns the keys in the order of the module's locations.
+    fn into_keys(self) -> impl Iterator<Item = K> {
+        let mut locations = Vec::from_iter(self.locations);
+        locations.sort_unstable_by_key(|&(_, location)| location);
+        locations.into_iter().map(|(key, _)| key)
+    }
+}
+
+impl Modules {
+    /// Returns the location of a frame that process `pid` had at `time`.
+    pub fn locate(
+        &mut self,
+        profile: &mut Profile,
+        frame: StackFrame<'_>,
+        pid: u32,
+        time: u64,
+    ) -> LocationId {
+        match frame {
+            StackFrame::Native { binary, address } => {
+                let module = self.module_of(profile, binary);
+                profile.location(module, address.0)
+            }
+            StackFrame::Jit(address) => {
+                let time = self.jit_files(pid).has_dump().then_some(time);
+                let add = || KeyedModule::new(profile, Module::jit(pid));
+                let module = self.jit_modules.entry(pid).or_insert_with(add);
+                module.location(profile, (address, time), address.0)
+            }
+            StackFrame::Kernel(address) => {
+                let add = || KeyedModule::new(profile, Module::kernel(&[]));
+                self.kernel.get_or_insert_with(add).location(profile, address, NO_ADDRESS)
+            }
+            StackFrame::Unknown(RuntimeAddress(address)) => {
+                let add = || profile.add_module(Module::new(ModuleKind::Foreign, "[unknown]", &[]));
+                let module = *self.unknown.get_or_insert_with(add);
+                // A broken stack may hold a pointer that the kernel has leaked to the process.
+                profile
+                    .location(module, if is_kernel_address(address) { NO_ADDRESS } else { address })
+            }
+        }
+    }
+
+    fn module_of(&mut self, profile: &mut Profile, binary: &Binary) -> ModuleId {
+        *self.by_binary.entry(binary.id).or_insert_with(|| {
+            let mut add = |module| {
+                let module = profile.add_module(module);
+                self.files.extend(binary.contents.clone().map(|contents| (module, contents)));
+                module
+            };
+            let file = Module::file(&binary.path, binary.build_id());
+            match binary.contents.as_deref() {
+                Some(Contents::File { version, .. }) => {
+                    *self.by_version.entry(*version).or_insert_with(|| add(file))
+                }
+                Some(Contents::Vdso(_)) => add(Module::vdso(binary.build_id())),
+                None => add(file),
+            }
+        })
+    }
+
+    pub fn jit_files(&mut self, pid: u32) -> &mut JitFiles {
+        self.jit_files.entry(pid).or_insert_with(|| JitFiles::open(pid))
+    }
+
+    /// Retires the JIT code of a program that has ended. The next program with its pid may overwrite
+    /// its perf map.
+    pub fn end_program(&mut self, profile: &Profile, pid: u32) -> Option<Retired> {
+        let (mut files, module) = (self.jit_files.remove(&pid)?, self.jit_modules.remove(&pid)?);
+        Some(Retired::new(profile, module.id, jit_source(&mut files, module)))
+    }
+
+    /// Forgets the evicted binaries, and retires the oldest idle files if there are too many.
+    pub fn sweep(&mut self, profile: &Profile, evicted: &[BinaryId]) -> Vec<Retired> {
+        let sampled =
+            self.jit_files.iter_mut().filter(|(pid, _)| self.jit_modules.contains_key(pid));
+        sampled.for_each(|(_, files)| files.look_for_map());
+        if evicted.is_empty() {
+            return Vec::new();
+        }
+        for binary in evicted {
+            self.by_binary.remove(binary);
+        }
+        let in_use: HashSet<ModuleId> = self.by_binary.values().copied().collect();
+        let idle = self.files.iter().filter(|(module, _)| !in_use.contains(module)).count();
+        let mut retired = Vec::new();
+        for (module, contents) in std::mem::take(&mut self.files) {
+            if idle - retired.len() <= MAX_IDLE_FILES || in_use.contains(&module) {
+                self.files.push_back((module, contents));
+                continue;
+            }
+            if let Contents::File { version, .. } = &*contents {
+                self.by_version.remove(version);
+            }
+            retired.push(Retired::new(profile, module, NameSource::File(contents)));
+        }
+        retired
+    }
+
+    /// Returns where the names of each module are, and forgets the modules. The next profile has none
+    /// of them yet.
+    pub fn take_sources(&mut self) -> Vec<(ModuleId, NameSource)> {
+        let Self { files, mut jit_files, jit_modules, kernel, .. } = std::mem::take(self);
+        // A snapshot that waited long for a table brings back a process that had been forgotten.
+        jit_files.retain(|pid, _| jit_modules.contains_key(pid) || process::exists(*pid));
+        let jits = jit_modules.into_iter().filter_map(|(pid, module)| {
+            Some((module.id, jit_source(jit_files.get_mut(&pid)?, module)))
+        });
+        let files = files.into_iter().map(|(module, file)| (module, NameSource::File(file)));
+        let kernel =
+            kernel.map(|it| (it.id, NameSource::Kernel { addresses: it.into_keys().collect() }));
+        let sources = jits.chain(files).chain(kernel).collect();
+        self.jit_files = jit_files;
+        sources
+    }
+}
+
+fn jit_source(
+    files: &mut JitFiles,
+    module: KeyedModule<(RuntimeAddress, Option<u64>)>,
+) -> NameSource {
+    files.look_for_map();
+    NameSource::Jit {
+        files: files.clone(),
+        times: module.into_keys().map(|(_, time)| time).collect(),
+    }
+}

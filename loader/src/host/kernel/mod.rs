@@ -1,0 +1,100 @@
+//! The running kernel: whether it will do, its CPUs, its cgroups, its mounts and its structs.
+
+pub(crate) mod btf;
+pub mod cgroup;
+pub(crate) mod mount;
+pub mod privileges;
+mod types;
+mod version;
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail, ensure};
+
+pub use ehbpf_symbolize::kernel_build_id as build_id;
+pub use types::{Function, Types, layout, types};
+pub use version::Version;
+
+const OLDEST: Version = Version(6, 1, 0);
+/// The inode number of the first PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+/// Refuses, with the remedy, what would otherwise fail later with a bare error number.
+pub fn check_requirements() -> Result<()> {
+    check_release(&rustix::system::uname().release().to_string_lossy())?;
+    ensure!(
+        privileges::missing(privileges::RECORD).is_empty(),
+        "permission denied: can't load BPF programs; {}",
+        privileges::remedy(privileges::RECORD)
+    );
+    check_procfs()
+}
+
+pub fn check_procfs() -> Result<()> {
+    let own_entry = fs::read_link("/proc/self").ok();
+    ensure!(
+        own_entry.is_some_and(|entry| entry.as_os_str() == std::process::id().to_string().as_str()),
+        "/proc is missing, or shows another PID namespace than ours; mount it with `mount -t proc proc /proc`"
+    );
+    Ok(())
+}
+
+pub fn check_release(release: &str) -> Result<()> {
+    if Version::parse(release).is_some_and(|version| version < OLDEST) {
+        bail!(
+            "Linux {release} is too old; boot a kernel of version {}.{} or later",
+            OLDEST.0,
+            OLDEST.1
+        );
+    }
+    Ok(())
+}
+
+/// Ours, unless it is the machine's own.
+pub fn nested_pid_namespace() -> Option<File> {
+    // A kernel without PID namespaces has no such file.
+    let own = File::open("/proc/self/ns/pid").ok();
+    own.filter(|file| file.metadata().is_ok_and(|file| file.ino() != INITIAL_PID_NAMESPACE))
+}
+
+/// A number in `/proc/sys/kernel`.
+pub fn setting(name: &str) -> Option<i64> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
+}
+
+/// How many threads the machine has now, or 0 if `/proc` doesn't say.
+pub fn thread_count() -> u32 {
+    let text = fs::read_to_string("/proc/loadavg").unwrap_or_default();
+    let after_slash = text.split_once('/').and_then(|(_, rest)| rest.split(' ').next());
+    after_slash.and_then(|count| count.parse().ok()).unwrap_or(0)
+}
+
+/// One more than the highest number that a CPU can have.
+pub fn possible_cpus() -> Result<u32> {
+    let count = aya::util::nr_cpus()
+        .map_err(|(path, error)| anyhow::anyhow!("can't read {path}: {error}"))?;
+    Ok(count as u32)
+}
+
+pub fn online_cpus() -> Result<Vec<u32>> {
+    aya::util::online_cpus().map_err(|(path, error)| anyhow::anyhow!("can't read {path}: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refuses_only_old_releases() {
+        for release in ["6.1.0-18-amd64", "6.12.3", "7.0-rc1", "custom"] {
+            assert!(check_release(release).is_ok(), "{release}");
+        }
+        for release in ["5.15.0-91-generic", "6.0.19", "2.6.78"] {
+            assert!(
+                check_release(release).unwrap_err().to_string().contains("6.1 or later"),
+                "{release}"
+            );
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! What our programs need from the running kernel's BTF, which is read only once.
+
+use std::borrow::Cow;
+use std::ffi::CStr;
+use std::fs;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow};
+use ehbpf_runtime::KernelLayout;
+
+use super::btf::Btf;
+use crate::host::sys::memory::Constant;
+
+const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+
+/// One of these returns after each change to a mapping of code. The first is for all but `mremap`.
+const MAP_FUNCTIONS: [&CStr; 3] = [
+    c"perf_event_mmap",
+    c"copy_vma",
+    if cfg!(target_arch = "aarch64") { c"__arm64_sys_mremap" } else { c"__x64_sys_mremap" },
+];
+
+pub struct Types {
+    pub layout: KernelLayout,
+    /// The id of the function that stands for task iterators.
+    pub task_iterator: u32,
+    /// Empty if the tracepoint `mmap_lock_released` is cheap.
+    pub map_functions: Vec<Function>,
+}
+
+pub struct Function {
+    pub name: &'static CStr,
+    /// `None` if BTF leaves it out.
+    pub id: Option<u32>,
+}
+
+pub fn layout() -> Result<KernelLayout> {
+    types().map(|types| types.layout)
+}
+
+pub fn types() -> Result<&'static Types> {
+    static TYPES: OnceLock<Types> = OnceLock::new();
+    if let Some(types) = TYPES.get() {
+        return Ok(types);
+    }
+    // Linux 6.16 and later let it be mapped, which spares a copy of several megabytes.
+    let mapped = Constant::map(BTF_PATH).ok();
+    let bytes = match &mapped {
+        Some(mapped) => Ok(Cow::Borrowed(mapped.bytes())),
+        None => fs::read(BTF_PATH).map(Cow::Owned),
+    };
+    let bytes = bytes.map_err(|error| {
+        anyhow!(
+            "can't read {BTF_PATH}: {error}; boot a kernel built with CONFIG_DEBUG_INFO_BTF, and mount /sys"
+        )
+    })?;
+    let types = parse(&bytes).with_context(|| format!("can't use this kernel's {BTF_PATH}"))?;
+    Ok(TYPES.get_or_init(|| types))
+}
+
+fn parse(bytes: &[u8]) -> Result<Types> {
+    let btf = Btf::parse(bytes)?;
+    let layout = KernelLayout::new(
+        |structure, field| btf.bit_offset(structure, field),
+        |name| btf.tracepoint_arguments(name),
+    )?;
+    let names = MAP_FUNCTIONS.into_iter().filter(|_| layout.has_costly_lock_tracepoint());
+    let function =
+        |name: &'static CStr| Function { name, id: btf.function_id(&name.to_string_lossy()) };
+    Ok(Types {
+        layout,
+        task_iterator: btf.function_id("bpf_iter_task").context("it has no task iterator")?,
+        map_functions: names.map(function).collect(),
+    })
+}

@@ -1,0 +1,99 @@
+//! The chunks that are in the kernel: their places in the program array, and the routes to them.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{HashMap, MapData};
+use ehbpf_compiler::chunk::Chunk;
+use ehbpf_runtime::layout::{Route, RouteKey};
+use ehbpf_runtime::{Config, Map, WALKER_SLOT};
+use zerocopy::transmute;
+
+use super::worker::page_numbers;
+use crate::binary::BinaryId;
+use crate::host::sys::bpf::set_slot;
+use crate::maps::Maps;
+
+/// The kernel keeps an instruction twice, and its machine code.
+const BYTES_PER_INSTRUCTION: u64 = 24;
+/// The driver, and the pages that each function is rounded up to.
+const BYTES_PER_CHUNK: u64 = 128 << 10;
+const NO_ROOM: &str = "there is no room for more chunks; raise --max-map-memory";
+
+type Key = [u8; size_of::<RouteKey>()];
+
+pub struct Installed {
+    programs: OwnedFd,
+    routes: HashMap<MapData, Key, [u8; size_of::<Route>()]>,
+    free_slots: Vec<u32>,
+    chunks: Vec<Placed>,
+    allowance: u64,
+}
+
+struct Placed {
+    binary: BinaryId,
+    slot: u32,
+    routes: Vec<Key>,
+    bytes: u64,
+}
+
+fn bytes(chunk: &Chunk) -> u64 {
+    BYTES_PER_CHUNK + BYTES_PER_INSTRUCTION * chunk.instructions() as u64
+}
+
+impl Installed {
+    pub fn new(config: &Config, maps: &Maps, allowance: u64) -> Result<Self> {
+        Ok(Self {
+            programs: maps.descriptor(Map::Programs).try_clone_to_owned()?,
+            routes: maps.typed(Map::Routes)?,
+            free_slots: (0..=config.sizes.chunks)
+                .rev()
+                .filter(|&slot| slot != WALKER_SLOT)
+                .collect(),
+            chunks: Vec::new(),
+            allowance,
+        })
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.chunks.iter().map(|placed| placed.bytes).sum()
+    }
+
+    pub fn require_room(&self, chunk: &Chunk) -> Result<()> {
+        ensure!(
+            !self.free_slots.is_empty() && self.bytes() + bytes(chunk) <= self.allowance,
+            NO_ROOM
+        );
+        Ok(())
+    }
+
+    /// `entry` is the binary's place in the directory, and `ticket` what `program` was linked with.
+    pub fn add(
+        &mut self,
+        binary: BinaryId,
+        entry: usize,
+        chunk: &Chunk,
+        program: BorrowedFd<'_>,
+        ticket: u32,
+    ) -> Result<()> {
+        let slot = *self.free_slots.last().context(NO_ROOM)?;
+        set_slot(self.programs.as_fd(), slot, Some(program)).context("can't install a chunk")?;
+        self.free_slots.pop();
+        let key = |page| transmute!(RouteKey { binary: entry as u64, page });
+        let routes: Vec<Key> = page_numbers(chunk.pages()).map(key).collect();
+        let route: [u8; size_of::<Route>()] = transmute!(Route { slot, ticket });
+        // A page that is left without a route is only walked by the table.
+        let added = routes.iter().try_for_each(|key| self.routes.insert(key, route, 0));
+        self.chunks.push(Placed { binary, slot, routes, bytes: bytes(chunk) });
+        added.ok().context(NO_ROOM)
+    }
+
+    pub fn remove(&mut self, binary: BinaryId) {
+        for placed in self.chunks.extract_if(.., |placed| placed.binary == binary) {
+            // These fail only for what was never added.
+            placed.routes.iter().for_each(|key| drop(self.routes.remove(key)));
+            let _ = set_slot(self.programs.as_fd(), placed.slot, None);
+            self.free_slots.push(placed.slot);
+        }
+    }
+}

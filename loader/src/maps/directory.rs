@@ -1,0 +1,271 @@
+//! Tells BPF which code is where: the mappings of each generation, and where each binary's table is.
+
+use std::mem::{offset_of, size_of};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use aya::maps::{HashMap as BpfHashMap, MapData};
+use ehbpf_runtime::layout::{
+    self, Control, Layout, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
+};
+use ehbpf_runtime::{Config, Map};
+use foldhash::{HashMap, HashSet};
+use zerocopy::{IntoBytes, transmute};
+
+use super::Maps;
+use super::allocator::Allocator;
+use crate::binary::BinaryId;
+use crate::host::sys::memory::SharedMemory;
+use crate::process::{self, AddressSpace, MappedCode};
+
+pub const ONLY_IF_ABSENT: u64 = aya_obj::generated::BPF_NOEXIST as u64;
+const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
+
+pub struct Directory {
+    memory: SharedMemory,
+    spaces: BpfHashMap<MapData, u32, [u8; size_of::<Space>()]>,
+    layouts: BpfHashMap<MapData, u64, [u8; size_of::<Layout>()]>,
+    allocator: Allocator,
+    binaries: HashMap<BinaryId, Range<usize>>,
+    published: HashMap<u64, Published>,
+    /// Ranges that BPF can no longer find, but may still be reading.
+    withdrawn: Vec<Range<usize>>,
+    max_layouts: usize,
+}
+
+struct Published {
+    space: AddressSpace,
+    /// `None` once it is withdrawn. Stacks of this generation may still be in the ring.
+    range: Option<Range<usize>>,
+}
+
+impl Directory {
+    pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
+        let memory = maps.memory(Map::Directory, config)?;
+        memory.write(offset_of!(Control, kernel), config.kernel.as_bytes());
+        memory
+            .write(offset_of!(Control, namespace), config.namespace.unwrap_or_default().as_bytes());
+        memory.write(offset_of!(Control, page_bytes), config.page_bytes.as_bytes());
+        memory.write(offset_of!(Control, pointer_auth_mask), config.pointer_auth_mask.as_bytes());
+        memory.write(offset_of!(Control, started), Control::NOT_STARTED.as_bytes());
+        Ok(Self {
+            memory,
+            spaces: maps.typed(Map::Spaces)?,
+            layouts: maps.typed(Map::Layouts)?,
+            allocator: Allocator::new(size_of::<Control>()..config.sizes.directory_bytes as usize),
+            binaries: HashMap::default(),
+            published: HashMap::default(),
+            withdrawn: Vec::new(),
+            max_layouts: config.sizes.processes as usize,
+        })
+    }
+
+    /// `None` for a process that BPF has not met.
+    pub fn generation(&self, pid: u32) -> Option<u64> {
+        let space: Space = transmute!(self.spaces.get(&pid, 0).ok()?);
+        Some(space.generation)
+    }
+
+    /// Has BPF follow a process even before its first sample.
+    pub fn follow(&mut self, pid: u32) {
+        if self.generation(pid).is_none() {
+            self.start_generation(pid, ONLY_IF_ABSENT);
+        }
+    }
+
+    /// Moves a process that BPF follows on from the mappings that it has been given.
+    pub fn advance(&mut self, pid: u32) {
+        self.start_generation(pid, ONLY_IF_PRESENT);
+        self.announce_change();
+    }
+
+    fn start_generation(&mut self, pid: u32, condition: u64) {
+        let generation =
+            self.memory.word(offset_of!(Control, generations)).fetch_add(1, Ordering::SeqCst) + 1;
+        let space: [u8; size_of::<Space>()] = transmute!(Space { generation, behind: 0 });
+        // The condition failed, or the map is full and its samples will be finished here.
+        let _ = self.spaces.insert(pid, space, condition);
+    }
+
+    fn announce_change(&self) {
+        self.memory.word(offset_of!(Control, changes)).fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn published(&self, generation: u64) -> Option<&AddressSpace> {
+        self.published.get(&generation).map(|published| &published.space)
+    }
+
+    /// Gives BPF a generation's mappings, if there is room. If not, its samples go on coming as snapshots.
+    pub fn publish(&mut self, generation: u64, space: &AddressSpace) {
+        let is_published =
+            self.published.get(&generation).is_some_and(|published| published.range.is_some());
+        if is_published
+            || generation == 0
+            || generation & Space::UNFOLLOWED != 0
+            || space.mappings().is_empty()
+            || space.mappings().len() > MAX_MAPPINGS
+        {
+            return;
+        }
+        let Some(mappings) =
+            space.mappings().iter().map(|mapping| self.encode(mapping)).collect::<Option<Vec<_>>>()
+        else {
+            return;
+        };
+        let Some(range) = self.allocator.allocate(mappings.as_bytes().len()) else {
+            return;
+        };
+        self.memory.write(range.start, mappings.as_bytes());
+        let layout: [u8; size_of::<Layout>()] =
+            transmute!(Layout { offset: range.start as u32, mappings: mappings.len() as u32 });
+        if self.layouts.insert(generation, layout, ONLY_IF_ABSENT).is_ok() {
+            self.published
+                .insert(generation, Published { space: space.clone(), range: Some(range) });
+        } else {
+            self.allocator.release(range);
+        }
+    }
+
+    fn encode(&mut self, mapping: &process::Mapping) -> Option<layout::Mapping> {
+        let (binary, bias) = match &mapping.code {
+            MappedCode::Binary { binary, bias } => (self.entry(binary.id)? as u64, bias.0),
+            MappedCode::Jit => (layout::Mapping::JIT, 0),
+        };
+        Some(layout::Mapping {
+            start: mapping.addresses.start.0,
+            end: mapping.addresses.end.0,
+            bias,
+            binary,
+        })
+    }
+
+    /// Where a binary's entry is. A new one says that its table is pending.
+    pub fn entry(&mut self, binary: BinaryId) -> Option<usize> {
+        if let Some(range) = self.binaries.get(&binary) {
+            return Some(range.start);
+        }
+        let range = self.allocator.allocate(size_of::<layout::Binary>())?;
+        self.memory
+            .write(range.start, layout::Binary { table: layout::Binary::PENDING }.as_bytes());
+        self.binaries.insert(binary, range.clone());
+        Some(range.start)
+    }
+
+    /// Like [`Self::entry`], but makes none.
+    pub fn known_entry(&self, binary: BinaryId) -> Option<usize> {
+        self.binaries.get(&binary).map(|range| range.start)
+    }
+
+    /// `table` is what [`layout::Binary::table`] holds. Says whether there was room.
+    pub fn set_table(&mut self, binary: BinaryId, table: u64) -> bool {
+        let entry = self.entry(binary);
+        entry
+            .inspect(|entry| {
+                self.memory
+                    .word(entry + offset_of!(layout::Binary, table))
+                    .store(table, Ordering::Release)
+            })
+            .is_some()
+    }
+
+    /// Drops a binary that is in no published layout.
+    pub fn remove(&mut self, binary: BinaryId) {
+        self.withdrawn.extend(self.binaries.remove(&binary));
+    }
+
+    pub fn processes(&self) -> usize {
+        self.spaces.keys().count()
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        size_of_val(self.memory.words()) - self.allocator.free_bytes()
+    }
+
+    /// Whether a sweep should come before its time.
+    pub fn is_filling_up(&self) -> bool {
+        self.allocator.free_bytes() < self.memory.words().len() * 8 / 4
+            || self.published.len() > self.max_layouts * 3 / 4
+    }
+
+    /// Withdraws the generations that no process is in, and forgets those withdrawn last time.
+    pub fn sweep(&mut self) {
+        let entries: Vec<_> = self.spaces.iter().flatten().collect();
+        let mut live = HashSet::default();
+        for (pid, space) in entries {
+            let space: Space = transmute!(space);
+            if process::exists(pid) {
+                live.insert(space.generation);
+            } else {
+                // We began to follow it after its exit.
+                let _ = self.spaces.remove(&pid);
+            }
+        }
+        self.published.retain(|generation, published| {
+            if live.contains(generation) {
+                return true;
+            }
+            let Some(range) = published.range.take() else {
+                return false;
+            };
+            let _ = self.layouts.remove(generation);
+            self.withdrawn.push(range);
+            true
+        });
+        self.announce_change();
+    }
+
+    /// Makes withdrawn ranges free. No program may be running that began before they were withdrawn.
+    pub fn reclaim(&mut self) {
+        self.withdrawn.drain(..).for_each(|range| self.allocator.release(range));
+    }
+
+    /// Has the stacks with JIT frames of these processes, and of no others, sent again and again,
+    /// each time with the time.
+    pub fn time_jit_stacks(&self, pids: impl Iterator<Item = u32>) {
+        let mut words = [0u64; TIMED_JIT_BITS / 64];
+        for bit in pids.map(|pid| pid as usize % TIMED_JIT_BITS) {
+            words[bit / 64] |= 1 << (bit % 64);
+        }
+        // A store would take the cache lines from every CPU that samples.
+        if self.memory.read::<[u64; TIMED_JIT_BITS / 64]>(offset_of!(Control, timed_jits)) != words
+        {
+            self.memory.write(offset_of!(Control, timed_jits), words.as_bytes());
+        }
+    }
+
+    /// Waits and CPU time count from this time on the monotonic clock.
+    pub fn set_started(&self, time: u64) {
+        self.memory.word(offset_of!(Control, started)).store(time, Ordering::SeqCst);
+    }
+
+    pub(super) fn cpu_time(&self) -> u64 {
+        self.memory.word(offset_of!(Control, cpu_time)).load(Ordering::SeqCst)
+    }
+
+    /// Starts or stops every trigger but the clock.
+    pub fn set_armed(&self, is_armed: bool) {
+        self.memory.word(offset_of!(Control, is_armed)).store(is_armed.into(), Ordering::SeqCst);
+    }
+
+    /// Starts or stops taking samples at the clocks' ticks.
+    pub fn set_sampling(&self, is_sampling: bool) {
+        let word = self.memory.word(offset_of!(Control, is_sampling));
+        word.store(is_sampling.into(), Ordering::SeqCst);
+    }
+
+    pub fn untracked(&self) -> u64 {
+        self.memory.word(offset_of!(Control, untracked)).load(Ordering::SeqCst)
+    }
+
+    pub fn probes(&self) -> ProbeCounts {
+        let word = |index| self.memory.word(offset_of!(Control, probes) + 8 * index);
+        let words: [u64; size_of::<ProbeCounts>() / 8] =
+            std::array::from_fn(|index| word(index).load(Ordering::SeqCst));
+        zerocopy::transmute!(words)
+    }
+
+    pub fn lost_notices(&self) -> u64 {
+        self.memory.word(offset_of!(Control, lost_notices)).load(Ordering::SeqCst)
+    }
+}

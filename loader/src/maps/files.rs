@@ -1,0 +1,63 @@
+//! Tells BPF which file each table is for, so that it can do without a process's mappings.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::Result;
+use aya::maps::{HashMap, MapData};
+use ehbpf_runtime::Map;
+use ehbpf_runtime::layout::{FileCode, FileKey};
+use zerocopy::transmute;
+
+use super::Maps;
+use crate::binary::{Binary, Contents};
+use crate::host::sys::bpf::run_raw_tracepoint;
+use crate::host::sys::memory::Window;
+
+/// The look-up fails while another of our threads is changing our mappings, or waits to. On a busy
+/// machine that one may need milliseconds to get a CPU, and a yield doesn't give it ours.
+const ATTEMPTS: usize = 2000;
+const PAUSE: Duration = Duration::from_micros(100);
+
+pub struct Files(HashMap<MapData, [u8; size_of::<FileKey>()], [u8; size_of::<FileCode>()]>);
+
+impl Files {
+    pub fn new(maps: &Maps) -> Result<Self> {
+        maps.typed(Map::Files).map(Self)
+    }
+
+    /// `program` is the runtime's `ADD_FILE`, and `entry` the binary's in the directory. Without
+    /// this, its frames only wait for the mappings, so a failure is no error.
+    pub fn add(&mut self, program: BorrowedFd<'_>, binary: &Binary, entry: usize) -> Option<()> {
+        let contents = binary.contents.as_deref()?;
+        let Contents::File { file, .. } = contents else { return None };
+        let ((offsets, shift), window) = (binary.code()?, Window::on(file.as_fd()).ok()?);
+        let (start, end) = (offsets.start.0, offsets.end.0);
+        let code = FileCode { binary: entry as u64, start, end, shift };
+        let code: [u64; size_of::<FileCode>() / 8] = transmute!(code);
+        let arguments = [&[window.address()][..], &code].concat();
+        for _ in 0..ATTEMPTS {
+            if run_raw_tracepoint(program, &arguments).ok()? == 0 {
+                break;
+            }
+            std::thread::sleep(PAUSE);
+        }
+        // The key is of the file as it is now.
+        if !contents.is_intact() {
+            self.remove(&[entry]);
+        }
+        Some(())
+    }
+
+    pub fn remove(&mut self, entries: &[usize]) {
+        if entries.is_empty() {
+            return;
+        }
+        for (key, code) in self.0.iter().flatten().collect::<Vec<_>>() {
+            let code: FileCode = transmute!(code);
+            if entries.contains(&(code.binary as usize)) {
+                let _ = self.0.remove(&key);
+            }
+        }
+    }
+}

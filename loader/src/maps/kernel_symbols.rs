@@ -1,0 +1,127 @@
+//! Names for the running kernel's addresses.
+//!
+//! The kernel takes about 60 ms to list all of its symbols, and a few microseconds to name one.
+
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, Map, MapData};
+use ehbpf_runtime::symbol::{ANSWER_BYTES, FORMAT, answer_map, format_map, program};
+use ehbpf_symbolize::Kallsyms;
+
+use super::{create_map, programs};
+use crate::host::kernel::privileges;
+use crate::host::sys::bpf::{freeze, run_raw_tracepoint};
+use crate::process::RuntimeAddress;
+
+pub struct KernelSymbols {
+    text: u64,
+    source: Source,
+}
+
+enum Source {
+    Kernel(Enquiry),
+    List(Kallsyms),
+}
+
+/// A function's name, which is mangled if it is in Rust, and addresses that share it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct KernelSymbol {
+    pub name: String,
+    pub addresses: Range<u64>,
+    /// Whether it is known to lie outside the kernel's own image.
+    pub is_in_module: bool,
+}
+
+impl KernelSymbols {
+    pub fn open() -> Result<Self> {
+        // BPF would answer all the same, but whoever hid the addresses meant them to stay unknown.
+        let head = Kallsyms::load_head()?;
+        ensure!(
+            !head.is_hidden(),
+            "the kernel hides their addresses; {}",
+            privileges::kernel_names_remedy()
+        );
+        let source = match Enquiry::load() {
+            Ok(enquiry) => Source::Kernel(enquiry),
+            Err(_) => Source::List(Kallsyms::load()?),
+        };
+        Ok(Self { text: head.text_address().unwrap_or_default(), source })
+    }
+
+    /// The address of `_text`, or 0 if the kernel doesn't list it.
+    pub fn text_address(&self) -> u64 {
+        self.text
+    }
+
+    /// Whether it also knows the modules and BPF programs that are loaded later.
+    pub fn stays_current(&self) -> bool {
+        matches!(self.source, Source::Kernel(_))
+    }
+
+    pub fn find(&mut self, RuntimeAddress(address): RuntimeAddress) -> Option<KernelSymbol> {
+        match &mut self.source {
+            Source::Kernel(enquiry) => enquiry.ask(address),
+            Source::List(list) => Some(KernelSymbol {
+                name: list.lookup(address)?.to_owned(),
+                addresses: address..address.saturating_add(1),
+                is_in_module: list.text_end().is_some_and(|end| address >= end),
+            }),
+        }
+    }
+}
+
+struct Enquiry {
+    program: OwnedFd,
+    answer: Array<MapData, [u8; ANSWER_BYTES]>,
+}
+
+impl Enquiry {
+    fn load() -> Result<Self> {
+        let (format, answer) = (create_map(&format_map())?, create_map(&answer_map())?);
+        let format_descriptor = format.fd().as_fd().try_clone_to_owned()?;
+        Array::<_, [u8; FORMAT.len()]>::try_from(Map::Array(format))?.set(0, FORMAT, 0)?;
+        freeze(format_descriptor.as_fd())?;
+        let mut programs = programs::load(&program(), |name| {
+            let is_format = name == format_map().name;
+            Some(if is_format { format_descriptor.as_fd() } else { answer.fd().as_fd() })
+        })?;
+        let program = programs.pop().context("the module has no program")?.descriptor;
+        Ok(Self { program, answer: Map::Array(answer).try_into()? })
+    }
+
+    fn ask(&mut self, address: u64) -> Option<KernelSymbol> {
+        let length = run_raw_tracepoint(self.program.as_fd(), &[address]).ok()? as usize;
+        let answer = self.answer.get(&0, 0).ok()?;
+        // The length counts the final NUL. An error is a length past the end.
+        parse(str::from_utf8(answer.get(..length.checked_sub(1)?)?).ok()?, address)
+    }
+}
+
+fn parse(answer: &str, address: u64) -> Option<KernelSymbol> {
+    let (name, place) = answer.split(' ').next()?.rsplit_once("+0x")?;
+    let (offset, size) = place.split_once("/0x")?;
+    let start = address.checked_sub(u64::from_str_radix(offset, 16).ok()?)?;
+    let end = start.checked_add(u64::from_str_radix(size, 16).ok()?)?;
+    Some(KernelSymbol {
+        name: name.to_owned(),
+        addresses: start..end,
+        is_in_module: answer.ends_with(']'),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_kernels_answers() {
+        let symbol = |name: &str, is_in_module| {
+            Some(KernelSymbol { name: name.into(), addresses: 0x100..0x180, is_in_module })
+        };
+        assert_eq!(parse("vfs_read+0x10/0x80", 0x110), symbol("vfs_read", false));
+        assert_eq!(parse("fuse_open.cold+0x0/0x80 [fuse]", 0x100), symbol("fuse_open.cold", true));
+        assert_eq!(parse("0xffffffffc0001234", 0xffffffffc0001234), None);
+    }
+}

@@ -1,0 +1,72 @@
+//! User space's side of the bitmap that says which processes are the target's.
+
+use std::mem::offset_of;
+use std::process::Child;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::Result;
+use ehbpf_runtime::layout::{Control, PID_LIMIT};
+use ehbpf_runtime::{Config, Filter, Map};
+
+use super::Maps;
+use crate::host::sys::memory::SharedMemory;
+
+#[derive(Clone)]
+pub struct Members {
+    /// `None` for a target that BPF knows by its cgroup, or that is the whole machine.
+    bits: Option<Arc<SharedMemory>>,
+    directory: Arc<SharedMemory>,
+    is_inherited: bool,
+}
+
+impl Members {
+    pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
+        let bits = config.has_members().then(|| maps.memory(Map::Members, config));
+        Ok(Self {
+            bits: bits.transpose()?.map(Arc::new),
+            directory: Arc::new(maps.memory(Map::Directory, config)?),
+            is_inherited: config.filter == Filter::Followed,
+        })
+    }
+
+    /// Whether a process can join the target only by being forked from a member. No other process
+    /// is then of any interest.
+    pub fn is_inherited(&self) -> bool {
+        self.is_inherited
+    }
+
+    pub fn contains(&self, pid: u32) -> bool {
+        self.place(pid).is_some_and(|(word, bit)| word.load(Ordering::SeqCst) & bit != 0)
+    }
+
+    /// Says whether the process is new to the bitmap.
+    pub fn add(&self, pid: u32) -> bool {
+        self.place(pid).is_some_and(|(word, bit)| word.fetch_or(bit, Ordering::SeqCst) & bit == 0)
+    }
+
+    fn place(&self, pid: u32) -> Option<(&AtomicU64, u64)> {
+        let bits = self.bits.as_ref().filter(|_| (1..PID_LIMIT).contains(&pid))?;
+        Some((&bits.words()[pid as usize / 64], 1 << (pid % 64)))
+    }
+
+    /// Makes a member of the child that `spawn` starts. It is sampled from its `exec` on.
+    pub fn launch(&self, spawn: impl FnOnce() -> Result<Child>) -> Result<Child> {
+        let launching = self.directory.word(offset_of!(Control, launching));
+        launching.store(Control::AWAITS_FORK, Ordering::SeqCst);
+        let child = spawn();
+        // The hooks have done this already, unless the kernel skipped them.
+        if let Ok(child) = &child {
+            self.add(child.id());
+            let command = self.directory.word(offset_of!(Control, command));
+            command.store(child.id().into(), Ordering::SeqCst);
+        }
+        launching.store(0, Ordering::SeqCst);
+        child
+    }
+
+    /// When the command was last sent SIGINT, on the monotonic clock, or 0.
+    pub fn command_interrupted(&self) -> u64 {
+        self.directory.word(offset_of!(Control, interrupted)).load(Ordering::SeqCst)
+    }
+}

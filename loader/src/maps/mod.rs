@@ -1,0 +1,40 @@
+//! The kernel's side of a recording: the BPF maps and programs, the perf events, and the rings that
+//! they write to.
+
+mod allocator;
+pub mod chunks;
+pub mod clocks;
+mod counts;
+mod cpu_timer;
+mod directory;
+mod files;
+mod introspection;
+mod kernel_symbols;
+mod map_hook;
+mod map_set;
+mod members;
+mod outstanding;
+pub mod perf_events;
+pub mod programs;
+pub mod ring;
+mod scratch;
+mod side_band;
+pub mod sizes;
+mod snapshot;
+mod specs;
+mod tables;
+mod threads;
+mod unwinder;
+mod waits;
+
+pub use cpu_timer::CpuTimer;
+pub use introspection::introspect;
+pub use kernel_symbols::{KernelSymbol, KernelSymbols};
+pub use map_set::{Maps, create as create_map};
+pub use members::Members;
+pub use programs::find;
+pub use snapshot::{Returns, Snapshot, ThreadContext};
+pub use specs::{SpecSlot, Specs};
+pub use threads::{OpenThread, Threads};
+pub use unwinder::{KernelUnwinder, MapUse};
+pub use waits::Waits;

@@ -1,0 +1,117 @@
+//! Each CPU's perf events: its clock, and the side band that reports forks, execs and mappings.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+
+use super::Members;
+use super::clocks::{Clocks, Starting};
+use super::side_band::{Drained, SideBand};
+use super::sizes::suits_any_page;
+use crate::binary::Pace;
+use crate::host::kernel::{self, privileges};
+use crate::host::sys::perf::{Event, Ring};
+
+const RING_BYTES: usize = 256 << 10;
+/// For a CPU that is off line now, and most likely stays so.
+const SPARE_RING_BYTES: usize = 64 << 10;
+const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BYTES));
+
+pub struct PerfEvents {
+    clocks: Option<Clocks>,
+    records: SideBand,
+    /// By CPU.
+    side_bands: HashMap<u32, Event>,
+    pub bytes_read: u64,
+    /// Whether the kernel has ever stopped a clock for ticking too often.
+    pub was_throttled: bool,
+}
+
+impl PerfEvents {
+    pub fn new(members: Members, pace: Pace) -> Result<Self> {
+        // A mapped file is best opened before it goes away, so the first record wakes us. If the
+        // target is only a few of the machine's processes, BPF wakes us for theirs.
+        let is_lazy = members.is_inherited() || pace == Pace::Continuous;
+        let rings = open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?;
+        Ok(Self {
+            clocks: None,
+            records: SideBand::new(rings, members).context("can't start a thread")?,
+            side_bands: HashMap::default(),
+            bytes_read: 0,
+            was_throttled: false,
+        })
+    }
+
+    /// Has the clocks run `program`.
+    pub fn set_clocks(&mut self, clocks: Starting, program: OwnedFd) -> Result<()> {
+        self.clocks = Some(clocks.finish(program, self.records.rings()).map_err(explain)?);
+        Ok(())
+    }
+
+    pub fn stop_clocks(&mut self) {
+        self.clocks = None;
+    }
+
+    /// Starts the side band on each CPU that is on line.
+    pub fn watch_cpus(&mut self) -> Result<()> {
+        (0..self.records.rings().len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
+    }
+
+    /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
+    pub fn revive_cpu(&mut self, cpu: u32) -> Result<()> {
+        self.watch_cpu(cpu)?;
+        let Some((clocks, ring)) = self.clocks.as_mut().zip(self.records.rings().get(cpu as usize))
+        else {
+            return Ok(());
+        };
+        clocks
+            .revive(ring)
+            .map_err(|error| explain(error).context(format!("can't sample CPU {cpu}")))
+    }
+
+    fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
+        self.side_bands.remove(&cpu);
+        let Some(ring) = self.records.rings().get(cpu as usize) else { return Ok(()) };
+        match Event::side_band(ring).and_then(|event| event.enable().map(|()| event)) {
+            Ok(event) => drop(self.side_bands.insert(cpu, event)),
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            Err(error) => return Err(explain(error).context(format!("can't profile CPU {cpu}"))),
+        }
+        Ok(())
+    }
+
+    pub fn drain(&mut self) -> Drained {
+        let drained = self.records.drain();
+        self.bytes_read += drained.bytes;
+        self.was_throttled |= drained.was_throttled;
+        drained
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.records.unfiltered_rings().iter().map(Ring::as_fd)
+    }
+}
+
+/// A ring of side-band records for each CPU. `watermark` says, from its size, how many bytes wake us.
+pub fn open_rings(watermark: impl Fn(usize) -> usize) -> Result<Vec<Ring>> {
+    let online = kernel::online_cpus()?;
+    let ring = |cpu| {
+        let bytes = if online.contains(&cpu) { RING_BYTES } else { SPARE_RING_BYTES };
+        Ring::new(cpu, bytes, watermark(bytes))
+    };
+    (0..kernel::possible_cpus()?).map(ring).collect::<io::Result<_>>().map_err(explain)
+}
+
+fn explain(error: io::Error) -> anyhow::Error {
+    let remedy = match error.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => &format!("; {}", privileges::perf_remedy()),
+        None if error.kind() == io::ErrorKind::QuotaExceeded => {
+            &format!("; {}", privileges::locked_memory_remedy())
+        }
+        Some(libc::ENOSYS | libc::ENOENT) => "; boot a kernel built with CONFIG_PERF_EVENTS",
+        _ => "",
+    };
+    anyhow::anyhow!("perf_event_open failed: {error}{remedy}")
+}

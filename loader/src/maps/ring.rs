@@ -1,0 +1,182 @@
+//! Reads BPF's ring: new stacks, snapshots and notices.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use aya::maps::{MapData, RingBuf};
+use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, Registers, Sample, kind};
+use foldhash::HashMap;
+use zerocopy::FromBytes;
+
+use super::snapshot::{Returns, Snapshot, ThreadContext};
+use crate::process::RuntimeAddress;
+use crate::process::procfs::join_arguments;
+
+pub enum Message {
+    /// A sample, with its process's command line if BPF was asked for those and could read it.
+    Sampled(Sampled, Option<Arc<[u8]>>),
+    Remap(Notice),
+    Hotplug(Notice),
+}
+
+pub enum Sampled {
+    /// A stack that BPF has walked. Frames are innermost first.
+    Stack {
+        sample: Sample,
+        user: Vec<RuntimeAddress>,
+        kernel: Vec<RuntimeAddress>,
+    },
+    Repeat(Sample),
+    /// A weight for a stack or snapshot that came before.
+    Credit(Sample),
+    Snapshot(Box<Snapshot>),
+    /// A new thread, which waits for its first CPU and has no stack yet.
+    Birth(Sample),
+}
+
+impl Message {
+    pub fn time(&self) -> u64 {
+        match self {
+            Self::Sampled(sampled, _) => sampled.sample().time,
+            Self::Remap(notice) | Self::Hotplug(notice) => notice.time,
+        }
+    }
+}
+
+impl Sampled {
+    pub fn sample(&self) -> &Sample {
+        match self {
+            Self::Stack { sample, .. }
+            | Self::Repeat(sample)
+            | Self::Credit(sample)
+            | Self::Birth(sample) => sample,
+            Self::Snapshot(snapshot) => &snapshot.sample,
+        }
+    }
+}
+
+pub struct BpfRing {
+    ring: RingBuf<MapData>,
+    slots: HashMap<u32, Slot>,
+    pub bytes_read: u64,
+}
+
+/// What a slot of scratch space has sent ahead of its next sample.
+#[derive(Default)]
+struct Slot {
+    pieces: Pieces,
+    /// The hash and the text of the last command line. BPF sends one only when it differs from the
+    /// slot's last.
+    command_line: Option<(u32, Arc<[u8]>)>,
+}
+
+/// The snapshot that is being sent.
+#[derive(Default)]
+struct Pieces {
+    time: u64,
+    memory: Vec<(u64, Vec<u8>)>,
+    returns: Returns,
+}
+
+impl BpfRing {
+    pub fn new(ring: RingBuf<MapData>) -> Self {
+        Self { ring, slots: HashMap::default(), bytes_read: 0 }
+    }
+
+    /// Takes what has been sent, up to a little past `horizon`: BPF may never stop sending.
+    pub fn drain(&mut self, horizon: u64) -> Vec<Message> {
+        const SLACK_NS: u64 = 10_000_000;
+        let mut messages = Vec::new();
+        while messages
+            .last()
+            .is_none_or(|last: &Message| last.time() < horizon.saturating_add(SLACK_NS))
+        {
+            let Some(record) = self.ring.next() else {
+                break;
+            };
+            self.bytes_read += record.len() as u64;
+            messages.extend(parse(&record, &mut self.slots));
+        }
+        messages
+    }
+}
+
+impl AsFd for BpfRing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}
+
+fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
+    let addresses = |bytes: &[u8]| {
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u64::from_ne_bytes)
+            .map(RuntimeAddress)
+            .collect::<Vec<_>>()
+    };
+    let notice = || Some(Notice::read_from_prefix(record).ok()?.0);
+    let sampled = match u32::read_from_prefix(record).ok()?.0 {
+        kind::STACK => {
+            let (sample, frames) = Sample::read_from_prefix(record).ok()?;
+            let (user, kernel) = frames.split_at_checked(sample.user_frames as usize * 8)?;
+            Sampled::Stack { sample, user: addresses(user), kernel: addresses(kernel) }
+        }
+        kind::REPEAT => Sampled::Repeat(Sample::read_from_prefix(record).ok()?.0),
+        kind::CREDIT => Sampled::Credit(Sample::read_from_prefix(record).ok()?.0),
+        kind::BIRTH => Sampled::Birth(Sample::read_from_prefix(record).ok()?.0),
+        kind::COMMAND_LINE => {
+            let (piece, memory) = Piece::read_from_prefix(record).ok()?;
+            let text = command_line(memory, piece.address as usize);
+            slots.entry(piece.slot).or_default().command_line =
+                text.map(|text| (piece.time as u32, text));
+            return None;
+        }
+        kind::PIECE | kind::RETURNS => {
+            let (piece, bytes) = Piece::read_from_prefix(record).ok()?;
+            let pieces = &mut slots.entry(piece.slot).or_default().pieces;
+            if pieces.time != piece.time {
+                // The end of the last one found no room.
+                *pieces = Pieces { time: piece.time, ..Pieces::default() };
+            }
+            if piece.kind == kind::PIECE {
+                pieces.memory.push((piece.address, bytes.to_vec()));
+            } else {
+                let pending = bytes
+                    .chunks(size_of::<PendingReturn>())
+                    .flat_map(PendingReturn::read_from_bytes);
+                pieces.returns = Returns { trampoline: piece.address, pending: pending.collect() };
+            }
+            return None;
+        }
+        kind::SNAPSHOT => {
+            let (sample, rest) = Sample::read_from_prefix(record).ok()?;
+            let (registers, kernel) = Registers::read_from_prefix(rest).ok()?;
+            let pieces = slots
+                .get_mut(&sample.slot)
+                .map(|slot| std::mem::take(&mut slot.pieces))
+                .filter(|pieces| pieces.time == sample.time)
+                .unwrap_or_default();
+            let context = ThreadContext::new(registers, pieces.returns);
+            let snapshot = Snapshot::new(sample, context, addresses(kernel), pieces.memory);
+            Sampled::Snapshot(Box::new(snapshot))
+        }
+        kind::REMAP => return notice().map(Message::Remap),
+        kind::HOTPLUG => return notice().map(Message::Hotplug),
+        _ => return None,
+    };
+    let sample = sampled.sample();
+    let sent = slots.get(&sample.slot).and_then(|slot| slot.command_line.as_ref());
+    let text = sent.filter(|(hash, _)| *hash == sample.command_line).map(|(_, text)| text.clone());
+    Some(Message::Sampled(sampled, text))
+}
+
+/// What `/proc` would show of this memory, which begins with `length` bytes of arguments.
+fn command_line(memory: &[u8], length: usize) -> Option<Arc<[u8]>> {
+    // A title that is longer than the arguments has overwritten their last NUL, and ends at the next.
+    let is_title = memory.len() > length;
+    join_arguments(if is_title { memory.split(|&byte| byte == 0).next()? } else { memory })
+}

@@ -1,0 +1,65 @@
+//! What user space reads of each slot of scratch space.
+
+use std::mem::offset_of;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use anyhow::Result;
+use ehbpf_runtime::layout::Tally;
+use ehbpf_runtime::{Config, Map};
+
+use super::Maps;
+use crate::host::sys::memory::SharedMemory;
+
+pub struct Scratch {
+    memory: SharedMemory,
+    slots: usize,
+    stride: usize,
+}
+
+impl Scratch {
+    pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
+        Ok(Self {
+            memory: maps.memory(Map::Scratch, config)?,
+            slots: config.slots() as usize,
+            stride: config.scratch_bytes() as usize,
+        })
+    }
+
+    /// Returns once every sample that had begun has ended, which takes microseconds unless one
+    /// has been preempted.
+    pub fn wait_for_samples(&self) {
+        fence(Ordering::SeqCst);
+        for activity in self.each(offset_of!(Tally, activity)) {
+            let seen = activity.load(Ordering::SeqCst);
+            while seen % 2 == 1 && activity.load(Ordering::SeqCst) == seen {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.sum(offset_of!(Tally, lost))
+    }
+
+    pub fn frames_by_code(&self) -> u64 {
+        self.sum(offset_of!(Tally, frames_by_code))
+    }
+
+    /// The periods of the clock that the samples stand for, lost ones included.
+    pub fn periods(&self) -> u64 {
+        self.sum(offset_of!(Tally, periods))
+    }
+
+    /// The periods that had no walk of their own.
+    pub fn skipped(&self) -> u64 {
+        self.sum(offset_of!(Tally, skipped))
+    }
+
+    fn sum(&self, field: usize) -> u64 {
+        self.each(field).map(|word| word.load(Ordering::SeqCst)).sum()
+    }
+
+    fn each(&self, field: usize) -> impl Iterator<Item = &AtomicU64> {
+        (0..self.slots).map(move |slot| self.memory.word(slot * self.stride + field))
+    }
+}

@@ -1,0 +1,100 @@
+//! What BPF sends of a thread when user space has to walk its stack.
+
+use ehbpf_compiler::Arch;
+use ehbpf_runtime::layout::{PendingReturn, Registers, Sample};
+
+use crate::host::sys::cpu::pointer_auth_mask;
+use crate::process::RuntimeAddress;
+
+/// A sample that BPF couldn't walk, with a copy of the thread's registers and stack.
+pub struct Snapshot {
+    pub sample: Sample,
+    pub context: ThreadContext,
+    /// The kernel's frames, innermost first.
+    pub kernel: Vec<RuntimeAddress>,
+    /// Stretches of memory, each with its address.
+    memory: Vec<(u64, Vec<u8>)>,
+}
+
+/// The state of a thread that a walk starts from.
+pub struct ThreadContext {
+    pub registers: ehbpf_compiler::Registers,
+    pub returns: Returns,
+}
+
+/// The return addresses that uretprobes have replaced with the address of a trampoline.
+#[derive(Default)]
+pub struct Returns {
+    pub trampoline: u64,
+    pub pending: Vec<PendingReturn>,
+}
+
+impl Returns {
+    /// Returns the word that was at `address` before any uretprobe replaced it with `word`. A function
+    /// keeps its return address at or below the stack pointer that it began with.
+    pub fn undo(&self, word: u64, address: u64) -> u64 {
+        let untagged = |pointer: u64| pointer & !Arch::HOST.tag_mask();
+        let above =
+            self.pending.iter().filter(|pending| untagged(pending.entry_sp) >= untagged(address));
+        let bare = untagged(word) & !pointer_auth_mask();
+        let nearest =
+            (bare == self.trampoline).then(|| above.min_by_key(|pending| pending.entry_sp));
+        nearest.flatten().map_or(word, |pending| pending.address)
+    }
+}
+
+impl ThreadContext {
+    pub fn new(saved: Registers, returns: Returns) -> Self {
+        let mut registers = ehbpf_compiler::Registers::new(0, 0, 0);
+        for (cell, value) in (0..).zip(saved.cells) {
+            if let Some(register) = Arch::HOST.register(cell) {
+                registers.set(register, value);
+            }
+        }
+        registers.set_pointer_auth_mask(pointer_auth_mask());
+        if let Some(link) = Arch::HOST.link() {
+            registers.set(link, returns.undo(saved.cells[usize::from(link.0)], registers.sp()));
+        }
+        Self { registers, returns }
+    }
+}
+
+impl Snapshot {
+    pub(super) fn new(
+        sample: Sample,
+        context: ThreadContext,
+        kernel: Vec<RuntimeAddress>,
+        pieces: Vec<(u64, Vec<u8>)>,
+    ) -> Self {
+        let mut memory: Vec<(u64, Vec<u8>)> = Vec::new();
+        for (address, bytes) in pieces {
+            match memory.last_mut() {
+                Some((start, before)) if start.wrapping_add(before.len() as u64) == address => {
+                    before.extend(bytes)
+                }
+                _ => memory.push((address, bytes)),
+            }
+        }
+        Self { sample, context, kernel, memory }
+    }
+
+    /// Returns how much of our memory the snapshot takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.memory.iter().map(|(_, bytes)| bytes.capacity()).sum::<usize>()
+    }
+
+    /// Returns whether the snapshot has any memory besides the instruction at the pc.
+    pub fn has_stack(&self) -> bool {
+        let pc = self.context.registers.pc();
+        self.memory.iter().any(|(start, bytes)| pc.wrapping_sub(*start) >= bytes.len() as u64)
+    }
+
+    /// Returns the word at `address`, if it was copied.
+    pub fn read(&self, address: u64) -> Option<u64> {
+        self.memory.iter().rev().find_map(|(start, bytes)| {
+            let word =
+                bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
+            Some(u64::from_ne_bytes(*word))
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! Keeps each table once in the kernel's array of tables.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use ehbpf_compiler::Artifact;
+use foldhash::HashMap;
+
+use super::allocator::Allocator;
+use crate::binary::BinaryId;
+use crate::host::sys::memory::SharedMemory;
+
+pub struct Tables {
+    memory: SharedMemory,
+    bytes: usize,
+    allocator: Allocator,
+    /// Binaries with the same table share one artifact.
+    placed: HashMap<BinaryId, Arc<Placed>>,
+}
+
+struct Placed {
+    artifact: Arc<Artifact>,
+    range: Range<usize>,
+}
+
+impl Tables {
+    pub fn new(memory: SharedMemory, bytes: usize) -> Self {
+        Self { memory, bytes, allocator: Allocator::new(0..bytes), placed: HashMap::default() }
+    }
+
+    /// Gives the table's offset, or `None` if there is no room.
+    pub fn add(&mut self, binary: BinaryId, artifact: &Arc<Artifact>) -> Option<usize> {
+        let placed =
+            match self.placed.values().find(|placed| Arc::ptr_eq(&placed.artifact, artifact)) {
+                Some(placed) => placed.clone(),
+                None => {
+                    let table = artifact.table().as_bytes();
+                    let range = self.allocator.allocate(table.len())?;
+                    self.memory.write(range.start, table);
+                    Arc::new(Placed { artifact: artifact.clone(), range })
+                }
+            };
+        let offset = placed.range.start;
+        self.placed.insert(binary, placed);
+        Some(offset)
+    }
+
+    /// No program may be running that can still find the binary.
+    pub fn remove(&mut self, binary: BinaryId) {
+        if let Some(placed) = self.placed.remove(&binary).and_then(Arc::into_inner) {
+            self.allocator.release(placed.range);
+        }
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.bytes - self.allocator.free_bytes()
+    }
+
+    /// Fills a larger array with the tables, at the same offsets.
+    pub fn copy_to(&self, memory: &SharedMemory) {
+        for (to, from) in memory.words().iter().zip(self.memory.words()) {
+            to.store(from.load(Ordering::Relaxed), Ordering::Relaxed);
+        }
+    }
+
+    /// Goes on in an array that [`Self::copy_to`] has filled.
+    pub fn move_to(&mut self, memory: SharedMemory, bytes: usize) {
+        self.allocator.release(self.bytes..bytes);
+        (self.memory, self.bytes) = (memory, bytes);
+    }
+}

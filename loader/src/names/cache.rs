@@ -1,0 +1,151 @@
+//! The symbolizers of the binaries that recent profiles had. Opening one costs more than naming a
+//! whole interval with it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ehbpf_symbolize::{Options, Symbolizer};
+use foldhash::HashMap;
+
+use crate::binary::{Contents, Version};
+use crate::host::Warnings;
+use crate::profile::Module;
+
+/// Each holds a few files open, which may have been deleted.
+const MAX_KEPT: usize = 256;
+const MAX_IDLE: Duration = Duration::from_mins(10);
+/// When memory is short, one that has been idle for this long goes before another is cut down.
+const SPARE_AFTER: Duration = Duration::from_mins(2);
+/// Nothing is cut down to save less than this share of the memory.
+const WORTHWHILE_SHARE: u64 = 64;
+
+#[derive(Default)]
+pub struct SymbolizerCache(HashMap<Key, Kept>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// Containers each have a copy of one library. Files of one build ID can differ in their names.
+    Build {
+        id: Vec<u8>,
+        size: u64,
+        names: u64,
+    },
+    File(Version),
+    Vdso,
+}
+
+struct Kept {
+    /// `None` from when it is cut down until its next use.
+    symbolizer: Option<Symbolizer>,
+    contents: Arc<Contents>,
+    path: PathBuf,
+    bytes: u64,
+    used: Instant,
+    /// The binary's debug information took too much memory, so only its symbols are read.
+    is_cut_down: bool,
+}
+
+/// A symbolizer that has been taken out of the cache.
+pub struct Borrowed {
+    pub symbolizer: Symbolizer,
+    key: Key,
+    kept: Kept,
+}
+
+impl Borrowed {
+    /// Returns the file that the symbolizer reads. It may be another copy than the module's own.
+    pub fn contents(&self) -> &Contents {
+        &self.kept.contents
+    }
+}
+
+impl SymbolizerCache {
+    /// Takes out the symbolizer for a module's file, or opens one. Returns `None` if the file can't be
+    /// read or has been overwritten.
+    pub fn take(
+        &mut self,
+        module: &Module,
+        contents: &Arc<Contents>,
+        options: &Options,
+    ) -> Option<Borrowed> {
+        let Module { build_id, path, .. } = module;
+        let key = match **contents {
+            Contents::File { version, .. } => match contents.name_digest() {
+                Some(names) if !build_id.is_empty() => {
+                    Key::Build { id: build_id.clone(), size: version.size(), names }
+                }
+                _ => Key::File(version),
+            },
+            Contents::Vdso(_) => Key::Vdso,
+        };
+        let new = || Kept {
+            symbolizer: None,
+            contents: contents.clone(),
+            path: path.clone(),
+            bytes: 0,
+            used: Instant::now(),
+            is_cut_down: false,
+        };
+        let kept = self.0.remove(&key).filter(|kept| kept.contents.keeps_names());
+        let mut kept = kept.or_else(|| contents.keeps_names().then(new))?;
+        let symbolizer = kept.symbolizer.take().or_else(|| kept.open(options))?;
+        Some(Borrowed { symbolizer, key, kept })
+    }
+
+    pub fn put_back(&mut self, Borrowed { mut symbolizer, key, kept }: Borrowed) {
+        symbolizer.compact();
+        let (bytes, symbolizer) = (symbolizer.held_bytes() as u64, Some(symbolizer));
+        self.0.insert(key, Kept { symbolizer, bytes, used: Instant::now(), ..kept });
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.0.values().map(|kept| kept.bytes).sum()
+    }
+
+    /// Frees memory until at most `bytes` are kept. It warns of each binary whose names will tell less from now on.
+    pub fn shrink_to(&mut self, bytes: u64, warnings: &Warnings) {
+        while self.bytes() > bytes || self.0.len() > MAX_KEPT {
+            let oldest = self.0.iter().min_by_key(|(_, kept)| kept.used);
+            let Some((oldest, used)) = oldest.map(|(key, kept)| (key.clone(), kept.used)) else {
+                break;
+            };
+            let is_spare = self.0.len() > MAX_KEPT || used.elapsed() > SPARE_AFTER;
+            // To close one that is in use would mean opening it again for every profile.
+            let reducible = self
+                .0
+                .values_mut()
+                .filter(|kept| !is_spare && kept.saving() > bytes / WORTHWHILE_SHARE);
+            match reducible.max_by_key(|kept| kept.saving()) {
+                Some(kept) => {
+                    (kept.symbolizer, kept.bytes, kept.is_cut_down) = (None, 0, true);
+                    warnings.add(format!(
+                        "{} is named without inlined frames and lines from now on, to save \
+                         memory; raise --max-name-memory",
+                        kept.path.display()
+                    ));
+                }
+                None => drop(self.0.remove(&oldest)),
+            }
+        }
+    }
+
+    pub fn forget_idle(&mut self) {
+        self.0.retain(|_, kept| kept.used.elapsed() < MAX_IDLE);
+    }
+}
+
+impl Kept {
+    fn open(&self, options: &Options) -> Option<Symbolizer> {
+        let binary = self.contents.open(&self.path).ok()?;
+        let mut options = options.clone();
+        options.inlines &= !self.is_cut_down;
+        Some(Symbolizer::new(binary, &options))
+    }
+
+    /// What it would save to cut it down.
+    fn saving(&self) -> u64 {
+        let whole = self.symbolizer.as_ref().filter(|_| !self.is_cut_down);
+        whole.map_or(0, Symbolizer::debug_bytes) as u64
+    }
+}

@@ -1,0 +1,23 @@
+//! Gives every frame its names, from files, from the kernel and from JITs.
+//!
+//! [`ProfileSymbolizer`] names a whole profile, whether it was just recorded or is a saved one. It
+//! never runs on a thread that is reading the rings: a recording calls it once sampling has ended, the
+//! agent on a thread of its own, and `Background` for the modules that can't wait.
+//! `ProcessSymbolizer` names single addresses of a running process.
+
+mod background;
+mod by_build_id;
+mod cache;
+mod file;
+mod frames;
+mod jit;
+mod kernel;
+mod process;
+mod saved;
+mod symbfiles;
+mod symbolizer;
+
+pub(crate) use background::{Background, PartlyNamed};
+pub use file::code_segment;
+pub(crate) use process::ProcessSymbolizer;
+pub use symbolizer::{NameOptions, ProfileSymbolizer};

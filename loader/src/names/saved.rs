@@ -1,0 +1,147 @@
+//! Names a saved profile, whose binaries may be elsewhere or gone.
+
+use std::cell::LazyCell;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use ehbpf_compiler::elf::Headers;
+use ehbpf_symbolize::{Binary, Root, SYSTEM_DIRECTORY};
+
+use super::frames::has_lines;
+use super::{ProfileSymbolizer, by_build_id};
+use crate::profile::{Module, ModuleId, ModuleKind, Profile};
+
+impl ProfileSymbolizer {
+    /// Names a saved profile's files from what this machine has of the same builds. Those that
+    /// have names already are looked up again only if there are more places to look.
+    pub fn name_saved(&mut self, profile: &mut Profile) -> Result<()> {
+        let used = profile.modules().filter(|&(id, _)| !profile.locations_in(id).is_empty());
+        let (ids, mut files): (Vec<ModuleId>, Vec<&Module>) = used.unzip();
+        files.retain(|module| module.kind == ModuleKind::File);
+        self.warnings.extend(self.symbfiles.assume_executable(&files));
+        let directories = self.options.debug_dirs.clone();
+        if !directories.is_empty()
+            && profile
+                .modules()
+                .all(|(_, module)| module.build_id.is_empty() && module.kind != ModuleKind::File)
+        {
+            self.warnings.add(
+                "--debug-dir is of no use: this profile doesn't say which files its code was in; give the recording's .pb.gz file"
+                    .to_owned(),
+            );
+        }
+        let index = LazyCell::new(|| by_build_id::index(&directories));
+        for id in ids {
+            match profile[id].kind {
+                ModuleKind::File if !self.no_symbols => {
+                    let missing = self.name_saved_file(profile, id);
+                    let copies = lacks_names(profile, id).then(|| index.get(&profile[id].build_id));
+                    let copies = copies.flatten().map_or(&[][..], Vec::as_slice);
+                    for binary in copies.iter().flat_map(Binary::open) {
+                        self.name_binary(profile, id, binary);
+                    }
+                    self.warnings.extend(missing.filter(|_| copies.is_empty()));
+                }
+                _ => self.name_from_vmlinux(profile, id)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Says why, if the module is left with no names.
+    fn name_saved_file(&mut self, profile: &mut Profile, id: ModuleId) -> Option<String> {
+        let (module, has_names) = (&profile[id], profile.has_names(id));
+        let may_learn = !self.options.debug_dirs.is_empty()
+            || self.options.debuginfod.is_some()
+                && !module.build_id.is_empty()
+                && !has_lines(profile, id);
+        match (!has_names || may_learn).then(|| self.find_binary(profile, id)) {
+            Some(Ok(binary)) => self.name_binary(profile, id, binary),
+            missing => {
+                if !self.name_from_symbfiles(profile, id) && !has_names {
+                    return missing.and_then(Result::err);
+                }
+            }
+        }
+        None
+    }
+
+    /// The module's own file, a copy of it, or its debug file.
+    fn find_binary(&mut self, profile: &Profile, id: ModuleId) -> Result<Binary, String> {
+        let (module, has_names) = (&profile[id], profile.has_names(id));
+        let path = module.path.display();
+        let mut cause = "it is not on this machine";
+        for candidate in self.candidates(module) {
+            match Binary::open(&candidate) {
+                // It may have been rebuilt since, so the recorded names are the better guess.
+                Ok(binary)
+                    if has_names && module.build_id.is_empty() && !self.has_news(&binary) => {}
+                Ok(binary) if has_build_id(&binary, &module.build_id) => {
+                    if module.build_id.is_empty() {
+                        self.warnings.add(format!(
+                            "{path} has no build ID: its names are wrong if {} is another build",
+                            candidate.display()
+                        ));
+                    }
+                    return Ok(binary);
+                }
+                Ok(_) => cause = "the file on this machine is another build",
+                Err(_) if candidate.exists() => cause = "the file on this machine can't be read",
+                Err(_) => {}
+            }
+        }
+        let client = self.options.debuginfod.as_ref();
+        let fetched = client.and_then(|client| client.fetch(&module.build_id).transpose());
+        match fetched.map(|path| Binary::open(path?)) {
+            Some(Ok(binary)) => return Ok(binary),
+            Some(Err(error)) => self.warnings.add(error.to_string()),
+            None => {}
+        }
+        let id = Some(module.build_id_hex()).filter(|id| !id.is_empty());
+        Err(format!(
+            "no names for {path} (build ID {}): {cause}; \
+             give --debug-dir a directory that holds it or its debug file, or give --symbfile",
+            id.as_deref().unwrap_or("missing")
+        ))
+    }
+
+    /// Whether a binary is in a `--debug-dir`, or has a debug file.
+    fn has_news(&self, binary: &Binary) -> bool {
+        let mut given = self.options.debug_dirs.iter();
+        given.any(|directory| binary.path().starts_with(directory))
+            || binary.debug_file(&self.options).is_some()
+    }
+
+    fn candidates(&self, module: &Module) -> Vec<PathBuf> {
+        let id = module.build_id_hex();
+        let name = Path::new(module.path.file_name().unwrap_or_default());
+        let below_root = module.path.strip_prefix("/").unwrap_or(name);
+        let by_id = id.split_at_checked(2).map(|(head, tail)| format!(".build-id/{head}/{tail}"));
+        let given = self.options.debug_dirs.iter().map(PathBuf::as_path);
+        let mut candidates = Vec::new();
+        for directory in given.chain([Path::new(SYSTEM_DIRECTORY)]) {
+            for relative in by_id.iter().map(Path::new).chain([below_root, name]) {
+                let path = directory.join(relative);
+                candidates.extend([path.with_added_extension("debug"), path]);
+            }
+        }
+        // The file itself has the most to tell, and leads to its debug file by build ID. With no
+        // build ID, what the user pointed to is the better guess.
+        let place = if id.is_empty() { candidates.len() } else { 0 };
+        candidates.insert(place, module.path.clone());
+        candidates
+    }
+}
+
+fn lacks_names(profile: &Profile, module: ModuleId) -> bool {
+    profile.locations_in(module).iter().any(|&location| profile.names(location).frames.is_empty())
+}
+
+/// A profile knows a Go binary that has no GNU build ID by Go's own.
+fn has_build_id(binary: &Binary, wanted: &[u8]) -> bool {
+    let go = || Headers::read(&Root::host().open_file(binary.path()).ok()?).ok()?.go_build_id;
+    match binary.build_id() {
+        Some(id) => id == wanted,
+        None => wanted.is_empty() || go().is_some_and(|id| id == wanted),
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds the binary behind a mapping, among those that are open or by opening its file.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use foldhash::HashMap;
+
+use super::region::Region;
+use super::{AddressSpace, MappedCode, Mapping, open, outcome, procfs};
+use crate::binary::{Binaries, BinaryId, FileId, Lease};
+use crate::host::sys::memory::copy_own;
+use crate::host::sys::monotonic_ns;
+
+/// Anonymous memory that the kernel backs with a file of its own.
+const PSEUDO_FILES: [&[u8]; 3] = [b"/dev/zero", b"/SYSV", b"/anon_hugepage"];
+
+/// All that a record says of a file: its id, its inode's generation and its path.
+type AliasKey = (FileId, Option<u64>, Vec<u8>);
+
+struct Alias {
+    /// The file's id as `stat` gives it.
+    id: FileId,
+    /// When the file was last found to be the only one that fits its key, on the monotonic clock.
+    checked: u64,
+}
+
+#[derive(Default)]
+pub struct MappedFiles {
+    pub binaries: Binaries,
+    /// How many mappings of files have had each [`outcome`].
+    pub outcomes: BTreeMap<&'static str, u64>,
+    /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
+    /// one. The aliases serve when a process is gone before its file could be opened.
+    aliases: HashMap<AliasKey, Alias>,
+    vdso: Option<Lease>,
+}
+
+impl MappedFiles {
+    pub fn new(binaries: Binaries) -> Self {
+        Self { binaries, ..Self::default() }
+    }
+
+    /// Returns what thread `tid` mapped into `space` at `time`. It returns `None` for the kernel's own
+    /// page at the top of memory, and for its pages for uprobes, which no rule can unwind.
+    pub fn mapping(
+        &mut self,
+        tid: u32,
+        time: u64,
+        region: &Region,
+        space: &AddressSpace,
+    ) -> Option<Mapping> {
+        if i64::try_from(region.addresses.end.0).is_err() || region.path.starts_with(b"[uprobes") {
+            return None;
+        }
+        let binary = match region.file {
+            None if region.is_vdso() => Some(self.vdso()),
+            // A jitdump file may still be empty, and would then pass for a truncated binary.
+            Some(_) if open::is_jitdump_marker(region) => None,
+            Some(id) if !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name)) => {
+                let (binary, outcome) = self.binary(tid, time, region, id);
+                *self.outcomes.entry(outcome).or_default() += 1;
+                binary.inspect(|binary| binary.learn_root(|| open::known_root(tid)))
+            }
+            _ => None,
+        };
+        Some(match binary {
+            Some(binary) => Mapping::of_binary(binary, region, space),
+            None => Mapping { addresses: region.addresses.clone(), code: MappedCode::Jit },
+        })
+    }
+
+    /// Returns our own vDSO, which every process of our architecture shares.
+    pub fn vdso(&mut self) -> Lease {
+        let read = || {
+            let (_, regions) = procfs::regions(std::process::id()).ok()?;
+            let addresses = regions.into_iter().find(Region::is_vdso)?.addresses;
+            copy_own(addresses.start.0..addresses.end.0).ok()
+        };
+        let add = || self.binaries.add_vdso(read().ok_or_else(|| "our own can't be read".into()));
+        self.vdso.get_or_insert_with(add).clone()
+    }
+
+    /// See [`Binaries::sweep`].
+    pub fn sweep(&mut self, max_idle_sweeps: u32) -> Vec<BinaryId> {
+        let evicted = self.binaries.sweep(max_idle_sweeps);
+        self.aliases.retain(|_, alias| self.binaries.contains(alias.id));
+        evicted
+    }
+
+    /// Returns the region's binary, unless its file is no ELF file that we can use, and the [`outcome`].
+    fn binary(
+        &mut self,
+        tid: u32,
+        time: u64,
+        region: &Region,
+        id: FileId,
+    ) -> (Option<Lease>, &'static str) {
+        if let Some(known) = self.binaries.find(id, time) {
+            return (Some(known), outcome::OPENED);
+        }
+        let key = || (id, region.inode_generation, region.path.clone());
+        let opened = match open::through_process(tid, time, region, id) {
+            Err(error) => match self.by_alias(&key(), time, region) {
+                Ok(Some(known)) => return (Some(known), outcome::OPENED),
+                Ok(None) => open::in_our_root(time, region, id).and_then(|file| file.ok_or(error)),
+                Err(ambiguous) => Err(ambiguous),
+            },
+            opened => opened,
+        };
+        match opened {
+            Ok((file, metadata)) => {
+                let own_id = FileId::of(&metadata);
+                if own_id != id {
+                    self.aliases.insert(key(), Alias { id: own_id, checked: 0 });
+                }
+                let path = open::display_path(region, Some(&metadata));
+                let binary = self.binaries.add(file, &metadata, path, Some(region.offset));
+                let outcome = if binary.is_some() { outcome::OPENED } else { outcome::NOT_ELF };
+                (binary, outcome)
+            }
+            Err(error) => {
+                let path = open::display_path(region, None);
+                let missing = self.binaries.add_missing(id, path, error.to_string());
+                (Some(missing), outcome::of_failure(&error))
+            }
+        }
+    }
+
+    /// Returns the binary that an earlier record with the same key led to.
+    fn by_alias(
+        &mut self,
+        key: &AliasKey,
+        time: u64,
+        region: &Region,
+    ) -> io::Result<Option<Lease>> {
+        let id = self.aliases.get(key).map(|alias| alias.id);
+        let known = id.and_then(|id| self.binaries.find(id, time));
+        let file = known.as_ref().and_then(|known| known.contents.as_ref()?.file());
+        if let Some((file, alias)) = file.zip(self.aliases.get_mut(key))
+            && time >= alias.checked
+        {
+            let now = monotonic_ns();
+            open::require_unambiguous(file, region, key.0)?;
+            alias.checked = now;
+        }
+        Ok(known)
+    }
+}

@@ -1,0 +1,240 @@
+//! The mappings of many processes as time goes on.
+//!
+//! The model is fed perf's records in the order of their times. It is asked about a sample only once
+//! every earlier record has been applied, so it answers for the sample's own moment.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::open::is_jitdump_marker;
+use super::records::Change;
+use super::region::Region;
+use super::{AddressSpace, MappedFiles, Mapping, RuntimeAddress, exists, procfs};
+
+/// `munmap` sends no record, so the model only grows. Past this many new mappings it is read anew.
+const MAPPINGS_BETWEEN_READS: usize = 32;
+
+#[derive(Clone, Default)]
+pub struct Process {
+    /// The main thread's name.
+    pub name: Arc<[u8]>,
+    /// As the latest sample had it. Before any, it is read from `/proc` when it is first wanted.
+    pub command_line: Option<Arc<[u8]>>,
+    /// `None` when something may have happened that we weren't told of.
+    space: Option<AddressSpace>,
+    /// Before this time other code may have been at the addresses in `space`.
+    valid_from: u64,
+    /// The generation that `space` was read from `/proc` in, which it fits even before `valid_from`.
+    read_in: Option<u64>,
+    mappings_when_read: usize,
+    /// Kept until the next sweep, for samples that are still on their way.
+    exited: bool,
+}
+
+pub struct Processes {
+    pub files: MappedFiles,
+    by_pid: HashMap<u32, Process>,
+    /// Records may be missing up to this time.
+    blind_until: u64,
+    /// The processes that have mapped a jitdump file, which says when their code moves.
+    with_jitdump: HashSet<u32>,
+}
+
+impl Processes {
+    pub fn new(files: MappedFiles) -> Self {
+        Self { files, by_pid: HashMap::default(), blind_until: 0, with_jitdump: HashSet::default() }
+    }
+
+    /// Returns the processes whose JIT code has different names at different times.
+    pub fn with_jitdump(&self) -> impl Iterator<Item = u32> {
+        self.with_jitdump.iter().copied()
+    }
+
+    fn set_has_jitdump(&mut self, pid: u32, has_jitdump: bool) {
+        if has_jitdump {
+            self.with_jitdump.insert(pid);
+        } else {
+            self.with_jitdump.remove(&pid);
+        }
+    }
+
+    pub fn get(&self, pid: u32) -> Option<&Process> {
+        self.by_pid.get(&pid)
+    }
+
+    /// Returns the present mappings that overlap these addresses, as far as they are known.
+    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> &[Mapping] {
+        self.space(pid).map_or(&[], |space| space.overlapping(addresses))
+    }
+
+    /// Reads a known process's command line from `/proc`, unless it has one already.
+    pub fn read_command_line(&mut self, pid: u32) {
+        if let Some(process) = self.by_pid.get_mut(&pid).filter(|it| it.command_line.is_none()) {
+            process.command_line = procfs::command_line(pid);
+        }
+    }
+
+    pub fn set_command_line(&mut self, pid: u32, text: Arc<[u8]>) {
+        self.by_pid.entry(pid).or_default().command_line = Some(text);
+    }
+
+    /// Whether the model has followed every change to this process.
+    pub fn is_tracked(&self, pid: u32) -> bool {
+        self.by_pid.get(&pid).is_some_and(|process| process.space.is_some())
+    }
+
+    /// A process's mappings as they are now.
+    pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
+        self.by_pid.get(&pid)?.space.as_ref()
+    }
+
+    /// The mappings that a thread had at `time`, in this generation, if they are known.
+    pub fn space_at(&self, pid: u32, time: u64, generation: u64) -> Option<&AddressSpace> {
+        let process = self.by_pid.get(&pid)?;
+        process
+            .space
+            .as_ref()
+            .filter(|_| time >= process.valid_from || process.read_in == Some(generation))
+    }
+
+    pub fn apply(&mut self, time: u64, change: &Change) {
+        let Some(pid) = change.pid() else { return };
+        if self.by_pid.get(&pid).is_some_and(|process| time < process.valid_from) {
+            // `/proc` has been read since.
+            return;
+        }
+        let sighted = time > self.blind_until;
+        match change {
+            Change::Mapped { tid, region, .. } => self.map(pid, *tid, time, region),
+            Change::Exec { name, .. } => {
+                let space = sighted.then(AddressSpace::default);
+                self.by_pid.insert(
+                    pid,
+                    Process {
+                        name: name[..].into(),
+                        space,
+                        valid_from: time,
+                        ..Process::default()
+                    },
+                );
+                self.set_has_jitdump(pid, false);
+            }
+            Change::Renamed { name, .. } => {
+                self.by_pid.entry(pid).or_default().name = name[..].into()
+            }
+            Change::Forked { parent, .. } => {
+                self.set_has_jitdump(pid, self.with_jitdump.contains(parent));
+                let parent = self.by_pid.get(parent).cloned().unwrap_or_default();
+                let space = parent.space.filter(|_| sighted && time >= parent.valid_from);
+                self.by_pid.insert(
+                    pid,
+                    Process { space, valid_from: time, read_in: None, exited: false, ..parent },
+                );
+            }
+            Change::Throttled => {}
+        }
+    }
+
+    fn map(&mut self, pid: u32, tid: u32, time: u64, region: &Region) {
+        if is_jitdump_marker(region) {
+            self.set_has_jitdump(pid, true);
+        }
+        let Some(process) = self.by_pid.get_mut(&pid) else {
+            return;
+        };
+        let Some(space) = &mut process.space else {
+            return;
+        };
+        let Some(mapping) = self.files.mapping(tid, time, region, space) else {
+            return;
+        };
+        if space.overlapping(&region.addresses).iter().any(|old| old.binary().is_some()) {
+            process.valid_from = time;
+        }
+        process.read_in = None;
+        space.insert(mapping);
+    }
+
+    /// The processes that may be keeping many binaries in use which they have unmapped.
+    pub fn overgrown(&self) -> Vec<u32> {
+        let has_grown = |process: &Process| {
+            let limit = process.mappings_when_read + MAPPINGS_BETWEEN_READS;
+            !process.exited
+                && process.space.as_ref().is_some_and(|space| space.mappings().len() > limit)
+        };
+        self.by_pid.iter().filter(|(_, process)| has_grown(process)).map(|(&pid, _)| pid).collect()
+    }
+
+    /// The processes with a file that couldn't be opened from its record, whose thread may have been
+    /// gone by then. `/proc` is a second way to the file, and each process is given here until it has
+    /// been read.
+    pub fn with_missing_files(&self) -> Vec<u32> {
+        let is_missing =
+            |mapping: &Mapping| mapping.binary().is_some_and(|it| it.contents.is_none());
+        let unread = self
+            .by_pid
+            .iter()
+            .filter(|(_, process)| !process.exited && process.mappings_when_read == 0);
+        let has_one = |process: &Process| {
+            process.space.iter().flat_map(AddressSpace::mappings).any(is_missing)
+        };
+        unread.filter(|(_, process)| has_one(process)).map(|(&pid, _)| pid).collect()
+    }
+
+    /// Takes a process's mappings from `/proc`. They are kept only if `generation` gives the same
+    /// before and after, since a file of many pages is not read in one instant.
+    pub fn read(&mut self, pid: u32, generation: impl Fn() -> Option<u64>) -> std::io::Result<()> {
+        let (read_in, time) = (generation(), crate::host::sys::monotonic_ns());
+        let (tid, regions) = procfs::regions(pid)?;
+        if regions.is_empty() || generation() != read_in {
+            return Ok(());
+        }
+        let mut space = AddressSpace::default();
+        for region in &regions {
+            if let Some(mapping) = self.files.mapping(tid, time, region, &space) {
+                space.insert(mapping);
+            }
+        }
+        let process = Process {
+            name: procfs::name(pid).unwrap_or_default().into(),
+            mappings_when_read: regions.len(),
+            space: Some(space),
+            valid_from: time,
+            read_in,
+            ..Process::default()
+        };
+        self.by_pid.insert(pid, process);
+        if regions.iter().any(is_jitdump_marker) {
+            self.set_has_jitdump(pid, true);
+        }
+        Ok(())
+    }
+
+    /// `mremap` moved these addresses, and didn't say where to.
+    pub fn remapped(&mut self, pid: u32, addresses: &Range<RuntimeAddress>) {
+        if let Some(process) = self.by_pid.get_mut(&pid) {
+            process.space.take_if(|space| !space.overlapping(addresses).is_empty());
+        }
+    }
+
+    /// Records may be missing from now until `until`, so nothing is known of any process.
+    pub fn lose_track(&mut self, until: u64) {
+        self.blind_until = self.blind_until.max(until);
+        for process in self.by_pid.values_mut() {
+            process.space = None;
+        }
+    }
+
+    /// Forgets the processes that had exited by the last sweep, and gives their pids.
+    pub fn sweep(&mut self) -> Vec<u32> {
+        let forgotten = self.by_pid.extract_if(|&pid, process| {
+            let exited = !exists(pid);
+            std::mem::replace(&mut process.exited, exited) && exited
+        });
+        let forgotten = Vec::from_iter(forgotten.map(|(pid, _)| pid));
+        forgotten.iter().for_each(|&pid| self.set_has_jitdump(pid, false));
+        forgotten
+    }
+}

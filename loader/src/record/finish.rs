@@ -1,0 +1,65 @@
+//! The end of a recording: its last counts, its figures and its names.
+
+use super::Ending;
+use super::cpu_time::{CpuTime, Shortfall};
+use super::session::Session;
+use super::stats::{Stats, warn_of_untracked};
+use crate::host::messages::say_if_slow;
+use crate::names::{Background, PartlyNamed};
+use crate::profile::Profile;
+
+const NAMING: &str = "waiting for the frames' names to be read from symbols and debug files";
+
+impl Session {
+    /// Returns the named profile and the figures. Sampling must have stopped.
+    pub fn finish(self, ending: &mut Ending) -> (Profile, Stats) {
+        let (last, names, stats) = self.finish_counting(ending);
+        let profile = say_if_slow(Some(NAMING), || {
+            let mut symbolizer = names.stop();
+            let profile = symbolizer.finish(last);
+            symbolizer.warn_of_unused_symbfiles();
+            profile
+        });
+        (profile, stats)
+    }
+
+    /// Counts all that is left. Returns the last profile, the thread that may still be naming parts of
+    /// it, and the figures.
+    pub fn finish_counting(mut self, ending: &mut Ending) -> (PartlyNamed, Background, Stats) {
+        let events = self.tracker.take_counts();
+        self.count(events);
+        let leak_gaps = self.tracker.probes.remove(&self.warnings);
+        self.finish_snapshots(ending);
+        let cpu_time = self.cpu_time();
+        let unwinder = &self.tracker.unwinder;
+        if unwinder.config().pays_later() {
+            match unwinder.outstanding(self.sampling.clone()) {
+                Ok(owed) => self.counter.settle(owed, self.sampling.end),
+                Err(error) => {
+                    self.warnings.add(format!("can't read what was outstanding: {error:#}"))
+                }
+            }
+            warn_of_untracked(&self.warnings, unwinder.directory.untracked());
+        }
+        self.counter.add_unplaced(unwinder.unplaced());
+        let (unnamed, totals) = self.counter.finish();
+        let stats = Stats { cpu_time, leak_gaps, ..Stats::new(totals, &self.tracker) };
+        (self.names.attach(unnamed), self.names, stats)
+    }
+
+    /// Returns `None` unless a clock took samples throughout the recording.
+    fn cpu_time(&self) -> Option<CpuTime> {
+        let unwinder = &self.tracker.unwinder;
+        let clock = unwinder.config().clock.filter(|_| self.wanted_threads.is_none())?;
+        let lost = self.counter.totals.lost + unwinder.scratch.lost();
+        let kept = unwinder.scratch.periods().saturating_sub(lost);
+        let due = self.used_ns.map(|used| used as f64 / clock.period_ns as f64);
+        let was_throttled = self.tracker.perf_events.was_throttled;
+        Some(CpuTime {
+            used_ns: self.used_ns,
+            sampled_ns: kept * clock.period_ns,
+            skipped: unwinder.scratch.skipped(),
+            shortfall: due.and_then(|due| Shortfall::find(due, kept, lost, was_throttled)),
+        })
+    }
+}

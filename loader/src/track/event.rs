@@ -1,0 +1,94 @@
+//! What a tracker tells its driver.
+
+use std::sync::Arc;
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_runtime::layout::{Sample, Sum};
+
+use crate::binary::{BinaryId, Lease};
+use crate::process::region::Region;
+use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
+
+pub enum Event {
+    Stack(Box<Stack>),
+    /// More samples of the stack that came before with this sample's hash.
+    Repeat(Sample),
+    /// A weight, such as a wait's length, for the stack with this hash. The stack may come later, if it
+    /// is a snapshot that waits for a table.
+    Credit {
+        hash: u64,
+        sum: Sum,
+        time: u64,
+    },
+    /// BPF's counts, by the hashes of stacks that came before. BPF will send each stack anew.
+    Counts(Vec<(u64, Sum)>),
+    /// A process was forked, or called exec. Whatever program had this pid before has ended.
+    Started {
+        pid: u32,
+    },
+    /// Thread `tid` mapped code.
+    Mapped {
+        pid: u32,
+        tid: u32,
+        region: Box<Region>,
+        is_jit: bool,
+    },
+    /// A process has exited, and none of its samples is left in the ring.
+    Exited {
+        pid: u32,
+    },
+    /// Records were lost, so any process may have started or changed unseen.
+    Gap,
+    /// A regular sweep has evicted these binaries, which may be none.
+    Evicted(Vec<BinaryId>),
+}
+
+/// A stack whose walk has ended.
+pub struct Stack {
+    pub origin: StackOrigin,
+    /// The thread, the time, the hash and what the stack counts for.
+    pub sample: Sample,
+    pub process: ProcessLabels,
+    /// The address to look up for each kernel frame, innermost first.
+    pub kernel: Vec<RuntimeAddress>,
+    /// The address to look up for each user frame, innermost first.
+    pub user: Vec<RuntimeAddress>,
+    /// The process's mappings at the sample's moment. [`AddressSpace::frame`] types a user frame.
+    pub space: AddressSpace,
+    pub incomplete: Option<Incomplete>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StackOrigin {
+    /// BPF walked it.
+    Bpf,
+    /// User space walked it, from a snapshot.
+    Snapshot,
+    /// User space walked a sample that BPF walked too, under `--cross-check`. It counts for nothing.
+    CrossCheck,
+    /// User space walked a thread that was off its CPU.
+    StillThread,
+    /// A new thread waits for its first CPU, and has no frames yet.
+    NewThread,
+}
+
+/// What was known of a sample's process when the sample arrived.
+#[derive(Clone, Default)]
+pub struct ProcessLabels {
+    /// The main thread's name. It is empty if it isn't known.
+    pub name: Arc<[u8]>,
+    pub command_line: Option<Arc<[u8]>>,
+    /// The path of the v2 cgroup. It is empty unless BPF was asked for cgroups.
+    pub cgroup: Arc<str>,
+}
+
+impl Stack {
+    pub fn kernel_frames(&self) -> impl Iterator<Item = StackFrame<'_>> {
+        self.kernel.iter().copied().map(StackFrame::Kernel)
+    }
+
+    /// Returns the binary in which the walk ended, if it ended in one.
+    pub(super) fn outermost_binary(&self) -> Option<&Lease> {
+        self.space.find(*self.user.last()?)?.binary()
+    }
+}

@@ -1,0 +1,106 @@
+//! Makes events of the samples that BPF sends.
+
+use std::sync::Arc;
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_runtime::layout::{Sample, Sum};
+
+use super::{Event, ProcessLabels, Stack, StackOrigin, Tracker};
+use crate::maps::ring::Sampled;
+use crate::process::{AddressSpace, RuntimeAddress};
+
+impl Tracker {
+    pub(super) fn apply_sample(&mut self, sampled: Sampled, command_line: Option<Arc<[u8]>>) {
+        let space = match &sampled {
+            Sampled::Stack { sample, user, .. } => self.space_of_stack(sample, user),
+            Sampled::Snapshot(snapshot) => self.space_of_snapshot(&snapshot.sample),
+            Sampled::Repeat(_) | Sampled::Credit(_) | Sampled::Birth(_) => None,
+        };
+        if let Some(text) = command_line {
+            self.processes.set_command_line(sampled.sample().pid, text);
+        }
+        match sampled {
+            Sampled::Stack { sample, mut user, kernel } => {
+                let mut incomplete = Incomplete::from_number(sample.status);
+                if space.is_none() && !user.is_empty() {
+                    user.clear();
+                    incomplete = Some(Incomplete::UnknownMapping);
+                }
+                let stack = self.new_stack(StackOrigin::Bpf, sample, kernel);
+                self.new_stacks += 1;
+                self.emit(Stack { user, space: space.unwrap_or_default(), incomplete, ..stack });
+            }
+            Sampled::Birth(sample) => {
+                let stack = self.new_stack(StackOrigin::NewThread, sample, Vec::new());
+                self.new_stacks += 1;
+                self.emit(stack);
+            }
+            Sampled::Snapshot(snapshot) => self.apply_snapshot(snapshot, space),
+            Sampled::Repeat(sample) => self.events.push(Event::Repeat(sample)),
+            Sampled::Credit(Sample { hash, weight, time, .. }) => {
+                self.events.push(Event::Credit { hash, sum: Sum { samples: 0, weight }, time })
+            }
+        }
+    }
+
+    /// Returns a stack with no user frames yet. `kernel` is as BPF gives it: the pc, and then return
+    /// addresses.
+    pub(super) fn new_stack(
+        &mut self,
+        origin: StackOrigin,
+        sample: Sample,
+        mut kernel: Vec<RuntimeAddress>,
+    ) -> Stack {
+        let tracers = self.tracers.as_mut().map_or(0, |tracers| tracers.count(&kernel));
+        kernel.iter_mut().skip(1).for_each(|address| *address = address.previous());
+        kernel.drain(..tracers);
+        let known = self.processes.get(sample.pid);
+        let process = ProcessLabels {
+            name: known.map(|process| process.name.clone()).unwrap_or_default(),
+            command_line: known.and_then(|process| process.command_line.clone()),
+            cgroup: self.cgroups.path(sample.cgroup),
+        };
+        let (user, space) = (Vec::new(), AddressSpace::default());
+        Stack { origin, sample, process, kernel, user, space, incomplete: None }
+    }
+
+    /// Queues a stack's event. If a fault of its last binary may have cut it short, that is a warning.
+    pub(super) fn emit(&mut self, stack: Stack) {
+        if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
+            self.warnings.extend(binary.fault());
+        }
+        self.events.push(Event::Stack(stack.into()));
+    }
+
+    /// Returns the mappings that BPF walked a stack by, if they are still known.
+    fn space_of_stack(&mut self, sample: &Sample, user: &[RuntimeAddress]) -> Option<AddressSpace> {
+        let space = self.unwinder.directory.published(sample.generation).cloned();
+        let space = space.or_else(|| {
+            // BPF has found the files by itself, which is slower than with published mappings.
+            let space = (!user.is_empty()).then(|| self.space_of(sample))??;
+            self.unwinder.directory.publish(sample.generation, &space);
+            Some(space)
+        })?;
+        if let Some(chunks) = &mut self.unwinder.chunks {
+            let frames = user.iter().map(|&address| space.frame(address));
+            chunks.want(frames, |binary| self.unwinder.directory.entry(binary));
+        }
+        Some(space)
+    }
+
+    /// Returns the mappings to walk a snapshot by, and publishes them so that BPF can walk the next.
+    fn space_of_snapshot(&mut self, sample: &Sample) -> Option<AddressSpace> {
+        let space = self.space_of(sample);
+        let directory = &mut self.unwinder.directory;
+        let space = space.or_else(|| directory.published(sample.generation).cloned())?;
+        directory.publish(sample.generation, &space);
+        Some(space)
+    }
+
+    fn space_of(&mut self, sample: &Sample) -> Option<AddressSpace> {
+        if !self.processes.is_tracked(sample.pid) {
+            self.read_process(sample.pid);
+        }
+        self.processes.space_at(sample.pid, sample.time, sample.generation).cloned()
+    }
+}

@@ -1,0 +1,43 @@
+//! The kernel frames that are there only because a tracepoint is being traced.
+
+use ehbpf_runtime::Trigger;
+use foldhash::HashMap;
+
+use crate::maps::KernelSymbols;
+use crate::process::RuntimeAddress;
+
+/// What the functions between a tracepoint and our own begin with, ours included.
+const PREFIXES: [&str; 8] = [
+    "bpf_prog_",
+    "bpf_get_stack",
+    "bpf_trace_run",
+    "__bpf_trace_",
+    "__traceiter_",
+    "perf_trace_",
+    "perf_syscall_",
+    "trace_call_bpf",
+];
+
+pub struct Tracers {
+    symbols: KernelSymbols,
+    known: HashMap<RuntimeAddress, bool>,
+}
+
+impl Tracers {
+    /// Returns `None` if no trigger is a tracepoint, or if the kernel's symbols are hidden.
+    pub fn for_triggers(triggers: &[Trigger]) -> Option<Self> {
+        triggers.iter().find(|trigger| matches!(trigger, Trigger::Tracepoint | Trigger::Switch))?;
+        Some(Self { symbols: KernelSymbols::open().ok()?, known: HashMap::default() })
+    }
+
+    /// How many of these frames, from the innermost, are a tracer's.
+    pub fn count(&mut self, frames: &[RuntimeAddress]) -> usize {
+        let is_tracer = |&&address: &&RuntimeAddress| {
+            *self.known.entry(address).or_insert_with(|| {
+                let name = self.symbols.find(address).map(|symbol| symbol.name).unwrap_or_default();
+                PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+            })
+        };
+        frames.iter().take_while(is_tracer).count()
+    }
+}
