@@ -1,5 +1,5 @@
 //! The commands in README.md and docs/ are run as they stand, and the links lead somewhere.
-//! docs/architecture.md says what an example may take as given.
+//! docs/internals/testing.md says what an example may take as given.
 
 mod page;
 
@@ -88,7 +88,7 @@ fn commands_run() {
         return;
     }
     let (stage, mut failures) = (stage(), Vec::new());
-    for page in pages() {
+    for page in pages().into_iter().filter(|page| !blocks(page, Runs::Here).is_empty()) {
         let directory = tempfile::tempdir_in(stage.path()).unwrap();
         let copy = format!("cp ../given/* .; ln -s '{}'/*/ .; rm -f target", project().display());
         run(stage.path(), directory.path(), &copy).unwrap();
@@ -145,6 +145,41 @@ fn blocks_are_told_apart() {
     let commands = blocks[2].ehbpf_commands();
     assert_eq!(commands, [["ehbpf", "record", "--wrong", "-a"]]);
     assert!(misuse(&commands[0]).is_some());
+}
+
+/// Reads a page of `docs/reference`.
+fn reference(name: &str) -> String {
+    Page::read(Path::new("docs/reference").join(name)).text
+}
+
+/// `cargo test` builds the Rust files as examples, and the tests of the C API build the C file.
+#[test]
+fn library_pages_show_examples_that_are_compiled() {
+    for (page, language, file) in [
+        ("compiler-crate.md", "rust", "compiler/examples/rule_at.rs"),
+        ("symbolize-crate.md", "rust", "loader/symbolize/examples/frames_at.rs"),
+        ("embedding-rust.md", "rust", "loader/examples/gc_stacks.rs"),
+        ("c-api.md", "c", "loader/symbolize-c/examples/lookup.c"),
+    ] {
+        let source = fs::read_to_string(project().join(file)).unwrap();
+        let block = format!("```{language}\n{source}```\n");
+        assert!(reference(page).contains(&block), "{page} needs a new copy of {file}");
+    }
+}
+
+#[test]
+fn library_pages_give_the_paths_of_their_crates() {
+    for (page, name) in [
+        ("compiler-crate.md", "ehbpf-compiler"),
+        ("symbolize-crate.md", "ehbpf-symbolize"),
+        ("embedding-rust.md", "ehbpf"),
+    ] {
+        let (text, start) = (reference(page), format!("\n{name} = {{ path = \"../ehbpf/"));
+        let (_, rest) = text.split_once(&start).unwrap_or_else(|| panic!("{page} lacks {start}"));
+        let (directory, _) = rest.split_once('"').unwrap();
+        let manifest = fs::read_to_string(project().join(directory).join("Cargo.toml")).unwrap();
+        assert!(manifest.contains(&format!("[package]\nname = \"{name}\"\n")), "{page}");
+    }
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub struct Page {
 }
 
 pub struct Block {
-    /// `docs/guide.md:12`.
+    /// `docs/manual/cpu.md:12`.
     pub place: String,
     pub script: String,
 }
@@ -38,15 +38,27 @@ pub fn project() -> &'static Path {
 
 /// All of them, or those whose path holds `EHBPF_PAGE`.
 pub fn pages() -> Vec<Page> {
-    let docs = fs::read_dir(project().join("docs")).unwrap();
-    let mut paths: Vec<_> =
-        docs.map(|entry| Path::new("docs").join(entry.unwrap().file_name())).collect();
-    paths.push("README.md".into());
+    let mut paths = files_below(Path::new("docs"));
+    paths.extend(["README.md", "CHANGELOG.md"].map(PathBuf::from));
     paths.sort();
     let wanted = std::env::var("EHBPF_PAGE").unwrap_or_default();
     paths.retain(|path| path.to_str().is_some_and(|p| p.ends_with(".md") && p.contains(&wanted)));
     assert!(!paths.is_empty());
     paths.into_iter().map(Page::read).collect()
+}
+
+/// Lists the files in a directory and its subdirectories. All paths are relative to the project.
+fn files_below(directory: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(project().join(directory)).unwrap() {
+        let path = directory.join(entry.unwrap().file_name());
+        if project().join(&path).is_dir() {
+            files.extend(files_below(&path));
+        } else {
+            files.push(path);
+        }
+    }
+    files
 }
 
 impl Page {
