@@ -1,4 +1,4 @@
-//! A fuzz target for each parser. `docs/fuzzing.md` describes them, and `scripts/fuzz` runs them.
+//! A fuzz target for each parser. `docs/internals/fuzzing.md` describes them, and `scripts/fuzz` runs them.
 
 mod binaries;
 mod targets;

@@ -1,4 +1,4 @@
-//! The typed IR in which all of ehbpf's BPF is written. `docs/ir.md` is its manual.
+//! The typed IR in which all of ehbpf's BPF is written. `docs/internals/ir.md` is its manual.
 //!
 //! ```
 //! use ehbpf_ir::{MapDef, Module, ProgramType};

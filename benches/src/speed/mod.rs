@@ -1,4 +1,4 @@
-//! Everything that `docs/performance.md` shows, interleaved and repeated in one run.
+//! Everything that `docs/internals/performance.md` shows, interleaved and repeated in one run.
 
 mod bpf_time;
 mod call_tree;
@@ -39,7 +39,7 @@ pub struct Args {
     /// or `start-up`; may be repeated
     #[arg(long)]
     only: Vec<String>,
-    /// Put the tables into performance.md in this directory, and the chart beside it
+    /// Put the tables into internals/performance.md below this directory, and the chart into it
     #[arg(long, value_name = "DIR", conflicts_with = "only")]
     docs: Option<PathBuf>,
     #[cfg(target_arch = "x86_64")]
@@ -59,9 +59,9 @@ pub fn run(args: &Args) -> Result<()> {
     let programs = programs(directory)?;
     let report = |name: &str, table: String| {
         println!("{table}");
-        args.docs
-            .as_ref()
-            .map_or(Ok(()), |docs| replace_table(&docs.join("performance.md"), name, &table))
+        args.docs.as_ref().map_or(Ok(()), |docs| {
+            replace_table(&docs.join("internals/performance.md"), name, &table)
+        })
     };
 
     let rows = bpf_time::measure(args, programs.clone(), directory)?;

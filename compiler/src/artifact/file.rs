@@ -1,4 +1,4 @@
-//! The artifact as a file. docs/artifacts.md describes the format.
+//! The artifact as a file. docs/reference/artifacts.md describes the format.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};

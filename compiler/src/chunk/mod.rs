@@ -1,4 +1,4 @@
-//! Chunks: the rows of a binary as BPF code. `docs/engines.md` describes them.
+//! Chunks: the rows of a binary as BPF code. `docs/internals/engines.md` describes them.
 //!
 //! A chunk covers some pages of a binary's code. It knows no map and no program type, and offers
 //! two global functions, to which the runtime links a driver when it loads the chunk:

@@ -1,6 +1,6 @@
 //! Rules for code that has no CFI, from Go's tables and from the machine code itself.
 //!
-//! `docs/no-cfi.md` says what counts as proof. Code with none stays a gap.
+//! `docs/internals/no-cfi.md` says what counts as proof. Code with none stays a gap.
 
 mod aarch64;
 mod analysis;

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::host::text::with_commas;
 
-/// `docs/tracing.md` says what each field means.
+/// `docs/reference/tracing.md` says what each field means.
 #[derive(Serialize)]
 pub struct Uncounted {
     pub unseen_returns: u64,

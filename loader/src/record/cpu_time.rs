@@ -7,7 +7,7 @@ const ENOUGH: f64 = 0.9;
 /// How many standard deviations the number of samples may be short by chance.
 const DEVIATIONS: f64 = 4.0;
 
-/// `docs/recording.md` says what each field means.
+/// `docs/reference/statistics.md` says what each field means.
 #[derive(Debug, Serialize)]
 pub struct CpuTime {
     pub used_ns: Option<u64>,

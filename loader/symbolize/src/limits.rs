@@ -1,4 +1,4 @@
-//! The limits that several readers share. `docs/limits.md` lists them.
+//! The limits that several readers share. `docs/reference/limits.md` lists them.
 
 use std::borrow::Cow;
 use std::collections::HashSet;

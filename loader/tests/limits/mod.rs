@@ -1,4 +1,4 @@
-//! Input past the main limits of `docs/limits.md`, given to the command under caps on memory and CPU time.
+//! Input past the main limits of `docs/reference/limits.md`, given to the command under caps on memory and CPU time.
 
 mod binaries;
 mod code;

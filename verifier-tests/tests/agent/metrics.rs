@@ -50,9 +50,9 @@ fn the_page_passes_promtool_and_its_figures_are_live() {
 
     let (head, page) = agent.get("/metrics?a=b");
     assert!(head.contains("Content-Type: text/plain; version=0.0.4"), "{head}");
-    let manual = include_str!("../../../docs/agent.md");
+    let manual = include_str!("../../../docs/reference/agent.md");
     for name in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
-        assert!(manual.contains(&format!("`{name}`")), "docs/agent.md lacks {name}");
+        assert!(manual.contains(&format!("`{name}`")), "docs/reference/agent.md lacks {name}");
     }
     let Some(promtool) = promtool() else { return };
     fs::write(site.path("page"), page).unwrap();

@@ -254,6 +254,6 @@ fn the_manual_gives_what_the_header_leaves_to_the_caller() {
     };
     let (bytes, frames) = (number("EHBPF_STACK_LEFT"), number("EHBPF_FRAMES_LEFT"));
     assert!(bytes > 512 / 2 && frames >= 2, "{bytes} bytes, {frames} frames");
-    let manual = include_str!("../../../docs/embedding.md");
+    let manual = include_str!("../../../docs/reference/embedding.md");
     assert!(manual.contains(&format!("**{bytes} bytes of stack and {frames} call frames**")));
 }

@@ -1,5 +1,5 @@
 //! What an earlier ehbpf stored opens, whole, in this one. Each directory of `sets/` was made by
-//! `make`, and never changes: see docs/artifacts.md.
+//! `make`, and never changes: see docs/internals/testing.md.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -179,7 +179,7 @@ fn every_version_of_every_format_has_a_fixture() {
     run(today.path(), "report named.folded -o named.pb.gz");
     for (format, newest) in of(today.path()) {
         for version in 1..=newest {
-            let remedy = "docs/artifacts.md says how to add one";
+            let remedy = "docs/internals/testing.md says how to add one";
             assert!(
                 stored.contains(&(format, version)),
                 "no {format} of version {version}: {remedy}"

@@ -1,4 +1,4 @@
-//! How the agent is doing, for Prometheus. `docs/agent.md` lists the metrics.
+//! How the agent is doing, for Prometheus. `docs/reference/agent.md` lists the metrics.
 
 mod page;
 mod server;

@@ -1,4 +1,4 @@
-//! pprof, which is also the format of our saved recordings. `docs/outputs.md` has our conventions.
+//! pprof, which is also the format of our saved recordings. `docs/reference/outputs.md` has our conventions.
 
 pub(super) mod message;
 mod read;

@@ -50,7 +50,7 @@ pub struct Allocators {
     options: Options,
 }
 
-/// What `--leaks` could not see, as `--stats` writes it. `docs/leaks.md` says what each field means.
+/// What `--leaks` could not see, as `--stats` writes it. `docs/reference/leaks.md` says what each field means.
 #[derive(Default, Serialize)]
 pub struct LeakGaps {
     unseen_allocations: u64,
