@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ehbpf_compiler::Incomplete;
 use serde::Serialize;
 
-/// The fields are those of `--stats`, which the manual describes.
+/// The fields are those of `--stats`, which `docs/reference/statistics.md` describes.
 #[derive(Clone, Default, Serialize)]
 pub struct Totals {
     pub complete: u64,

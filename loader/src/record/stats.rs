@@ -14,7 +14,7 @@ use crate::maps::chunks::Chunks;
 use crate::probe::{LeakGaps, Uncounted};
 use crate::track::Tracker;
 
-/// The manual says what each field means.
+/// `docs/reference/statistics.md` says what each field means.
 #[derive(Serialize)]
 pub struct Stats {
     pub samples: u64,
