@@ -3,7 +3,7 @@
 //! This crate makes no system call: a [`Config`] goes in, and BPF objects come out. It is a part
 //! of `ehbpf`, and has no stable interface of its own.
 //!
-//! `sample` has one sample from start to end. It passes through three folders in turn:
+//! `sample` handles one sample from start to end. It passes through three folders in turn:
 //!
 //! 1. `trigger`: what runs the program, and what the sample weighs.
 //! 2. `walk`: from the thread's registers to its frames.
@@ -41,20 +41,21 @@ pub use trigger::leaks::holds;
 pub use trigger::{Trigger, usdt};
 use walk::{chunk, files};
 
-/// A raw tracepoint program to run by hand, with an address where the caller has mapped a file, and
-/// that file's [`FileCode`](layout::FileCode). It gives 0, or 1 if it should be run again.
+/// The name of a raw tracepoint program that adds a file to the `files` map. User space runs it
+/// with `BPF_PROG_TEST_RUN`, passing an address at which it has mapped the file and the file's
+/// [`FileCode`](layout::FileCode). It returns 0, or 1 if it should be retried.
 pub const ADD_FILE: &str = "ehbpf_add_file";
-/// The program of [`map_hook()`].
+/// The name of the program that [`map_hook()`] generates.
 pub const MAP_HOOK: &str = "ehbpf_map";
-/// A task iterator that brings [`cpu_time`](layout::Control::cpu_time) up to date.
+/// The name of a task iterator that updates [`cpu_time`](layout::Control::cpu_time).
 pub const MEASURE_CPU_TIME: &str = "ehbpf_cpu_time";
-/// The program that a chunk is linked into.
+/// The name of the program that a chunk is linked into.
 pub const CHUNK: &str = "ehbpf_chunk";
-/// A walker's place in [its array](Config::programs_of).
+/// A walker's index in [its tail call array](Config::programs_of).
 pub const WALKER_SLOT: u32 = 0;
 
-/// Each [`Trigger::entry`], a program for each of [`Config::hooks`], and [`ADD_FILE`] if it is of
-/// use. None of them uses [`Map::Tables`].
+/// Generates the programs that are never reloaded, since they don't use [`Map::Tables`]: each
+/// [`Trigger::entry`], each of [`Config::hooks`], and [`ADD_FILE`] if it is needed.
 pub fn fixed_programs(config: &Config) -> Module {
     Generator::module(config, None, |g| {
         for &trigger in &config.triggers {
@@ -70,28 +71,30 @@ pub fn fixed_programs(config: &Config) -> Module {
     })
 }
 
-/// [`MAP_HOOK`], for `mmap_lock_released` if it is a raw tracepoint program. Any other is for the
-/// return of `perf_event_mmap`, of `copy_vma` and of the system call `mremap`.
+/// Generates [`MAP_HOOK`]. As a raw tracepoint program it attaches to `mmap_lock_released`. As any
+/// other type it attaches to the returns of `perf_event_mmap`, `copy_vma` and the `mremap` system
+/// call.
 pub fn map_hook(config: &Config, program_type: ProgramType) -> Module {
     Generator::module(config, None, |g| map_hook::define(g, program_type))
 }
 
-/// [`MEASURE_CPU_TIME`].
+/// Generates [`MEASURE_CPU_TIME`].
 pub fn cpu_timer(config: &Config) -> Module {
     Generator::module(config, None, cpu_time::define_measure)
 }
 
-/// [`LIST_THREADS`] and [`READ_THREAD`].
+/// Generates [`LIST_THREADS`] and [`READ_THREAD`].
 pub fn thread_readers(config: &Config) -> Module {
     Generator::module(config, None, threads::define)
 }
 
-/// [`Trigger::walker`].
+/// Generates the program named by [`Trigger::walker`].
 pub fn walker(config: &Config, trigger: Trigger) -> Module {
     Generator::module(config, Some(trigger), |g| sample::define(g, trigger))
 }
 
-/// The object of a [`CHUNK`], for routes with this [`ticket`](layout::Route::ticket).
+/// Links a chunk into a [`CHUNK`] program, which serves the routes that have this
+/// [`ticket`](layout::Route::ticket). Returns the BPF object.
 pub fn chunk(config: &Config, chunk: &Chunk, ticket: u32) -> Result<Vec<u8>, bpf::Error> {
     let mut code = Vec::new();
     let module = Generator::module(config, config.chunked_trigger(), |g| {
@@ -108,7 +111,8 @@ mod tests {
 
     use super::*;
 
-    /// From Linux 6.13, threads that are preempted in a uprobe may share any larger frame.
+    /// From Linux 6.13, a larger BPF stack frame may be placed in per-CPU memory, which threads
+    /// that are preempted in a uprobe would share.
     const LARGEST_UNSHARED_FRAME: usize = 48;
 
     fn config(arch: Arch) -> Config {

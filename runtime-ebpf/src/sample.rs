@@ -1,4 +1,5 @@
-//! One sample or hit from start to end: whether it is wanted, the walk, and a count or a snapshot.
+//! The walker program, which handles one sample or probe hit: it filters, walks the stack, and then
+//! counts it or sends a snapshot.
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
@@ -22,8 +23,9 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
 
     g.module.program(trigger.walker(), trigger.program_type(), |b, context| {
         if trigger.program_type() == ProgramType::Kprobe {
-            // From Linux 6.13 a program with no tail call may get one stack for each CPU, which
-            // threads that are preempted in a uprobe would share. This one always fails.
+            // From Linux 6.13, a program with no tail call may get a per-CPU stack, which threads
+            // that are preempted in a uprobe would share. This tail call prevents that, and always
+            // fails.
             b.tail_call(context, g.map(g.config.programs_of(trigger)), i32::MAX);
         }
         let (slot, progress) = (b.var(0), b.var(0));
@@ -59,7 +61,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
             }
             progress.set(unwind.begin(g, Some(context), cpu));
             if let Some(departure) = &departure {
-                // A chunk knows no slot but its CPU's own.
+                // Chunks can use only their CPU's own slot, so a walk in a spare slot skips them.
                 begun.break_if(progress.ne(progress::WALKING).or(slot.ne(slot::own(g, b).slot)));
                 unwind.save_registers(g, Some(context), cpu);
                 departure.depart(g, context, cpu);
@@ -82,17 +84,18 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
     });
 }
 
-/// What a trigger says of the stack that is about to be taken.
+/// What the trigger contributes to the sample that is about to be taken.
 struct Hit<'f> {
     probe: Int<'f>,
     weight: Int<'f>,
-    /// How many hits it counts as.
+    /// How many hits the sample counts as.
     samples: Int<'f>,
-    /// 0 unless it is a function's return.
+    /// The return address at a uretprobe, and otherwise 0.
     return_address: Int<'f>,
 }
 
-/// Returns from the program unless a stack is wanted.
+/// Applies the filters and reads the trigger's details. Emits a return from the program unless a
+/// stack is wanted.
 fn admit<'f>(
     g: &Generator<'_>,
     trigger: Trigger,
@@ -133,8 +136,9 @@ fn admit<'f>(
     hit
 }
 
-/// `(context, slot)`: counts the stack, or has user space finish it. `Sample::hash` is then what
-/// user space knows it by, or 0 if it doesn't.
+/// Defines `finish(context, slot)`, which counts the stack, or sends a snapshot for user space to
+/// walk. Afterwards `Sample::hash` identifies the stack to user space, or is 0 if it couldn't be
+/// sent.
 fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
     let (weigh, note_command_line) = (clock::define_weigh(g), command_line::define_note(g));
     let snapshot = snapshot::define(g, unwind.memory, weigh);
@@ -170,7 +174,7 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
     })
 }
 
-/// Puts them after the sample's user frames.
+/// Stores the kernel stack after the sample's user frames.
 pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
     let b = context.builder();
     let frames = b.var(0);
@@ -187,7 +191,7 @@ pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<
 fn is_in_kernel(g: &Generator<'_>, context: Ptr<'_>) -> Cond {
     match g.trigger {
         Some(Trigger::Tracepoint | Trigger::Switch) => context.builder().int(1).ne(0),
-        // The others' contexts begin with the registers.
+        // The other triggers' contexts begin with `pt_regs`.
         _ => !(g.abi().is_user_mode)(context),
     }
 }

@@ -14,13 +14,13 @@
 
 /* @LIMITS@ */
 
-/* The bytes of stack and the call frames, a program's own included, that a caller may be using. */
+/* How many bytes of BPF stack and call frames a caller may use, including its program's own. */
 /* @LEFT@ */
 
 /* Whether a stack is whole, or why it is not. */
 /* @STATUSES@ */
 
-/* Errors, which are returned negated. Each is the number of an errno. */
+/* Errors, which are returned negated. Each has the value of an errno. */
 /* @ERRORS@ */
 
 #ifdef __bpf__
@@ -64,7 +64,7 @@
 			   sizeof(*(map)->value), flags, status);                                  \
 })
 
-/* Names with two underscores are between this header and its object. They may change. */
+/* Names with two underscores are private to this header and its object, and may change. */
 #define EHBPF__NUMBER(member) (sizeof(*(member)) / sizeof(**(member)))
 /* Keeps the compiler from testing one copy of a value and using another. */
 #define EHBPF__PIN(value) asm volatile("" : "+r"(value))
@@ -76,13 +76,13 @@ extern long ehbpf__release(unsigned long slot);
 extern long ehbpf__usdt_count(unsigned long cookie);
 extern long ehbpf__usdt_argument(unsigned long cookie, unsigned long index, unsigned long *value);
 
-/* A read that fails clears its buffer, and one from this address fails at once. */
+/* Zeroes a buffer. A failed read clears its destination, and this address always fails. */
 static __always_inline void ehbpf__clear(void *buf, __u32 size)
 {
 	bpf_probe_read_user(buf, size, (void *)-1L);
 }
 
-/* `bytes`, which is at most `size`, in a form that shows the verifier so. */
+/* Returns `bytes`, computed so that the verifier can see that it is at most `size`. */
 static __always_inline unsigned long ehbpf__within(unsigned long bytes, unsigned long size)
 {
 	if (__builtin_constant_p(size)) {
@@ -97,7 +97,7 @@ static __always_inline unsigned long ehbpf__within(unsigned long bytes, unsigned
 	return used < 0 ? 0 : used;
 }
 
-/* `buf` is clear. A global function can't take a buffer of any size, so the copy is made here. */
+/* `buf` must be zeroed. The copy is here because a global function's buffer has a fixed size. */
 static __always_inline long ehbpf__user_stack(long slot, void *buf, __u32 size, __u64 flags,
 					      __u32 *status)
 {
@@ -155,7 +155,7 @@ static __always_inline long ehbpf__intern(void *map, __u32 entries, const __u64 
 	}
 	__u32 id = hash % entries;
 
-	/* Linux 6.1 doesn't extend the sign of an update's result. */
+	/* This is an int because Linux 6.1 doesn't sign-extend an update's result. */
 	int error;
 	const __u64 *stored = bpf_map_lookup_elem(map, &id);
 	if (!stored) {
@@ -180,7 +180,7 @@ collision:
 	return error ? (long)error : (long)id;
 }
 
-/* `staged` has `size` bytes for each slot, so whoever holds a slot has its bytes to itself. */
+/* `staged` has a buffer of `size` bytes for each slot, which only the slot's holder uses. */
 static __always_inline long ehbpf__get_stackid(void *ctx, void *map, __u32 entries, __u64 *staged,
 					       __u32 size, __u64 flags, __u32 *status)
 {
@@ -215,16 +215,16 @@ static __always_inline long ehbpf__get_stackid(void *ctx, void *map, __u32 entri
 }
 
 /*
- * The three that follow are for a program that ehbpf's Rust API has attached to a USDT probe.
+ * The next three functions are for a program that ehbpf's Rust API has attached to a USDT probe.
  *
- * The cookie that was given for this probe.
+ * Returns the cookie that this probe was attached with.
  */
 static __always_inline __u32 ehbpf_usdt_cookie(void *ctx)
 {
 	return bpf_get_attach_cookie(ctx);
 }
 
-/* How many arguments the probe has, or -EHBPF_ESRCH if they aren't known. */
+/* Returns the probe's number of arguments, or -EHBPF_ESRCH if they aren't known. */
 static __always_inline long ehbpf_usdt_arg_cnt(void *ctx)
 {
 	return ehbpf__usdt_count(bpf_get_attach_cookie(ctx));
@@ -242,7 +242,7 @@ static __always_inline long ehbpf_usdt_arg(void *ctx, __u64 index, long *value)
 
 #else /* user space */
 
-/* The token that ehbpf's own outputs have for a status, such as "no-cfi". */
+/* Returns the name that ehbpf's own outputs use for a status, such as "no-cfi". */
 static inline const char *ehbpf_status_name(unsigned status)
 {
 	switch (status) {
@@ -251,7 +251,7 @@ static inline const char *ehbpf_status_name(unsigned status)
 	}
 }
 
-/* What a negative result of one of the BPF functions means. */
+/* Describes a negative result of one of the BPF functions. */
 static inline const char *ehbpf_strerror(long result)
 {
 	switch (-result) {

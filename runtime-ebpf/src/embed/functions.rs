@@ -1,5 +1,5 @@
-//! The functions that `ehbpf.h` declares. Each takes and gives only numbers, so any type of
-//! program can call it.
+//! The BPF functions that `ehbpf.h` declares. None takes a program's context, so any type of
+//! program can call them.
 
 use std::mem::size_of;
 
@@ -17,7 +17,7 @@ use crate::trigger::usdt;
 use crate::walk::Unwind;
 use crate::walk::begin::task_registers;
 
-/// The last turn may run past the frames, into the room for the kernel's.
+/// The last iteration may run past the user frames, into the space reserved for kernel frames.
 const FRAMES_PER_TURN: usize = 16;
 const _: () = assert!(FRAMES_PER_TURN <= KERNEL_FRAMES);
 
@@ -27,14 +27,16 @@ pub fn define(g: &Generator<'_>) {
     define_usdt(g);
 }
 
-/// The header knows a slot by its number. Returns from the function if there is no such slot.
+/// Looks up a scratch slot by its index, which is how the header refers to it. Emits a return if
+/// the index is out of range.
 fn numbered<'f>(g: &Generator<'_>, number: Int<'f>) -> Cpu<'f> {
     g.cpu(number * g.config.scratch_bytes())
 }
 
 fn define_slots(g: &Generator<'_>) {
     let (state, slots) = (g.module.map(state::state_map()), Slots::define(g));
-    // `()`: a slot's number, or a failure. An object of other sizes must not touch the slots.
+    // `claim()` returns a slot's index or a negative errno. The state is checked first, because an
+    // object that was generated with other sizes must not touch the slots.
     g.function("claim", 0, |b| {
         state::check(g.config, b.map_value(state));
         let slot = slots.claim(g, b);
@@ -45,7 +47,8 @@ fn define_slots(g: &Generator<'_>) {
         slot::release(numbered(g, b.param(0)).scratch);
         b.ret(0);
     });
-    // `(slot)`: the kernel's address of its frames. The verifier lets only a number be returned.
+    // `frames(slot)` returns the kernel address of the slot's frames. The verifier allows only a
+    // scalar to be returned, so the pointer is copied through a helper.
     g.function("frames", 1, |b| {
         let frames = numbered(g, b.param(0)).scratch.at(field!(Scratch, frames));
         let (pointer, number) = (b.slot(8), b.slot(8));
@@ -55,12 +58,13 @@ fn define_slots(g: &Generator<'_>) {
     });
 }
 
-/// `(slot, skip, room)`: takes the current thread's stack. It gives how many frames after the
-/// skipped ones fit in the room, and the status.
+/// Defines `unwind(slot, skip, room)`, which walks the current thread's stack. Its result holds the
+/// stack's status and the number of frames after the first `skip`, which is at most `room`.
 fn define_unwind(g: &Generator<'_>) {
     let unwind = Unwind::define(g);
     g.function("unwind", 3, |b| {
-        // Two registers fewer to keep across the walk mean less of the caller's stack.
+        // Packing both arguments leaves fewer values to spill across the walk, which saves BPF
+        // stack for the caller.
         let wanted = b.param(1) << 32 | b.param(2);
         let cpu @ Cpu { scratch, .. } = numbered(g, b.param(0));
         let status = b.var(unwind.begin(g, None, cpu));
@@ -80,8 +84,10 @@ fn define_unwind(g: &Generator<'_>) {
     });
 }
 
-/// The runtime keeps the address to look up, which is a return address less one. A frame that a
-/// signal interrupted gets one added too, so whoever takes it off again finds the right place.
+/// Converts the frames to return addresses, as `bpf_get_stack` reports them.
+///
+/// The walk stores lookup addresses, which are return addresses minus one. A frame that a signal
+/// interrupted is incremented too, so a consumer that subtracts one finds the right instruction.
 fn as_the_helper_gives_them<'f>(g: &Generator<'_>, Cpu { slot, scratch }: Cpu<'f>, count: Int<'f>) {
     let b = slot.builder();
     let turns = (count + (FRAMES_PER_TURN - 1)) / FRAMES_PER_TURN;
@@ -94,21 +100,23 @@ fn as_the_helper_gives_them<'f>(g: &Generator<'_>, Cpu { slot, scratch }: Cpu<'f
         }
         b.ret(0);
     });
-    // The first is the pc itself, unless the thread is in a system call.
+    // The first frame is an exact pc, so undo its increment unless the result is the thread's saved
+    // pc.
     let (pc, first) =
         (task_registers(b).load(g.abi().saved(g.config.arch.pc())), field!(Scratch, frames[0]));
     b.if_(scratch.load(first).ne(pc), || scratch.store(first, scratch.load(first) - 1));
 }
 
 fn define_usdt(g: &Generator<'_>) {
-    // `(cookie)`
+    // `usdt_count(cookie)` returns the probe's number of arguments.
     g.function("usdt_count", 1, |b| {
         let (id, specs) = (usdt::spec_id(b.param(0)), g.config.sizes.specs);
         b.ret_if(id.eq(0).or(id.ge(specs)), Failure::ESRCH.result());
         let spec = b.map_value(g.map(Map::Specs)) + (id & (specs - 1)) * size_of::<Spec>();
         b.ret(spec.load(field!(Spec, count)));
     });
-    // `(cookie, number, value)`. A uprobe's context is the thread's saved registers.
+    // `usdt_argument(cookie, number, value)` reads one argument. A uprobe's context is the thread's
+    // saved registers, so it needn't be passed in.
     let params = [Param::Int, Param::Int, Param::Memory(8)];
     g.module.function("usdt_argument", Linkage::Global, &params, |b| {
         let value = b.ptr_param(2);

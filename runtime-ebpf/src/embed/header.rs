@@ -9,7 +9,7 @@ use crate::Config;
 
 const TEMPLATE: &str = include_str!("ehbpf.h");
 
-/// `library` is the object for this `config`.
+/// Returns the text of `ehbpf.h`. `library` must have been generated with this `config`.
 pub fn header(config: &Config, library: &Library) -> String {
     let reasons = Incomplete::ALL.iter().map(|&reason| (reason.token(), reason as u8));
     let statuses = [("whole", 0)].into_iter().chain(reasons).chain([("failed", FAILED)]);

@@ -1,4 +1,4 @@
-//! What somebody else's BPF program links with: functions that take a stack, and their header.
+//! The library that other people's BPF programs link with to unwind stacks, and its C header.
 
 mod functions;
 mod header;
@@ -19,11 +19,12 @@ use crate::{Config, KernelLayout, Map, Sizes};
 /// Every name in the object begins with this.
 const PREFIX: &str = "ehbpf__";
 
-/// What the object shares with user space, besides [`state_map`].
+/// The maps that the object shares with user space, besides [`state_map`].
 pub const MAPS: [Map; 7] =
     [Map::Spaces, Map::Layouts, Map::Directory, Map::Tables, Map::Scratch, Map::Files, Map::Specs];
 
-/// The configuration of an object, which knows no kernel. User space fills in its own.
+/// Returns the configuration of `ehbpf.bpf.o`. It has no kernel offsets: the object reads them at
+/// run time from a map that user space fills in.
 pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
     Config {
         arch: Arch::HOST,
@@ -36,13 +37,14 @@ pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
         page_bytes: 0,
         pointer_auth_mask: 0,
         is_portable: true,
-        // No process is treated apart.
+        // No process has this pid, so none is excluded.
         own_pid: u32::MAX,
         namespace: None,
         filter: crate::Filter::None,
         cpus,
         max_depth,
-        // One object serves every target, the whole machine too. Only notices go through the ring.
+        // These sizes must suit any target, including the whole machine. The ring buffer carries
+        // only notices.
         sizes: Sizes {
             processes: 32_768,
             directory_bytes: 8 << 20,

@@ -1,8 +1,8 @@
 //! What the object's functions return.
 
-/// Frames are counted below this bit of a result, and the stack's status is from it up.
+/// A result holds the number of frames below this bit, and the stack's status above it.
 pub const STATUS_SHIFT: u32 = 32;
-/// The status that goes with an error.
+/// The status that is reported along with an error.
 pub const FAILED: u8 = u8::MAX;
 
 macro_rules! failures {
@@ -31,7 +31,7 @@ failures! {
     EBUSY = 16, "every slot of scratch space is in use";
     EEXIST = 17, "another stack has this id";
     EINVAL = 22, "the flags or the size are wrong";
-    EVERSION = 71, "the maps are filled by another version of ehbpf: link that one's object";
+    EVERSION = 71, "the maps are filled by another version of ehbpf: link that version's object";
     ESIZES = 90, "the sizes differ: give `ehbpf embed` and `ehbpf attach` the same options";
-    ENOTATTACHED = 107, "nobody fills the maps: start `ehbpf attach`, and then load the program";
+    ENOTATTACHED = 107, "no process fills the maps: start `ehbpf attach`, and then load the program";
 }

@@ -1,4 +1,5 @@
-//! Whether anyone keeps the maps filled, and for which object.
+//! The map that tells an embedder's program whether a process is keeping the other maps up to date,
+//! and for which version and sizes.
 
 use std::mem::size_of;
 
@@ -10,23 +11,24 @@ use crate::generator::scratch::Scratch;
 use crate::kernel::current_task;
 use crate::layout::{Control, Spec};
 
-/// Goes up with any change to what an object expects of the maps.
+/// Increment this with any change to what `ehbpf.bpf.o` expects of the maps.
 pub const LAYOUT_VERSION: u64 = 2;
 
-/// A raw tracepoint program to run by hand. With the argument 1 it says that the calling thread
-/// keeps the maps filled, and with 0 that nobody does.
+/// The name of a raw tracepoint program that user space runs with `BPF_PROG_TEST_RUN`. An argument
+/// of 1 makes the calling thread the owner of the maps, and 0 marks them as unowned.
 pub const OPEN: &str = "ehbpf_open";
-/// For `sched_process_exit`, which comes before the kernel closes a thread's descriptors. Once that
-/// has detached the hooks, mappings would go stale unseen, so even a killed filler must be noticed.
+/// The name of a `sched_process_exit` program that marks the maps as unowned when their owner
+/// exits, even by a signal. It runs before the kernel closes the owner's descriptors, which
+/// detaches the hooks and would let the mappings go stale unnoticed.
 pub const WATCH: &str = "ehbpf_watch";
 
-/// No version changes this.
+/// The value of [`state_map`]. Its layout must be the same in every version.
 #[repr(C)]
 struct State {
-    /// Zero while nobody fills the maps.
+    /// Zero while no process maintains the maps.
     version: u64,
     sizes: u64,
-    /// The address of the filling thread's task.
+    /// The address of the `task_struct` of the thread that maintains the maps.
     filler: u64,
 }
 
@@ -34,7 +36,8 @@ pub fn state_map() -> MapDef {
     MapDef::array("ehbpf_state", size_of::<State>() as u32, 1)
 }
 
-/// With the architecture, and the sizes of the shared structs, in case one changes and the number doesn't.
+/// Returns the version word. It includes the architecture and the sizes of the shared structs, in
+/// case a struct changes and [`LAYOUT_VERSION`] doesn't.
 fn version(config: &Config) -> u64 {
     let shared = size_of::<Control>() + size_of::<Scratch>() + size_of::<Spec>();
     LAYOUT_VERSION
@@ -48,7 +51,7 @@ fn sizes(config: &Config) -> u64 {
     tables | u64::from(config.cpus) << 8 | u64::from(config.max_depth) << 32
 }
 
-/// Returns a failure from the function unless the maps are filled, and for this very object.
+/// Emits a return with an error unless the maps are maintained for this object's version and sizes.
 pub fn check(config: &Config, state: Ptr<'_>) {
     let (b, written) = (state.builder(), state.load(field!(State, version)));
     b.ret_if(written.eq(0).unlikely(), Failure::ENOTATTACHED.result());
@@ -57,7 +60,7 @@ pub fn check(config: &Config, state: Ptr<'_>) {
     b.ret_if(differs.unlikely(), Failure::ESIZES.result());
 }
 
-/// [`OPEN`] and [`WATCH`], whose one map is the [`state_map`].
+/// Generates [`OPEN`] and [`WATCH`]. Their only map is the [`state_map`].
 pub fn state_programs(config: &Config) -> Module {
     let module = Module::new();
     let map = module.map(state_map());

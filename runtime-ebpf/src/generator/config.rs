@@ -1,4 +1,4 @@
-//! What the programs are generated for. All of it becomes constants in their code.
+//! The configuration that the programs are generated for. It is compiled into them as constants.
 
 use ehbpf_compiler::Arch;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -8,50 +8,53 @@ use crate::{KernelLayout, Trigger};
 #[derive(Clone, Debug)]
 pub struct Config {
     pub arch: Arch,
-    /// At most two, of different program types. With none, the maps are for an embedder.
+    /// At most two triggers, of different program types. If there are none, the maps are for an
+    /// embedder.
     pub triggers: Vec<Trigger>,
     pub weight: Option<Weight>,
-    /// Only with [`Trigger::PerfEvent`].
+    /// Set only if `triggers` includes [`Trigger::PerfEvent`].
     pub clock: Option<Clock>,
-    /// Add up the CPU time of the target's threads, to hold the samples against.
+    /// Add up the CPU time of the target's threads, so that the samples can be checked against it.
     pub measures_cpu_time: bool,
     /// User space starts the target, and wants to know whether a Ctrl-C has reached it.
     pub has_command: bool,
     pub kernel: KernelLayout,
     pub page_bytes: u32,
-    /// The bits of a return address that hold its signature.
+    /// The bits of a return address that hold its pointer authentication code.
     pub pointer_auth_mask: u64,
-    /// Take `kernel`, `page_bytes`, `pointer_auth_mask` and `namespace` from the directory at run
-    /// time, so that the code runs on any machine of its architecture.
+    /// Read `kernel`, `page_bytes`, `pointer_auth_mask` and `namespace` from the `directory` map at
+    /// run time, so that the code runs on any kernel of its architecture.
     pub is_portable: bool,
-    /// User space's own pid.
+    /// The profiler's own pid.
     pub own_pid: u32,
-    /// `None` in the first PID namespace.
+    /// The profiler's PID namespace, or `None` if that is the initial one.
     pub namespace: Option<Namespace>,
     pub filter: Filter,
     pub cpus: u32,
     pub max_depth: u32,
     pub sizes: Sizes,
-    /// Count each thread's stacks apart.
+    /// Count each thread's stacks separately.
     pub by_thread: bool,
-    /// Count each cgroup's stacks apart.
+    /// Count each cgroup's stacks separately.
     pub by_cgroup: bool,
-    /// Count stacks apart by their process's command line, as it is at the sample.
+    /// Count stacks separately by the command line that their process has at the time of the
+    /// sample.
     pub by_command_line: bool,
-    /// Send the time of every sample, in place of counting it.
+    /// Send every sample with its timestamp, instead of counting it in the kernel.
     pub timeline: bool,
-    /// Send a snapshot after every stack, so that user space can hold its own walk against it.
+    /// Send a snapshot after every stack, so that user space can compare its own walk with BPF's.
     pub cross_check: bool,
     /// Match returns to their calls, for a uretprobe.
     pub follows_calls: bool,
 }
 
-/// The clock that each CPU has. Its times are averages.
+/// The sampling clock of each CPU. Its intervals are averages.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     /// The CPU time that one sample stands for.
     pub period_ns: u64,
-    /// More than 1 where the kernel would throttle a clock that ticks every period.
+    /// How many periods one tick stands for. This is more than 1 if the kernel would throttle a
+    /// clock that ticked every period.
     pub periods_per_tick: u32,
     /// How many timers take turns to tick.
     pub timers: u32,
@@ -62,22 +65,22 @@ impl Clock {
         self.period_ns * u64::from(self.periods_per_tick)
     }
 
-    /// About how long each timer takes from one tick to its next.
+    /// Returns the approximate interval between two ticks of the same timer.
     pub fn timer_period_ns(self) -> u64 {
         self.tick_ns() * u64::from(self.timers)
     }
 }
 
-/// What a sample adds to its stack's count, in place of 1.
+/// The value that a sample adds to its stack's total, instead of 1.
 #[derive(Clone, Copy, Debug)]
 pub enum Weight {
-    /// For each period of the clock.
+    /// A fixed weight for each period of the clock.
     Constant(u32),
     /// The first argument of the probe's spec.
     Argument,
 }
 
-/// The PID namespace whose pids user space knows.
+/// The PID namespace in which pids are reported to user space.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Namespace {
@@ -86,7 +89,7 @@ pub struct Namespace {
     pub address: u64,
 }
 
-/// Which of the tasks that the trigger fires in are sampled.
+/// Selects the tasks to sample, among those in which the trigger fires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
@@ -99,19 +102,19 @@ pub enum Filter {
     Cgroup,
 }
 
-/// Each is a power of two, so that a mask keeps an offset in bounds.
+/// The capacities of the maps. Each is a power of two, so that a mask keeps an offset in bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {
     pub processes: u32,
     pub directory_bytes: u32,
     pub tables_bytes: u32,
-    /// In each half.
+    /// The number of slots in each half of the `counts` map.
     pub count_slots: u32,
     pub ring_bytes: u32,
-    /// How many blocks of memory can be known to be allocated.
+    /// How many live allocations `--leaks` can track.
     pub blocks: u32,
     /// How many chunks can be loaded at once. With 0, the walker never looks for one.
     pub chunks: u32,
-    /// How many argument specs there is room for. The first is never used.
+    /// How many argument specs there is room for. Spec 0 is never used.
     pub specs: u32,
 }

@@ -1,4 +1,4 @@
-//! The maps, and their shapes.
+//! The BPF maps and their definitions.
 
 use std::mem::size_of;
 
@@ -12,61 +12,62 @@ use crate::trigger::leaks::Call;
 use crate::trigger::returns::{CallKey, Entered};
 use crate::{Config, Trigger};
 
-/// A masked offset may be the last in its array, and a struct is read from there.
+/// Padding after an array's contents. A masked offset may point at the last byte, and the verifier
+/// must see that a whole struct can be read from there.
 const SLACK: u32 = PAGE as u32;
-/// On average: a large chunk has a thousand pages, but most binaries have only a few.
+/// This is an average: a large chunk covers a thousand pages, but most binaries have only a few.
 const ROUTES_PER_CHUNK: u32 = 128;
 const THREADS_PER_PROCESS: u32 = 4;
-/// What the kernel adds to each element of a hash map, with its bucket.
+/// The bytes that the kernel adds to each element of a hash map, including its bucket.
 const HASH_OVERHEAD: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Map {
-    /// From pid to [`Space`].
+    /// Maps a pid to its [`Space`].
     Spaces,
-    /// From generation to [`Layout`].
+    /// Maps a generation to its [`Layout`].
     Layouts,
-    /// `Control`, then `Mapping`s and `Binary`s.
+    /// Holds `Control`, followed by each generation's mappings and an entry for each binary.
     Directory,
-    /// Every binary's table. It is replaced by a larger one when it is full.
+    /// Holds every binary's unwind table. It is replaced by a larger array when it is full.
     Tables,
-    /// Slots of working memory.
+    /// Holds the slots of scratch space in which samples are taken.
     Scratch,
-    /// Two halves of `Count`s.
+    /// Holds two hash tables of stack counts. BPF fills one while user space empties the other.
     Counts,
     Ring,
-    /// The first trigger's walker, and its chunks.
+    /// The tail call array for the first trigger's walker and its chunks.
     Programs,
-    /// The second trigger's walker.
+    /// The tail call array for the second trigger's walker.
     OtherPrograms,
-    /// From [`FileKey`] to [`FileCode`].
+    /// Maps a [`FileKey`] to its [`FileCode`].
     Files,
-    /// From thread to [`Blocked`].
+    /// Maps an off-CPU thread to its [`Blocked`].
     Blocked,
-    /// From thread to its call of an allocator.
+    /// Maps a thread to the allocator call that it is in.
     Calls,
-    /// From [`BlockKey`] to [`Block`].
+    /// Maps a [`BlockKey`] to its [`Block`].
     Blocks,
-    /// From `SiteKey` to what `--leaks` does there.
+    /// Maps a `SiteKey` to what `--leaks` does at that instruction.
     Sites,
-    /// From a heap of an allocator's to its number.
+    /// Maps an allocator's heap or arena to the number that we have given it.
     Heaps,
-    /// From thread to its default heap, and to the ticket that it is held with.
+    /// Maps a thread to its default heap, and to its ticket while it waits for user space.
     AllocatorThreads,
-    /// A ring of `Hold`s.
+    /// A ring buffer of `Hold` requests.
     Holds,
     LeakControl,
-    /// From a place on a stack to the call of a function with a uretprobe that was made there.
+    /// Maps a stack position to the pending call there of a function that has a uretprobe.
     Entered,
-    /// The one that [`Filter::Cgroup`](crate::Filter::Cgroup) means.
+    /// Holds the cgroup for [`Filter::Cgroup`](crate::Filter::Cgroup).
     Cgroup,
-    /// From [`RouteKey`] to [`Route`].
+    /// Maps a [`RouteKey`] to its [`Route`].
     Routes,
-    /// [`Spec`]s, by id.
+    /// An array of [`Spec`]s, indexed by id.
     Specs,
-    /// A bit for each pid: whether the process is the target's.
+    /// A bitmap of the pids that belong to the target.
     Members,
-    /// From thread to the CPU time that it had used when it was last looked at.
+    /// Maps a thread to the CPU time that it had used when that was last read.
     CpuTimes,
 }
 
@@ -132,7 +133,8 @@ impl Map {
 
     pub fn definition(self, config: &Config) -> MapDef {
         let (name, sizes) = (self.name(), &config.sizes);
-        // One entry, so that its address is a constant and every access a plain load.
+        // These arrays have a single entry, so that its address is a constant and every access is a
+        // plain load.
         let array = |bytes| MapDef::array(name, bytes, 1).with_flags(MapDef::MMAPABLE);
         // A map that the recording doesn't use has one entry.
         let hash = |key: usize, value: usize, is_used: bool, entries: u32| {
@@ -194,7 +196,7 @@ impl Map {
                 MapDef::new(name, MapType::LruHash, key, value, config.max_entered())
             }
             Self::Cgroup => MapDef::new(name, MapType::CgroupArray, 4, 4, 1),
-            // The mask of an argument's number reaches into the next spec.
+            // A masked argument number can reach into the next spec, so there is one spare.
             Self::Specs => array((sizes.specs + 1) * size_of::<Spec>() as u32),
             Self::Routes => {
                 let (key, value) = (size_of::<RouteKey>() as u32, size_of::<Route>() as u32);
@@ -205,7 +207,7 @@ impl Map {
         }
     }
 
-    /// The kernel memory that it takes.
+    /// Estimates how much kernel memory the map takes.
     pub fn bytes(self, config: &Config) -> u64 {
         let map = self.definition(config);
         let entry = match map.map_type {
@@ -215,7 +217,7 @@ impl Map {
             }
             _ => u64::from(map.value_size.next_multiple_of(8)),
         };
-        // What user space maps takes whole pages of the running kernel's, which may be 64 KiB.
+        // An mmapable map takes whole pages of the running kernel, which may be 64 KiB each.
         let is_mapped = map.map_type == MapType::RingBuf || map.flags & MapDef::MMAPABLE != 0;
         let page =
             if is_mapped { u64::from(config.page_bytes).max(PAGE as u64) } else { PAGE as u64 };

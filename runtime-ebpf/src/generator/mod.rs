@@ -1,4 +1,9 @@
-//! What every part of the runtime is written with: the module, its maps and the configuration.
+//! The context that all of the runtime is generated in: the IR module, its maps and the
+//! configuration.
+//!
+//! Code in this crate runs at start-up and *emits* IR. Where a comment says that a function "emits
+//! a return", it is the BPF function being built that may return early at that point. A signature
+//! such as `name(slot, address)` is that of a generated BPF function.
 
 pub mod config;
 pub mod maps;
@@ -13,13 +18,14 @@ use crate::{Config, Map, Trigger};
 pub struct Generator<'m> {
     pub module: &'m Module,
     pub config: &'m Config,
-    /// What the module's walk is for. `None` in an embedder's, and where there is no walk.
+    /// The trigger that this module's walker serves. It is `None` in the embedder's library and in
+    /// modules with no walker.
     pub trigger: Option<Trigger>,
     maps: [MapId; Map::ALL.len()],
 }
 
-/// The scratch space that a program has claimed, most often its CPU's. Functions are handed `slot`, its offset, since a global function can
-/// take no pointer to a map's value.
+/// One slot of scratch space, usually the current CPU's. BPF functions pass each other `slot`, its
+/// byte offset in the map, because a global function can't take a pointer to a map value.
 #[derive(Clone, Copy)]
 pub struct Cpu<'f> {
     pub slot: Int<'f>,
@@ -42,8 +48,9 @@ impl Generator<'_> {
         self.maps[map as usize]
     }
 
-    /// A function of integers. It is global, so the verifier checks it once and on its own,
-    /// however many calls and loops lead to it. Stock kernels allow calls only 8 deep.
+    /// Defines a BPF function with integer parameters. It is global, so the verifier checks it once
+    /// and on its own, however many calls and loops lead to it. Stock kernels allow calls only 8
+    /// deep.
     pub fn function(
         &self,
         name: &str,
@@ -53,7 +60,7 @@ impl Generator<'_> {
         self.module.function(name, Linkage::Global, &vec![Param::Int; params], body)
     }
 
-    /// A function whose first parameter is a slot, and that has `params` more.
+    /// Defines a BPF function that takes a scratch slot, followed by `params` integers.
     pub fn on_cpu(
         &self,
         name: &str,
@@ -63,7 +70,7 @@ impl Generator<'_> {
         self.function(name, 1 + params, |b| body(b, self.cpu(b.param(0))))
     }
 
-    /// A function of the program's context and a slot.
+    /// Defines a BPF function that takes the program's context and a scratch slot.
     pub fn with_context(
         &self,
         name: &str,
@@ -79,7 +86,8 @@ impl Generator<'_> {
         })
     }
 
-    /// A function of a slot, and of the context if that is a clock's.
+    /// Defines a BPF function that takes a scratch slot, preceded by the program's context if the
+    /// trigger is a perf event.
     pub fn with_clock_context(
         &self,
         name: &str,
@@ -93,7 +101,7 @@ impl Generator<'_> {
         }
     }
 
-    /// Calls a function of [`Self::with_clock_context`].
+    /// Calls a function that was defined with [`Self::with_clock_context`].
     pub fn call_in<'f>(&self, function: FuncId, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
         let b = cpu.slot.builder();
         match context.filter(|_| self.trigger == Some(Trigger::PerfEvent)) {
@@ -109,8 +117,8 @@ impl Generator<'_> {
         b.int(self.config.page_bytes)
     }
 
-    /// Runs `turn`, which returns 0 or 1, until it returns 1 or has run `turns` times. Keep it short:
-    /// newer verifiers go round it until its states repeat.
+    /// Emits a `bpf_loop` that calls `turn` up to `turns` times. `turn` returns 0 to continue or 1
+    /// to stop. Keep it short: newer verifiers re-check it until its states repeat.
     pub fn repeat(
         &self,
         name: &str,
@@ -124,7 +132,8 @@ impl Generator<'_> {
         b.bpf_loop(name, turns, data, |b, _, data| turn(b, self.cpu(data.load64(0))));
     }
 
-    /// Returns from the function if there is no such slot, which only the verifier believes.
+    /// Returns the scratch slot at this byte offset. Emits a return if the offset is out of bounds,
+    /// which never happens but which the verifier requires.
     pub fn cpu<'f>(&self, slot: Int<'f>) -> Cpu<'f> {
         let b = slot.builder();
         let slot = slot & -(PAGE as i64);
@@ -146,14 +155,15 @@ impl Generator<'_> {
     }
 }
 
-/// Puts a value on the stack, as a map's key or value.
+/// Stores a value on the BPF stack and returns its address, for use as a map's key or value.
 pub fn on_stack(value: Int<'_>) -> Ptr<'_> {
     let place = value.builder().slot(8);
     place.store64(0, value);
     place
 }
 
-/// Like [`on_stack`], for a key that is used before anything else is read or looked up.
+/// Like [`on_stack`], but reuses the function's shared temporary. The key must be used before the
+/// next memory read or map lookup overwrites it.
 pub fn key(value: Int<'_>) -> Ptr<'_> {
     let place = value.builder().spare_word();
     place.store64(0, value);

@@ -1,4 +1,4 @@
-//! One slot of working memory. Only its [`Tally`] is for user space.
+//! The layout of one slot of scratch space. User space reads only its [`Tally`].
 
 use std::mem::size_of;
 
@@ -12,10 +12,12 @@ use crate::trigger::clock::Ticks;
 use crate::walk::cache::Cache;
 use crate::walk::chunk::Relay;
 
-/// Holds the rest of a page, and a frame's saved registers in the page before.
+/// The size of the stack window. It holds the rest of one page, and also any registers that a frame
+/// saved in the page before.
 pub const WINDOW_BYTES: usize = 2 * PAGE;
 
-/// The window starts on a line, here and in the target, so that whole lines are copied.
+/// The size of a cache line. The window is aligned to this both here and in the target, so that
+/// whole lines are copied.
 pub const LINE: usize = 64;
 const _: () = assert!(std::mem::offset_of!(Scratch, bytes).is_multiple_of(LINE));
 
@@ -26,46 +28,48 @@ pub struct Scratch {
     pub walk: Walk,
     pub code: Code,
     pub window: Window,
-    /// The bytes of stacks sent since user space was last woken for them.
+    /// The bytes written to the ring buffer since this slot last woke user space.
     pub unannounced: u64,
-    /// At a uretprobe, where the function is about to return to. Else 0.
+    /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
     pub return_address: u64,
-    /// The bits of a return address that are no signature or tag. Only an embedder's walk reads it.
+    /// The mask that strips the pointer authentication code and tag from a return address. Only an
+    /// embedder's walk reads it.
     pub address_bits: u64,
     pub ticks: Ticks,
     pub command_line: CommandLine,
-    /// What `files` works on, and what it finds.
+    /// The key that `walk::files` looks up. Its result goes in `found`.
     pub file: FileKey,
     pub found: Mapping,
     pub replay: Replay,
     pub machine: Machine,
     pub scan: Scan,
-    /// As they were at the sample.
+    /// The thread's user-mode registers at the time of the sample.
     pub registers: Registers,
     pub relay: Relay,
     pub cache: Cache,
     padding: [u8; LINE - size_of::<Piece>()],
-    /// The header of a piece, right before its bytes.
+    /// The record header for `bytes`. It directly precedes them, so both can be sent at once.
     pub piece: Piece,
-    /// A copy of part of the stack. The last word is for a read that starts at the last byte.
+    /// A copy of part of the target's stack. The extra word allows a read that starts at the last
+    /// byte.
     pub bytes: [u8; WINDOW_BYTES + 8],
     pub sample: Sample,
-    /// As many as [`Config::scratch_bytes`] leaves room for.
+    /// The frames continue past the end of the struct, up to [`Config::scratch_bytes`].
     pub frames: [u64; 1],
 }
 
-/// What the maps said of the last process that was sampled here.
+/// The cached map entries of the last process that was sampled in this slot.
 #[repr(C)]
 pub struct Process {
     pub pid: u64,
-    /// `Control::changes` at that time.
+    /// The value of `Control::changes` when the entries were read.
     pub changes: u64,
     pub generation: u64,
-    /// The process's `Layout`, or 0 if that hasn't been found.
+    /// The process's `Layout` as one word, or 0 if it hasn't been found yet.
     pub layout: u64,
 }
 
-/// The next frame of the walk, and what has been found so far.
+/// The state of the fast path: the next frame's registers, and a summary of the frames so far.
 #[repr(C)]
 pub struct Walk {
     /// The address to look up.
@@ -76,24 +80,25 @@ pub struct Walk {
     pub link: u64,
     pub depth: u64,
     pub hash: u64,
-    /// One of [`progress`].
+    /// One of the constants in [`progress`], or the reason why the walk ended early.
     pub progress: u32,
     pub has_jit_frames: u32,
 }
 
-/// How far a walk is. Any other number is an `Incomplete`.
+/// The states of a walk. Any other value is the number of an `Incomplete`.
 pub mod progress {
     pub const WHOLE: u32 = 0;
-    /// A walk goes on in this state and the following ones. In any other it has ended.
+    /// The walk is on the fast path. Values from this one up mean that it is still running, and all
+    /// lower ones that it has ended.
     pub const WALKING: u32 = 0x100;
     pub const REPLAYING: u32 = 0x101;
-    /// Between two steps of an extended rule.
+    /// The walk is between two steps of an extended rule.
     pub const EXTENDING: u32 = 0x102;
-    /// Between two instructions of a step's bytecode.
+    /// The walk is between two instructions of a step's bytecode.
     pub const INTERPRETING: u32 = 0x103;
 }
 
-/// The last mapping of a table that was looked up, in [`Process::generation`].
+/// The last mapping with an unwind table that was looked up in [`Process::generation`].
 #[repr(C)]
 pub struct Code {
     pub start: u64,
@@ -102,26 +107,28 @@ pub struct Code {
     pub table: u64,
 }
 
-/// The addresses that [`Scratch::bytes`] holds.
+/// The range of the target's stack that is copied in [`Scratch::bytes`].
 #[repr(C)]
 pub struct Window {
     pub start: u64,
     pub length: u64,
-    /// Where the last whole walk ended. Most likely the next needs all up to there, and no more.
+    /// The stack pointer at which the last whole walk ended. The next walk most likely needs the
+    /// stack up to there and no further.
     pub top: u64,
-    /// How many more reads go page by page, after one up to `top` met a hole.
+    /// How many more reads go page by page, because a read up to `top` failed.
     pub wariness: u64,
 }
 
-/// The walk with all registers, which is at or behind [`Walk`].
+/// The state of the slow path, which tracks all registers. It is at the same frame as [`Walk`], or
+/// at an earlier one.
 #[repr(C)]
 pub struct Replay {
     pub depth: u64,
-    /// The pc is not a return address.
+    /// 1 if the pc is exact, or 0 if it is a return address.
     pub exact: u64,
     pub frame: Cells,
     pub caller: Cells,
-    /// Offsets in the tables of the extended rule at hand, and of its next step.
+    /// The offsets in the `tables` map of the current extended rule, and of its next step.
     pub record: u64,
     pub step: u64,
     /// The result of the last read or step.
@@ -130,15 +137,15 @@ pub struct Replay {
 
 #[repr(C)]
 pub struct Cells {
-    /// A bit for each cell.
+    /// A bitmap of the entries of `values` that are known.
     pub known: u64,
     pub values: [u64; CELLS.next_power_of_two()],
 }
 
-/// The interpreter of bytecode.
+/// The state of the interpreter for DWARF expression bytecode.
 #[repr(C)]
 pub struct Machine {
-    /// Offsets in the tables.
+    /// `start`, `next` and `end` are offsets in the `tables` map.
     pub start: u64,
     pub next: u64,
     pub end: u64,
@@ -158,13 +165,14 @@ pub struct Scan {
 }
 
 impl Config {
-    /// From one slot to the next.
+    /// Returns the size of one scratch slot, including its frames.
     pub fn scratch_bytes(&self) -> u32 {
         let frames = self.user_words() as usize + KERNEL_FRAMES;
         (size_of::<Scratch>() + 8 * frames).next_multiple_of(PAGE) as u32
     }
 
-    /// The most that comes before a sample's kernel frames: user frames, or a snapshot's registers.
+    /// Returns the most words that can precede a sample's kernel frames. They are either user
+    /// frames or a snapshot's registers.
     pub(crate) fn user_words(&self) -> u32 {
         self.max_depth.max(CELLS as u32)
     }

@@ -1,5 +1,5 @@
-//! Who has which scratch space. Each CPU has a slot, and a program that finds it taken, by one that
-//! it has interrupted or preempted, takes a spare one.
+//! Claims and releases slots of scratch space. Each CPU has its own slot. If that is held by a
+//! program that was interrupted or preempted, a spare slot is claimed instead.
 
 use ehbpf_ir::{Builder, Cond, FuncId, Helper, Int, Ptr, field};
 
@@ -7,9 +7,11 @@ use crate::Config;
 use crate::generator::scratch::Scratch;
 use crate::generator::{Cpu, Generator};
 
-/// Each thread that is preempted in a probe's program holds one until it runs again.
+/// A thread that is preempted in a probe's program holds its slot until it runs again, so many
+/// slots can be in use at once.
 const SPARE_SLOTS: u32 = 48;
-/// Every slot is taken. It is no multiple of a page, as a slot is.
+/// The result of a claim when every slot is taken. It can't be a slot's offset, since those are
+/// multiples of the page size.
 pub const NO_SLOT: u32 = 1;
 
 impl Config {
@@ -37,11 +39,12 @@ impl Slots {
         Self { claim_spare }
     }
 
-    /// A slot that is the caller's until [`release`], or [`NO_SLOT`].
+    /// Claims a slot until [`release`] is called. Returns its offset, or [`NO_SLOT`].
     pub fn claim<'f>(self, g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
         let own = own(g, b);
         let Some(claim_spare) = self.claim_spare else {
-            // It fetches, so that no load of ours comes before user space can see it.
+            // A fetching atomic is a full barrier, so user space sees the claim before we load
+            // anything.
             own.scratch.fetch_add(field!(Scratch, tally.activity), 1);
             return own.slot;
         };
@@ -51,10 +54,11 @@ impl Slots {
     }
 }
 
-/// This CPU's slot, whoever has it. No program moves to another CPU while it runs.
+/// Returns the current CPU's slot without claiming it. A BPF program can't migrate to another CPU
+/// while it runs.
 pub fn own<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Cpu<'f> {
     let number = b.call(Helper::GetSmpProcessorId, ()).low32();
-    // Code for any machine may meet more CPUs than it has slots.
+    // Portable code may run on a machine with more CPUs than it has slots.
     let number = if g.config.is_portable { number % g.config.cpus } else { number };
     g.cpu(number * g.config.scratch_bytes())
 }
@@ -66,6 +70,6 @@ fn try_claim(scratch: Ptr<'_>) -> Cond {
 }
 
 pub fn release(scratch: Ptr<'_>) {
-    // Only an atomic that fetches is ordered after our stores on every machine.
+    // Only a fetching atomic is ordered after our stores on every architecture.
     scratch.fetch_add(field!(Scratch, tally.activity), 1);
 }

@@ -1,4 +1,4 @@
-//! Where the running kernel keeps what the programs read.
+//! Reads the running kernel's structs, using offsets from its BTF.
 
 pub mod abi;
 pub mod symbol;
@@ -23,22 +23,24 @@ macro_rules! kernel_layout {
             $(pub(crate) $optional: u64,)*
             /// Which argument of `mmap_lock_released` says that the lock was held for writing.
             pub(crate) write_argument: u64,
-            /// The byte of a task that holds `in_execve`, and that bit.
+            /// The offset of the byte of `task_struct` that holds `in_execve`, and the mask of that
+            /// bit.
             pub(crate) task_in_exec: u64,
             pub(crate) in_exec_mask: u64,
-            /// Only on x86-64.
+            /// The offset of `thread_info.status`, which exists only on x86-64.
             pub(crate) task_status: u64,
-            /// Only on aarch64: the length of an SVE vector in bytes.
+            /// The offset of the SVE vector length in bytes, which exists only on aarch64.
             pub(crate) task_vector_bytes: u64,
-            /// Zero in a kernel for one CPU.
+            /// This is zero in a uniprocessor kernel.
             pub(crate) task_on_cpu: u64,
-            /// The way from a task to its cgroup's id. All zero in a kernel with no cgroups.
+            /// The chain of offsets from a task to its cgroup's id. All are zero in a kernel with
+            /// no cgroups.
             pub(crate) cgroup_id_path: [u64; 4],
         }
 
         impl KernelLayout {
-            /// Asks for the offset in bits of each field that is needed, and for a tracepoint's
-            /// number of arguments.
+            /// Builds the layout. `bit_offset` returns the offset in bits of a struct's field, and
+            /// `arguments` returns a tracepoint's number of arguments.
             pub fn new<E>(
                 bit_offset: impl Fn(&str, &str) -> Result<u32, E>,
                 arguments: impl Fn(&str) -> Result<u32, E>,
@@ -109,7 +111,7 @@ kernel_layout! {
     upid_number = upid "nr",
     upid_namespace = upid "ns",
     ;
-    // All zero in a kernel with no uprobes.
+    // The following are all zero in a kernel with no uprobes.
     task_uprobes = task_struct "utask",
     uprobes_returns = uprobe_task "return_instances",
     uprobes_probed = uprobe_task "vaddr",
@@ -122,7 +124,7 @@ kernel_layout! {
     area_trampoline = xol_area "vaddr",
 }
 
-/// One of [`KernelLayout`]'s offsets, for [`Generator::offset`].
+/// Names one of [`KernelLayout`]'s offsets, for [`Generator::offset`].
 macro_rules! member {
     ($name:ident) => {
         ehbpf_ir::field!($crate::KernelLayout, $name)
@@ -143,7 +145,8 @@ impl KernelLayout {
 }
 
 impl Generator<'_> {
-    /// A constant, unless the code is for any kernel.
+    /// Returns the offset of a kernel struct's member. It is a constant, except in portable code,
+    /// which loads it from `Control`.
     pub fn offset<'f>(&self, b: &'f Builder<'f>, member: Field) -> Int<'f> {
         if self.config.is_portable {
             return self.control(b).load(field!(Control, kernel).then(member));
@@ -151,13 +154,15 @@ impl Generator<'_> {
         b.int(self.config.kernel.get(member))
     }
 
-    /// Follows pointers from a struct at this address, and gives the last word read, or 0.
+    /// Follows a chain of pointers from the kernel struct at `address`. Returns the last word read,
+    /// or 0 if a read fails.
     pub fn follow<'f, const N: usize>(&self, address: Int<'f>, path: [Field; N]) -> Int<'f> {
         let b = address.builder();
         path.into_iter().fold(address, |address, next| read_kernel(address, self.offset(b, next)))
     }
 
-    /// A field of the current task. The verifier lets it be loaded only from a constant offset.
+    /// Reads a field of the current task. The verifier allows a direct load only at a constant
+    /// offset, so portable code uses a helper.
     pub fn task_field<'f>(&self, b: &'f Builder<'f>, member: Field, width: Width) -> Int<'f> {
         if self.config.is_portable {
             let word = self.follow(current_task(b), [member]);
@@ -171,17 +176,17 @@ pub fn current_task<'f>(b: &'f Builder<'f>) -> Int<'f> {
     b.call(Helper::GetCurrentTask, ())
 }
 
-/// The eight bytes at `address + offset` in the kernel, or 0.
+/// Reads eight bytes of kernel memory at `address + offset`. Returns 0 on failure.
 pub fn read_kernel<'f>(address: Int<'f>, offset: impl IntoInt<'f>) -> Int<'f> {
     read(Helper::ProbeReadKernel, address + offset)
 }
 
-/// The eight bytes at an address of the current process, or 0.
+/// Reads eight bytes of the current process's memory. Returns 0 on failure.
 pub fn read_user(address: Int<'_>) -> Int<'_> {
     read(Helper::ProbeReadUser, address)
 }
 
-/// Both helpers clear what they can't read.
+/// Both helpers zero their buffer on failure, so their result needn't be checked.
 fn read(helper: Helper, address: Int<'_>) -> Int<'_> {
     let b = address.builder();
     let value = b.spare_word();

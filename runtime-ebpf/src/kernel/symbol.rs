@@ -4,12 +4,14 @@ use ehbpf_ir::{Helper, MapDef, Module, ProgramType};
 
 use crate::generator::on_stack;
 
-/// Prints `name+0xOFFSET/0xSIZE`, then ` [module]` outside the kernel's image, or only `0xADDRESS`.
+/// This format prints `name+0xOFFSET/0xSIZE`, followed by ` [module]` outside the kernel's image.
+/// An address with no symbol prints as `0xADDRESS`.
 pub const FORMAT: [u8; 4] = *b"%pS\0";
-/// The kernel's longest name has 512 bytes, and a module's 56.
+/// This has room for the kernel's longest symbol name (512 bytes) and module name (56 bytes).
 pub const ANSWER_BYTES: usize = 640;
 
-/// The verifier wants it to hold [`FORMAT`] and be frozen.
+/// Defines the map for the format string. The verifier requires that it hold [`FORMAT`] and be
+/// frozen before the program is loaded.
 pub fn format_map() -> MapDef {
     MapDef::array("ehbpf_format", FORMAT.len() as u32, 1).with_flags(MapDef::READ_ONLY)
 }
@@ -18,7 +20,7 @@ pub fn answer_map() -> MapDef {
     MapDef::array("ehbpf_name", ANSWER_BYTES as u32, 1)
 }
 
-/// A raw tracepoint program that prints its argument into [`answer_map`].
+/// Generates a raw tracepoint program that prints the symbol of its argument into [`answer_map`].
 pub fn program() -> Module {
     let module = Module::new();
     let (format, answer) = (module.map(format_map()), module.map(answer_map()));

@@ -18,7 +18,7 @@ const KERNEL_THREAD: u32 = 0x20_0000;
 pub const WITHOUT_USER_MODE: u32 = KERNEL_THREAD | IO_WORKER | USER_WORKER | EXITING;
 
 impl Generator<'_> {
-    /// The current process's and thread's ids in our namespace, or zeros outside it.
+    /// Returns the current pid and tid in the profiler's PID namespace, or zeros outside it.
     pub fn current_ids<'f>(&self, task: Ptr<'f>) -> (Int<'f>, Int<'f>) {
         let kernel = &self.config.kernel;
         match self.config.namespace {
@@ -40,7 +40,7 @@ impl Generator<'_> {
         pid.get()
     }
 
-    /// The pid of the process of the task at this address.
+    /// Returns the process id of the task at this address, in the profiler's PID namespace.
     pub fn pid_of<'f>(&self, task: Int<'f>) -> Int<'f> {
         match self.config.namespace {
             None => self.follow(task, [member!(task_tgid)]).low32(),
@@ -48,7 +48,7 @@ impl Generator<'_> {
         }
     }
 
-    /// The thread id of the task at this address.
+    /// Returns the thread id of the task at this address, in the profiler's PID namespace.
     pub fn tid_of<'f>(&self, task: Int<'f>) -> Int<'f> {
         match self.config.namespace {
             None => self.follow(task, [member!(task_pid)]).low32(),
@@ -56,7 +56,8 @@ impl Generator<'_> {
         }
     }
 
-    /// Our PID namespace's level, and its address, which is 0 for the first namespace.
+    /// Returns the level and address of the profiler's PID namespace. The address is 0 for the
+    /// initial namespace.
     fn namespace<'f>(&self, b: &'f Builder<'f>) -> (Int<'f>, Int<'f>) {
         if self.config.is_portable {
             let load = |field| self.control(b).load(field);
@@ -69,7 +70,8 @@ impl Generator<'_> {
         (b.int(level), b.int(address))
     }
 
-    /// `bpf_get_ns_current_pid_tgid` would fail for a task in a namespace nested in ours.
+    /// Returns a task's id in the profiler's PID namespace, or 0 outside it.
+    /// `bpf_get_ns_current_pid_tgid` won't do, since it fails for a task in a nested namespace.
     fn id_in_namespace<'f>(&self, task: Int<'f>) -> Int<'f> {
         let b = task.builder();
         let pid = self.follow(task, [member!(task_thread_pid)]);
@@ -83,7 +85,7 @@ impl Generator<'_> {
         id.get()
     }
 
-    /// Returns from the program unless the current task is one of the target's.
+    /// Emits a return from the program unless the current task belongs to the target.
     pub fn apply_filter<'f>(&self, b: &'f Builder<'f>, trigger: Trigger) {
         let leave_if = |condition| b.ret_if(condition, trigger.result());
         match self.config.filter {
@@ -97,7 +99,8 @@ impl Generator<'_> {
                 let runs = || self.follow(memory, [member!(mm_exe_file), member!(file_inode)]);
                 b.if_else(
                     memory.eq(0),
-                    // A process lets go of its file well before its exit is over.
+                    // An exiting process drops its `mm`, and with it its executable, well before it
+                    // is gone. The bitmap still knows it.
                     || leave_if(!self.is_member(self.current_pid(b))),
                     || leave_if(runs().ne(inode)),
                 );
@@ -107,7 +110,7 @@ impl Generator<'_> {
             }
         }
         if trigger != Trigger::PerfEvent {
-            // What we do about each hit would make more of them.
+            // Skip the profiler itself, or handling each hit would cause more hits.
             leave_if(self.current_pid(b).eq(self.config.own_pid));
         }
     }
@@ -117,12 +120,13 @@ impl Generator<'_> {
     }
 }
 
-/// The address of a `struct pid`'s number at a level. The namespace is the last field of that.
+/// Returns the address of `pid->numbers[level]`. The namespace pointer is the last field of a
+/// `struct upid`, which gives its size.
 fn upid<'f>(pid: Int<'f>, level: Int<'f>, offset: impl Fn(Field) -> Int<'f>) -> Int<'f> {
     pid + offset(member!(pid_numbers)) + level * (offset(member!(upid_namespace)) + 8)
 }
 
-/// What only the kernel can tell user space about itself.
+/// Facts about the profiler's own process that only the kernel knows.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Introspection {
@@ -132,7 +136,8 @@ pub struct Introspection {
     pub inode: u64,
 }
 
-/// One map, and one raw tracepoint program that fills it with an [`Introspection`] of its caller.
+/// Generates one map, and a raw tracepoint program that fills it with an [`Introspection`] of the
+/// process that runs the program.
 pub fn introspection(kernel: &KernelLayout) -> Module {
     let module = Module::new();
     let answer = module.map(MapDef::array("ehbpf_answer", size_of::<Introspection>() as u32, 1));

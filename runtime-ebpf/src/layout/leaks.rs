@@ -1,31 +1,35 @@
-//! What `--leaks` shares with user space: what each probe is on, and the holding of threads.
+//! The types that `--leaks` shares with user space. They describe each probed instruction, and
+//! pause a thread until user space has attached its probes.
 
 use ehbpf_ir::Int;
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-/// How many threads' answers are told apart.
+/// The length of [`LeakControl::answers`]. Tickets that are equal modulo this share an entry.
 pub const ANSWERS: usize = 1024;
-/// A thread is held this long for an answer, or until [`LeakControl::deadline`] if that is later.
+/// A paused thread waits this long for an answer, or until [`LeakControl::deadline`] if that is
+/// later.
 pub const HOLD_TIMEOUT_NS: u64 = 2_000_000_000;
-/// How far ahead user space puts the deadline when it has slow work to do for a thread.
+/// How far ahead user space sets the deadline when it has slow work to do for a paused thread.
 pub const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 
 /// A probed instruction. It is the key in `sites`, whose value is a [`Signature`]'s bits.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SiteKey {
-    /// The attach cookie.
+    /// The attach cookie of the perf event.
     pub event: u64,
-    /// In the instruction's file.
+    /// The instruction's offset in its file.
     pub offset: u64,
 }
 
-/// What a probe of `--leaks` is on. All but a return are at a function's first instruction.
+/// The kind of instruction that a `--leaks` probe is on. Except for `Return`, each is a function's
+/// first instruction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes, TryFromBytes)]
 #[repr(u8)]
 pub enum Action {
-    /// A return instruction of a function that allocates, or of one that it jumps to. With a
-    /// `place`, it is a jump to a function that returns that argument, as `memset` does.
+    /// A return instruction of an allocating function, or of a function that it tail-calls. If
+    /// [`Signature::place`] is set, it is instead a tail call to a function that returns that
+    /// argument, as `memset` does.
     #[default]
     Return,
     Allocate,
@@ -34,7 +38,7 @@ pub enum Action {
     SetDefaultHeap,
     /// `mi_heap_delete`, after which the heap's blocks live on.
     DeleteHeap,
-    /// `mi_heap_destroy`, which frees them.
+    /// `mi_heap_destroy`, which frees the heap's blocks.
     DestroyHeap,
     /// `mallctl`, which may free all the blocks of an arena.
     ControlArena,
@@ -48,29 +52,30 @@ pub enum Action {
     ExecAt,
     /// `fexecve`.
     ExecDescriptor,
-    /// A function of Go's that starts a program. The path is its first argument.
+    /// A Go function that starts a program. The path is its first argument.
     GoExec,
 }
 
-/// How a function that allocates gives its result.
+/// How an allocating function returns its result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Outcome {
     /// The function returns the block, or null.
     #[default]
     Address,
-    /// The function returns 0 and puts the block at `place`. With an `old` argument, that is the place
-    /// too.
+    /// The function returns 0 and stores the block through its `place` argument. If it has an `old`
+    /// argument, that pointer is used instead.
     Status,
-    /// The function returns a string, which fills the block. One that is at `place` is the caller's
-    /// own.
+    /// The function returns a string that fills the block. If the result equals the `place`
+    /// argument, it is the caller's own buffer and nothing was allocated.
     Text,
-    /// The function resizes `old` where it is, by up to `count` bytes more than `size`, and returns the
-    /// size.
+    /// The function resizes `old` in place, to between `size` and `size + count` bytes, and returns
+    /// the new size.
     Size,
 }
 
-/// A function's arguments are numbered from 1, and 0 means that it has no such one.
+/// Describes a probed function. `size`, `count`, `old`, `place` and `heap` are argument numbers,
+/// counted from 1, where 0 means that the function has no such argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Signature {
     pub action: Action,
@@ -78,12 +83,12 @@ pub struct Signature {
     pub size: u8,
     /// The argument that gives the number of elements, each of `size` bytes.
     pub count: u8,
-    /// The block that is freed or resized.
+    /// The argument that holds the block to free or resize.
     pub old: u8,
     pub place: u8,
-    /// One of mimalloc's heaps, or jemalloc's flags, which may name an arena.
+    /// The argument that holds a mimalloc heap, or jemalloc's flags, which may name an arena.
     pub heap: u8,
-    /// Any of the constants.
+    /// A combination of the flag constants below.
     pub flags: u8,
 }
 
@@ -92,21 +97,21 @@ impl Signature {
     pub const MAY_THROW: u8 = 1;
     /// The call may return by an instruction that has no probe.
     pub const MAY_RETURN_UNSEEN: u8 = 2;
-    /// As `reallocf` does.
+    /// The old block is freed even if resizing fails, as in `reallocf`.
     pub const FREES_ON_FAILURE: u8 = 4;
-    /// With no `heap` argument, the block is of the thread's default heap.
+    /// Without a `heap` argument, the block comes from the thread's default heap.
     pub const HAS_DEFAULT_HEAP: u8 = 8;
     /// The `heap` argument is jemalloc's flags.
     pub const HAS_ARENA: u8 = 16;
 
-    /// A byte for each field, in their order.
+    /// Packs the signature into a word, with one byte for each field in order.
     pub fn bits(self) -> u64 {
         let Self { action, outcome, size, count, old, place, heap, flags } = self;
         u64::from_le_bytes([action as u8, outcome as u8, size, count, old, place, heap, flags])
     }
 }
 
-/// A [`Signature`] as a program has it.
+/// The fields of a [`Signature`], as IR values.
 pub(crate) struct SignatureFields<'f> {
     pub action: Int<'f>,
     pub outcome: Int<'f>,
@@ -130,31 +135,33 @@ impl<'f> SignatureFields<'f> {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LeakControl {
-    /// Calls that allocate whose return has not been seen.
+    /// The number of allocating calls whose return has not been seen.
     pub unseen_returns: u64,
     /// The last number that was given to a heap.
     pub heaps: u64,
     /// The last ticket that was given to a thread.
     pub tickets: u64,
-    /// How many threads went on without their answer.
+    /// How many paused threads resumed without an answer from user space.
     pub unanswered: u64,
-    /// Threads are held until then, on the monotonic clock, because user space is known to be at work.
+    /// Paused threads wait until this time on the monotonic clock, because user space is known to
+    /// be working for them.
     pub deadline: u64,
-    /// No thread is held while this is set: by BPF when user space is late, until it answers again.
+    /// No thread is paused while this is set. BPF sets it when user space is too slow to answer,
+    /// and user space clears it when it answers again.
     pub is_stalled: u64,
-    /// A thread goes on once the word that its ticket picks has reached that ticket.
+    /// A paused thread resumes once `answers[ticket % ANSWERS]` is at least its ticket.
     pub answers: [u64; ANSWERS],
 }
 
-/// A thread is waiting until the code that it is about to run has its probes.
+/// Tells user space that a thread is paused until the code that it is about to run has been probed.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Hold {
     pub ticket: u64,
-    /// [`LeakControl::unanswered`] when it began.
+    /// The value of [`LeakControl::unanswered`] when the thread was paused.
     pub unanswered: u64,
     pub time: u64,
-    /// As in [`BlockKey`](super::BlockKey).
+    /// Identifies the process, as in [`BlockKey`](super::BlockKey).
     pub process: u64,
     pub pid: u32,
     pub tid: u32,

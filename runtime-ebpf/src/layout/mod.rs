@@ -1,4 +1,4 @@
-//! Everything that BPF and user space both read. This file has what the maps hold.
+//! The layouts that BPF and user space share. This file has the maps' keys and values.
 
 mod leaks;
 mod probes;
@@ -16,36 +16,39 @@ pub use threads::*;
 
 use crate::{Config, KernelLayout, Namespace};
 
-/// The most executable mappings in a process that is unwound in the kernel.
+/// The most executable mappings that a process can have and still be unwound in the kernel.
 pub const MAX_MAPPINGS: usize = 1 << 16;
-/// The unit in which stacks are read. No page is smaller.
+/// The unit in which stacks are read. This is the smallest page size of any kernel.
 pub const PAGE: usize = 4096;
-/// How many neighbouring [`Count`]s a stack may use. The table has this many spare at its end.
+/// How many consecutive [`Count`]s are probed for a stack's hash. The table has this many extra at
+/// its end, so probing never wraps.
 pub const NEARBY_COUNTS: usize = 8;
 
-/// No pid is as high as this.
+/// All pids are below this (the kernel's `PID_MAX_LIMIT`).
 pub const PID_LIMIT: u32 = 1 << 22;
-/// The size of [`Control::timed_jits`].
+/// The number of bits in [`Control::timed_jits`].
 pub const TIMED_JIT_BITS: usize = 4096;
 
-/// What BPF knows of a process. It is the value in `spaces`, by pid.
+/// The state of a process's address space. It is the value in the `spaces` map, keyed by pid.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Space {
-    /// Names one set of executable mappings, and is never used for another. A forked child shares
-    /// its parent's until either changes.
+    /// Identifies one set of executable mappings, and is never reused for another. A forked child
+    /// shares its parent's generation until either of them changes its mappings.
     pub generation: u64,
-    /// Code has been added that replaced nothing, so the published layout is right but not full.
+    /// Nonzero if code has been mapped that replaced no file's code. The published mappings are
+    /// then still correct, but incomplete.
     pub behind: u64,
 }
 
 impl Space {
-    /// Set in the generation of one sample, whose process found no room in `spaces`. No change to
-    /// its mappings would be noticed, so such a generation is never published or used again.
+    /// This bit marks a generation that lasts for one sample, because its process didn't fit in
+    /// `spaces`. Changes to that process's mappings would go unnoticed, so the generation is never
+    /// published or reused.
     pub const UNFOLLOWED: u64 = 1 << 62;
 }
 
-/// Where a generation's sorted [`Mapping`]s are in the directory. It is the value in `layouts`.
+/// Locates a generation's sorted [`Mapping`]s in the `directory` map. It is the value in `layouts`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Layout {
@@ -58,9 +61,9 @@ pub struct Layout {
 pub struct Mapping {
     pub start: u64,
     pub end: u64,
-    /// A runtime address less the ELF file's own.
+    /// The load bias: a runtime address minus its ELF address.
     pub bias: u64,
-    /// Where its [`Binary`] is in the directory, or [`Mapping::JIT`].
+    /// The offset of the mapping's [`Binary`] in the `directory` map, or [`Mapping::JIT`].
     pub binary: u64,
 }
 
@@ -68,16 +71,18 @@ impl Mapping {
     pub const JIT: u64 = 0;
 }
 
-/// A binary's entry in the directory. It changes in place, so no layout is published twice.
+/// A binary's entry in the `directory` map. It is updated in place, so mappings needn't be
+/// published again when a table is loaded.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Binary {
-    /// Where its table is in `tables`, or one of the constants, which are never inside it.
+    /// The offset of the binary's table in the `tables` map, or one of the constants below, which
+    /// are larger than any offset.
     pub table: u64,
 }
 
 impl Binary {
-    /// User space can unwind through it, or soon will.
+    /// The table isn't loaded, but user space can unwind through the binary or soon will.
     pub const PENDING: u64 = 1 << 32;
     pub const UNUSABLE: u64 = 2 << 32;
 }
@@ -86,9 +91,9 @@ impl Binary {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RouteKey {
-    /// As in [`Mapping::binary`].
+    /// The same value as [`Mapping::binary`].
     pub binary: u64,
-    /// An ELF address, shifted by the chunks' `PAGE_SHIFT`.
+    /// An ELF address, shifted right by the chunks' `PAGE_SHIFT`.
     pub page: u64,
 }
 
@@ -96,13 +101,13 @@ pub struct RouteKey {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Route {
-    /// The chunk's place in `programs`.
+    /// The chunk's index in the `programs` map.
     pub slot: u32,
-    /// The number that it was linked with, which no other chunk ever has.
+    /// The unique number that the chunk was linked with.
     pub ticket: u32,
 }
 
-/// The start of the directory.
+/// The global state, at the start of the `directory` map.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Control {
@@ -110,18 +115,19 @@ pub struct Control {
     pub generations: u64,
     /// How many [`Notice`]s found no room in the ring.
     pub lost_notices: u64,
-    /// Goes up after each change to `spaces` and each removal from `layouts`. While it stands
-    /// still, a CPU can use what it found in them last time.
+    /// Incremented after each change to `spaces` and each removal from `layouts`. While it is
+    /// unchanged, a slot can reuse the entries that it cached from those maps.
     pub changes: u64,
     /// The byte offset of the half of `counts` that is in use.
     pub active_counts: u64,
-    /// Starts each stack's hash, so that no target can know which stacks collide.
+    /// The random seed of each stack's hash, so that a target can't know which stacks collide.
     pub seed: u64,
-    /// Every trigger but the clock runs only while this is set, so that all start and stop at once.
+    /// Every trigger but the clock runs only while this is set, so that all start and stop
+    /// together.
     pub is_armed: u64,
     /// The clock takes samples only while this is set.
     pub is_sampling: u64,
-    /// The pid of a command that is still a copy of user space, [`Self::AWAITS_FORK`], or 0.
+    /// The command's pid between our `fork` and its `exec`, or [`Self::AWAITS_FORK`], or 0.
     pub launching: u64,
     /// The command's pid, or 0.
     pub command: u64,
@@ -131,24 +137,25 @@ pub struct Control {
     pub started: u64,
     /// The nanoseconds of CPU time that the target has used since then.
     pub cpu_time: u64,
-    /// How many blocked threads, calls and blocks found no room in their map.
+    /// How many blocked threads, allocator calls and allocations didn't fit in their maps.
     pub untracked: u64,
-    /// This field and the next three are for portable code. A namespace's address of 0 means the first
-    /// one.
+    /// This field and the next three are read by portable code. A namespace address of 0 means the
+    /// initial namespace.
     pub kernel: KernelLayout,
     pub namespace: Namespace,
     pub page_bytes: u64,
     pub pointer_auth_mask: u64,
-    /// By probe: hits that had no scratch space, or whose new stack the ring didn't take.
+    /// For each probe, the hits that got no scratch slot, or whose new stack didn't fit in the ring
+    /// buffer.
     pub unplaced: [Sum; MAX_PROBES],
     pub probes: ProbeCounts,
-    /// A bit by pid, modulo its size: the process's JIT says when it moves code. A process that only
-    /// shares the bit has its stacks sent more often than it needs to.
+    /// A bitmap, indexed by pid modulo its size, of the processes whose JIT logs when it moves
+    /// code. A process that merely shares a bit has its stacks sent more often than necessary.
     pub timed_jits: [u64; TIMED_JIT_BITS / 64],
 }
 
 impl Control {
-    /// User space's next child is the command.
+    /// A value of `launching` which means that the profiler's next child is the command.
     pub const AWAITS_FORK: u64 = u64::MAX;
     pub const NOT_STARTED: u64 = i64::MAX as u64;
 }
@@ -161,36 +168,37 @@ pub struct Sum {
     pub weight: u64,
 }
 
-/// A mapped file, and a sign that it hasn't been written to since. It is the key in `files`.
+/// Identifies a mapped file, with its size and mtime to detect rewrites. It is the key in `files`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FileKey {
     /// The address of its `struct inode`.
     pub inode: u64,
-    /// The low half of its size, and the nanoseconds of its last change.
+    /// The low 32 bits of the file's size. `modified` is the nanoseconds part of its mtime.
     pub size: u32,
     pub modified: u32,
 }
 
-/// Where a file's code is in it.
+/// The range of file offsets that holds a binary's code. It is the value in `files`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FileCode {
-    /// As in [`Mapping::binary`].
+    /// The same value as [`Mapping::binary`].
     pub binary: u64,
     pub start: u64,
     pub end: u64,
-    /// An ELF address there, less its offset in the file.
+    /// An ELF address in that range, minus its file offset.
     pub shift: u64,
 }
 
-/// A thread that is off CPU. It is the value in `blocked`, by the address of its task.
+/// A thread that is off CPU. It is the value in `blocked`, keyed by the address of its task.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Blocked {
     /// The [`Sample::hash`] of its stack.
     pub hash: u64,
-    /// In microseconds of the monotonic clock. Only the time from [`Control::started`] on counts.
+    /// When the thread left the CPU, in microseconds of the monotonic clock. Only the time after
+    /// [`Control::started`] is counted.
     pub since: u64,
 }
 
@@ -201,51 +209,52 @@ pub struct BlockKey {
     pub process: u64,
 }
 
-/// Memory that is allocated. It is the value in `blocks`.
+/// A live allocation. It is the value in `blocks`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Block {
-    /// The [`Sample::hash`] of the stack that asked for it.
+    /// The [`Sample::hash`] of the stack that allocated it.
     pub hash: u64,
     pub size: u64,
-    /// Unless this is 0, the block lives only while `heaps` has this number.
+    /// The number of the block's heap, or 0. A block with a heap is live only while the `heaps` map
+    /// contains that number.
     pub heap: u64,
 }
 
-/// A slot of the open hash table of stacks that user space has been sent.
+/// An entry in the open-addressed hash table of stacks that have been sent to user space.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Count {
-    /// Zero in a free slot.
+    /// The stack's hash, or 0 in a free entry.
     pub hash: u64,
-    /// Since the sample that was sent. A recording with no weights leaves out the last word.
+    /// The totals since the stack was sent. An unweighted recording omits the weight.
     pub sum: Sum,
 }
 
-/// The start of each slot of scratch space.
+/// The counters at the start of each scratch slot, which user space reads.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Tally {
-    /// Odd while a sample is being taken. Once it has changed or been even, this slot no longer
-    /// reads what user space had withdrawn before.
+    /// This is odd while the slot is claimed. Once user space has seen it change or be even, the
+    /// slot can no longer be reading anything that was unpublished earlier.
     pub activity: u64,
     /// Samples that could be neither counted nor sent.
     pub lost: u64,
-    /// Frames that generated code resolved.
+    /// Frames that were unwound by chunks, the generated code of the `code` engine.
     pub frames_by_code: u64,
-    /// Periods of the clock that samples stand for, but for those of an idle CPU.
+    /// The clock periods that samples stand for, excluding those of an idle CPU.
     pub periods: u64,
     /// How many of those periods had no walk of their own.
     pub skipped: u64,
 }
 
 impl Config {
-    /// From one [`Count`] to the next. None lies across two cache lines.
+    /// Returns the stride of the [`Count`]s. It is a power of two, so none straddles a cache line.
     pub fn count_bytes(&self) -> usize {
         size_of::<Count>().next_power_of_two() / if self.is_weighted() { 1 } else { 2 }
     }
 
-    /// The bytes of one half of `counts`.
+    /// Returns the size of one half of the `counts` map.
     pub fn counts_half_bytes(&self) -> usize {
         (self.sizes.count_slots as usize + NEARBY_COUNTS) * self.count_bytes()
     }

@@ -1,24 +1,25 @@
-//! What a probe is attached with: its cookie, and where its arguments are.
+//! The layouts of a probe's attach cookie, and of the spec that locates its arguments.
 
 use ehbpf_ir::Int;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The most probes that one recording tells apart.
+/// The most probes in one recording.
 pub const MAX_PROBES: usize = 256;
 /// The most arguments of a probe.
 pub const MAX_ARGUMENTS: usize = 12;
 
-/// Where a probe's arguments are. Its id is in the high half of the attach cookie.
+/// Describes where a probe's arguments are. A spec's id is the high half of the attach cookie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Spec {
     pub count: u64,
     pub arguments: [Argument; MAX_ARGUMENTS],
-    /// The values of the first argument that are in doubt as a weight.
+    /// The values of the first argument that are too ambiguous to use as a weight.
     pub doubt: Doubt,
 }
 
-/// The values that may be negative ones of a narrower type, which makes them no weight.
+/// A range of values that could be negative numbers of a narrower type, and so are not used as
+/// weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Doubt {
@@ -26,38 +27,39 @@ pub struct Doubt {
     pub length: u32,
 }
 
-/// What the stacks of a trace don't show.
+/// Counters for the events of a trace that its stacks don't show.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ProbeCounts {
-    /// The calls of the functions that have a uretprobe.
+    /// The number of calls to functions that have a uretprobe.
     pub calls: u64,
     /// How many of those were seen to return.
     pub returns: u64,
     pub negative_weights: u64,
-    /// See [`Doubt`].
+    /// The number of hits whose weight was in the spec's [`Doubt`].
     pub doubtful_weights: u64,
     pub unread_weights: u64,
 }
 
 impl Spec {
-    /// A spec with as many of these arguments as fit.
+    /// Creates a spec with the first [`MAX_ARGUMENTS`] of these arguments.
     pub fn new(all: &[Argument]) -> Self {
         let arguments = std::array::from_fn(|number| all.get(number).copied().unwrap_or_default());
         Self { count: all.len().min(MAX_ARGUMENTS) as u64, arguments, doubt: Doubt::default() }
     }
 }
 
-/// `base + (index << shift) + displacement`, or what memory holds there.
+/// An argument whose value is `base + (index << shift) + displacement`, or is in memory at that
+/// address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Argument {
     pub displacement: u64,
     pub base: Operand,
     pub index: Operand,
-    /// Zero if the sum is the value, or else one of the constants.
+    /// Zero if the sum is the value, or else the constant that says which memory it points to.
     pub place: u32,
-    /// Zero if there is no such argument.
+    /// The argument's size, or 0 if there is no such argument.
     pub bytes: u8,
     pub is_signed: u8,
     pub shift: u8,
@@ -69,7 +71,8 @@ impl Argument {
     pub const KERNEL_MEMORY: u32 = 2;
 }
 
-/// A part of a program's context: a saved register, or a tracepoint's field. With no bytes, it is 0.
+/// A field of a program's context: a saved register, or a tracepoint's field. It reads as 0 if
+/// `bytes` is 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Operand {
@@ -87,7 +90,7 @@ impl Operand {
 /// The low half of the cookie that one of our own probes is attached with.
 #[derive(Clone, Copy)]
 pub struct Cookie {
-    /// Below [`MAX_PROBES`].
+    /// The probe's index, which is below [`MAX_PROBES`].
     pub probe: u8,
     pub step: Step,
 }
@@ -106,12 +109,12 @@ impl Cookie {
     }
 }
 
-/// What a call does at one of a uretprobe's instructions: a set of the constants.
+/// Flags that say what a call does at one of the instructions that make up a uretprobe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Step(u8);
 
 impl Step {
-    /// The instruction is no part of a uretprobe.
+    /// The instruction is not part of a uretprobe.
     pub const NONE: Self = Self(0);
     /// The instruction enters a probed function.
     pub const BEGINS: Self = Self(1);
@@ -120,7 +123,8 @@ impl Step {
     pub const RETURNS: Self = Self(4);
     /// The instruction may make a tail call.
     pub const JUMPS: Self = Self(8);
-    /// The instruction may jump to the start of its own function, which is no new call.
+    /// The instruction may jump to the start of its own function, which doesn't count as a new
+    /// call.
     pub const LOOPS: Self = Self(16);
     /// The instruction follows a conditional jump that was not taken.
     pub const STAYS: Self = Self(32);

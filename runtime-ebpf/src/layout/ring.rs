@@ -1,4 +1,4 @@
-//! The records that BPF sends through the ring.
+//! The records that BPF sends through the ring buffer.
 
 use ehbpf_compiler::layout::CELLS;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -6,36 +6,40 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// The most kernel frames in a sample.
 pub const KERNEL_FRAMES: usize = 127;
 
-/// The first word of each record in the ring.
+/// The values of the `kind` field that starts each record.
 pub mod kind {
     /// A [`Sample`](super::Sample) and its frames: user, then kernel, each innermost first.
     pub const STACK: u32 = 1;
-    /// A [`Sample`](super::Sample) alone, of a stack that has been sent. Only for timelines.
+    /// A [`Sample`](super::Sample) with no frames, whose stack was sent earlier. Only timelines use
+    /// it.
     pub const REPEAT: u32 = 2;
     /// A [`Piece`](super::Piece) and its bytes.
     pub const PIECE: u32 = 3;
-    /// A [`Sample`](super::Sample), its [`Registers`](super::Registers) and its kernel frames. Its
-    /// pieces came before it.
+    /// A [`Sample`](super::Sample), its [`Registers`](super::Registers) and its kernel frames. The
+    /// pieces of its stack were sent before it.
     pub const SNAPSHOT: u32 = 4;
     /// A [`Notice`](super::Notice) that `mremap` may have moved code.
     pub const REMAP: u32 = 5;
     /// A [`Notice`](super::Notice) that a CPU is going on or off line.
     pub const HOTPLUG: u32 = 6;
-    /// A [`Piece`](super::Piece) at the uretprobes' trampoline, and [`PendingReturn`](super::PendingReturn)s.
+    /// A [`Piece`](super::Piece) whose address is the uretprobe trampoline's, followed by
+    /// [`PendingReturn`](super::PendingReturn)s.
     pub const RETURNS: u32 = 7;
-    /// A [`Sample`](super::Sample) of which only the time, hash and weight count: the weight is due
-    /// to a stack or snapshot that has been sent.
+    /// A [`Sample`](super::Sample) that adds weight to a stack or snapshot sent earlier. Only its
+    /// time, hash and weight are meaningful.
     pub const CREDIT: u32 = 8;
-    /// A [`Notice`](super::Notice) that perf has a new record of one of the target's processes.
+    /// A [`Notice`](super::Notice) that perf has a new record about one of the target's processes.
     pub const NEWS: u32 = 9;
-    /// A [`Sample`](super::Sample) alone, of a new thread that has yet to run.
+    /// A [`Sample`](super::Sample) with no frames, for a new thread that has yet to run.
     pub const BIRTH: u32 = 10;
-    /// A [`Piece`](super::Piece) and the memory that holds a process's arguments. Its `address` is
-    /// their length, and its `time` the [`command_line`](super::Sample::command_line) that stands for them.
+    /// A [`Piece`](super::Piece) and the memory that holds a process's arguments. The header's
+    /// `address` is their length, and its `time` is their
+    /// [`command_line`](super::Sample::command_line) hash.
     pub const COMMAND_LINE: u32 = 11;
 }
 
-/// A frame is the address to look up: a pc, or a return address less one.
+/// The header of a sample's record. Each frame that follows is a lookup address: a pc, or a return
+/// address minus one.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Sample {
@@ -43,19 +47,20 @@ pub struct Sample {
     pub pid: u32,
     pub tid: u32,
     pub user_frames: u32,
-    /// The scratch space that it was taken in.
+    /// The scratch slot that the sample was taken in.
     pub slot: u32,
     pub kernel_frames: u16,
     /// Zero for a whole stack, else the number of an `Incomplete`.
     pub status: u8,
-    /// As in [`Cookie`](super::Cookie).
+    /// The probe's index, from its [`Cookie`](super::Cookie).
     pub probe: u8,
-    /// How many samples it counts as: more than 1 for a tick that stands for several periods.
+    /// How many samples this record counts as. It is more than 1 for a tick that stands for several
+    /// periods.
     pub samples: u32,
-    /// A hash of the process's command line, if samples are told apart by it and it could be read.
+    /// A hash of the process's command line, if samples are grouped by it and it could be read.
     pub command_line: u32,
     pub weight: u64,
-    /// The cgroup's id, if samples are told apart by it.
+    /// The cgroup's id, if samples are grouped by it.
     pub cgroup: u64,
     pub time: u64,
     pub generation: u64,
@@ -63,30 +68,30 @@ pub struct Sample {
     pub comm: [u8; 16],
 }
 
-/// A thread's registers in user mode, each at the number of its cell.
+/// A thread's user-mode registers, indexed by the compiler's cell numbers.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Registers {
     pub cells: [u64; CELLS],
 }
 
-/// Bytes of a stack, from within one page.
+/// The header of a piece of a stack snapshot. Its bytes all come from one page.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Piece {
     pub kind: u32,
     pub slot: u32,
-    /// With `slot`, says which snapshot it belongs to.
+    /// `time` and `slot` together identify the snapshot that the piece belongs to.
     pub time: u64,
     pub address: u64,
 }
 
-/// Something that perf sends no record of.
+/// Reports an event that perf has no record for.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Notice {
     pub kind: u32,
-    /// The process or the CPU.
+    /// The pid or CPU number that the event concerns.
     pub subject: u32,
     pub time: u64,
     pub start: u64,

@@ -1,8 +1,8 @@
 //! Adds up the CPU time of the target's threads, as the scheduler has counted it.
 //!
-//! A thread is looked at when the recording starts and ends, when it exits, and when its task is
-//! freed. The last is needed because the scheduler's count is up to a tick old while a thread runs,
-//! and that may be most of a short life.
+//! A thread's time is read when the recording starts and ends, when the thread exits, and when its
+//! task is freed. The last is needed because the scheduler's count is up to a tick old while a
+//! thread runs, and that may be most of a short-lived thread's time.
 
 use ehbpf_ir::{Cond, Helper, Int, ProgramType, Ptr, field};
 
@@ -14,7 +14,7 @@ use crate::process::space::Insert;
 use crate::process::threads::iterated_task;
 use crate::{MEASURE_CPU_TIME, Map};
 
-/// [`MEASURE_CPU_TIME`].
+/// Defines [`MEASURE_CPU_TIME`].
 pub fn define_measure(g: &Generator<'_>) {
     g.module.program(MEASURE_CPU_TIME, ProgramType::TaskIterator, |b, context| {
         update(g, iterated_task(context).1);
@@ -22,7 +22,7 @@ pub fn define_measure(g: &Generator<'_>) {
     });
 }
 
-/// Adds what a thread of the target has used since it was last looked at, or since it began.
+/// Adds the CPU time that a target thread has used since it was last read, or since it started.
 pub fn update(g: &Generator<'_>, task: Int<'_>) {
     if !g.config.measures_cpu_time {
         return;
@@ -38,21 +38,22 @@ pub fn update(g: &Generator<'_>, task: Int<'_>) {
             done.break_();
         });
         let runtime = runtime(g, task);
-        // With no room for it, its time would be added again and again.
+        // If the map is full, skip the thread, or its time would be added again at each update.
         done.break_if(remember(g, task, runtime, Insert::IfAbsent).low32().ne(0));
         done.break_if(g.follow(task, [member!(task_start_time)]).lt(started));
         g.control(b).atomic_add(field!(Control, cpu_time), runtime);
     });
 }
 
-/// The thread joins the target, so what it has used so far doesn't count.
+/// Starts counting for a thread that joins the target. The time that it has used so far is
+/// excluded.
 pub fn start(g: &Generator<'_>, task: Int<'_>) {
     if g.config.measures_cpu_time {
         remember(g, task, runtime(g, task), Insert::Always);
     }
 }
 
-/// The thread leaves the target.
+/// Stops counting for a thread that leaves the target.
 pub fn finish(g: &Generator<'_>, task: Int<'_>) {
     if g.config.measures_cpu_time {
         update(g, task);
@@ -60,8 +61,8 @@ pub fn finish(g: &Generator<'_>, task: Int<'_>) {
     }
 }
 
-/// The body of [`Hook::Free`](crate::Hook::Free). User space runs it too, for each thread that is
-/// left at the end, since a task is freed some time after it has vanished.
+/// Emits the body of [`Hook::Free`](crate::Hook::Free). User space also runs it for each thread
+/// that is left at the end, because a task is freed some time after it has exited.
 pub fn note_free(g: &Generator<'_>, task: Int<'_>) {
     let (b, key) = (task.builder(), on_stack(task));
     let last = b.lookup(g.map(Map::CpuTimes), key);

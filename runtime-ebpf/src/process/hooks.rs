@@ -1,6 +1,8 @@
-//! The programs that follow processes as they fork, exec and exit. `map_hook` has the one for mappings.
+//! The programs that follow processes as they fork, exec and exit. The one for mappings is in
+//! `map_hook`.
 //!
-//! Each runs for every task on the machine, and leaves at once unless its process is the target's.
+//! Each runs for every task on the machine, and returns at once unless the process belongs to the
+//! target.
 
 use std::ffi::CStr;
 
@@ -52,8 +54,8 @@ impl Hook {
 }
 
 impl Config {
-    /// In the order to attach them, after [`MAP_HOOK`](crate::MAP_HOOK): what adds a process comes
-    /// after what keeps it true.
+    /// Returns the hooks in the order in which to attach them, after [`MAP_HOOK`](crate::MAP_HOOK).
+    /// A hook that adds a process to the maps comes after those that keep its entry up to date.
     pub fn hooks(&self) -> impl Iterator<Item = Hook> + use<> {
         let free = self.measures_cpu_time.then_some(Hook::Free);
         let signal = self.has_command.then_some(Hook::Signal);
@@ -77,7 +79,7 @@ pub fn define(g: &Generator<'_>) {
     }
 }
 
-/// Returns from the program for a process that we don't follow.
+/// Looks up a process's [`Space`]. Emits a return from the program if it has none.
 pub fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
     let space = g.space(pid);
     pid.builder().ret_if(space.is_null(), 0);
@@ -111,8 +113,9 @@ fn fork(g: &Generator<'_>, task: Int<'_>) {
     off_cpu::note_birth(g, task);
 }
 
-/// A signal doesn't say whether it was sent to a whole process group, least of all one that sudo
-/// has relayed. So this is how user space learns that the command had a Ctrl-C too.
+/// Records when the command is sent SIGINT, so that user space can tell whether a Ctrl-C reached it
+/// too. A signal doesn't say whether it went to the whole process group, least of all one that sudo
+/// has relayed.
 fn signal<'f>(g: &Generator<'_>, number: Int<'f>, task: Int<'f>) {
     const SIGINT: u32 = 2;
     let b = task.builder();
@@ -128,7 +131,8 @@ fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
         b.if_else(
             space.is_null(),
             || {
-                // User space may have added the pid's last owner after its exit.
+                // Remove any stale entry: user space may have added this pid's previous owner after
+                // it exited.
                 g.remove_space(child);
                 done.break_if(!g.is_launching(child).and(child.ne(0)));
             },
@@ -137,7 +141,8 @@ fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
                 behind.set(space.load(field!(Space, behind)));
             },
         );
-        // One that has no layout yet isn't shared: user space takes that from a single process.
+        // An unpublished generation isn't shared with the child, because user space reads a
+        // generation's mappings from a single process.
         b.if_(g.layout(generation.get()).eq(0), || generation.set(g.new_generation(b)));
         g.insert_space(child, generation.get(), behind.get(), Insert::Always);
         announce_records(g, child);

@@ -1,10 +1,10 @@
 //! The program that gives a process a new generation when it maps code.
 //!
-//! It runs for every task on the machine, in one of two places. Both are after perf has its record
-//! of the change, and before the lock on the address space lets another thread see it.
+//! It runs for every task on the machine, at one of two attach points. Both come after perf has
+//! recorded the change, and before the mmap lock is released to other threads.
 //!
-//! - The tracepoint `mmap_lock_released`, where that is cheap.
-//! - The return of a few kernel functions, which no page fault calls.
+//! - The tracepoint `mmap_lock_released`, on kernels where that is cheap.
+//! - The returns of a few kernel functions, none of which a page fault calls.
 
 use std::mem::size_of;
 
@@ -23,10 +23,11 @@ const PROT_EXEC: u32 = 0x4;
 const MAP_FIXED: u32 = 0x10;
 const MAP_ANONYMOUS: u32 = 0x20;
 const SHM_EXEC: u32 = 0x8000;
-/// A range that covers more pieces of JIT code than this is taken to cover a file too.
+/// A range that overlaps more JIT mappings than this is assumed to overlap a file's code too.
 const MAPPINGS_CHECKED: usize = 4;
 
-/// [`MAP_HOOK`]. A raw tracepoint program is for the tracepoint, and any other for the functions.
+/// Defines [`MAP_HOOK`]. A raw tracepoint program is for the tracepoint, and any other type is for
+/// the function returns.
 pub fn define(g: &Generator<'_>, program_type: ProgramType) {
     g.module.program(MAP_HOOK, program_type, |b, context| {
         let is_tracepoint = program_type == ProgramType::RawTracepoint;
@@ -38,14 +39,15 @@ pub fn define(g: &Generator<'_>, program_type: ProgramType) {
     });
 }
 
-/// The address space has just been changed, and no other thread has seen that yet.
+/// Handles a change to the address space that no other thread has seen yet.
 fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
     let b = context.builder();
     let (abi, registers) = (g.abi(), task_registers(b));
     let [start, length, protection, flags] =
         abi.arguments.map(|register| registers.load(abi.saved(register)));
     let call = registers.load(abi.system_call);
-    // Most changes are to data. The registers are in the CPU's cache, and the process's entry is not.
+    // Most changes affect only data. Rule those out by the system call's arguments, which are in
+    // the CPU's cache, before looking up the process, which is not.
     b.block(|may_be_code| {
         b.switch(call, |call| {
             for number in [abi.calls.mmap, abi.calls.mprotect, abi.calls.pkey_mprotect] {
@@ -65,7 +67,8 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
     let may_overlap = |counts_jit: u32| {
         b.call(overlaps, (space.load(field!(Space, generation)), start, length, counts_jit)).ne(0)
     };
-    // What a JIT does all the time leaves the layout true, if not full.
+    // JITs map code constantly. Unless it replaces a file's code, the published mappings stay
+    // correct, so only mark them as incomplete.
     let ignore_unless_over_a_file = || {
         b.if_(!may_overlap(0), || {
             space.store(field!(Space, behind), 1);
@@ -88,7 +91,8 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
             b.if_(space.load(field!(Space, behind)).eq(0), || b.ret_if(!may_overlap(1), 0));
             notify(g, kind::REMAP, pid, start, length);
         });
-        // The new program is in `/proc` well before the exec hook runs.
+        // An exec starts a generation here, because the new program appears in `/proc` well before
+        // the exec hook runs.
         for number in [abi.calls.execve, abi.calls.execveat].into_iter().filter(|_| is_tracepoint) {
             call.case(number, || {
                 b.ret_if(context.load64(0).ne(g.follow(current_task(b), [member!(task_mm)])), 0);
@@ -99,7 +103,8 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
     announce_records(g, pid);
 }
 
-/// `(generation, start, length, counts_jit)`: 0 only if the range is known to be clear of code.
+/// Defines `may_overlap(generation, start, length, counts_jit)`, which returns 0 only if the range
+/// is known to hold no code. JIT code counts only if `counts_jit` is set.
 fn define_overlaps(g: &Generator<'_>) -> FuncId {
     let find_mapping = define_find_mapping(g, "find_mapping");
     g.function("may_overlap", 4, |b| {

@@ -1,7 +1,7 @@
-//! Which processes are the target's.
+//! Tracks which processes belong to the target.
 //!
-//! Each pid has a bit, so no process finds the map full. The bit is set or cleared when the pid is
-//! given out, and so lasts through all of a process's exit.
+//! Each pid has a bit, so the map is never full. The bit is set or cleared when the pid is
+//! allocated, so it stays valid until the process has finished exiting.
 
 use ehbpf_ir::{Cond, Field, Int, Ptr, field};
 
@@ -46,7 +46,7 @@ fn set(g: &Generator<'_>, pid: Int<'_>, is_member: Cond) {
     );
 }
 
-/// A new process is a member if its parent is, or if it is the command.
+/// Marks a new process as a member if its parent is one, or if it is the command.
 pub fn note_fork<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
     let (b, launching) = (parent.builder(), field!(Control, launching));
     if !g.config.has_members() {
@@ -60,7 +60,7 @@ pub fn note_fork<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
     set(g, child, g.is_member(parent).or(g.is_launching(child)));
 }
 
-/// The current process has begun a new program, which may take it into the target or out of it.
+/// Handles an exec by the current process, which may make it join or leave the target.
 pub fn note_exec(g: &Generator<'_>, pid: Int<'_>) {
     let b = pid.builder();
     match g.config.filter {

@@ -1,4 +1,5 @@
-//! Generations: how BPF knows that the mappings it was given are still a process's own.
+//! Generations, by which BPF knows whether the mappings that user space published for a process are
+//! still current.
 
 use std::mem::size_of;
 
@@ -18,7 +19,7 @@ pub enum Insert {
 }
 
 impl Generator<'_> {
-    /// A process's [`Space`], or null.
+    /// Looks up a process's [`Space`]. The result is null if it has none.
     pub fn space<'f>(&self, pid: Int<'f>) -> Ptr<'f> {
         pid.builder().lookup(self.map(Map::Spaces), key(pid))
     }
@@ -48,7 +49,7 @@ impl Generator<'_> {
         self.control(b).fetch_add(field!(Control, generations), 1) + 1
     }
 
-    /// Moves a process on to a generation that has no layout yet, and gives that.
+    /// Moves a process to a new, unpublished generation, and returns that generation.
     pub fn advance<'f>(&self, space: Ptr<'f>) -> Int<'f> {
         let b = space.builder();
         let generation = self.new_generation(b);
@@ -59,11 +60,12 @@ impl Generator<'_> {
     }
 
     fn announce_change<'f>(&self, b: &'f Builder<'f>) {
-        // It fetches, so that no CPU sees it before the change itself.
+        // A fetching atomic is a full barrier, so no CPU sees the counter change before the map
+        // does.
         self.control(b).fetch_add(field!(Control, changes), 1);
     }
 
-    /// The sampled process's [`Layout`] as one word, or 0 if it has none yet.
+    /// Returns the sampled process's [`Layout`] as one word, or 0 if it isn't published yet.
     pub fn current_layout<'f>(&self, scratch: Ptr<'f>) -> Int<'f> {
         let b = scratch.builder();
         let layout = b.var(scratch.load(field!(Scratch, process.layout)));
@@ -74,7 +76,7 @@ impl Generator<'_> {
         layout.get()
     }
 
-    /// A generation's [`Layout`] as one word, or 0 if user space hasn't published it.
+    /// Returns a generation's [`Layout`] as one word, or 0 if user space hasn't published it.
     pub fn layout<'f>(&self, generation: Int<'f>) -> Int<'f> {
         let b = generation.builder();
         let (found, layout) = (b.lookup(self.map(Map::Layouts), key(generation)), b.var(0));
@@ -87,8 +89,8 @@ pub fn first_mapping(layout: Int<'_>) -> Int<'_> {
     (layout >> (8 * field!(Layout, offset).offset)).low32()
 }
 
-/// `(layout, address)`: the offset of the last [`Mapping`] that starts at or below the address,
-/// or else of the first.
+/// Defines a function of `(layout, address)` that returns the offset of the last [`Mapping`] that
+/// starts at or below the address. If none does, it returns the first.
 pub fn define_find_mapping(g: &Generator<'_>, name: &str) -> FuncId {
     g.function(name, 2, |b| {
         let (layout, address) = (b.param(0), b.param(1));

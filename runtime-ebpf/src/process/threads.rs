@@ -1,7 +1,7 @@
 //! The task iterators, which list the target's threads and read one that is not running.
 //!
-//! A thread is never stopped for this. Its count of context switches tells afterwards whether it
-//! stood still.
+//! The thread is never stopped. Instead, its count of context switches shows afterwards whether it
+//! ran while it was being read.
 
 use std::mem::size_of;
 
@@ -16,13 +16,14 @@ use crate::layout::{
     KERNEL_FRAMES, MAX_PENDING_RETURNS, PAGE, PendingReturn, Reading, SavedState, Thread,
 };
 
-/// Writes a [`Thread`] for each thread that may be the target's. Only user space can tell whether
-/// one is in a cgroup.
+/// The name of the iterator that writes a [`Thread`] for each thread that may belong to the target.
+/// User space has to apply any cgroup filter itself.
 pub const LIST_THREADS: &str = "ehbpf_threads";
-/// Fills the [`Reading`] in [`reading_map`]. It is to be limited to one thread.
+/// The name of the iterator that fills the [`Reading`] in [`reading_map`]. It must be attached to a
+/// single thread.
 pub const READ_THREAD: &str = "ehbpf_read";
 
-/// Offsets in `struct bpf_iter__task`, whose first word leads to the `seq_file`.
+/// Offsets in `struct bpf_iter__task`. The first word of its metadata points to the `seq_file`.
 const METADATA: usize = 0;
 const TASK: usize = 8;
 
@@ -30,8 +31,8 @@ pub fn reading_map() -> MapDef {
     MapDef::array("ehbpf_reading", size_of::<Reading>() as u32, 1).with_flags(MapDef::MMAPABLE)
 }
 
-/// The iterator's task, as the verifier's pointer and as a number. The program runs once more with
-/// no task, and then returns here.
+/// Returns the iterator's task, both as a BTF pointer and as a scalar. Emits a return for the
+/// iterator's final call, which has no task.
 pub fn iterated_task(context: Ptr<'_>) -> (Ptr<'_>, Int<'_>) {
     let (b, task) = (context.builder(), context.load64(TASK).as_ptr());
     b.ret_if(task.is_null(), 0);
@@ -91,7 +92,7 @@ fn describe<'f>(g: &Generator<'_>, task: Int<'f>, thread: Ptr<'f>) {
     let (b, kernel) = (task.builder(), &g.config.kernel);
     let read = |member| g.follow(task, [member]);
     thread.store(field!(Thread, task), task);
-    // In this order, since a thread's switch is counted before it is marked as off its CPU.
+    // Read `on_cpu` first, because the kernel counts a context switch before it clears that flag.
     let is_on_cpu = if kernel.task_on_cpu == 0 { b.int(0) } else { read(member!(task_on_cpu)) };
     thread.store(field!(Thread, is_on_cpu), is_on_cpu & 0xff);
     let switches = read(member!(task_voluntary_switches)) + read(member!(task_forced_switches));
@@ -142,7 +143,7 @@ fn save_registers<'f>(g: &Generator<'_>, pointer: Ptr<'f>, task: Int<'f>, saved:
     });
 }
 
-/// Saves the return addresses that another tool's uretprobes have taken over.
+/// Saves the return addresses that another tool's uretprobes have replaced.
 fn save_pending_returns<'f>(g: &Generator<'_>, task: Int<'f>, saved: Ptr<'f>) {
     let (b, count) = (task.builder(), field!(SavedState, pending_returns));
     saved.store(count, 0);

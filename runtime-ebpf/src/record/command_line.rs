@@ -14,7 +14,7 @@ use crate::record::count::{NO_WAKEUP, mix};
 
 /// The longest command line that becomes a root frame.
 pub const COMMAND_LINE_BYTES: u32 = PAGE as u32;
-/// How far a title is followed past the arguments, into the place of the environment.
+/// How far past the arguments a process title is read, when it has overwritten the environment.
 const OVERFLOW_BYTES: u32 = 512;
 const HASHED_PER_TURN: usize = 64;
 
@@ -26,8 +26,11 @@ pub struct CommandLine {
     sent: u64,
 }
 
-/// `(slot)`: sets `Scratch::command_line` and `Sample::command_line`, and sends the text if it is
-/// new to the slot. It overwrites the window. `None` unless stacks are told apart by it.
+/// Defines `note_command_line(slot)`, which hashes the command line into `Scratch::command_line`
+/// and `Sample::command_line`, and sends its text if that differs from the last one this slot sent.
+/// It overwrites the stack window.
+///
+/// Returns `None` unless stacks are grouped by command line.
 pub fn define_note(g: &Generator<'_>) -> Option<FuncId> {
     g.config.by_command_line.then(|| {
         g.on_cpu("note_command_line", 0, |b, cpu @ Cpu { slot, scratch }| {

@@ -1,7 +1,7 @@
 //! Counts a finished stack, and sends it to user space if it is new.
 //!
-//! A stack is known by a 63-bit hash that starts from a secret seed. At most 2¹⁷ are known at once,
-//! so the odds that a new stack is taken for one of them are below 1 in 10¹³.
+//! A stack is identified by a 63-bit hash with a secret seed. The table holds at most 2¹⁷ stacks,
+//! so the odds that a new one collides with any of them are below 1 in 10¹³.
 
 use std::mem::size_of;
 
@@ -18,13 +18,15 @@ use crate::{Map, Trigger};
 pub const NO_WAKEUP: u32 = 1;
 pub const FORCE_WAKEUP: u32 = 2;
 
-/// A JIT reuses addresses. If it says when, its stacks are sent again every 2²² ns, with the time.
-/// For up to that long, samples of new code may get the name of the code that it replaced.
+/// A JIT reuses addresses. If it logs when, its stacks are sent again with a timestamp every 2²²
+/// ns. For up to that long, samples of new code may get the name of the code that it replaced.
 const JIT_EPOCH_SHIFT: u32 = 22;
-/// The verifier follows every turn of a loop, but a function only once.
+/// The verifier checks every iteration of a loop, but a global function only once. So the kernel
+/// frames are hashed in batches of this many.
 const HASHED_PER_CALL: usize = 12;
 
-/// For either argument fixed it is one-to-one, so stacks that differ in one place never collide.
+/// Mixes a value into a hash. With either argument fixed it is a bijection, so stacks that differ
+/// in only one frame never collide.
 pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
     let product = (hash ^ value) * 0x9e37_79b9_7f4a_7c15_u64;
     product ^ product >> 29
@@ -32,9 +34,10 @@ pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
 
 #[derive(Clone, Copy)]
 pub struct Counter {
-    /// `(slot)`: `Scratch::sample` and its frames are complete, and `Walk::hash` covers the user frames.
+    /// `count(slot)` counts a sample. `Scratch::sample` and its frames must be complete, and
+    /// `Walk::hash` must cover the user frames.
     pub count: FuncId,
-    /// `(slot, hash, weight)`: adds to the weight of a stack or snapshot that has been sent.
+    /// `credit(slot, hash, weight)` adds weight to a stack or snapshot that was sent earlier.
     pub credit: Option<FuncId>,
 }
 
@@ -64,8 +67,9 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
                 }
             }
         });
-        // The record counts for this sample. Only a stack that user space will get is remembered;
-        // if its slots are all taken, it is sent each time until the table is emptied.
+        // The stack is new, and its record stands for this sample. It enters the table only once
+        // the ring buffer has accepted it. If all of its candidate entries are taken, it is sent
+        // every time until the table is emptied.
         b.if_(b.call(send, (slot, kind::STACK)).ne(0), || {
             scratch.store(field!(Scratch, sample.hash), 0);
             b.ret(0);
@@ -96,7 +100,7 @@ fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
     })
 }
 
-/// The [`Count`]s that a stack may use.
+/// Returns the [`Count`]s that are probed for this hash.
 fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
     let (b, stride) = (hash.builder(), g.config.count_bytes());
     let active = g.control(b).load(field!(Control, active_counts));
@@ -106,7 +110,7 @@ fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
     std::array::from_fn(|index| first + index * stride)
 }
 
-/// If one of them has this hash, runs `add` on it and returns from the function.
+/// Emits a search of `nearby` for this hash. On a match, the emitted code runs `add` and returns.
 fn search<'f>(nearby: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
     let b = hash.builder();
     b.block(|search| {
@@ -122,7 +126,7 @@ fn search<'f>(nearby: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
 }
 
 impl Generator<'_> {
-    /// Counts hits of which nothing more can be kept, so that the totals still add up.
+    /// Counts hits whose stacks can't be kept, so that the totals still add up.
     pub fn count_unplaced<'f>(&self, probe: Int<'f>, samples: Int<'f>, weight: Int<'f>) {
         let control = self.control(probe.builder());
         let sum = control.element(field!(Control, unplaced[0]), probe & (MAX_PROBES - 1));
@@ -131,7 +135,8 @@ impl Generator<'_> {
     }
 }
 
-/// `(slot)`: the hash of all that tells one count from another.
+/// Defines `count_key(slot)`, which returns the hash of the frames and labels that identify a
+/// count.
 fn define_key(g: &Generator<'_>) -> FuncId {
     let hash_kernel_frames = define_hash_kernel_frames(g);
     g.on_cpu("count_key", 0, |b, Cpu { slot, scratch }| {
@@ -172,7 +177,8 @@ fn define_key(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// `(slot, first, hash)`: the hash with some more of the kernel's frames.
+/// Defines `hash_kernel_frames(slot, first, hash)`, which mixes the next batch of kernel frames
+/// into `hash` and returns it.
 fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
     g.on_cpu("hash_kernel_frames", 2, |b, Cpu { scratch, .. }| {
         let (frames, hash) = (kernel_frames_place(g, scratch), b.var(b.param(2)));
@@ -186,14 +192,15 @@ fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// Where the kernel's frames go: after `Sample::user_frames` words.
+/// Returns the address of the sample's kernel frames, which follow `Sample::user_frames` words.
+/// Emits a bounds check that returns, for the verifier.
 pub fn kernel_frames_place<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
     let user_frames = scratch.load(field!(Scratch, sample.user_frames));
     scratch.builder().ret_if(user_frames.gt(g.config.user_words()).unlikely(), 0);
     scratch.element(field!(Scratch, frames[0]), user_frames)
 }
 
-/// Offers the ring the sample with this many words of frames, and gives 0 if it took it.
+/// Writes the sample and `words` words of frames to the ring buffer. The result is 0 on success.
 pub fn output_sample<'f>(
     g: &Generator<'_>,
     scratch: Ptr<'f>,
@@ -213,7 +220,8 @@ pub fn output_sample<'f>(
     )
 }
 
-/// `(slot, kind)`: 0 if the record was sent. If not, a clock's sample is lost, and any other unplaced.
+/// Defines `send(slot, kind)`, which returns 0 if the record was sent. A failure is counted in
+/// `Tally::lost` if the clock is the only trigger, and otherwise in `Control::unplaced`.
 fn define_send(g: &Generator<'_>) -> FuncId {
     g.on_cpu("send", 1, |b, Cpu { scratch, .. }| {
         let (sample, kind) = (scratch.at(field!(Scratch, sample)), b.param(1));
@@ -222,7 +230,8 @@ fn define_send(g: &Generator<'_>) -> FuncId {
         let frames =
             sample.load(field!(Sample, user_frames)) + sample.load(field!(Sample, kernel_frames));
         let words = b.select(kind.eq(kind::STACK), frames, 0);
-        // A wake-up costs more than the walk, and nothing waits for these.
+        // A wake-up costs more than the walk, and these records aren't urgent, so wake user space
+        // only once enough of them have built up.
         let unannounced =
             scratch.load(field!(Scratch, unannounced)) + words * 8 + size_of::<Sample>();
         let wakeup = b.var(NO_WAKEUP);

@@ -1,4 +1,4 @@
-//! What becomes of a finished walk: a count in the kernel, or a record in the ring for user space.
+//! Records a finished walk, either as a count in the kernel or in the ring buffer for user space.
 
 pub mod command_line;
 pub mod count;

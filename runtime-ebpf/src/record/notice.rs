@@ -1,4 +1,4 @@
-//! Wakes user space for something that is no sample.
+//! Wakes user space for events other than samples.
 
 use std::mem::size_of;
 
@@ -9,11 +9,11 @@ use crate::layout::{Control, Notice, kind};
 use crate::record::count::FORCE_WAKEUP;
 use crate::{Filter, Map};
 
-/// Has user space read perf's records of a process of the target. Those of every process on the
-/// machine are in the same rings, so they don't wake it by themselves.
+/// Wakes user space to read perf's records about a target process. perf's rings hold the records of
+/// every process on the machine, so they are set not to wake it by themselves.
 pub fn announce_records(g: &Generator<'_>, pid: Int<'_>) {
     if g.config.filter == Filter::Followed {
-        // If the ring is full, user space is awake.
+        // A failure can be ignored: if the ring buffer is full, user space is already awake.
         send(g, kind::NEWS, pid, 0, 0);
     }
 }

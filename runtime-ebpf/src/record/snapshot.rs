@@ -1,4 +1,5 @@
-//! Sends a thread's registers and stack, for user space to walk when BPF doesn't know its code yet.
+//! Sends a thread's registers and stack for user space to walk, when BPF doesn't have the mappings
+//! or tables yet.
 
 use std::mem::size_of;
 
@@ -22,10 +23,11 @@ const MAX_SENT: u32 = 256 << 10;
 /// How much is sent of a stack whose top isn't known, such as a coroutine's.
 const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
 
-/// Asks `bpf_ringbuf_query` for them.
+/// `BPF_RB_AVAIL_DATA`, which asks `bpf_ringbuf_query` for the number of unread bytes.
 const UNREAD_BYTES: u32 = 0;
 
-/// `(context, slot)`: 0 if it was sent. It overwrites the sample's frames. `weigh` is a clock's.
+/// Defines `snapshot(context, slot)`, which returns 0 if the snapshot was sent. It overwrites the
+/// sample's frames. `weigh` is the function from `clock::define_weigh`, if there is one.
 pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncId {
     let send_range = define_send_range(g, memory);
     let send_stack = define_send_stack(g, send_range);
@@ -36,7 +38,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
         scratch.store(field!(Scratch, sample.time), time);
         scratch.store(field!(Scratch, piece.time), time);
         scratch.store(field!(Scratch, piece.slot), scratch.load(field!(Scratch, sample.slot)));
-        // The rest of the ring is for stacks and notices, which are small.
+        // The last quarter of the ring buffer is reserved for stacks and notices, which are small.
         let (room, unread) = (
             g.config.sizes.ring_bytes / 4 * 3,
             b.call(Helper::RingbufQuery, (g.map(Map::Ring), UNREAD_BYTES)),
@@ -47,7 +49,8 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
-        // A frame-pointer step looks at the instruction.
+        // Send the code at the pc too, since a frame-pointer step checks it for a prologue or
+        // epilogue.
         b.call(send_range, (slot, register(arch.pc().0), register(arch.pc().0) + 8));
         let (sp, task) = (register(arch.sp().0), b.call(Helper::GetCurrentTask, ()));
         let (signal_stack, size) = (
@@ -82,7 +85,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
     })
 }
 
-/// `(slot, sp)`: sends from there to the top of the stack.
+/// Defines `send_stack(slot, sp)`, which sends the stack from `sp` to its top.
 fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
     g.on_cpu("send_stack", 1, |b, Cpu { slot, scratch }| {
         let (sp, kernel) = (b.param(1), &g.config.kernel);
@@ -96,8 +99,8 @@ fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
         for candidate in [thread_top, main_top] {
             b.if_((candidate - sp).le(MAX_SCANNED), || top.set(candidate + 8));
         }
-        // A stack that is too large to send is most often so for one frame, as rustc's is. The
-        // walk can step over that frame if it has both ends.
+        // A stack that is too large to send usually has one huge frame, as rustc's does. Send the
+        // outer end first: with both ends, the walk can step over that frame.
         let outer_bytes = scratch.load(field!(Scratch, scan.allowance)) >> 2;
         b.if_((top - sp).gt(outer_bytes + PAGE), || {
             let outer = (top - outer_bytes) & -(PAGE as i64);
@@ -108,7 +111,8 @@ fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
     })
 }
 
-/// `(slot, start, end)`: sends each page's part that can be read.
+/// Defines `send_range(slot, start, end)`, which sends the readable pages of a range, one record
+/// for each.
 fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
     g.on_cpu("send_range", 2, |b, cpu| {
         cpu.scratch.store(field!(Scratch, scan.next), line_start(b.param(1)));
@@ -137,10 +141,12 @@ fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
     })
 }
 
-/// `(slot, signal stack, its size)`: the sp in the outermost signal frame on it, or 0.
+/// Defines `interrupted_sp(slot, stack, size)`, which returns the sp that is saved in the outermost
+/// signal frame on an alternate signal stack, or 0.
 fn define_interrupted_sp(g: &Generator<'_>) -> FuncId {
     g.on_cpu("interrupted_sp", 2, |b, cpu| {
-        // The frame's place depends on the FPU's state, but it describes the stack that it is on.
+        // The frame's position depends on the size of the FPU state, so search for it. Its
+        // `uc_stack` describes the signal stack itself.
         let (stack, size) = (b.param(1), b.param(2));
         cpu.scratch.store(field!(Scratch, scan.next), (stack + size - g.abi().signal_sp) & -16);
         cpu.scratch.store(field!(Scratch, scan.end), stack);

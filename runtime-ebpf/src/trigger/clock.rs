@@ -1,8 +1,9 @@
-//! How many periods of CPU time a tick of the clock stands for.
+//! Works out how many periods of CPU time a tick of the clock stands for.
 //!
-//! A CPU's clock is several timers, and those that fall due while a sample is being taken fire
+//! A CPU's clock is several timers, and those that expire while a sample is being taken fire
 //! straight after it. The sampled thread is charged for that time, so its stack gets their ticks.
-//! They are counted with no walk of their own, or slow walks would leave the thread no time to run.
+//! They are counted without walking the stack again, or slow walks would leave the thread no time
+//! to run.
 
 use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
@@ -11,14 +12,14 @@ use crate::generator::{Cpu, Generator, slot};
 use crate::kernel::current_task;
 use crate::{Clock, Trigger, Weight};
 
-/// No walk is slower. Any more time has gone to a hypervisor.
+/// No walk takes this long. Any time beyond it was stolen by a hypervisor.
 const LONGEST_WALK_NS: u64 = 20_000_000;
 
 #[repr(C)]
 pub struct Ticks {
     /// When the sample began.
     start: u64,
-    /// A tick before this time, at the same `place`, repeats the sample.
+    /// A tick before this time and at the same `place` counts the previous sample again.
     repeats_until: u64,
     /// The task that the sample interrupted, and its pc and sp.
     place: [u64; 3],
@@ -28,8 +29,9 @@ fn clock(g: &Generator<'_>) -> Option<Clock> {
     g.config.clock.filter(|_| g.trigger == Some(Trigger::PerfEvent))
 }
 
-/// To be run as soon as a sample has its slot. If the thread hasn't moved since the slot's last
-/// sample, it counts that one again with `count`, and returns from the program.
+/// Starts timing a sample, and must be called as soon as the slot is claimed. If the thread hasn't
+/// moved since the slot's last sample, the emitted code counts that sample again with `count` and
+/// returns from the program.
 pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>, count: FuncId) {
     let (b, scratch, until) =
         (context.builder(), cpu.scratch, field!(Scratch, ticks.repeats_until));
@@ -61,8 +63,10 @@ pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>, count: FuncI
     place.into_iter().for_each(|(last, value)| scratch.store(last, value));
 }
 
-/// `(slot, can_repeat)`: sets the sample's `samples` and `weight`, once its walk has ended.
-/// `can_repeat` says that its frames will stay in the slot. `None` unless the trigger is a clock.
+/// Defines `weigh(slot, can_repeat)`, which sets the sample's `samples` and `weight` after its
+/// walk. `can_repeat` says that the frames will stay in the slot, to be counted again.
+///
+/// Returns `None` unless the trigger is a clock.
 pub fn define_weigh(g: &Generator<'_>) -> Option<FuncId> {
     let clock = clock(g)?;
     Some(g.on_cpu("weigh", 1, |b, Cpu { scratch, .. }| {
@@ -72,7 +76,8 @@ pub fn define_weigh(g: &Generator<'_>) -> Option<FuncId> {
         b.if_(b.param(1).ne(0), || {
             scratch.store(field!(Scratch, ticks.repeats_until), now + (taken >> 1));
         });
-        // A timer that falls due twice in one walk fires only once.
+        // A timer that expires twice during one walk fires only once, so add the ticks that were
+        // missed.
         let (ticks, round) = (b.var(1), clock.timer_period_ns());
         b.if_(taken.gt(round).unlikely(), || ticks.set((taken - round) / clock.tick_ns() + 1));
         set_periods(g, scratch, ticks * clock.periods_per_tick);
@@ -87,7 +92,8 @@ fn set_periods<'f>(g: &Generator<'_>, scratch: Ptr<'f>, periods: Int<'f>) {
     }
 }
 
-/// Adds a finished sample's periods to its slot's tally. It took this many walks.
+/// Adds a finished sample's periods to its slot's counters. `walks` is 0 for a repeated sample, and
+/// otherwise 1.
 pub fn tally(scratch: Ptr<'_>, walks: u32) {
     let periods = scratch.load(field!(Scratch, sample.samples));
     scratch.builder().if_(scratch.load(field!(Scratch, sample.pid)).ne(0), || {

@@ -1,4 +1,4 @@
-//! What runs a program that takes a stack.
+//! Triggers: the kernel events that cause a stack to be taken.
 
 pub mod clock;
 pub mod leaks;
@@ -34,13 +34,13 @@ impl Trigger {
         }
     }
 
-    /// The program to attach. It only jumps to the walker, which can so be replaced: an inherited
-    /// event keeps the program that it began with.
+    /// Returns the name of the program to attach. It only tail-calls the walker, so that the walker
+    /// can be replaced even though an inherited perf event keeps its original program.
     pub fn entry(self) -> &'static str {
         self.programs()[0]
     }
 
-    /// The program that takes the stack.
+    /// Returns the name of the program that walks the stack.
     pub fn walker(self) -> &'static str {
         self.programs()[1]
     }
@@ -55,36 +55,39 @@ impl Trigger {
         }
     }
 
-    /// What its programs return. With 0, perf doesn't record the event too, but a tracepoint is
-    /// shared with all who use it.
+    /// Returns the value that this trigger's programs return. 0 stops perf from also recording the
+    /// event, but a tracepoint's programs return 1 because it is shared with other users.
     pub(crate) fn result(self) -> u32 {
         u32::from(self == Self::Tracepoint)
     }
 
-    /// Whether what a stack is worth is known only later, and then comes as a credit to its hash.
+    /// Returns whether a stack's weight is known only after it was taken, and is then credited to
+    /// its hash.
     pub fn pays_later(self) -> bool {
         matches!(self, Self::Switch | Self::Allocator)
     }
 }
 
 impl Config {
-    /// The array that holds a trigger's walker. Each serves one type of program.
+    /// Returns the tail call array that holds a trigger's walker. An array can hold only one type
+    /// of program.
     pub fn programs_of(&self, trigger: Trigger) -> Map {
         if self.triggers.first() == Some(&trigger) { Map::Programs } else { Map::OtherPrograms }
     }
 
-    /// The trigger whose walks go through chunks, if there are any.
+    /// Returns the trigger whose walks use chunks, if chunks are enabled.
     pub(crate) fn chunked_trigger(&self) -> Option<Trigger> {
         self.triggers.first().copied().filter(|_| self.sizes.chunks > 0)
     }
 
-    /// The kernel runs no second perf event program on a CPU that is in one. Any other can be
-    /// interrupted, and a uprobe's preempted.
+    /// Returns whether one of our programs may start on a CPU where another is running. The kernel
+    /// never nests perf event programs, but any other can be interrupted, and a uprobe's can be
+    /// preempted.
     pub(crate) fn may_nest(&self) -> bool {
         self.triggers != [Trigger::PerfEvent]
     }
 
-    /// Whether it counts the hits of probes that the user named.
+    /// Returns whether the recording counts hits of probes that the user named.
     pub fn has_probes(&self) -> bool {
         self.triggers.iter().any(|trigger| matches!(trigger, Trigger::Probe | Trigger::Tracepoint))
     }
@@ -93,7 +96,7 @@ impl Config {
         self.triggers.iter().any(|trigger| trigger.pays_later())
     }
 
-    /// Whether a count adds up weights beside its samples.
+    /// Returns whether each count has a sum of weights as well as a number of samples.
     pub fn is_weighted(&self) -> bool {
         self.weight.is_some() || self.pays_later()
     }

@@ -1,4 +1,5 @@
-//! Time off CPU. A thread's stack is taken as it leaves, and credited with the time when it is back.
+//! Measures off-CPU time. A thread's stack is taken when it is switched out, and is credited with
+//! the elapsed time when the thread is switched back in.
 
 use std::mem::size_of;
 
@@ -13,17 +14,19 @@ use crate::layout::{Blocked, Control, Sample, kind};
 use crate::record::count::{NO_WAKEUP, mix};
 use crate::{Map, Trigger};
 
-/// The arguments of `sched_switch`.
+/// The offsets of the arguments of `sched_switch`.
 const IS_PREEMPTED: usize = 0;
 const NEXT: usize = 16;
 const STATE: usize = 24;
 
-/// Whole microseconds of the clock, so that rounding errors don't add up.
+/// Returns the time in microseconds. Rounding timestamps instead of durations keeps the errors from
+/// adding up.
 fn now<'f>(b: &'f Builder<'f>) -> Int<'f> {
     b.call(Helper::KtimeGetNs, ()) / 1000
 }
 
-/// Credits the thread that comes on, if we saw it leave. `credit` is `count`'s function.
+/// Credits the incoming thread with its time off CPU, if we saw it switched out. `credit` is
+/// `Counter::credit`.
 pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: FuncId) {
     let b = arguments.builder();
     let thread = on_stack(arguments.load64(NEXT));
@@ -48,10 +51,10 @@ pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: Fu
     });
 }
 
-/// Returns from the program unless the time of the thread that leaves is to be counted.
+/// Emits a return from the program unless the outgoing thread's wait should be counted.
 pub fn filter(g: &Generator<'_>, arguments: Ptr<'_>) {
     let b = arguments.builder();
-    // Wall time has the wait for a CPU too.
+    // Wall time includes time on the run queue, but off-CPU time doesn't.
     if !is_wall_time(g) {
         let is_runnable =
             arguments.load64(IS_PREEMPTED).any_bits(0xff).or(arguments.load64(STATE).low32().eq(0));
@@ -61,8 +64,8 @@ pub fn filter(g: &Generator<'_>, arguments: Ptr<'_>) {
     b.ret_if(is_idle.or(g.task_field(b, member!(task_flags), Width::U32).any_bits(EXITING)), 0);
 }
 
-/// What a wait that begins now counts as. User space counts those that began before the start, if
-/// they last until then.
+/// Returns how many samples a wait that begins now counts as. Before the recording starts that is
+/// 0, because user space counts the waits that are in progress at the start.
 pub fn samples<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     b.select(g.control(b).load(field!(Control, started)).eq(Control::NOT_STARTED), 0, 1)
 }
@@ -71,14 +74,14 @@ fn is_wall_time(g: &Generator<'_>) -> bool {
     g.config.triggers == [Trigger::PerfEvent, Trigger::Switch]
 }
 
-/// Remembers the stack that has just been counted.
+/// Starts the outgoing thread's wait, under the hash of the stack that was just counted.
 pub fn switch_out(g: &Generator<'_>, scratch: Ptr<'_>) {
     let b = scratch.builder();
     begin_wait(g, current_task(b), scratch.load(field!(Scratch, sample.hash)));
 }
 
-/// Begins the wait of a new thread for its first CPU, which may be as long as the rest of its life.
-/// It may return from the program.
+/// Starts timing a new thread's wait for its first CPU, which may be as long as the rest of its
+/// life. May emit a return from the program.
 pub fn note_birth(g: &Generator<'_>, task: Int<'_>) {
     if !is_wall_time(g) {
         return;

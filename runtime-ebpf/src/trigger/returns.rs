@@ -1,9 +1,9 @@
-//! Matches each return of a probed function to its call, without touching a return address.
+//! Matches each return of a probed function to its call, without changing any return address.
 //!
 //! There are plain uprobes on the function's first instruction, its tail calls and its returns, and
-//! on those of the functions that it tail-calls. At all of them the stack pointer is what it was at
-//! the call, so that is what a call is known by. A call that ends in any other way stays in the map
-//! until the next one at its place on the stack replaces it.
+//! on those of the functions that it tail-calls. At all of them the stack pointer has the value
+//! that it had on entry, so it identifies the call. A call that ends in any other way stays in the
+//! map until another call at the same stack position replaces it.
 
 use std::mem::size_of;
 
@@ -18,14 +18,16 @@ use crate::walk::begin::task_registers;
 use crate::walk::uprobes::define_real_return;
 use crate::{Config, Map, Trigger};
 
-/// The key in `entered`. It has no thread, since a coroutine may return on another.
+/// The key in the `entered` map. It doesn't include the thread, since a coroutine may return on a
+/// different one.
 #[repr(C)]
 pub struct CallKey {
     process: u32,
     probe: u32,
     /// The address of Go's `g`, or 0.
     goroutine: u64,
-    /// In a goroutine, whose stack may move, the distance from that stack's top.
+    /// The stack pointer. A goroutine's stack may move, so there it is the distance from the
+    /// stack's top.
     sp: u64,
 }
 
@@ -33,26 +35,28 @@ pub struct CallKey {
 #[repr(C)]
 pub struct Entered {
     return_address: u64,
-    /// As `bpf_get_current_pid_tgid` gives it.
+    /// The result of `bpf_get_current_pid_tgid` in the calling thread.
     thread: u64,
-    /// More than 1 if probed functions have tail-called each other. One return ends them all.
+    /// The number of calls that one return will end. It is more than 1 if probed functions have
+    /// tail-called each other.
     calls: u32,
     /// How many of those were made by the parent, before it forked this process.
     inherited: u32,
     /// The id of the spec that says how to read the result.
     spec: u32,
-    /// [`Step::JUMPS`] or [`Step::LOOPS`] while it is between two functions, and otherwise 0.
+    /// [`Step::JUMPS`] or [`Step::LOOPS`] while the call is jumping between functions, and
+    /// otherwise 0.
     jump: u32,
 }
 
-/// In place of a probe, in the key that marks a process as one that has made calls.
+/// The probe number in the key that marks a process as having made probed calls.
 const ANY_PROBE: usize = MAX_PROBES;
 const MAX_CALLS: u32 = 1 << 17;
-/// Each CPU may keep 128 free entries to itself.
+/// In an LRU map, each CPU may reserve up to 128 free entries for itself.
 const CALLS_PER_CPU: u32 = 256;
 
 impl Config {
-    /// The size of `entered`. When that is full, the oldest call is forgotten.
+    /// Returns the capacity of the `entered` map. When it is full, the oldest call is evicted.
     pub(crate) fn max_entered(&self) -> u32 {
         let wanted = (16 * self.sizes.processes).min(MAX_CALLS).max(CALLS_PER_CPU * self.cpus);
         if self.follows_calls { wanted } else { 1 }
@@ -61,9 +65,9 @@ impl Config {
 
 /// What a probe's hit stands for.
 pub struct Returned<'f> {
-    /// How many hits it counts as.
+    /// How many hits to count. One return may end several calls.
     pub hits: Int<'f>,
-    /// The cookie's high half is the spec of the weight.
+    /// An attach cookie whose high half names the spec to read the weight with.
     pub cookie: Int<'f>,
     /// Where the function returns to, or 0 if the probe is no uretprobe.
     pub address: Int<'f>,
@@ -76,7 +80,7 @@ pub struct Returns {
 }
 
 impl Returns {
-    /// `None` where there is no uretprobe.
+    /// Defines the BPF functions that track calls. Returns `None` if the trigger has no uretprobe.
     pub fn define(g: &Generator<'_>) -> Option<Self> {
         is_wanted(g).then(|| {
             let return_address = define_return_address(g);
@@ -84,7 +88,8 @@ impl Returns {
         })
     }
 
-    /// Returns from the program if this is a step of a call, other than the return of a probed one.
+    /// Describes a probe hit. For an instruction that is part of a uretprobe, it updates the
+    /// tracked call, and emits a return from the program unless a probed call is returning.
     pub fn hit_or_return(returns: Option<Self>, cookie: Int<'_>) -> Returned<'_> {
         let b = cookie.builder();
         let (hits, with_spec, address) = (b.var(1), b.var(cookie), b.var(0));
@@ -100,7 +105,8 @@ impl Returns {
     }
 }
 
-/// At a uretprobe the walk starts as if the function had returned: at the call, in its caller.
+/// At a uretprobe, moves `pc` to the call instruction in the caller, as if the function had already
+/// returned.
 pub fn start_in_caller<'f>(g: &Generator<'_>, scratch: Ptr<'f>, pc: Var<'f>) {
     if is_wanted(g) {
         let address = scratch.load(field!(Scratch, return_address));
@@ -108,7 +114,7 @@ pub fn start_in_caller<'f>(g: &Generator<'_>, scratch: Ptr<'f>, pc: Var<'f>) {
     }
 }
 
-/// The stack pointer that goes with [`start_in_caller`], given the thread's.
+/// Adjusts the thread's stack pointer to match [`start_in_caller`].
 pub fn first_sp<'f>(g: &Generator<'_>, scratch: Ptr<'f>, sp: Int<'f>) -> Int<'f> {
     if !is_wanted(g) {
         return sp;
@@ -121,7 +127,8 @@ fn is_wanted(g: &Generator<'_>) -> bool {
     g.config.follows_calls && g.trigger == Some(Trigger::Probe)
 }
 
-/// `()`: the return address of a function that has no frame, or 0.
+/// Defines `return_address()`, which returns the return address of a function that has no frame on
+/// the stack, or 0 if it can't be read.
 fn define_return_address(g: &Generator<'_>) -> FuncId {
     let real_return = define_real_return(g, "real_return_of_call");
     g.function("return_address", 0, |b| {
@@ -136,7 +143,9 @@ fn define_return_address(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// `(cookie)`: at the return of probed calls, their number, with their spec in the high half. Else 0.
+/// Defines `take_step(cookie)`, which updates the tracked call at one probed instruction. When
+/// probed calls return, its result is their number, with their spec's id in the high half.
+/// Otherwise it is 0.
 fn define_take_step(g: &Generator<'_>, return_address: FuncId) -> FuncId {
     g.function("take_step", 1, |b| {
         let (cookie, map) = (b.param(0), g.map(Map::Entered));
@@ -151,7 +160,7 @@ fn define_take_step(g: &Generator<'_>, return_address: FuncId) -> FuncId {
             || call.copy_from(found, size_of::<Entered>()),
         );
 
-        // Unless it is the same call, the one that was here has ended unseen.
+        // If the entry is for a different call, that call ended unseen and is discarded.
         let (calls, jump) = (field!(Entered, calls), field!(Entered, jump));
         let is_entry = || does(Step::BEGINS | Step::CONTINUES);
         let has_jumped_here = does(Step::CONTINUES).and(call.load(jump).ne(0));
@@ -189,7 +198,8 @@ fn call_key<'f>(g: &Generator<'_>, cookie: Int<'f>) -> Ptr<'f> {
     key.store(field!(CallKey, goroutine), 0);
     key.store(field!(CallKey, sp), sp);
     b.if_(Cookie::step(cookie).any_bits(Step::IN_GO.bits()), || {
-        // Go's `g` starts with the bounds of its stack. The runtime also runs on other stacks.
+        // Go's `g` starts with the bounds of its stack. Check them, because the Go runtime also
+        // runs code on other stacks.
         let goroutine = registers.load(abi.saved(abi.goroutine));
         let (low, high) = (read_user(goroutine), read_user(goroutine + 8));
         b.if_(low.le(sp).and(sp.lt(high)), || {
@@ -208,7 +218,8 @@ fn process_key(process: Int<'_>) -> Ptr<'_> {
     key
 }
 
-/// Spares the forks of all other processes a search of the map.
+/// Marks a process as having made probed calls, so that forks of other processes needn't search the
+/// map.
 fn mark_process(g: &Generator<'_>, process: Int<'_>) {
     let (b, map, key) = (process.builder(), g.map(Map::Entered), process_key(process));
     b.if_(b.lookup(map, key).is_null(), || {
@@ -218,7 +229,8 @@ fn mark_process(g: &Generator<'_>, process: Int<'_>) {
     });
 }
 
-/// The current thread has forked `child`, a task, which returns from the same calls.
+/// Copies the current thread's pending calls to `child`, the task that it has just forked, which
+/// will return from them too.
 pub fn note_fork(g: &Generator<'_>, child: Int<'_>) {
     if !g.config.follows_calls {
         return;

@@ -1,5 +1,5 @@
-//! Reads a probe's arguments, as its [`Spec`] says. Uprobes, kprobes and tracepoints have specs
-//! too, so one piece of code reads them all.
+//! Reads a probe's arguments, as described by its [`Spec`]. Uprobes, kprobes and tracepoints have
+//! specs as USDT probes do, so the same code reads them all.
 
 use std::mem::{offset_of, size_of};
 
@@ -12,7 +12,7 @@ use crate::generator::Generator;
 use crate::kernel::abi::Abi;
 use crate::layout::{Argument, MAX_ARGUMENTS, Operand, Spec};
 
-/// An attach cookie.
+/// Builds an attach cookie from a spec's id and the caller's own 32 bits.
 pub fn cookie(spec: u32, own: u32) -> u64 {
     u64::from(spec) << 32 | u64::from(own)
 }
@@ -21,22 +21,24 @@ pub(crate) fn spec_id(cookie: Int<'_>) -> Int<'_> {
     cookie >> 32
 }
 
-/// The [`Spec`] that an attach cookie names.
+/// Returns the [`Spec`] that an attach cookie names.
 pub(crate) fn spec<'f>(g: &Generator<'_>, cookie: Int<'f>) -> Ptr<'f> {
-    // A mask, because old verifiers lose a bound when a value is copied or spilled.
+    // Use a mask, not a comparison, because old verifiers lose a bound when a value is copied or
+    // spilled.
     let id = spec_id(cookie) & (g.config.sizes.specs - 1);
     cookie.builder().map_value(g.map(Map::Specs)) + id * size_of::<Spec>()
 }
 
-/// Where a probe's context has a general register or the pc.
+/// Returns the offset of a general register or the pc in a probe's context.
 pub fn register_offset(arch: Arch, register: Register) -> u16 {
     Abi::of(arch).saved(register).offset as u16
 }
 
-/// Puts an argument in the eight bytes at `value`, which are on the stack, and gives 0. Or it puts
-/// 0 there and gives `-ESRCH` for no spec, `-ENOENT` for no such argument, or `-EFAULT`.
+/// Emits inline code that reads an argument into `value`, which is eight bytes on the BPF stack.
 ///
-/// `context` is the program's own, and `cookie` its whole attach cookie. The code is inline.
+/// The result is 0 on success. Otherwise `value` is cleared, and the result is `-ESRCH` for no
+/// spec, `-ENOENT` for no such argument, or `-EFAULT`. `context` is the program's context, and
+/// `cookie` is its whole attach cookie.
 pub(crate) fn read_argument<'f>(
     g: &Generator<'_>,
     context: Ptr<'f>,
@@ -84,7 +86,7 @@ pub(crate) fn read_argument<'f>(
     status.get()
 }
 
-/// From 1 to 8, as the verifier can see.
+/// Forces a size into `1..=8` in a way that the verifier can see.
 fn length(bytes: Int<'_>) -> Int<'_> {
     ((bytes - 1) & 7) + 1
 }

@@ -1,4 +1,5 @@
-//! What a probe's hit weighs. A value that can't be added is counted instead.
+//! Reads the weight of a probe hit. A value that is unreadable, negative or ambiguous adds no
+//! weight, and is counted in `ProbeCounts` instead.
 
 use ehbpf_ir::{Field, Int, Ptr, field};
 
@@ -6,7 +7,7 @@ use crate::generator::Generator;
 use crate::layout::{Control, Spec};
 use crate::trigger::usdt;
 
-/// The sum for so many hits of the first argument of the spec that `cookie` names.
+/// Returns `hits` times the first argument of the spec that `cookie` names.
 pub fn read<'f>(g: &Generator<'_>, context: Ptr<'f>, cookie: Int<'f>, hits: Int<'f>) -> Int<'f> {
     let b = context.builder();
     let status = usdt::read_argument(g, context, cookie, b.int(0), b.spare_word());

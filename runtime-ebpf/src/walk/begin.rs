@@ -1,4 +1,4 @@
-//! The first frame of a walk: the thread's user-mode registers, and the process that it is in.
+//! Starts a walk: reads the thread's user-mode registers and looks up its process.
 
 use ehbpf_compiler::arch::aarch64::VG;
 use ehbpf_compiler::{Incomplete, Register};
@@ -13,8 +13,8 @@ use crate::process::space::Insert;
 use crate::trigger::returns;
 use crate::walk::{cache, uprobes};
 
-/// `(slot)`: notes who is running, and sets the walk at its first frame if there is one. It gives
-/// the walk's progress. See [`Generator::call_in`] for how to call it.
+/// Defines `begin(slot)`, which records the current thread and sets up the walk's first frame, if
+/// there is one. It returns the walk's `progress`. Call it with [`Generator::call_in`].
 pub fn define_begin(g: &Generator<'_>) -> FuncId {
     let (abi, arch) = (g.abi(), g.config.arch);
     let find_process = define_find_process(g);
@@ -23,7 +23,8 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
         sample.store(field!(Sample, pid), pid);
         sample.store(field!(Sample, generation), 0);
-        // A probe may fire far more often than a target can push the cache out.
+        // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
+        // hot.
         if g.trigger == Some(Trigger::PerfEvent) {
             cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
         }
@@ -54,7 +55,8 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
             .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
         b.if_(!is_known, || {
             if abi.reorders_loads {
-                // A fence. Else an old generation could be remembered under the new `changes`.
+                // This is a memory barrier. Without it, a stale generation could be cached under
+                // the new `changes`.
                 scratch.fetch_add(field!(Scratch, tally.activity), 0);
             }
             b.call(find_process, (slot, pid, changes));
@@ -64,7 +66,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// Fills in what a count is labelled with, and gives the pid.
+/// Fills in the sample's thread id, thread name and cgroup. Returns the pid.
 fn describe_thread<'f>(g: &Generator<'_>, sample: Ptr<'f>) -> Int<'f> {
     let b = sample.builder();
     let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
@@ -79,13 +81,13 @@ fn describe_thread<'f>(g: &Generator<'_>, sample: Ptr<'f>) -> Int<'f> {
     pid
 }
 
-/// The registers that the thread had when it last left user mode.
+/// Returns the `pt_regs` that the current thread saved when it last entered the kernel.
 pub fn task_registers<'f>(b: &'f Builder<'f>) -> Ptr<'f> {
     b.call_ptr(Helper::TaskPtRegs, (b.call_ptr(Helper::GetCurrentTaskBtf, ()),))
 }
 
-/// Gives `body` the thread's user-mode registers and pc. If it has no user stack, its kernel frames
-/// alone are whole, and the function returns that.
+/// Calls `body` with the thread's user-mode registers and pc. If the thread has no user stack, the
+/// emitted code returns `WHOLE` instead, since its kernel frames are its whole stack.
 fn with_user_registers<'f>(
     g: &Generator<'_>,
     clock_context: Option<Ptr<'f>>,
@@ -105,7 +107,8 @@ fn with_user_registers<'f>(
             if clock_context.is_some() {
                 b.ret(progress::WHOLE);
             }
-            // A probe on the system call wants to know who makes it.
+            // A probe on `execve` should show the caller, whose stack is intact until `in_execve`
+            // is set.
             let bits = g.task_field(b, member!(task_in_exec), Width::U8);
             b.ret_if(bits.any_bits(g.offset(b, member!(in_exec_mask))), progress::WHOLE);
         });
@@ -125,7 +128,8 @@ fn with_user_registers<'f>(
     }
 }
 
-/// `(slot, pid, changes)`: sets `Scratch::process`. A process is followed from its first sample on.
+/// Defines `find_process(slot, pid, changes)`, which fills `Scratch::process`. A process that isn't
+/// in the `spaces` map is added to it.
 fn define_find_process(g: &Generator<'_>) -> FuncId {
     g.on_cpu("find_process", 2, |b, Cpu { scratch, .. }| {
         let pid = b.param(1);
@@ -140,7 +144,8 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
         b.if_else(
             space.is_null(),
             || {
-                // The map is full. Nothing that this sample caches may be found by another.
+                // The map is full. Use a one-off generation, so that no other sample finds what
+                // this one caches.
                 generation.set(g.new_generation(b) | Space::UNFOLLOWED);
                 scratch.store(field!(Scratch, process.pid), 0);
             },
@@ -151,7 +156,8 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// `(slot)`: sets `Scratch::registers`, and the replay at the first frame. It is called as `begin` is.
+/// Defines `save_registers(slot)`, which fills `Scratch::registers` and resets the replay to the
+/// first frame. Call it with [`Generator::call_in`].
 pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
     g.with_clock_context("save_registers", |b, context, Cpu { scratch, .. }| {
         let arch = g.config.arch;

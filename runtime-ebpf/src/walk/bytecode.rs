@@ -1,5 +1,5 @@
-//! Interprets the bytecode of a DWARF expression. Tables are checked before they are loaded, so
-//! the stack's depth is right on every path, and only the number of steps is left to limit.
+//! Interprets the bytecode of a DWARF expression. Tables are validated before they are loaded, so
+//! the stack depth is right on every path, and only the number of steps needs limiting here.
 
 use std::mem::size_of;
 
@@ -15,7 +15,7 @@ use crate::walk::replay::{DONE, Frame};
 
 const INVALID: u32 = Incomplete::UnsupportedCfi as u32;
 
-/// Sets the machine at the first of the `count` instructions at `start` in the tables.
+/// Points the interpreter at the `count` instructions at offset `start` in the `tables` map.
 pub fn begin<'f>(scratch: Ptr<'f>, start: Int<'f>, count: Int<'f>) {
     scratch.store(field!(Scratch, machine.start), start);
     scratch.store(field!(Scratch, machine.next), start);
@@ -24,8 +24,8 @@ pub fn begin<'f>(scratch: Ptr<'f>, start: Int<'f>, count: Int<'f>) {
     scratch.store(field!(Scratch, machine.executed), 0);
 }
 
-/// `(slot)`: runs one instruction. Gives that it is still interpreting, how the walk ends, or
-/// [`DONE`] with the value in `Replay::value`.
+/// Defines `execute(slot)`, which runs one instruction. It returns `INTERPRETING` if more remain,
+/// [`DONE`] with the value in `Replay::value`, or the reason why the walk ends.
 pub fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
     g.on_cpu("execute", 0, |b, cpu| {
         let scratch = cpu.scratch;
@@ -96,7 +96,7 @@ pub fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
     })
 }
 
-/// [`BinaryOp::apply`]. A division by zero returns from the function.
+/// The IR version of [`BinaryOp::apply`]. Emits a return for a division by zero.
 fn binary<'f>(b: &'f Builder<'f>, operator: Int<'f>, x: Int<'f>, y: Int<'f>) -> Int<'f> {
     let result = b.var(0);
     // BPF has no signed division before instruction set v4.

@@ -1,5 +1,5 @@
-//! Each CPU's cache from an address to its rule. A hit costs one line of memory, where the tables
-//! cost five, each waiting for the one before.
+//! Each slot's cache from an address to its unwind rule. A hit reads one cache line, whereas a
+//! table lookup reads five, each of which depends on the one before.
 
 use std::mem::size_of;
 
@@ -9,12 +9,12 @@ use ehbpf_ir::{FuncId, Int, Ptr, field};
 use crate::generator::scratch::Scratch;
 use crate::generator::{Cpu, Generator};
 
-/// Few enough lines to be read ahead of every walk.
+/// The cache is small enough to be prefetched whole before a walk.
 const SETS: usize = 256;
-/// A set is one line.
+/// One set fills one cache line.
 const WAYS: usize = 4;
 const SET_BYTES: usize = WAYS * size_of::<CachedRule>();
-/// A shallower walk would wait less for its own lines than for all of them.
+/// For a shallower stack, prefetching the whole cache costs more than the misses that it saves.
 const DEPTH_WORTH_WARMING: u32 = 9;
 
 #[repr(C, align(64))]
@@ -26,9 +26,10 @@ pub struct Cache {
 #[repr(C)]
 pub struct CachedRule {
     address: u64,
-    /// The generation's low half. An entry would have to last through 2³² changes to be mistaken.
+    /// The low 32 bits of the generation. An entry could be mistaken only after 2³² more
+    /// generations.
     generation: u32,
-    /// Zero in the outermost frame.
+    /// The CFA's offset in words, or 0 in the outermost frame.
     pub words: u16,
     /// The low bits of the rule's word: its kind, and where the return address and fp are.
     pub bits: u16,
@@ -38,14 +39,15 @@ fn generation(scratch: Ptr<'_>) -> Int<'_> {
     scratch.load32(field!(Scratch, process.generation).offset)
 }
 
-/// Processes may have the same addresses, so the generation picks the set too.
+/// Returns the set for an address. The generation is hashed in, since different processes may use
+/// the same addresses.
 fn set<'f>(scratch: Ptr<'f>, address: Int<'f>) -> Ptr<'f> {
     let index = ((address + generation(scratch)) * 0x61c8_8647).low32() >> (32 - SETS.ilog2());
     scratch.at(field!(Scratch, cache)) + index * SET_BYTES
 }
 
-/// The target has had a millisecond to push the cache out of the CPU's own. Read in order, all of
-/// its lines arrive in the time of nine that a walk asks for one after the other.
+/// Prefetches the rule cache, which the target has had a millisecond to evict from the CPU's
+/// caches. Reading all of its lines in order takes as long as nine dependent misses.
 pub fn warm<'f>(scratch: Ptr<'f>, expected_depth: Int<'f>) {
     const UNROLLED: usize = 8;
     let b = scratch.builder();
@@ -55,12 +57,13 @@ pub fn warm<'f>(scratch: Ptr<'f>, expected_depth: Int<'f>) {
             let sets = scratch.at(field!(Scratch, cache)) + index * (UNROLLED * SET_BYTES);
             (0..UNROLLED).for_each(|set| sum.set(sum + sets.load8(set * SET_BYTES)));
         });
-        // A load whose value goes nowhere would be dropped.
+        // The sum is meaningless, and `begin` overwrites it at once.
         scratch.store(field!(Scratch, walk.hash), sum);
     });
 }
 
-/// The address's [`CachedRule`]. If it has none, `missed` runs, and must not come back.
+/// Returns the [`CachedRule`] for an address. On a miss the emitted code runs `missed`, which must
+/// not fall through.
 pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Ptr<'f> {
     let b = scratch.builder();
     let (entry, has_address) = (b.ptr_var(set(scratch, address)), b.label());
@@ -82,8 +85,8 @@ pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Pt
     entry.get()
 }
 
-/// `(slot, word)`: adds the rule of the walk's next frame, and gives 0. Gives 1 if it is not a
-/// simple one.
+/// Defines `cache_rule(slot, word)`, which caches the rule for the walk's next frame and returns 0.
+/// It returns 1 if the rule isn't simple enough to cache.
 pub fn define_add(g: &Generator<'_>) -> FuncId {
     g.on_cpu("cache_rule", 1, |b, Cpu { scratch, .. }| {
         let (address, word) = (scratch.load(field!(Scratch, walk.address)), b.param(1));
@@ -97,14 +100,16 @@ pub fn define_add(g: &Generator<'_>) -> FuncId {
         let way = |way: usize| set + way * size_of::<CachedRule>();
         let entry = b.ptr_var(way(WAYS - 1));
         b.block(|chosen| {
-            // One of another generation would hide the new one.
+            // Replace any entry for this address from another generation, since it would shadow the
+            // new one.
             for index in 0..WAYS - 1 {
                 b.if_(way(index).load(field!(CachedRule, address)).eq(address).unlikely(), || {
                     entry.set(way(index));
                     chosen.break_();
                 });
             }
-            // The sampled pc could be anywhere, so it may push out only the oldest entry.
+            // The sampled pc is unlikely to recur, so it only replaces the oldest entry and isn't
+            // promoted.
             chosen.break_if(scratch.load(field!(Scratch, walk.depth)).eq(0));
             for index in (1..WAYS).rev() {
                 way(index).copy_from(way(index - 1), size_of::<CachedRule>());

@@ -1,9 +1,11 @@
-//! The `code` engine: the driver that is linked to each chunk, and the way from one to the next.
+//! The `code` engine: the driver that is linked to each chunk, and the tail calls between chunks.
 //!
-//! The walker begins a sample and jumps to the chunk of its pc. A chunk takes frames while the pc
-//! stays in it, then jumps to the next chunk, or back to the walker, which goes on by the table and
-//! counts the stack. A chunk decides nothing but "whole" and "too deep": a frame that fails is left
-//! to the walker. It never reads `Map::Tables`, so it outlives that array's growth.
+//! The walker starts a sample and tail-calls the chunk that covers its pc. A chunk unwinds frames
+//! while the pc stays within it. It then tail-calls the next chunk, or the walker, which continues
+//! with the table and counts the stack.
+//!
+//! A chunk can end a walk only as whole or too deep, and leaves any frame that fails to the walker.
+//! It never reads `Map::Tables`, so it needn't be reloaded when that array grows.
 
 use std::mem::size_of;
 
@@ -21,32 +23,34 @@ use crate::walk::replay::{keep_frame, read_pair};
 use crate::walk::simple::{MAX_SAVED, for_each_saved, is_in_link};
 use crate::{CHUNK, Map, WALKER_SLOT};
 
-/// The kernel allows a run 33 tail calls. One leads to the walker, and one is kept to go back.
+/// The kernel allows 33 tail calls in a run. One reaches the walker, and one is needed to return to
+/// it.
 const MAX_CHUNKS_PER_SAMPLE: u32 = 33 - 2;
 
-/// What a frame's function gives, in place of a walk's progress, when the chunk may take the next.
+/// The `frame` function returns this, instead of a `progress` value, when the chunk should try the
+/// next frame too.
 const STAYING: u32 = u32::MAX >> 1;
 
 const ADDRESS: Field = field!(Scratch, walk.address);
 const DEPTH: Field = field!(Scratch, walk.depth);
 const KNOWN: Field = field!(Scratch, relay.state.frame.known);
 
-/// What chunks pass on to one another, besides the `Walk`.
+/// The state that chunks pass to one another, in addition to `Walk`.
 #[repr(C)]
 pub struct Relay {
-    /// The address of the program's context while a chunk jumps back to the walker. A program that
-    /// interrupts it has another.
+    /// The address of the program's context, set while a chunk tail-calls back to the walker. A
+    /// program that interrupts this one has a different context, and so won't match.
     returning: u64,
     chunks: u64,
-    /// The frames that chunks have taken.
+    /// The number of frames that chunks have unwound.
     frames: u64,
-    /// The [`Route::ticket`] of the chunk that is jumped to.
+    /// The [`Route::ticket`] of the chunk that is being tail-called.
     ticket: u64,
     mapping: Mapping,
     /// The depth of the frame whose registers `state` holds.
     state_depth: u64,
-    /// Where frames since then last saved each callee-saved register but fp, or 0. Few rules need
-    /// these, so they are read only when one may.
+    /// For each callee-saved register except fp, the address where it was last saved since
+    /// `state_depth`, or 0. Few rules need these registers, so they are read lazily.
     saved_at: [u64; MAX_SAVED],
     state: chunk::State,
 }
@@ -59,13 +63,13 @@ fn knows(scratch: Ptr<'_>, register: Register) -> Cond {
     scratch.load(KNOWN).any_bits(1_u64 << register.0)
 }
 
-/// The walker's side.
+/// The part of the walker that enters chunks and resumes after them.
 pub struct Departure {
     route: FuncId,
 }
 
 impl Departure {
-    /// `None` if the trigger has no chunks.
+    /// Defines the routing function. Returns `None` if the trigger has no chunks.
     pub fn define(g: &Generator<'_>) -> Option<Self> {
         (g.config.chunked_trigger() == g.trigger).then(|| Self { route: define_route(g) })
     }
@@ -79,7 +83,8 @@ impl Departure {
         });
     }
 
-    /// Jumps to the chunk of the first frame, if it is loaded. The replay must be at that frame.
+    /// Tail-calls the chunk that covers the first frame, if it is loaded. The replay must be at
+    /// that frame.
     pub fn depart<'f>(&self, g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>) {
         let scratch = cpu.scratch;
         scratch.at(field!(Scratch, relay)).zero(field!(Relay, state).offset);
@@ -95,7 +100,8 @@ impl Departure {
         jump_to_chunk(g, self.route, context, cpu);
     }
 
-    /// Adds the sample's share to `Tally::frames_by_code`, unless its frames were thrown away.
+    /// Adds the frames that chunks unwound to `Tally::frames_by_code`, unless the sample's frames
+    /// were discarded.
     pub fn tally(scratch: Ptr<'_>) {
         let (status, total) =
             (scratch.load(field!(Scratch, sample.status)), field!(Scratch, tally.frames_by_code));
@@ -113,7 +119,8 @@ fn jump_to_chunk<'f>(g: &Generator<'_>, route: FuncId, context: Ptr<'f>, cpu: Cp
     b.if_(next.ne(WALKER_SLOT), || b.tail_call(context, g.map(Map::Programs), next));
 }
 
-/// `(slot)`: the place in `Map::Programs` of the chunk for the walk's next frame, or the walker's.
+/// Defines `route(slot)`, which returns the index in `Map::Programs` of the chunk for the walk's
+/// next frame, or else the walker's index.
 fn define_route(g: &Generator<'_>) -> FuncId {
     let find_mapping = define_find_mapping(g, "route_mapping");
     g.on_cpu("route", 0, |b, Cpu { scratch, .. }| {
@@ -156,7 +163,7 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
     g.module.program(CHUNK, trigger.program_type(), |b, context| {
         let cpu = slot::own(g, b);
         let scratch = cpu.scratch;
-        // The place may have gone to another binary's chunk since the route was read.
+        // The array entry may have been given to another binary's chunk since the route was read.
         b.if_(scratch.load(field!(Scratch, relay.ticket)).eq(ticket), || {
             g.repeat("frames", g.config.max_depth + 1, cpu, |b, Cpu { slot, scratch }| {
                 let progress = b.call(frame, (slot,));
@@ -172,7 +179,7 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
         scratch.store(field!(Scratch, relay.returning), context);
         b.tail_call(context, g.map(Map::Programs), WALKER_SLOT);
 
-        // The walker is gone, as at the end of a recording.
+        // The tail call failed because the walker has been removed, as at the end of a recording.
         scratch.store(field!(Scratch, relay.returning), 0);
         scratch.store(field!(Scratch, relay.frames), 0);
         scratch.atomic_add(field!(Scratch, tally.lost), 1);
@@ -181,7 +188,8 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
     });
 }
 
-/// `(slot)`: takes the next frame if it is this chunk's. Gives [`STAYING`] or the walk's progress.
+/// Defines `frame(slot)`, which unwinds the next frame if this chunk covers it. It returns
+/// [`STAYING`] or the walk's `progress`.
 fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
     let memory = Memory::define(g);
     let extended = define_extended(g, memory, chunk.step);
@@ -235,7 +243,8 @@ fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
     })
 }
 
-/// `(slot, operand)`: takes a frame by the chunk's code for an extended rule.
+/// Defines `extended_frame(slot, operand)`, which unwinds a frame with the chunk's code for an
+/// extended rule.
 fn define_extended(g: &Generator<'_>, memory: Memory, step: FuncId) -> FuncId {
     let arch = g.config.arch;
     g.on_cpu("extended_frame", 1, |b, cpu| {
@@ -249,7 +258,8 @@ fn define_extended(g: &Generator<'_>, memory: Memory, step: FuncId) -> FuncId {
         let stepped = b.call(step, (b.param(1), scratch.at(field!(Scratch, relay.state))));
         b.ret_if(stepped.eq(Stepped::Declined as u8), progress::REPLAYING);
         let (frame, next) = (b.var(scratch.load(ADDRESS)), b.var(scratch.load(cell(arch.pc().0))));
-        // Nothing called a trampoline, so the byte before it has another name.
+        // A signal trampoline's frame keeps its exact pc. Nothing called it, so the byte before
+        // belongs to another function.
         b.if_else(stepped.eq(Stepped::Interrupted as u8), || frame.set(pc), || next.set(next - 1));
         keep_frame(g, scratch, frame.get());
         b.ret_if(stepped.eq(Stepped::Outermost as u8), progress::WHOLE);
@@ -263,7 +273,8 @@ fn define_extended(g: &Generator<'_>, memory: Memory, step: FuncId) -> FuncId {
     })
 }
 
-/// Brings the registers of `Relay::state` up to the walk's frame, past frames with simple rules.
+/// Updates the registers in `Relay::state` to the walk's current frame, after frames with simple
+/// rules.
 fn catch_up(arch: Arch, memory: Memory, cpu: Cpu<'_>) {
     let (b, scratch) = (cpu.slot.builder(), cpu.scratch);
     scratch.store(KNOWN, scratch.load(KNOWN) & arch.preserved_cells());

@@ -1,4 +1,4 @@
-//! The replay of a frame with an extended rule: a list of steps, each of which gives one register.
+//! Replays a frame that has an extended rule: a list of steps, each of which computes one register.
 
 use std::mem::size_of;
 
@@ -12,7 +12,7 @@ use crate::walk::bytecode;
 use crate::walk::memory::Memory;
 use crate::walk::replay::{BAD_FRAME, DONE, Frame, LOST_REGISTER, UNREADABLE, go_on, is_signal};
 
-/// Sets the replay at the first step of the record at this offset, and gives the walk's progress.
+/// Starts replaying the extended rule at offset `record`. Returns the walk's `progress`.
 pub fn begin<'f>(arch: Arch, scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
     let (b, frame, caller) = (scratch.builder(), Frame::current(scratch), Frame::caller(scratch));
     caller.copy_from(arch, frame);
@@ -23,7 +23,8 @@ pub fn begin<'f>(arch: Arch, scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
     b.int(progress::EXTENDING)
 }
 
-/// `Replay::step` and `Replay::instruction`.
+/// Defines the functions that run one step of a rule and one bytecode instruction, and returns them
+/// in that order.
 pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
     let arch = g.config.arch;
     let (compute, accept) = (define_compute(g, memory), define_accept(g));
@@ -59,7 +60,8 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> (FuncId, FuncId) {
     (step, instruction)
 }
 
-/// `(slot, result)`: ends the step at hand, if that is its result, and gives the walk's progress.
+/// Defines `accept_step(slot, result)`, which applies the current step's result to the caller's
+/// registers, unless its bytecode is still running. It returns the walk's `progress`.
 fn define_accept(g: &Generator<'_>) -> FuncId {
     let arch = g.config.arch;
     g.on_cpu("accept_step", 1, |b, Cpu { scratch, .. }| {
@@ -90,7 +92,8 @@ fn define_accept(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// `(slot, step)`: puts the step's value in `Replay::value`, or sets the interpreter going.
+/// Defines `compute_step(slot, step)`, which puts the step's value in `Replay::value`, or starts
+/// the interpreter on its bytecode.
 fn define_compute(g: &Generator<'_>, memory: Memory) -> FuncId {
     g.on_cpu("compute_step", 1, |b, cpu| {
         let (frame, step) = (Frame::current(cpu.scratch), g.tables(b.param(1)));

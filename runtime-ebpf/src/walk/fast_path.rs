@@ -1,7 +1,8 @@
-//! The common path of a walk: frames whose rule needs only sp and fp, taken from the cache.
+//! The fast path of a walk. It unwinds frames whose rules need only sp and fp, using the rule
+//! cache.
 //!
-//! It decides nothing but "whole" and "too deep". At anything else out of the ordinary it leaves
-//! the frame to `replay`, so that what a failure means is written once.
+//! It can end a walk only as whole or too deep. It leaves any other unusual frame to `replay`, so
+//! that failures are classified in one place.
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::layout::{KIND_MASK, Kind};
@@ -15,11 +16,11 @@ use crate::walk::memory::{Memory, window_word};
 use crate::walk::replay::keep_frame;
 use crate::walk::simple::{Pair, is_in_link};
 
-/// A frame takes a turn, and so does each miss. The verifier follows every turn of a loop, at each
-/// start-up, so a deeper stack takes more calls.
+/// Each frame takes one iteration, and so does each miss. The verifier checks every iteration at
+/// each start-up, so the loop is short and a deeper stack takes more calls.
 const TURNS_PER_CALL: u32 = 16;
 
-/// `(slot)`: walks some frames, and gives the walk's progress.
+/// Defines `walk(slot)`, which unwinds a batch of frames and returns the walk's `progress`.
 pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
     let cache_rule = cache::define_add(g);
     let arch = g.config.arch;
@@ -40,7 +41,8 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
             scratch.store(field!(Scratch, walk.progress), progress);
             b.ret(progress);
         };
-        // The state crosses a call in memory, which leaves every register to the loop.
+        // The state is saved to scratch space around a call, so that no BPF register is tied up
+        // preserving it.
         let mend = |call: &dyn Fn() -> _| {
             save();
             let failed: Int = call();
@@ -87,7 +89,8 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
                 turns.continue_();
             });
             let word = window_word(scratch, top - 8);
-            // The address of a second map would make this function's frame too large for a uprobe.
+            // Portable code keeps a copy of the mask in scratch space. Holding a second map's
+            // address would make this function's stack frame too large for a uprobe.
             let return_address = if g.reads_address_bits() {
                 word & scratch.load(field!(Scratch, address_bits))
             } else {
@@ -104,8 +107,8 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
     })
 }
 
-/// `(slot, bits, cfa)`: takes the first frame by its link register, and gives 0. Gives 1 for a later
-/// frame, and for one that has saved fp.
+/// Defines `walk_leaf(slot, bits, cfa)`, which unwinds the first frame by the link register and
+/// returns 0. It returns 1 for a later frame, or for one that has saved fp.
 fn define_leaf(g: &Generator<'_>) -> FuncId {
     g.on_cpu("walk_leaf", 2, |b, Cpu { scratch, .. }| {
         let (pair, cfa) = (Pair::of(g.config.arch, b.param(1), b.int(0)), b.param(2));

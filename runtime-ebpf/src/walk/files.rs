@@ -1,5 +1,6 @@
-//! Finds a table by the file that is mapped at an address, while user space has yet to publish the
-//! process's mappings. A probe at full speed can't wait for that, and an embedder has no snapshots.
+//! Finds an unwind table by the file that is mapped at an address, for use before user space has
+//! published the process's mappings. A probe that fires rapidly can't wait for that, and an
+//! embedder has no snapshots to fall back on.
 
 use std::mem::size_of;
 
@@ -12,14 +13,15 @@ use crate::layout::{FileCode, FileKey, Mapping};
 use crate::{ADD_FILE, Config, Map};
 
 impl Config {
-    /// An interrupt may look for a mapping only once, which is of no use to a clock.
+    /// Returns whether tables are also looked up by file. In an interrupt `bpf_find_vma` can be
+    /// called only once, which is of no use to a clock.
     pub fn finds_files(&self) -> bool {
         self.may_nest()
     }
 }
 
-/// Runs `found` with the `vm_area_struct` at `address` and with `data`, unless the address space
-/// is being changed, or there is none.
+/// Runs `found` with the address of the `vm_area_struct` that contains `address`, and with `data`.
+/// Nothing runs if there is no such VMA or the address space is being changed.
 fn with_area<'f>(
     g: &Generator<'_>,
     name: &str,
@@ -29,7 +31,8 @@ fn with_area<'f>(
 ) {
     let b = address.builder();
     let callback = g.module.function(name, Linkage::Static, &[Param::Ptr; 3], |b| {
-        // As a number, it can be read at offsets that are known only at run time.
+        // Convert the BTF pointer to a scalar, so that it can be read at offsets that are known
+        // only at run time.
         b.spare_word().store64(0, b.ptr_param(1));
         let copy = b.slot(8);
         b.call(Helper::ProbeReadKernel, (copy, 8, b.spare_word()));
@@ -40,7 +43,7 @@ fn with_area<'f>(
     b.call(Helper::FindVma, (task, address, callback, data, 0));
 }
 
-/// Fills in the [`FileKey`] of an area's file.
+/// Fills in the [`FileKey`] of a VMA's file.
 fn identify<'f>(g: &Generator<'_>, area: Int<'f>, key: Ptr<'f>) {
     let inode = g.follow(area, [member!(vma_file), member!(file_inode)]);
     key.store(field!(FileKey, inode), inode);
@@ -48,7 +51,8 @@ fn identify<'f>(g: &Generator<'_>, area: Int<'f>, key: Ptr<'f>) {
     key.store(field!(FileKey, modified), g.follow(inode, [member!(inode_modified)]));
 }
 
-/// Puts the mapping at `address` in `Scratch::found`, which is left empty if its file isn't known.
+/// Stores the mapping at `address` in `Scratch::found`, which is left empty if the file isn't
+/// known.
 pub fn find<'f>(g: &Generator<'_>, slot: Int<'f>, scratch: Ptr<'f>, address: Int<'f>) {
     scratch.at(field!(Scratch, found)).zero(size_of::<Mapping>());
     let data = crate::generator::on_stack(slot);
@@ -73,8 +77,8 @@ pub fn find<'f>(g: &Generator<'_>, slot: Int<'f>, scratch: Ptr<'f>, address: Int
     });
 }
 
-/// [`ADD_FILE`]. Its caller has mapped the file, since that is how to get the very inode that other
-/// mappings have, on overlayfs too.
+/// Defines [`ADD_FILE`]. The caller passes a mapping of the file, because only a mapping has the
+/// same inode as other processes' mappings on overlayfs.
 pub fn define_add(g: &Generator<'_>) {
     g.module.program(ADD_FILE, ProgramType::RawTracepoint, |b, arguments| {
         let (key, code) = (b.slot(size_of::<FileKey>()), b.slot(size_of::<FileCode>()));

@@ -1,4 +1,5 @@
-//! The checked frame-pointer step, for code that has no table. It mirrors the compiler's.
+//! The checked frame-pointer step, for code that has no table. It mirrors the step in
+//! `ehbpf_compiler`'s user-space walker.
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
@@ -13,7 +14,7 @@ use crate::walk::simple::{Pair, is_in_link};
 
 const NO_FRAME_POINTER: u32 = Incomplete::NoFramePointer as u32;
 
-/// `(slot)`
+/// Defines `frame_pointer_step(slot)`, which returns [`DONE`] or the reason why the walk ends.
 pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
     let arch = g.config.arch;
     g.on_cpu("frame_pointer_step", 0, |b, cpu| {
@@ -55,8 +56,8 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
     })
 }
 
-/// The stack pointer of a frame that has only a bound for it, and whose rule `word` counts from it.
-/// If there is none, the function returns why.
+/// Recovers sp from fp, for a frame whose rule `word` is based on sp when only a lower bound for
+/// that is known. Emits a return with the reason if it can't.
 pub fn recover_sp<'f>(g: &Generator<'_>, frame: Frame<'f>, word: Int<'f>) -> Int<'f> {
     let (b, operand) = (word.builder(), word >> OPERAND_SHIFT);
     let (fp, pair) = (believable_fp(g, frame), Pair::of(g.config.arch, word, operand));

@@ -1,5 +1,5 @@
-//! From an address to its rule: through the process's mappings, then through the binary's table.
-//! `ehbpf_compiler::layout` describes the table.
+//! Finds the unwind rule for an address, by searching the process's mappings and then the binary's
+//! table. `ehbpf_compiler::layout` describes the table.
 
 use std::mem::size_of;
 
@@ -19,12 +19,14 @@ use crate::process::space::define_find_mapping;
 use crate::walk::files;
 use crate::walk::simple::bits;
 
-/// In place of a rule's kind: there is no table here, and the operand is the [`Incomplete`].
+/// A pseudo-kind of rule word which means that no table covers the address. Its operand is the
+/// [`Incomplete`] reason.
 pub const NO_TABLE: u64 = KIND_MASK;
-/// An ELF file has no more segments.
+/// A table has at most one span for each ELF segment, and `e_phnum` has 16 bits.
 const MAX_SPANS: usize = 1 << 16;
 
-/// `(slot, address)`: the rule word. For one from a table, `Scratch::code` is then its mapping.
+/// Defines `find_rule(slot, address)`, which returns the rule word. If the word came from a table,
+/// `Scratch::code` then describes the mapping.
 pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
     let find_mapping = define_find_mapping(g, "find_mapping");
     g.on_cpu("find_rule", 1, |b, cpu @ Cpu { scratch, .. }| {
@@ -38,7 +40,8 @@ pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// Sets `Scratch::code`. If there is no table, the function returns what stands for the rule.
+/// Caches the mapping of `address` in `Scratch::code`. If it has no table, the emitted code returns
+/// a rule word that says so.
 fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address: Int<'f>) {
     let (b, Cpu { slot, scratch }) = (address.builder(), cpu);
     let no_table = |reason: Incomplete| NO_TABLE | (reason as u64) << OPERAND_SHIFT;
@@ -68,7 +71,7 @@ fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address:
     b.ret_if(binary.eq(Mapping::JIT), RuleWord::new(Kind::FramePointer, 0).0);
     let table = g.directory(binary).load(field!(Binary, table));
     b.ret_if(table.eq(Binary::UNUSABLE), no_table(Incomplete::BadBinary));
-    // Pending, or in a larger array than the one that this program has.
+    // The table is pending, or is in a larger array than the one that this program was loaded with.
     b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
 
     scratch.store(field!(Scratch, code.start), start);
@@ -136,7 +139,7 @@ fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<
     unpack(g, rules, g.tables(rules + number * 4).load32(0))
 }
 
-/// The word that an entry of a packed table stands for.
+/// Expands an entry of a packed table to its rule word.
 fn unpack<'f>(g: &Generator<'_>, rules: Int<'f>, entry: Int<'f>) -> Int<'f> {
     let base = |index: Int<'f>| g.tables(rules - (index + 1) * size_of::<RuleWord>()).load64(0);
     let (b, word) = (entry.builder(), entry.builder().var(0));
@@ -153,11 +156,12 @@ fn unpack<'f>(g: &Generator<'_>, rules: Int<'f>, entry: Int<'f>) -> Int<'f> {
     word.get()
 }
 
-/// The offset of the last of `count` sorted entries whose key is at most `wanted`, or else of the
-/// first, whose key isn't read. Keys are below 2⁶³, and `count` is from 1 to `limit`.
+/// Binary search. Returns the offset of the last of `count` sorted entries whose key is at most
+/// `wanted`, or else of the first, whose key isn't read. Keys must be below 2⁶³, and `count` in
+/// `1..=limit`.
 ///
-/// It is unrolled and has no branch on a key: the CPU couldn't predict one, and the verifier
-/// would follow both ways of each.
+/// It is unrolled and has no branch on a key: the CPU couldn't predict one, and the verifier would
+/// follow both ways of each.
 pub fn last_at_most<'f>(
     wanted: Int<'f>,
     first: Int<'f>,

@@ -1,5 +1,5 @@
-//! Reading the target's stack. One read of user memory costs as much as ten frames' arithmetic, so
-//! each takes the rest of its page into a window that later frames share.
+//! Reads the target's stack. One read of user memory costs as much as the arithmetic for ten
+//! frames, so each read copies the rest of its page into a window that later frames share.
 
 use ehbpf_ir::{FuncId, Helper, Int, IntoInt, Ptr, field};
 
@@ -7,15 +7,16 @@ use crate::generator::scratch::{LINE, Scratch, WINDOW_BYTES};
 use crate::generator::{Cpu, Generator};
 use crate::layout::PAGE;
 
-/// A read that fails takes a page fault, so one that may is not tried again at once.
+/// A failed read takes a page fault, so after a speculative read fails, this many are skipped.
 const WARY_READS: u32 = 64;
 
-/// Both functions return 0, or something else if the memory can't be read.
+/// The BPF functions that read the stack. Both return 0, or nonzero if the memory can't be read.
 #[derive(Clone, Copy)]
 pub struct Memory {
-    /// `(slot, start, end)`: makes the window begin at `start`'s line and reach at least to `end`.
+    /// `fill_window(slot, start, end)` makes the window begin at `start`'s cache line and reach at
+    /// least to `end`.
     pub fill: FuncId,
-    /// `(slot, address)`: puts the word there in `Replay::value`.
+    /// `read_word(slot, address)` puts the word at `address` in `Replay::value`.
     read: FuncId,
 }
 
@@ -42,19 +43,20 @@ impl Memory {
         Self { fill, read }
     }
 
-    /// The word at an address. If there is none, the function returns `failure`.
+    /// Reads the word at an address. Emits a return of `failure` if it can't be read.
     pub fn read_or<'f>(self, cpu: Cpu<'f>, address: Int<'f>, failure: impl IntoInt<'f>) -> Int<'f> {
         address.builder().ret_if(self.try_read(cpu, address).ne(0), failure);
         cpu.scratch.load(field!(Scratch, replay.value))
     }
 
-    /// Zero if `Replay::value` now holds the word at an address.
+    /// Reads the word at an address into `Replay::value`. The result is 0 on success.
     pub fn try_read<'f>(self, cpu: Cpu<'f>, address: Int<'f>) -> Int<'f> {
         address.builder().call(self.read, (cpu.slot, address))
     }
 }
 
-/// If all that the walk is likely to need can be had in one read, the function returns 0.
+/// Tries to copy all the stack that the walk is likely to need in one read. Emits a return of 0 if
+/// that succeeds.
 fn fill_to_top<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
     let b = scratch.builder();
     let (top, wariness) =
@@ -72,7 +74,7 @@ fn fill_to_top<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int
     });
 }
 
-/// Reads to the end of a page. If the memory can't be read, the function returns 1.
+/// Copies from `start` to the end of the page that holds `end`. Emits a return of 1 if that fails.
 fn fill_window<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
     let b = scratch.builder();
     let start = line_start(start);
@@ -81,7 +83,7 @@ fn fill_window<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int
     b.ret_if(read_window(g, scratch, start, length).ne(0).unlikely(), 1);
 }
 
-/// Zero if the window now holds these bytes. If not, it is empty.
+/// Copies these bytes into the window. The result is 0 on success; on failure the window is empty.
 fn read_window<'f>(
     g: &Generator<'_>,
     scratch: Ptr<'f>,

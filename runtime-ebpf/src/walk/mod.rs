@@ -1,5 +1,5 @@
-//! A whole walk, from the thread's registers to `Scratch::frames`. It makes no tail call, and needs
-//! no context but a clock's, so that any program can call it.
+//! Drives a whole walk, from the thread's registers to `Scratch::frames`. It makes no tail call,
+//! and needs a context only for a perf event, so any type of program can call it.
 //!
 //! Stock kernels allow calls only 8 deep, and an embedder needs some of those. So one loop drives
 //! every kind of step, and the walk goes at most 4 calls below the function that asks for it.
@@ -27,9 +27,10 @@ use crate::layout::Space;
 use crate::walk::memory::Memory;
 use crate::walk::replay::Replay;
 
-/// The most that `bpf_loop` takes. Each frame ends after a bounded number of turns.
+/// The most iterations that `bpf_loop` allows. Each frame needs only a bounded number of them.
 const MAX_TURNS: u32 = 1 << 23;
-/// A stack that these calls of the common path finish needs no other register, and no `bpf_loop`.
+/// How many times the fast path is called directly. A stack that ends within these calls needs
+/// neither the other registers nor `bpf_loop`.
 const DIRECT_CALLS: u32 = 8;
 
 pub struct Unwind {
@@ -53,7 +54,7 @@ impl Unwind {
         }
     }
 
-    /// Gives the walk's progress.
+    /// Starts a walk, and returns its `progress`.
     pub fn begin<'f>(&self, g: &Generator<'_>, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
         g.call_in(self.begin, context, cpu)
     }
@@ -62,7 +63,8 @@ impl Unwind {
         g.call_in(self.save_registers, context, cpu);
     }
 
-    /// Takes a walk that has begun to its end, and leaves that in `progress` and in `Walk::progress`.
+    /// Runs a started walk to its end, and stores the outcome in `progress` and in
+    /// `Walk::progress`.
     pub fn run<'f>(
         &self,
         g: &Generator<'_>,
@@ -106,7 +108,8 @@ impl Unwind {
     }
 }
 
-/// The code may be among what the map hook let pass. If so, the walk is only not ready.
+/// Handles a pc in no known mapping. It may be in code for which the map hook started no new
+/// generation. If so, this starts one and changes the outcome to `NotReady`.
 fn ask_for_new_mappings<'f>(g: &Generator<'_>, scratch: Ptr<'f>, progress: Var<'f>) {
     let (b, space) = (scratch.builder(), g.space(scratch.load(field!(Scratch, sample.pid))));
     b.if_(!space.is_null(), || {

@@ -1,8 +1,8 @@
-//! The walk with all registers, which knows every kind of rule. It mirrors the compiler's
-//! user-space walker check for check.
+//! The slow path of a walk, which tracks all registers and handles every kind of rule. It mirrors
+//! the compiler's user-space walker check for check.
 //!
-//! It runs only when `walk` meets a frame that it can't take. It then catches up from where it
-//! last stood, takes that frame, and hands back, so no frame is walked more than twice.
+//! It runs only when the fast path meets a frame that it can't unwind. It then replays the frames
+//! since it last ran, unwinds that frame, and hands back, so no frame is walked more than twice.
 
 use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
 use ehbpf_compiler::{Arch, Incomplete, Register};
@@ -18,14 +18,14 @@ use crate::walk::memory::Memory;
 use crate::walk::simple::{Pair, for_each_saved, is_in_link};
 use crate::walk::uprobes::define_real_return;
 
-/// What a step, or a part of one, gives when the walk goes on. Else it gives how the walk ends.
+/// A step, or a part of one, returns this on success. Any other result says how the walk ends.
 pub const DONE: u32 = progress::REPLAYING;
 
 pub const BAD_FRAME: u32 = Incomplete::BadFrame as u32;
 pub const LOST_REGISTER: u32 = Incomplete::LostRegister as u32;
 pub const UNREADABLE: u32 = Incomplete::UnreadableStack as u32;
 
-/// The registers of a frame, each known or not.
+/// A pointer to one frame's registers, each of which is either known or unknown.
 #[derive(Clone, Copy)]
 pub struct Frame<'f>(Ptr<'f>);
 
@@ -86,8 +86,8 @@ impl<'f> Frame<'f> {
         self.keep_only(!(self.0.builder().int(1) << cell));
     }
 
-    /// Becomes its own caller, with the registers that a call preserves. If `pc` is no return
-    /// address, the function returns that.
+    /// Replaces these registers with the caller's, keeping only those that a call preserves. Emits
+    /// a return of `BAD_FRAME` if `pc` is 0.
     pub fn leave(self, g: &Generator<'_>, pc: Int<'f>, sp: Int<'f>) {
         let (b, arch, pc) = (pc.builder(), g.config.arch, g.stripped(pc));
         b.ret_if(pc.eq(0), BAD_FRAME);
@@ -97,11 +97,11 @@ impl<'f> Frame<'f> {
     }
 }
 
-/// Each is a function of a slot, and gives the walk's progress.
+/// The BPF functions of the slow path. Each takes a slot and returns the walk's `progress`.
 pub struct Replay {
-    /// Takes one frame, or begins on its extended rule.
+    /// Unwinds one frame, or starts its extended rule.
     pub frame: FuncId,
-    /// Takes one step of that rule, or ends it.
+    /// Runs one step of an extended rule, or finishes the rule.
     pub step: FuncId,
     /// Runs one instruction of a step's bytecode.
     pub instruction: FuncId,
@@ -139,7 +139,8 @@ fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId 
         let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
         let record = load(field!(Scratch, code.table)) + operand;
 
-        // Nothing called a signal's trampoline, so the byte before it has another name.
+        // A signal trampoline's frame keeps its exact pc. Nothing called it, so the byte before
+        // belongs to another function.
         b.if_(kind.eq(Kind::Extended as u8).and(is_signal(g, record)), || {
             address.set(frame.get(arch.pc()))
         });
@@ -170,7 +171,7 @@ pub fn is_signal(g: &Generator<'_>, record: Int<'_>) -> Cond {
     g.tables(record).load(field!(Record, flags)).any_bits(SIGNAL)
 }
 
-/// Adds a frame to the walk's. If it is one too many, the function returns that.
+/// Appends a frame to the stack. Emits a return of `TooDeep` if the stack is full.
 pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
     let (depth, hash) = (scratch.load(field!(Scratch, walk.depth)), field!(Scratch, walk.hash));
     scratch.builder().ret_if(depth.ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
@@ -179,8 +180,9 @@ pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
     scratch.store(field!(Scratch, walk.depth), depth + 1);
 }
 
-/// The frame has become its caller, whose pc is `exact` (1) or a return address (0). Once the
-/// replay has caught up, the common path takes over again.
+/// Advances the replay once the registers are the caller's. `exact` is 1 if their pc is exact, or 0
+/// if it is a return address. Returns the walk's `progress`: once the replay has caught up, the
+/// fast path takes over again.
 pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
     let (b, frame) = (scratch.builder(), Frame::current(scratch));
     let (depth, progress) =
@@ -202,7 +204,7 @@ pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
     progress.get()
 }
 
-/// `(slot, word)`
+/// Defines `simple_step(slot, word)`, which applies an sp- or fp-based rule to all registers.
 fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
     let arch = g.config.arch;
     g.on_cpu("simple_step", 1, |b, cpu| {
@@ -244,8 +246,9 @@ fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
     })
 }
 
-/// Gives `set_fp` the caller's fp if the rule has saved it. The result is the return address as it
-/// is stored, unless that is in the link register. If a read fails, the function returns `failure`.
+/// Reads the saved frame pointer and return address. Calls `set_fp` with the caller's fp if the
+/// rule saved it, and returns the unstripped return address, or 0 if that is in the link register.
+/// Emits a return of `failure` if a read fails.
 pub fn read_pair<'f>(
     g: &Generator<'_>,
     memory: Memory,
@@ -258,7 +261,7 @@ pub fn read_pair<'f>(
     let (b, arch) = (word.builder(), g.config.arch);
     let pair = Pair::of(arch, word, word >> OPERAND_SHIFT);
     let end = pair.end(arch, cfa);
-    // The window reaches upward, so the return address comes last.
+    // The stack window extends upward, so read the lower address first.
     b.if_(pair.fp_depth.ne(0), || set_fp(memory.read_or(cpu, end - pair.fp_depth, failure)));
     let pc = b.var(0);
     let read = || pc.set(memory.read_or(cpu, end - 8, failure));
@@ -270,8 +273,8 @@ pub fn read_pair<'f>(
     pc
 }
 
-/// Whether no file's rule is in force. So it is at the byte before the uretprobes' trampoline,
-/// which begins a page of the kernel's making.
+/// Returns whether no CFI covers the address. That is the case for the byte before the uretprobe
+/// trampoline, which is at the start of a page that the kernel maps.
 fn is_bare(word: Int<'_>) -> Cond {
     let kind = word & KIND_MASK;
     kind.eq(NO_TABLE).or(kind.eq(Kind::NoCfi as u8)).or(kind.eq(Kind::FramePointer as u8))

@@ -1,32 +1,33 @@
-//! Where a simple rule has the caller's registers: `RuleWord`'s methods, as IR.
+//! Decodes where a simple rule saves the caller's registers. These are `RuleWord`'s methods, in IR.
 
 use ehbpf_compiler::layout::{Bits, OPERAND_SHIFT, aarch64, x86_64};
 use ehbpf_compiler::{Arch, Register};
 use ehbpf_ir::{Cond, Int};
 
-/// The most callee-saved registers that a machine has, apart from its frame pointer.
+/// The most callee-saved registers on any architecture, not counting the frame pointer.
 pub const MAX_SAVED: usize = Arch::Aarch64.callee_saved().len() - 1;
 
 pub fn bits(word: Int<'_>, field: Bits) -> Int<'_> {
     word >> field.shift & field.mask
 }
 
-/// The return address and the frame pointer.
+/// Where a frame saves its return address and its caller's frame pointer.
 #[derive(Clone, Copy)]
 pub struct Pair<'f> {
     /// How far below the CFA the return address is, unless it is in the link register.
     pub return_depth: Int<'f>,
-    /// How far the frame pointer is below the end of that word, or 0 if it is unchanged.
+    /// How far the frame pointer is below the end of the return address, or 0 if it isn't saved.
     pub fp_depth: Int<'f>,
 }
 
-/// Whether the return address is in the link register, on a machine that has one.
+/// Returns whether the return address is in the link register. Only call this for an architecture
+/// that has one.
 pub fn is_in_link(word: Int<'_>) -> Cond {
     word.any_bits(1_u64 << aarch64::IN_LINK.shift)
 }
 
 impl<'f> Pair<'f> {
-    /// Reads only the low 16 bits of `word`.
+    /// Decodes the positions from the low 16 bits of `word` and the rule's operand.
     pub fn of(arch: Arch, word: Int<'f>, operand: Int<'f>) -> Self {
         use aarch64::{ANCHOR, FP, FROM_CFA};
         let b = word.builder();
@@ -34,21 +35,22 @@ impl<'f> Pair<'f> {
             let fp_depth = (word >> x86_64::FP_SHIFT & x86_64::FP_MASK) * 8;
             return Self { return_depth: b.int(8), fp_depth };
         }
-        // With no branch, which the verifier would follow both ways in every turn of a walk.
+        // This is branchless, because the verifier would follow both ways of a branch in every
+        // iteration of the walk.
         let from_base = bits(word, FROM_CFA) - 1;
         let return_depth = ((bits(word, ANCHOR) * 8) ^ from_base) + ((operand + 1) & from_base);
         let fp = bits(word, FP);
         Self { return_depth, fp_depth: (fp * 8 + 8) & (-fp).sar(63) }
     }
 
-    /// The address after the return address's word.
+    /// Returns the address just past the saved return address.
     pub fn end(self, arch: Arch, cfa: Int<'f>) -> Int<'f> {
         if arch == Arch::X86_64 { cfa } else { cfa - self.return_depth + 8 }
     }
 }
 
-/// Gives `visit` the index, the name and the address of each other register that the rule has
-/// saved. One that is lost is at an address that can't be read.
+/// Calls `visit` with the index, register and address of each callee-saved register but fp that the
+/// rule saves. A lost register gets an address that can't be read.
 pub fn for_each_saved<'f>(
     arch: Arch,
     word: Int<'f>,
@@ -58,7 +60,7 @@ pub fn for_each_saved<'f>(
     use aarch64::{FIRST, FIRST_BIAS, ORDER, SAVED, order};
     let b = word.builder();
     if arch == Arch::X86_64 {
-        // The window reaches upward, so the lowest comes first.
+        // The stack window extends upward, so visit the lowest address first.
         for (index, (register, shift)) in x86_64::SAVED.into_iter().enumerate().rev() {
             let field = word >> shift & x86_64::SAVED_MASK;
             let place = || b.select(field.eq(x86_64::SAVED_LOST), -1, cfa - field * 8);
@@ -96,7 +98,7 @@ mod tests {
 
     const CFA: u64 = 0x7fff_0000_0000;
 
-    /// Adds up the addresses, each times a number for its register.
+    /// Compiles a function that returns a checksum of where a rule word saves each register.
     fn by_ir(arch: Arch) -> Vec<bpf::Insn> {
         let module = Module::new();
         let id = module.function("places", Linkage::Global, &[Param::Int; 2], |b| {

@@ -1,4 +1,5 @@
-//! Undoes what uprobes have done to a thread's pc, and other tools' uretprobes to its return addresses.
+//! Undoes the changes that uprobes make to a thread's pc, and that other tools' uretprobes make to
+//! its return addresses.
 
 use std::mem::size_of;
 
@@ -7,16 +8,14 @@ use ehbpf_ir::{Builder, FuncId, Helper, Int, field};
 use crate::generator::scratch::Scratch;
 use crate::generator::{Cpu, Generator};
 use crate::kernel::{current_task, member, read_user};
-use crate::layout::{PendingReturn, Piece, kind};
+use crate::layout::{MAX_PENDING_RETURNS, PendingReturn, Piece, kind};
 use crate::record::count::NO_WAKEUP;
 use crate::{Map, Trigger};
 
-/// The kernel takes over no more of a thread's returns.
-const MAX_PENDING: usize = 64;
-/// Where instructions differ in length.
+/// The longest instruction on x86-64, where lengths vary.
 const LONGEST_INSTRUCTION: u32 = 15;
 
-/// The thread's `struct uprobe_task`, or 0 if it has never hit a uprobe.
+/// Returns the thread's `struct uprobe_task`, or 0 if it has never hit a uprobe.
 fn thread_state<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     let state = b.var(0);
     b.if_(g.offset(b, member!(task_uprobes)).ne(0), || {
@@ -25,23 +24,23 @@ fn thread_state<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     state.get()
 }
 
-/// The innermost return that a uretprobe has taken over, or 0.
+/// Returns the thread's innermost `struct return_instance`, or 0 if no uretprobe is pending.
 fn first_pending<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     let first = b.var(thread_state(g, b));
     b.if_(first.ne(0), || first.set(g.follow(first.get(), [member!(uprobes_returns)])));
     first.get()
 }
 
-/// What the kernel puts in place of a return address.
+/// Returns the address of the trampoline that the kernel substitutes for a return address.
 fn trampoline<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     g.follow(current_task(b), [member!(task_mm), member!(mm_uprobe_area), member!(area_trampoline)])
 }
 
-/// The pc of a thread that an exception has taken into the kernel. In a uprobe, the saved one may
-/// be past the breakpoint, or at the copy of the instruction that the kernel has the thread run.
+/// Returns the real pc of a thread that entered the kernel by an exception. During a uprobe, the
+/// saved pc may be just past the breakpoint, or in the out-of-line copy of the probed instruction.
 pub fn probed_pc<'f>(g: &Generator<'_>, pc: Int<'f>) -> Int<'f> {
     let b = pc.builder();
-    // A uprobe's own program sees it mended.
+    // The kernel has already corrected the pc when a uprobe's own program runs.
     if g.trigger == Some(Trigger::Allocator) {
         return pc;
     }
@@ -66,11 +65,14 @@ pub fn probed_pc<'f>(g: &Generator<'_>, pc: Int<'f>) -> Int<'f> {
     real.get()
 }
 
-/// `(pc, sp)`: the return address that belongs where `pc` was found, in a caller with this `sp`.
+/// Defines a function of `(pc, sp)`. If `pc` is the uretprobe trampoline, it returns the original
+/// return address for the caller with this `sp`. Otherwise it returns `pc`.
 pub fn define_real_return(g: &Generator<'_>, name: &str) -> FuncId {
-    // The verifier follows every turn of a loop, but a function only once.
+    // The verifier checks every iteration of a loop, but a global function only once. So the list
+    // is searched in batches.
     const STEPS_PER_CALL: usize = 8;
-    // `(pending, entry_sp)`: goes some way along the list, and stays at the match or at 0.
+    // `search(pending, entry_sp)` advances a few entries along the list, and stops at the match or
+    // at 0.
     let search = g.function(&format!("{name}_search"), 2, |b| {
         let pending = b.var(b.param(0));
         b.for_range(0, STEPS_PER_CALL, |_, steps| {
@@ -84,9 +86,10 @@ pub fn define_real_return(g: &Generator<'_>, name: &str) -> FuncId {
         let (pc, pending) = (b.param(0), b.var(first_pending(g, b)));
         b.ret_if(pending.eq(0), pc);
         b.ret_if(trampoline(g, b).ne(pc), pc);
-        // Not by order: some kernels take a return off the list before its probe runs, some after.
+        // Match by stack pointer and not by position: some kernels unlink a return before its probe
+        // runs, and some after.
         let wanted = b.param(1) - g.abi().return_address_bytes;
-        b.for_range(0, MAX_PENDING / STEPS_PER_CALL, |_, _| {
+        b.for_range(0, MAX_PENDING_RETURNS / STEPS_PER_CALL, |_, _| {
             pending.set(b.call(search, (pending.get(), wanted)))
         });
         b.ret_if(pending.eq(0), pc);
@@ -99,15 +102,16 @@ fn entry_sp<'f>(g: &Generator<'_>, pending: Int<'f>) -> Int<'f> {
     g.untagged(g.follow(pending, [member!(return_sp)]))
 }
 
-/// `(slot)`: sends the pending returns as a piece of the snapshot. It overwrites the window.
+/// Defines `send_returns(slot)`, which sends the pending uretprobe returns as part of a snapshot.
+/// It overwrites the stack window.
 pub fn define_send_returns(g: &Generator<'_>) -> FuncId {
     g.on_cpu("send_returns", 0, |b, cpu| {
         let (scratch, first) = (cpu.scratch, first_pending(g, b));
         b.ret_if(first.eq(0), 0);
         scratch.store(field!(Scratch, scan.next), first);
         scratch.store(field!(Scratch, scan.end), 0);
-        let last_offset = (MAX_PENDING - 1) * size_of::<PendingReturn>();
-        g.repeat("copy_return", MAX_PENDING as u32, cpu, |b, Cpu { scratch, .. }| {
+        let last_offset = (MAX_PENDING_RETURNS - 1) * size_of::<PendingReturn>();
+        g.repeat("copy_return", MAX_PENDING_RETURNS as u32, cpu, |b, Cpu { scratch, .. }| {
             let (pending, offset) =
                 (scratch.load(field!(Scratch, scan.next)), scratch.load(field!(Scratch, scan.end)));
             b.ret_if(pending.eq(0), 1);

@@ -1,4 +1,4 @@
-//! What the kernel saves of an aarch64 thread, and where.
+//! The kernel's ABI on aarch64.
 
 use ehbpf_compiler::arch::aarch64::{PC, x};
 use ehbpf_ir::{Field, Int, Ptr};
@@ -35,7 +35,7 @@ pub const ABI: Abi = Abi {
     passed_breakpoint: None,
     instruction_bytes: Some(4),
     signal_sp: 432,
-    // The state of SVE, and of SME up to vectors of 1,024 bits.
+    // This covers the SVE state, and the SME state for vectors of up to 1,024 bits.
     signal_depth: 32 << 10,
     reorders_loads: true,
     is_user_mode: |registers| !registers.load(PSTATE).any_bits(EXCEPTION_LEVEL),
@@ -47,7 +47,8 @@ fn pc_in_kernel(registers: Ptr<'_>) -> Int<'_> {
     let b = registers.builder();
     let pc = b.var(registers.load(ABI.saved(PC)));
     b.if_(registers.load(ABI.system_call).eq(RT_SIGRETURN).unlikely(), || {
-        // The interrupted pc may be back already.
+        // `rt_sigreturn` may already have restored the interrupted pc, so check that this is still
+        // the trampoline.
         b.if_(read_user(pc - 8).eq(TRAMPOLINE), || pc.set(pc - 4));
     });
     pc.get()

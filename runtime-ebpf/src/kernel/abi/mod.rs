@@ -1,4 +1,4 @@
-//! What the kernel saves of a thread, and where, on each machine.
+//! The kernel's ABI on each architecture: saved registers, system calls and signal frames.
 
 mod aarch64;
 mod x86_64;
@@ -12,38 +12,43 @@ use crate::layout::Control;
 /// Code may keep data this far below the stack pointer: in x86-64's red zone, or as Go does.
 pub const RED_ZONE: u32 = 128;
 
-/// Offsets in the `ucontext_t` of a signal frame, which is aligned to 16.
+/// The offsets of `uc_stack.ss_sp` and `uc_stack.ss_size` in a signal frame's `ucontext_t`, which
+/// is aligned to 16 bytes.
 pub const SIGNAL_STACK: u32 = 16;
 pub const SIGNAL_STACK_SIZE: u32 = 32;
 
-/// Each `Ptr` is to a `struct pt_regs`, which a perf event's context starts with too.
+/// One architecture's ABI. Each `Ptr` here points to a `struct pt_regs`. A perf event's context
+/// starts with that struct too.
 pub struct Abi {
-    /// The word of that struct for each register, by DWARF number up to the pc's.
+    /// The word index in `pt_regs` of each register, by DWARF number, up to the pc.
     words: &'static [u8],
-    /// The number of the system call that the thread is in, or else negative. It is signed.
+    /// The signed field that holds the number of the current system call. It is negative outside
+    /// one.
     pub system_call: Field,
     pub arguments: [Register; 4],
     /// Where Go code keeps the address of its goroutine's `g`.
     pub goroutine: Register,
     pub calls: SystemCalls,
-    /// In `thread_info.status`: the system call is a 32-bit one, or an exec of a 32-bit program.
+    /// The flag in `thread_info.status` that marks a 32-bit system call or an exec of a 32-bit
+    /// program (`TS_COMPAT`).
     pub in_foreign_call: Option<u32>,
-    /// A call pushes this much.
+    /// How many bytes a call instruction pushes.
     pub return_address_bytes: u32,
-    /// The one byte of a breakpoint, if that leaves the pc after itself.
+    /// The one-byte breakpoint instruction, on architectures where the saved pc points past it.
     pub passed_breakpoint: Option<u8>,
-    /// The length of every instruction, if they have one.
+    /// The length of an instruction, if all have the same length.
     pub instruction_bytes: Option<u32>,
     /// The offset of sp in a signal frame's `ucontext_t`.
     pub signal_sp: u32,
-    /// The most that lies between that struct and the top of a signal stack.
+    /// The largest distance from that `ucontext_t` to the top of a signal stack.
     pub signal_depth: u32,
-    /// Whether a load may give an older value than one that came before it.
+    /// Whether the CPU may reorder two loads.
     pub reorders_loads: bool,
     pub is_user_mode: fn(Ptr<'_>) -> Cond,
     pub is_native: fn(Ptr<'_>) -> Cond,
-    /// The pc of a thread that is in the kernel. A signal trampoline ends with its system call, so
-    /// while that runs, the saved pc is already past the trampoline's rule.
+    /// Returns the user-mode pc of a thread that is in the kernel. A signal trampoline ends with
+    /// its system call, so during that call the saved pc is past the trampoline's CFI and is moved
+    /// back.
     pub pc_in_kernel: fn(Ptr<'_>) -> Int<'_>,
 }
 
@@ -66,7 +71,7 @@ impl Abi {
         }
     }
 
-    /// Where a general register or the pc is in the kernel's saved registers.
+    /// Returns the field of `pt_regs` that holds a general register or the pc.
     pub fn saved(&self, register: Register) -> Field {
         word(self.words[usize::from(register.0)] as usize)
     }
@@ -81,7 +86,8 @@ impl Generator<'_> {
         Abi::of(self.config.arch)
     }
 
-    /// A pointer without its tag, which the kernel's helpers don't ignore as the processor does.
+    /// Clears a pointer's top-byte tag. The processor ignores the tag, but the kernel's helpers
+    /// don't.
     pub fn untagged<'f>(&self, pointer: Int<'f>) -> Int<'f> {
         match self.config.arch.tag_mask() {
             0 => pointer,
@@ -89,12 +95,12 @@ impl Generator<'_> {
         }
     }
 
-    /// Whether the place of a signature is known only at run time.
+    /// Returns whether the pointer authentication mask is known only at run time.
     pub fn reads_address_bits(&self) -> bool {
         self.config.is_portable && self.config.arch.usual_pointer_auth_mask() != 0
     }
 
-    /// A return address without its signature.
+    /// Strips the pointer authentication code and tag from a return address.
     pub fn stripped<'f>(&self, address: Int<'f>) -> Int<'f> {
         let (b, arch) = (address.builder(), self.config.arch);
         if arch.usual_pointer_auth_mask() == 0 {

@@ -1,4 +1,4 @@
-//! What the kernel saves of an x86-64 thread, and where.
+//! The kernel's ABI on x86-64.
 
 use ehbpf_compiler::arch::x86_64::{R10, R14, RCX, RDI, RDX, RIP, RSI};
 use ehbpf_ir::{Field, Int, Ptr};
@@ -29,7 +29,7 @@ pub const ABI: Abi = Abi {
     passed_breakpoint: Some(0xcc),
     instruction_bytes: None,
     signal_sp: 160,
-    // The FPU's state, AMX included.
+    // This covers the FPU state, including AMX.
     signal_depth: 16 << 10,
     reorders_loads: false,
     is_user_mode: |registers| registers.load(CODE_SEGMENT).any_bits(3),
@@ -40,7 +40,8 @@ pub const ABI: Abi = Abi {
 fn pc_in_kernel(registers: Ptr<'_>) -> Int<'_> {
     let pc = registers.load(ABI.saved(RIP));
     let is_returning = registers.load(ABI.system_call).eq(RT_SIGRETURN);
-    // `syscall` leaves the pc in rcx too, until the interrupted registers come back.
+    // `syscall` copies the pc to rcx. If they differ, `rt_sigreturn` has already restored the
+    // interrupted registers.
     registers.builder().select(
         is_returning.and(registers.load(ABI.saved(RCX)).eq(pc)),
         pc - SYSCALL_BYTES,

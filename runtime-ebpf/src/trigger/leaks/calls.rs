@@ -1,12 +1,12 @@
-//! Follows a call that allocates, from its first instruction to a return instruction.
+//! Follows an allocating call from its first instruction to a return instruction.
 //!
-//! The stack is taken at the call and the address at the return. A return is the call's own if the
-//! stack pointer is the same at both, which holds after tail calls too.
+//! The stack is taken at the call, and the block's address at the return. A return belongs to the
+//! call if the stack pointer is the same at both, which holds after tail calls too.
 //!
-//! An allocator's functions call one another. A *sure* call is one that will be seen to return, so
-//! every call that comes meanwhile is a part of it, and is ignored. An *unsure* one may throw, or
-//! return where there is no probe. A call that comes after it may be its part or the program's next,
-//! and so counts by itself. A thread has at most one call of each kind.
+//! An allocator's functions call one another. A *sure* call is one whose return is certain to be
+//! seen, so any call that starts meanwhile is nested in it and is ignored. An *unsure* call may
+//! throw, or return where there is no probe. A call that follows it may be either nested in it or
+//! the program's next, and so is counted separately. A thread has at most one call of each kind.
 
 use std::mem::size_of;
 
@@ -21,11 +21,11 @@ use crate::generator::scratch::Scratch;
 use crate::kernel::read_user;
 use crate::layout::{Block, LeakControl, Outcome, Signature, SignatureFields};
 
-/// Tags in `calls`.
+/// The tags of a thread's two keys in the `calls` map.
 const SURE: u8 = 0;
 const UNSURE: u8 = 1;
 
-/// How much of a string is read at once, and how many such pieces.
+/// A string is measured in pieces of this size, up to `MAX_PIECES` of them.
 const PIECE_BYTES: usize = 128;
 const MAX_PIECES: u32 = 1 << 20;
 
@@ -36,20 +36,22 @@ pub struct Call {
     pc: u64,
     return_address: u64,
     signature: u64,
-    /// The arguments, as in [`Signature`].
+    /// `size`, `count` and `place` are the values of the arguments that [`Signature`] names.
     size: u64,
     count: u64,
     place: u64,
     block: Block,
-    /// What `realloc` was given, which stands if it fails. The address is 0 for an unknown block.
+    /// The block that was passed to `realloc`, which stays live if the call fails. The address is 0
+    /// if the block isn't tracked.
     old_address: u64,
     old_block: Block,
-    /// The block that it has been given since it began, by a sure call.
+    /// The block that a nested sure call has allocated since this call began.
     inner_address: u64,
     inner_size: u64,
 }
 
-/// Returns 1 from the function if the call counts.
+/// Handles entry to an allocating function. The emitted code returns 1 if the call's stack should
+/// be taken, and 0 for a nested call.
 pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let (b, arch) = (registers.builder(), g.config.arch);
     let [sp, pc] = [arch.sp(), arch.pc()].map(|register| registers.load(g.abi().saved(register)));
@@ -58,7 +60,7 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     b.if_(!sure.is_null(), || {
         let outer_sp = sure.load(field!(Call, sp));
         b.ret_if(sp.lt(outer_sp).or(sp.eq(outer_sp).and(pc.ne(sure.load(field!(Call, pc))))), 0);
-        // A signal handler has jumped out of it.
+        // The earlier call never returned: a signal handler must have jumped out of it.
         count_unseen(g, b, 1);
         b.call(Helper::MapDeleteElem, (g.map(Map::Calls), sure_key));
     });
@@ -96,7 +98,8 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
         });
     });
 
-    // It is counted now, since no later moment is sure to come.
+    // Count the return as unseen now, since no later probe is sure to fire. `see_return` undoes
+    // this.
     b.if_(signature.flags.any_bits(Signature::MAY_RETURN_UNSEEN), || count_unseen(g, b, 1));
     b.if_else(
         signature.flags.any_bits(Signature::MAY_THROW | Signature::MAY_RETURN_UNSEEN),
@@ -106,8 +109,9 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     b.ret(1);
 }
 
-/// Moves the block from `blocks` to the call: by the return, another thread may have its address.
-/// The thread's unsure call may have done so already.
+/// Moves the block that is being resized from the `blocks` map into `call`, because another thread
+/// may be given its address before this call returns. The thread's unsure call may have taken the
+/// block already.
 fn take_old_block<'f>(g: &Generator<'_>, call: Ptr<'f>, address: Int<'f>, unsure: Ptr<'f>) {
     let b = call.builder();
     let take = |block| {
@@ -128,7 +132,7 @@ fn take_old_block<'f>(g: &Generator<'_>, call: Ptr<'f>, address: Int<'f>, unsure
     });
 }
 
-/// Gives the call that has just begun the stack that has just been counted.
+/// Stores the hash of the stack that was just counted in the thread's pending call.
 pub fn attribute(g: &Generator<'_>, scratch: Ptr<'_>) {
     let b = scratch.builder();
     b.block(|done| {
@@ -142,7 +146,8 @@ pub fn attribute(g: &Generator<'_>, scratch: Ptr<'_>) {
     });
 }
 
-/// At a return instruction, which any function that jumps to this one may have reached.
+/// Handles a return instruction. Any function that tail-calls this one may also reach it, so the
+/// return is matched against the thread's pending calls.
 pub(super) fn leave<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let b = registers.builder();
     let sp = registers.load(g.abi().saved(g.config.arch.sp()));
@@ -171,14 +176,15 @@ pub(super) fn leave<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let unsure = b.lookup(g.map(Map::Calls), unsure_key);
     b.ret_if(unsure.is_null(), 0);
     b.ret_if(sp.ne(unsure.load(field!(Call, sp))), 0);
-    // It may be long over, and this the return of another call from the same frame.
+    // The unsure call may have ended long ago, and this may be the return of another call from the
+    // same frame.
     b.ret_if(return_address(g, registers).ne(unsure.load(field!(Call, return_address))), 0);
     see_return(g, unsure);
     complete(g, "measure_unsure", unsure, result);
     b.call(Helper::MapDeleteElem, (g.map(Map::Calls), unsure_key));
 }
 
-/// Adds the call's block to `blocks`, and gives its address. That is 0 if the call failed.
+/// Adds the call's block to the `blocks` map. Returns its address, or 0 if the call failed.
 fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -> Int<'f> {
     let b = call.builder();
     let signature = SignatureFields::of(call.load(field!(Call, signature)));
@@ -209,7 +215,7 @@ fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -
         b.if_else(
             address.eq(0),
             || {
-                // With a size of 0, no result means that the old block was freed.
+                // A null result for a size of 0 means that the old block was freed.
                 let is_empty = size.eq(0).or(count.eq(0));
                 done.break_if(old.eq(0).or(signature.flags.any_bits(Signature::FREES_ON_FAILURE)));
                 done.break_if(is_empty.and(signature.outcome.ne(Outcome::Size as u8)));
@@ -217,7 +223,8 @@ fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -
                 block.set(call.at(field!(Call, old_block)));
             },
             || {
-                // A wrapper's block is freed by the inner call's address, so that one counts.
+                // If a wrapper returns a pointer into a nested call's block, that block is freed by
+                // the nested call's address. So only the nested call is counted.
                 let inner = call.load(field!(Call, inner_address));
                 let is_inside = (address - inner).le(call.load(field!(Call, inner_size)));
                 done.break_if(inner.ne(0).and(is_inside));
@@ -231,7 +238,8 @@ fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -
     address.get()
 }
 
-/// With its terminator. `name` is for the loop's function.
+/// Returns the length of a string in user memory, including its NUL. `name` names the `bpf_loop`
+/// callback.
 fn string_bytes<'f>(name: &str, start: Int<'f>) -> Int<'f> {
     let b = start.builder();
     let cursor = b.slot(8);
@@ -247,7 +255,8 @@ fn string_bytes<'f>(name: &str, start: Int<'f>) -> Int<'f> {
     cursor.load64(0) - start + 1
 }
 
-/// At a function's first instruction, or at a return instruction.
+/// Reads the return address. This is valid only at a function's first instruction or at a return
+/// instruction.
 fn return_address<'f>(g: &Generator<'_>, registers: Ptr<'f>) -> Int<'f> {
     match g.config.arch.link() {
         Some(link) => g.stripped(registers.load(g.abi().saved(link))),
@@ -255,7 +264,7 @@ fn return_address<'f>(g: &Generator<'_>, registers: Ptr<'f>) -> Int<'f> {
     }
 }
 
-/// Takes the call out of the count of those whose return was not seen, if it is in that.
+/// Removes the call from `LeakControl::unseen_returns`, if it was counted there on entry.
 fn see_return(g: &Generator<'_>, call: Ptr<'_>) {
     let (b, flags) =
         (call.builder(), SignatureFields::of(call.load(field!(Call, signature))).flags);

@@ -1,7 +1,8 @@
-//! Heaps and arenas, all of whose blocks one call can free.
+//! Tracks heaps and arenas, whose blocks can all be freed by one call.
 //!
-//! Each gets a number that is never used again, and each block has that of its heap. `heaps` has the
-//! numbers whose blocks still live, so destroying a heap only takes its number out.
+//! Each heap gets a number that is never reused, and each block records its heap's number. The
+//! `heaps` map holds the numbers whose blocks are still live, so destroying a heap only has to
+//! remove one entry.
 
 use std::mem::size_of;
 
@@ -14,11 +15,12 @@ use crate::kernel::read_user;
 use crate::layout::{Action, BlockKey, LeakControl, Signature, SignatureFields};
 use crate::process::space::Insert;
 
-/// jemalloc's flags have an arena's index from this bit on, plus one.
+/// jemalloc's flags hold the arena's index plus one, starting at this bit.
 const ARENA_SHIFT: u32 = 20;
 const ARENA_DIGITS: usize = 4;
 
-/// The number of the heap that a call takes its block from, or 0. `heap` is its argument, or 0.
+/// Returns the number of the heap that a call allocates from, or 0. `heap` is the call's heap
+/// argument, or 0 if it has none.
 pub(super) fn of_call<'f>(g: &Generator<'_>, flags: Int<'f>, heap: Int<'f>) -> Int<'f> {
     let b = flags.builder();
     let heap = b.select(flags.any_bits(Signature::HAS_ARENA), heap.low32() >> ARENA_SHIFT, heap);
@@ -33,13 +35,13 @@ pub(super) fn of_call<'f>(g: &Generator<'_>, flags: Int<'f>, heap: Int<'f>) -> I
     found.get()
 }
 
-/// A heap that has no number yet gets one. It is 0 if there is no room.
+/// Returns a heap's number, and assigns one on first use. The result is 0 if the map is full.
 fn number<'f>(g: &Generator<'_>, heap: Int<'f>) -> Int<'f> {
     let b = heap.builder();
     let (key, found) = (block_key(g, heap), b.var(0));
     b.if_(b.lookup(g.map(Map::Heaps), key).is_null(), || {
         let next = on_stack(control(g, b).fetch_add(field!(LeakControl, heaps), 1) + 1);
-        // Another thread may be the first to use an arena.
+        // Another thread may be numbering the same arena, so never overwrite an entry.
         b.call(Helper::MapUpdateElem, (g.map(Map::Heaps), key, next, Insert::IfAbsent as u32));
     });
     let known = b.lookup(g.map(Map::Heaps), key);
@@ -47,7 +49,7 @@ fn number<'f>(g: &Generator<'_>, heap: Int<'f>) -> Int<'f> {
     found.get()
 }
 
-/// At a function that chooses, deletes or destroys a heap.
+/// Handles entry to a function that selects, deletes or destroys a heap.
 pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let b = registers.builder();
     let signature = SignatureFields::of(bits);
@@ -67,7 +69,8 @@ pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let number = known.load64(0);
     b.call(Helper::MapDeleteElem, (g.map(Map::Heaps), key));
     b.if_(signature.action.eq(Action::DeleteHeap as u8), || {
-        // The next heap may get its address, so its number moves to a key of no process.
+        // The blocks stay live, but a new heap may reuse this address. So the number moves to a key
+        // that belongs to no process.
         key.zero(size_of::<BlockKey>());
         key.store(field!(BlockKey, address), number);
         insert(g, Map::Heaps, key, on_stack(number));
@@ -78,7 +81,8 @@ pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     b.call(Helper::MapDeleteElem, (g.map(Map::AllocatorThreads), default_key));
 }
 
-/// The index in `arena.INDEX.reset` or `arena.INDEX.destroy`. Returns from the function at any other name.
+/// Parses the `mallctl` name `arena.INDEX.reset` or `arena.INDEX.destroy`, and returns the index.
+/// Emits a return for any other name.
 fn emptied_arena(name: Int<'_>) -> Int<'_> {
     let b = name.builder();
     let starts_with = |at, text: &[u8]| {

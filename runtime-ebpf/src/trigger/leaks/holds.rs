@@ -1,10 +1,12 @@
-//! Holds a thread that is about to run new code, until user space has probed any allocator in that.
+//! Pauses a thread that is about to run new code, until user space has probed any allocator in that
+//! code.
 //!
-//! The walker's program sends a [`Hold`] and notes its ticket. [`wait_program`] then runs at the same
-//! breakpoint, and waits for the answer. It is a program of its own, because only one that may sleep
-//! can yield the CPU, and such a one can't use every kind of map.
+//! The walker program sends a [`Hold`] and records its ticket. [`wait_program`] then runs at the
+//! same breakpoint and waits for the answer. It is a separate program because only a sleepable
+//! program can yield the CPU, and sleepable programs can't use every type of map.
 //!
-//! The thread gets no signal and changes no state, so nothing is left to undo if user space dies.
+//! The thread gets no signal and its state doesn't change, so there is nothing to undo if user
+//! space dies.
 
 use std::mem::size_of;
 
@@ -22,12 +24,13 @@ use crate::{Config, Map};
 const WAIT: &str = "ehbpf_wait";
 const RELEASE: &str = "ehbpf_release";
 
-/// The kernel's limit for one loop. Two loops, one inside the other, outlast the longest hold.
+/// The kernel's limit on the iterations of one `bpf_loop`. Two nested loops outlast the longest
+/// wait.
 const MAX_TURNS: u32 = 1 << 23;
 const MAX_ROUNDS: u32 = 1 << 10;
 
-/// What the loops of [`WAIT`] share. From Linux 6.13, threads that are preempted in a uprobe may
-/// share a frame of 64 bytes or more, so it is small.
+/// The state that the loops of [`WAIT`] share. It is small because, from Linux 6.13, threads that
+/// are preempted in a uprobe may share a BPF stack frame of 64 bytes or more.
 #[repr(C)]
 struct Waiting {
     ticket: u64,
@@ -68,7 +71,8 @@ pub(super) fn ask<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     control.atomic_add(field!(LeakControl, unanswered), 1);
 }
 
-/// The program that waits for the answer, for each event that has a site at which a thread is held.
+/// Generates the program that waits for user space's answer. It is attached to each event that has
+/// a site where threads are paused.
 pub fn wait_program(config: &Config) -> Module {
     Generator::module(config, None, |g| {
         g.module.program(WAIT, ProgramType::SleepingUprobe, |b, registers| {
@@ -114,14 +118,16 @@ fn is_late(g: &Generator<'_>, waiting: Ptr<'_>) -> Cond {
     control.load(field!(LeakControl, is_stalled)).ne(0).or(is_overdue)
 }
 
-/// No helper only yields. This one lets other tasks run even in a kernel with no preemption, which
-/// user space needs on a machine with one CPU, and which lets RCU's grace periods pass.
+/// Yields the CPU. No helper does only that, but this one lets other tasks run even in a kernel
+/// with no preemption. User space needs that on a machine with one CPU, and it lets RCU grace
+/// periods end.
 fn yield_cpu<'f>(b: &'f Builder<'f>, address: Int<'f>) {
     let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
     b.call(Helper::CopyFromUserTask, (b.spare_word(), 1, address, task, 0));
 }
 
-/// A program for `sched_process_exit`. It lets every thread go when user space is killed.
+/// Generates a `sched_process_exit` program that releases all paused threads if the profiler is
+/// killed.
 pub fn release_program(config: &Config) -> Module {
     Generator::module(config, None, |g| {
         g.module.program(RELEASE, ProgramType::RawTracepoint, |b, _| {

@@ -1,4 +1,5 @@
-//! Keeps each block that an allocator has handed out and not taken back, with its stack's hash.
+//! Tracks each block that an allocator has returned and that hasn't been freed, with the hash of
+//! the stack that allocated it.
 
 mod calls;
 mod heaps;
@@ -20,7 +21,8 @@ use crate::record::count::mix;
 use crate::{Config, Map, Trigger};
 
 const ENTRIES_PER_PROCESS: u32 = 4;
-/// A multiple of every page size, with room for a thousand threads.
+/// The size of the `holds` ring buffer. It is a multiple of every page size, and has room for a
+/// thousand threads.
 const HOLDS_BYTES: u32 = 64 << 10;
 
 /// Defines one of the maps that only `--leaks` uses, other than `calls` and `blocks`.
@@ -43,11 +45,12 @@ pub fn map_definition(map: Map, config: &Config) -> MapDef {
     }
 }
 
-/// Returns from the program unless this is a call that allocates, whose stack is wanted.
+/// Handles a hit of an allocator probe. Emits a return from the program unless the hit is an
+/// allocating call whose stack is wanted.
 pub fn note(g: &Generator<'_>, registers: Ptr<'_>) {
     let (b, bits) = (registers.builder(), sites::signature(g, registers));
     let action = SignatureFields::of(bits).action;
-    // Each is a function of its own, so that its stack doesn't add to the walk's.
+    // Each handler is a separate BPF function, so that its stack frame doesn't add to the walk's.
     let call = |name, body: for<'g> fn(&Generator<'_>, Ptr<'g>, Int<'g>)| {
         let params = [Param::Context(ProgramType::Kprobe), Param::Int];
         let function = g.module.function(name, Linkage::Global, &params, |b| {
@@ -72,7 +75,8 @@ fn free<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     registers.builder().call(Helper::MapDeleteElem, (g.map(Map::Blocks), block_key(g, block)));
 }
 
-/// The current thread is exiting. Its task's address, and its stack's, may soon be another's.
+/// Drops the entries of the current thread, which is exiting. The addresses of its task and its
+/// stack may soon be reused.
 pub fn forget_call<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     if g.config.triggers.contains(&Trigger::Allocator) {
         for map in [Map::Calls, Map::AllocatorThreads] {
@@ -83,20 +87,21 @@ pub fn forget_call<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     }
 }
 
-/// How many entries a thread may have in `calls`, and in `callers`.
+/// How many entries a thread may have in each of `Map::Calls` and `Map::AllocatorThreads`.
 const TAGS: u8 = 2;
 
-/// Tags in `callers`.
+/// The tags of a thread's two keys in `Map::AllocatorThreads`.
 const DEFAULT_HEAP: u8 = 0;
 const TICKET: u8 = 1;
 
-/// A task is aligned, so its address has room for a tag.
+/// Returns a key for the current thread. A `task_struct` is aligned, so its address has room for a
+/// tag in the low bits.
 fn thread_key<'f>(b: &'f Builder<'f>, tag: u8) -> Ptr<'f> {
     on_stack(current_task(b) + tag)
 }
 
-/// Names the current run of a program. A pid is used again, and so are a process's addresses
-/// after `exec`.
+/// Returns a hash that identifies the current process until its next `exec`. A pid alone won't do:
+/// pids are reused, and so are a process's addresses after `exec`.
 fn process<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Int<'f> {
     let leader = g.follow(current_task(b), [member!(task_group_leader)]);
     [member!(task_start_time), member!(task_execs)]
@@ -114,7 +119,7 @@ fn block_key<'f>(g: &Generator<'_>, address: Int<'f>) -> Ptr<'f> {
     key
 }
 
-/// The registers of a C function's integer arguments.
+/// Returns the registers that hold a C function's integer arguments.
 fn argument_registers(arch: Arch) -> [Register; 6] {
     use x86_64::{R8, R9, RCX, RDI, RDX, RSI};
     match arch {
@@ -123,7 +128,8 @@ fn argument_registers(arch: Arch) -> [Register; 6] {
     }
 }
 
-/// The argument with this number, counted from 1, or 0. It has no branch for the verifier to follow.
+/// Returns the argument with this number, counted from 1, or 0 if there is none. The code is
+/// branchless, so the verifier has only one path to check.
 fn argument<'f>(g: &Generator<'_>, registers: Ptr<'f>, number: Int<'f>) -> Int<'f> {
     let candidates = (1..).zip(argument_registers(g.config.arch));
     candidates.fold(registers.builder().int(0), |value, (candidate, register): (u32, _)| {

@@ -1,7 +1,8 @@
-//! Tells which of an event's instructions was hit.
+//! Works out which of a perf event's probed instructions was hit.
 //!
-//! The kernel has one attach cookie for a whole event. But each event costs a perf event on every
-//! thread of the target, and a grace period at the end, so all the probes in a file share one.
+//! The kernel has one attach cookie for a whole event. But each event has to be opened on every
+//! thread of the target, and closing it takes an RCU grace period, so all the probes in a file
+//! share one event.
 
 use std::mem::size_of;
 
@@ -12,12 +13,14 @@ use crate::generator::Generator;
 use crate::kernel::{current_task, member, read_kernel};
 use crate::layout::SiteKey;
 
-/// The bits of the site's `Signature`. Returns from the program if user space has yet to give it one.
+/// Returns the bits of the hit site's `Signature`. Emits a return from the program if user space
+/// hasn't registered the site yet.
 pub(super) fn signature<'f>(g: &Generator<'_>, context: Ptr<'f>) -> Int<'f> {
     let b = context.builder();
     let key = b.slot(size_of::<SiteKey>());
     key.store(field!(SiteKey, event), b.call(Helper::GetAttachCookie, (context,)));
-    // While a handler runs, `vaddr` points to a struct that starts with its `trace_uprobe`.
+    // While a uprobe handler runs, `utask->vaddr` points to a struct whose first field is the
+    // probe's `trace_uprobe`.
     let dispatch = g.follow(current_task(b), [member!(task_uprobes), member!(uprobes_probed)]);
     key.store(
         field!(SiteKey, offset),
