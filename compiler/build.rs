@@ -4,8 +4,9 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// All that decides an artifact: our source, the BPF back end, the reader of Go's tables, and the
-/// versions of the decoders. A published crate has only the first, but its version fixes the next two.
+/// Everything that affects an artifact: our source, the BPF back end, the reader of Go's tables,
+/// and the decoders' versions. A published crate has only the first, but its version pins the next
+/// two.
 const INPUTS: [&str; 4] = ["src", "../ir/src", "../gopclntab/src", "../Cargo.lock"];
 
 pub fn main() -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! From an ELF file to its artifact.
+//! Compiles an ELF file to its artifact.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -27,7 +27,7 @@ pub fn compile_from(elf: &dyn Input, debug_file: Option<&dyn Input>) -> Result<A
     Ok(Artifact::new(table, &cfi, image.headers.build_id, elf.finish(debug_file)?))
 }
 
-/// All that a binary's CFI says.
+/// The rows and functions from all of a binary's CFI.
 #[doc(hidden)]
 #[derive(Default)]
 pub struct CallFrames {
@@ -36,7 +36,7 @@ pub struct CallFrames {
     pub functions: Vec<Range<u64>>,
     pub bad_entries: u64,
     pub eh_frame_bytes: u64,
-    /// Set when an analysis that fills its gaps meets a limit.
+    /// Set when an analysis of the code without CFI hits a limit.
     pub is_cut_short: Cell<bool>,
 }
 

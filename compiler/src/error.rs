@@ -16,7 +16,7 @@ pub enum Error {
     /// A part of the file lies past its end.
     #[error("truncated: the file ends before the end of its {0}")]
     Truncated(&'static str),
-    /// A part of the file makes no sense.
+    /// A part of the file is malformed.
     #[error("corrupt {0}")]
     Corrupt(&'static str),
     /// The input is past a limit.
@@ -40,7 +40,7 @@ pub enum Error {
     /// The input doesn't start with an artifact's magic number.
     #[error("not an artifact")]
     NotArtifact,
-    /// The artifact is in this later version of the format.
+    /// The artifact uses this version of the format, which is newer than ours.
     #[error("a newer ehbpf wrote this artifact, in version {0} of the format")]
     NewerArtifact(u32),
     /// The compiler failed on good input.

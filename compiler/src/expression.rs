@@ -9,8 +9,8 @@ pub const MAX_STEPS: usize = 256;
 /// The most values on the stack.
 pub const MAX_STACK: usize = 16;
 
-/// A program for a stack machine. It starts on an empty stack, and its value is the top of the
-/// stack once it runs past its last operation.
+/// A program for a stack machine. It starts with an empty stack, and its result is the top of the
+/// stack after the last operation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Expression(#[doc(hidden)] pub Vec<Op>);
 
@@ -23,7 +23,7 @@ pub enum Op {
     Register(Register),
     /// Pushes the CFA. Not allowed in the CFA's own expression.
     Cfa,
-    /// Pushes the load bias: a runtime address less its ELF address.
+    /// Pushes the load bias: a runtime address minus its ELF address.
     Bias,
     /// Replaces the top with the 1 to 8 bytes that it points to, zero-extended.
     Load(u8),
@@ -37,7 +37,8 @@ pub enum Op {
     Rotate,
     /// `a b` becomes `a OP b`.
     Binary(BinaryOp),
-    /// Pops the top, and unless it is zero goes on at this index, which may be the length.
+    /// Pops the top, and jumps to this index unless it was zero. The index may be the expression's
+    /// length.
     Branch(u16),
     /// Ends the walk: this is the outermost frame.
     Outermost,
@@ -50,9 +51,9 @@ pub enum BinaryOp {
     Add,
     Sub,
     Mul,
-    /// Signed. Fails on a zero divisor.
+    /// Signed division. Fails on a zero divisor.
     Div,
-    /// Unsigned. Fails on a zero divisor.
+    /// Unsigned remainder. Fails on a zero divisor.
     Rem,
     And,
     Or,
@@ -63,9 +64,9 @@ pub enum BinaryOp {
     Shr,
     /// A count of 64 or more acts as 63.
     Sar,
-    /// 1 or 0.
+    /// 1 if the operands are equal, or else 0.
     Eq,
-    /// Signed; 1 or 0.
+    /// 1 if `a < b` as signed numbers, or else 0.
     Lt,
 }
 
@@ -76,7 +77,7 @@ impl BinaryOp {
         [Add, Sub, Mul, Div, Rem, And, Or, Xor, Shl, Shr, Sar, Eq, Lt]
     };
 
-    /// `a OP b`, or `None` for a division by zero.
+    /// Returns `a OP b`, or `None` for a division by zero.
     pub fn apply(self, a: u64, b: u64) -> Option<u64> {
         Some(match self {
             Self::Add => a.wrapping_add(b),
@@ -109,7 +110,8 @@ pub(crate) enum Failure {
     Outermost,
 }
 
-/// What an expression is evaluated on: numbers in a walk, or symbols in the table builder.
+/// The values that an expression is evaluated over: numbers in a walk, or symbols in the table
+/// builder.
 pub(crate) trait Machine {
     type Value: Copy;
 
@@ -164,8 +166,9 @@ impl Expression {
         stack.pop().ok_or(Invalid)
     }
 
-    /// Whether its length, operands and stack depths are within the limits on every path, with one
-    /// depth at each operation. Only the count of steps is then left to check at run time.
+    /// Returns whether the length, operands and stack depths are within the limits on every path,
+    /// and each operation has a single depth. If so, only the number of steps needs checking at run
+    /// time.
     #[doc(hidden)]
     pub fn is_well_formed(&self) -> bool {
         let ops = &self.0;
@@ -175,7 +178,7 @@ impl Expression {
         let mut depths = vec![None; ops.len() + 1];
         let mut pending = vec![(0, 0)];
         while let Some((at, depth)) = pending.pop() {
-            // Only the top counts at the end, so paths may differ there.
+            // Only the top of the stack matters at the end, so paths may differ in depth there.
             if at == ops.len() && depth > 0 {
                 continue;
             }

@@ -28,7 +28,7 @@
 //!
 //! The example `walk` unwinds a live process.
 #![warn(missing_docs)]
-// A hash table has a random order, and what we write must be the same in every run.
+// Hash tables iterate in random order, but our output must be the same in every run.
 #![warn(clippy::iter_over_hash_type)]
 
 pub mod arch;

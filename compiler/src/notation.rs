@@ -7,7 +7,7 @@ use crate::expression::{Expression, Op};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Row, Rule, Source};
 
 impl Row {
-    /// A line of `ehbpf dump --rows`.
+    /// Formats the row as a line of `ehbpf dump --rows`.
     pub fn display(&self, arch: Arch) -> impl Display {
         fmt::from_fn(move |f| {
             write!(f, "{:016x} {:016x} ", self.start, self.end)?;
@@ -21,7 +21,7 @@ impl Row {
 }
 
 impl Rule {
-    /// The CFA, the return address and the frame pointer, then whatever else the rule says. With
+    /// Formats the CFA, the return address and the frame pointer, then the rest of the rule. With
     /// `{:#}`, expressions are spelled out.
     pub fn display(&self, arch: Arch) -> impl Display {
         let fp = arch.fp().display(arch);
@@ -32,7 +32,8 @@ impl Rule {
                 Self::FramePointer => write!(f, "cfa={fp}+16 ra=c-8 {fp}=c-16 rule=frame-pointer")?,
                 Self::Frame(frame) => columns(f, arch, frame)?,
             }
-            // With a link register, `ra=u` alone means that the return address is still there.
+            // With a link register, `ra=u` alone means that the return address is still in that
+            // register, so an outermost frame needs an explicit mark.
             let is_marked = matches!(self, Self::Frame(frame) if frame.outermost);
             if is_marked || self.is_outermost() && arch.link().is_some() {
                 f.write_str(" rule=outermost")?;
@@ -90,7 +91,7 @@ fn expression(f: &mut Formatter<'_>, arch: Arch, label: &str, code: &Expression)
 }
 
 impl Expression {
-    /// In postfix notation.
+    /// Formats the expression in postfix notation.
     pub fn display(&self, arch: Arch) -> impl Display {
         let word = |op: &Op| match op {
             Op::Const(value) => value.to_string(),
@@ -106,7 +107,7 @@ impl Expression {
 }
 
 impl Register {
-    /// The register's name.
+    /// Formats the register's name.
     pub fn display(self, arch: Arch) -> impl Display {
         fmt::from_fn(move |f| match arch.register_name(self) {
             Some(name) => f.write_str(name),

@@ -20,7 +20,8 @@ pub struct PackedRow {
 }
 
 impl PackedRow {
-    /// The part that lies after `last`, unless there is none or `last` can grow to take it in.
+    /// Returns the part of this row after `last`. Returns `None` if that is empty, or if `last` was
+    /// extended to cover it.
     #[inline]
     fn after(mut self, last: Option<&mut Self>) -> Option<Self> {
         if let Some(last) = last {
@@ -47,7 +48,7 @@ impl Rows {
         &self.rows
     }
 
-    /// Indexed by [`RuleId`]. Some may be in no row.
+    /// Returns the rules, indexed by [`RuleId`]. Some may not be used by any row.
     pub fn rules(&self) -> &[Rule] {
         &self.rules
     }
@@ -56,13 +57,13 @@ impl Rows {
         &self.rules[id.0 as usize]
     }
 
-    /// The row that holds an address.
+    /// Returns the row that contains an address.
     pub fn find(&self, address: u64) -> Option<&PackedRow> {
         let index = self.rows.partition_point(|row| row.end <= address);
         self.rows.get(index).filter(|row| row.start <= address)
     }
 
-    /// The parts of `within` that no row covers.
+    /// Returns the parts of `within` that no row covers.
     pub fn gaps(&self, within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let first = self.rows.partition_point(|row| row.end <= within.start);
         let end = within.end;
@@ -90,19 +91,19 @@ impl Rows {
         }
     }
 
-    /// Adds the rows of `other` where there are none.
+    /// Adds the rows of `other`, but only in the gaps between ours.
     pub fn fill(&mut self, other: &Rows) {
         let mut missing = other.clone();
         missing.clip(&self.gaps(0..u64::MAX).collect::<Vec<_>>());
         self.overlay(&missing);
     }
 
-    /// Puts the rows of `other` in place of what is there.
+    /// Adds the rows of `other`, replacing ours where they overlap.
     pub fn overlay(&mut self, other: &Rows) {
         let upper = self.adopt(other);
         let Some(&filler) = upper.first() else { return };
-        // In place, since a second copy of a large binary's rows costs more than the merging.
-        // Each new row adds at most two, so writing never overtakes reading.
+        // Merge in place, since copying a large binary's rows would cost more than the merge. Each
+        // new row adds at most two, so writing never overtakes reading.
         let slack = 2 * upper.len();
         self.rows.splice(..0, std::iter::repeat_n(filler, slack));
         let mut upper = upper.into_iter().peekable();
@@ -121,7 +122,7 @@ impl Rows {
             }
             write(&mut self.rows, &mut len, low);
             next += 1;
-            // After a row that came through as it was, so do all before the next upper one.
+            // Once a row is unchanged, so are all those before the next new row. Copy them in bulk.
             if self.rows[..len].last() == Some(&low) {
                 let limit = upper.peek().map_or(u64::MAX, |up| up.start);
                 let untouched = self.rows[next..].partition_point(|row| row.end <= limit);
@@ -133,7 +134,8 @@ impl Rows {
         self.rows.truncate(len);
     }
 
-    /// Like [`Rows::overlay`], but a row that is only found to be outermost stays, and is marked so.
+    /// Like [`Rows::overlay`], except that where the new rule is [`Rule::Outermost`], an existing
+    /// frame rule is kept and marked as outermost.
     pub fn overrule(&mut self, mut other: Rows) {
         let mut marked = Rows::default();
         for new in other.rows.iter().filter(|row| *other.rule(row.rule) == Rule::Outermost) {
@@ -164,7 +166,7 @@ impl Rows {
         }
     }
 
-    /// The rows of `other` with our rule numbers.
+    /// Interns the rules of `other`, and returns its rows with our rule numbers.
     fn adopt(&mut self, other: &Rows) -> Vec<PackedRow> {
         let ids: Vec<_> = other.rules.iter().map(|r| self.intern(r.clone())).collect();
         let renumber = |row: &PackedRow| PackedRow { rule: ids[row.rule.0 as usize], ..*row };

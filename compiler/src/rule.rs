@@ -13,7 +13,7 @@ pub struct Register(pub u8);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Row {
-    /// The first address, as the ELF file counts them.
+    /// The first ELF address of the range.
     pub start: u64,
     /// The address after the last.
     pub end: u64,
@@ -33,7 +33,7 @@ pub enum Source {
     DebugFrame,
     /// Go's `.gopclntab`.
     Go,
-    /// Worked out from the machine code.
+    /// Inferred from the machine code.
     Code,
 }
 
@@ -78,7 +78,7 @@ impl Rule {
         }
     }
 
-    /// The length of all its expressions.
+    /// Returns the total number of operations in the rule's expressions.
     pub(crate) fn operations(&self) -> usize {
         let Self::Frame(frame) = self else { return 0 };
         let len = |rule: &RegisterRule| match rule {
@@ -93,29 +93,33 @@ impl Rule {
     }
 }
 
-/// The caller's registers in terms of this frame's. Every part reads this frame's values.
+/// How to compute the caller's registers. Every rule in it reads the current frame's values, never
+/// another rule's result.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Frame {
     /// The canonical frame address. It is the caller's stack pointer, unless `registers` says otherwise.
     pub cfa: Cfa,
-    /// The caller's pc, once any signature is stripped. If it is undefined, this is the outermost
-    /// frame.
+    /// The rule for the caller's pc, from which any pointer authentication code is then stripped.
+    /// If it is undefined, this is the outermost frame.
     pub return_address: RegisterRule,
-    /// Sorted by register. One that isn't listed keeps its value, but for the link register.
+    /// The rules for other registers, sorted by register. An unlisted register keeps its value,
+    /// except for the link register.
     pub registers: Vec<(Register, RegisterRule)>,
     /// The caller was interrupted: its pc is not a return address.
     pub signal: bool,
-    /// The caller may be on another stack. Otherwise, signal frames apart, the stack pointer must rise.
+    /// The caller may be on another stack. Otherwise the stack pointer must increase, except in a
+    /// signal frame.
     pub switches_stack: bool,
-    /// The code shows that there is no caller, whatever the rest says.
+    /// The machine code shows that there is no caller, whatever the other fields say.
     pub outermost: bool,
-    /// The register that holds the return address is the CIE's column for it. Only text shows this.
+    /// The register that holds the return address is the CIE's return address column. This affects
+    /// only how the rule is printed.
     pub(crate) own_column: bool,
 }
 
 impl Frame {
-    /// A frame that saves no register.
+    /// Creates a frame that saves no register.
     #[doc(hidden)]
     pub fn new(cfa: Cfa, return_address: RegisterRule) -> Self {
         Self {
@@ -129,7 +133,7 @@ impl Frame {
         }
     }
 
-    /// The frame at a function's first instruction.
+    /// Returns the frame at a function's first instruction.
     #[doc(hidden)]
     pub fn at_entry(arch: Arch) -> Self {
         match arch.link() {

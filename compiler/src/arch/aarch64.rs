@@ -50,7 +50,7 @@ pub(super) const DESCRIPTION: Description = Description {
     ],
 };
 
-/// An instruction, whatever it has in the bits of `open`.
+/// Returns a pattern that matches `instruction`, ignoring the bits in `open`.
 const fn edge(instruction: u32, open: u32) -> FrameEdge {
     FrameEdge { bytes: instruction as u64, mask: !open as u64, cfa_offset: 0 }
 }

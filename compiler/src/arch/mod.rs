@@ -7,7 +7,7 @@ use std::fmt;
 
 use crate::rule::Register;
 
-/// A machine that binaries are built for. Any host compiles and walks either.
+/// An architecture that binaries are built for. Any host can compile and walk binaries of either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Arch {
@@ -19,27 +19,28 @@ pub enum Arch {
 
 struct Description {
     name: &'static str,
-    /// By DWARF number, up to the pc's.
+    /// The registers' names, indexed by DWARF number, up to the pc.
     register_names: &'static [&'static str],
     /// The other registers that a rule may read. The thread pointer is the first.
     special: &'static [(Register, &'static str)],
     sp: Register,
     fp: Register,
     link: Option<Register>,
-    /// The frame pointer is the first.
+    /// The callee-saved registers, starting with the frame pointer.
     callee_saved: &'static [Register],
     instruction_shift: u32,
     /// The bits of a pointer that the processor ignores.
     tag_mask: u64,
-    /// The bits of a return address that are taken for a signature, unless the kernel says.
+    /// The bits of a return address that are assumed to hold its pointer authentication code,
+    /// unless the kernel says otherwise.
     pointer_auth_mask: u64,
     frame_edges: &'static [FrameEdge],
 }
 
 impl Arch {
-    /// Every architecture. A stored table names its own by the index here.
+    /// Every architecture. A stored table records its architecture as an index into this list.
     pub const ALL: &[Self] = &[Self::X86_64, Self::Aarch64];
-    /// The one that this code was built for, or x86-64 if that is neither.
+    /// The architecture that this crate was built for, or x86-64 on an unsupported host.
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
 
     #[inline]
@@ -68,7 +69,7 @@ impl Arch {
         self.description().fp
     }
 
-    /// The register in which a call leaves its return address, unless it pushes it.
+    /// The link register, or `None` if a call pushes its return address.
     #[inline]
     pub const fn link(self) -> Option<Register> {
         self.description().link
@@ -87,14 +88,14 @@ impl Arch {
         self.description().callee_saved
     }
 
-    /// Instructions start at multiples of two to this power.
+    /// The base-2 logarithm of the alignment of instructions.
     #[doc(hidden)]
     #[inline]
     pub const fn instruction_shift(self) -> u32 {
         self.description().instruction_shift
     }
 
-    /// The first address from `address` on at which an instruction can start, if there is one.
+    /// Rounds an address up to the alignment of instructions, saturating at the top of memory.
     #[inline]
     pub(crate) fn align(self, address: u64) -> u64 {
         let low = (1 << self.instruction_shift()) - 1;
@@ -108,7 +109,7 @@ impl Arch {
         self.description().tag_mask
     }
 
-    /// The bits of a return address that hold a signature on most kernels.
+    /// The bits of a return address that hold its pointer authentication code on most kernels.
     #[doc(hidden)]
     pub const fn usual_pointer_auth_mask(self) -> u64 {
         self.description().pointer_auth_mask
@@ -136,18 +137,19 @@ impl fmt::Display for Arch {
     }
 }
 
-/// How far above the stack pointer a frame pointer is believed.
+/// A frame pointer further than this above the stack pointer is rejected as implausible.
 #[doc(hidden)]
 pub const MAX_FRAME_POINTER_DISTANCE: u64 = 1 << 20;
 
-/// Code at which a function that keeps a frame pointer still has, or again has, its caller's.
+/// A pattern of prologue or epilogue code, at which the frame pointer register holds the caller's
+/// value.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct FrameEdge {
-    /// Matches if the eight bytes at the pc, under `mask`, are `bytes`.
+    /// The pattern matches if the eight bytes at the pc, masked with `mask`, equal `bytes`.
     pub bytes: u64,
     pub mask: u64,
-    /// There, the CFA is this far above the stack pointer. Where there is a link register, that
-    /// holds the return address, and the CFA may be higher.
+    /// At this code, the CFA is this far above the stack pointer. On an architecture with a link
+    /// register, that holds the return address, and the CFA may be higher.
     pub cfa_offset: u64,
 }

@@ -12,9 +12,9 @@ const MAGIC: [u8; 8] = *b"ehbpfart";
 const FORMAT: u32 = 1;
 pub(super) const COMPILER: u64 = match u64::from_str_radix(env!("COMPILER_FINGERPRINT"), 10) {
     Ok(fingerprint) => fingerprint,
-    Err(_) => panic!("build.rs gives a number"),
+    Err(_) => panic!("build.rs must set COMPILER_FINGERPRINT to a number"),
 };
-/// In the byte of flags that may follow the sections.
+/// A bit in the optional flags byte after the sections. It stores [`Summary::is_cut_short`].
 const CUT_SHORT: u8 = 1;
 const CORRUPT: Error = Error::Corrupt("artifact");
 
@@ -35,7 +35,7 @@ struct Header {
     key: U64,
     digest: Digest,
     debug_digest: Digest,
-    /// In the order of [`figures`].
+    /// The summary's fields, in the order of [`figures`].
     summary: [U64; 6],
     /// The lengths of the sections that follow: table, parts, sources, build ID, chunks.
     lengths: [U64; 5],
@@ -53,7 +53,7 @@ impl Artifact {
     #[doc(hidden)]
     pub const HEADER_BYTES: usize = size_of::<Preamble>() + size_of::<Header>();
 
-    /// The artifact as a file. The same binary always gives the same bytes.
+    /// Serializes the artifact. The same binary always produces the same bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         let change = |&(address, source): &(u64, Source)| SourceChange {
             address: address.into(),
@@ -131,7 +131,7 @@ impl Artifact {
         })
     }
 
-    /// The key of the binary that an artifact is for, from the start of its file.
+    /// Reads the key of an artifact's binary from the start of the artifact's file.
     #[doc(hidden)]
     pub fn peek_key(start: &[u8]) -> Result<Key, Error> {
         Ok(Key(split(start)?.1.key.get()))

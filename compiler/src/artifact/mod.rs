@@ -1,4 +1,4 @@
-//! All that is compiled from one binary.
+//! The artifact, which holds everything that is compiled from one binary.
 
 mod file;
 mod origin;
@@ -15,38 +15,39 @@ use crate::table::layout::Kind;
 use crate::{Arch, Error};
 use origin::Origin;
 
-/// What compiling a binary gives.
+/// The result of compiling a binary.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Artifact {
     table: Table,
-    /// The addresses at which the source of rows changes. It starts as `.eh_frame`.
+    /// The addresses at which the rows' source changes. Before the first, it is `.eh_frame`.
     sources: Vec<(u64, Source)>,
     summary: Summary,
     build_id: Option<Vec<u8>>,
     origin: Origin,
     /// The fingerprint of the compiler that made the table.
     compiler: u64,
-    /// Generated only when they are wanted.
+    /// The BPF for the `code` engine, which is generated only on request.
     chunks: Option<Chunks>,
 }
 
-/// Figures about an artifact.
+/// Statistics about an artifact.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The FDEs that describe code.
+    /// The number of FDEs that describe code.
     pub fdes: u64,
-    /// Rows, after merging equal neighbours. Gaps don't count.
+    /// The number of rows, after merging equal neighbours. Gaps don't count.
     pub rows: u64,
-    /// Different rules.
+    /// The number of distinct rules.
     pub rules: u64,
-    /// Rows whose CFI can't be used.
+    /// The number of rows whose CFI can't be used.
     pub unsupported_rows: u64,
-    /// Entries of CFI too broken to tell which code they describe.
+    /// The number of CFI entries that are too broken to tell which code they describe.
     pub bad_entries: u64,
     /// The size of `.eh_frame`.
     pub eh_frame_bytes: u64,
-    /// Whether the analysis of code with no CFI met its limits, so that some may lack rules.
+    /// Whether the analysis of code without CFI hit its limits, so that some of that code may have
+    /// no rules.
     pub is_cut_short: bool,
 }
 
@@ -91,7 +92,7 @@ impl Artifact {
         }
     }
 
-    /// The machine that the binary is built for.
+    /// The architecture that the binary is built for.
     pub fn arch(&self) -> Arch {
         self.table.arch()
     }
@@ -101,7 +102,7 @@ impl Artifact {
         &self.table
     }
 
-    /// Figures about it.
+    /// Statistics about the artifact.
     pub fn summary(&self) -> &Summary {
         &self.summary
     }
@@ -111,14 +112,15 @@ impl Artifact {
         self.build_id.as_deref()
     }
 
-    /// Whether this very compiler made it. Another's is as valid, but may know less.
+    /// Returns whether this exact build of the compiler made the artifact. One from another build
+    /// is still valid, but may cover less code.
     #[doc(hidden)]
     pub fn is_current(&self) -> bool {
         self.compiler == file::COMPILER
     }
 
-    /// Whether its compiler would give this artifact's table for these files, or a poorer one for
-    /// want of the debug file. Much quicker than compiling.
+    /// Returns whether the artifact was compiled from these files. It also matches if it was
+    /// compiled with a debug file and none is given. This is much quicker than compiling.
     pub fn matches(
         &self,
         elf: &dyn Input,
@@ -127,7 +129,8 @@ impl Artifact {
         self.origin.matches(elf, debug_file)
     }
 
-    /// Names the artifact: the key of its binary, and a hash of what was read from that.
+    /// Returns the two keys that identify the artifact: its binary's key, and a hash of the bytes
+    /// that were read from the binary.
     #[doc(hidden)]
     pub fn keys(&self) -> (Key, Key) {
         (self.origin.key, Key::from_digest(self.origin.digest))
@@ -139,8 +142,9 @@ impl Artifact {
         self.chunks.as_ref()
     }
 
-    /// Generates the BPF of the `code` engine, unless the artifact has it. This takes far longer than
-    /// the table did. `elf` is the binary, whose call graph says which code belongs together.
+    /// Generates the BPF for the `code` engine, unless the artifact already has it. This takes far
+    /// longer than compiling the table. `elf` is the binary, whose call graph decides which code
+    /// shares a chunk.
     pub fn generate_chunks(&mut self, elf: &dyn Input) -> Result<(), Error> {
         if self.chunks.is_none() {
             let chunks = Chunks::compile(&self.table, Some(&Image::open(elf)?));
@@ -149,13 +153,13 @@ impl Artifact {
         Ok(())
     }
 
-    /// The source of the row that holds an address.
+    /// Returns the source of the row that contains an address.
     pub(crate) fn source_at(&self, address: u64) -> Source {
         let passed = self.sources.partition_point(|change| change.0 <= address);
         self.sources[..passed].last().map_or(Source::EhFrame, |change| change.1)
     }
 
-    /// Every row, decoded from the table, in order of address.
+    /// Decodes every row from the table, in order of address.
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         self.table.ranges().flat_map(move |(mut range, number)| {
             std::iter::from_fn(move || {

@@ -54,7 +54,7 @@ pub(super) struct Part {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Origin {
     pub(super) key: Key,
-    /// In the order in which they were read.
+    /// The byte ranges that were read, in order of reading.
     pub(super) parts: Vec<Part>,
     pub(super) digest: Digest,
     /// The digest of the debug file's `.debug_frame`, or zeros if there was none.
@@ -82,7 +82,7 @@ impl Origin {
                 hash.update(elf.bytes_at(offset, PIECE.min(end - offset) as usize)?);
             }
         }
-        // What a debug file once gave is still true where that file is missing.
+        // An artifact that was compiled with a debug file is still valid when that file is missing.
         let knows_enough = debug_digest(debug_file).is_none_or(|d| d == self.debug_digest);
         Ok(hash.finalize()[..] == self.digest && knows_enough)
     }
@@ -94,7 +94,8 @@ fn debug_digest(debug_file: Option<&dyn Input>) -> Option<Digest> {
     Some(Sha256::digest(bytes).into())
 }
 
-/// An input that hashes what is read from it, as it is read: the file may be changing.
+/// An input that hashes bytes as they are read. Hashing them afterwards would be wrong if the file
+/// changed in between.
 pub(crate) struct Recorder<'a> {
     input: &'a dyn Input,
     size: u64,
@@ -115,7 +116,8 @@ impl<'a> Recorder<'a> {
         Ok(Self { input, size: input.size()?, key: Key::of(input)?, log: RefCell::default() })
     }
 
-    /// Fails if any read did, since the compiler goes on without the parts that it can spare.
+    /// Returns what was read. Fails if any read failed, because the compiler itself ignores errors
+    /// in optional parts.
     pub fn finish(&self, debug_file: Option<&dyn Input>) -> io::Result<Origin> {
         let log = self.log.take();
         if let Some(failure) = log.failure {

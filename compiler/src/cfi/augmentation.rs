@@ -1,17 +1,19 @@
-//! Takes out of CIEs the letters that gimli refuses and that mean nothing to a walk.
+//! Removes from CIEs the augmentation letters that gimli rejects and that don't affect unwinding.
 
 use std::borrow::Cow;
 
 use super::entries::{Entries, Entry};
 use crate::arch::Arch;
 
-/// Return addresses are signed with the B key; the frame's memory is tagged. Neither has data.
+/// `B` means that return addresses are signed with the B key, and `G` that the frame's memory is
+/// tagged. Neither has augmentation data.
 const IGNORED: &[u8] = b"BG";
 const MAX_LETTERS: usize = 16;
 const DW_CFA_NOP: u8 = 0;
 
-/// What follows a letter moves down over it, so every entry keeps its place and its length. A
-/// personality routine's relative address is then wrong, but nothing here reads it.
+/// Returns the section with those letters removed. The rest of the CIE moves down and is padded, so
+/// every entry keeps its offset and length. That breaks a personality routine's relative address,
+/// but nothing here reads it.
 pub(crate) fn without_ignored_letters(
     arch: Arch,
     section: &[u8],
@@ -24,7 +26,7 @@ pub(crate) fn without_ignored_letters(
     }
     loop {
         for cie in entries.by_ref().filter(is_cie) {
-            // The version comes first.
+            // The augmentation string follows the version byte.
             let start = (cie.body() + 1).min(cie.end);
             let letters = section[start..cie.end].iter().take(MAX_LETTERS);
             let len = letters.take_while(|&&letter| letter != 0).count();

@@ -1,4 +1,5 @@
-//! Follows the chain of lengths through a CFI section, so that a bad entry costs only itself.
+//! Splits a CFI section into entries by their length fields, so that one bad entry doesn't lose the
+//! rest.
 
 /// A CIE or an FDE, not yet parsed.
 #[derive(Clone, Copy)]
@@ -10,28 +11,28 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// The offset of its CIE, or `None` if it is one, by the conventions of `.eh_frame`.
+    /// Returns the offset of this FDE's CIE in `.eh_frame`, or `None` if the entry is itself a CIE.
     pub fn eh_frame_cie(&self) -> Option<usize> {
         (self.id != 0).then(|| self.id_offset.wrapping_sub(self.id as usize))
     }
 
-    /// The offset of what follows its id.
+    /// Returns the offset of the first byte after the entry's CIE id or CIE pointer.
     pub fn body(&self) -> usize {
         self.id_offset + 4
     }
 
-    /// Whether it is a CIE, by the conventions of `.eh_frame`.
+    /// Returns whether the entry is a CIE, by the conventions of `.eh_frame`.
     pub fn is_eh_frame_cie(&self) -> bool {
         self.id == 0
     }
 
-    /// Whether it is a CIE, by the conventions of `.debug_frame`.
+    /// Returns whether the entry is a CIE, by the conventions of `.debug_frame`.
     pub fn is_debug_frame_cie(&self) -> bool {
         self.id == u32::MAX
     }
 }
 
-/// The entries up to the first whose length is zero or impossible.
+/// An iterator over entries. It stops at the first whose length is zero or invalid.
 pub(crate) struct Entries<'a> {
     section: &'a [u8],
     offset: usize,
@@ -42,12 +43,12 @@ impl<'a> Entries<'a> {
         Self { section, offset: 0 }
     }
 
-    /// The offset at which the chain stops.
+    /// Returns the offset at which iteration stops.
     pub fn end(self) -> usize {
         self.last().map_or(0, |entry| entry.end)
     }
 
-    /// Steps over a terminator, if the chain has stopped at one.
+    /// Skips a zero terminator, if iteration has stopped at one. Returns whether it did.
     pub fn skip_terminator(&mut self) -> bool {
         let found = self.bytes(self.offset) == Some([0; 4]);
         if found {
@@ -56,7 +57,7 @@ impl<'a> Entries<'a> {
         found
     }
 
-    /// Whether the chain has stopped before the end of the section.
+    /// Returns whether iteration has stopped before the end of the section.
     pub fn is_broken(&self) -> bool {
         self.section.len() - self.offset >= 4
     }

@@ -1,4 +1,5 @@
-//! Where exceptions are caught: the language-specific data area (LSDA) that an FDE may point to.
+//! Finds exception landing pads, in the language-specific data area (LSDA) that an FDE may point
+//! to. gimli has no parser for an LSDA.
 
 use std::ops::Range;
 
@@ -12,14 +13,14 @@ use super::{MAX_CIES, Reader, eh_frame_section, fde_offsets, short_cie, without_
 use crate::Error;
 use crate::elf::{Image, find_eh_frame};
 
-/// Enough for every field before the table of call sites.
+/// This covers every field of an LSDA before its call-site table.
 const MAX_HEADER_BYTES: u64 = 40;
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 
 /// The code of an FDE, and the address of its LSDA.
 type Function = (Range<u64>, Option<u64>);
 
-/// The functions that `.eh_frame` describes. A bad FDE is left out.
+/// Returns the functions that `.eh_frame` describes, skipping bad FDEs.
 pub(crate) fn functions(image: &Image) -> Result<Vec<Function>, Error> {
     let Some(found) = find_eh_frame(image)? else { return Ok(Vec::new()) };
     let arch = image.headers.arch;
@@ -45,8 +46,8 @@ pub(crate) fn functions(image: &Image) -> Result<Vec<Function>, Error> {
     Ok(offsets.iter().chain(&found.stray_fdes).filter_map(function).collect())
 }
 
-/// The landing pads of the function at `start`, one for each call site that has any. `None` if its
-/// LSDA is not in the format of GCC and LLVM.
+/// Returns the landing pads of the function at `start`, one for each call site that has one.
+/// Returns `None` if the LSDA is not in the format that GCC and LLVM use.
 pub(crate) fn landing_pads(image: &Image, start: u64, lsda: u64) -> Option<Vec<u64>> {
     let bytes = image.read(lsda, MAX_HEADER_BYTES).ok()?;
     let header = &mut EndianSlice::new(&bytes, LittleEndian);
@@ -58,7 +59,7 @@ pub(crate) fn landing_pads(image: &Image, start: u64, lsda: u64) -> Option<Vec<u
             _ => return None,
         },
     };
-    // The table of types says what is caught, which doesn't matter here.
+    // Skip the offset of the type table: which exceptions are caught doesn't matter here.
     if DwEhPe(header.read_u8().ok()?) != gimli::DW_EH_PE_omit {
         header.read_uleb128().ok()?;
     }

@@ -6,14 +6,14 @@ use crate::arch::Arch;
 use crate::expression::{BinaryOp::*, Expression, MAX_OPS, Op};
 use crate::rule::Register;
 
-/// The register of this number, if the walker knows its value.
+/// Converts a DWARF register number. Returns `None` if the walker doesn't track that register.
 pub(super) fn readable(arch: Arch, register: gimli::Register) -> Option<Register> {
     let register = Register(register.0.try_into().ok()?);
     arch.cell(register).map(|_| register)
 }
 
-/// Translates `bytes`, to run after `prefix`. `None` if it is malformed, too long, or uses an
-/// operator that has no meaning in CFI.
+/// Translates the DWARF expression in `bytes`, and appends it to `prefix`. Returns `None` if it is
+/// malformed, is too long, or uses an operator that has no meaning in CFI.
 pub(super) fn translate(
     arch: Arch,
     bytes: &[u8],
@@ -39,7 +39,7 @@ pub(super) fn translate(
         } else {
             append(arch, &mut ops, operation)?;
         }
-        // One place is kept for the load that ends a rule of the form `*expression`.
+        // Leave room for the load that ends a rule of the form `*expression`.
         if ops.len().max(starts.len()) >= MAX_OPS {
             return None;
         }
@@ -66,7 +66,7 @@ fn append(
         Operation::RegisterOffset { register, offset, base_type: GENERIC } => {
             &[Op::Register(readable(arch, register)?), Const(offset), Binary(Add)]
         }
-        // Not valid in CFI, but libgcc takes it for the register's value.
+        // `DW_OP_reg` isn't valid in CFI, but libgcc treats it as the register's value.
         Operation::Register { register } => &[Op::Register(readable(arch, register)?)],
         Operation::Address { address } => &[Op::Bias, Const(address as i64), Binary(Add)],
         Operation::UnsignedConstant { value } => &[Const(value as i64)],

@@ -1,7 +1,8 @@
 //! Turns `.eh_frame` and `.debug_frame` into rows.
 //!
-//! gimli parses the entries and instructions, but the table is computed here: `check` holds it
-//! against gimli's own evaluation, and we follow libgcc where gimli refuses.
+//! gimli parses the entries and instructions, but the rows are computed here, for two reasons: we
+//! follow libgcc where gimli reports an error, and `check` uses gimli's evaluation as an
+//! independent reference.
 
 mod augmentation;
 pub(crate) mod entries;
@@ -29,12 +30,15 @@ use state::{Machine, State};
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-/// A real CIE is a few dozen bytes. Long ones could overlap, to be run over and over.
+/// A real CIE is a few dozen bytes. A crafted file could overlap long ones, so that the same bytes
+/// are run many times.
 const MAX_CIE_BYTES: usize = 4096;
-/// In memory, each is many times its size in the file. `.debug_frame` has a CIE for each unit.
+/// A parsed CIE is many times its size in the file. The limit is still high, because `.debug_frame`
+/// has a CIE for each compilation unit.
 const MAX_CIES: usize = 250_000;
 const MAX_FDES: usize = 8_000_000;
-/// Three bytes of CFI can make a new row with a new rule, so both need a bound of their own.
+/// Three bytes of CFI can create a new row with a new rule, so rows and rules need their own
+/// limits.
 const MAX_ROWS: usize = 32_000_000;
 const MAX_RULE_BYTES: usize = 120 << 20;
 
@@ -48,7 +52,7 @@ pub(crate) struct Cfi {
     pub bad_entries: u64,
 }
 
-/// The rows of `.eh_frame` that lie in `code`.
+/// Returns the rows of `.eh_frame` that lie in `code`.
 pub(crate) fn eh_frame(arch: Arch, found: &EhFrame, code: &[Range<u64>]) -> Result<Cfi, Error> {
     let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
     let bases = BaseAddresses::default().set_eh_frame(found.address);
@@ -60,7 +64,7 @@ pub(crate) fn eh_frame(arch: Arch, found: &EhFrame, code: &[Range<u64>]) -> Resu
     Parser::new(arch, &section, &bytes, &bases, Source::EhFrame).run(&fdes, broken, code)
 }
 
-/// The rows of `.debug_frame` that lie in `code`.
+/// Returns the rows of `.debug_frame` that lie in `code`.
 pub(crate) fn debug_frame(arch: Arch, bytes: &[u8], code: &[Range<u64>]) -> Result<Cfi, Error> {
     let bytes = without_ignored_letters(arch, bytes, Entry::is_debug_frame_cie);
     let (fdes, broken) = fde_offsets(&bytes, |entry| !entry.is_debug_frame_cie())?;
@@ -89,7 +93,7 @@ fn vendor(arch: Arch) -> gimli::Vendor {
     }
 }
 
-/// Also says whether the chain of entries broke off.
+/// Returns the offset of each FDE, and whether an invalid length ended the section early.
 fn fde_offsets(bytes: &[u8], is_fde: fn(&Entry) -> bool) -> Result<(Vec<usize>, bool), Error> {
     let mut entries = Entries::new(bytes);
     let mut offsets = Vec::new();
@@ -97,7 +101,7 @@ fn fde_offsets(bytes: &[u8], is_fde: fn(&Entry) -> bool) -> Result<(Vec<usize>, 
         let found = entries.by_ref().filter(is_fde).map(|entry| entry.offset);
         offsets.extend(found.take(MAX_FDES + 1));
         require_at_most(offsets.len(), MAX_FDES, "FDEs")?;
-        // Linkers have left the terminators of their inputs in the middle.
+        // Some linkers leave their inputs' terminators in the middle of the section.
         if !entries.skip_terminator() {
             return Ok((offsets, entries.is_broken()));
         }
@@ -108,7 +112,8 @@ fn require_at_most(count: usize, limit: usize, what: &'static str) -> Result<(),
     if count > limit { Err(Error::TooMany { what, limit }) } else { Ok(()) }
 }
 
-/// The CIE at `offset` of `section`, which is `bytes`, unless it is too long to be parsed often.
+/// Parses the CIE at `offset` in `section`, whose contents are `bytes`. Rejects one that is longer
+/// than [`MAX_CIE_BYTES`].
 pub(crate) fn short_cie<'a, S: UnwindSection<Reader<'a>>>(
     section: &S,
     bytes: &[u8],
@@ -124,11 +129,11 @@ pub(crate) fn short_cie<'a, S: UnwindSection<Reader<'a>>>(
 
 struct Cie<'a> {
     entry: CommonInformationEntry<Reader<'a>>,
-    /// The state after its instructions, unless they are bad.
+    /// The state after the CIE's initial instructions, or `None` if they are invalid.
     initial: Option<State>,
 }
 
-/// What is kept of an FDE until they are all in order.
+/// The parts of an FDE that are kept while all FDEs are sorted by address.
 struct Fde<'a> {
     code: Range<u64>,
     cie: usize,
@@ -200,7 +205,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
 
         let mut functions = Vec::with_capacity(fdes.len());
         while let Some(fde) = fdes.pop() {
-            // Of FDEs that overlap, the run time's binary search finds the one that starts later.
+            // Where FDEs overlap, the later one wins, as it does in the runtime's binary search.
             let next = fdes.last().map_or(u64::MAX, |next| next.code.start);
             let mut rest = fde.code.start..fde.code.end.min(next);
             functions.push(rest.clone());
@@ -209,7 +214,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
                 self.rows.push(rest, rule, self.source);
             }
             require_at_most(self.rows.rows().len(), MAX_ROWS, "rows of CFI")?;
-            // Their memory is given back as the rows take more.
+            // Free the FDEs' memory as the rows grow, to lower the peak.
             if fdes.len() < fdes.capacity() / 2 {
                 fdes.shrink_to_fit();
             }
@@ -229,7 +234,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
         })
     }
 
-    /// Runs an FDE's instructions. On failure, `rest` is the code that got no row.
+    /// Runs an FDE's instructions and appends its rows. On failure, `rest` is the code that got no
+    /// row.
     fn push_rows(&mut self, fde: Fde<'a>, rest: &mut Range<u64>) -> Option<()> {
         let Cie { entry: cie, initial } = &**self.cies.get(&fde.cie)?.as_ref().ok()?;
         let mut machine = Machine::starting_at((*initial)?, cie.data_alignment_factor());
@@ -257,7 +263,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
         Some(())
     }
 
-    /// `None` past the limits on rows and rules.
+    /// Interns the rule for a state. Returns `None` once the limit on rows or rules is reached.
     #[inline]
     fn rule(&mut self, state: &State, encoding: gimli::Encoding) -> Option<RuleId> {
         if self.rows.rows().len() > MAX_ROWS {

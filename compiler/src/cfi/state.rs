@@ -1,4 +1,5 @@
-//! One row of DWARF's table while it is being computed, and the rule that it amounts to.
+//! Evaluates call frame instructions into one row of DWARF's table, and converts that row to a
+//! rule.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
@@ -11,12 +12,12 @@ use crate::arch::Arch;
 use crate::expression::Op;
 use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 
-/// One for each cell of a register. Those for vector and other registers are ignored: no frame is
-/// found through them.
+/// There is one column for each register that the walker tracks. Rules for vector and other
+/// registers are ignored, since no frame is found through them.
 const COLUMNS: usize = Arch::Aarch64.cfa_cell() as usize;
 const MAX_REMEMBERED: usize = 256;
 
-/// The place of an expression in the section.
+/// The byte range of an expression in the section.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Place {
     offset: u32,
@@ -42,15 +43,17 @@ enum Column {
     Value(Place),
 }
 
-/// All that decides a rule, so that equal states needn't be turned into rules twice.
+/// Everything that determines a rule. States are compared so that equal ones are converted only
+/// once.
 #[derive(Clone, Copy, Eq)]
 pub(super) struct State {
     cfa_register: Option<gimli::Register>,
     cfa_offset: i64,
-    /// Hides the register and offset, which libgcc keeps and hand-written CFI comes back to.
+    /// This overrides the register and offset without clearing them. libgcc does the same, and
+    /// hand-written CFI relies on it.
     cfa_expression: Option<Place>,
     columns: [Column; COLUMNS],
-    /// A hash of the columns, kept up as they change: a row changes few of them.
+    /// A hash of the columns. It is updated incrementally, since each row changes only a few.
     digest: u64,
     /// A bit for each column that isn't `Unchanged`. Only those need comparing.
     changed: u64,
@@ -83,7 +86,7 @@ impl Hash for State {
     }
 }
 
-/// Runs the instructions that change rules.
+/// Executes the call frame instructions that change rules.
 pub(super) struct Machine {
     pub state: State,
     /// What `DW_CFA_restore` goes back to.
@@ -93,7 +96,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    /// The machine as the instructions of a CIE find it.
+    /// Creates the state in which a CIE's initial instructions start.
     pub fn new(arch: Arch, cie: &gimli::CommonInformationEntry<super::Reader>) -> Self {
         let state = State {
             cfa_register: None,
@@ -109,12 +112,12 @@ impl Machine {
         Self::starting_at(state, cie.data_alignment_factor())
     }
 
-    /// The machine as the instructions of an FDE find it.
+    /// Starts from `state`, which for an FDE is the state after its CIE's instructions.
     pub fn starting_at(state: State, data_alignment: i64) -> Self {
         Self { state, initial: state, remembered: Vec::new(), data_alignment }
     }
 
-    /// `None` if the instruction can't be carried out.
+    /// Executes one instruction. Returns `None` if it is invalid or unsupported.
     #[inline]
     pub fn execute(&mut self, instruction: Instruction<usize>) -> Option<()> {
         use Instruction as I;
@@ -160,7 +163,8 @@ impl Machine {
                 self.remembered.push(*state)
             }
             I::RestoreState => *state = self.remembered.pop()?,
-            // Every return address is stripped, which does nothing to one that isn't signed.
+            // Signing needn't be tracked: every return address is stripped, which does nothing to
+            // an unsigned one.
             I::NegateRaState | I::ArgsSize { .. } | I::Nop => {}
             _ => return None,
         }
@@ -187,8 +191,8 @@ impl State {
     fn set(&mut self, register: gimli::Register, rule: Column) {
         if let Some(index) = self.index(register) {
             let column = &mut self.columns[index];
-            // The key is secret, or a file could have columns whose hashes cancel out. All states
-            // share it, so that equal ones have equal digests.
+            // The hash key is random, or a crafted file could have columns whose hashes cancel out.
+            // All states share the key, so that equal states have equal digests.
             let hasher = SeedableRandomState::with_seed(0, SharedSeed::global_random());
             let hash = |column: Column| hasher.hash_one((index, column));
             self.digest ^= hash(*column) ^ hash(rule);
@@ -210,7 +214,8 @@ impl State {
         self.column(self.return_column)
     }
 
-    /// `None` if the caller's pc or stack pointer can't be computed.
+    /// Converts the state to a [`Frame`]. Returns `None` if the caller's pc or stack pointer can't
+    /// be computed.
     fn frame(&self, section: &[u8], encoding: Encoding) -> Option<Frame> {
         let arch = self.arch;
         let readable = |register| readable(arch, register);
@@ -246,7 +251,8 @@ impl State {
         for cell in (0..arch.cfa_cell()).filter(|&cell| arch.is_restorable(cell)) {
             let (register, column) = (arch.register(cell)?, self.columns[usize::from(cell)]);
             let rule = match column {
-                // That is the return address, and not what the caller had there before its call.
+                // This column holds the return address, not the value that the caller's link
+                // register had before the call.
                 _ if register == return_column && arch.link() == Some(register) => continue,
                 Column::Unchanged => continue,
                 Column::Undefined if register == arch.sp() => continue,

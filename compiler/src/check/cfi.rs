@@ -1,4 +1,4 @@
-//! Holds the table against gimli's rows, at both ends of every row of either.
+//! Compares the table with gimli's rows, at both ends of every row of either.
 
 use std::ops::Range;
 
@@ -43,7 +43,8 @@ pub(super) fn check_table(
             checker.section(&section, &bytes, &BaseAddresses::default(), Source::DebugFrame);
         }
     }
-    // gimli takes a length of zero for the end, where the compiler goes on by `.eh_frame_hdr`.
+    // gimli stops at an entry of length zero, whereas the compiler finds further FDEs through
+    // `.eh_frame_hdr`.
     if artifact.summary().bad_entries > 0 {
         checker.bad_entries();
     } else if checker.read_all {
@@ -55,7 +56,7 @@ pub(super) fn check_table(
 struct Checker<'c> {
     artifact: &'c Artifact,
     code: Vec<Range<u64>>,
-    /// The table's.
+    /// The address range of each of the table's rows.
     rows: Vec<Range<u64>>,
     /// The code of the FDEs so far, sorted.
     covered: Vec<Range<u64>>,
@@ -114,7 +115,8 @@ impl Checker<'_> {
         });
     }
 
-    /// Sorted, with the first of those that start together.
+    /// Returns the section's FDEs, sorted by address. Of those that start at the same address, only
+    /// the first is kept.
     fn fdes<'a, S: UnwindSection<Reader<'a>>>(
         &mut self,
         section: &S,
@@ -172,7 +174,7 @@ impl Checker<'_> {
         let inside = reference.has_expression().then(|| Probe::for_expression(arch, range));
 
         for probe in ends.chain(inside.into_iter().flatten()) {
-            // An earlier section has the first word.
+            // An earlier section takes precedence.
             if holder(&self.covered, probe.address).is_some() {
                 continue;
             }
@@ -195,17 +197,19 @@ impl Checker<'_> {
         }
     }
 
-    /// Whether the compiler says that it set the CFI aside here, for what the code shows.
+    /// Returns whether the compiler replaced the CFI at this address with a rule that it derived
+    /// from the code.
     fn is_overruled(&self, address: u64) -> bool {
         match self.artifact.table().lookup(address) {
             Some(Rule::Frame(frame)) if frame.outermost => true,
             Some(_) => !is_cfi(self.artifact.source_at(address)),
-            // Go's own `.debug_frame` is dropped whole, even where nothing takes its place.
+            // A Go binary's `.debug_frame` is dropped entirely, even where no rule replaces it.
             None => self.artifact.source_at(address) == Source::Go,
         }
     }
 
-    /// Reports the entries that the compiler couldn't read, unless gimli has.
+    /// Reports the entries that the compiler couldn't read, unless gimli has already reported
+    /// invalid CFI.
     fn bad_entries(&mut self) {
         let findings = &self.report.findings;
         if !findings.iter().any(|f| f.fault == Fault::InvalidCfi) {

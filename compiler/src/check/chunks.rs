@@ -1,4 +1,5 @@
-//! Holds the chunks' BPF, run in the interpreter, against the table at both ends of every row.
+//! Runs the chunks' BPF in the interpreter, and compares it with the table at both ends of every
+//! row.
 
 use super::probe::{Probe, Step};
 use super::{Fault, Finding};
@@ -7,7 +8,8 @@ use crate::table::Table;
 use crate::table::layout::Kind;
 use ehbpf_ir::bpf::interpret;
 
-/// Each finding names the start of a row in place of a function.
+/// Returns the mismatches. Each finding's `function` is the start of a row, which the caller
+/// replaces with its function.
 pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
     let runner = chunks.runner();
     let mut findings = Vec::new();

@@ -1,7 +1,7 @@
-//! Holds an artifact against gimli's evaluation of the CFI, and the CFI against the code.
+//! Checks an artifact against gimli's evaluation of the CFI, and the CFI against the code.
 //!
-//! Nothing here uses the rows or rules that the table was built from. Both sides take one step from
-//! the same made-up registers and memory, and must arrive at the same caller.
+//! Nothing here uses the rows or rules that the table was built from. Both sides unwind one frame
+//! from the same synthetic registers and memory, and must arrive at the same caller.
 
 mod cfi;
 mod chunks;
@@ -15,23 +15,24 @@ use crate::{Artifact, CallFrames, Error, Source, synth};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
-    /// The FDEs that gimli evaluated.
+    /// The number of FDEs that gimli evaluated.
     pub fdes: u64,
     /// How many rows those FDEs have.
     pub rows: u64,
-    /// Sorted by address; at most one of each kind for a function.
+    /// The problems, sorted by address. A function has at most one of each kind.
     pub findings: Vec<Finding>,
 }
 
-/// Something that is wrong.
+/// One problem that [`check`] found.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// Who is at fault.
+    /// The kind of problem.
     pub fault: Fault,
-    /// The ELF address of the function, by its FDE. 0 for an entry too broken to say.
+    /// The ELF address of the function, according to its FDE, or 0 if the entry is too broken to
+    /// tell.
     pub function: u64,
-    /// The first ELF address at which it is wrong.
+    /// The first ELF address at which the problem occurs.
     pub address: u64,
     /// What is wrong, as a phrase.
     pub message: String,
@@ -57,7 +58,7 @@ impl Fault {
         matches!(self, Self::InvalidCfi | Self::WrongCfi)
     }
 
-    /// A fixed name.
+    /// Returns the stable name of this kind of fault.
     pub fn token(self) -> &'static str {
         match self {
             Self::Table => "table-mismatch",
@@ -109,7 +110,7 @@ pub fn check(
     Ok(report)
 }
 
-/// Room for `DW_CFA_remember_state` to nest as deeply as it likes.
+/// Storage for gimli's evaluation, with room for deeply nested `DW_CFA_remember_state`.
 struct Storage;
 
 impl gimli::UnwindContextStorage<usize> for Storage {

@@ -1,4 +1,5 @@
-//! A made-up machine state, in which every register and every word of memory is different.
+//! A synthetic machine state, in which every register and every word of memory has a different
+//! value.
 
 use std::fmt;
 use std::ops::Range;
@@ -18,19 +19,19 @@ pub(super) struct Probe {
     seed: u64,
 }
 
-/// What one step of a walk gives.
+/// The result of unwinding one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub(super) enum Step {
     Caller {
-        /// By cell.
+        /// The caller's registers, indexed by cell number.
         registers: [Option<u64>; CELLS],
         signal: bool,
     },
     Outermost,
     /// The rule couldn't be evaluated.
     Failed,
-    /// The walker turned down the caller that the rule gave.
+    /// The walker rejected the caller that the rule computed.
     Refused,
     NoRule,
 }
@@ -38,8 +39,8 @@ pub(super) enum Step {
 impl Probe {
     pub const BIAS: u64 = 0x5555_0000_0000;
 
-    /// The state at an ELF address. All values lie above the stack pointer, so that a CFA which
-    /// is taken from one of them is believable.
+    /// Creates a state at an ELF address. All values lie above the stack pointer, so that a CFA
+    /// computed from any of them is plausible.
     pub fn new(arch: Arch, address: u64, round: u64) -> Self {
         let seed = mix(address ^ mix(round));
         let mut registers =
@@ -56,8 +57,8 @@ impl Probe {
         Self { address, registers, seed }
     }
 
-    /// More states for a row with an expression, which can depend on the pc, as a PLT's does, and
-    /// can branch on any value.
+    /// Returns extra states for a row with an expression, which may depend on the pc, as a PLT's
+    /// does, or branch on any value.
     pub fn for_expression(arch: Arch, row: Range<u64>) -> impl Iterator<Item = Self> {
         let rounds =
             move |address| (0..EXPRESSION_ROUNDS).map(move |round| Self::new(arch, address, round));
@@ -68,7 +69,7 @@ impl Probe {
         above_stack(address & !self.registers.arch().tag_mask() ^ self.seed)
     }
 
-    /// The step that the table takes.
+    /// Unwinds one frame with the table.
     pub fn step(&self, table: &Table) -> Step {
         let mut registers = self.registers;
         let mut read = |address| Some(self.memory(address));
@@ -77,7 +78,8 @@ impl Probe {
         Step::of(result, &registers)
     }
 
-    /// Whether a walker may turn down this step: the CFI allows what no real stack has.
+    /// Returns whether a walker may reject this step, because it is valid CFI but impossible on a
+    /// real stack.
     pub fn is_implausible(&self, step: &Step) -> bool {
         let Step::Caller { registers, signal } = step else {
             return false;

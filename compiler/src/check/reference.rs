@@ -1,4 +1,4 @@
-//! The caller's registers according to gimli alone.
+//! Computes the caller's registers with gimli alone, as the reference for the table.
 
 use std::cell::Cell;
 
@@ -14,7 +14,8 @@ use crate::walk::Registers;
 
 pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-/// Each probe of each row may run a loop this far. It is enough to show one that a walker cuts short.
+/// The most operations that gimli runs for one state. It is enough to expose a loop that a walker
+/// cuts short.
 const MAX_ITERATIONS: u32 = 4 * crate::expression::MAX_STEPS as u32;
 
 /// One row of gimli's table, and what is needed to evaluate it.
@@ -32,7 +33,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
             || self.row.registers().any(|(_, rule)| is_expression(rule))
     }
 
-    /// `None` if gimli can't tell, as when a loop doesn't end on the probe's made-up values.
+    /// Unwinds one frame. Returns `None` if gimli can't tell, as when a loop doesn't end on the
+    /// synthetic values.
     pub fn step(&self, probe: &Probe) -> Option<Step> {
         if self.row.register(self.cie.return_address_register()) == Some(RegisterRule::Undefined) {
             return Some(Step::Outermost);
@@ -75,7 +77,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
         let return_column = self.cie.return_address_register();
         let pc = column(return_column)? & !(arch.usual_pointer_auth_mask() | arch.tag_mask());
         let mut registers = Registers::of(arch, pc, column(dwarf(arch.sp()))?);
-        // The call overwrote the link register, so only a rule of its own brings it back.
+        // The call overwrote the link register, so it can be recovered only if it has a rule of its
+        // own.
         let is_overwritten = |register: Register| {
             arch.link() == Some(register)
                 && (dwarf(register) == return_column
@@ -108,7 +111,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
         }
         let mut state = evaluation.evaluate();
         loop {
-            // libgcc and we take a `DW_OP_reg` in the middle for a value, and gimli refuses it.
+            // libgcc and we treat a `DW_OP_reg` in the middle of an expression as a value, but
+            // gimli rejects it.
             if matches!(state, Err(gimli::Error::InvalidExpressionTerminator(_))) {
                 gave_up.set(true);
             }
@@ -132,7 +136,8 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
                 }
                 _ => return None,
             };
-            // A loop that runs out before it has read anything would do so on any stack.
+            // Give up only once the expression has read an input. A loop that hits the limit before
+            // that would do so on any stack.
             if matches!(state, Err(gimli::Error::TooManyIterations)) {
                 gave_up.set(true);
             }

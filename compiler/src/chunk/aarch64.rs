@@ -1,6 +1,6 @@
 //! The direct calls in aarch64 code.
 
-/// Gives `visit` the address and the target of each `bl`.
+/// Calls `visit` with the address and the target of each `bl`.
 pub(super) fn calls(code: &[u8], address: u64, mut visit: impl FnMut(u64, u64)) {
     for (index, &bytes) in code.as_chunks().0.iter().enumerate() {
         let instruction = u32::from_le_bytes(bytes);

@@ -1,4 +1,4 @@
-//! Shares pages out among chunks, so that a frame's caller is likely to be in the same chunk.
+//! Partitions pages among chunks, so that a frame's caller is likely to be in the same chunk.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -6,20 +6,21 @@ use std::collections::BinaryHeap;
 use petgraph::graph::{NodeIndex, UnGraph};
 use petgraph::visit::EdgeRef;
 
-/// Nodes are pages. An edge says how likely a walk is to cross it.
+/// Nodes are pages. An edge's weight is how likely a walk is to cross it.
 type CallGraph = UnGraph<(), u64>;
 
-/// The weight of all the calls into one page.
+/// The total weight of all the calls into one page.
 const CERTAIN: u64 = 1 << 20;
 
-/// `calls` has the callee's page and the caller's for each call. Returns each chunk's pages, sorted.
+/// Returns each chunk's pages, sorted. `calls` has the callee's page and the caller's page for each
+/// call.
 pub(super) fn cluster(costs: &[usize], calls: Vec<(u32, u32)>, budget: usize) -> Vec<Vec<usize>> {
     let graph = call_graph(costs.len(), calls);
     let mut taken = vec![false; costs.len()];
     let mut lowest = 0;
     let mut chunks = Vec::new();
     while lowest < costs.len() {
-        // A chunk grows by the page that is most strongly tied to it, or else by the lowest left.
+        // Add the page with the heaviest edges into the chunk, or else the lowest unassigned page.
         let (mut pages, mut spent) = (Vec::new(), 0);
         let mut ties = vec![0; costs.len()];
         let mut candidates = BinaryHeap::new();
@@ -49,8 +50,8 @@ pub(super) fn cluster(costs: &[usize], calls: Vec<(u32, u32)>, budget: usize) ->
     chunks
 }
 
-/// A walk goes from callee to caller, so each page's callers share one unit of weight. That also
-/// keeps a page that everything calls from pulling everything in.
+/// Builds the graph. A walk goes from callee to caller, so each page's callers share one unit of
+/// weight. That also keeps a page that everything calls from pulling everything into its chunk.
 fn call_graph(pages: usize, mut calls: Vec<(u32, u32)>) -> CallGraph {
     let mut graph = CallGraph::default();
     for _ in 0..pages {

@@ -14,7 +14,7 @@ use ehbpf_ir::Helper;
 use ehbpf_ir::bpf::Insn;
 use ehbpf_ir::bpf::insn::Kind;
 
-/// Changes with this layout, and with the signatures of `find` and `step`.
+/// Increment this when the layout changes, or the signature of `find` or `step`.
 const VERSION: u64 = 1;
 const ROLES: [Role; 2] = [Role::Find, Role::Step];
 
@@ -35,7 +35,7 @@ impl Chunks {
         bytes
     }
 
-    /// Refuses code that uses a map, or any helper but the one that reads the target's memory.
+    /// Parses chunks. Rejects code that uses a map, or any helper but `bpf_probe_read_user`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let mut reader = Reader(bytes);
         let chunks = (reader.word() == Some(VERSION)).then(|| reader.list(Reader::chunk)).flatten();
@@ -54,7 +54,8 @@ impl Reader<'_> {
         Some(word)
     }
 
-    /// Every item takes some bytes, so a false count ends at the end of the input.
+    /// Reads a count and that many items. Every item consumes input, so a corrupt count fails at
+    /// the end of the input.
     fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
         (0..self.word::<u64>()?).map(|_| item(self)).collect()
     }

@@ -35,15 +35,16 @@ use ehbpf_ir::{FuncId, Module, Param};
 
 /// Code is given to chunks in pages of 4 KiB.
 pub const PAGE_SHIFT: u32 = 12;
-/// What `find` says of an address in a page that its chunk doesn't cover. No rule has this kind.
+/// What `find` returns for an address in a page that its chunk doesn't cover. No rule has this
+/// kind.
 pub const ELSEWHERE: RuleWord = RuleWord(KIND_MASK);
 
-/// A frame's registers, numbered as the table's cells.
+/// A frame's registers, indexed by the table's cell numbers.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Cells {
     pub values: [u64; CELLS],
-    /// A bit for each cell.
+    /// A bitmap of the entries of `values` that are known.
     pub known: u64,
 }
 
@@ -51,20 +52,21 @@ pub struct Cells {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct State {
-    /// With the bias among its values, and a known sp. It becomes the caller's if the step succeeds.
+    /// The frame's registers, which must include the load bias and a known sp. A successful step
+    /// replaces them with the caller's.
     pub frame: Cells,
     /// The bits of a return address that are part of the address. Not read on x86-64.
     pub address_mask: u64,
     caller: Cells,
-    /// An expression's stack, where it branches.
+    /// Where an expression's stack is spilled across a branch.
     stack: [u64; MAX_STACK],
 }
 
 /// What `step` returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stepped {
-    /// The table walker must take this frame: the rule failed, and it will say why, or the rule
-    /// has a loop or is too long for a chunk.
+    /// The table walker must unwind this frame. Either the rule failed, and the walker will report
+    /// why, or the rule has a loop or is too long for a chunk.
     Declined,
     Caller,
     /// The frame was a signal trampoline's, and the caller's pc is exact.
@@ -72,7 +74,8 @@ pub enum Stepped {
     Outermost,
 }
 
-/// Which of a chunk's two entry points a function serves. It has that one's signature.
+/// Which of a chunk's two entry points a function belongs to. It has the same signature as that
+/// entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
     Find,
@@ -103,11 +106,11 @@ pub struct Chunk {
     functions: Vec<(Role, Vec<Insn>)>,
 }
 
-/// A chunk's place in a module.
+/// A chunk's functions, as declared in a module.
 pub struct Imported {
     pub find: FuncId,
     pub step: FuncId,
-    /// For [`bpf::object_with`].
+    /// The functions' code, to pass to [`bpf::object_with`].
     pub code: Vec<(FuncId, Code)>,
 }
 
@@ -116,7 +119,7 @@ fn callee(insn: Insn) -> Option<usize> {
 }
 
 impl Chunk {
-    /// The ELF addresses that it covers, sorted, in whole pages.
+    /// Returns the ELF addresses that the chunk covers, as sorted ranges of whole pages.
     pub fn pages(&self) -> &[Range<u64>] {
         &self.pages
     }
@@ -152,8 +155,8 @@ impl Chunk {
 pub struct Chunks(Vec<Chunk>);
 
 impl Chunks {
-    /// `image` gives the call graph. Without it chunks are cut in order of address, which costs a
-    /// walk more tail calls.
+    /// Compiles a table to chunks. `image` provides the call graph. Without it, chunks are split in
+    /// order of address, which costs a walk more tail calls.
     pub fn compile(table: &Table, image: Option<&Image<'_>>) -> Result<Self, bpf::Error> {
         let plan = Plan::new(table, image);
         (0..plan.pages().len()).map(|index| plan.compile(index)).collect::<Result<_, _>>().map(Self)
@@ -163,7 +166,7 @@ impl Chunks {
         self.iter().map(Chunk::instructions).sum()
     }
 
-    /// The plan by which these were compiled from `table`.
+    /// Reconstructs the plan by which these chunks were compiled from `table`.
     pub fn plan<'t>(&self, table: &'t Table) -> Plan<'t> {
         Plan::of_pages(table, self.iter().map(|chunk| chunk.pages.clone()).collect())
     }

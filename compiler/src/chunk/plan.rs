@@ -1,4 +1,4 @@
-//! Which pages each chunk covers, and each chunk's IR.
+//! Decides which pages each chunk covers, and builds each chunk's IR.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -24,7 +24,7 @@ pub struct Plan<'t> {
 }
 
 impl<'t> Plan<'t> {
-    /// `image` is read only if there is more than one chunk.
+    /// Splits a table into chunks. `image` is read only if more than one chunk is needed.
     pub fn new(table: &'t Table, image: Option<&Image<'_>>) -> Self {
         let mut plan = Self::of_pages(table, Vec::new());
         let (numbers, costs) = plan.page_costs();
@@ -41,7 +41,7 @@ impl<'t> Plan<'t> {
         plan
     }
 
-    /// The plan that has these [`pages`](Self::pages).
+    /// Creates a plan with these [`pages`](Self::pages).
     pub fn of_pages(table: &'t Table, pages: Vec<Vec<Range<u64>>>) -> Self {
         Self { table, rows: table.ranges().collect(), pages }
     }
@@ -80,7 +80,7 @@ impl<'t> Plan<'t> {
         module
     }
 
-    /// Each address at which the answer of `find` changes, from 0 up.
+    /// Returns each address at which the result of `find` changes, starting from 0.
     fn leaves(&self, pages: &[Range<u64>]) -> Vec<(u64, RuleWord)> {
         let mut leaves = vec![(0, ELSEWHERE)];
         let mut from = |start: u64, word: RuleWord| {
@@ -103,7 +103,7 @@ impl<'t> Plan<'t> {
         leaves
     }
 
-    /// The number of each page that has rows, and what it adds to a chunk at most.
+    /// Returns the number of each page that has rows, and an upper bound on each one's cost.
     fn page_costs(&self) -> (Vec<u64>, Vec<usize>) {
         let words = self.table.words().iter();
         let records: Vec<_> = words
@@ -118,7 +118,8 @@ impl<'t> Plan<'t> {
             for page in row.start >> PAGE_SHIFT..=(row.end - 1) >> PAGE_SHIFT {
                 if numbers.last() != Some(&page) {
                     numbers.push(page);
-                    // A page may end in a gap, and be followed by another chunk's.
+                    // A page may need two extra leaves: one for a gap at its end, and one for where
+                    // another chunk begins.
                     costs.push(2 * cost::ROW);
                 }
                 let is_new = last_charged[*number as usize].replace(page) != Some(page);
@@ -130,13 +131,13 @@ impl<'t> Plan<'t> {
     }
 }
 
-/// The callee's and the caller's index in `pages` for each direct call.
+/// Returns the callee's and the caller's index in `pages` for each direct call.
 fn calls(image: &Image<'_>, pages: &[u64]) -> Vec<(u32, u32)> {
     let index = |address: u64| Some(pages.binary_search(&(address >> PAGE_SHIFT)).ok()? as u32);
     let mut calls = Vec::new();
     for code in image.headers.code() {
         for start in code.clone().step_by(SWEEP_BYTES as usize) {
-            // Code that can't be read only leaves its calls out.
+            // Unreadable code is not an error: its calls are just missing from the graph.
             let bytes = image.read(start, SWEEP_BYTES.min(code.end - start)).unwrap_or_default();
             let visit = |site, target| calls.extend(index(target).zip(index(site)));
             match image.headers.arch {

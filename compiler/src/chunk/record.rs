@@ -1,7 +1,8 @@
-//! Extended rules as straight-line code, and a chunk's `step`. It mirrors `Table::step`.
+//! Compiles extended rules to straight-line code, which makes up a chunk's `step`. It mirrors
+//! `Table::step`.
 //!
-//! What paths disagree on goes through the [`State`], whose contents the verifier doesn't track,
-//! so that it sees one state wherever paths join.
+//! Values that differ between paths are passed through the [`State`], whose contents the verifier
+//! doesn't track, so that it sees one state wherever paths join.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +64,7 @@ struct Writer<'f, 't> {
     b: &'f Builder<'f>,
     table: &'t Table,
     state: Ptr<'f>,
-    /// Where memory is read to.
+    /// The buffer for reads of user memory.
     buffer: Ptr<'f>,
     declined: Label<'f>,
 }
@@ -92,7 +93,8 @@ impl<'f, 't> Writer<'f, 't> {
         let replaced = others().fold(0, |mask, step| mask | 1_u64 << step.target);
         state.store(CALLER_KNOWN, state.load(KNOWN) & (arch.preserved_cells() & !replaced));
 
-        // A trampoline's frame is named by its exact pc, which the driver learns only from `Interrupted`.
+        // A signal trampoline's frame needs its exact pc, which the driver uses only after
+        // `Interrupted`. So an outermost one is left to the table walker.
         let outermost = if flags & SIGNAL == 0 { Stepped::Outermost } else { Stepped::Declined };
         for step in steps {
             let next = b.label();
@@ -162,7 +164,8 @@ impl<'f, 't> Writer<'f, 't> {
         self.buffer.load64(0)
     }
 
-    /// The expression is well formed and branches only forward, so each operation has one depth.
+    /// Emits an expression. It is well formed and branches only forward, so the stack has a fixed
+    /// depth at each operation.
     fn expression(
         &self,
         expression: &Expression,
@@ -171,7 +174,7 @@ impl<'f, 't> Writer<'f, 't> {
     ) -> Int<'f> {
         let Self { b, state, .. } = *self;
         let ops = &expression.0;
-        // Only the top counts at the end.
+        // At the end of the expression only the top of the stack matters.
         let save = |stack: &[Int<'f>], target: usize| {
             let kept = if target == ops.len() { &stack[stack.len() - 1..] } else { stack };
             for (depth, &value) in kept.iter().enumerate() {
@@ -180,7 +183,7 @@ impl<'f, 't> Writer<'f, 't> {
             kept.len()
         };
         let mut targets = BTreeMap::<usize, (Label<'f>, usize)>::new();
-        // `None` where nothing falls through.
+        // The stack at the current operation, or `None` if nothing falls through to it.
         let mut live = Some(Vec::new());
         for at in 0..=ops.len() {
             if let Some((label, depth)) = targets.remove(&at) {
@@ -234,7 +237,7 @@ impl<'f, 't> Writer<'f, 't> {
     }
 }
 
-/// Without branches, each of which could double the verifier's work.
+/// Emits a binary operator without branches, each of which could double the verifier's work.
 fn binary<'f>(op: BinaryOp, a: Int<'f>, b: Int<'f>, failed: Label<'f>) -> Int<'f> {
     let ones_unless_zero = |value: Int<'f>| (value | -value).sar(63);
     let with_sign = |value: Int<'f>, sign: Int<'f>| (value ^ sign) - sign;

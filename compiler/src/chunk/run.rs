@@ -1,4 +1,4 @@
-//! Runs chunks in the interpreter, to hold them against their table.
+//! Runs chunks in the BPF interpreter, so that they can be checked against their table.
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use ehbpf_ir::{Helper, Width};
 const EFAULT: i64 = 14;
 
 pub struct Runner {
-    /// Sorted, each with the index of its chunk.
+    /// The covered ranges, sorted, each with the index of its chunk.
     pages: Vec<(Range<u64>, usize)>,
     /// Each chunk's `find` and `step`, linked.
     programs: Vec<[Vec<Insn>; 2]>,
@@ -35,7 +35,7 @@ impl Chunks {
 }
 
 impl Chunk {
-    /// An entry point, then the functions that it may call.
+    /// Links an entry point with the functions that it may call, which follow it.
     fn linked(&self, role: Role) -> Vec<Insn> {
         let mut insns = Vec::new();
         let mut starts = vec![0; self.functions.len()];
@@ -55,7 +55,7 @@ impl Chunk {
 }
 
 impl Runner {
-    /// What `find` says of an ELF address. One that no chunk covers has no CFI.
+    /// Runs `find` on an ELF address. An address that no chunk covers has no CFI.
     pub fn word_at(&self, address: u64) -> Result<RuleWord, Fault> {
         let Some([find, _]) = self.programs_at(address) else {
             return Ok(RuleWord::NO_CFI);
@@ -65,7 +65,7 @@ impl Runner {
             .map(RuleWord)
     }
 
-    /// Applies the extended rule at an ELF address, as `Table::step` does. `None` is
+    /// Applies the extended rule at an ELF address, as `Table::step` does. Returns `None` for
     /// [`Stepped::Declined`].
     pub fn step(
         &self,

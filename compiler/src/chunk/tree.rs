@@ -6,7 +6,7 @@ use super::{Role, cost};
 use crate::layout::RuleWord;
 use ehbpf_ir::{Builder, FuncId, Int, Label, Linkage, Module};
 
-/// Up to this many leaves are tested in a row, which saves a jump for each.
+/// Up to this many leaves are tested in sequence, which saves a jump for each.
 const CHAIN: usize = 4;
 
 /// Defines a function of a chunk. Being global, it is verified once, and the verifier never
@@ -36,7 +36,7 @@ pub(super) fn search<'f>(key: Int<'f>, cases: &[(u64, Label<'f>)]) {
     search(key, high);
 }
 
-/// Writes `body` for each of `cases`, and a search for the one that `key` falls in.
+/// Emits `body` for each of `cases`, and a search for the case that `key` falls in.
 pub(super) fn dispatch<'f, T>(key: Int<'f>, cases: &[(u64, T)], mut body: impl FnMut(&T)) {
     let labels: Vec<_> = cases.iter().map(|(start, _)| (*start, key.builder().label())).collect();
     search(key, &labels);
@@ -70,7 +70,8 @@ fn tree<'f>(b: &'f Builder<'f>, leaves: &[(u64, RuleWord)]) {
     };
     let mut cases: Vec<_> = leaves.iter().map(|&(start, word)| (start, label(word))).collect();
     match cases[..] {
-        // Comparisons take 32 bits, so high addresses are counted from the first boundary.
+        // A comparison's immediate has 32 bits, so high addresses are made relative to the first
+        // boundary.
         [(_, below), (base, _), .., (last, _)] if i32::try_from(last).is_err() => {
             below.jump_if(b.param(0).lt(base));
             cases[1..].iter_mut().for_each(|case| case.0 -= base);

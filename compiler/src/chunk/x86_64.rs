@@ -2,8 +2,8 @@
 
 use iced_x86::{Code, Decoder, DecoderOptions, Instruction};
 
-/// Gives `visit` the address and the target of each call. Data among the code makes a few false
-/// ones, which only blur the call graph.
+/// Calls `visit` with the address and the target of each direct call. Data among the code yields a
+/// few false calls, which only add noise to the call graph.
 pub(super) fn calls(code: &[u8], address: u64, mut visit: impl FnMut(u64, u64)) {
     let mut decoder = Decoder::with_ip(64, code, address, DecoderOptions::NONE);
     let mut instruction = Instruction::default();

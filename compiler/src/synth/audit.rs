@@ -1,4 +1,4 @@
-//! Holds a binary's CFI against what its code proves.
+//! Checks a binary's CFI against what its code proves.
 
 use std::fmt;
 use std::ops::Range;
@@ -28,7 +28,7 @@ pub struct WrongCfi {
 pub enum Fault {
     /// The CFA is this many bytes too high.
     CfaOffBy(i32),
-    /// The CFA counts from a register that has since been realigned or overwritten.
+    /// The CFA is based on a register that has since been realigned or overwritten.
     CfaBaseLost,
     /// A callee overwrites the return address and the saved registers.
     Overwritten,
@@ -41,7 +41,7 @@ impl Fault {
         matches!(self, Self::Misplaced(_))
     }
 
-    /// Says what is wrong, with the names that `arch` has for its registers.
+    /// Describes the fault, using `arch`'s register names.
     pub fn display(self, arch: Arch) -> impl fmt::Display {
         fmt::from_fn(move |f| match self {
             Self::CfaOffBy(error) => {
@@ -58,8 +58,8 @@ impl Fault {
     }
 }
 
-/// The functions with wrong CFI, in order. What the code doesn't prove is not reported, nor is
-/// what the compiler mends.
+/// Returns the functions with wrong CFI, in order. Only faults that the code proves are reported,
+/// and not those that the compiler repairs.
 pub fn audit(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi> {
     match image.headers.arch {
         Arch::X86_64 => audit_for::<X86_64>(image, cfi),

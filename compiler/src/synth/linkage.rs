@@ -13,7 +13,7 @@ use crate::elf::Image;
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
 const MAX_IMPORT_NAME: u64 = 64;
 
-/// The addresses of function symbols, in no order.
+/// Returns the addresses of function symbols, unsorted.
 pub fn function_symbols(image: &Image) -> Vec<u64> {
     let table = |kind| image.sections.iter().find(|section| section.kind == kind);
     let section = table(elf::SHT_SYMTAB).or_else(|| table(elf::SHT_DYNSYM));
@@ -45,12 +45,12 @@ impl<'a> Dynamic<'a> {
         self.value(elf::DT_NEEDED).is_none()
     }
 
-    /// Whether `text` is part of a name that the file imports or exports.
+    /// Returns whether `text` is part of a name that the file imports or exports.
     pub fn mentions(&self, text: &[u8]) -> bool {
         memchr::memmem::find(&self.table(elf::DT_STRTAB, elf::DT_STRSZ), text).is_some()
     }
 
-    /// The address of a symbol that the file defines.
+    /// Returns the address of a symbol that the file defines.
     pub fn exported(&self, name: &[u8]) -> Option<u64> {
         let section = self.image.sections.iter().find(|section| section.kind == elf::SHT_DYNSYM)?;
         let symbols = self.image.section_data(section).ok()?;
@@ -62,7 +62,7 @@ impl<'a> Dynamic<'a> {
         Some(symbol.st_value.get(LE))
     }
 
-    /// From the address of a pointer to its value.
+    /// Returns a map from the address of each relocated pointer to its value.
     pub fn relative_relocations(&self) -> HashMap<u64, u64> {
         let bytes = self.table(elf::DT_RELA, elf::DT_RELASZ);
         let relocations = records::<Rela64<LE>>(&bytes).iter();
@@ -101,13 +101,13 @@ impl<'a> Dynamic<'a> {
 /// The functions that the PLT's slots in the GOT are bound to.
 #[derive(Default)]
 pub struct Imports {
-    /// From a slot to the address of its symbol.
+    /// Maps a GOT slot to the address of its symbol table entry.
     symbols: HashMap<u64, u64>,
     names: u64,
 }
 
 impl Imports {
-    /// The start of the name of the function in `slot`.
+    /// Returns the name of the function that `slot` is bound to, cut to [`MAX_IMPORT_NAME`] bytes.
     pub fn name(&self, image: &Image, slot: u64) -> Option<Vec<u8>> {
         let symbol = image.read(*self.symbols.get(&slot)?, size_of::<Sym64<LE>>() as u64);
         let offset = records::<Sym64<LE>>(&symbol.ok()?).first()?.st_name.get(LE);

@@ -1,11 +1,13 @@
-//! A binary's segments, read a page at a time: most of a file with CFI is never looked at.
+//! A binary's segments, read lazily a page at a time, because most of a file that has CFI is never
+//! needed.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use crate::elf::{Image, MAX_CODE_BYTES, MAX_READ};
 
-/// No process maps anything from here up. Below it, adding any length to an address can't overflow.
+/// No process maps anything at or above this address. Below it, adding a length to an address can't
+/// overflow.
 pub const USER_LIMIT: u64 = 1 << 63;
 const PAGE_SIZE: u64 = 8 << 10;
 /// Pages overlap by this much, so that an instruction or a pattern is whole in one of them.
@@ -15,7 +17,7 @@ const MAX_SEGMENTS: usize = 64;
 pub struct Memory<'a> {
     image: &'a Image<'a>,
     segments: Vec<Pages>,
-    /// How much more may be held. After that, new pages seem unreadable.
+    /// How many more bytes may be cached. Once this is 0, new pages appear unreadable.
     room: Cell<u64>,
 }
 
@@ -41,7 +43,7 @@ impl<'a> Memory<'a> {
         Self { image, segments, room: Cell::new(MAX_READ) }
     }
 
-    /// Some of the executable bytes from `address` on; none if it isn't code.
+    /// Returns some of the executable bytes from `address` on, or an empty slice if it isn't code.
     pub fn code(&self, address: u64) -> &[u8] {
         let mut code = self.segments.iter().filter(|s| s.is_executable);
         let segment = code.find(|s| s.addresses.contains(&address));
@@ -54,7 +56,8 @@ impl<'a> Memory<'a> {
         self.read(segment, address).first_chunk().copied()
     }
 
-    /// Calls `visit` on overlapping pieces of `range`, each with its address. They are not kept.
+    /// Calls `visit` with overlapping pieces of `range` and their addresses. The pieces aren't
+    /// cached.
     pub fn scan(&self, range: Range<u64>, mut visit: impl FnMut(u64, &[u8])) {
         const PIECE: u64 = 64 << 10;
         for start in range.clone().step_by(PIECE as usize) {
@@ -65,7 +68,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    /// The addresses in `range` at which a short pattern starts.
+    /// Returns the addresses in `range` at which a short pattern starts.
     pub fn find(&self, range: Range<u64>, pattern: &[u8]) -> Vec<u64> {
         let finder = memchr::memmem::Finder::new(pattern);
         let mut found = Vec::new();
@@ -81,7 +84,7 @@ impl<'a> Memory<'a> {
         let offset = address - segment.addresses.start;
         let within = offset % PAGE_SIZE;
         let pages = segment.pages.get_or_init(|| {
-            // A sparse file can hold terabytes of data.
+            // Cap the size, since a sparse file can hold terabytes.
             let size = (segment.addresses.end - segment.addresses.start).min(MAX_CODE_BYTES);
             let count = size.div_ceil(PAGE_SIZE) as usize;
             let has_room = self.take_room((count * size_of::<Vec<u8>>()) as u64);
@@ -95,7 +98,7 @@ impl<'a> Memory<'a> {
         page.get(within as usize..).unwrap_or_default()
     }
 
-    /// Says whether there was enough.
+    /// Charges `bytes` to the memory limit. Returns whether there was enough room.
     pub fn take_room(&self, bytes: u64) -> bool {
         self.room.update(|room| room.saturating_sub(bytes));
         !self.is_full()

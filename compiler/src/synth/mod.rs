@@ -1,6 +1,6 @@
-//! Rules for code that has no CFI, from Go's tables and from the machine code itself.
+//! Synthesizes rules for code that has no CFI, from Go's tables and from the machine code itself.
 //!
-//! `docs/internals/no-cfi.md` says what counts as proof. Code with none stays a gap.
+//! `docs/internals/no-cfi.md` says what counts as proof of a rule. Code with no proof stays a gap.
 
 mod aarch64;
 mod analysis;
@@ -24,7 +24,8 @@ use go::GoConventions;
 use program::Program;
 use x86_64::X86_64;
 
-/// Adds rules to the gaps in `cfi`, and mends those that miss an end, an epilogue or a switch of stacks.
+/// Adds rules for the gaps in `cfi`, and repairs rules that miss an outermost frame, an epilogue or
+/// a stack switch.
 pub fn complete(image: &Image, cfi: &mut CallFrames) {
     match image.headers.arch {
         Arch::X86_64 => complete_for::<X86_64>(image, cfi),
@@ -35,7 +36,7 @@ pub fn complete(image: &Image, cfi: &mut CallFrames) {
 fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     let mut code = instructions(image);
     if let Some(go) = go::read::<S>(image) {
-        // Go's own `.debug_frame` knows nothing of its switches of stacks.
+        // Go's own `.debug_frame` doesn't describe its stack switches, so drop it.
         cfi.rows.clip(&subtract(&image.headers.code(), &go.code));
         cfi.rows.overlay(&go.rows);
         cfi.is_cut_short.set(go.is_cut_short);
@@ -50,7 +51,7 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     cfi.rows.overrule(found);
 }
 
-/// The executable segments, less the data that their sections show. Sorted.
+/// Returns the executable segments, sorted, minus any parts that the sections show to be data.
 fn instructions(image: &Image) -> Vec<Range<u64>> {
     let mut segments = image.headers.code();
     segments.retain(|segment| segment.end < memory::USER_LIMIT);
@@ -63,7 +64,7 @@ fn instructions(image: &Image) -> Vec<Range<u64>> {
     subtract(&segments, &subtract(&segments, &sections))
 }
 
-/// The parts of `ranges` outside `holes`. Both are sorted by their starts.
+/// Returns the parts of `ranges` outside `holes`. Both must be sorted by start.
 fn subtract(ranges: &[Range<u64>], holes: &[Range<u64>]) -> Vec<Range<u64>> {
     let mut parts = Vec::new();
     let mut holes = holes.iter().peekable();

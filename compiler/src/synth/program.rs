@@ -13,14 +13,16 @@ use crate::elf::Image;
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Rule, Source};
 
-/// The work allowed, in decoded instructions: so much for each byte of code, within bounds.
+/// The work budget, in decoded instructions. It is this much for each byte of code, clamped to
+/// `BUDGET`.
 const BUDGET_PER_BYTE: u64 = 16;
 const BUDGET: Range<u64> = 1 << 20..1 << 27;
 
-/// How many rules may be made, where so many operations of expressions count as one more.
+/// The most rules that may be created. Every `OPERATIONS_A_RULE` operations in a rule's expressions
+/// count as one more rule.
 const MAX_RULES: usize = 1 << 16;
 const OPERATIONS_A_RULE: usize = 32;
-/// What a new row takes, on its way to the table.
+/// The memory that a new row uses until the table is built.
 const ROW_BYTES: u64 = 64;
 
 pub struct Program<'a> {
@@ -29,10 +31,10 @@ pub struct Program<'a> {
     known: &'a CallFrames,
     /// The code that may get new rules, sorted.
     gaps: Vec<Range<u64>>,
-    /// The new rules: from a start to an end and a number in `rules`.
+    /// The new rows, as a map from the start address to the end address and a rule in `rules`.
     claims: BTreeMap<u64, (u64, RuleId)>,
     pub rules: Rows,
-    /// Sorted addresses that code never reaches by returning from a call.
+    /// The likely function starts, sorted. No call returns to one of these.
     boundaries: Vec<u64>,
     /// The boundaries that some instruction seems to call, sorted.
     called: Vec<u64>,
@@ -62,7 +64,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// Takes work from the budget, and tells whether there was enough.
+    /// Takes work from the budget. Returns whether there was enough.
     pub fn spend(&self, work: u64) -> bool {
         self.budget.set(self.budget.get().saturating_sub(work));
         if self.budget.get() == 0 || self.memory.is_full() {
@@ -76,12 +78,12 @@ impl<'a> Program<'a> {
         self.note_limit();
     }
 
-    /// Some code goes without rules because of a limit.
+    /// Records that a limit has left some code without rules.
     pub fn note_limit(&self) {
         self.known.is_cut_short.set(true);
     }
 
-    /// Counts a rule that is to be kept. Too many end the budget.
+    /// Counts a new rule against [`MAX_RULES`], and ends the analysis if there are too many.
     pub fn count_rule(&self, rule: &Rule) {
         self.rules_made.update(|made| made + 1 + rule.operations() / OPERATIONS_A_RULE);
         if self.rules_made.get() > MAX_RULES {
@@ -97,7 +99,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// Passes on a row that has a rule of its own, and counts that.
+    /// Counts `rule` with [`Self::count_rule`], and returns the row unchanged.
     pub fn counted(&self, range: Range<u64>, rule: Rule) -> (Range<u64>, Rule) {
         self.count_rule(&rule);
         (range, rule)
@@ -108,7 +110,7 @@ impl<'a> Program<'a> {
         self.imports.get_or_init(read).name(self.image, slot)
     }
 
-    /// The pointer at `address`. lld leaves zero there, and the value in a relocation.
+    /// Reads the pointer at `address`. lld leaves zero there, and puts the value in a relocation.
     pub fn pointer(&self, address: u64) -> Option<u64> {
         let read = || Dynamic::read(self.image).relative_relocations();
         match u64::from_le_bytes(self.memory.data(address)?) {
@@ -134,7 +136,7 @@ impl<'a> Program<'a> {
         self.called.binary_search(&address).is_ok()
     }
 
-    /// From the last boundary at or before `address` to the first after it, within its gap.
+    /// Returns the range between the boundaries on either side of `address`, limited to its gap.
     pub fn between_boundaries(&self, address: u64) -> Range<u64> {
         let split = self.boundaries.partition_point(|&start| start <= address);
         let (before, after) = self.boundaries.split_at(split);
@@ -143,7 +145,7 @@ impl<'a> Program<'a> {
         start..after.first().map_or(gap.end, |&b| b.min(gap.end))
     }
 
-    /// The code of the FDE that holds `address`; empty if there is none.
+    /// Returns the range of the FDE that contains `address`, or an empty range if there is none.
     pub fn function_at(&self, address: u64) -> Range<u64> {
         let functions = &self.known.functions;
         let before = &functions[..functions.partition_point(|f| f.start <= address)];
@@ -151,7 +153,7 @@ impl<'a> Program<'a> {
         function.cloned().unwrap_or(address..address)
     }
 
-    /// The rows of the CFI with some rare kind of rule. Quick if there is no such rule.
+    /// Returns the CFI rows whose rule passes `test`. This is quick if no rule does.
     pub fn known_rows_where(&self, test: fn(&Rule) -> bool) -> impl Iterator<Item = Range<u64>> {
         let rows = &self.known.rows;
         let is_wanted: Vec<bool> = rows.rules().iter().map(test).collect();
@@ -170,7 +172,7 @@ impl<'a> Program<'a> {
         gap.cloned()
     }
 
-    /// The first address from `address` on that needs no new rule.
+    /// Returns the first address at or after `address` that needs no new rule.
     pub fn next_covered(&self, address: u64) -> u64 {
         match self.gap_at(address) {
             Some(gap) if self.claim_at(address).is_none() => {
@@ -181,7 +183,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// The end and the rule of the new row at `address`.
+    /// Returns the end address and the rule of the new row at `address`.
     pub fn claim_at(&self, address: u64) -> Option<(u64, RuleId)> {
         let (_, &(end, rule)) = self.claims.range(..=address).next_back()?;
         (address < end).then_some((end, rule))
@@ -197,7 +199,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    /// Gives a rule to `range`, up to where there is one.
+    /// Gives a rule to `range`, stopping at the first address that already has one.
     pub fn claim(&mut self, range: Range<u64>, rule: RuleId) {
         let end = range.end.min(self.next_covered(range.start));
         if range.start < end {

@@ -13,11 +13,12 @@ use crate::elf::MAX_CODE_BYTES;
 use crate::rows::{PackedRow, Rows};
 use crate::{Arch, Error, Frame, Rule};
 
-/// Segments further apart than this get an index each.
+/// Segments further apart than this get separate spans.
 const MAX_SPAN_GAP: u64 = 4 << 20;
 
 impl Table {
-    /// Packs the rows, which lie in `code`, the sorted addresses of the executable segments.
+    /// Builds a table from rows. They must lie in `code`, the sorted ranges of the executable
+    /// segments.
     #[doc(hidden)]
     pub fn build(arch: Arch, rows: &Rows, code: &[Range<u64>]) -> Result<Self, Error> {
         let spans = spans(arch, rows.rows(), code)?;
@@ -28,7 +29,7 @@ impl Table {
             let words: Vec<_> = rules.iter().map(|rule| rule.place(blob)).collect();
             pool::pack(arch, &words)
         };
-        // Records come after the words that point to them.
+        // Records follow the words that point to them, so a first pass measures the words.
         let mut blob = vec![0; rules_offset + place(&mut Vec::new()).0.len()];
         let (words, first_rule) = place(&mut blob);
         let is_entry = |number: u32| match (&rules[number as usize], rules.get(PADDED as usize)) {
@@ -104,7 +105,8 @@ fn spans<'a>(
     Ok(spans)
 }
 
-/// The rules in use, commonest first after the gap, and the number there of each `RuleId`.
+/// Numbers the rules in use, most common first after the gap's. Returns them, and the number of
+/// each `RuleId`.
 fn number_rules(arch: Arch, rows: &Rows) -> (Vec<Encoded>, Vec<u32>) {
     let mut uses = vec![0u32; rows.rules().len()];
     for row in rows.rows() {
@@ -118,7 +120,7 @@ fn number_rules(arch: Arch, rows: &Rows) -> (Vec<Encoded>, Vec<u32>) {
         rules.push(encode(arch, &Rule::Frame(Frame::at_entry(arch))));
     }
     let mut numbers = vec![0; uses.len()];
-    // Different rules can come out as the same bytes.
+    // Different rules can encode to the same bytes, so deduplicate those.
     let mut seen = HashMap::default();
     for id in order {
         let rule = encode(arch, &rows.rules()[id]);
@@ -132,7 +134,8 @@ fn number_rules(arch: Arch, rows: &Rows) -> (Vec<Encoded>, Vec<u32>) {
     (rules, numbers)
 }
 
-/// Appends the slots of a span. Returns the number of the first slot of each block, and one more.
+/// Appends the slots of a span. Returns the number of each block's first slot, plus one entry for
+/// the end.
 fn push_span(
     arch: Arch,
     slots: &mut Vec<Slot>,

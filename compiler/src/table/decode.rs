@@ -1,4 +1,5 @@
-//! Rule words and extended records back to rules. What doesn't decode is not a valid table.
+//! Decodes rule words and extended records back to rules. A table is valid only if all of its rules
+//! decode.
 
 use super::Table;
 use super::encode::{rises, sum};
@@ -8,7 +9,7 @@ use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 
 impl Table {
-    /// `None` for a gap, and for a word that is invalid.
+    /// Decodes a rule word. Returns `None` for a gap or an invalid word.
     #[doc(hidden)]
     pub fn decode(&self, word: RuleWord) -> Option<Rule> {
         let arch = self.arch;
@@ -103,7 +104,7 @@ impl Table {
         })
     }
 
-    /// What a step computes.
+    /// Returns the expression that a step computes.
     fn value(&self, step: &Step) -> Option<Expression> {
         let cell = Instruction { opcode: opcode::CELL, operand: step.base.into() };
         let mut expression = sum(cell.decode(self.arch)?, step.operand.into());

@@ -1,4 +1,4 @@
-//! Rules to rule words and extended records.
+//! Encodes rules as rule words and extended records.
 
 use zerocopy::IntoBytes;
 
@@ -8,7 +8,7 @@ use crate::arch::Arch;
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 
-/// A rule in the table's terms, before it has a place there.
+/// An encoded rule that has no offset in the table yet.
 pub(super) enum Encoded {
     Word(RuleWord),
     Record { flags: u32, steps: Vec<(Step, Vec<Instruction>)> },
@@ -29,7 +29,7 @@ pub(super) fn encode(arch: Arch, rule: &Rule) -> Encoded {
 }
 
 impl Encoded {
-    /// Appends what the rule needs to the table, and returns its word.
+    /// Appends the rule's record, if it has one, to the table. Returns its word.
     pub fn place(&self, table: &mut Vec<u8>) -> RuleWord {
         let (flags, steps) = match self {
             Self::Word(word) => return *word,
@@ -53,7 +53,8 @@ impl Encoded {
     }
 }
 
-/// No walker needs the rest of the rule, but it is kept for `dump` where it fits.
+/// Encodes an outermost frame. No walker needs the rest of the rule, but it is kept for `dump` if
+/// it fits.
 fn outermost(arch: Arch, frame: &Frame) -> RuleWord {
     let ordinary = Frame { return_address: Frame::at_entry(arch).return_address, ..frame.clone() };
     let rest = simple(arch, frame).or_else(|| simple(arch, &ordinary));
@@ -73,7 +74,8 @@ fn simple(arch: Arch, frame: &Frame) -> Option<RuleWord> {
     rises(arch, word).then_some(word)
 }
 
-/// Whether a simple rule that has the return address on the stack leaves room for it there.
+/// Returns whether a simple rule's frame is large enough to hold its return address, if that is on
+/// the stack.
 pub(super) fn rises(arch: Arch, word: RuleWord) -> bool {
     word.kind() != Kind::Sp || word.return_depth(arch).is_none() || word.operand() >= 8
 }
@@ -145,7 +147,7 @@ fn register_step(arch: Arch, target: u8, rule: &RegisterRule) -> Option<Planned>
     compute(arch, target, &expression)
 }
 
-/// One step that gives `target` the value of an expression.
+/// Encodes one step that sets `target` to the value of an expression.
 fn compute(arch: Arch, target: u8, expression: &Expression) -> Option<Planned> {
     let as_data = match recognise(arch, expression) {
         Some(Shape::Sum { cell, offset }) => data(step::ADD, target, cell, offset),

@@ -23,17 +23,17 @@ use layout::*;
 /// The unwind table of one binary: the bytes that the kernel holds for it.
 #[derive(Clone)]
 pub struct Table {
-    /// As `u64`, for the alignment.
+    /// The table's bytes, stored as `u64` for alignment.
     blob: Box<[u64]>,
     header: Header,
     arch: Arch,
     words: Box<[RuleWord]>,
-    /// Tells tables apart in a walker's cache, which outlives them.
+    /// A unique id, which keys a walker's cache. That cache may outlive the table.
     id: u64,
 }
 
 impl Table {
-    /// Takes bytes that [`Table::as_bytes`] gave, after checking all that a walker relies on.
+    /// Loads the output of [`Table::as_bytes`], and validates everything that a walker relies on.
     #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let table = Self::from_trusted(bytes)?;
@@ -57,20 +57,20 @@ impl Table {
         Ok(Self { words: table.unpack_words().ok_or(Error::Corrupt("unwind table"))?, ..table })
     }
 
-    /// The machine that the binary is built for.
+    /// The architecture that the binary is built for.
     #[inline]
     pub fn arch(&self) -> Arch {
         self.arch
     }
 
-    /// The table as BPF reads it, in a layout that may change. To keep one, store its artifact.
+    /// Returns the table as BPF reads it. The layout may change, so store the artifact instead.
     #[doc(hidden)]
     #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         self.blob.as_bytes()
     }
 
-    /// The rule at an ELF address, or `None` where there is no CFI.
+    /// Returns the rule at an ELF address, or `None` where there is no CFI.
     pub fn lookup(&self, address: u64) -> Option<Rule> {
         self.decode(self.word_at(address))
     }
@@ -86,7 +86,7 @@ impl Table {
         self.array(size_of::<Header>(), self.header.spans as usize).unwrap_or_default()
     }
 
-    /// Indexed by a rule's number. The first is the gap's.
+    /// Returns the rule words, indexed by rule number. Number 0 is for gaps.
     #[doc(hidden)]
     #[inline]
     pub fn words(&self) -> &[RuleWord] {
@@ -98,7 +98,7 @@ impl Table {
         self.search(address).unwrap_or(RuleWord::NO_CFI)
     }
 
-    /// Every row but the gaps, in order: its addresses and the number of its rule.
+    /// Returns the addresses and rule number of every row but the gaps, in order.
     #[doc(hidden)]
     pub fn ranges(&self) -> impl Iterator<Item = (Range<u64>, u32)> {
         let (mut open, shift) = ((0, 0), self.arch.instruction_shift());
@@ -124,7 +124,8 @@ impl Table {
         })
     }
 
-    /// The number of each row's rule, gaps included, last first. Much quicker than [`Self::ranges`].
+    /// Returns each row's rule number, including gaps, in reverse order. This is much quicker than
+    /// [`Self::ranges`].
     pub(crate) fn rule_numbers(&self) -> impl Iterator<Item = u32> {
         let mut slots = self.slots();
         std::iter::from_fn(move || {
@@ -139,7 +140,7 @@ impl Table {
         })
     }
 
-    /// The flags and steps of an extended rule.
+    /// Returns the flags and steps of an extended rule.
     #[doc(hidden)]
     pub fn record(&self, word: RuleWord) -> Option<(u32, &[Step])> {
         let offset = word.operand() as usize;
@@ -149,7 +150,7 @@ impl Table {
             .then_some((record.flags, steps))
     }
 
-    /// The bytecode of a step of the kind [`step::RUN`].
+    /// Decodes the bytecode of a [`step::RUN`] step.
     #[doc(hidden)]
     pub fn bytecode(&self, step: &Step) -> Option<Expression> {
         let code: &[Instruction] = self.array(step.operand.try_into().ok()?, step.detail.into())?;
@@ -181,12 +182,12 @@ impl Table {
         is_packed(self.arch) && number == PADDED
     }
 
-    /// How many different rules its rows have.
+    /// Returns the number of distinct rules.
     pub(crate) fn rule_count(&self) -> usize {
         self.words.len() - 1 - usize::from(is_packed(self.arch))
     }
 
-    /// The numbers of the slots of the block that holds the place `x` of a span.
+    /// Returns the slot numbers of the block that contains instruction index `x` of a span.
     #[inline]
     fn block(&self, span: &Span, x: u64) -> Option<Range<usize>> {
         let (group, block) = ((x >> GROUP_SHIFT) as usize, (x >> BLOCK_SHIFT) as usize);
@@ -211,7 +212,7 @@ impl Table {
     }
 }
 
-/// The number of the rule of the row that ends `slots`.
+/// Decodes the rule number of the last row in `slots`.
 #[inline]
 fn rule_number(slots: &[Slot]) -> Option<u32> {
     let bytes = match slots {

@@ -11,7 +11,7 @@ pub(super) enum Shape {
     Sum { cell: u8, offset: i64 },
     /// `*(cell + offset) + addend`
     Loaded { cell: u8, offset: i64, addend: i64 },
-    /// `cell + offset`, and `extra` more from the byte `threshold` of a PLT entry on.
+    /// `cell + offset`, plus `extra` if the pc is at least `threshold` bytes into its PLT entry.
     Plt { cell: u8, offset: i64, threshold: u8, extra: i64 },
 }
 
@@ -47,7 +47,8 @@ enum Value {
     Shape(Shape),
 }
 
-/// Knows only the low bits of the pc. Any failure means that the shape isn't a common one.
+/// Evaluates an expression knowing only the low bits of the pc. Any failure means that the shape
+/// isn't a common one.
 struct Symbolic {
     arch: Arch,
     pc_bits: u64,

@@ -1,4 +1,4 @@
-//! Checks a table from outside, so that no look-up in it reads another table's bytes.
+//! Validates an untrusted table, so that no lookup in it can read another table's bytes.
 
 use super::layout::*;
 use super::{Table, rule_number};
@@ -13,7 +13,8 @@ impl Table {
         let mut next_record = 0;
         for &word in rules {
             require(word.kind() as u64 == word.0 & KIND_MASK)?;
-            // Words that shared one long record would each cost as much to check as it does.
+            // Records must not overlap, or many words could share one long record and make
+            // validation slow.
             if word.kind() == Kind::Extended {
                 require(word.operand() >= next_record)?;
                 next_record = word.operand() + size_of_val(self.record(word)?.1) as u64;

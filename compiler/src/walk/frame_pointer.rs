@@ -1,13 +1,14 @@
 //! The checked frame-pointer step, for code that has no table.
 //!
-//! On aarch64 the pair that x29 points to may be anywhere in its frame, so the step gives only a
-//! lower bound for the caller's sp. The next frame that has a table finds it again, by x29.
+//! On aarch64 the frame record that x29 points to may be anywhere in its frame, so the step yields
+//! only a lower bound for the caller's sp. The next frame that has a table recovers sp from x29.
 
 use super::{Incomplete, Registers};
 use crate::arch::MAX_FRAME_POINTER_DISTANCE;
 use crate::table::layout::RuleWord;
 
-/// `exact` says that the pc is not a return address, so the frame may not be set up.
+/// Replaces `registers` with the caller's. `exact` says that the pc is not a return address, so it
+/// may be in a prologue or epilogue.
 pub(super) fn step(
     registers: &mut Registers,
     exact: bool,
@@ -18,7 +19,7 @@ pub(super) fn step(
     let code = if exact { read(registers.pc()) } else { None };
     let edge = code.and_then(|code| arch.frame_edges().iter().find(|e| code & e.mask == e.bytes));
     let cfa = match edge {
-        // The frame pointer is the caller's.
+        // In a prologue or epilogue, the frame pointer is already the caller's.
         Some(edge) => registers.sp().wrapping_add(edge.cfa_offset),
         None => {
             let base = believable_fp(registers)?;
@@ -43,7 +44,8 @@ pub(super) fn step(
     Ok(())
 }
 
-/// The stack pointer of a frame that has only a bound for it, and whose rule `word` counts from it.
+/// Recovers sp from fp, for a frame whose rule `word` is based on sp when only a lower bound for
+/// that is known.
 pub(super) fn recover_sp(registers: &Registers, word: RuleWord) -> Result<u64, Incomplete> {
     let arch = registers.arch();
     let pair =

@@ -14,7 +14,7 @@ macro_rules! reasons {
             /// Every reason.
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
-            /// The fixed token that stands for it in every output.
+            /// Returns the stable name that every output uses for this reason.
             pub fn token(self) -> &'static str {
                 match self {
                     $(Self::$name => $token,)*
@@ -39,9 +39,9 @@ reasons! {
     BadBinary = 6, "bad-binary";
     /// The rule needs a register whose value in this frame isn't known.
     LostRegister = 7, "lost-register";
-    /// The rule gave a caller that can't be: its pc is 0, or its stack pointer didn't rise.
+    /// The rule computed an impossible caller: its pc is 0, or its stack pointer didn't increase.
     BadFrame = 8, "bad-frame";
-    /// Code that is walked by its frame pointer has none.
+    /// The code had to be walked by its frame pointer, but has no plausible one.
     NoFramePointer = 9, "no-frame-pointer";
     /// The file's table wasn't compiled yet.
     NotReady = 10, "not-ready";
@@ -49,7 +49,7 @@ reasons! {
     ForeignProcess = 11, "foreign-process";
     /// The process is outside the profiler's PID namespace.
     OtherNamespace = 12, "other-namespace";
-    /// The stack had to wait for user space, and there was no room for it.
+    /// The stack had to be sent to user space, and there was no room for it.
     NoRoom = 13, "no-room";
     /// The walk left the part of the stack that was copied for user space.
     SnapshotCut = 14, "snapshot-cut";
@@ -58,7 +58,7 @@ reasons! {
 }
 
 impl Incomplete {
-    /// The reason with this number.
+    /// Returns the reason with this number.
     pub fn from_number(number: u8) -> Option<Self> {
         Self::ALL.iter().copied().find(|&reason| reason as u8 == number)
     }

@@ -24,7 +24,7 @@ pub enum FrameAddress {
 }
 
 impl FrameAddress {
-    /// An address inside the frame's own instruction, to find its rule or its name by.
+    /// Returns an address inside the frame's own instruction, for looking up its rule or its name.
     #[inline]
     pub fn lookup_address(self) -> u64 {
         match self {
@@ -46,7 +46,7 @@ pub enum Code<'a> {
     Table {
         /// The binary's table.
         table: &'a Table,
-        /// A runtime address less its ELF address, wrapping.
+        /// The load bias: a runtime address minus its ELF address, wrapping.
         bias: u64,
     },
     /// Generated code, to be walked by its frame pointer.
@@ -55,16 +55,16 @@ pub enum Code<'a> {
     NotReady,
     /// A binary that couldn't be read or compiled.
     Unusable,
-    /// No code, as far as is known.
+    /// No code is known to be mapped there.
     Unknown,
 }
 
 /// How a walk ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
-    /// At a frame that is known to be the outermost.
+    /// The walk reached a frame that is known to be the outermost.
     Whole,
-    /// Before that.
+    /// The walk stopped early, for this reason.
     Incomplete(Incomplete),
 }
 
@@ -78,7 +78,7 @@ impl From<Incomplete> for Outcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stack<'a> {
-    /// Innermost first. A return address that points at no known code is left out.
+    /// The frames, innermost first. A return address that points at no known code is left out.
     pub frames: &'a [FrameAddress],
     /// Whether the last frame is the outermost.
     pub outcome: Outcome,
@@ -103,7 +103,7 @@ pub struct Walker {
 }
 
 impl Walker {
-    /// A walker that gives at most `max_depth` frames.
+    /// Creates a walker that returns at most `max_depth` frames.
     pub fn new(max_depth: usize) -> Self {
         let empty = Cached { table: 0, address: 0, word: RuleWord::NO_CFI };
         Self {
@@ -113,15 +113,16 @@ impl Walker {
         }
     }
 
-    /// Walks from `registers`. `read` gives the eight bytes at an address, and `code_at` what is
-    /// mapped there. Both may be asked the same thing twice, and neither gets a tagged address.
+    /// Walks a stack from `registers`. `read` returns the eight bytes at an address, and `code_at`
+    /// returns what is mapped there. Either may be called twice with the same address, and neither
+    /// is passed a tagged address.
     pub fn walk<'t>(
         &mut self,
         registers: &Registers,
         mut read: impl FnMut(u64) -> Option<u64>,
         mut code_at: impl FnMut(u64) -> Code<'t>,
     ) -> Stack<'_> {
-        // Each arm is compiled for its machine.
+        // Each arm inlines `walk_simple`, specialised for its architecture.
         let outcome = match registers.arch() {
             arch @ Arch::X86_64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
             arch @ Arch::Aarch64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
@@ -134,7 +135,8 @@ impl Walker {
         Stack { frames: &self.frames, outcome }
     }
 
-    /// Tracks only the [`Core`]. `None` at anything but a simple or an outermost frame.
+    /// The fast path, which tracks only the [`Core`]. Returns `None` at any frame that is neither
+    /// simple nor outermost.
     #[inline(always)]
     fn walk_simple<'t>(
         &mut self,
@@ -188,7 +190,8 @@ impl Walker {
                     if word.kind() == Kind::Extended
                         && table.record(word).is_some_and(|(flags, _)| flags & SIGNAL != 0)
                     {
-                        // Nothing called the trampoline, so the byte before it has another name.
+                        // A signal trampoline's frame keeps its exact pc. Nothing called it, so the
+                        // byte before belongs to another function.
                         self.frames.pop();
                         self.frames.push(FrameAddress::Pc(pc));
                     }

@@ -8,7 +8,7 @@ use crate::table::layout::CELLS;
 #[derive(Clone, Copy, Debug)]
 pub struct Registers {
     values: [u64; CELLS],
-    /// A bit for each cell. A stack pointer that isn't known is at least its value.
+    /// A bitmap of the known cells. If the stack pointer isn't known, its value is a lower bound.
     pub(super) known: u64,
     /// The bits of a return address that aren't part of the address.
     pub(crate) stripped: u64,
@@ -16,15 +16,16 @@ pub struct Registers {
 }
 
 impl Registers {
-    /// The three that most frames of a thread on this machine need. Set the others too if you have
-    /// them, above all aarch64's x30, which a leaf function returns by.
+    /// Creates the registers of a thread on the host architecture, from the three that most frames
+    /// need. Set the others too if you have them, above all aarch64's x30, which holds a leaf
+    /// function's return address.
     pub fn new(pc: u64, sp: u64, fp: u64) -> Self {
         let mut registers = Self::of(Arch::HOST, pc, sp);
         registers.set(Arch::HOST.fp(), fp);
         registers
     }
 
-    /// For a thread on any machine. No other register is known yet.
+    /// Creates the registers of a thread on any architecture. Only the pc and sp are known.
     pub fn of(arch: Arch, pc: u64, sp: u64) -> Self {
         let mut registers = Self { values: [0; CELLS], known: 0, stripped: 0, arch };
         registers.set_pointer_auth_mask(arch.usual_pointer_auth_mask());
@@ -40,8 +41,9 @@ impl Registers {
         }
     }
 
-    /// Says which bits of a return address hold its signature on aarch64: the `insn_mask` of
-    /// ptrace's `NT_ARM_PAC_MASK`. Until then, addresses are taken to have 48 bits.
+    /// Sets which bits of a return address hold its pointer authentication code on aarch64: the
+    /// `insn_mask` of ptrace's `NT_ARM_PAC_MASK`. By default, addresses are assumed to have 48
+    /// bits.
     pub fn set_pointer_auth_mask(&mut self, mask: u64) {
         self.stripped = mask | self.arch.tag_mask();
     }
@@ -51,7 +53,7 @@ impl Registers {
         self.cell(self.arch.cell(register)?)
     }
 
-    /// The machine that they are of.
+    /// The architecture that the registers belong to.
     #[inline]
     pub fn arch(&self) -> Arch {
         self.arch
@@ -77,7 +79,8 @@ impl Registers {
 
     #[inline]
     pub(crate) fn put(&mut self, cell: u8, value: Option<u64>) {
-        // Stack pointers are compared, and a frame's may have another tag than its caller's.
+        // Clear the stack pointer's tag: a frame's sp is compared with its caller's, which may have
+        // another tag.
         let tag = if cell == self.arch.sp().0 { self.arch.tag_mask() } else { 0 };
         self.values[usize::from(cell)] = value.unwrap_or(0) & !tag;
         self.known = self.known & !(1 << cell) | u64::from(value.is_some()) << cell;

@@ -7,8 +7,9 @@ use crate::table::Table;
 use crate::table::layout::*;
 
 impl Table {
-    /// Turns a frame's registers into its caller's by the rule `word`, or says why the walk ends.
-    /// `exact` says that the frame's pc is not a return address; the result says so of the caller's.
+    /// Replaces a frame's registers with its caller's by the rule `word`, or returns why the walk
+    /// ends. `exact` says that the frame's pc is not a return address, and the result says the same
+    /// of the caller's pc.
     #[doc(hidden)]
     pub fn step(
         &self,
@@ -94,7 +95,7 @@ impl Core {
         }
     }
 
-    /// The caller, by a rule of the kind [`Kind::Sp`] or [`Kind::Fp`].
+    /// Computes the caller's registers by a [`Kind::Sp`] or [`Kind::Fp`] rule.
     #[inline(always)]
     pub fn caller(
         self,
@@ -153,7 +154,7 @@ fn simple(
     Ok(())
 }
 
-/// The frame that steps and bytecode read.
+/// The registers and memory that an extended rule's steps and bytecode read.
 struct Live<'a> {
     cells: Registers,
     read: &'a mut dyn FnMut(u64) -> Option<u64>,

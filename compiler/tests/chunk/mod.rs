@@ -1,4 +1,4 @@
-//! Chunks say what their table says.
+//! Checks that chunks agree with their table.
 
 mod random_table;
 
@@ -16,7 +16,8 @@ fn by_expression(ops: &[Op]) -> Frame {
     Frame::new(Cfa::Expression(Expression(ops.to_vec())), RegisterRule::AtCfa(-8))
 }
 
-/// A function with a frame pointer, a gap, a PLT, code that realigns its stack, and an entry point.
+/// Builds a table with a frame-pointer function, a gap, a PLT, code that realigns its stack, and an
+/// entry point.
 fn small_table() -> Table {
     use BinaryOp::*;
     use Op::{Binary, Const, Load, Register};

@@ -7,7 +7,7 @@ use ehbpf_compiler::{Arch, Cfa, Expression, Frame, Register, RegisterRule, Rule,
 
 use crate::random::Generator;
 
-/// Rows with the given rules and lengths, one after another from `start`. `None` makes a gap.
+/// Builds a table from consecutive rows with these lengths and rules. `None` makes a gap.
 pub fn table_of(start: u64, rules: impl IntoIterator<Item = (u64, Option<Rule>)>) -> Table {
     table_for(Arch::X86_64, start, rules)
 }
@@ -33,7 +33,8 @@ pub fn frame_of_size(bytes: i64) -> Rule {
     Rule::Frame(Frame::new(Cfa::Offset(RSP, bytes), RegisterRule::AtCfa(-8)))
 }
 
-/// Short rows with `sizes` different simple rules, some gaps, and a few rows that span pages.
+/// Builds a table of short rows with `sizes` different simple rules, some gaps, and a few rows that
+/// span pages.
 pub fn simple_table(seed: u64, start: u64, rows: usize, sizes: usize) -> Table {
     let mut random = Generator(seed);
     let row = |_| {
@@ -44,7 +45,7 @@ pub fn simple_table(seed: u64, start: u64, rows: usize, sizes: usize) -> Table {
     table_of(start, (0..rows).map(row))
 }
 
-/// Rows of 16 bytes from 0x1000, each with an extended rule of its own.
+/// Builds a table of 16-byte rows from 0x1000, each with its own extended rule.
 pub fn extended_table(arch: Arch, seed: u64, rows: usize) -> Table {
     let mut random = Generator(seed);
     table_for(arch, 0x1000, (0..rows).map(|_| (16, Some(random.rule(arch)))))
@@ -56,7 +57,8 @@ impl Generator {
         self.pick(&[arch.sp(), arch.fp(), any, any, arch.thread_pointer()])
     }
 
-    /// Appends operations that push one value. They may pick from the `depth` below it.
+    /// Appends operations that push one value. They may copy any of the `depth` values already on
+    /// the stack.
     fn push_value(&mut self, arch: Arch, ops: &mut Vec<Op>, depth: usize, nesting: usize, cfa: Op) {
         let mut operands = |random: &mut Self, count: usize| {
             (0..count)

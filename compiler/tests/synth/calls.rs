@@ -1,4 +1,5 @@
-//! The exits of every function of installed libraries against objdump, and the widths of values.
+//! Checks the exits of every function in installed libraries against objdump, and the inferred
+//! widths of values.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -17,7 +18,8 @@ fn run(machine: &str, tool: &str, arguments: &[&str]) -> Option<String> {
     Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// No exit is anything but a return or a jump, and at least this share of all returns is found.
+/// Asserts that every exit is a return or a jump, and that at least `share` of all returns are
+/// found.
 fn check(machine: &str, library: &str, share: f64) -> Option<()> {
     let path = run(machine, "gcc", &[&format!("-print-file-name={library}")])?;
     let Ok(file) = File::open(path.trim()) else { return skip(library) };
@@ -32,7 +34,7 @@ fn check(machine: &str, library: &str, share: f64) -> Option<()> {
     let is_return = |text: &str| text.split_whitespace().take(2).any(|word| word == "ret");
 
     let mut found = BTreeSet::new();
-    // As a probe does, it asks for only so many at once.
+    // Ask in batches, as a probe does, to stay within the work budget.
     for entries in Vec::from_iter(starts).chunks(1000) {
         for function in exits(&file, &[], entries).unwrap().into_values() {
             found.extend(function.returns);
@@ -62,7 +64,7 @@ fn returns_in_the_c_and_c_plus_plus_libraries() {
     }
 }
 
-/// objdump takes 5% of its returns from the tables that lie among its code.
+/// 5% of the returns that objdump lists are really bytes of the data tables in OpenSSL's code.
 #[test]
 fn returns_in_openssl() {
     check("x86_64", "libcrypto.so.3", 0.94);

@@ -40,7 +40,8 @@ fn check_runtime(elf: &[u8]) {
     assert!(has_frame("runtime.asyncPreempt", |frame| frame.signal));
     assert!(!rules("runtime.sigtramp").contains(&Rule::Outermost));
 
-    // All compiled code has rules, and on x86-64 all that the runtime can unwind from.
+    // All compiled code has rules. On x86-64, so does all the assembly that Go's runtime can unwind
+    // from.
     let has_link = artifact.arch().link().is_some();
     let is_described = |f: &Function| !(f.writes_stack_pointer() || has_link && f.is_assembly());
     for function in table.functions().filter(is_described) {

@@ -83,7 +83,7 @@ fn random_aarch64_code_gives_rows_within_it() {
     compile_random(EM_AARCH64, &words.each_ref().map(|word| &word[..]), 4);
 }
 
-/// Mixes `pieces` with more and more noise, which comes `unit` bytes at a time.
+/// Compiles random mixes of `pieces` with increasing amounts of noise, in units of `unit` bytes.
 fn compile_random(machine: Machine, pieces: &[&[u8]], unit: usize) {
     let mut seed = 1u64;
     let mut rows = 0;

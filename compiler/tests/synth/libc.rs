@@ -1,4 +1,5 @@
-//! Installed libraries, with their CFI hidden, against that CFI.
+//! Synthesizes rules for installed libraries with their CFI hidden, and compares them with that
+//! CFI.
 
 use std::fs::File;
 use std::process::Command;
@@ -9,14 +10,14 @@ use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::expression::Op;
 use ehbpf_compiler::{Arch, CallFrames, Cfa, RegisterRule, Rule, synth};
 
-/// The C library that this test runs on.
+/// Opens the C library that this test runs on.
 fn open_libc() -> File {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let mut paths = maps.lines().filter_map(|line| line.split(' ').next_back());
     File::open(paths.find(|path| path.ends_with("/libc.so.6")).unwrap()).unwrap()
 }
 
-/// One of the cross compiler's libraries.
+/// Opens one of the cross compiler's libraries.
 pub fn open_for_aarch64(name: &str) -> Option<File> {
     let found =
         Command::new("aarch64-linux-gnu-gcc").arg(format!("-print-file-name={name}")).output();
@@ -25,7 +26,7 @@ pub fn open_for_aarch64(name: &str) -> Option<File> {
     file.or_else(|| super::skip(&format!("aarch64's {name}")))
 }
 
-/// The PLT's CFA is an expression in the stack pointer and the pc. This is its value at one pc.
+/// Evaluates a PLT's CFA, which is an expression in the stack pointer and the pc, at one pc.
 fn resolve(cfa: &Cfa, pc: u64) -> Cfa {
     let evaluate = |ops: &[Op]| {
         let mut stack = Vec::new();
@@ -50,9 +51,9 @@ fn resolve(cfa: &Cfa, pc: u64) -> Cfa {
     }
 }
 
-/// Whether two rules have the same CFA and return address, and no register saved in two different
-/// slots. Compilers note a save late and a restore never, so one side may have a register that the
-/// other hasn't.
+/// Returns whether two rules have the same CFA and return address, and don't save any register in
+/// different slots. Compilers describe a save late and often omit a restore, so one rule may have a
+/// register that the other lacks.
 fn agree(arch: Arch, cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
     let (Rule::Frame(cfi), Rule::Frame(synthesized)) = (cfi, synthesized) else {
         return cfi.is_outermost() == synthesized.is_outermost();
@@ -61,7 +62,7 @@ fn agree(arch: Arch, cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
         cfi.register(*register).is_none_or(|other| other == rule)
     };
     let is_same_cfa = match (resolve(&cfi.cfa, pc), &synthesized.cfa) {
-        // On aarch64 we count from sp while we can. Then only the slots can be compared.
+        // On aarch64 we prefer an sp-based CFA, so only the saved registers can be compared.
         (Cfa::Offset(X29, _), Cfa::Offset(SP, _)) if arch == Arch::Aarch64 => true,
         (cfa, synthesized) => cfa == *synthesized,
     };
@@ -73,7 +74,8 @@ fn agree(arch: Arch, cfi: &Rule, synthesized: &Rule, pc: u64) -> bool {
         && synthesized.registers.iter().all(is_same_slot)
 }
 
-/// The percentage of the code with CFI that gets rules without it, and of that which agrees.
+/// Returns the percentage of the code with CFI that gets synthesized rules, and the percentage of
+/// those that agree.
 fn coverage_and_agreement(name: &str, file: &File) -> (f64, f64) {
     let image = Image::open(file).unwrap();
     let cfi = CallFrames::read(&image, None).unwrap().rows;
@@ -135,7 +137,7 @@ fn the_audit_knows_where_libgcc_for_aarch64_overwrites_its_frame() {
     assert_eq!(faults, [synth::Fault::Overwritten; 4]);
 }
 
-/// Every hash table has a key of its own, so two runs would differ if the order of one mattered.
+/// Every hash table has a random key, so two runs would differ if iteration order mattered.
 #[test]
 fn an_artifact_is_the_same_in_every_run() {
     let mut elf = Vec::new();

@@ -51,7 +51,7 @@ fn symbols(elf: &[u8]) -> Vec<(String, u64)> {
     named.collect()
 }
 
-/// In the notation of `without_cfi.S`.
+/// Formats a rule in the notation of `without_cfi.S`.
 fn describe(arch: Arch, rule: Option<Rule>) -> String {
     match rule {
         None => "gap".into(),
@@ -99,7 +99,8 @@ fn assembly_gets_the_rules_that_it_expects() {
     assert!(mistakes.is_empty(), "{mistakes:#?}");
 }
 
-/// Each fault is a function, the offset in it, and what is wrong there.
+/// Asserts that the audit finds exactly these faults, each given as a function, an offset in it,
+/// and the fault.
 fn expect_faults(arch: Arch, faults: &[(&str, u64, Fault)]) {
     let Some(elf) = assemble(arch, "-static", "wrong_cfi.S") else {
         return;

@@ -55,7 +55,7 @@ fn new_threads_and_contexts_have_no_caller_and_switches_no_false_one() {
     std::io::Read::read_to_end(&mut file, &mut elf).unwrap();
     let artifact = compile(&elf).unwrap();
     let parsed = object::File::parse(&elf[..]).unwrap();
-    // Its code lies at its addresses.
+    // In this file, code's offsets equal its addresses.
     let after = |function, instruction: u32| {
         let start = parsed.dynamic_symbols().find(|s| s.name() == Ok(function)).unwrap().address();
         let mut words = elf[start as usize..].chunks(4);
@@ -69,7 +69,7 @@ fn new_threads_and_contexts_have_no_caller_and_switches_no_false_one() {
         let (frames, outcome) = walk(artifact.table(), &registers, &[start_pc; 128]);
         (frames.len(), outcome)
     };
-    // `mov x0, x19` starts `__startcontext`, but for a landing pad.
+    // `__startcontext` starts with a BTI landing pad and then `mov x0, x19`.
     let start_context = after("setcontext", 0xaa13_03e0) - 8;
     let cloned = after("clone", SYSTEM_CALL);
     assert_eq!(depth(cloned, 0, start_context), (1, Outcome::Whole));

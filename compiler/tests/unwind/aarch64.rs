@@ -15,7 +15,7 @@ static LIBRARY: LazyLock<Artifact> = LazyLock::new(|| {
     checked(&workshop.read("a.out"))
 });
 
-// Where each function's call returns to.
+// The return address of each function's call.
 const START: u64 = 0x10004;
 const SIGNED_A: u64 = 0x10030;
 const SIGNED_B: u64 = 0x10058;
@@ -39,7 +39,8 @@ fn with(mut registers: Registers, register: ehbpf_compiler::Register, value: u64
     registers
 }
 
-/// The callers. `stack` has offsets from [`SP`], and the rest of it is zeros.
+/// Walks a stack, and returns the callers. `stack` has pairs of an offset from [`SP`] and a value,
+/// and all other words are zero.
 fn walk(registers: Registers, stack: &[(u64, u64)]) -> (Vec<u64>, Outcome) {
     let read = |address: u64| {
         let word = stack.iter().find(|word| SP + word.0 == address).map_or(0, |word| word.1);
@@ -94,7 +95,7 @@ fn signatures_and_tags_are_stripped() {
         let stack = [(0, SP + 48), (8, SIGNED_B), (56, START)];
         assert_eq!(walk(registers, &stack), whole(&[SIGNED_B, SIGNED_B, START]));
     }
-    // With 52-bit addresses, bits 48 to 51 are no signature.
+    // With 52-bit addresses, bits 48 to 51 are not part of the signature.
     let mut registers = at(LEAF, SP, START | SIGNATURE);
     registers.set_pointer_auth_mask(0x70 << 48);
     assert_eq!(walk(registers, &[]), (vec![], Incomplete::UnknownMapping.into()));
@@ -129,7 +130,7 @@ fn the_vector_length_sizes_a_frame() {
 
 #[test]
 fn the_frame_pointer_leads_out_of_generated_code() {
-    // The generated frame has 48 bytes above its pair, of which nothing tells.
+    // The JIT frame has 48 bytes above its frame record, which the walker can't know.
     let stack = |caller| [(0, SP + 64), (8, caller | SIGNATURE), (24, HUGE), (72, START)];
     let registers = with(at(JIT, SP, 0), X29, SP);
     assert_eq!(walk(registers, &stack(SIGNED_A)), whole(&[SIGNED_A, START]));

@@ -77,7 +77,7 @@ fn debug_frame_fills_the_gaps() {
     assert!(!alone.matches(&stripped, Some(&debug)).unwrap());
 }
 
-/// With pages of 64 KiB, all the segments of a small file begin in its first.
+/// With 64 KiB pages, all the segments of a small file begin in its first page.
 #[test]
 fn a_mapping_is_placed_with_pages_of_any_size() {
     let workshop = Workshop::with("p.c", PROGRAM);

@@ -1,4 +1,4 @@
-//! The cache must not use a table that other code made.
+//! The cache must not reuse a table that a different build of the compiler made.
 
 use std::fs;
 
@@ -13,7 +13,7 @@ fn all_that_decides_a_table_is_in_the_fingerprint() {
     for file in
         ["compiler/src/cfi/mod.rs", "ir/src/bpf/emit.rs", "gopclntab/src/table.rs", "Cargo.lock"]
     {
-        // The test would prove nothing if the real one had moved.
+        // The test would prove nothing if the real file had moved.
         assert!(fs::exists(format!("{}/../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap());
         let path = workspace.path().join(file);
         fs::create_dir_all(path.parent().unwrap()).unwrap();

@@ -1,4 +1,5 @@
-//! ELF files put together from raw CFI, so that a test can say any byte.
+//! Builds ELF files from raw CFI, so that a test controls every byte. `gimli::write` would refuse
+//! or normalise the invalid and unusual encodings that the tests need.
 
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::{LittleEndian as LE, pod};
@@ -79,7 +80,7 @@ impl EhFrame {
         self
     }
 
-    /// A shared library with `code_len` bytes of `int3` at each of `segments`.
+    /// Builds a shared library with `code_len` bytes of `int3` at each of `segments`.
     pub fn elf_with(&self, segments: &[u64], code_len: usize) -> Vec<u8> {
         let mut file = vec![0; (EH_FRAME as usize).max(64 * (1 + segments.len()))];
         let mut append = |bytes: &[u8]| {
@@ -161,7 +162,7 @@ pub fn sleb(mut value: i64) -> Vec<u8> {
     bytes
 }
 
-/// An instruction that ends in an expression.
+/// Encodes a CFI instruction whose last operand is an expression.
 pub fn with_expression(instruction: &[u8], expression: &[u8]) -> Vec<u8> {
     [instruction, &uleb(expression.len() as u64), expression].concat()
 }

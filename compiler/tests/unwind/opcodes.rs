@@ -77,7 +77,7 @@ fn what_a_cie_can_change() {
 const SP: u64 = 0x7000;
 const BIAS: u64 = 0x10_0000;
 
-/// The caller's rbx, if the one rule of `artifact` gives it.
+/// Returns the caller's rbx, if the only rule of `artifact` recovers it.
 fn rbx(artifact: &Artifact) -> Option<i64> {
     let mut registers = Registers::new(CODE + BIAS, SP, 0x7100);
     registers.set(FS_BASE, 0xf000);

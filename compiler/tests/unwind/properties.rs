@@ -21,7 +21,8 @@ fn register(arch: Arch) -> impl Strategy<Value = u8> {
         Arch::Aarch64 => &[19, 20, 21, 28, 29, 29, 30, 30, 31, 46],
         _ => &[3, 6, 7, 12, 15, 16],
     };
-    // 34 says whether the return address is signed, and gimli won't have two kinds of rule for it.
+    // Column 34 is `RA_SIGN_STATE`. It is left out because gimli rejects mixing ordinary rules for
+    // it with `DW_CFA_negate_ra_state`.
     prop_oneof![select(common), 0..(arch.pc().0 + 3).min(34)]
 }
 
@@ -72,7 +73,7 @@ fn instruction(arch: Arch) -> impl Strategy<Value = Vec<u8>> {
     ]
 }
 
-/// Registers saved side by side, as aarch64's compilers do, and nearly so.
+/// CFI that saves registers side by side, as aarch64's compilers do, or nearly so.
 fn saves() -> impl Strategy<Value = Vec<u8>> {
     let step = prop_oneof![8 => Just(1), 1 => 0..3i64];
     (vec((any::<bool>(), step), 12), 0..12usize, any::<bool>(), 26..300i64, 0..200i64).prop_map(

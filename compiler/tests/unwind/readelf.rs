@@ -11,7 +11,7 @@ use super::toolchain::{Workshop, checked};
 
 type Cells<'a> = Vec<&'a str>;
 
-/// Each row's start, end and cells, sorted.
+/// Parses readelf's listing into each row's start, end and cells, sorted.
 fn parse<'a>(listing: &'a str, columns: &[String]) -> Vec<(u64, u64, Cells<'a>)> {
     let hex = |text: &str| u64::from_str_radix(text, 16).unwrap();
     let mut cies = HashMap::new();
@@ -22,7 +22,7 @@ fn parse<'a>(listing: &'a str, columns: &[String]) -> Vec<(u64, u64, Cells<'a>)>
         let names: Vec<_> = lines.next().unwrap_or("").split_whitespace().collect();
         let mut rows: Vec<(u64, Cells)> = Vec::new();
         for line in lines {
-            // A register comes as `r5 (rdi)`.
+            // readelf prints a register as `r5 (rdi)`.
             let cells: Vec<_> =
                 line.split_whitespace().filter(|cell| !cell.starts_with('(')).collect();
             let cell = |column| names.iter().position(|&name| name == column).map(|at| cells[at]);

@@ -33,7 +33,7 @@ impl Workshop {
     }
 }
 
-/// Compiles a binary, and holds the result against gimli.
+/// Compiles a binary, and checks the result against gimli.
 pub fn checked(elf: &[u8]) -> Artifact {
     let mut artifact = ehbpf_compiler::compile(elf).unwrap();
     artifact.generate_chunks(&elf).unwrap();
@@ -43,7 +43,7 @@ pub fn checked(elf: &[u8]) -> Artifact {
     artifact
 }
 
-/// The rows that come from CFI, a line each, with their expressions spelled out.
+/// Formats the rows that come from CFI, one per line, with their expressions spelled out.
 pub fn cfi_rows(artifact: &Artifact) -> String {
     let rows =
         artifact.rows().filter(|row| matches!(row.source, Source::EhFrame | Source::DebugFrame));

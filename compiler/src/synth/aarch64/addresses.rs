@@ -1,4 +1,4 @@
-//! Addresses that take several instructions to make.
+//! Recovers addresses that are built by several instructions.
 
 use super::decode::instruction_at;
 use super::instruction::{Formula, Instruction, LENGTH, Operand, Operation, Transfer};
@@ -7,10 +7,10 @@ use crate::rule::Register;
 use crate::synth::analysis::instruction_set::Instruction as _;
 use crate::synth::program::Program;
 
-/// How far back the parts of an address are looked for.
+/// How many instructions to search backwards for the parts of an address.
 const MAX_DISTANCE: u64 = 8;
 
-/// The instructions that run into `address`, the nearest first.
+/// Returns the instructions that fall through to `address`, nearest first.
 fn before<'a>(program: &'a Program<'a>, address: u64) -> impl Iterator<Item = Instruction> {
     let at = move |distance| instruction_at(program, address.checked_sub(distance * LENGTH)?);
     (1..=MAX_DISTANCE).map_while(at).take_while(Instruction::falls_through)
@@ -20,7 +20,7 @@ fn last_writer(program: &Program, user: &Instruction, register: Register) -> Opt
     before(program, user.address).find(|instruction| instruction.writes_to(register))
 }
 
-/// `register` plus `offset`, if `adrp` has set that shortly before `user`.
+/// Returns `register + offset`, if `adrp` set the register shortly before `user`.
 fn in_page(program: &Program, user: &Instruction, register: Register, offset: i64) -> Option<u64> {
     match last_writer(program, user, register)?.formula()? {
         Formula::Address(page) => Some(page.wrapping_add_signed(offset)),
@@ -28,7 +28,7 @@ fn in_page(program: &Program, user: &Instruction, register: Register, offset: i6
     }
 }
 
-/// The address that `instruction` makes or completes.
+/// Returns the address that `instruction` computes, alone or after an `adrp`.
 pub fn made_by(program: &Program, instruction: &Instruction) -> Option<u64> {
     match instruction.formula()? {
         Formula::Address(address) => Some(address),
@@ -39,7 +39,7 @@ pub fn made_by(program: &Program, instruction: &Instruction) -> Option<u64> {
     }
 }
 
-/// The address of the literal that `instruction` loads, whatever its size and register.
+/// Returns the address of the literal that `instruction` loads, whatever its size and register.
 pub fn literal(program: &Program, instruction: &Instruction) -> Option<u64> {
     let word = u32::from_le_bytes(program.memory.data(instruction.address)?);
     let distance = i64::from((word << 8) as i32 >> 13) * LENGTH as i64;
@@ -60,7 +60,8 @@ pub fn pointer_slot(program: &Program, branch: &Instruction) -> Option<u64> {
     }
 }
 
-/// The head of a PLT pushes x16 and x30, and its trampoline for TLS descriptors x2 and x3.
+/// Returns how many bytes a PLT has pushed before `jump`. The PLT header pushes x16 and x30, and
+/// the TLS descriptor trampoline pushes x2 and x3.
 pub fn pushed_by_plt(program: &Program, jump: &Instruction) -> i32 {
     const PUSHED: [[Option<Register>; 2]; 2] = [[Some(x(16)), Some(X30)], [Some(x(2)), Some(x(3))]];
     match last_writer(program, jump, SP).map(|push| push.operation) {

@@ -1,4 +1,5 @@
-//! Code that is entered with a live frame from code that has CFI, or whose CFI is a half-truth.
+//! Rules for code that is entered with a live frame from code that has CFI, and corrections for CFI
+//! that is known to be misleading.
 
 use std::collections::BTreeSet;
 use std::iter::successors;
@@ -16,8 +17,8 @@ use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::trace::{Scope, Tracer};
 use crate::synth::program::Program;
 
-/// To work around an erratum, a linker moves one instruction to a veneer, and branches there and
-/// back. The veneer has the rules of the place that it stands for.
+/// Returns rules for erratum veneers. To work around a CPU erratum, a linker moves one instruction
+/// to a veneer, and branches there and back. The veneer gets the rules of the original location.
 pub fn erratum_veneers(program: &Program, gap: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
     let veneer = |jump: u64, back: u64| {
         let (start, origin) = (jump.checked_sub(LENGTH)?, back.checked_sub(LENGTH)?);
@@ -38,11 +39,11 @@ pub fn erratum_veneers(program: &Program, gap: &Range<u64>) -> Vec<(Range<u64>, 
     veneers.flatten().collect()
 }
 
-/// In a static program, glibc calls `main` through a jump that follows the last call of `_start`,
-/// and that the CFI of `_start` marks as outermost too.
+/// Returns a rule for the jump through which glibc calls `main` in a static program. The jump
+/// follows the last call in `_start`, whose CFI marks it as outermost too.
 pub fn jump_to_main(program: &Program) -> Option<(Range<u64>, Rule)> {
     const MAX_START: usize = 32;
-    // Its CFI may begin only after a landing pad.
+    // The CFI of `_start` may begin after a BTI landing pad.
     let entry = program.image.headers.entry.wrapping_add(LENGTH);
     let start = program.function_at(entry);
     let code = instructions(program, entry).take_while(|i| i.address < start.end).take(MAX_START);
@@ -56,7 +57,8 @@ pub fn jump_to_main(program: &Program) -> Option<(Range<u64>, Rule)> {
         .then(|| (call.next_ip()..jump.next_ip(), Rule::Frame(Frame::at_entry(Aarch64::ARCH))))
 }
 
-/// glibc's CFI for `clone` describes the parent, also where the child runs the same instructions.
+/// Corrects glibc's `clone`, whose CFI describes the parent even where the child runs the same
+/// instructions.
 pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
     /// `mov x8, #N`
     const LOAD_NUMBER: (u32, u32) = (0xd280_0008, 0xffe0_001f);
@@ -88,7 +90,8 @@ pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rul
     rows
 }
 
-/// glibc's `swapcontext` points the link register at its own end, and its CFI doesn't say so.
+/// Corrects glibc's `swapcontext`, which points the link register at its own end without saying so
+/// in its CFI.
 pub fn after_link_is_lost(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rule)> {
     /// `adr x30, LABEL`
     const SET_LINK: (u32, u32) = (0x1000_001e, 0x9f00_001f);
@@ -110,14 +113,14 @@ pub fn after_link_is_lost(program: &Program, code: &Range<u64>) -> Vec<(Range<u6
     rows
 }
 
-/// In glibc's `longjmp` and `setcontext` the CFA is the buffer in x0, and the CFI doesn't say that
-/// the caller's stack pointer is something else.
+/// Corrects glibc's `longjmp` and `setcontext`. Their CFA is the buffer in x0, and their CFI
+/// doesn't say that the caller's stack pointer is something else.
 pub fn in_context_switches(program: &Program) -> Vec<(Range<u64>, Rule)> {
     fn counts_from_buffer(rule: &Rule) -> Option<&Frame> {
         let Rule::Frame(frame) = rule else { return None };
         (frame.cfa == Cfa::Offset(x(0), 0) && frame.register(SP).is_none()).then_some(frame)
     }
-    // Nothing is saved above a real CFA.
+    // Nothing is saved above a real CFA, so this one must be a buffer.
     let reads_buffer = |rule: &Rule| {
         counts_from_buffer(rule)
             .is_some_and(|f| matches!(f.return_address, RegisterRule::AtCfa(0..)))
@@ -132,8 +135,8 @@ pub fn in_context_switches(program: &Program) -> Vec<(Range<u64>, Rule)> {
     rows.collect()
 }
 
-/// The head of a PLT pushes x16 and x30 and jumps to glibc's `_dl_runtime_resolve`, whose CFI finds
-/// x30 there but leaves the push out of the CFA.
+/// Corrects glibc's `_dl_runtime_resolve`. The PLT header pushes x16 and x30 before jumping to it,
+/// and its CFI finds x30 there but leaves the push out of the CFA.
 pub fn in_lazy_resolver(program: &Program) -> Vec<(Range<u64>, Rule)> {
     const PUSHED: i64 = 16;
     fn described_height(rule: &Rule) -> Option<i64> {
@@ -155,7 +158,7 @@ pub fn in_lazy_resolver(program: &Program) -> Vec<(Range<u64>, Rule)> {
     let mut rows = Vec::new();
     for row in program.known_rows_where(|rule| described_height(rule) == Some(0)) {
         let function = program.function_at(row.start);
-        // A landing pad may come first.
+        // A BTI landing pad may come first.
         let is_start = function.contains(&row.start) && row.start - function.start <= LENGTH;
         let last = instruction_at(program, function.end.wrapping_sub(LENGTH));
         if is_start && last.is_some_and(|last| last.operation == Operation::JumpTo(x(16))) {
@@ -169,8 +172,9 @@ pub fn in_lazy_resolver(program: &Program) -> Vec<(Range<u64>, Rule)> {
     rows
 }
 
-/// libgcc overwrites its own return address early in a call that takes some 900 instructions.
-/// Its caller is lost from there to the end of the epilogue, which a plain return may share.
+/// Corrects libgcc's unwinder, which overwrites its own return address early in a call that takes
+/// some 900 instructions. Its caller is lost from there to the end of the epilogue, which a plain
+/// return may share.
 pub fn while_handler_is_installed(program: &Program) -> Vec<(Range<u64>, Rule)> {
     const MAX_STEPS: usize = 64;
     let next = |&address: &u64| match instruction_at(program, address)? {
@@ -190,14 +194,16 @@ pub fn while_handler_is_installed(program: &Program) -> Vec<(Range<u64>, Rule)> 
     rows.collect()
 }
 
-/// A walk ends at such a frame, and is incomplete. The rest of the rule stays, for `dump`.
+/// Returns a rule that always fails, so a walk ends here as incomplete. The rest of `frame` is kept
+/// for `dump`.
 fn with_no_way_on(frame: &Frame) -> Rule {
     let no_value = Expression(vec![Op::Const(0), Op::Const(0), Op::Binary(BinaryOp::Div)]);
     Rule::Frame(frame.clone().with(SP, RegisterRule::Value(no_value)))
 }
 
-/// CFI that names another register for the return address does so for a whole function, as in
-/// glibc's `rawmemchr`. It is only true once the link register has been copied there.
+/// Corrects CFI that names another register as the return address column, as glibc's `rawmemchr`
+/// does. That applies to the whole function, but is true only once the link register has been
+/// copied there.
 pub fn before_link_is_copied(program: &Program) -> Vec<(Range<u64>, Rule)> {
     fn other_link(rule: &Rule) -> Option<Register> {
         match rule {
@@ -218,8 +224,8 @@ pub fn before_link_is_copied(program: &Program) -> Vec<(Range<u64>, Rule)> {
     rows.collect()
 }
 
-/// A function that uses `__builtin_eh_return` saves x0 to x3, and stores the handler's address
-/// over its own return address.
+/// Returns the instructions at which a function that uses `__builtin_eh_return` stores the
+/// handler's address over its own return address. Such a function is recognised by saving x0 to x3.
 pub fn switches_to_handlers(program: &Program) -> Vec<u64> {
     let saves_arguments = |rule: &Rule| matches!(rule, Rule::Frame(frame) if matches!(frame.register(x(3)), Some(RegisterRule::AtCfa(_))));
     let rows = program.known_rows_where(saves_arguments);

@@ -7,7 +7,7 @@ use crate::rule::Register;
 use crate::synth::calls::widths::{Effect, Effects, Read, Write};
 use crate::synth::program::Program;
 
-/// The lowest bits of the fields that name registers.
+/// The lowest bit of each register field.
 const RT: u32 = 0;
 const RN: u32 = 5;
 const RA: u32 = 10;
@@ -41,7 +41,7 @@ impl Effects for Aarch64 {
             _ => match operands(word) {
                 Some(fields) if word >> 31 == 1 => (in_fields(fields), Write::Whole),
                 Some(fields) => (in_fields(fields), Write::Other),
-                // It may read any register that it names.
+                // An unknown instruction may read any register that it names.
                 None => {
                     (in_fields([RT, RN, RA, RM].map(|f| (f, Read::Passed)).into()), Write::Other)
                 }
@@ -61,14 +61,15 @@ fn address(transfer: Transfer) -> Vec<(Register, Read)> {
 
 fn loaded(transfer: Transfer) -> Write {
     match transfer.size {
-        // A narrower value may have been spilled with all of its register.
+        // A load from the stack proves nothing: a narrower value may have been spilled as a whole
+        // register.
         8 if transfer.base != SP && transfer.base != x(29) => Write::Whole,
         1 | 2 if !transfer.is_signed => Write::Small,
         _ => Write::Other,
     }
 }
 
-/// The fields of the registers that an integer operation or a conditional branch reads.
+/// Returns the register fields that an integer operation or a conditional branch reads.
 fn operands(word: u32) -> Option<Vec<(u32, Read)>> {
     let is = |pattern: u32, mask: u32| word & mask == pattern;
     let whole_if =
@@ -89,7 +90,7 @@ fn operands(word: u32) -> Option<Vec<(u32, Read)>> {
         _ if is(0x5ac0_0000, 0x5fe0_0000) || is(0x1a40_0800, 0x1fe0_0800) => vec![(RN, read)],
         // An addition of an extended register.
         _ if is(0x0b20_0000, 0x1f20_0000) => vec![(RN, read), (RM, whole_if(word >> 13 & 3 == 3))],
-        // madd, and its kin that multiply 32 bits.
+        // madd, and the variants that multiply 32-bit values.
         _ if is(0x1b00_0000, 0x1f00_0000) => {
             let factor = whole_if(word >> 21 & 1 == 0);
             vec![(RN, factor), (RM, factor), (RA, read)]

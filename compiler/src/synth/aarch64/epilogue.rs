@@ -4,7 +4,8 @@ use super::instruction::{Formula, Instruction, Operand, Operation, Transfer};
 use crate::expression::BinaryOp;
 use crate::synth::analysis::epilogue::{Symbols, Term};
 
-/// A call is taken to keep all registers: the code relies on none that its callee doesn't.
+/// Executes one instruction symbolically. A call is assumed to preserve all registers, since the
+/// code can rely only on those that its callee does preserve.
 pub fn step(symbols: &mut Symbols, instruction: &Instruction) {
     let read = |symbols: &Symbols, operand| match operand {
         Operand::Immediate(value) => Some(Term::new(&[], value)),

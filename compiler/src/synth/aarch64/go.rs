@@ -18,12 +18,13 @@ use crate::synth::analysis::instruction_set::{Flow, Instruction as _};
 use crate::synth::go::{GoConventions, Kind};
 use crate::synth::program::Program;
 
-/// What a signal handler takes from the stack to save the link register, when it injects a call.
+/// How far Go's signal handler lowers the stack pointer, to save the link register, when it injects
+/// a call.
 const INJECTED_BYTES: i64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Shape {
-    /// The return address is in the link register, and the stack is this high.
+    /// The return address is in the link register, and the frame has this many bytes.
     Leaf(i64),
     CallsMorestack,
     Framed {
@@ -36,7 +37,7 @@ impl GoConventions for Aarch64 {
     type Shape = Shape;
 
     fn shapes(program: &Program, function: &Function, mut visit: impl FnMut(Range<u64>, Shape)) {
-        // Assembly keeps its return address where it likes.
+        // Assembly may keep its return address anywhere, so its stack heights aren't enough.
         if function.is_assembly() {
             return;
         }
@@ -103,11 +104,12 @@ impl GoConventions for Aarch64 {
     }
 }
 
-/// Whether the code before `address` has put the link register where the stack pointer now is.
+/// Returns whether the code before `address` has stored the link register at the current stack
+/// pointer.
 fn ends_prologue(program: &Program, address: u64) -> bool {
     let back = |count| instruction_at(program, address.wrapping_sub(count * LENGTH));
     let Some(last) = back(1).filter(|last| last.writes_to(SP)) else { return false };
-    // A large frame is written first, through another register.
+    // A large frame is written first through another register, which is then copied to sp.
     let (store, top) = last.copies().map_or((Some(last), SP), |top| (back(2), top));
     match store.map(|store| store.operation) {
         Some(Operation::Store(store @ Transfer { offset: Operand::Immediate(offset), .. })) => {
@@ -118,7 +120,7 @@ fn ends_prologue(program: &Program, address: u64) -> bool {
     }
 }
 
-/// Code with no frame calls nothing but `morestack`.
+/// Visits the shapes of code with no frame, which can call only `morestack`.
 fn frameless(program: &Program, range: Range<u64>, visit: &mut impl FnMut(Range<u64>, Shape)) {
     let mut start = range.start;
     let mut has_copied_link = false;
@@ -145,14 +147,14 @@ fn framed(
     let at = |address| instruction_at(program, address).filter(|_| range.contains(&address));
     let [first, second_last, last] =
         [range.start, range.end.wrapping_sub(2 * LENGTH), range.end.wrapping_sub(LENGTH)].map(at);
-    // A small frame's prologue makes room first and saves the frame pointer next.
+    // A small frame's prologue allocates the frame before it saves the frame pointer.
     if let Some(Operation::Store(Transfer { registers: [Some(X29), None], base: SP, .. })) =
         first.map(|first| first.operation)
     {
         visit(range.start..range.start + LENGTH, Shape::Framed { height, has_saved_fp: false });
         range.start += LENGTH;
     }
-    // Older releases free a large frame in two steps, and the table shows only the second.
+    // Older Go releases free a large frame in two steps, and the table shows only the second.
     let freed = |instruction: Option<Instruction>| match instruction
         .filter(|i| i.writes_to(SP))?
         .formula()?

@@ -15,13 +15,14 @@ pub struct Instruction {
     pub sets_flags: bool,
 }
 
-/// In all of these, a register of `None` is the zero register.
+/// What an instruction does. In every variant, a register of `None` is the zero register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Nop,
     /// `bti c`, `paciasp` or `pacibsp`, with which a function starts.
     LandingPad,
-    /// Sets the one register that it writes. Unless `is_wide`, it computes on 32 bits.
+    /// Sets the instruction's one destination register. The computation has 32 bits unless
+    /// `is_wide`.
     Compute {
         formula: Formula,
         is_wide: bool,
@@ -40,7 +41,7 @@ pub enum Operation {
     Return(Register),
     SystemCall,
     Trap,
-    /// Not in the instruction set, or not for user programs.
+    /// The encoding is unallocated, or isn't for user programs.
     Invalid,
     Other,
 }
@@ -55,7 +56,7 @@ pub enum Formula {
         bits: u16,
         shift: u8,
     },
-    /// `mov` too.
+    /// An addition. `mov` is an addition of 0.
     Add(Register, Operand),
     Subtract(Register, Operand),
     And(Register, u64),
@@ -78,10 +79,10 @@ pub enum Operand {
 /// A load or a store of one register or two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
-    /// `None` also for a vector register.
+    /// The registers to transfer. A vector register is `None`, like the zero register.
     pub registers: [Option<Register>; 2],
     pub count: u8,
-    /// The bytes of each.
+    /// The size of each register's transfer, in bytes.
     pub size: u8,
     pub is_signed: bool,
     pub base: Register,
@@ -91,7 +92,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Each register, with its distance from the address.
+    /// Returns each register with its offset from the transfer's address.
     pub fn parts(&self) -> impl Iterator<Item = (i64, Option<Register>)> {
         [0, i64::from(self.size)].into_iter().zip(self.registers).take(self.count.into())
     }
@@ -110,7 +111,7 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// What one side of the branch shows.
+    /// Returns the relation between the compared values on one side of the branch.
     pub fn relation(self, side: Side) -> Relation {
         let is_taken = side == Side::Taken;
         match self {
@@ -143,7 +144,7 @@ impl Instruction {
         self.writes.checked_shr(register.0.into()).is_some_and(|rest| rest & 1 != 0)
     }
 
-    /// The register that it copies, if it is a `mov`.
+    /// Returns the source register if this is a `mov`.
     pub fn copies(&self) -> Option<Register> {
         match self.formula()? {
             Formula::Add(source, Operand::Immediate(0)) => Some(source),
@@ -151,7 +152,7 @@ impl Instruction {
         }
     }
 
-    /// What it computes, if on all 64 bits.
+    /// Returns the formula if this is a 64-bit computation.
     pub fn formula(&self) -> Option<Formula> {
         match self.operation {
             Operation::Compute { formula, is_wide: true } => Some(formula),

@@ -30,7 +30,8 @@ pub struct Aarch64;
 
 type State = state::State<Aarch64>;
 
-/// The registers that veneers and PLT stubs may use. Compilers make indirect tail calls by them.
+/// The registers that veneers and PLT stubs may use. Compilers also make indirect tail calls
+/// through them.
 const INTRA_PROCEDURE: [Register; 2] = [x(16), x(17)];
 
 impl InstructionSet for Aarch64 {
@@ -50,7 +51,8 @@ impl InstructionSet for Aarch64 {
         }
         registers
     };
-    /// The stack pointer moves only in prologues and epilogues, so that would save no rows.
+    /// The stack pointer moves only in prologues and epilogues, so fp-based rules would save no
+    /// rows.
     const PREFERS_FRAME_POINTER: bool = false;
     const HAS_SYNCHRONOUS_CFI: bool = true;
     const VECTOR_GRANULES: Option<Register> = Some(VG);
@@ -83,8 +85,8 @@ impl InstructionSet for Aarch64 {
         step::enter_callee(state);
     }
 
-    /// What a call left in the link register is of no use. Code that takes it for its own return
-    /// address is another function, or another path, after a call that doesn't return.
+    /// After a call, the link register holds nothing useful. Code that treats it as its own return
+    /// address must be another function or another path, following a call that doesn't return.
     fn is_expected(state: &State, instruction: &Instruction) -> bool {
         state.get(X30) != Value::Link
             || match instruction.operation {

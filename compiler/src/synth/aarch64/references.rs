@@ -1,4 +1,4 @@
-//! The branches to a few addresses.
+//! Finds the direct calls and jumps to a few addresses.
 
 use std::ops::Range;
 
@@ -7,7 +7,8 @@ use super::instruction::{Instruction, Operation};
 use crate::synth::analysis::References;
 use crate::synth::program::Program;
 
-/// `targets` is sorted. Conditional branches count only from code that has CFI.
+/// Searches `code` for branches to `targets`, which is sorted. Conditional branches count only if
+/// they come from code that has CFI.
 pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {
     const BRANCH_CLASS: (u32, u32) = (0x1400_0000, 0x1c00_0000);
     let mut found = References::default();

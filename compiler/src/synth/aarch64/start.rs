@@ -1,7 +1,8 @@
-//! The outermost frames of a program that zeroes the link register and goes on by tail calls.
+//! Finds the outermost frames of a program that zeroes the link register and then continues by tail
+//! calls.
 //!
-//! musl does: `_start` jumps to `_start_c`, that to `__libc_start_main`, and that, once it has set
-//! the library up, through a register to the function that calls `main`.
+//! musl does this: `_start` jumps to `_start_c`, which jumps to `__libc_start_main`. After
+//! initialising the library, that jumps through a register to the function that calls `main`.
 
 use std::ops::Range;
 
@@ -28,7 +29,8 @@ pub fn outermost_frames(program: &Program) -> Vec<(Range<u64>, Rule)> {
     starts.filter_map(|start| chain(program, start)).flatten().collect()
 }
 
-/// The rows of the functions from `start` on, if they lead to one that calls `main`.
+/// Follows the tail calls from `start`. Returns rows for those functions if they lead to one that
+/// calls `main`.
 fn chain(program: &Program, mut start: u64) -> Option<Vec<(Range<u64>, Rule)>> {
     let mut rows = Vec::new();
     for _ in 0..MAX_FUNCTIONS {
@@ -54,7 +56,7 @@ fn chain(program: &Program, mut start: u64) -> Option<Vec<(Range<u64>, Rule)>> {
     None
 }
 
-/// The instructions up to a jump, or up to a call that another function follows.
+/// Returns the instructions up to a jump, or up to a call that is followed by another function.
 fn straight_line(program: &Program, start: u64) -> Vec<Instruction> {
     let mut code = Vec::new();
     for instruction in instructions(program, start).take(MAX_INSTRUCTIONS) {

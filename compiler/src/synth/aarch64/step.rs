@@ -70,7 +70,7 @@ impl Interpreter {
     }
 }
 
-/// Adds what a conditional branch shows by being taken or not.
+/// Adds to `state` what is implied by a conditional branch being taken or not.
 pub fn assume(state: &mut State, condition: Condition, side: Side) {
     let comparison = match condition {
         Condition::Zero { register, .. } => Some(Comparison::Constant(register, 0)),
@@ -80,10 +80,12 @@ pub fn assume(state: &mut State, condition: Condition, side: Side) {
 }
 
 pub fn enter_callee(state: &mut State) {
-    // Go saves the frame pointer right below the stack pointer, and its callees leave room for it.
+    // Go saves the frame pointer just below the stack pointer, and its callees leave that slot
+    // alone.
     let below = state.get(SP).plus(-8);
     let keeps_frame_pointer = state.load(below) == Value::Entry(X29);
-    // Code whose only copy of its return address is in a scratch register knows its callee.
+    // If the only copy of the return address is in a scratch register, the code must know that its
+    // callee preserves it.
     let mut scratch = Aarch64::SCRATCH.iter().copied().filter(|&register| register != X30);
     let link = scratch.find(|&register| state.get(register) == Value::Entry(PC));
     let link = link.filter(|_| !state.keeps_return_address());
@@ -127,7 +129,7 @@ fn compute(state: &State, formula: Formula, result: Register) -> Value {
     }
 }
 
-/// The low 32 bits.
+/// Truncates a value to its low 32 bits.
 fn narrow(value: Value) -> Value {
     match value {
         Value::Const(value) => Value::Const(value & 0xffff_ffff),
@@ -183,7 +185,8 @@ fn write_back(state: &mut State, pc: u64, &Transfer { base, writeback, .. }: &Tr
     }
 }
 
-/// There is no red zone: what the stack pointer rises over is lost.
+/// Assigns to a register. aarch64 has no red zone, so raising the stack pointer discards the slots
+/// below it.
 fn assign(state: &mut State, pc: u64, register: Register, value: Value) {
     if let (SP, Value::Stack(base, old), Value::Stack(new_base, new)) =
         (register, state.get(SP), value)

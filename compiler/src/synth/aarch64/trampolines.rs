@@ -1,4 +1,4 @@
-//! The trampolines of the vDSO and of aarch64's C libraries.
+//! Recognises the trampolines of the vDSO and of aarch64's C libraries.
 
 use std::ops::Range;
 
@@ -29,11 +29,12 @@ pub fn signal_trampoline(program: &Program, start: u64) -> Option<Trampoline> {
     let mut frame = signal_frame::<Aarch64>(&registers, SIGCONTEXT_OFFSET);
     let before = instruction_at(program, start.wrapping_sub(LENGTH));
     let first = match before {
-        // Its return address is the same as a handler's.
+        // The call before it has the same return address as a signal handler, so the call keeps its
+        // own rule.
         Some(call) if call.flow() == Flow::Call => start,
         Some(nop) if nop.is_nop() => nop.address,
-        // musl's follows another function's `ret`. A sample right there must not find a signal
-        // frame, so its CFA is made to divide by zero.
+        // musl's trampoline follows another function's `ret`. A sample at that `ret` must not be
+        // taken for a signal frame, so the CFA is made to divide by zero there.
         Some(other) => {
             if let Cfa::Expression(cfa) = &mut frame.cfa {
                 cfa.0.push(Op::Const(0));
@@ -44,14 +45,16 @@ pub fn signal_trampoline(program: &Program, start: u64) -> Option<Trampoline> {
         }
         None => start,
     };
-    // During the system call the pc is past the end.
+    // During the system call the pc is past the trampoline's end, so cover that too if it is
+    // padding.
     let next = instruction_at(program, end);
     let is_free = next.is_some_and(|next| next.flow() == Flow::Trap || next.is_nop());
     let bytes = first..end + if is_free { LENGTH } else { 0 };
     Some(Trampoline { start, bytes, rule: Rule::Frame(frame) })
 }
 
-/// `__startcontext` is `mov x0, x19; cbnz x0, setcontext; b exit`, perhaps after a landing pad.
+/// Finds `__startcontext`, which is `mov x0, x19; cbnz x0, setcontext; b exit`, perhaps after a BTI
+/// landing pad.
 pub fn context_trampolines(program: &Program, code: Range<u64>) -> Vec<u64> {
     let mut starts = Vec::new();
     search(program, &code, (PASS_CONTEXT, u32::MAX), |copy, following| {

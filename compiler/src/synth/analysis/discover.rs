@@ -1,4 +1,5 @@
-//! Finds the entry points in a binary's gaps, and gives rules to the code that they reach.
+//! Finds the function entries in a binary's gaps (its code without CFI), and gives rules to the
+//! code that they reach.
 
 use std::ops::Range;
 
@@ -17,30 +18,31 @@ use crate::rule::{Row, Rule, Source};
 use crate::synth::linkage::{Dynamic, function_symbols};
 use crate::synth::program::Program;
 
-/// Up to this size, all of the code may be read: that takes about a millisecond.
+/// Up to this size, all of the code may be read, which takes about a millisecond.
 const SMALL_CODE: u64 = 4 << 20;
-/// Up to this size, it may be searched for the callers of functions that nothing else confirms.
+/// Up to this size, the code may be searched for callers of functions that nothing else confirms.
 const SEARCHABLE_CODE: u64 = 16 << 20;
 
-/// The most that compilers and BOLT align a function to.
+/// The largest alignment that compilers and BOLT give a function.
 const MAX_ALIGNMENT: u64 = 64;
 
 pub struct Discovery<'a, S: InstructionSet> {
     pub program: Program<'a>,
     pub tracer: Tracer<S>,
     pub unconfirmed: Vec<Unconfirmed>,
-    /// Into `rules`.
+    /// Maps a layout to its index in `rules`.
     layouts: HashMap<Layout, usize>,
     rules: Vec<RuleId>,
-    /// Rows that take the place of what is there.
+    /// Rows that replace existing ones.
     replacements: Vec<Row>,
     tried_callees: HashSet<u64>,
-    /// Instructions that a trace reached with its caller lost. They would seem to start a function,
-    /// as a `ret` by a link register works whatever that holds.
+    /// Instructions that a trace reached after the return address was lost. They must not be tried
+    /// as entries: they would seem valid, since a `ret` works whatever the link register holds.
     lost: HashSet<u64>,
 }
 
-/// Returns the new rows, a few of which lie over old ones. `code` is sorted.
+/// Infers rules for the gaps in `code`, which is sorted. Returns the new rows, a few of which
+/// overlap existing ones.
 pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Rows {
     let size: u64 = code.iter().map(|range| range.end - range.start).sum();
     let mut symbols = function_symbols(program.image);
@@ -74,7 +76,8 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         discovery.program.claim(start..bytes.end, claimed);
         discovery.replace(bytes, rule);
     }
-    // A library's entry point is often just the start of its code.
+    // A library's entry point is often just the start of its code, so trust only an executable's or
+    // the dynamic loader's.
     if dynamic.is_self_contained() || discovery.program.image.headers.interpreter.is_some() {
         discovery.claim_outermost(discovery.program.image.headers.entry);
     }
@@ -95,7 +98,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         discovery.settle_unconfirmed(code, &symbols, &sweep.taken);
     }
     for (bytes, rule) in S::corrections(&discovery.program, &gaps, libc) {
-        // It may take back the end of a function that was marked as outermost.
+        // A correction may replace the end of a function that was marked as outermost.
         for row in &mut discovery.replacements {
             if row.rule == Rule::Outermost && row.start < bytes.start && row.end == bytes.end {
                 row.end = bytes.start;
@@ -108,7 +111,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
     rows
 }
 
-/// The gaps that hold more than padding.
+/// Returns the gaps that hold more than padding.
 fn unexplained_gaps<S: InstructionSet>(program: &Program, code_size: u64) -> Vec<Range<u64>> {
     let gaps = program.gaps().iter().filter(|gap| {
         let length = gap.end - gap.start;
@@ -121,7 +124,8 @@ fn unexplained_gaps<S: InstructionSet>(program: &Program, code_size: u64) -> Vec
 }
 
 impl<S: InstructionSet> Discovery<'_, S> {
-    /// Tries the first instruction after each stretch of code that has a rule or has failed.
+    /// Guesses function entries in a gap. It tries the first instruction after each range that has
+    /// a rule or that failed to trace.
     fn guess_entries(&mut self, gap: Range<u64>) {
         let mut address = gap.start;
         while address < gap.end && self.program.spend(1) {
@@ -135,7 +139,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
                 address = self.next_guess(entry, limit);
                 continue;
             }
-            // The last of the no-ops may be the function's own.
+            // The last no-ops before the entry may belong to the function, so they get its rule.
             if let Some((_, rule)) = self.program.claim_at(entry).filter(|_| entry < limit) {
                 self.program.claim(address..entry, rule);
             }
@@ -143,7 +147,8 @@ impl<S: InstructionSet> Discovery<'_, S> {
         }
     }
 
-    /// The next address after a failed guess where a function may start, or else `limit`.
+    /// Returns the next address after a failed guess at which a function may start, or else
+    /// `limit`.
     fn next_guess(&self, failed: u64, limit: u64) -> u64 {
         let boundary = self.program.between_boundaries(failed).end.min(limit);
         for instruction in S::instructions(&self.program, failed) {
@@ -162,7 +167,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
         aligned.find(|&at| S::may_follow_data(&self.program, at)).unwrap_or(boundary)
     }
 
-    /// Tells whether `entry` now has a rule.
+    /// Traces from a possible function entry. Returns whether `entry` now has a rule.
     fn try_entry(&mut self, entry: u64) -> bool {
         if self.program.next_covered(entry) == entry {
             return true;
@@ -203,8 +208,8 @@ impl<S: InstructionSet> Discovery<'_, S> {
         }
     }
 
-    /// Gives a rule to each run of a trace that shares a layout. Padding inside the trace goes with
-    /// the run before.
+    /// Gives a rule to each run of a trace's instructions that share a layout. Padding inside the
+    /// trace joins the run before it.
     fn claim(&mut self, trace: &Trace<S>) {
         let program = &self.program;
         let mut runs: Vec<(Range<u64>, usize)> = Vec::new();

@@ -1,17 +1,17 @@
-//! The end of libgcc's `_Unwind_RaiseException` and its kin, where their CFI stops being true.
+//! Finds where the CFI of libgcc's `_Unwind_RaiseException` and similar functions stops being true.
 //!
 //! They call `uw_install_context`, which overwrites their saved registers and return address with
-//! those of the handler, and then jump there. No rule can bring the caller back.
+//! those of the exception handler, and then jump there. No rule can recover the caller.
 
 use std::ops::Range;
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::program::Program;
 
-/// The one that overwrites, and a hook for debuggers.
+/// The last two calls are the one that overwrites the frame, and a hook for debuggers.
 const LAST_CALLS: usize = 2;
 
-/// The calls during which the caller of such a function is lost.
+/// Returns the calls during which such a function's caller is lost.
 pub fn overwriting_calls<S: InstructionSet>(program: &Program) -> Vec<Range<u64>> {
     let switches = S::switches_to_handlers(program).into_iter();
     switches.flat_map(|switch| calls_before::<S>(program, switch)).collect()

@@ -1,7 +1,8 @@
-//! Finds the caller of code that runs on a borrowed stack, by working out how it will get back.
+//! Finds the caller of code that runs on another stack, by working out how it will switch back.
 //!
-//! The instructions up to the next exit are run on symbols. The registers there are then
-//! expressions in today's registers and memory, with whatever struct offsets the code uses.
+//! The instructions up to the next exit are executed symbolically. The registers at the exit are
+//! then expressions over the current registers and memory, with whatever struct offsets the code
+//! uses.
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::expression::{BinaryOp, Expression, Op};
@@ -55,15 +56,16 @@ impl Term {
     }
 }
 
-/// The registers and the memory, in terms of those at the start.
+/// The registers and memory, as expressions over their values at the start.
 pub struct Symbols {
     registers: Vec<Option<Term>>,
-    /// Addresses that are written differently are taken to differ.
+    /// The stores so far. Addresses with different expressions are assumed not to alias.
     stores: Vec<(Term, Option<Term>)>,
 }
 
 impl Symbols {
-    /// Runs from `pc` up to a return or an indirect jump, which it gives too.
+    /// Executes from `pc` up to a return or an indirect jump. Returns the state there, and that
+    /// instruction.
     pub fn at_exit<S: InstructionSet>(
         program: &Program,
         pc: u64,

@@ -9,7 +9,8 @@ use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::Fault;
 use crate::synth::program::Program;
 
-/// Traces from each of `entries` that the CFI itself takes for the target of a call.
+/// Returns each instruction with wrong CFI. Traces from each of `entries` whose CFI describes a
+/// function entry.
 pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
     let frame_at = |address| plain_frame::<S>(program, address);
     let start = State::<S>::entry();
@@ -24,7 +25,7 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
         let Some(trace) = trace.flatten().filter(|t| t.is_confirmed || t.has_aligned_call) else {
             continue;
         };
-        // The address that follows the last instruction, and the CFA that the CFI gave for that one.
+        // The end address of the previous instruction, and the CFA that the CFI gave for it.
         let mut previous = None;
         tracer.replay(program, &trace, |instruction, state| {
             let pc = instruction.ip();
@@ -32,7 +33,7 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
                 return;
             };
             let cfa = evaluate_cfa(&frame.cfa, state, pc);
-            // Even on a stack that we know nothing of, the CFA must stay in one place.
+            // Even on an unknown stack, the CFA must not move from one instruction to the next.
             let has_drifted = match (previous.replace((instruction.next_ip(), cfa)), cfa) {
                 (Some((next, Value::Stack(old @ Base::Moved(_), a))), Value::Stack(new, b)) => {
                     next == pc && old == new && a != b
@@ -46,7 +47,7 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
     faults
 }
 
-/// The rule at `address`, if it is of a kind that [`fault`] can judge.
+/// Returns the rule at `address`, if it is of a kind that [`fault`] can judge.
 pub fn plain_frame<'a, S: InstructionSet>(program: &'a Program, address: u64) -> Option<&'a Frame> {
     match program.rule_at(address)? {
         Rule::Frame(frame) if !frame.signal && frame.register(S::SP).is_none() => Some(frame),
@@ -59,7 +60,8 @@ pub fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Opt
         Value::Stack(Base::Cfa, 0) => {}
         Value::Stack(Base::Cfa, error) => return Some(Fault::CfaOffBy(error)),
         Value::Stack(Base::Moved(_), _) if matches!(frame.cfa, Cfa::Offset(..)) => {
-            // With no other hold on the CFA, the move may be a restore that we can't follow.
+            // If nothing else locates the CFA, the change to sp may be a restore that we can't
+            // follow, so don't report it.
             return Layout::of(state).map(|_| Fault::CfaBaseLost);
         }
         _ => {
@@ -81,7 +83,8 @@ fn is_misplaced<S: InstructionSet>(
     pc: u64,
 ) -> bool {
     let wanted = Value::Entry(register);
-    // Saving a register shows that the function means to keep it.
+    // A register is misplaced only if the function has saved it, which shows that it means to
+    // preserve it.
     let has_left =
         |holder| state.get(holder) != wanted && state.slots.iter().any(|slot| slot.value == wanted);
     let found = match rule {

@@ -1,4 +1,5 @@
-//! Runs one block of a trace: where control goes, and what that proves or disproves.
+//! Executes one basic block of a trace: it follows control flow, and checks that against the
+//! assumed state.
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::evaluate_cfa;
@@ -14,7 +15,7 @@ const STACK_ALIGNMENT: i32 = 16;
 type Checked = Result<(), Contradiction>;
 
 impl<S: InstructionSet> Attempt<'_, S> {
-    /// Returns the address after the block's last instruction.
+    /// Executes the block at `start`. Returns the address after its last instruction.
     pub fn run_block(
         &mut self,
         start: u64,
@@ -85,7 +86,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         later.next().map_or(u64::MAX, |(&start, _)| start)
     }
 
-    /// The first address from `address` on that is outside the scope.
+    /// Returns the first address at or after `address` that is outside the scope.
     fn limit(&self, address: u64) -> u64 {
         match self.scope {
             Scope::Proved | Scope::Candidate => self.program.next_covered(address),
@@ -114,12 +115,13 @@ impl<S: InstructionSet> Attempt<'_, S> {
         self.merge(target, state, via)
     }
 
-    /// The rule that is already at `target` must agree.
+    /// Handles a jump out of the scope. Any existing rule at `target` must agree with `state`.
     fn leave_scope(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Checked {
         if let Some(Rule::Frame(frame)) = self.program.rule_at(target)
             && let Value::Stack(Base::Cfa, error) = evaluate_cfa(&frame.cfa, state, target)
         {
-            // Code that loads the link register from who knows where is the middle of a function.
+            // Code that loads the link register from an unknown place is the middle of a function,
+            // so it confirms nothing.
             let has_caller = S::LINK.is_none_or(|link| {
                 state.get(link) == Value::Entry(S::PC) || state.keeps_return_address()
             });
@@ -161,7 +163,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         self.trace.returns = true;
         let holds = match state.height() {
             Some(height) => height == S::ENTRY_HEIGHT,
-            // A switch of contexts returns on another stack.
+            // A context switch may return on another stack.
             None => via.is_none() && state.role == Role::Callee,
         };
         self.require(holds, via)
@@ -177,12 +179,14 @@ impl<S: InstructionSet> Attempt<'_, S> {
             Scope::Within(_) => Returns::Yes,
             _ => self.tracer.callees.returns::<S>(self.program, call),
         };
-        // A function saves its return address before it calls: this is the middle of one.
+        // A function saves its return address before it makes a call. If it hasn't, the candidate
+        // is the middle of a function.
         let loses_caller = S::LINK.is_some() && !state.keeps_return_address();
         self.require(!loses_caller || *self.scope != Scope::Candidate, via)?;
         let is_aligned = state.height().map(|height| height % STACK_ALIGNMENT == 0);
         if is_aligned == Some(false) {
-            // Compilers skip the alignment for some local callees, but then in a whole function.
+            // Compilers skip stack alignment for some local callees, but then they do so throughout
+            // a function.
             let was_aligned = via.is_some_and(|edge| edge.is_aligned == Some(true));
             let is_doubtful = was_aligned || *self.scope == Scope::Candidate;
             self.require(!is_doubtful || (returns == Returns::Yes && !was_aligned), via)?;
@@ -191,7 +195,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         self.trace.has_open_exit = true;
 
         let target = skip_nops::<S>(self.program, call.next_ip());
-        // Such a call only pushes its own address, to learn the pc.
+        // A call to the next instruction only pushes its own address, to read the pc.
         let is_push = call.target() == Some(call.next_ip());
         self.trace.callees.extend(call.target());
         let is_last = match self.scope {
@@ -208,7 +212,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         let edge = CallEdge {
             call: call.ip(),
             is_aligned,
-            // Unoptimized code has single no-ops after calls.
+            // Unoptimized code has single no-ops after calls, which aren't padding.
             is_padded: target - call.next_ip() > S::INSTRUCTION_ALIGNMENT
                 && target.is_multiple_of(FUNCTION_ALIGNMENT),
         };
@@ -216,7 +220,8 @@ impl<S: InstructionSet> Attempt<'_, S> {
         Ok(())
     }
 
-    /// Whether the CFI changes the CFA from the call to what follows it.
+    /// Returns whether the CFI changes the CFA between a call and the next instruction, which means
+    /// that the call doesn't return.
     fn cfi_shows_noreturn(&self, call: &S::Instruction, next: u64, state: &State<S>) -> bool {
         let [at_call, after] = [call.ip(), next].map(|pc| match self.program.rule_at(pc) {
             Some(Rule::Frame(frame)) => Some(evaluate_cfa(&frame.cfa, state, pc)),

@@ -1,4 +1,4 @@
-//! All that the analysis needs to know about a machine's code.
+//! The traits that describe an instruction set to the analysis.
 
 use std::ops::Range;
 
@@ -13,13 +13,13 @@ use crate::synth::program::Program;
 /// Where control goes after an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    /// To the next one, or, from a conditional branch, to its target.
+    /// To the next instruction, or to the target of a conditional branch.
     Next,
     Call,
     Jump,
     IndirectJump,
     Return,
-    /// The program dies.
+    /// Nowhere: the instruction traps.
     Trap,
 }
 
@@ -27,14 +27,15 @@ pub trait Instruction: Copy {
     fn ip(&self) -> u64;
     fn next_ip(&self) -> u64;
     fn flow(&self) -> Flow;
-    /// Where a direct call, jump or branch goes.
+    /// Returns the target of a direct call, jump or branch.
     fn target(&self) -> Option<u64>;
     fn is_nop(&self) -> bool;
     fn is_system_call(&self) -> bool;
     /// Whether this is more likely data than an instruction of a user program.
     fn is_implausible(&self) -> bool;
 
-    /// Whether a jump may land inside it. Any other overlap means that this isn't code.
+    /// Returns whether a jump may skip the instruction's prefix. Any other overlap of instructions
+    /// means that this isn't code.
     fn has_optional_prefix(&self) -> bool {
         false
     }
@@ -58,16 +59,16 @@ pub trait InstructionSet: Clone + Default {
     const FP: Register = Self::ARCH.fp();
     const LINK: Option<Register> = Self::ARCH.link();
     const CALLEE_SAVED: &[Register] = Self::ARCH.callee_saved();
-    /// All the other general registers, but for the stack pointer.
+    /// The caller-saved general registers.
     const SCRATCH: &[Register];
     /// The height of the stack at a function's entry.
     const ENTRY_HEIGHT: i32 = if Self::LINK.is_some() { 0 } else { 8 };
-    /// Whether a rule counts from a frame pointer even if the stack's height is known.
+    /// Whether rules are based on the frame pointer even if the stack's height is known.
     const PREFERS_FRAME_POINTER: bool;
 
     /// Whether compilers write CFI that is only true at calls.
     const HAS_SYNCHRONOUS_CFI: bool = false;
-    /// The register that holds an eighth of the length of a scalable vector.
+    /// The register that holds the length of a scalable vector, in units of 8 bytes.
     const VECTOR_GRANULES: Option<Register> = None;
 
     const SYSTEM_CALL_NUMBER: Register;
@@ -79,40 +80,41 @@ pub trait InstructionSet: Clone + Default {
     const FINAL_SYSTEM_CALLS: [u64; 3];
 
     const INSTRUCTION_ALIGNMENT: u64 = 1 << Self::ARCH.instruction_shift();
-    /// What a function that has no symbol must be aligned to, to be looked for.
+    /// The alignment that a function with no symbol must have to be found.
     const ENTRY_ALIGNMENT: u64;
-    /// The byte that a linker pads with, if not zero.
+    /// The byte, besides zero, that linkers pad with.
     const FILLER: u8;
     /// The start of a JavaScript frame among V8's builtins.
     const V8_PROLOGUE: &[u8];
 
-    /// The instructions from `address` on. They end at an invalid one, or when the budget is spent.
+    /// Decodes instructions from `address` on, until one is invalid or the work budget is spent.
     fn instructions<'a>(
         program: &'a Program<'a>,
         address: u64,
     ) -> impl Iterator<Item = Self::Instruction>;
 
-    /// Moves on to the next instruction in memory: a call has returned, a branch was not taken.
+    /// Advances `state` to the next instruction in memory, as if a call has returned or a branch
+    /// was not taken.
     fn step(interpreter: &mut Self::Interpreter, state: &mut State<Self>, at: &Self::Instruction);
 
-    /// Moves on to the target of a direct jump.
+    /// Advances `state` to the target of a direct jump.
     fn take_branch(
         interpreter: &mut Self::Interpreter,
         state: &mut State<Self>,
         branch: &Self::Instruction,
     );
 
-    /// Leaves what holds while a callee runs.
+    /// Reduces `state` to what is true while a callee runs.
     fn enter_callee(state: &mut State<Self>) {
         state.clobber_by_call();
     }
 
-    /// The state if `entry` is a function.
+    /// Returns the initial state, assuming that `entry` starts a function.
     fn state_at_entry(_: &Program, _entry: u64) -> State<Self> {
         State::entry()
     }
 
-    /// Whether a compiler could have put `instruction` where `state` holds.
+    /// Returns whether a compiler could have emitted `instruction` in this `state`.
     fn is_expected(_state: &State<Self>, _instruction: &Self::Instruction) -> bool {
         true
     }
@@ -122,40 +124,44 @@ pub trait InstructionSet: Clone + Default {
         true
     }
 
-    /// Where an indirect jump goes, if that is worth following.
+    /// Returns the target of an indirect jump, if that is worth following.
     fn jump_target(state: &State<Self>, jump: &Self::Instruction) -> Value;
 
-    /// The fixed address that an indirect call or jump takes its target from: a slot of the GOT.
+    /// Returns the fixed address, usually a GOT slot, from which an indirect call or jump loads its
+    /// target.
     fn pointer_slot(program: &Program, branch: &Self::Instruction) -> Option<u64>;
 
-    /// The bytes that a lazy PLT has pushed for the resolver, if `jump` ends its head, or else 0.
+    /// Returns the bytes that a lazy PLT has pushed for the resolver if `jump` ends the PLT header,
+    /// or else 0.
     fn pushed_by_plt(program: &Program, jump: &Self::Instruction, slot: u64) -> i32;
 
-    /// An address that `instruction` puts in a register.
+    /// Returns an address that `instruction` puts in a register.
     fn taken_address(program: &Program, instruction: &Self::Instruction) -> Option<u64>;
 
-    /// An address of data that `instruction` may refer to.
+    /// Returns an address of data that `instruction` may refer to.
     fn mentioned_address(program: &Program, instruction: &Self::Instruction) -> Option<u64>;
 
-    /// Whether it surely touches neither the stack pointer nor a callee-saved register.
+    /// Returns whether the instruction is sure to use neither the stack pointer nor a callee-saved
+    /// register.
     fn uses_only_scratch(instruction: &Self::Instruction) -> bool;
 
     /// Searches `code` for branches to `targets`, which is sorted.
     fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References;
 
-    /// The one that starts at `address`.
+    /// Returns the signal trampoline that starts at `address`, if there is one.
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline>;
 
-    /// Where the functions that `makecontext` starts return to.
+    /// Finds the trampolines that functions started by `makecontext` return to.
     fn context_trampolines(program: &Program, code: Range<u64>) -> Vec<u64>;
 
-    /// Rows that no trace finds. `libc` is the code in which a C library may be.
+    /// Returns rows for special cases that tracing doesn't find. `libc` is the code that may
+    /// contain a C library.
     fn corrections(
         program: &Program,
         gaps: &[Range<u64>],
         libc: &[Range<u64>],
     ) -> Vec<(Range<u64>, Rule)>;
 
-    /// The instructions with which `__builtin_eh_return` turns to an exception's handler.
+    /// Returns the instructions with which `__builtin_eh_return` switches to an exception handler.
     fn switches_to_handlers(program: &Program) -> Vec<u64>;
 }

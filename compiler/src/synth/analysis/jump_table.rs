@@ -9,11 +9,11 @@ use super::value::Element;
 use crate::synth::program::Program;
 
 const MAX_TARGETS: u64 = 4096;
-/// How far from the function's entry a target is looked for, if nothing bounds the function.
+/// How far from the function's entry a target may be, if the function's end isn't known.
 const MAX_SPAN: u64 = 256 << 10;
 
-/// A linear sweep of the code around a jump. A table often has no bounds check, or a loose one,
-/// and then this is what tells its end.
+/// A linear sweep of the code around an indirect jump. A jump table often has a loose bounds check
+/// or none, and then the sweep shows where the table ends.
 #[derive(Default)]
 pub struct Surroundings {
     range: Range<u64>,
@@ -30,7 +30,8 @@ impl Surroundings {
         jump: u64,
         of: Element,
     ) -> Vec<u64> {
-        // Past the end of a table of bytes, anything looks like a target.
+        // A table of small entries needs a bound, since any bytes past its end would look like
+        // targets.
         if (of.size < 8) != of.origin.is_some() || (of.size < 4 && of.last_index.is_none()) {
             return Vec::new();
         }
@@ -50,7 +51,8 @@ impl Surroundings {
                 }
                 None => program.pointer(slot)?,
             };
-            // A case may be in the function's cold part, but only a bounded table can show it.
+            // A case may be in the function's cold part, but only a bounded table can be trusted
+            // for that.
             let is_code = match self.range.contains(&target) {
                 true => self.instructions.contains(&target),
                 false => of.last_index.is_some() && !program.memory.code(target).is_empty(),

@@ -1,4 +1,4 @@
-//! From a [`State`] to a rule, and back.
+//! Converts a [`State`] to a rule, and evaluates a rule in a [`State`].
 
 use super::instruction_set::InstructionSet;
 use super::state::{Role, State};
@@ -19,7 +19,7 @@ pub enum Layout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Saves {
     return_address: Place,
-    /// In the order of [`InstructionSet::CALLEE_SAVED`].
+    /// Where each callee-saved register is, in the order of [`InstructionSet::CALLEE_SAVED`].
     registers: [Option<Place>; MAX_CALLEE_SAVED],
 }
 
@@ -28,12 +28,12 @@ pub enum Place {
     Register(Register),
     AtCfa(i32),
     AtRegister(Register, i32),
-    /// The stack pointer less this many times the register that measures vectors.
+    /// The stack pointer minus this multiple of the vector length register.
     Scaled(Register, i32),
 }
 
 impl Layout {
-    /// `None` if the CFA or the return address is lost.
+    /// Returns the layout of a state, or `None` if the CFA or the return address is lost.
     pub fn of<S: InstructionSet>(state: &State<S>) -> Option<Self> {
         if state.role == Role::Outermost {
             return Some(Self::Outermost);
@@ -109,7 +109,7 @@ impl Place {
     }
 }
 
-/// `op`, and then the addition of `offset` to its result.
+/// Returns the operations for `op + offset`.
 pub fn plus(op: Op, offset: i64) -> Vec<Op> {
     match offset {
         0 => vec![op],
@@ -117,7 +117,8 @@ pub fn plus(op: Op, offset: i64) -> Vec<Op> {
     }
 }
 
-/// `frame` where `condition` is not zero, and the end of the stack where it is.
+/// Returns a rule that acts as `frame` if `condition` is nonzero, and as the outermost frame if it
+/// is zero.
 pub fn outermost_unless(condition: Vec<Op>, mut frame: Frame) -> Frame {
     let mut ops = condition;
     let cfa_start = ops.len() as u16 + 2;
@@ -133,12 +134,13 @@ pub fn outermost_unless(condition: Vec<Op>, mut frame: Frame) -> Frame {
     frame
 }
 
-/// The registers that survive calls. They are tried first, as only they can be read in an outer frame.
+/// Returns the registers that survive calls. They are tried first, since only they are known in an
+/// outer frame.
 fn durable<S: InstructionSet>() -> impl Iterator<Item = Register> {
     std::iter::once(S::SP).chain(S::CALLEE_SAVED.iter().copied())
 }
 
-/// A place that holds the CFA plus an offset.
+/// Finds a location that holds the CFA plus a known offset.
 fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
     let in_register = |register: Register| match state.get(register) {
         Value::Stack(Base::Cfa, offset) => Some((Place::Register(register), offset)),
@@ -158,8 +160,8 @@ fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
         }
         _ => None,
     };
-    // Once the stack pointer is lost, another register may only seem to know: it may hold a variable
-    // that a callee has changed.
+    // Once the stack pointer is lost, prefer the frame pointer. Another register may only seem to
+    // locate the CFA: it may hold a variable that a callee has changed.
     let prefers_frame_pointer =
         S::PREFERS_FRAME_POINTER || (state.height().is_none() && in_register(S::FP).is_some());
     if prefers_frame_pointer && state.has_frame_pointer() {
@@ -198,7 +200,7 @@ fn find_entry_value<S: InstructionSet>(state: &State<S>, register: Register) -> 
     in_slot.or_else(|| holder().map(Place::Register))
 }
 
-/// What a rule's CFA comes to in `state`. The rule is right if that is the CFA itself.
+/// Evaluates a rule's CFA in `state`. The rule is correct if the result is the real CFA.
 pub fn evaluate_cfa<S: InstructionSet>(cfa: &Cfa, state: &State<S>, pc: u64) -> Value {
     match cfa {
         Cfa::Offset(register, offset) => state.get(*register).plus(*offset),

@@ -1,7 +1,8 @@
-//! Mends CFI that is only true at calls.
+//! Repairs CFI that is only true at calls.
 //!
-//! For aarch64, LLVM up to 14, and later where it optimizes for size, describes a prologue only at
-//! its end, and an epilogue not at all. It may also share an epilogue as a function of its own.
+//! On aarch64, LLVM up to 14 describes a prologue only at its end, and an epilogue not at all.
+//! Later versions do the same when they optimize for size. LLVM may also outline a shared epilogue
+//! into a function of its own.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -20,7 +21,7 @@ use crate::rows::{PackedRow, Rows};
 use crate::rule::{Cfa, Frame, Rule, Source};
 use crate::synth::program::Program;
 
-/// Rules from the code, for the instructions of such functions at which the CFI is wrong.
+/// Returns rules inferred from the code, for the instructions at which such CFI is wrong.
 pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     let mut rows = Rows::default();
     if !S::HAS_SYNCHRONOUS_CFI {
@@ -33,14 +34,15 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     let (mut mended, mut rules) = (Vec::new(), HashMap::default());
     let mut seen = HashSet::from_iter(suspects.iter().map(|function| function.start));
     for function in suspects {
-        // The description may come before the prologue, but so does that of a function's cold part.
+        // The CFI may describe the frame before the prologue has built it. But a function's cold
+        // part starts like that too, so the trace must then confirm the entry.
         let at_start = plain_frame::<S>(&program, function.start);
         let needs_proof = at_start.is_none_or(|frame| frame.cfa != at_entry);
         let mut pending = vec![(function.clone(), Rc::new(State::entry()))];
         while let Some((code, state)) = pending.pop() {
             let trace = tracer.trace(&program, code.start, &state, &Scope::Within(code.clone()));
             let Some(trace) = trace.filter(|t| t.is_confirmed || !needs_proof) else { continue };
-            // What holds at every call holds in a landing pad too.
+            // Whatever is true at every call is also true in an exception landing pad.
             let mut at_calls = None::<State<S>>;
             tracer.replay(&program, &trace, |instruction, state| {
                 let pc = instruction.ip();
@@ -80,8 +82,8 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     rows
 }
 
-/// The runs of `code`, with no call or branch, that end by leaving `function`. In code that only an
-/// exception reaches, these hold the epilogues.
+/// Returns the runs of `code` that have no call or branch and end by leaving `function`. In code
+/// that only an exception reaches, these hold the epilogues.
 fn exits<S: InstructionSet>(
     program: &Program,
     code: Range<u64>,
@@ -100,8 +102,8 @@ fn exits<S: InstructionSet>(
     exits
 }
 
-/// The functions whose CFI builds a frame and never takes it down. If that is true, they don't
-/// return, so a binary with exact CFI has few.
+/// Returns the functions whose CFI builds a frame and never tears it down. With exact CFI, only
+/// functions that don't return look like this, so there are few.
 fn never_leave_their_frames(cfi: &CallFrames, at_entry: &Cfa) -> Vec<Range<u64>> {
     let is_frameless = |rule: &Rule| matches!(rule, Rule::Frame(frame) if frame.cfa == *at_entry);
     let by_rule: Vec<bool> = cfi.rows.rules().iter().map(is_frameless).collect();
@@ -120,7 +122,7 @@ fn never_leave_their_frames(cfi: &CallFrames, at_entry: &Cfa) -> Vec<Range<u64>>
     suspects.cloned().collect()
 }
 
-/// The function that `jump` enters with a live frame, and the state there.
+/// If `jump` enters another function with a live frame, returns that function and the state there.
 fn shared_epilogue<S: InstructionSet>(
     program: &Program,
     jump: &S::Instruction,
@@ -129,7 +131,8 @@ fn shared_epilogue<S: InstructionSet>(
     let target = jump.target().filter(|_| jump.flow() == Flow::Jump && !state.is_like_entry())?;
     let function = program.function_at(target);
     (function.start == target && !function.is_empty()).then(|| {
-        // Other functions that end there may have had these registers in other slots.
+        // Other functions that share this epilogue may have saved the restored registers in other
+        // slots.
         let mut shared = state.clone();
         let holder =
             |register| if register == S::PC { S::LINK.unwrap_or(register) } else { register };

@@ -26,7 +26,7 @@ pub struct Callees {
 }
 
 impl Callees {
-    /// Whether the target of a call or of a tail call returns.
+    /// Returns whether the target of a call or tail call can return.
     pub fn returns<S: InstructionSet>(
         &mut self,
         program: &Program,
@@ -56,7 +56,7 @@ impl Callees {
     fn search<S: InstructionSet>(&mut self, program: &Program, entry: u64) -> Returns {
         let mut answer = Returns::Never;
         let mut seen = HashSet::default();
-        // Paths that make no call come first: they are cheaper, and surer.
+        // Follow paths without calls first, since they are cheaper and more certain.
         let (mut pending, mut after_calls) = (vec![entry], Vec::<S::Instruction>::new());
         loop {
             let start = match (pending.pop(), after_calls.last().copied()) {
@@ -102,7 +102,7 @@ impl Callees {
     }
 }
 
-/// The imports that the C and C++ runtimes declare `noreturn`.
+/// Returns whether an import is one that the C or C++ runtime declares `noreturn`.
 fn never_returns(name: &[u8]) -> bool {
     const NAMES: &str = "abort exit _exit _Exit quick_exit thrd_exit pthread_exit err errx verr \
         verrx longjmp _longjmp siglongjmp __longjmp_chk __assert __assert_fail \

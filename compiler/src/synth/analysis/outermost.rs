@@ -20,7 +20,8 @@ impl<S: InstructionSet> Discovery<'_, S> {
         }
     }
 
-    /// Marks the code from `entry` on, whatever its CFI says. Refuses code that returns.
+    /// Marks the code from `entry` on as outermost, whatever its CFI says. Does nothing and returns
+    /// `false` if that code can return.
     pub(super) fn claim_outermost(&mut self, entry: u64) -> bool {
         let scope = match self.program.rule_at(entry) {
             Some(Rule::Outermost) => return true,

@@ -5,14 +5,14 @@ use crate::synth::program::Program;
 
 pub const FUNCTION_ALIGNMENT: u64 = 16;
 
-/// The address after the no-ops at `address`.
+/// Returns the address after any no-ops at `address`.
 pub fn skip_nops<S: InstructionSet>(program: &Program, address: u64) -> u64 {
     const MAX_NOPS: usize = 64;
     let nops = S::instructions(program, address).take_while(|i| i.is_nop());
     nops.take(MAX_NOPS).last().map_or(address, |i| i.next_ip())
 }
 
-/// The address after the padding at `address`, or `limit`.
+/// Returns the address after any padding at `address`, but at most `limit`.
 pub fn skip_padding<S: InstructionSet>(program: &Program, mut address: u64, limit: u64) -> u64 {
     while address < limit {
         let unit = S::INSTRUCTION_ALIGNMENT as usize;

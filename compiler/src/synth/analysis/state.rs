@@ -24,7 +24,7 @@ pub enum Role {
     Cloned,
 }
 
-/// What the flags were set from.
+/// The comparison that last set the condition flags.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Comparison {
     Constant(Register, u64),
@@ -38,12 +38,12 @@ pub enum Side {
     NotTaken,
 }
 
-/// What one side of a branch shows about the two things that were compared.
+/// The relation between the compared values on one side of a branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relation {
     Equal,
     Unequal,
-    /// As unsigned numbers.
+    /// Less than, as unsigned numbers. `AtMost` is unsigned too.
     Below,
     AtMost,
     Other,
@@ -52,18 +52,20 @@ pub enum Relation {
 #[derive(Clone)]
 pub struct State<S: InstructionSet> {
     registers: S::Registers,
-    /// Oldest first. Stores through unknown pointers are taken to miss them.
+    /// The known stack slots, oldest first. Stores through unknown pointers are assumed not to hit
+    /// them.
     pub slots: Vec<Slot>,
     pub role: Role,
     pub comparison: Option<Comparison>,
 }
 
 impl<S: InstructionSet> State<S> {
-    /// Slots that hold constants only help to find jump tables, so they get part of the room.
+    /// Slots that hold constants only help to find jump tables, so they may use only half of the
+    /// capacity.
     const MAX_SLOTS: usize = 4 * S::CALLEE_SAVED.len();
     const MAX_CONSTANT_SLOTS: usize = Self::MAX_SLOTS / 2;
 
-    /// At the target of a call.
+    /// Returns the state at a function's entry.
     pub fn entry() -> Self {
         let mut state = Self::unknown(Role::Callee);
         for &register in S::CALLEE_SAVED {
@@ -94,14 +96,15 @@ impl<S: InstructionSet> State<S> {
         });
     }
 
-    /// Like [`State::set`], but a stack pointer that the instruction at `pc` loses is a new base.
+    /// Like [`State::set`], but if the instruction at `pc` makes the stack pointer unknown, its new
+    /// value becomes a new base.
     pub fn assign(&mut self, pc: u64, register: Register, value: Value) {
         let is_moved = register == S::SP && !matches!(value, Value::Stack(..));
         let moved = Value::Stack(Base::Moved(pc as u32), 0);
         self.set(register, if is_moved { moved } else { value });
     }
 
-    /// The distance from the stack pointer up to the CFA.
+    /// Returns the distance from the stack pointer up to the CFA, if it is known.
     pub fn height(&self) -> Option<i32> {
         match self.get(S::SP) {
             Value::Stack(Base::Cfa, offset) => offset.checked_neg(),
@@ -109,7 +112,8 @@ impl<S: InstructionSet> State<S> {
         }
     }
 
-    /// Whether the frame pointer points at the caller's, right below the return address.
+    /// Returns whether the frame pointer points at the saved frame pointer, just below the return
+    /// address.
     pub fn has_frame_pointer(&self) -> bool {
         let record = self.get(S::FP);
         let is_below_return_address = match S::LINK {
@@ -119,7 +123,7 @@ impl<S: InstructionSet> State<S> {
         is_below_return_address && self.load(record) == Value::Entry(S::FP)
     }
 
-    /// Whether a jump from here is as good as a call.
+    /// Returns whether a jump from here would be a valid tail call.
     pub fn is_like_entry(&self) -> bool {
         self.height() == Some(S::ENTRY_HEIGHT)
             && match S::LINK {
@@ -128,7 +132,7 @@ impl<S: InstructionSet> State<S> {
             }
     }
 
-    /// Whether the return address is on the stack, where the call or the prologue put it.
+    /// Returns whether the return address is on the stack, where the call or the prologue put it.
     pub fn keeps_return_address(&self) -> bool {
         match S::LINK {
             Some(_) => self.slots.iter().any(|slot| slot.value == Value::Entry(S::PC)),
@@ -161,7 +165,8 @@ impl<S: InstructionSet> State<S> {
         }
     }
 
-    /// Something may have written through a pointer into the frame.
+    /// Marks the constants on the stack as unreliable, because something may have written to the
+    /// frame through a pointer.
     fn doubt_constants(&mut self) {
         for slot in self.slots.iter_mut() {
             if let Value::Const(value) = slot.value {
@@ -170,8 +175,9 @@ impl<S: InstructionSet> State<S> {
         }
     }
 
-    /// A realigned frame's first copy of the CFA is the prologue's, which may push it twice for
-    /// alignment. One elsewhere is a variable that a callee can change, like a `va_list`.
+    /// Returns whether a realigned frame already holds a copy of the CFA somewhere else. The first
+    /// copy is the prologue's, which may push it twice for alignment. Any other is a variable that
+    /// a callee can change, such as a `va_list`.
     fn has_cfa_apart_from(&self, base: Base, offset: i32) -> bool {
         let mut copies = self.slots.iter().filter(|slot| {
             slot.base != Base::Cfa && matches!(slot.value, Value::Stack(Base::Cfa, _))
@@ -184,7 +190,8 @@ impl<S: InstructionSet> State<S> {
         matches!(self.get(S::SP), Value::Stack(base, top) if base == slot.base && slot.offset < top)
     }
 
-    /// A register is back from a slot in the red zone, which a later frame may use for anything.
+    /// Forgets a slot in the red zone after a register is restored from it, since a later frame may
+    /// reuse the slot.
     pub fn release_if_below_stack_pointer(&mut self, address: Value) {
         let slot = self.slots.iter().find(|slot| Value::Stack(slot.base, slot.offset) == address);
         if slot.is_some_and(|slot| self.is_below_stack_pointer(slot)) {
@@ -206,7 +213,8 @@ impl<S: InstructionSet> State<S> {
         self.comparison = None;
     }
 
-    /// What a rule for `instruction` can rely on: a call's rule is used while its callee runs.
+    /// Returns the state that a rule for `instruction` can rely on. For a call that is less,
+    /// because its rule is used while the callee runs.
     pub fn during(&self, instruction: &S::Instruction) -> Cow<'_, Self> {
         let mut state = Cow::Borrowed(self);
         if instruction.flow() == Flow::Call {
@@ -215,7 +223,7 @@ impl<S: InstructionSet> State<S> {
         state
     }
 
-    /// Adds what a conditional branch shows about `comparison`.
+    /// Adds what a conditional branch implies about the operands of `comparison`.
     pub fn assume(&mut self, comparison: Option<Comparison>, relation: Relation) {
         let flags = self.comparison;
         match (comparison, relation) {
@@ -248,7 +256,7 @@ impl<S: InstructionSet> State<S> {
         self.comparison = flags.filter(|_| self.role != Role::Outermost);
     }
 
-    /// Returns from a system call that has its first two arguments in these.
+    /// Applies the effects of a system call whose first two arguments are in these registers.
     pub fn system_call(&mut self, [first, second]: [Register; 2]) {
         /// The offset of `stack` in `struct clone_args`.
         const STACK_FIELD: i64 = 40;
@@ -274,14 +282,15 @@ impl<S: InstructionSet> State<S> {
         matches!(self.get(S::SYSTEM_CALL_NUMBER), Value::Const(number) if numbers.contains(&number))
     }
 
-    /// Gives up if the result of `clone` is gone untested: nothing then tells parent from child.
+    /// Forgets everything if the result of `clone` is overwritten before it is tested, since the
+    /// parent and the child can't then be told apart.
     pub fn check_clone_result(&mut self) {
         if self.role == Role::Cloned && self.get(S::RESULT) != Value::CloneResult {
             *self = Self::unknown(Role::Callee);
         }
     }
 
-    /// Keeps only what also holds in `other`, and tells whether anything was lost.
+    /// Keeps only what is also true in `other`. Returns whether the state changed.
     pub fn join(&mut self, other: &Self) -> bool {
         let before = (self.registers, self.slots.len(), self.comparison);
         for (value, other) in self.registers.as_mut().iter_mut().zip(other.registers.as_ref()) {

@@ -1,4 +1,4 @@
-//! A first, linear look at the gaps. It may read data as code, so it only gives hints.
+//! A first, linear sweep of the gaps. It may decode data as code, so its results are only hints.
 
 use std::ops::Range;
 
@@ -42,7 +42,8 @@ impl Sweep {
     }
 }
 
-/// V8's builtins jump to each other with live frames, but they keep the frame pointer.
+/// Returns whether a gap holds V8's builtins. They jump to each other with live frames, which
+/// defeats tracing, but they keep a frame pointer.
 pub fn holds_v8_builtins<S: InstructionSet>(program: &Program, gap: &Range<u64>) -> bool {
     gap.end - gap.start >= V8_LEAST_BYTES
         && program.memory.find(gap.clone(), S::V8_PROLOGUE).len() >= V8_LEAST_PROLOGUES

@@ -22,11 +22,11 @@ const MAX_ATTEMPTS: usize = 32;
 /// Which code a trace follows.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// Code with no rule yet, from an address that something is known to call or start.
+    /// Code with no rule yet, from an address that is known to be an entry.
     Proved,
-    /// Code with no rule yet, from an address that may be no entry at all.
+    /// Code with no rule yet, from an address that may not be an entry.
     Candidate,
-    /// Code with CFI too.
+    /// Any code, including code that has CFI.
     Audit,
     /// One function with known bounds, which needn't follow the C calling convention.
     Within(Range<u64>),
@@ -36,13 +36,13 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct CallEdge {
     pub call: u64,
-    /// `None` if the height isn't known.
+    /// Whether the stack is aligned at the call, or `None` if its height isn't known.
     pub is_aligned: Option<bool>,
-    /// No-ops follow, as between functions.
+    /// The call is followed by no-ops, like the padding between functions.
     pub is_padded: bool,
 }
 
-/// The code can't run as the trace assumed. Holds the edge to blame.
+/// The code can't run as the trace assumed. This holds the call edge to blame, if there is one.
 pub(super) struct Contradiction(pub Option<CallEdge>);
 
 /// How a block was first reached.
@@ -56,9 +56,9 @@ enum Arrival {
 pub(super) struct Block<S: InstructionSet> {
     state: State<S>,
     end: u64,
-    /// The last call edge on the path that found it.
+    /// The last call edge on the path by which the block was first reached.
     pub via: Option<CallEdge>,
-    /// The call edge leads right here.
+    /// Whether that call edge leads directly to this block.
     follows_call: bool,
     is_jump_target: bool,
 }
@@ -78,7 +78,7 @@ pub struct Trace<S: InstructionSet> {
     pub returns: bool,
 }
 
-/// What the traces of one file share.
+/// The state that all traces of one file share.
 #[derive(Default)]
 pub struct Tracer<S: InstructionSet> {
     pub(super) interpreter: S::Interpreter,
@@ -95,7 +95,8 @@ pub(super) struct Attempt<'a, S: InstructionSet> {
     pub cut_calls: &'a HashSet<u64>,
     pub trace: Trace<S>,
     pending: BTreeSet<u64>,
-    /// Followed last, so that the jumps have had their say.
+    /// The call edges yet to be followed. They come last, so that jumps, which are certain, set a
+    /// block's state first.
     pub call_edges: BTreeMap<u64, (CallEdge, State<S>)>,
 }
 
@@ -104,7 +105,7 @@ impl<S: InstructionSet> Tracer<S> {
         Self { interpreter, ..Self::default() }
     }
 
-    /// `None` if the code at `entry` can't run from `state`.
+    /// Traces the code from `entry`. Returns `None` if it can't run from `state`.
     pub fn trace(
         &mut self,
         program: &Program,
@@ -135,7 +136,8 @@ impl<S: InstructionSet> Tracer<S> {
                     }
                 }
                 Err(Contradiction(edge)) => {
-                    // A misaligned call suggests that the height was wrong before it.
+                    // A misaligned call suggests that the height was already wrong, so its edge
+                    // isn't to blame.
                     let edge = edge.filter(|e| e.is_aligned != Some(false) || e.is_padded)?;
                     cut_calls.insert(edge.call);
                     was_contradicted = true;
@@ -163,14 +165,15 @@ impl<S: InstructionSet> Tracer<S> {
 }
 
 impl<S: InstructionSet> Trace<S> {
-    /// The parts of `function` that a trace within it has left out.
+    /// Returns the parts of `function` that the trace didn't reach.
     pub fn unreached(&self, function: &Range<u64>) -> Vec<Range<u64>> {
         let starts = [function.start].into_iter().chain(self.blocks.values().map(|b| b.end));
         let ends = self.blocks.keys().copied().chain([function.end]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|part| !part.is_empty()).collect()
     }
 
-    /// Padding aligns a jump's target. If there is no such jump, it aligns the next function.
+    /// Returns the calls that are followed by padding and then by code that nothing jumps to. That
+    /// code must be the next function, so the call doesn't return.
     fn calls_into_padding(&self) -> impl Iterator<Item = u64> {
         let blocks = self.blocks.values();
         let edges = blocks.filter_map(|b| b.via.filter(|_| b.follows_call && !b.is_jump_target));
@@ -212,7 +215,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         Ok(())
     }
 
-    /// Lets `state` flow to `target` by a jump, or by running into it.
+    /// Propagates `state` to `target`, by a jump or by falling through.
     pub fn merge(
         &mut self,
         target: u64,
@@ -224,7 +227,8 @@ impl<S: InstructionSet> Attempt<'_, S> {
         };
         block.is_jump_target = true;
         if disagree(&block.state, state) && !matches!(self.scope, Scope::Within(_)) {
-            // A call that doesn't return leaves its arguments on the stack: suspect the taller side.
+            // A call that doesn't return leaves its arguments on the stack, so suspect the path
+            // with the larger height.
             let suspect = match block.follows_call || block.state.height() > state.height() {
                 true => block.via.or(via),
                 false => via.or(block.via),
@@ -284,7 +288,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
     }
 }
 
-/// Whether compiled code could not reach one place in both states.
+/// Returns whether compiled code could not reach one address in both states.
 fn disagree<S: InstructionSet>(a: &State<S>, b: &State<S>) -> bool {
     let heights_differ = a.height().zip(b.height()).is_some_and(|(a, b)| a != b);
     a.role != b.role || (heights_differ && !(a.has_frame_pointer() && b.has_frame_pointer()))

@@ -1,4 +1,4 @@
-//! Code that is entered by a return address that no call made.
+//! Rules for trampolines: code that is entered through a return address that no call pushed.
 //!
 //! A walker looks up the byte before a return address, so that byte needs the rule too.
 
@@ -18,7 +18,8 @@ pub struct Trampoline {
     pub rule: Rule,
 }
 
-/// The frame of a `struct sigcontext` whose `registers` start `offset` above the stack pointer.
+/// Returns the rule for a `struct sigcontext` whose `registers` start `offset` bytes above the
+/// stack pointer.
 pub fn signal_frame<S: InstructionSet>(registers: &[Register], offset: i64) -> Frame {
     let slot = |register| {
         let index = registers.iter().take_while(|&&r| r != register).count();
@@ -32,12 +33,13 @@ pub fn signal_frame<S: InstructionSet>(registers: &[Register], offset: i64) -> F
     others.fold(frame, |frame, &r| frame.with(r, saved(r)))
 }
 
-/// An expression that is zero if the pc is `address`.
+/// Returns an expression that is zero if the pc is `address`.
 pub fn distance_to<S: InstructionSet>(address: u64) -> Vec<Op> {
     [plus(Op::Bias, address as i64), vec![Op::Register(S::PC), Op::Binary(BinaryOp::Sub)]].concat()
 }
 
-/// The rule for what lies before an outermost trampoline, which may be another function's `ret`.
+/// Returns the rule for the instruction before an outermost trampoline, which may be another
+/// function's `ret`.
 pub fn before_outermost<S: InstructionSet>(program: &Program, start: u64) -> Option<Rule> {
     let before = start.checked_sub(S::INSTRUCTION_ALIGNMENT)?;
     let instruction = S::instructions(program, before).next();

@@ -1,4 +1,5 @@
-//! Settles candidates whose own code neither confirms nor contradicts that they are functions.
+//! Decides on candidate entries whose own code neither confirms nor contradicts that they are
+//! functions.
 
 use std::ops::Range;
 
@@ -22,8 +23,9 @@ pub struct Unconfirmed {
 }
 
 impl<S: InstructionSet> Discovery<'_, S> {
-    /// Accepts what something calls. If nothing jumps there, it also accepts endless loops that
-    /// have a symbol, and thunks whose address is taken. `symbols` and `taken` are sorted.
+    /// Accepts the candidates that something calls. It also accepts endless loops that have a
+    /// symbol, and thunks whose address is taken, if nothing jumps to them. `symbols` and `taken`
+    /// are sorted.
     pub(super) fn settle_unconfirmed(
         &mut self,
         code: &[Range<u64>],
@@ -54,8 +56,9 @@ impl<S: InstructionSet> Discovery<'_, S> {
     }
 }
 
-/// A few instructions on the arguments, and a jump. An interpreter's handler, which is entered
-/// with a live frame, would use the stack or a callee-saved register.
+/// Returns whether the code is a thunk: a few instructions on the arguments, and then an indirect
+/// jump. An interpreter's handler, which is entered with a live frame, would use the stack or a
+/// callee-saved register.
 fn is_thunk<S: InstructionSet>(program: &Program, entry: u64) -> bool {
     const MAX_INSTRUCTIONS: usize = 6;
     let instructions = S::instructions(program, entry).take(MAX_INSTRUCTIONS);

@@ -2,12 +2,13 @@
 
 use crate::rule::Register;
 
-/// What a stack address counts from.
+/// What a stack address is relative to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Base {
     Cfa,
-    /// The stack pointer that the instruction with these low address bits made, by realigning it,
-    /// say. A loop can't mix up two turns' values: the join at its head forgets them.
+    /// An unknown stack pointer, as set by the instruction with these low address bits when it
+    /// realigns the stack, say. Values from two iterations of a loop can't be confused, because the
+    /// join at its head forgets them.
     Moved(u32),
     /// The CFA plus this many eighths of the length of a scalable vector.
     Scaled(i32),
@@ -21,7 +22,7 @@ pub enum Value {
     /// changed it, unless it is the address of a jump table or of code.
     Spilled(u64),
     Stack(Base, i32),
-    /// The caller's value of this register. That of the pc is the return address.
+    /// The value that this register had on entry. For the pc, that is the return address.
     Entry(Register),
     /// An index that has passed a bounds check.
     AtMost(u16),
@@ -38,10 +39,10 @@ pub struct Element {
     pub array: u64,
     pub size: u8,
     pub last_index: Option<u16>,
-    /// What has been added to it, as a distance from the array.
+    /// The base address that has been added to the element, relative to the array.
     pub origin: Option<i32>,
     pub is_signed: bool,
-    /// How far it was shifted left before that.
+    /// How far the element was shifted left before `origin` was added.
     pub shift: u8,
 }
 
@@ -55,7 +56,8 @@ impl Element {
 }
 
 impl Value {
-    /// For use as the address of a jump table, or as the target of a jump.
+    /// Treats a spilled constant as reliable. That is safe for the address of a jump table or the
+    /// target of a jump.
     pub fn as_table(self) -> Self {
         if let Self::Spilled(address) = self { Self::Const(address) } else { self }
     }

@@ -24,13 +24,14 @@ const MAX_STUB_INSTRUCTIONS: usize = 6;
 pub struct Body<S: InstructionSet> {
     pub exits: Exits,
     pub instructions: BTreeMap<u64, S::Instruction>,
-    /// From an instruction to each that may run next in the function.
+    /// The control-flow edges between the function's instructions.
     pub edges: BTreeSet<(u64, u64)>,
-    /// Where control comes in by no edge: exception handlers, and cases whose table wasn't found.
+    /// The addresses that no edge leads to: exception handlers, and cases whose jump table wasn't
+    /// found.
     pub side_entries: Vec<u64>,
 }
 
-/// What the functions of one file share.
+/// Explores functions, and caches what all those of one file share.
 pub struct Explorer<'a, S: InstructionSet> {
     pub(super) program: &'a Program<'a>,
     pub(super) extents: &'a Extents,
@@ -44,17 +45,20 @@ struct Search<'e, 'a, S: InstructionSet> {
     explorer: &'e mut Explorer<'a, S>,
     entry: u64,
     body: Body<S>,
-    /// What holds at each address that is branched to.
+    /// The state at each branch target.
     states: BTreeMap<u64, State<S>>,
     pending: BTreeSet<u64>,
-    /// Followed last. If the callee doesn't return, the state is wrong and would hide jump tables.
+    /// The return sites of calls, which are followed last. If the callee doesn't return, the state
+    /// there is wrong and would hide jump tables.
     after_calls: BTreeMap<u64, State<S>>,
-    /// The starts of the extents that it has code in, and those whose handlers are yet to be added.
+    /// The starts of the extents in which the function has code. `new_parts` has those whose
+    /// exception handlers are yet to be added.
     parts: HashSet<u64>,
     new_parts: Vec<Extent>,
-    /// By indirect jump. An answer from one path stands when a later path knows less.
+    /// What is known of each indirect jump. A result from one path is kept even if a later path
+    /// knows less.
     jumps: BTreeMap<u64, Jump>,
-    /// The jumps whose tables have been read, with those tables' addresses, and the targets.
+    /// The targets that have been read, keyed by the jump, the table's address and its bound.
     tables: HashMap<(u64, u64, Option<u16>), Rc<[u64]>>,
     returns: BTreeSet<u64>,
     tail_calls: BTreeSet<TailCall>,
@@ -64,9 +68,9 @@ struct Search<'e, 'a, S: InstructionSet> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Jump {
     Unknown,
-    /// The frame is still there, so it stays in the function.
+    /// The frame is still live, so the jump stays within the function.
     Local,
-    /// The jump may leave the function, but all the cases that it may have are known.
+    /// The jump may leave the function, but all of its possible cases have been explored.
     Searched,
     Resolved,
 }
@@ -108,7 +112,7 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
         self.sweeps.entry(function.start).or_insert_with(sweep).clone()
     }
 
-    /// The slot of the GOT that it jumps through, if a PLT stub is at `address`.
+    /// If a PLT stub is at `address`, returns the GOT slot that it jumps through.
     fn stub_slot(&self, address: u64) -> Option<u64> {
         let sections = &self.program.image.sections;
         let mut stubs = [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter();
@@ -125,7 +129,7 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
 }
 
 impl<S: InstructionSet> Search<'_, '_, S> {
-    /// The surest edges come first.
+    /// Explores the function, following the most certain edges first.
     fn run(&mut self) {
         while self.explorer.program.spend(1) {
             if let Some(start) = self.pending.pop_first() {
@@ -145,7 +149,7 @@ impl<S: InstructionSet> Search<'_, '_, S> {
 
     fn finish(mut self) -> Body<S> {
         let instructions = &self.body.instructions;
-        // Code may jump into the middle of an instruction, which is then no place for a breakpoint.
+        // Code may jump into the middle of an instruction, where a breakpoint would corrupt it.
         let is_clear = |address: u64| {
             let before = instructions.range(address.saturating_sub(16)..address);
             instructions.contains_key(&address)
@@ -189,7 +193,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             match (flow, instruction.target()) {
                 (Flow::Call, _) => return self.call(&instruction, state),
                 (Flow::IndirectJump, _) => return self.jump_indirectly(&instruction, &state),
-                // At any other height it is data after a call that never returns, or a disguised jump.
+                // At any other height, a `ret` is data after a call that never returns, or a
+                // disguised jump.
                 (Flow::Return, _) if may_have_no_frame(&state) => _ = self.returns.insert(address),
                 (_, Some(target)) => {
                     let mut taken = state.clone();
@@ -215,8 +220,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
         self.body.exits.has_unknown_exit = true;
     }
 
-    /// Whether code follows the last instruction of a function. Assembly may run into the next
-    /// function, and glibc ends the FDE of `clone` before its system call.
+    /// Returns whether execution continues past the last instruction of a function. Assembly may
+    /// fall into the next function, and glibc ends the FDE of `clone` before its system call.
     fn runs_on(&self, last: &S::Instruction) -> bool {
         let program = self.explorer.program;
         self.explorer.extents.is_start(skip_nops::<S>(program, last.next_ip()))
@@ -231,7 +236,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
         };
         let (address, otherwise) = (jump.ip(), jump.falls_through().then(|| jump.next_ip()));
         self.tail_calls.extend(callee.map(|callee| TailCall { address, otherwise, callee }));
-        // A cold part has a start too. Only the frame, which it keeps, tells it from a function.
+        // A cold part also has a start address. It differs from a function only in being entered
+        // with a live frame.
         if callee.is_none() || callee == Some(Callee::Direct(target)) && state.height().is_none() {
             self.body.edges.insert((address, target));
             self.merge(target, state);
@@ -290,7 +296,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
                         (next..=after_padding).any(|at| sweep.mentioned.contains(&at))
                     }) && self.is_plausible(next)
             }
-            // The search for the callee's return doesn't see its exception handlers.
+            // The callee may still return through an exception handler, which the search for its
+            // `ret` doesn't see.
             Returns::Never => {
                 let is_local =
                     call.target().is_some_and(|to| self.explorer.stub_slot(to).is_none());
@@ -314,7 +321,7 @@ impl<S: InstructionSet> Search<'_, '_, S> {
         })
     }
 
-    /// Whether the bytes at `start` look like code, up to the first call, jump or return.
+    /// Returns whether the bytes at `start` look like code, up to the first call, jump or return.
     fn is_plausible(&self, start: u64) -> bool {
         let (program, extents) = (self.explorer.program, self.explorer.extents);
         let end = extents.around(start).map_or(u64::MAX, |part| part.end);
@@ -324,7 +331,7 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             .any(|i| i.flow() != Flow::Next)
     }
 
-    /// Adds the places where the function goes on after an exception or a Go panic.
+    /// Adds the addresses at which the function resumes after an exception or a Go panic.
     fn add_handlers(&mut self, part: Extent) {
         let (program, extents) = (self.explorer.program, self.explorer.extents);
         let pads = part.lsda.and_then(|lsda| landing_pads(program.image, part.start, lsda));
@@ -341,8 +348,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
         self.enter_at(handlers);
     }
 
-    /// A jump may go by a table that wasn't found. If the function has no data in it, whatever has not
-    /// been reached is a case.
+    /// Handles a jump whose table wasn't found. If the function contains no data, any unreached
+    /// code is assumed to be a case.
     fn add_cases(&mut self, jump: u64) {
         let sweep = self.explorer.extents.around(jump).map(|part| self.explorer.sweep(part));
         let sweep = sweep.filter(|sweep| sweep.is_all_code);
@@ -358,7 +365,8 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             if !self.body.instructions.contains_key(&address) {
                 self.body.side_entries.push(address);
             }
-            // It may have been reached with a wrong state, from a call that doesn't return.
+            // Merge even if the address was reached before: that may have been with a wrong state,
+            // after a call that doesn't return.
             self.merge(address, &State::unknown(Role::Callee));
         }
     }

@@ -7,7 +7,7 @@ use crate::Error;
 use crate::cfi::exceptions;
 use crate::elf::Image;
 
-/// What a function was written in, as far as that changes how it is called.
+/// A function's language, as far as it affects the calling convention.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Language {
     /// Anything that keeps to the platform's calling convention.
@@ -24,7 +24,7 @@ pub struct Extent {
     pub start: u64,
     pub end: u64,
     pub language: Language,
-    /// The address of its table of exception handlers.
+    /// The address of the function's exception table.
     pub lsda: Option<u64>,
 }
 
@@ -36,11 +36,12 @@ impl Extent {
 
 #[derive(Default)]
 pub struct Extents {
-    /// By their starts. None overlaps another.
+    /// The functions, keyed by start address. They don't overlap.
     functions: BTreeMap<u64, Extent>,
-    /// Sorted.
+    /// The symbols' addresses, sorted.
     symbols: Vec<u64>,
-    /// A Go function that has recovered from a panic goes on at its call of this one.
+    /// The address of `runtime.deferreturn`. A Go function that recovers from a panic resumes at
+    /// its call to this.
     pub go_defer_return: Option<u64>,
     pub has_handlers: bool,
 }
@@ -68,7 +69,7 @@ impl Extents {
         }
         let Ok(bytes) = image.loaded_bytes() else { return };
         let Ok(Some(table)) = ehbpf_gopclntab::Table::parse(&bytes) else { return };
-        // C functions that Go's own linker took in are listed too, with no heights.
+        // C functions that Go's internal linker included are listed too, but have no stack heights.
         for function in table.functions().filter(|f| f.stack_heights().next().is_some()) {
             let language = if function.is_assembly() { Language::GoAssembly } else { Language::Go };
             self.add(function.start()..function.end(), language, None);
@@ -78,7 +79,7 @@ impl Extents {
         }
     }
 
-    /// The first to claim an address keeps it.
+    /// Adds a function, unless it overlaps one that was added earlier.
     fn add(&mut self, Range { start, end }: Range<u64>, language: Language, lsda: Option<u64>) {
         let last = self.functions.range(..end).next_back();
         if start < end && last.is_none_or(|(_, last)| last.end <= start) {

@@ -1,8 +1,9 @@
-//! What a tracer must know of a function's calls: the instructions by which they leave it, and
-//! how wide their values are.
+//! Finds what a tracer needs to know about a function: the instructions by which it exits, and the
+//! widths of its arguments and result.
 //!
-//! A tracer puts breakpoints there, and one inside an instruction or in data would corrupt the
-//! program. So only code that control is shown to reach is reported. What is in doubt is left out.
+//! A tracer puts breakpoints on the exits, and one inside an instruction or in data would corrupt
+//! the program. So only code that is proved reachable is reported, and anything doubtful is left
+//! out.
 
 mod body;
 mod extents;
@@ -29,9 +30,9 @@ use widths::Effects;
 pub struct Exits {
     /// The addresses of its return instructions, sorted.
     pub returns: Vec<u64>,
-    /// Sorted by address. A jump through a table has one for each callee.
+    /// The tail calls, sorted by address. A jump through a table has one for each callee.
     pub tail_calls: Vec<TailCall>,
-    /// The function may also leave by a jump whose target the code doesn't tell.
+    /// The function may also exit by a jump whose target can't be determined.
     pub has_unknown_exit: bool,
     pub language: Language,
 }
@@ -51,13 +52,15 @@ pub struct TailCall {
 pub enum Callee {
     /// The function at this address.
     Direct(u64),
-    /// The one that the pointer at this address leads to: most often a slot of the GOT.
+    /// The function that the pointer at this address refers to. The pointer is usually a GOT slot.
     Slot(u64),
 }
 
-/// The exits of the functions at `entries`, and of all that those reach by direct tail calls.
+/// Returns the exits of the functions at `entries`, and of all functions that those reach by direct
+/// tail calls.
 ///
-/// `symbols` is the code of the functions that have a name. One whose size is not known is empty.
+/// `symbols` has the address range of each named function. The range is empty if the size isn't
+/// known.
 pub fn exits(
     elf: &dyn Input,
     symbols: &[Range<u64>],
@@ -91,7 +94,7 @@ fn exits_for<S: InstructionSet>(
 
 #[derive(Clone, Copy, Debug)]
 pub enum Value {
-    /// The one in this register.
+    /// The argument in this register.
     Argument(Register),
     Result,
 }
@@ -106,7 +109,7 @@ pub enum Width {
     Whole,
 }
 
-/// The width of `value` in each of the functions at `entries` whose code shows it.
+/// Returns the width of `value` for each of the functions at `entries` whose code shows it.
 pub fn widths(
     elf: &dyn Input,
     symbols: &[Range<u64>],

@@ -1,5 +1,5 @@
-//! A function decoded from its first byte to its last. That may read data as code, so it never finds
-//! an exit by itself: it is a second witness for the addresses that tables and calls suggest.
+//! A linear sweep of a function. It may decode data as code, so it never finds an exit by itself:
+//! it only confirms the addresses that jump tables and calls suggest.
 
 use foldhash::HashSet;
 
@@ -13,12 +13,12 @@ pub struct Sweep {
     pub starts: HashSet<u64>,
     /// The addresses that they mention, other than to branch there.
     pub mentioned: HashSet<u64>,
-    /// The instructions that the one before doesn't run into, but for padding.
+    /// The instructions that nothing falls through to, ignoring padding.
     pub after_jumps: Vec<u64>,
     /// Each direct call's address and target.
     pub calls: Vec<(u64, u64)>,
-    /// Nothing suggests data: every byte is part of a likely instruction, every branch lands on one,
-    /// and none is mentioned.
+    /// Nothing suggests that the function contains data: every byte is part of a plausible
+    /// instruction, every branch lands on one, and no instruction refers to an address inside it.
     pub is_all_code: bool,
 }
 

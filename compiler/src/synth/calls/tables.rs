@@ -8,7 +8,8 @@ use crate::synth::analysis::value::Element;
 const MAX_TARGETS: u64 = 4096;
 
 impl<S: InstructionSet> Explorer<'_, S> {
-    /// `is_own` tells the code that is known to belong to the function with the jump.
+    /// Reads the targets of a jump table. `is_own` says whether an address is known to belong to
+    /// the function with the jump.
     pub(super) fn table_targets(
         &mut self,
         jump: u64,
@@ -17,20 +18,22 @@ impl<S: InstructionSet> Explorer<'_, S> {
     ) -> Vec<u64> {
         let (program, extents) = (self.program, self.extents);
         let Some(function) = extents.around(jump) else { return Vec::new() };
-        // Past the end of a table of bytes, anything looks like a target.
+        // A table of small entries needs a bound, since any bytes past its end would look like
+        // targets.
         if (table.size < 8) != table.origin.is_some()
             || table.size < 4 && table.last_index.is_none()
         {
             return Vec::new();
         }
-        // A sweep loses its way in a table that lies among the instructions.
+        // A linear sweep loses synchronisation in a table that lies among the instructions.
         let is_inline = function.contains(table.array);
         let (sweep, mut end) =
             (self.sweep(function), if is_inline { function.end } else { u64::MAX });
         let (mut targets, mut confirmed) = (Vec::new(), 0);
         for index in 0..table.last_index.map_or(MAX_TARGETS, |last| u64::from(last) + 1) {
             let slot = table.array.saturating_add(index * u64::from(table.size));
-            // A bound may be loose or missing, and the next table then starts at a mentioned address.
+            // The bound may be loose or missing, so stop at an address that the code refers to,
+            // where the next table starts.
             if slot >= end || index > 0 && sweep.mentioned.contains(&slot) || !program.spend(1) {
                 break;
             }
@@ -60,13 +63,14 @@ impl<S: InstructionSet> Explorer<'_, S> {
                 end = end.min(target);
             }
             targets.push(target);
-            // A case may be in a cold part, which looks like a stranger's code until a later one doesn't.
+            // A case may be in a cold part, which looks like another function. It is kept only if a
+            // later entry shows that the table continues.
             if is_start || is_own(target) || table.last_index.is_some() {
                 confirmed = targets.len();
             }
         }
         targets.truncate(confirmed);
-        // The program may put other functions in a table that it can write to.
+        // If the table is writable, the program may replace the functions in it.
         if self.is_variable(table.array) {
             targets.retain(|&target| !extents.is_start(target));
         }

@@ -10,7 +10,7 @@ use crate::rule::Register;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::program::Program;
 
-/// The most functions that are followed from one by tail calls.
+/// The most functions that are followed through tail calls.
 const MAX_CALLEES: usize = 16;
 
 /// What an instruction does with the general registers.
@@ -26,7 +26,8 @@ pub enum Read {
     Whole,
     /// The instruction looks at no more than the low 32 bits.
     Half,
-    /// The instruction passes all 64 bits on, which may be done to a narrower value too.
+    /// The instruction stores or passes on all 64 bits, which it might also do with a narrower
+    /// value.
     Passed,
 }
 
@@ -38,7 +39,7 @@ pub enum Write {
     Whole,
     /// A value below 2³¹, which means the same at any width.
     Small,
-    /// A condition, in the low byte. The other bytes stay.
+    /// A condition flag, written to the low byte. The other bytes are unchanged.
     Condition,
     Other,
 }
@@ -47,7 +48,7 @@ pub trait Effects: InstructionSet {
     fn effect(program: &Program, instruction: &Self::Instruction) -> Effect;
 }
 
-/// What a register may hold: a set of the constants.
+/// The kinds of value that a register may hold, as a set of the bits below.
 type Origins = u8;
 const ARGUMENT: Origins = 1;
 const WHOLE: Origins = 2;
@@ -90,7 +91,7 @@ impl<S: Effects> Explorer<'_, S> {
         while let Some(&start) = functions.get(next) {
             let body = self.body(start);
             let own = follow(self.program, &body, start, [OTHER; _])?.returned;
-            // A function with no result, or a wider one, may end in a call of one that gives a boolean.
+            // A function with no result, or a wider one, may tail-call one that returns a boolean.
             returned |= if next > 0 && own & BOOLEAN != 0 { OTHER } else { own };
             returned |= if body.exits.has_unknown_exit { OTHER } else { 0 };
             for call in &body.exits.tail_calls {
@@ -111,7 +112,8 @@ impl<S: Effects> Explorer<'_, S> {
     }
 }
 
-/// Follows the registers through the function. `None` if the budget ends first.
+/// Runs a dataflow analysis of the registers through the function. Returns `None` if the work
+/// budget runs out.
 fn follow<S: Effects>(
     program: &Program,
     body: &Body<S>,

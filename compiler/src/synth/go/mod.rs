@@ -20,7 +20,7 @@ pub struct GoCode {
     pub is_cut_short: bool,
 }
 
-/// `None` unless this is a Go binary with a table that we can read.
+/// Returns the rules for a binary's Go code, or `None` if it has no Go table that we can read.
 pub fn read<S: GoConventions>(image: &Image) -> Option<GoCode> {
     let mut names = image.sections.iter().map(|section| section.name.as_str());
     if image.headers.go_build_id.is_none() && !names.any(ehbpf_gopclntab::is_go_section) {
@@ -32,7 +32,7 @@ pub fn read<S: GoConventions>(image: &Image) -> Option<GoCode> {
     let program = Program::new(image, &none, image.headers.code());
     let mut rules = GoRules::<S>::new(&program);
     let mut code: Vec<Range<u64>> = Vec::new();
-    // C functions that Go's own linker took in are listed too, with no heights.
+    // C functions that Go's internal linker included are listed too, but have no stack heights.
     let described = table.functions().filter(|f| f.stack_heights().next().is_some());
     for function in described.take_while(|_| program.spend(1)) {
         match code.last_mut() {

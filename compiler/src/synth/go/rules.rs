@@ -15,42 +15,43 @@ use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::trace::{Scope, Tracer};
 use crate::synth::program::Program;
 
-/// How Go uses a machine.
+/// Go's calling conventions on one architecture.
 pub trait GoConventions: InstructionSet {
-    /// What tells the frames of compiled functions apart.
+    /// The properties that distinguish the frames of compiled functions.
     type Shape: Copy + Eq + Hash;
 
-    /// Visits the parts of a function in order, going by its stack heights.
+    /// Calls `visit` with each range of a function and its shape, in order, based on the stack
+    /// heights.
     fn shapes(program: &Program, function: &Function, visit: impl FnMut(Range<u64>, Self::Shape));
 
     fn frame(shape: Self::Shape) -> Frame;
 
-    /// Adds to `frame` what the runtime knows about a function of this kind.
+    /// Adjusts `frame` for the special way in which the runtime uses a function of this kind.
     fn adapt(frame: &mut Frame, kind: Kind);
 
     fn go_interpreter() -> Self::Interpreter {
         Self::Interpreter::default()
     }
 
-    /// Runs an instruction of the runtime's assembly on symbols.
+    /// Executes an instruction of the runtime's assembly symbolically.
     fn step_symbols(symbols: &mut Symbols, instruction: &Self::Instruction);
 
-    /// The frame at `pc` of code that is about to jump to where a goroutine stopped.
+    /// Returns the rule at `pc` for code that is about to resume a goroutine.
     fn resumption(program: &Program, pc: u64) -> Option<Frame>;
 }
 
-/// What the runtime does with a function, beyond calling it.
+/// The special role, if any, that a function has in Go's runtime.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
     Plain,
     Outermost,
     /// A signal handler made it look as if the interrupted instruction had called it.
     Injected,
-    /// Starts afresh on the thread's own stack, and never comes back to the goroutine.
+    /// Switches to the thread's own stack, and never returns to the goroutine.
     LeavesGoroutine,
     /// Leaves the goroutine too, but is called by a function that has no frame yet.
     GrowsStack,
-    /// Visits the thread's own stack, while the goroutine's may be moved.
+    /// Runs temporarily on the thread's own stack, during which the goroutine's stack may be moved.
     BorrowsStack,
     /// Loads a goroutine's stack pointer, and jumps to where it stopped.
     Resumes,
@@ -76,9 +77,9 @@ impl Kind {
 pub struct GoRules<'a, S: GoConventions> {
     program: &'a Program<'a>,
     tracer: Tracer<S>,
-    /// From the stack heights.
+    /// The rows that come from stack heights.
     rows: Rows,
-    /// From the code. They take precedence.
+    /// The rows that come from tracing assembly. They take precedence.
     traced: Rows,
     by_shape: HashMap<(S::Shape, Kind), RuleId>,
 }
@@ -94,7 +95,7 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
         }
     }
 
-    /// Functions must come in order.
+    /// Adds a function's rules. Functions must be added in order of address.
     pub fn add(&mut self, function: &Function) {
         let kind = Kind::of(function);
         let range = function.start()..function.end();
@@ -163,7 +164,8 @@ fn assembly_rule<S: GoConventions>(
     let state = state.during(instruction);
     let has_moved = state.height().is_none() && state.role == Role::Callee;
     let saves = Saves::of(&state);
-    // A link register is given up a few instructions before the stack is.
+    // With a link register, the return address is lost a few instructions before the stack is
+    // switched.
     let has_left = has_moved || (saves.is_none() && state.role == Role::Callee);
     let from_epilogue = || {
         let (symbols, exit) = Symbols::at_exit::<S>(program, instruction.ip(), S::step_symbols)?;

@@ -9,7 +9,8 @@ use crate::synth::program::Program;
 
 const MAX_INSTRUCTION_LENGTH: usize = 15;
 
-/// The instructions from an address on. Ends at an invalid one, or when the budget is spent.
+/// An iterator over the instructions from an address on. It ends at an invalid one, or when the
+/// work budget is spent.
 pub struct Instructions<'a> {
     program: &'a Program<'a>,
     decoder: Decoder<'a>,
@@ -35,14 +36,14 @@ impl Iterator for Instructions<'_> {
     }
 }
 
-/// The general register that `register` is part of.
+/// Returns the general register that `register` is part of.
 pub fn general(register: iced_x86::Register) -> Option<Register> {
     const BY_ENCODING: [Register; 16] =
         [RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, R8, R9, R10, R11, R12, R13, R14, R15];
     register.is_gpr().then(|| BY_ENCODING[register.full_register().number()])
 }
 
-/// The address of a memory operand like `[rip+x]`: for a branch, a slot of the GOT.
+/// Returns the address of a `[rip+x]` memory operand. For a branch, that is a GOT slot.
 pub fn fixed_operand(instruction: &Instruction) -> Option<u64> {
     instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address())
 }

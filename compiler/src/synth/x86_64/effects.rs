@@ -28,7 +28,8 @@ impl Effects for X86_64 {
     }
 }
 
-/// `None` for a copy to another register, which is followed there.
+/// Classifies how an instruction reads a register. Returns `None` for a copy to another register,
+/// which is tracked instead.
 fn read(instruction: &Instruction, register: iced_x86::Register) -> Option<Read> {
     let is_address = [instruction.memory_base(), instruction.memory_index()].contains(&register);
     Some(match instruction.mnemonic() {
@@ -42,11 +43,12 @@ fn read(instruction: &Instruction, register: iced_x86::Register) -> Option<Read>
     })
 }
 
-/// What goes to the first operand, if that is a register.
+/// Classifies what an instruction writes to its first operand, if that is a register.
 fn write(instruction: &Instruction) -> Write {
     let (target, source) = (instruction.op0_register(), instruction.op1_register());
     let is_small = instruction.try_immediate(1).is_ok_and(|value| value < 1 << 31);
-    // A narrower value may have been spilled with all of its register.
+    // A load from the stack proves nothing: a narrower value may have been spilled as a whole
+    // register.
     let is_from_stack = general(instruction.memory_base()).is_some_and(|r| r == RSP || r == RBP);
     match instruction.mnemonic() {
         _ if target.is_gpr8() && instruction.condition_code() != ConditionCode::None => {

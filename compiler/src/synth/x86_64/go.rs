@@ -31,7 +31,7 @@ impl GoConventions for X86_64 {
             if height < 0 || !program.spend(1) {
                 return;
             }
-            // Up to Go 1.20 a prologue makes room first and saves rbp next.
+            // Up to Go 1.20, a prologue allocates the frame before it saves rbp.
             if !has_frame && height > 0 {
                 let first = Instructions::at(program, range.start).next();
                 if let Some(save) = first.filter(saves_frame_pointer) {
@@ -62,7 +62,7 @@ impl GoConventions for X86_64 {
         epilogue::step(symbols, instruction);
     }
 
-    /// The code ends with `mov r, [r+offset]; jmp r`, on the stack that it resumes.
+    /// The code ends with `mov r, [r+offset]; jmp r`, and is already on the goroutine's stack.
     fn resumption(program: &Program, pc: u64) -> Option<Frame> {
         const MAX_INSTRUCTIONS: usize = 16;
         let mut load = None;

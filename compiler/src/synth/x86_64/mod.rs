@@ -69,7 +69,7 @@ impl InstructionSet for X86_64 {
         state
     }
 
-    /// Only after padding.
+    /// A function can follow data only after padding.
     fn may_follow_data(program: &Program, address: u64) -> bool {
         matches!(program.memory.data(address - 1), Some([0 | 0x90 | Self::FILLER]))
     }
@@ -85,7 +85,7 @@ impl InstructionSet for X86_64 {
         fixed_operand(branch)
     }
 
-    /// The head pushes `GOT[1]` on the stub's index, and jumps through `GOT[2]`.
+    /// The PLT header pushes `GOT[1]` on top of the stub's index, and jumps through `GOT[2]`.
     fn pushed_by_plt(program: &Program, jump: &Instruction, slot: u64) -> i32 {
         const PUSH_LENGTH: u64 = 6;
         let before = Instructions::at(program, jump.ip().wrapping_sub(PUSH_LENGTH)).next();

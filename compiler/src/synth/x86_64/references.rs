@@ -5,7 +5,8 @@ use std::ops::Range;
 use crate::synth::analysis::References;
 use crate::synth::program::Program;
 
-/// `targets` is sorted. Short jumps count only from code that has CFI.
+/// Searches `code` for branches to `targets`, which is sorted. Short jumps count only if they come
+/// from code that has CFI.
 pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References {
     let mut found = References::default();
     let mut search = |start: u64, bytes: &[u8]| {

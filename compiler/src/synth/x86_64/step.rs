@@ -10,7 +10,7 @@ use crate::arch::x86_64::{R11, RAX, RBP, RCX, RDI, RSI, RSP};
 use crate::synth::analysis::state::{Comparison, Relation, Side};
 use crate::synth::analysis::value::{Element, Value};
 
-/// A smaller displacement is that of a field, not the address of an array.
+/// A smaller displacement is a field offset, not the address of an array.
 const LOWEST_ADDRESS: u64 = 0x400;
 
 pub struct Interpreter {
@@ -61,7 +61,8 @@ impl Interpreter {
     }
 }
 
-/// Returns `None`, with `state` untouched, for an instruction that yields nothing of interest.
+/// Applies an instruction that is modelled exactly. Returns `None`, with `state` untouched, for any
+/// other.
 fn step_precisely(state: &mut State, instruction: &Instruction) -> Option<()> {
     use Mnemonic::*;
     let is_wide = operand_size(instruction, 0) == 8;
@@ -152,7 +153,7 @@ fn step_precisely(state: &mut State, instruction: &Instruction) -> Option<()> {
     Some(())
 }
 
-/// Adds what a conditional branch shows by being taken or not.
+/// Adds to `state` what is implied by a conditional branch being taken or not.
 fn assume(state: &mut State, branch: &Instruction, side: Side) {
     use ConditionCode::*;
     let mut branch = *branch;
@@ -188,7 +189,7 @@ fn operand_size(instruction: &Instruction, operand: u32) -> usize {
     }
 }
 
-/// The base and the scaled index of the memory operand.
+/// Returns the values of the memory operand's base and index registers.
 fn address_parts(state: &State, instruction: &Instruction) -> [Value; 2] {
     [instruction.memory_base(), instruction.memory_index()].map(|register| match register {
         iced_x86::Register::None => Value::Const(0),

@@ -27,10 +27,12 @@ const SIGCONTEXT_OFFSET: i64 = 40;
 pub fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> {
     let code = program.memory.code(address);
     let pattern = SIGRETURN.iter().find(|pattern| code.starts_with(pattern))?;
-    // The byte before may be looked up for the sake of another function.
+    // The byte before may end another function's call or `ret`, and must then keep that function's
+    // rule.
     let before = program.memory.data::<5>(address.wrapping_sub(5));
     let is_shared = matches!(before, None | Some([CALL, ..] | [.., RET]));
-    // During the system call the pc is past the end.
+    // During the system call the pc is past the trampoline's end, so cover that too if it is
+    // padding.
     let end = address + pattern.len() as u64;
     let next = Instructions::at(program, end).next();
     let is_free = next.is_some_and(|next| next.flow() == Flow::Trap || next.is_nop());
@@ -39,7 +41,8 @@ pub fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> 
     Some(Trampoline { start: address, bytes, rule: Rule::Frame(frame) })
 }
 
-/// The byte after each trampoline that has CFI, if it needs the rule and has none.
+/// Returns a row for the byte after each signal trampoline that has CFI, if that byte needs the
+/// rule and has none.
 pub fn after_signal_trampolines(program: &Program) -> Vec<(Range<u64>, Rule)> {
     let is_signal = |rule: &Rule| matches!(rule, Rule::Frame(frame) if frame.signal);
     let ends = program.known_rows_where(is_signal).map(|row| row.end);

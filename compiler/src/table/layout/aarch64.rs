@@ -27,13 +27,14 @@ pub const FIRST_BIAS: u64 = 16;
 
 /// The values of [`ORDER`].
 pub mod order {
-    /// `rank`, as gcc saves them.
+    /// `n = rank`, which is how gcc saves registers.
     pub const UP: u64 = 0;
-    /// `i`: gcc has kept room for some that it saves only later.
+    /// `n = i`, where gcc has reserved slots for registers that it saves later.
     pub const UP_SPACED: u64 = 1;
-    /// `-rank`, as LLVM saves them.
+    /// `n = -rank`, which is how LLVM saves registers.
     pub const DOWN: u64 = 2;
-    /// Like `DOWN`, but one less for the last, which has no partner and is aligned to 16.
+    /// Like `DOWN`, but `n` is one less for the last register, which has no partner and is aligned
+    /// to 16 bytes.
     pub const DOWN_PADDED: u64 = 3;
 }
 
@@ -71,7 +72,7 @@ pub(super) fn saved(word: RuleWord, index: usize) -> Place {
     Place::Below(anchor_depth(word).wrapping_add_signed(-8 * above))
 }
 
-/// `word` with the places that `frame` gives, if they fit.
+/// Encodes in `word` where `frame` saves its registers. Returns `None` if they don't fit.
 pub(super) fn pack(mut word: RuleWord, frame: &Frame) -> Option<RuleWord> {
     let depth = |rule: &RegisterRule| match *rule {
         RegisterRule::AtCfa(offset @ ..0) if offset % 8 == 0 => {

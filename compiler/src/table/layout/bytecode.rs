@@ -9,33 +9,33 @@ use crate::expression::{BinaryOp, Op};
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Instruction {
-    /// One of [`opcode`].
+    /// One of the constants in [`opcode`].
     pub opcode: u64,
     pub operand: u64,
 }
 
-/// The opcodes of [`Instruction`], with what their operands are.
+/// The opcodes of [`Instruction`]. Each one's comment describes its operand.
 pub mod opcode {
-    /// The value.
+    /// The operand is the value to push.
     pub const CONST: u64 = 0;
-    /// The cell to push.
+    /// The operand is the cell to push.
     pub const CELL: u64 = 1;
-    /// The size. Eight bytes are read, and the rest masked off.
+    /// The operand is the size. Eight bytes are always read, and the rest masked off.
     pub const LOAD: u64 = 2;
-    /// The depth.
+    /// The operand is the depth below the top of the stack.
     pub const PICK: u64 = 3;
     pub const DROP: u64 = 4;
     pub const SWAP: u64 = 5;
     pub const ROTATE: u64 = 6;
-    /// The `BinaryOp`.
+    /// The operand is a `BinaryOp`.
     pub const BINARY: u64 = 7;
-    /// The index of the target.
+    /// The operand is the index of the target instruction.
     pub const BRANCH: u64 = 8;
     pub const OUTERMOST: u64 = 9;
 }
 
 impl Instruction {
-    /// `None` if the operation names a register that has no cell.
+    /// Encodes an operation. Returns `None` if it names a register that has no cell.
     pub fn encode(arch: Arch, op: Op) -> Option<Self> {
         let (opcode, operand) = match op {
             Op::Const(value) => (opcode::CONST, value as u64),
@@ -52,7 +52,7 @@ impl Instruction {
         Some(Self { opcode, operand })
     }
 
-    /// `None` if it isn't an instruction.
+    /// Decodes the instruction. Returns `None` if it is invalid.
     pub fn decode(self, arch: Arch) -> Option<Op> {
         Some(match (self.opcode, u8::try_from(self.operand)) {
             (opcode::CONST, _) => Op::Const(self.operand as i64),

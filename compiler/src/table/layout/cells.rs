@@ -1,11 +1,12 @@
-//! The values that steps and bytecode read are called cells. Up to the pc, a cell's number is the
-//! DWARF number of its register. The thread pointer, aarch64's VG, the CFA and the bias follow.
+//! Numbers the values that steps and bytecode read, which are called *cells*. Up to the pc, a
+//! cell's number is the DWARF number of its register. The thread pointer, aarch64's VG, the CFA and
+//! the load bias follow.
 
 use crate::arch::Arch;
 use crate::expression::Op;
 use crate::rule::Register;
 
-/// The most that an architecture has.
+/// The most cells on any architecture.
 pub const CELLS: usize = Arch::Aarch64.cells();
 
 #[doc(hidden)]
@@ -15,7 +16,7 @@ impl Arch {
         self.pc().0 + 1
     }
 
-    /// The cells below it hold registers.
+    /// Returns the CFA's cell. All lower cells hold registers.
     #[inline]
     pub const fn cfa_cell(self) -> u8 {
         self.thread_pointer_cell() + self.special_registers().len() as u8
@@ -30,9 +31,11 @@ impl Arch {
         self.bias_cell() as usize + 1
     }
 
-    /// The cells that stay known in the caller if no step sets them, as a mask. The call overwrote
-    /// the link register. Scratch registers stay: CFI that relies on one at a call, as OpenSSL's
-    /// does on rax, says that the callee leaves it alone.
+    /// Returns a mask of the cells that stay known in the caller if no step sets them.
+    ///
+    /// The link register is excluded, since the call overwrote it. Scratch registers are included:
+    /// CFI that relies on one at a call, as OpenSSL's does on rax, implies that the callee
+    /// preserves it.
     #[inline]
     pub const fn preserved_cells(self) -> u64 {
         let all = (1 << self.cfa_cell()) - 1;
@@ -42,13 +45,14 @@ impl Arch {
         }
     }
 
-    /// The cells that are known after a frame-pointer step, which knows nothing of what the frame
-    /// saved.
+    /// Returns a mask of the cells that are known after a frame-pointer step, which can't recover
+    /// any other saved register.
     pub const fn frame_pointer_cells(self) -> u64 {
         1 << self.fp().0 | 1 << self.sp().0 | ((1 << self.cfa_cell()) - (1 << self.pc().0))
     }
 
-    /// Whether a rule may give this cell a value of its own. The pc's is the return address.
+    /// Returns whether a rule may restore this cell. The pc is excluded, since its rule is the
+    /// return address.
     #[inline]
     pub const fn is_restorable(self, cell: u8) -> bool {
         cell < self.cfa_cell() && cell != self.pc().0 && cell != self.thread_pointer_cell()
@@ -59,7 +63,7 @@ impl Arch {
         cell == self.cfa_cell() || cell == self.sp().0 || cell == self.pc().0
     }
 
-    /// The cell that holds a register, if one does.
+    /// Returns the cell that holds a register, if there is one.
     #[inline]
     pub fn cell(self, register: Register) -> Option<u8> {
         if register <= self.pc() {
@@ -69,7 +73,7 @@ impl Arch {
         Some(self.thread_pointer_cell() + index as u8)
     }
 
-    /// The register that a cell holds, if it holds one.
+    /// Returns the register that a cell holds, if it holds one.
     pub fn register(self, cell: u8) -> Option<Register> {
         match cell.checked_sub(self.thread_pointer_cell()) {
             None => Some(Register(cell)),
@@ -77,7 +81,7 @@ impl Arch {
         }
     }
 
-    /// The cell that an operation pushes, if it pushes one.
+    /// Returns the cell that an operation pushes, if it pushes one.
     pub fn input_cell(self, op: Op) -> Option<u8> {
         match op {
             Op::Register(register) => self.cell(register),

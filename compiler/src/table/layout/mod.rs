@@ -45,44 +45,47 @@ pub use cells::CELLS;
 use crate::arch::Arch;
 use crate::rule::{Frame, Register};
 
-/// Changes with the layout.
+/// Increment this when the layout changes.
 pub const VERSION: u16 = 1;
 /// The verifier allows no larger offset into an array.
 pub const MAX_TABLE_BYTES: u64 = 1 << 29;
 
-/// A block is 256 places where an instruction can start.
+/// A block covers 256 possible instruction addresses.
 pub const BLOCK_SHIFT: u32 = 8;
-/// A group is 64 blocks, so that they start fewer than 65,536 slots apart.
+/// A group is 64 blocks, so that its blocks start fewer than 65,536 slots apart.
 pub const GROUP_SHIFT: u32 = 14;
-/// Codes from here on take the low byte of the rule's number from the slot before.
+/// Codes from this one up take the low byte of the rule's number from the previous slot.
 pub const SHORT_ESCAPE: u8 = 240;
 /// This code takes the rule's number from the three slots before.
 pub const LONG_ESCAPE: u8 = 255;
-/// A row of four slots at every place.
+/// The most slots in a block: a row of four slots at each of its addresses.
 pub const MAX_BLOCK_SLOTS: usize = 4 << BLOCK_SHIFT;
 /// A rule's number has 24 bits.
 pub const MAX_RULES: usize = 1 << 24;
 
-/// aarch64 has ten registers to save, and saves them a pair at a time, which makes several times
-/// as many different rules. So rules that differ only in which they save and in the size of the
-/// frame share a word, and the padding before a function shares a slot with its first row.
+/// Returns whether this architecture's tables are packed.
+///
+/// aarch64 has ten registers to save, and saves them a pair at a time, which produces several times
+/// as many distinct rules. So rules that differ only in their saved registers and frame size share
+/// a base word, and the padding before a function shares a slot with its first row.
 #[inline]
 pub const fn is_packed(arch: Arch) -> bool {
     matches!(arch, Arch::Aarch64)
 }
 
-/// The number of the rule at a function's entry, where its slot starts in the gap before it.
+/// The rule number for a function's entry, when the row's slot starts in the padding before the
+/// function.
 pub const PADDED: u32 = 1;
-/// That gap ends at the next multiple of four instructions.
+/// That padding ends at the next multiple of four instructions.
 pub const PADDING_MASK: u8 = 3;
-/// The fields that an entry adds to its base, there and in the word: which registers are saved,
-/// and the size of the frame, which is a multiple of 16 bytes.
+/// The fields that a packed entry adds to its base word, each as its bits in the entry and in the
+/// word. They are the set of saved registers, and the frame size, which is a multiple of 16 bytes.
 pub const ENTRY_FIELDS: [(Bits, Bits); 2] = [
     (Bits { shift: 0, ..aarch64::SAVED }, aarch64::SAVED),
     (Bits { shift: 10, mask: 0x3ff }, Bits { shift: OPERAND_SHIFT + 4, mask: 0x3ff }),
 ];
 pub const ENTRY_BASE: Bits = Bits { shift: 20, mask: 0x7ff };
-/// The rest of the entry is the number of a base that is the whole word.
+/// If this bit is set, the rest of the entry is the index of a base that is the complete rule word.
 pub const ENTRY_IS_WHOLE: u64 = 1 << 31;
 
 /// A field of a word.
@@ -117,8 +120,8 @@ pub struct Header {
     pub slot_count: u32,
 }
 
-/// The index of one stretch of code. There is one, unless executable segments lie far apart.
-/// An address in no span has no CFI.
+/// The index of one range of code. A table has a single span, unless executable segments lie far
+/// apart. An address outside every span has no CFI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Span {
@@ -126,9 +129,10 @@ pub struct Span {
     pub start: u64,
     /// The span's length in bytes, which is a whole number of blocks.
     pub len: u64,
-    /// For each group, the number of its first slot, as a `u32`.
+    /// The offset of an array with the number of each group's first slot, as a `u32`.
     pub groups: u32,
-    /// For each block and one more, the low 16 bits of the number of its first slot.
+    /// The offset of an array with the low 16 bits of the number of each block's first slot, plus
+    /// one entry for the end.
     pub blocks: u32,
 }
 
@@ -141,7 +145,7 @@ pub struct Slot {
     pub code: u8,
 }
 
-/// What a [`RuleWord`] says.
+/// The kind of rule in a [`RuleWord`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
@@ -151,7 +155,7 @@ pub enum Kind {
     Sp,
     /// Like `Sp`, with `cfa = fp + operand`.
     Fp,
-    /// The rest of the word may be as for [`Kind::Sp`], and means nothing to a walk.
+    /// There is no caller. The rest of the word may be as for [`Kind::Sp`], but a walk ignores it.
     Outermost,
     Unsupported,
     /// The checked frame-pointer step.
@@ -170,7 +174,8 @@ pub struct RuleWord(pub u64);
 pub const KIND_MASK: u64 = 0xf;
 pub const OPERAND_SHIFT: u32 = 32;
 
-/// In a word of the kind [`Kind::Outermost`]: the CFI gave a return address, and was overruled.
+/// In a [`Kind::Outermost`] word, this bit means that the CFI had a return address but the code
+/// showed that there is no caller.
 pub const OVERRULED: u64 = 1 << 63;
 
 impl RuleWord {
@@ -192,7 +197,8 @@ impl RuleWord {
         self.0 >> OPERAND_SHIFT
     }
 
-    /// How far below the CFA a simple rule has the return address, unless in the link register.
+    /// Returns how far below the CFA a simple rule saves the return address, or `None` if it is in
+    /// the link register.
     #[inline]
     pub fn return_depth(self, arch: Arch) -> Option<u64> {
         match arch {
@@ -201,7 +207,8 @@ impl RuleWord {
         }
     }
 
-    /// How far below the CFA the caller's frame pointer is saved, unless it is unchanged.
+    /// Returns how far below the CFA the caller's frame pointer is saved, or `None` if it is
+    /// unchanged.
     #[inline]
     pub fn fp_depth(self, arch: Arch) -> Option<u64> {
         match arch {
@@ -210,7 +217,7 @@ impl RuleWord {
         }
     }
 
-    /// Where it has the other callee-saved registers.
+    /// Returns where a simple rule saves each of the other callee-saved registers.
     #[inline]
     pub fn saved(self, arch: Arch) -> impl Iterator<Item = (Register, Place)> {
         let place = move |index| match arch {
@@ -221,7 +228,8 @@ impl RuleWord {
         registers.map(move |(index, &register)| (register, place(index)))
     }
 
-    /// Adds the places of the return address and the registers of `frame`, if they fit.
+    /// Encodes where `frame` saves its return address and registers. Returns `None` if that doesn't
+    /// fit in a word.
     pub(super) fn with_places(self, arch: Arch, frame: &Frame) -> Option<Self> {
         match arch {
             Arch::X86_64 => x86_64::pack(self, frame),
@@ -230,7 +238,7 @@ impl RuleWord {
     }
 }
 
-/// Where a simple rule has a register of the caller's.
+/// Where a simple rule finds one of the caller's registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Unchanged,
@@ -239,41 +247,45 @@ pub enum Place {
     Below(u64),
 }
 
-/// An extended rule. Its steps follow it.
+/// The header of an extended rule. Its steps follow it.
 ///
-/// Steps read the cells of this frame and write those of the caller. One whose target is
-/// the CFA's cell writes this frame's CFA and the caller's sp; those come first, and then the pc's.
-/// If a step for the CFA, sp or pc fails, the walk ends. If another fails, its register is lost.
+/// Steps read this frame's cells and write the caller's. A step whose target is the CFA's cell
+/// writes this frame's CFA and the caller's sp. Those steps come first, followed by the pc's. If a
+/// step for the CFA, sp or pc fails, the walk ends. If any other fails, its register is lost.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Record {
-    /// At most [`max_record_steps`].
+    /// The number of steps, which is at most [`max_record_steps`].
     pub steps: u32,
     pub flags: u32,
 }
 
-/// Two for the CFA and one for each register but the thread pointer.
+/// Returns the most steps in a record: two for the CFA, and one for each register but the thread
+/// pointer.
 pub const fn max_record_steps(arch: Arch) -> usize {
     2 + arch.cfa_cell() as usize - 1
 }
 
-/// The caller's pc is exact, and so is this frame's, which is a trampoline's first instruction.
+/// This is a signal frame. The caller's pc is exact, and so is this frame's, which is a
+/// trampoline's first instruction.
 pub const SIGNAL: u32 = 1;
 /// The caller's sp may be anywhere. Always set with [`SIGNAL`].
 pub const MAY_SWITCH_STACK: u32 = 2;
 /// The caller's sp may equal this frame's: the return address isn't on the stack.
 pub const MAY_KEEP_SP: u32 = 4;
-/// Means nothing to a walk: the return address is in the register of its own column.
+/// The return address is in the register that the CIE names as its column. A walk ignores this
+/// flag.
 pub const OWN_COLUMN: u32 = 8;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Step {
-    /// One of [`step`].
+    /// One of the constants in [`step`].
     pub kind: u8,
-    /// A register's cell, or the CFA's.
+    /// The cell to write, which is a register's or the CFA's.
     pub target: u8,
-    /// A cell. The step fails if it isn't known. For [`step::RUN`] it is the bias's, which is.
+    /// The cell to read. The step fails if its value isn't known. [`step::RUN`] uses the load
+    /// bias's cell, which is always known.
     pub base: u8,
     pub detail: u8,
     pub operand: i32,

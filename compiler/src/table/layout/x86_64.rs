@@ -15,7 +15,7 @@ pub const SAVED: [(Register, u32); 5] = {
     [(a, 12), (b, 16), (c, 20), (d, 24), (e, 28)]
 };
 pub const SAVED_MASK: u64 = 0xf;
-/// In one of those fields: the register is lost.
+/// This value in one of those fields means that the register is lost.
 pub const SAVED_LOST: u64 = 0xf;
 
 #[inline]
@@ -32,7 +32,7 @@ pub(super) fn saved(word: RuleWord, index: usize) -> Place {
     }
 }
 
-/// `word` with the places that `frame` gives, if they fit.
+/// Encodes in `word` where `frame` saves its registers. Returns `None` if they don't fit.
 pub(super) fn pack(mut word: RuleWord, frame: &Frame) -> Option<RuleWord> {
     if frame.return_address != RegisterRule::AtCfa(-8) {
         return None;

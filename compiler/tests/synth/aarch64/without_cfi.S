@@ -314,7 +314,7 @@ function cold_part
     brk #0
     .cfi_endproc
 
-/* As musl's `sigsetjmp` does. What follows the call is no function. */
+/* This keeps x30 in a buffer, as musl's `sigsetjmp` does. What follows the call is no function. */
 function keeps_link_in_buffer
     str x30, [x0]
     blr x1

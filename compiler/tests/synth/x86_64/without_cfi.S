@@ -91,7 +91,7 @@ function dies
     mov eax, 231
     syscall
 
-/* A call that doesn't return, though nothing shows it, runs into a block at another height. */
+/* A noreturn call that can't be recognised as one falls into a block at another height. */
 function hidden_noreturn
     push rbp
     test edi, edi
@@ -106,7 +106,7 @@ function hidden_noreturn
     pop rbp
     ret
 
-/* And into a function that nothing names or calls. */
+/* Another falls into a function that has no symbol and no caller. */
 function ends_in_noreturn
     push rax
     expect rsp_16

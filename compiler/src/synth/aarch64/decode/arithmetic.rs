@@ -1,4 +1,4 @@
-//! The classes of integer data processing.
+//! Decodes the integer data-processing instructions.
 
 use super::Word;
 use crate::rule::Register;
@@ -78,7 +78,8 @@ pub fn with_registers(word: Word) -> Instruction {
             let shifted = (word.field(22, 2) == 0).then(|| operand(8, false, word.field(10, 6)));
             add(word, word.register(5), shifted, word.register(0))
         }
-        // pacia, autia, xpaci and their kin leave an address the same address.
+        // pacia, autia, xpaci and the like change only an address's authentication code, so they
+        // count as writing nothing.
         _ if word.is(0xdac1_0000, 0xffff_0000) => word.means(Operation::Other, []),
         // irg
         _ if word.is(0x9ac0_1000, 0xffe0_fc00) => {
@@ -92,7 +93,7 @@ pub fn with_registers(word: Word) -> Instruction {
     }
 }
 
-/// Additions and subtractions.
+/// Decodes an addition or a subtraction.
 fn add(
     word: Word,
     left: Option<Register>,
@@ -117,12 +118,13 @@ fn compute(word: Word, formula: Option<Formula>, result: Option<Register>) -> In
     word.means(formula.map_or(Operation::Other, operation), [result])
 }
 
-/// The result of a class that can write the stack pointer, unless it `never_does` in this form.
+/// Decodes the destination register. Register 31 is the stack pointer, unless `never_does` says
+/// that this form can't write it.
 fn result_or_sp(word: Word, never_does: bool) -> Option<Register> {
     if never_does { word.register(0) } else { Some(word.register_or_sp(0)) }
 }
 
-/// The immediate of a logical instruction: a rotated run of ones, repeated.
+/// Decodes the immediate of a logical instruction, which is a rotated run of ones, repeated.
 fn bit_mask(word: Word) -> Option<u64> {
     let (run, rotation) = (word.field(10, 6), word.field(16, 6));
     let width = 1 << (word.field(22, 1) << 6 | !run & 0x3f).checked_ilog2()?;

@@ -1,4 +1,4 @@
-//! The classes of loads and stores.
+//! Decodes loads and stores.
 
 use super::Word;
 use crate::arch::aarch64::SP;
@@ -16,7 +16,7 @@ enum Mode {
 }
 
 impl Mode {
-    /// By the two bits that the classes with an immediate share.
+    /// Decodes the two addressing-mode bits that all forms with an immediate share.
     fn of(bits: u32, offset: i64) -> Self {
         match bits {
             0b01 => Self::After(offset),
@@ -67,7 +67,8 @@ fn exclusive(word: Word) -> Instruction {
     word.means(Operation::Other, written)
 }
 
-/// Stores of memory tags move the stack pointer, in epilogues.
+/// Decodes a store of memory tags. These matter because epilogues use them to move the stack
+/// pointer.
 fn tags(word: Word) -> Instruction {
     match word.field(10, 2) {
         0b00 => word.writes_result(word.bit(22)),
@@ -121,7 +122,7 @@ fn single(word: Word) -> Instruction {
     transfer(word, is_load, Transfer { registers, size, is_signed, ..plain(word, mode) }, mode)
 }
 
-/// A transfer of no register in particular.
+/// Returns a transfer with only its addressing filled in.
 fn plain(word: Word, mode: Mode) -> Transfer {
     let (offset, writeback) = match mode {
         Mode::Offset(offset) => (offset, 0),

@@ -1,7 +1,10 @@
 //! Decodes A64, class by class as the Arm Architecture Reference Manual lists the encodings.
 //!
-//! Of most instructions it only finds which general registers they write. It takes many an
-//! unallocated encoding for an instruction of its class.
+//! For most instructions it finds only which general registers they write. It accepts many
+//! unallocated encodings as instructions of their class.
+//!
+//! We need the written registers of every instruction, including implicit ones. Capstone reports
+//! those but needs a C compiler, and the pure Rust decoders only disassemble.
 
 mod arithmetic;
 mod memory;
@@ -15,7 +18,7 @@ use crate::arch::aarch64::{SP, X30};
 use crate::rule::Register;
 use crate::synth::program::Program;
 
-/// The instructions from `address` on. They end with the code, or when the budget is spent.
+/// Decodes instructions from `address` on, until the code ends or the work budget is spent.
 pub fn instructions<'a>(
     program: &'a Program<'a>,
     mut address: u64,
@@ -27,7 +30,7 @@ pub fn instructions<'a>(
         }
         let (&word, rest) = code.split_first_chunk().filter(|_| program.spend(1))?;
         let mut instruction = decode(u32::from_le_bytes(word), address);
-        // A literal among the code is a constant.
+        // A literal in executable memory can't change, so treat the load as a constant.
         if let Operation::LoadLiteral(literal) = instruction.operation
             && let Some(&value) = program.memory.code(literal).first_chunk()
         {
@@ -43,8 +46,9 @@ pub fn instruction_at(program: &Program, address: u64) -> Option<Instruction> {
     instructions(program, address).next()
 }
 
-/// Visits the instructions in `code` whose bits under `mask` are `pattern`, each with some words
-/// that follow it. This is quick, and keeps no page in memory. It may visit a few twice.
+/// Calls `visit` with each instruction in `code` whose bits under `mask` equal `pattern`, and with
+/// some of the words that follow it. This is quick and caches no pages. It may visit a few
+/// instructions twice.
 pub fn search(
     program: &Program,
     code: &Range<u64>,
@@ -66,7 +70,7 @@ pub fn decode(bits: u32, address: u64) -> Instruction {
     let word = Word { bits, address };
     match word.field(25, 4) {
         0b0000 if bits >> 16 == 0 => word.means(Operation::Trap, []),
-        // The matrix extension.
+        // The Scalable Matrix Extension.
         0b0000 if word.bit(31) => word.means(Operation::Other, []),
         0b0000 | 0b0001 | 0b0011 => word.means(Operation::Invalid, []),
         0b0010 => scalable(word),
@@ -101,7 +105,7 @@ impl Word {
         self.bits & mask == pattern
     }
 
-    /// A register field in which 31 is the zero register.
+    /// Decodes a register field in which 31 is the zero register.
     fn register(self, lowest: u32) -> Option<Register> {
         Some(self.register_or_sp(lowest)).filter(|&register| register != SP)
     }
@@ -110,7 +114,7 @@ impl Word {
         Register(self.field(lowest, 5) as u8)
     }
 
-    /// The address that a field gives as a distance in instructions.
+    /// Decodes a pc-relative field, counted in instructions, to an address.
     fn relative(self, lowest: u32, width: u32) -> u64 {
         self.address.wrapping_add_signed(self.signed(lowest, width) * LENGTH as i64)
     }
@@ -124,7 +128,7 @@ impl Word {
         Instruction { address: self.address, operation, writes, sets_flags: false }
     }
 
-    /// Some instruction that writes the register in the lowest field, if `it_does`.
+    /// Returns an [`Operation::Other`] that writes the register in bits 0 to 4 if `it_does` is set.
     fn writes_result(self, it_does: bool) -> Instruction {
         self.means(Operation::Other, [self.register(0).filter(|_| it_does)])
     }
@@ -151,7 +155,8 @@ fn control(word: Word) -> Instruction {
         _ if word.is(0xd503_201f, 0xffff_f01f) => match word.field(5, 7) {
             0 => Operation::Nop,
             25 | 27 | 34 => Operation::LandingPad,
-            // Signing an address, or taking its signature off, leaves it the same address.
+            // The other hints include pointer authentication, which doesn't change the address in
+            // x30.
             _ => Operation::Other,
         },
         _ if word.is(0xd500_0000, 0xffc0_0000) => {
@@ -171,7 +176,7 @@ fn control(word: Word) -> Instruction {
 
 /// Floating point and Advanced SIMD.
 fn floating(word: Word) -> Instruction {
-    // Negative numbers in a literal pool land here.
+    // Negative numbers in a literal pool look like this class, so reject its unallocated encodings.
     if word.bit(31) && !matches!(word.field(28, 3), 0b001 | 0b100) {
         return word.means(Operation::Invalid, []);
     }
@@ -188,7 +193,7 @@ fn floating(word: Word) -> Instruction {
 
 /// The Scalable Vector Extension.
 fn scalable(word: Word) -> Instruction {
-    /// Patterns and masks of what has a general register for its result.
+    /// The patterns and masks of the instructions whose result is a general register.
     const SCALAR_RESULTS: [(u32, u32); 8] = [
         (0x04bf_5000, 0xffff_f000), // rdvl
         (0x0420_e000, 0xff20_f800), // cntb, incb, decb and their kin
@@ -201,7 +206,7 @@ fn scalable(word: Word) -> Instruction {
     ];
     if word.is(0x0420_5000, 0xffa0_f000) {
         let eighths = word.signed(5, 6) as i32 * if word.bit(22) { 1 } else { 8 };
-        // The length in streaming mode is another one.
+        // The streaming-mode forms use a different vector length.
         let operation = match word.bit(11) {
             true => Operation::Other,
             false => Operation::Compute {

@@ -1,4 +1,4 @@
-//! The decoder against objdump, on random words.
+//! Compares the decoder with objdump on random words.
 
 use std::process::Command;
 
@@ -7,7 +7,7 @@ use super::*;
 use crate::synth::analysis::instruction_set::Instruction as _;
 
 const OBJDUMP: &str = "aarch64-linux-gnu-objdump";
-/// What is undefined, or for kernels, devices and transactions.
+/// The mnemonics of undefined encodings, and of instructions for kernels, devices and transactions.
 const NOT_IN_PROGRAMS: [&str; 8] =
     [".inst", "hvc", "smc", "dcps", "sys", "ld64b", "st64b", "tcancel"];
 const WORDS: usize = 200_000;
@@ -25,7 +25,7 @@ fn number(operand: &str) -> Option<i64> {
     hex.map_or(text.parse().ok(), |value| Some(value.ok()? as i64))
 }
 
-/// The registers that an instruction writes, going by its text.
+/// Returns the registers that an instruction writes, according to its disassembly.
 fn written(mnemonic: &str, operands: &[&str]) -> u32 {
     let is = |prefixes: &str| prefixes.split(' ').any(|prefix| mnemonic.starts_with(prefix));
     let memory = operands.iter().position(|operand| operand.starts_with('['));
