@@ -9,7 +9,8 @@ use super::{
     MapId, Module, Operand, Param, Ptr, PtrVar, Terminator, Type, Value, Var,
 };
 
-/// Appends to the function as the Rust code that holds it runs.
+/// Builds a function. Each method appends IR when it is called, so ordinary Rust control flow runs
+/// at build time.
 pub struct Builder<'f> {
     module: &'f Module,
     pub(super) function: RefCell<Function>,
@@ -112,20 +113,21 @@ impl<'f> Builder<'f> {
         var
     }
 
-    /// The address of `size` new, uninitialized bytes of stack, aligned to 8.
+    /// Allocates `size` uninitialized bytes of stack, aligned to 8, and returns their address.
     pub fn slot(&'f self, size: usize) -> Ptr<'f> {
         let slot = self.function.borrow_mut().slots.push(size);
         Ptr::new(self, Operand::Constant(Constant::Slot(slot, 0)))
     }
 
-    /// A slot of 8 bytes that the whole function shares, for a value that is used at once.
+    /// Returns an 8-byte temporary that the whole function shares, for a value that is used at
+    /// once.
     pub fn spare_word(&'f self) -> Ptr<'f> {
         let word = self.spare_word.get().unwrap_or_else(|| self.slot(8).operand(self));
         self.spare_word.set(Some(word));
         Ptr::new(self, word)
     }
 
-    /// The address of the value of a one-entry array. It needs no call and no null check.
+    /// Returns the address of a one-entry array's value. It needs no helper call and no null check.
     pub fn map_value(&'f self, map: MapId) -> Ptr<'f> {
         Ptr::new(self, Operand::Constant(Constant::MapValue(map, 0)))
     }
@@ -143,18 +145,18 @@ impl<'f> Builder<'f> {
         Ptr::new(self, self.define(Type::Ptr, call))
     }
 
-    /// The value under the key at `key`, or null.
+    /// Looks up the key that `key` points to. Returns a pointer to the value, or null.
     pub fn lookup(&'f self, map: MapId, key: Ptr<'f>) -> Ptr<'f> {
         self.call_ptr(Helper::MapLookupElem, (map, key))
     }
 
-    /// Goes on only if the tail call fails.
+    /// Emits a tail call. Execution continues after it only if it fails.
     pub fn tail_call(&'f self, context: Ptr<'f>, programs: MapId, index: impl IntoInt<'f>) {
         self.call(Helper::TailCall, (context, programs, index.into_int(self)));
     }
 
-    /// `bpf_loop` over a new static function, which gets the turn's number and `data` (an address
-    /// on the stack). It returns 0 to go on and 1 to stop.
+    /// Emits a `bpf_loop` whose callback is a new static function. `body` is passed the iteration
+    /// number and `data`, which must point to the stack. It returns 0 to continue and 1 to stop.
     pub fn bpf_loop(
         &'f self,
         name: &str,

@@ -28,12 +28,13 @@ impl Cond {
         !(!self).and(!other)
     }
 
-    /// What runs only when this holds is cold: it goes out of line, and takes the spills.
+    /// Marks the condition as unlikely. Code that runs only when it holds is cold: it is moved out
+    /// of line, and spills are placed there.
     pub fn unlikely(self) -> Self {
         Self(Test::Unlikely(Box::new(self.0)))
     }
 
-    /// What runs only when this fails is cold.
+    /// Marks the condition as likely. Code that runs only when it fails is cold.
     pub fn likely(self) -> Self {
         !(!self).unlikely()
     }

@@ -2,7 +2,7 @@
 
 use super::{Block, Builder, Cond, Int, IntoInt, Terminator};
 
-/// A place to jump to, for what the structured forms can't say.
+/// A jump target, for control flow that the structured forms can't express.
 #[derive(Clone, Copy)]
 pub struct Label<'f> {
     b: &'f Builder<'f>,
@@ -66,7 +66,7 @@ impl Loop<'_> {
     }
 }
 
-/// Cases are tested in the order written, so the commonest goes first.
+/// A switch statement. Cases are tested in the order written, so put the most common first.
 #[derive(Clone, Copy)]
 pub struct Switch<'f> {
     value: Int<'f>,
@@ -131,7 +131,7 @@ impl<'f> Builder<'f> {
         result
     }
 
-    /// Repeats until something breaks out.
+    /// Emits a loop that repeats until something breaks out of it.
     pub fn loop_(&'f self, body: impl FnOnce(Loop<'f>)) {
         let (next, end) = (self.label(), self.label());
         next.place();
@@ -140,7 +140,7 @@ impl<'f> Builder<'f> {
         end.place();
     }
 
-    /// Counts from `start` up to `end`, which is left out. The verifier walks every turn.
+    /// Emits a loop over `start..end`. The verifier checks every iteration.
     pub fn for_range(
         &'f self,
         start: impl IntoInt<'f>,
@@ -159,7 +159,7 @@ impl<'f> Builder<'f> {
         });
     }
 
-    /// What `cases` writes after its last case is the default.
+    /// Emits a switch on `value`. Any code that `cases` emits after its last case is the default.
     pub fn switch(&'f self, value: impl IntoInt<'f>, cases: impl FnOnce(Switch<'f>)) {
         let value = self.int(value);
         self.block(|scope| cases(Switch { value, end: scope.end }));

@@ -14,17 +14,17 @@ impl Field {
         Self { offset, size }
     }
 
-    /// Takes the size from the type that `_project` returns.
+    /// Creates a field whose size is that of the type that `_project` returns.
     pub const fn of<S, F>(offset: usize, _project: fn(&S) -> &F) -> Self {
         Self::new(offset, size_of::<F>())
     }
 
-    /// The array element that lies `count` places after this one.
+    /// Returns the array element `count` positions after this one.
     pub const fn nth(self, count: usize) -> Self {
         Self::new(self.offset + count * self.size, self.size)
     }
 
-    /// A field of the struct that this field holds.
+    /// Returns a field of the struct that this field holds.
     pub const fn then(self, inner: Self) -> Self {
         Self::new(self.offset + inner.offset, inner.size)
     }

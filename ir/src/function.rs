@@ -9,28 +9,29 @@ use super::{Constant, Inst, Operand, Terminator, Type, Value};
 pub struct Block(u32);
 entity_impl!(Block, "block");
 
-/// Unlike a [`Value`], it can be set again. It lives in a register where it can.
+/// A mutable local. Unlike a [`Value`], it can be set more than once. It is kept in a register if
+/// possible.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Variable(u32);
 entity_impl!(Variable, "var");
 
-/// Bytes on the stack that have an address.
+/// An addressable range of bytes on the stack.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Slot(u32);
 entity_impl!(Slot, "slot");
 
-/// What runs a program, which decides its context and its helpers.
+/// The type of a program, which determines its context and the helpers that it may call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ProgramType {
-    /// Also uprobes and kretprobes.
+    /// A kprobe, kretprobe or uprobe.
     Kprobe,
     SleepingUprobe,
     Tracepoint,
     PerfEvent,
     RawTracepoint,
-    /// The return of a kernel function, which is chosen when the program is loaded.
+    /// An fexit program, on the return of a kernel function that is chosen at load time.
     FunctionExit,
-    /// Runs for each task while its descriptor is read, and may sleep.
+    /// An iterator that runs for each task as its descriptor is read. It may sleep.
     TaskIterator,
 }
 
@@ -50,7 +51,7 @@ impl ProgramType {
         matches!(self, Self::SleepingUprobe | Self::TaskIterator)
     }
 
-    /// The ELF section by which loaders know this type.
+    /// The ELF section name by which loaders recognise this type.
     pub const fn section(self) -> &'static str {
         match self {
             Self::Kprobe => "kprobe",
@@ -63,10 +64,11 @@ impl ProgramType {
         }
     }
 
-    /// The struct by which the verifier knows a global function's context parameter.
+    /// The name of the struct by which the verifier recognises a global function's context
+    /// parameter.
     pub const fn context_struct(self) -> Option<&'static str> {
         match self {
-            // The verifier compares only names, and this one is the same on every machine.
+            // The verifier compares only names, and this one is the same on every architecture.
             Self::Kprobe | Self::SleepingUprobe => Some("bpf_user_pt_regs_t"),
             Self::Tracepoint | Self::FunctionExit | Self::TaskIterator => None,
             Self::PerfEvent => Some("bpf_perf_event_data"),
@@ -79,9 +81,9 @@ impl ProgramType {
 pub enum Linkage {
     /// An entry point.
     Program(ProgramType),
-    /// Verified anew at each call, with all that is known of its arguments.
+    /// The function is verified again at each call, with all that is known of its arguments.
     Static,
-    /// Verified once, on its own, knowing only the kinds of its parameters.
+    /// The function is verified once, on its own, knowing only the kinds of its parameters.
     Global,
 }
 
@@ -109,7 +111,8 @@ impl Param {
 pub struct BlockData {
     pub insts: Vec<(Option<Value>, Inst)>,
     pub terminator: Terminator,
-    /// Rarely entered. So is every block that can only be reached through a cold one.
+    /// Whether the block is rarely entered. A block that can be reached only through a cold one is
+    /// cold too.
     pub cold: bool,
 }
 
@@ -122,7 +125,7 @@ pub struct Function {
     pub result: Type,
     pub values: PrimaryMap<Value, Type>,
     pub variables: PrimaryMap<Variable, Type>,
-    /// Sizes in bytes.
+    /// The size in bytes of each stack slot.
     pub slots: PrimaryMap<Slot, usize>,
     pub blocks: PrimaryMap<Block, BlockData>,
     /// The blocks in the order written, the entry first. An import has none.
@@ -176,7 +179,7 @@ impl Function {
         graph
     }
 
-    /// The blocks that can be reached from the entry through blocks that `enter` accepts.
+    /// Returns the blocks that can be reached from the entry through blocks that `enter` accepts.
     pub fn reachable(&self, enter: impl Fn(&BlockData) -> bool) -> EntitySet<Block> {
         let mut seen = EntitySet::with_capacity(self.blocks.len());
         let mut pending = vec![self.entry()];

@@ -4,7 +4,7 @@ use super::Type;
 
 macro_rules! helpers {
     ($($name:ident = $number:literal ($($param:ident),*) -> $result:ident,)*) => {
-        /// Each case's number is its `enum bpf_func_id`.
+        /// A BPF helper. Each discriminant is the value in `enum bpf_func_id`.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Helper {
             $($name = $number,)*
@@ -18,7 +18,8 @@ macro_rules! helpers {
                 }
             }
 
-            /// The names of its parameters. Their types are the verifier's to check.
+            /// Returns the names of the helper's parameters. Checking their types is left to the
+            /// verifier.
             pub const fn params(self) -> &'static [&'static str] {
                 match self {
                     $(Self::$name => &[$(stringify!($param)),*],)*

@@ -16,7 +16,7 @@ pub enum Type {
     Ptr,
 }
 
-/// Known by load time, so it is made afresh where it is used and holds no register.
+/// A value that is known by load time. It is rematerialised at each use, so it ties up no register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Constant {
     Int(i64),
@@ -55,7 +55,7 @@ impl Operand {
     }
 }
 
-/// The size of a memory access; each case's number is its bytes.
+/// The size of a memory access. Each discriminant is the size in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Width {
     U8 = 1,
@@ -88,7 +88,7 @@ pub struct Place {
     pub width: Width,
 }
 
-/// A 64-bit operation. Each case's number is its BPF operation code.
+/// A 64-bit operation. Each discriminant is the BPF operation code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BinaryOp {
     Add = 0x00,
@@ -133,7 +133,7 @@ impl BinaryOp {
     }
 }
 
-/// A 64-bit comparison. Each case's number is its BPF operation code.
+/// A 64-bit comparison. Each discriminant is the BPF operation code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compare {
     Eq = 0x10,
@@ -173,7 +173,7 @@ impl Compare {
         }
     }
 
-    /// The comparison that holds when this one doesn't. BPF has none for a bit test.
+    /// Returns the opposite comparison, or `None` for a bit test, which has no opposite in BPF.
     pub const fn negated(self) -> Option<Self> {
         Some(match self {
             Self::Eq => Self::Ne,
@@ -190,7 +190,7 @@ impl Compare {
         })
     }
 
-    /// The comparison that gives the same answer when its operands are exchanged.
+    /// Returns the equivalent comparison with its operands swapped.
     pub const fn swapped(self) -> Self {
         match self {
             Self::Gt => Self::Lt,
@@ -206,7 +206,7 @@ impl Compare {
     }
 }
 
-/// All but `Add`, `Or` and `And` give the old contents.
+/// An atomic operation. All but `Add`, `Or` and `And` return the old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomicOp {
     Add,
@@ -214,7 +214,7 @@ pub enum AtomicOp {
     And,
     FetchAdd,
     Exchange,
-    /// Stores only if the place holds this operand.
+    /// Stores only if the memory holds this operand.
     CompareExchange(Operand),
 }
 
@@ -242,11 +242,12 @@ pub enum Inst {
     Negate(Operand),
     /// The low 32 bits, zero-extended.
     Low32(Operand),
-    /// Takes an integer for a pointer, or the reverse. It costs no instruction.
+    /// Reinterprets an integer as a pointer, or the reverse. It emits no instruction.
     Cast(Operand),
     Get(Variable),
     Set(Variable, Operand),
-    /// Zero-extends. Kept even if its result is unused, so that it can warm a cache line.
+    /// A zero-extending load. It is kept even if its result is unused, so that it can prefetch a
+    /// cache line.
     Load(Place),
     Store(Place, Operand),
     Atomic(AtomicOp, Place, Operand),
@@ -274,7 +275,7 @@ impl Inst {
         }
     }
 
-    /// Whether it can be left out when nothing uses its result.
+    /// Returns whether the instruction can be removed when nothing uses its result.
     pub const fn is_pure(&self) -> bool {
         matches!(
             self,
@@ -286,7 +287,7 @@ impl Inst {
 /// How a block ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Terminator {
-    /// Not yet ended. Invalid in a block that can be reached.
+    /// The block has no terminator yet. This is invalid in a reachable block.
     #[default]
     Open,
     Jump(Block),

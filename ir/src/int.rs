@@ -11,7 +11,7 @@ pub struct Int<'f> {
     pub(super) operand: Operand,
 }
 
-/// A mutable integer. Used as an [`Int`], it gives what it holds at that point.
+/// A mutable integer. Using it as an [`Int`] reads its value at that point.
 #[derive(Clone, Copy)]
 pub struct Var<'f> {
     pub(super) b: &'f Builder<'f>,
@@ -161,7 +161,7 @@ macro_rules! arithmetic {
                 (self << bits) | (self >> (64 - bits))
             }
 
-            /// Takes these bits for a pointer. The verifier still knows what they are.
+            /// Reinterprets the value as a pointer. This doesn't change its type for the verifier.
             pub fn as_ptr(self) -> Ptr<'f> {
                 Ptr::new(self.b, self.b.define(Type::Ptr, Inst::Cast(self.b.int(self).operand)))
             }

@@ -14,7 +14,7 @@
 //! let elf = ehbpf_ir::bpf::object(&module)?;
 //! # Ok::<(), ehbpf_ir::bpf::Error>(())
 //! ```
-// A hash table has a random order, and what we write must be the same in every run.
+// Hash tables iterate in random order, but our output must be the same in every run.
 #![warn(clippy::iter_over_hash_type)]
 
 pub mod bpf;

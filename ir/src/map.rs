@@ -6,7 +6,7 @@ use cranelift_entity::entity_impl;
 pub struct MapId(u32);
 entity_impl!(MapId, "map");
 
-/// Each case's number is its `enum bpf_map_type`.
+/// A type of map. Each discriminant is the value in `enum bpf_map_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MapType {
     Hash = 1,
@@ -30,11 +30,11 @@ pub struct MapDef {
 }
 
 impl MapDef {
-    /// A flag: a hash map allocates each entry when it is added.
+    /// `BPF_F_NO_PREALLOC`: a hash map allocates each entry when it is added.
     pub const NO_PREALLOCATION: u32 = 1;
-    /// A flag: programs can't write to it.
+    /// `BPF_F_RDONLY_PROG`: programs can't write to the map.
     pub const READ_ONLY: u32 = 1 << 7;
-    /// A flag: user space can map an array into its memory.
+    /// `BPF_F_MMAPABLE`: user space can map an array into its memory.
     pub const MMAPABLE: u32 = 1 << 10;
 
     pub fn new(
@@ -55,7 +55,7 @@ impl MapDef {
         Self { flags, ..self }
     }
 
-    /// Whether the kernel gives the address of its value as a constant.
+    /// Returns whether programs can load the address of the map's value as a constant.
     pub fn is_directly_addressable(&self) -> bool {
         self.map_type == MapType::Array && self.max_entries == 1
     }

@@ -10,8 +10,8 @@ use super::{Builder, Function, Linkage, MapDef, MapId, Param, ProgramType, Ptr};
 pub struct FuncId(u32);
 entity_impl!(FuncId, "fn");
 
-/// A function gets its id once it is complete, so none can be recursive. One may be defined in
-/// the middle of another.
+/// A set of maps and functions. A function gets its id only once it is complete, so none can be
+/// recursive. One function may be defined while another is being built.
 #[derive(Debug, Default)]
 pub struct Module {
     maps: RefCell<PrimaryMap<MapId, MapDef>>,
@@ -51,7 +51,7 @@ impl Module {
         self.functions.borrow_mut().push(function)
     }
 
-    /// Declares a global function that was compiled earlier. Its code goes to
+    /// Declares a global function that was compiled earlier. Pass its code to
     /// [`object_with`](crate::bpf::object_with).
     pub fn import(&self, name: &str, params: &[Param]) -> FuncId {
         let mut function = Function::new(name, Linkage::Global, params);

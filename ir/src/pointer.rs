@@ -93,7 +93,7 @@ impl<'f> Ptr<'f> {
         Cond::compare(Compare::Eq, self.operand(self.b), Operand::int(0))
     }
 
-    /// Takes the pointer for an integer, as `bpf_probe_read_kernel` needs.
+    /// Reinterprets the pointer as an integer, as `bpf_probe_read_kernel` needs.
     pub fn address(self) -> Int<'f> {
         Int::new(self.b, self.b.define(Type::Int, Inst::Cast(self.operand(self.b))))
     }
@@ -103,7 +103,8 @@ impl<'f> Ptr<'f> {
         self + field.offset
     }
 
-    /// The address of an array's element, given its first: `field!(Scratch, frames[0])`.
+    /// Returns the address of an array element. `first` is element 0, such as
+    /// `field!(Scratch, frames[0])`.
     pub fn element(self, first: Field, index: impl IntoInt<'f>) -> Self {
         self.at(first) + self.b.int(index) * first.size
     }
@@ -168,7 +169,7 @@ impl<'f> Ptr<'f> {
         self.b.perform(self.atomic(AtomicOp::And, field, value));
     }
 
-    /// Returns the old contents, as do `exchange` and `compare_exchange`.
+    /// Adds atomically, and returns the old value, as `exchange` and `compare_exchange` also do.
     #[track_caller]
     pub fn fetch_add(self, field: Field, value: impl IntoInt<'f>) -> Int<'f> {
         self.fetch(AtomicOp::FetchAdd, field, value)
@@ -204,7 +205,7 @@ impl<'f> Ptr<'f> {
         Place { base: near.base, offset: near.offset as i16, width }
     }
 
-    /// An equal pointer whose offset fits in an instruction.
+    /// Returns an equal pointer whose offset fits in an instruction.
     fn within_reach(self) -> Self {
         match i16::try_from(self.offset) {
             Ok(_) => self,
@@ -213,7 +214,7 @@ impl<'f> Ptr<'f> {
     }
 }
 
-/// The widest aligned accesses that cover `size` bytes.
+/// Splits `size` bytes into the widest aligned accesses.
 fn pieces(size: usize) -> impl Iterator<Item = (usize, Width)> {
     let mut next = 0;
     std::iter::from_fn(move || {

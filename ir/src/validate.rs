@@ -14,7 +14,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("invalid IR in `{name}`: {problem}")]
 pub struct Invalid {
-    /// The function or map.
+    /// The name of the function or map.
     pub name: String,
     pub problem: String,
 }
@@ -41,7 +41,7 @@ pub fn validate(module: &Module) -> Result<(), Invalid> {
     })
 }
 
-/// BTF allows no other names.
+/// Returns whether `name` is a C identifier, which is all that BTF allows.
 fn is_identifier(name: &str) -> bool {
     name.starts_with(|c: char| !c.is_ascii_digit())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
@@ -59,7 +59,7 @@ fn signature(function: &Function) -> Check {
     };
     require(
         function.linkage != Linkage::Global || function.params.iter().all(describable),
-        "a global function takes only integers, sized memory and a context that has a struct",
+        "a global function takes only integers, sized memory, or a context with a BTF struct",
     )
 }
 
@@ -107,7 +107,7 @@ struct Checker<'a> {
     module: &'a Module,
     function: &'a Function,
     dominators: Dominators<NodeIndex>,
-    /// The block of each value defined so far.
+    /// The defining block of each value seen so far.
     homes: SecondaryMap<Value, Option<Block>>,
 }
 
@@ -139,7 +139,7 @@ impl Checker<'_> {
                 self.place(place)
             }
             Inst::Call(callee, args) => self.call(*callee, args, result),
-            // The builder's Rust types leave no room for a mistake in the others.
+            // The builder's Rust types rule out mistakes in the other instructions.
             _ => Ok(()),
         }
     }

@@ -18,7 +18,7 @@ pub(super) enum Register {
 
 #[derive(Clone, Debug)]
 pub(super) enum Op {
-    /// Defines the parameters, and writes nothing.
+    /// Defines the function's parameters, and emits no code.
     Enter,
     /// One instruction, with its destination and source still to fill in.
     Plain(Insn, Register, Register),
@@ -47,7 +47,7 @@ pub(super) struct Selected {
     pub insts: Vec<(Op, Vec<Operand>)>,
     pub blocks: Vec<SelectedBlock>,
     pub registers: usize,
-    /// Each slot's offset from the frame pointer. Spills go below them all.
+    /// Each stack slot's offset from the frame pointer. Spill slots go below them all.
     pub slot_offsets: Vec<i32>,
     pub slot_bytes: usize,
 }
@@ -63,7 +63,7 @@ fn register_set(numbers: std::ops::RangeInclusive<usize>) -> PRegSet {
 pub(super) fn allocate(selected: &Selected) -> Result<Output, RegAllocError> {
     let none = PRegSet::empty();
     let machine = MachineEnv {
-        // The JIT saves r6 to r9 only in a function that uses them.
+        // Prefer r0 to r5, because the JIT has to save r6 to r9 in any function that uses them.
         preferred_regs_by_class: [register_set(0..=5), none, none],
         non_preferred_regs_by_class: [register_set(6..=9), none, none],
         scratch_by_class: [None; 3],

@@ -1,4 +1,6 @@
 //! Writes `.BTF` and `.BTF.ext`, as the kernel's `Documentation/bpf/btf.rst` defines them.
+//!
+//! aya-obj can parse BTF, but it has no writer for `.BTF.ext`, so both sections are written here.
 
 use foldhash::HashMap;
 use zerocopy::IntoBytes;
@@ -80,7 +82,7 @@ impl Btf {
     fn param(&mut self, param: Param) -> TypeId {
         let (name, size) = match param {
             Param::Int => return self.word(),
-            // So that C can declare it as `unsigned long *`.
+            // Describe it as `unsigned long *`, so that C can declare it.
             Param::Memory(8) => {
                 let word = self.word();
                 return self.pointer(word);
@@ -104,8 +106,8 @@ impl Btf {
         self.add(&function.name, Kind::Func, is_global.into(), prototype, &[])
     }
 
-    /// Describes `.maps`. Each number is the length of an array that a member points to.
-    /// Returns the size of one definition.
+    /// Describes the `.maps` section, and returns the size of one definition. By libbpf's
+    /// convention, each number is the length of an array that a member points to.
     pub fn maps<'a>(&mut self, maps: impl ExactSizeIterator<Item = &'a MapDef>) -> usize {
         const GLOBAL: u32 = 1;
         let (element, index) = (self.unsigned("unsigned char", 1), self.word());
@@ -134,7 +136,7 @@ impl Btf {
         bytes as usize
     }
 
-    /// Returns `.BTF` and `.BTF.ext`. In a file, a function's offset counts bytes.
+    /// Returns `.BTF` and `.BTF.ext`. In an object file, a function's `insn_off` is in bytes.
     pub fn finish<'a>(
         mut self,
         sections: impl Iterator<Item = (&'a str, &'a [FuncInfo])>,

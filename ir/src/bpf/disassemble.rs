@@ -6,11 +6,11 @@ use super::insn::{self, Kind};
 use super::{Error, Insn, Symbol, compile};
 use crate::{BinaryOp, Compare, Helper, Module, Width};
 
-/// Displays instructions, one a line, each after its index.
+/// Displays instructions, one per line, each after its index.
 pub struct Listing<'a>(pub &'a [Insn]);
 
 impl Listing<'_> {
-    /// Each instruction's index and text.
+    /// Returns each instruction's index and text.
     pub fn lines(&self) -> impl Iterator<Item = (usize, String)> {
         lines(self.0)
     }

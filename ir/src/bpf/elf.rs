@@ -22,11 +22,12 @@ const TEXT_SECTION: &str = ".text";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Loader {
     Own,
-    /// libbpf or aya, once it is linked with a program that has a licence and line information.
+    /// libbpf or aya, after the object is linked with a program that has a licence and line
+    /// information.
     Foreign,
 }
 
-/// Where a function went.
+/// A function's position in the object.
 struct Placed {
     section: SectionId,
     offset: u64,
@@ -38,7 +39,7 @@ pub fn object(module: &Module) -> Result<Vec<u8>, Error> {
     object_with(module, Vec::new())
 }
 
-/// Like [`object()`], given the code of the module's imports.
+/// Like [`object()`], but also takes the code of the module's imports.
 pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<u8>, Error> {
     let mut compiled = compile(module)?;
     for (id, code) in imports {
@@ -58,7 +59,7 @@ pub(super) fn write(
 ) -> Result<Vec<u8>, Error> {
     let mut file = Object::new(BinaryFormat::Elf, Architecture::Bpf, Endianness::Little);
     let mut btf = Btf::new(loader);
-    // Another loader would create every map that it finds.
+    // Leave out unused maps for other loaders, which create every map that they find.
     let is_wanted = |map| {
         let mut references = compiled.values().flat_map(|code| &code.references);
         loader == Loader::Own || references.any(|&(_, symbol)| symbol == Symbol::Map(map))
@@ -86,7 +87,7 @@ pub(super) fn write(
                 Symbol::Function(callee) if insn.code == insn::CALL => {
                     (placed[callee].symbol, elf::R_BPF_64_32)
                 }
-                // libbpf takes a static function's address only as an offset in its section.
+                // libbpf accepts a static function's address only as an offset in its section.
                 Symbol::Function(callback) => {
                     insn.imm = placed[callback].offset as i32;
                     (file.section_symbol(placed[callback].section), elf::R_BPF_64_64)
@@ -117,7 +118,8 @@ pub(super) fn write(
     }
 
     let [types, ext] = btf.finish(sections.iter().map(|(&name, (_, infos))| (name, &infos[..])));
-    // The linker refuses two licences that differ by a byte, so the program's own is to stand.
+    // The linker rejects two licences that differ at all, so a library leaves the licence to the
+    // program.
     let license = ("license", SectionKind::Data, LICENSE.to_bytes_with_nul());
     let license = (loader == Loader::Own).then_some(license);
     let btf = [(".BTF", SectionKind::Other, &types[..]), (".BTF.ext", SectionKind::Other, &ext)];

@@ -10,11 +10,11 @@ use super::insn::{
 use super::{Code, Error, Insn, Symbol, check_stack};
 use crate::{BinaryOp, Callee, Compare, Constant, Width};
 
-/// A block's instructions, less the jumps that depend on the layout.
+/// A block's instructions, without the jumps that depend on the layout.
 #[derive(Default)]
 struct Piece {
     code: Code,
-    /// The comparison, and its instruction with the operation left out.
+    /// The block's final comparison, and its instruction without the operation bits.
     branch: Option<(Compare, Insn)>,
     successors: Vec<usize>,
 }
@@ -70,7 +70,7 @@ pub(super) fn emit(name: &str, selected: &Selected, allocation: &Output) -> Resu
     Ok(code)
 }
 
-/// Sends each jump past the blocks that turned out to need no moves.
+/// Redirects jumps past the blocks that are still empty after register allocation.
 fn thread_jumps(pieces: &mut [Piece]) {
     for block in (0..pieces.len()).rev() {
         for index in 0..pieces[block].successors.len() {
@@ -131,7 +131,8 @@ impl Piece {
         self.code.references.push((self.code.insns.len(), symbol));
     }
 
-    /// Spills are 8 bytes wide: the verifier forgets what a narrower one held.
+    /// Emits a move, spill or reload. Spills are 8 bytes wide, because the verifier forgets what a
+    /// narrower one held.
     fn copy(&mut self, selected: &Selected, from: Allocation, to: Allocation) {
         let offset = |place: Allocation| {
             place.as_stack().map(|spill| -((selected.slot_bytes + 8 * (spill.index() + 1)) as i16))

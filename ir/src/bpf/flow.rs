@@ -4,7 +4,7 @@ use cranelift_entity::SecondaryMap;
 
 use crate::{Block, BlockData, Function, Operand, Terminator};
 
-/// Afterwards no edge leads from a branch to a join, and every block knows if it is cold.
+/// Removes empty and dead blocks, splits critical edges, and propagates which blocks are cold.
 pub(super) fn tidy(function: &mut Function) {
     skip_empty_blocks(function);
     function.drop_dead_blocks();
@@ -25,8 +25,8 @@ pub(super) fn predecessors(function: &Function) -> SecondaryMap<Block, Vec<Block
     predecessors
 }
 
-/// Makes a jump of each branch of `source` that compares two constants in `resolved`, its SSA
-/// form. Says whether there was one.
+/// Replaces with a jump each branch of `source` that compares two constants in `resolved`, its SSA
+/// form. Returns whether there was one.
 pub(super) fn fold_branches(source: &mut Function, resolved: &Function) -> bool {
     let mut folded = false;
     for &block in &resolved.layout {
@@ -62,7 +62,7 @@ fn skip_empty_blocks(function: &mut Function) {
     }
 }
 
-/// Gives each edge from a branch to a join a block for its moves. That of a forward edge goes
+/// Inserts a block for the moves on each edge from a branch to a join. For a forward edge it goes
 /// just before the join, out of the way of the branch's other path.
 fn split_critical_edges(function: &mut Function) {
     let predecessors = predecessors(function);

@@ -11,7 +11,7 @@ use crate::{BinaryOp, Compare, Width};
 #[repr(C)]
 pub struct Insn {
     pub code: u8,
-    /// The destination in the low half, the source in the high half.
+    /// The destination register in the low four bits, and the source in the high four.
     pub registers: u8,
     pub offset: i16,
     pub imm: i32,
@@ -37,10 +37,10 @@ pub const NEGATE: u8 = ALU64 | 0x80;
 pub const JUMP: u8 = JMP;
 pub const CALL: u8 = JMP | 0x80;
 pub const EXIT: u8 = JMP | 0x90;
-/// Takes two slots; the second holds the high half.
+/// A 64-bit immediate load. It takes two instruction slots, and the second holds the high half.
 pub const LOAD_WIDE: u8 = 0x18;
 
-// The immediate of an atomic.
+// The values of an atomic instruction's immediate.
 pub const ATOMIC_ADD: i32 = 0x00;
 pub const ATOMIC_OR: i32 = 0x40;
 pub const ATOMIC_AND: i32 = 0x50;
@@ -48,7 +48,7 @@ pub const FETCH_ADD: i32 = 0x01;
 pub const EXCHANGE: i32 = 0xe1;
 pub const COMPARE_EXCHANGE: i32 = 0xf1;
 
-// The source field of a call or a wide load.
+// The values of the source field of a call or a wide load.
 pub const PSEUDO_CALL: u8 = 1;
 pub const PSEUDO_MAP_FD: u8 = 1;
 pub const PSEUDO_MAP_VALUE: u8 = 2;
@@ -76,7 +76,7 @@ impl Insn {
         self.registers >> 4
     }
 
-    /// What it does, or `None` if the back end never writes such an instruction.
+    /// Classifies the instruction. Returns `None` if the back end never emits such an instruction.
     pub fn kind(self) -> Option<Kind> {
         let operation = self.code & 0xf0;
         let width = Width::ALL.into_iter().find(|&width| size_bits(width) == self.code & 0x18)?;
@@ -86,7 +86,7 @@ impl Insn {
             (JUMP, ..) => Kind::Jump,
             (CALL, ..) => Kind::Call,
             (EXIT, ..) => Kind::Exit,
-            // Instruction set v4 gives an offset here a meaning.
+            // A nonzero offset here selects an instruction from set v4.
             (_, ALU32 | ALU64, _) if self.offset != 0 => return None,
             (_, ALU64, _) if operation == MOV => Kind::Move,
             (_, ALU32, _) if operation == MOV => Kind::Move32,
@@ -108,7 +108,7 @@ impl Insn {
         self.code & BY_REGISTER != 0
     }
 
-    /// The constant of a wide load whose second slot is `high`.
+    /// Returns the constant of a wide load whose second slot is `high`.
     pub const fn wide_imm(self, high: Self) -> u64 {
         self.imm as u32 as u64 | (high.imm as u64) << 32
     }

@@ -1,11 +1,14 @@
 //! Runs linked BPF in user space. Any instructions are safe to run: steps and calls are bounded,
 //! memory is checked, and reading a register or stack byte that was never written is a fault.
+//!
+//! We keep our own interpreter for that last check, which the verifier also makes, and for
+//! `bpf_loop` callbacks.
 
 use super::insn::{self, FRAME_POINTER, Kind};
 use super::{FRAME_LIMIT, Insn, STACK_LIMIT};
 use crate::{Helper, Width};
 
-/// An address is a region's number, plus one, above this many bits of offset.
+/// The low bits of an address are an offset, and the bits above are the region's index plus one.
 const OFFSET_BITS: u32 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,15 +27,15 @@ pub enum Fault {
     NoHelper(Helper),
 }
 
-/// All that a program can address.
+/// All the memory that a program can address.
 #[derive(Debug, Default)]
 pub struct Memory {
     regions: Vec<Vec<Option<u8>>>,
 }
 
 impl Memory {
-    /// Adds a region and returns its address. The `n`th added is the value of the one-entry array
-    /// that was linked with descriptor `n`.
+    /// Adds a region and returns its address. Region `n` is the value of the one-entry array that
+    /// was linked with descriptor `n`.
     pub fn add(&mut self, bytes: &[u8]) -> u64 {
         self.regions.push(bytes.iter().copied().map(Some).collect());
         (self.regions.len() as u64) << OFFSET_BITS
@@ -63,7 +66,7 @@ impl Memory {
     }
 }
 
-/// Answers a call of any helper but `bpf_loop`, given as many arguments as the helper takes.
+/// Implements every helper but `bpf_loop`. It is passed as many arguments as the helper takes.
 pub type Helpers<'a> = dyn FnMut(Helper, &[u64], &mut Memory) -> Result<u64, Fault> + 'a;
 
 /// Runs the function at the start of `insns` for at most `steps` instructions.

@@ -9,23 +9,24 @@ use crate::{
     Place, Terminator, Type, Width,
 };
 
-/// Linux 6.1 counts each frame's stack in these, and at least one. Later verifiers count less.
+/// Linux 6.1 rounds each frame's stack size up to a nonzero multiple of this. Later verifiers round
+/// less.
 const STACK_UNIT: usize = 32;
 
 pub struct Library {
     pub object: Vec<u8>,
-    /// The bytes of stack that the deepest chain of calls leaves to its callers.
+    /// The bytes of stack that are left for a caller, after the library's deepest chain of calls.
     pub stack_left: usize,
-    /// The call frames that it leaves to them.
+    /// The number of call frames that are left for a caller.
     pub frames_left: usize,
     /// The most bytes of stack that any one function has.
     pub largest_frame: usize,
 }
 
-/// Compiles a module of functions. A loader takes only those that a program calls, and finds each
-/// map by its name in a directory of pinned ones.
+/// Compiles a module of functions. A loader loads only those that a program calls, and finds each
+/// map by name in a directory of pinned maps.
 ///
-/// The linker has one namespace, so each function whose name lacks `prefix` gets it.
+/// The linker has one namespace, so `prefix` is added to each function name that lacks it.
 pub fn library(module: &Module, prefix: &str) -> Result<Library, Error> {
     crate::validate(module)?;
     let mut functions = module.functions().clone();
@@ -47,7 +48,7 @@ pub fn library(module: &Module, prefix: &str) -> Result<Library, Error> {
     })
 }
 
-/// The greatest sum of `cost` along a chain of calls and callbacks.
+/// Returns the greatest sum of `cost` along a chain of calls and callbacks.
 fn costliest_chain(compiled: &PrimaryMap<FuncId, Code>, cost: impl Fn(&Code) -> usize) -> usize {
     let mut chains = PrimaryMap::<FuncId, usize>::new();
     // A function comes after those that it calls.
@@ -61,8 +62,8 @@ fn costliest_chain(compiled: &PrimaryMap<FuncId, Code>, cost: impl Fn(&Code) -> 
     chains.values().copied().max().unwrap_or(0)
 }
 
-/// Other loaders give no direct address of a map's value, so the function looks each up as it
-/// starts. The kernel turns an array's look-up into a few instructions.
+/// Replaces constant map value addresses, which other loaders don't provide, with lookups at the
+/// function's start. The kernel inlines an array lookup to a few instructions.
 fn look_up_map_values(function: &mut Function) {
     let mut bases: Vec<(MapId, crate::Value)> = Vec::new();
     for &block in &function.layout {
@@ -95,7 +96,7 @@ fn look_up_map_values(function: &mut Function) {
 
     let (zero, key) = (Operand::int(0), Constant::Slot(function.slots.push(8), 0));
     let key = Operand::Constant(key);
-    // Only the verifier believes that an array's first entry may be missing.
+    // The lookup can't fail, but the verifier requires a null check.
     let missing = BlockData { insts: Vec::new(), terminator: Terminator::Return(zero), cold: true };
     let missing = function.blocks.push(missing);
     function.layout.push(missing);

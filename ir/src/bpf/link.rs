@@ -40,14 +40,15 @@ impl Linked {
     }
 }
 
-/// Links an object that [`object`](super::object) wrote. `map_fd` gives a map's descriptor by
+/// Links an object that [`object`](super::object) wrote. `map_fd` returns a map's descriptor by
 /// name, and need only know the maps that the programs use.
 pub fn link(elf: &[u8], map_fd: impl Fn(&str) -> Option<i32>) -> Result<Linked, Error> {
     let mut object = Object::parse(elf).map_err(failure)?;
     let maps: Vec<_> = std::mem::take(&mut object.maps).into_iter().collect();
     let text: HashSet<_> = object.functions.keys().map(|&(section, _)| section).collect();
 
-    // aya-obj makes every reference to a `.maps` map a handle, so put the direct addresses back.
+    // aya-obj turns every reference to a `.maps` map into a map descriptor, so remember which ones
+    // were direct value addresses and restore them.
     let is_direct = |insn: &bpf_insn| insn.code == LOAD_WIDE && insn.src_reg() == PSEUDO_MAP_VALUE;
     let direct: Vec<_> =
         object.functions.values().flat_map(|f| &f.instructions).map(is_direct).collect();
@@ -70,7 +71,7 @@ pub fn link(elf: &[u8], map_fd: impl Fn(&str) -> Option<i32>) -> Result<Linked, 
         Ok(insn)
     };
     let mut programs = Vec::new();
-    #[expect(clippy::iter_over_hash_type, reason = "they are sorted below")]
+    #[expect(clippy::iter_over_hash_type, reason = "the programs are sorted below")]
     for (name, program) in &object.programs {
         let function = &object.functions[&program.function_key()];
         let infos = function.func_info.func_info.iter();

@@ -26,9 +26,9 @@ pub use link::{FuncInfo, Linked, Program, link};
 
 use crate::{FuncId, Function, MapId, Module};
 
-/// The bytes of stack that a program has, with all that it calls.
+/// The stack size limit for a program and all that it calls, in bytes.
 pub const STACK_LIMIT: usize = 512;
-/// A program's call frames, its own included.
+/// The most call frames that a program may have, including its own.
 const FRAME_LIMIT: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +51,7 @@ pub enum Error {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Code {
     pub insns: Vec<Insn>,
-    /// The instructions that the linker completes, by index.
+    /// The relocations: the index of each instruction that the linker completes, and its target.
     pub references: Vec<(usize, Symbol)>,
     pub stack_bytes: usize,
 }
@@ -73,7 +73,8 @@ fn compile_function(function: &Function) -> Result<Code, Error> {
         return Ok(Code::default());
     }
     let mut source = function.clone();
-    // Once variables are resolved a branch may be decided, and that can decide others.
+    // SSA construction may make a branch constant, and folding that may make others constant, so
+    // repeat.
     let (function, joins) = loop {
         let mut function = source.clone();
         flow::tidy(&mut function);

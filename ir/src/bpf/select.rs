@@ -60,7 +60,8 @@ fn immediate(operand: Operand) -> Option<i32> {
 
 struct Selector {
     out: Selected,
-    /// The result of the last arithmetic, or `None` for any other instruction, to read each value.
+    /// For each value, the result of the last instruction that reads it, or `None` if that has no
+    /// result.
     last_reader: SecondaryMap<Value, Option<Value>>,
     /// Map addresses that this block has put in a register since its last call.
     map_values: Vec<(Operand, VReg)>,
@@ -125,7 +126,8 @@ impl Selector {
         Use::reg_use(self.register(operand))
     }
 
-    /// The base register and offset of an access. Adds the base to `operands` if it needs allocating.
+    /// Returns the base register and offset of an access. Adds the base to `operands` if it needs a
+    /// register.
     fn address(&mut self, place: Place, operands: &mut Vec<Use>) -> (Register, i16) {
         if let Operand::Constant(Constant::Slot(slot, start)) = place.base {
             let offset = i64::from(self.out.slot_offsets[slot.index()])
@@ -152,7 +154,8 @@ impl Selector {
         let (first, second) = (Register::Operand(0), Register::Operand(1));
         match *inst {
             Inst::Binary(op, lhs, rhs) => {
-                // BPF overwrites the left operand, so that should be the one that dies here.
+                // BPF overwrites the left operand, so put the operand whose last use this is on the
+                // left.
                 let dies = |operand: Operand| match operand {
                     Operand::Value(value) => self.last_reader[value] == result,
                     Operand::Constant(_) => immediate(operand).is_none(),
@@ -210,7 +213,8 @@ impl Selector {
     }
 
     fn binary(&mut self, op: BinaryOp, out: VReg, lhs: Operand, rhs: Operand) {
-        // The verifier refuses these immediates, though it takes the same numbers in a register.
+        // The verifier rejects an out-of-range shift or a division by zero as an immediate, though
+        // it accepts the same values in a register.
         let imm = immediate(rhs).and_then(|imm| match op {
             BinaryOp::Shl | BinaryOp::Shr | BinaryOp::Sar => Some(imm & 63),
             BinaryOp::Div | BinaryOp::Rem if imm == 0 => None,

@@ -1,4 +1,5 @@
-//! Turns variables into values, with a parameter at each join where paths disagree.
+//! Constructs SSA form: variables become values, with a block parameter at each join where they
+//! differ.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use foldhash::HashMap;
@@ -17,7 +18,7 @@ struct Phi {
     block: Block,
     variable: Variable,
     value: Value,
-    /// One for each predecessor.
+    /// The phi's arguments, one for each predecessor.
     args: Vec<Operand>,
 }
 
@@ -114,7 +115,7 @@ impl Construction<'_> {
         })))
     }
 
-    /// A phi that only ever sees one operand, besides itself, is that operand.
+    /// Replaces each phi that has only one argument, apart from itself, with that argument.
     fn drop_trivial_phis(&mut self) {
         self.phis.sort_by_key(|phi| phi.block);
         loop {
@@ -135,7 +136,7 @@ impl Construction<'_> {
         }
     }
 
-    /// Replaces arithmetic on constants by its result, and says whether there was any.
+    /// Replaces arithmetic on constants with its result. Returns whether there was any.
     fn fold_constants(&mut self) -> bool {
         let mut folded = false;
         for &block in &self.function.layout {

@@ -54,7 +54,7 @@ enum Atomic {
 
 enum Statement {
     Set(usize, Expr),
-    /// Makes cycles for the parallel moves at joins.
+    /// Swaps two variables, which creates cycles in the parallel moves at joins.
     Swap(usize, usize),
     Store(Spot, Expr),
     Atomic(Atomic, Spot, usize, Expr),
@@ -65,7 +65,7 @@ enum Statement {
     Leave(Test, Exit),
 }
 
-/// Loops are numbered from the outermost.
+/// A jump out of a loop or the program. Loops are numbered from the outermost.
 #[derive(Clone, Copy, PartialEq)]
 enum Exit {
     Break(usize),
@@ -167,7 +167,7 @@ pub struct RandomProgram {
 }
 
 impl RandomProgram {
-    /// `depth` is how far its statements nest.
+    /// Generates a program whose statements nest `depth` deep.
     pub fn new(seed: u64, depth: usize) -> Self {
         let mut generator = Generator(seed);
         Self {
@@ -176,7 +176,7 @@ impl RandomProgram {
         }
     }
 
-    /// What the program returns, and the state that it leaves.
+    /// Computes the expected return value and final state.
     pub fn evaluate(&self) -> (u64, [u64; WORDS]) {
         let mut state = State {
             variables: std::array::from_fn(|index| self.input[index]),
@@ -192,7 +192,7 @@ impl RandomProgram {
         (0, state.array)
     }
 
-    /// The program's result, from running its bytecode in the interpreter.
+    /// Runs the program's bytecode in the interpreter, and returns the same as [`Self::evaluate`].
     pub fn interpret(&self) -> Result<(u64, [u64; WORDS]), Fault> {
         let linked = bpf::link(&bpf::object(&self.module()).unwrap(), |_| Some(0)).unwrap();
         let mut memory = Memory::default();
