@@ -1,6 +1,7 @@
-//! The CPU time and peak memory of a command, by GNU time.
+//! Measures the CPU time and peak memory of a command, with GNU time.
 //!
-//! A child's peak starts at that of its parent, so the parent must be a small program.
+//! A child's peak RSS starts at its parent's, so the parent must be a small program and not this
+//! one.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,7 +16,7 @@ pub struct Cost {
     pub mebibytes: f64,
 }
 
-/// `None` if the command is still running after `limit` seconds.
+/// Runs a command and returns its cost, or `None` if it is still running after `limit` seconds.
 pub fn measure(
     command: &[&OsStr],
     input: &Path,

@@ -1,6 +1,6 @@
-//! What a recording costs the processes that it doesn't profile. This process is one of them.
+//! Measures what a recording costs the processes that it doesn't profile, by timing this process.
 //!
-//! It needs no compiler, so it runs in a guest too.
+//! It needs no C compiler, so it also runs in a guest.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 
 const PAGE: usize = 4096;
 const PAGES: usize = 256;
-/// A virtual CPU's speed swings by half, so only the fastest span of each kind of work counts. One
-/// is long enough for several ticks at 999 Hz.
+/// A virtual CPU's speed varies by half, so only the fastest span of each kind of work counts. A
+/// span is long enough for several ticks at 999 Hz.
 const SPAN: Duration = Duration::from_millis(5);
 const SPANS: usize = 20;
 
@@ -56,7 +56,7 @@ pub fn run(args: &Args) -> Result<()> {
             measure(beside);
             drop(ehbpf.stdin.take());
             ensure!(ehbpf.wait()?.success(), "ehbpf record {options} failed");
-            // The kernel takes a program off its hook some time after we let go of it.
+            // The kernel detaches a program some time after its last descriptor is closed.
             std::thread::sleep(Duration::from_millis(300));
         }
     }
@@ -80,16 +80,16 @@ fn start_recording(options: &str, directory: &std::path::Path) -> Result<Child> 
     ehbpf.stdin.as_mut().context("no input")?.write_all(b"\n")?;
     let echo = ehbpf.stdout.as_mut().context("no output")?.read_exact(&mut [0]);
     echo.context("ehbpf didn't start; run this as root")?;
-    // By now it has caught up with the command's start.
+    // Give ehbpf time to finish handling the command's start.
     std::thread::sleep(Duration::from_millis(300));
     Ok(ehbpf)
 }
 
-/// The mean time of one operation.
+/// Returns the mean time of one operation.
 fn nanoseconds((_, operations, call): Work, file: &File) -> f64 {
     let (started, mut calls) = (Instant::now(), 0);
     while started.elapsed() < SPAN {
-        // In batches, since a guest is slow to read its clock.
+        // Call in batches, since reading the clock is slow in a guest.
         let batch = 1 + calls / 8;
         (0..batch).for_each(|_| call(file));
         calls += batch;

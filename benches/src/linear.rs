@@ -46,7 +46,8 @@ pub fn run(args: &Args) -> Result<()> {
             command.extend(
                 option.map(std::ffi::OsStr::new).into_iter().chain([file.path().as_os_str()]),
             );
-            let cost = cost::measure(&command, null, null, 600)?.context("it timed out")?;
+            let cost =
+                cost::measure(&command, null, null, 600)?.context("ehbpf compile timed out")?;
             println!(
                 "| {times} | {rows} | {what} | {:.2} | {:.0} | {:.0} | {:.0} |",
                 cost.seconds,
@@ -59,9 +60,10 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Functions that each save two registers and make a frame, with their FDEs in no order.
+/// Generates a binary whose functions each save two registers and allocate a frame. The FDEs are
+/// shuffled.
 fn binary(rows: u64) -> Vec<u8> {
-    /// A prime, so its multiples reach every function.
+    /// This is prime, so its multiples visit every function.
     const STRIDE: u64 = 1_000_000_007;
     let functions = rows / ROWS_OF_A_FUNCTION;
     let add = |frames: EhFrame, number: u64| {

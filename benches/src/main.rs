@@ -11,7 +11,7 @@ mod soak;
 mod speed;
 mod symbols;
 mod tables;
-// It calls its peers through their interfaces for x86-64.
+// This benchmark calls other unwinders through their x86-64 interfaces.
 #[cfg(target_arch = "x86_64")]
 mod walker;
 
@@ -48,7 +48,7 @@ fn main() -> Result<()> {
     }
 }
 
-/// The `ehbpf` that was built beside this program, or the one that `EHBPF` names.
+/// Returns the path in `EHBPF`, or else the `ehbpf` that was built beside this program.
 fn ehbpf() -> Result<PathBuf> {
     let beside = std::env::current_exe()?.with_file_name("ehbpf");
     let path = std::env::var_os("EHBPF").map_or(beside, PathBuf::from);

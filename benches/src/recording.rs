@@ -1,4 +1,4 @@
-//! A run of `ehbpf record`, and the figures that it leaves.
+//! Runs `ehbpf record`, and reads its statistics.
 
 use std::fs;
 use std::path::Path;
@@ -7,7 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-/// Wants its target. It works in `directory`, with nothing compiled beforehand.
+/// Returns an `ehbpf record` command that runs in `directory` with no cache. The caller adds the
+/// target.
 pub fn command(directory: &Path) -> Result<Command> {
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);
     command
@@ -17,7 +18,7 @@ pub fn command(directory: &Path) -> Result<Command> {
     Ok(command)
 }
 
-/// Runs a command to its end, and gives its standard output.
+/// Runs a command to its end, and returns its standard output.
 pub fn output(command: &mut Command) -> Result<String> {
     let output = command.output();
     let output = output.with_context(|| format!("cannot run {command:?}"))?;
@@ -34,7 +35,7 @@ impl Stats {
         Ok(Self(serde_json::from_slice(&text)?))
     }
 
-    /// `path` is such as `lost` or `map_use/processes`.
+    /// Returns the number at a path such as `lost` or `map_use/processes`.
     pub fn get(&self, path: &str) -> Result<u64> {
         let field = self.0.pointer(&format!("/{path}"));
         let number = field.and_then(Value::as_u64);
@@ -45,7 +46,7 @@ impl Stats {
         Ok(share(self.get("complete")?, self.get("samples")?))
     }
 
-    /// Each reason with its count.
+    /// Lists each reason for incomplete stacks, with its count.
     pub fn incomplete(&self) -> String {
         let reasons = self.0["incomplete"].as_object().into_iter().flatten();
         let reasons = reasons.map(|(reason, count)| format!("{count} `{reason}`"));
@@ -53,7 +54,7 @@ impl Stats {
     }
 }
 
-/// Rounded down, so that only all is 100%.
+/// Formats a percentage. It is rounded down, so that 100% means all.
 pub fn share(part: u64, all: u64) -> String {
     let hundredths = (part * 10_000).checked_div(all);
     hundredths.map_or("–".to_owned(), |n| format!("{:.2}%", n as f64 / 100.0))

@@ -1,4 +1,5 @@
-//! The size of tables, and what compiling and loading them costs beside gimli's bare walk of the rows.
+//! Measures the size of tables, and the cost of compiling and loading them compared with gimli just
+//! iterating over the rows.
 
 use std::fs::{self, File};
 use std::hint::black_box;

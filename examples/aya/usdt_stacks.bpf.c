@@ -6,7 +6,7 @@
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-/* These two and the depth are also in src/main.rs. */
+/* These two structs and the stack depth must match src/main.rs. */
 struct site {
 	__u32 probe;
 	__u32 status;
@@ -35,7 +35,7 @@ int hit(void *ctx)
 	struct total none = {}, *total;
 	long first;
 
-	/* It is 0 for a probe with no arguments. */
+	/* `first` is 0 for a probe with no arguments. */
 	ehbpf_usdt_arg(ctx, 0, &first);
 	site.stack = ehbpf_get_stackid_status(ctx, &stacks, BPF_F_USER_STACK, &site.status);
 

@@ -14,7 +14,7 @@
 #include "slow_calls.h"
 #include "slow_calls.skel.h"
 
-/* Has `ehbpf symbolize` print a line for each frame. All of them are return addresses here. */
+/* Prints a line for each frame with `ehbpf symbolize`. Here they are all return addresses. */
 static int print_frames(int pid, const __u64 *frames)
 {
 	char command[80];

@@ -1,6 +1,6 @@
 #!/bin/bash
-# build.sh OUTDIR: builds the binaries that the seeds are made from. A mutation is lost in a large
-# file, so they are our workloads with no padding and no C library, and none of them can run.
+# build.sh OUTDIR: builds the binaries that the seeds are made from. Most mutations of a large file
+# change nothing, so these are our workloads without padding or a C library. None of them can run.
 set -euo pipefail
 seeds=$(cd "$(dirname "$0")" && pwd)
 src=$seeds/../../verifier-tests/workloads/src
@@ -51,7 +51,7 @@ objcopy --only-keep-debug "names-plt-$machine" symbols
 xz --check=none --lzma2=dict=4KiB symbols
 objcopy --strip-all --add-section .gnu_debugdata=symbols.xz "names-plt-$machine" names-mini
 
-# Pairs: a binary, and the file that it knows as input.dwo, input.dwp or input.debug.
+# Pairs: a binary, and the file that it refers to as input.dwo, input.dwp or input.debug.
 for version in 5 4; do
     build input.o -c -gdwarf-$version -gsplit-dwarf "$src/inlined.c"
     build "dwo$version-1" -shared input.o

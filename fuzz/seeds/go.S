@@ -1,4 +1,4 @@
-/* The least that passes for a Go binary: two functions, an inlined call, and the module data.
+/* The smallest file that parses as a Go binary: two functions, an inlined call, and the module data.
  * OLD asks for the format of Go 1.18. DEEP, on x86-64, has each byte inlined in the one before. */
 #ifdef __aarch64__
 #define QUANTUM 4

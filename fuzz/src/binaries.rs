@@ -16,7 +16,7 @@ impl Binaries {
         Self(folder)
     }
 
-    /// The binaries whose names start with one of these prefixes, in order of name.
+    /// Reads the binaries whose names start with one of these prefixes, in order of name.
     pub fn named(&self, prefixes: &[&str]) -> Vec<Vec<u8>> {
         let entries = fs::read_dir(&self.0).unwrap();
         let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());

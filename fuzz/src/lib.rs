@@ -11,12 +11,13 @@ pub use targets::TARGETS;
 
 pub struct Target {
     pub name: &'static str,
-    /// Panics on a finding. Tells whether the input was good enough to give an answer.
+    /// Runs one input, and panics on a bug. Returns whether the input was valid enough to produce
+    /// an answer.
     pub run: fn(&[u8]) -> bool,
     seeds: fn(&Binaries) -> Vec<Vec<u8>>,
 }
 
-/// Writes each target's seeds into the folder of its name.
+/// Writes each target's seeds into a folder with the target's name.
 pub fn write_seeds(corpus: &Path) {
     let binaries = Binaries::build();
     for target in TARGETS {

@@ -1,4 +1,4 @@
-//! What the real programs work on.
+//! The input files for the real programs.
 
 use std::fs;
 use std::io::Read;

@@ -1,4 +1,4 @@
-//! How many stacks of real programs are whole, beside perf's DWARF mode.
+//! Measures how many stacks of real programs are whole, compared with perf's DWARF mode.
 
 pub mod inputs;
 mod perf;
@@ -10,7 +10,7 @@ use anyhow::Result;
 
 use crate::recording::{self, Stats, output, share};
 
-/// Each program's name and command. They run among the files of [`inputs::write`].
+/// Each program's name and command. They run in the directory that [`inputs::write`] fills.
 pub const PROGRAMS: [(&str, &str); 8] = [
     ("gcc", "gcc -O2 -c large.c"),
     ("python3", "/usr/bin/python3 work.py"),

@@ -11,12 +11,13 @@ use ehbpf_symbolize::Binary;
 
 use crate::recording::{output, share};
 
-/// `perf script` is slow, and a share needs few samples.
+/// The frequency is low because `perf script` is slow, and a percentage needs few samples.
 const RECORD: &str = "record -q -N -o perf.data -e cpu-clock -F 199 --call-graph dwarf --";
 const SCRIPT: &str = "script -i perf.data --no-inline --max-stack 4096 -F comm,ip,dso";
 
-/// The share of samples with user frames whose stack reaches a frame that has no caller. Names would be
-/// unfair to perf, since stripped files have none for `_start` or `clone3`.
+/// Returns the percentage of samples with user frames whose stack reaches an outermost frame.
+/// Judging by function names would be unfair to perf, since stripped files have none for `_start`
+/// or `clone3`.
 pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> {
     let perf = |arguments: &str| {
         let mut perf = Command::new("perf");
@@ -46,7 +47,7 @@ pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> 
     Ok(share(reached, all))
 }
 
-/// A frame's offset in its file, and the file.
+/// Parses a line of `perf script` into a file offset and a path.
 fn parse_frame(line: &str) -> Option<(u64, &str)> {
     let (offset, path) = line.strip_prefix('\t')?.trim().split_once(" (")?;
     Some((u64::from_str_radix(offset, 16).ok()?, path.strip_suffix(')')?))

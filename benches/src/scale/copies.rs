@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use crate::recording::output;
 
 const BUILD_ID: u128 = 0x0123_4567_89ab_cdef_0123_4567_89ab_cdef;
-/// `member.c`'s `.cfi_def_cfa_offset 0x1ffff8`.
+/// The encoding of `member.c`'s `.cfi_def_cfa_offset 0x1ffff8`, which each copy changes.
 const MARKED_RULE: [u8; 4] = [0x0e, 0xf8, 0xff, 0x7f];
 
 /// Writes `copy0` and so on. No two have the same build ID or the same table.
@@ -23,7 +23,7 @@ pub fn write(directory: &Path, count: u16) -> Result<()> {
     let mut bytes = fs::read(directory.join("member"))?;
     let find = |wanted: &[u8]| {
         let place = bytes.windows(wanted.len()).rposition(|found| found == wanted);
-        place.context("member.c was built without its marks")
+        place.context("the build of member.c lacks the build ID or CFI to patch")
     };
     let (id, rule) = (find(&BUILD_ID.to_be_bytes())?, find(&MARKED_RULE)?);
     for copy in 0..count {

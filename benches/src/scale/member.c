@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-/* 4,000 rows, as in a small program, and an offset that each copy of this file has its own of. */
+/* 4,000 rows, as in a small program, and a CFA offset that is patched to differ in each copy. */
 __asm__(".text; .cfi_startproc; .rept 2000; push %rax; .cfi_adjust_cfa_offset 8; pop %rax;"
         ".cfi_adjust_cfa_offset -8; .endr; .cfi_def_cfa_offset 0x1ffff8; nop; .cfi_endproc");
 
@@ -24,7 +24,7 @@ static void burn(long ns)
             ;
 }
 
-/* Says that we are ready, and waits for the end of our input. */
+/* Signals that this process is ready, and waits for the end of its input. */
 static void meet(void)
 {
     char byte = '\n';

@@ -14,7 +14,7 @@ use crate::recording::{self, Stats};
 use running::Running;
 
 const MOST_BINARIES: u16 = 500;
-/// Long enough for what has exited to be swept away.
+/// This is long enough for ehbpf to sweep exited processes out of its maps.
 const SETTLING: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, clap::Subcommand)]

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-/// Each of ours ends by itself once its standard input, or its target's, is closed.
+/// A child process. Each one exits by itself once its standard input, or its target's, is closed.
 pub struct Running(Child);
 
 impl Running {
@@ -19,7 +19,7 @@ impl Running {
         self.0.id()
     }
 
-    /// Waits until so many processes have each written a byte.
+    /// Waits until this many processes have each written a byte.
     pub fn wait_for_ready(&mut self, processes: usize) -> Result<()> {
         let output = self.0.stdout.as_mut().context("no pipe")?;
         let ready = output.read_exact(&mut vec![0; processes]);
@@ -33,12 +33,12 @@ impl Running {
         Ok(())
     }
 
-    /// `field` is a size in `/proc/PID/status`.
+    /// Reads a size from `/proc/PID/status`, in megabytes.
     pub fn megabytes(&self, field: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid()))?;
         let line = status.lines().find(|line| line.starts_with(field));
         let kibibytes = line.and_then(|line| line.split_whitespace().nth(1));
-        Ok(kibibytes.context("it has exited")?.parse::<f64>()? * 1024.0 / 1e6)
+        Ok(kibibytes.context("the process has exited")?.parse::<f64>()? * 1024.0 / 1e6)
     }
 
     pub fn descriptors(&self) -> Result<usize> {

@@ -1,7 +1,7 @@
 #!/bin/sh
-# lanes.sh DIRECTORY [COMMAND...]: from the first line of its input until the end of that, runs a
-# loop for each DIRECTORY/lane-*: of the command, or else of the lane's programs. It must lead a
-# process group.
+# lanes.sh DIRECTORY [COMMAND...]: runs a loop for each DIRECTORY/lane-*, of COMMAND or else of the
+# lane's programs. It starts after the first line of its input, and stops at the end of its input.
+# It must be the leader of a process group.
 top=$1
 shift
 

@@ -17,7 +17,7 @@ use usage::Usage;
 use web::Metrics;
 use workload::Workload;
 
-/// The agent has exported an interval by this long after its end.
+/// The agent has exported an interval within this time of the interval's end.
 const SETTLING: Duration = Duration::from_secs(2);
 
 /// The agent's CPU time and memory, on a busy machine where processes come and go
@@ -40,13 +40,13 @@ struct Agent(Child);
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        // These fail only if it is gone.
+        // These fail only if the agent has already exited.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
 
-/// All since the agent's start.
+/// Measurements that are cumulative from the agent's start.
 #[derive(Default)]
 struct Reading {
     time: Duration,
@@ -64,7 +64,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);
     command.args(["agent", "--metrics-addr", "0", "--otlp", &web::start_receiver()?]);
     command.args(["-p", &workload.pid().to_string()]).args(&args.agent);
-    // Nothing is compiled beforehand, and no proxy or server of the user's is asked.
+    // An empty environment means a cold cache, and none of the user's proxies or servers.
     command.env_clear().env("HOME", directory).stderr(File::create(&log)?);
     let mut agent = Agent(command.spawn()?);
     let address = metrics_address(&mut agent, &log)?;
@@ -77,7 +77,7 @@ pub fn run(args: &Args) -> Result<()> {
          memory, MB | descriptors |\n|---|{}",
         "--:|".repeat(14)
     );
-    // The first minute, in which every table is compiled, stands apart.
+    // The first minute gets its own row, because every table is compiled in it.
     let step = args.minutes.div_ceil(10);
     let ends = (1..=args.minutes).filter(|&end| end == 1 || end % step == 0 || end == args.minutes);
     let mut readings = vec![(0, Reading::default())];

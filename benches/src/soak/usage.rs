@@ -1,4 +1,5 @@
-//! What a process and its BPF objects have taken, by the kernel's account and not by its own.
+//! Reads the resources that a process and its BPF objects have used, from the kernel's accounting
+//! instead of the process's own.
 
 use std::collections::HashSet;
 use std::fs;
@@ -14,14 +15,14 @@ const PERF_EVENT_PROGRAM: u64 = 7;
 pub struct Usage {
     pub user: Duration,
     pub system: Duration,
-    /// With all that the programs reach by tail calls.
+    /// The time in the sampling programs, including those that they tail-call.
     pub bpf_samples: Duration,
     /// The time in the hooks, which run for every task on the machine.
     pub bpf_hooks: Duration,
-    /// Without what it has mapped of the next.
+    /// Resident bytes, excluding the mapped parts of `maps`.
     pub resident: u64,
     pub peak_resident: u64,
-    /// BPF maps and programs, and perf's rings.
+    /// The bytes of BPF maps and programs, and of perf's ring buffers.
     pub maps: u64,
     pub descriptors: usize,
 }
@@ -71,7 +72,8 @@ impl Usage {
     }
 }
 
-/// In user mode and in the kernel; then the same for the children that it has waited for.
+/// Returns a process's user and system time, followed by those of the children that it has waited
+/// for.
 pub fn cpu_times(pid: u32) -> Result<[Duration; 4]> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(4);
@@ -79,7 +81,7 @@ pub fn cpu_times(pid: u32) -> Result<[Duration; 4]> {
     times.try_into().ok().context("/proc/PID/stat is too short")
 }
 
-/// The number on the line `name: number`.
+/// Parses the number on the line `name: number`.
 fn number(text: &str, name: &str) -> Option<u64> {
     let rest = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
     rest.split_whitespace().next()?.parse().ok()

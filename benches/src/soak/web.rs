@@ -1,11 +1,11 @@
-//! The agent's peers, on loopback: a back end that takes everything, and a scraper.
+//! The agent's peers, on loopback: an OTLP receiver that accepts everything, and a metrics scraper.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
 use anyhow::Result;
 
-/// Gives its URL.
+/// Starts the OTLP receiver, and returns its URL.
 pub fn start_receiver() -> Result<String> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let url = format!("http://{}", listener.local_addr()?);

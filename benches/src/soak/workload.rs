@@ -19,7 +19,8 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// The workload waits for [`Self::start`], so that the agent can attach to one process.
+    /// Spawns the workload's shell. It waits for [`Self::start`], so that the agent can attach
+    /// while there is only one process.
     pub fn prepare(directory: &Path, command: &[OsString], nice: u8) -> Result<Self> {
         let mut shell = Command::new("nice");
         shell.args(["-n", &nice.to_string(), "sh", "-c", include_str!("lanes.sh"), "lanes"]);
@@ -28,7 +29,7 @@ impl Workload {
             let lane = directory.join(format!("lane-{core}"));
             fs::create_dir(&lane)?;
             let mut programs = PROGRAMS.map(|(_, command)| format!("{command}\n"));
-            // The cores are out of step with each other.
+            // Each core starts with a different program.
             programs.rotate_left(core * PROGRAMS.len() / cores);
             fs::write(lane.join("programs"), programs.concat())?;
             if command.is_empty() {
@@ -49,10 +50,15 @@ impl Workload {
     }
 
     pub fn start(&mut self) -> Result<()> {
-        Ok(self.shell.stdin.as_ref().context("it has no input")?.write_all(b"\n")?)
+        Ok(self
+            .shell
+            .stdin
+            .as_ref()
+            .context("the workload has no standard input")?
+            .write_all(b"\n")?)
     }
 
-    /// That of the programs that have ended.
+    /// Returns the CPU time of the programs that have finished.
     pub fn cpu_time(&self) -> Result<Duration> {
         let failed = fs::read_to_string(self.directory.join("failed")).unwrap_or_default();
         ensure!(failed.is_empty(), "the workload failed: {failed}");
@@ -63,7 +69,7 @@ impl Workload {
 
 impl Drop for Workload {
     fn drop(&mut self) {
-        // This closes its input, at which it ends all that it has started.
+        // `wait` closes the shell's input, which makes it kill everything that it started.
         let _ = self.shell.wait();
     }
 }

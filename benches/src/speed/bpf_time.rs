@@ -1,4 +1,5 @@
-//! BPF time per sample, from the kernel's run-time statistics, beside a frame-pointer profiler's.
+//! Measures BPF time per sample with the kernel's run-time statistics, and compares it with a
+//! frame-pointer profiler's.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -12,18 +13,18 @@ use crate::recording::{Stats, output};
 
 const CHURNED_BYTES: u32 = 4 << 20;
 const MANY_STACKS: u64 = 2000;
-/// `bpf_get_stackid` stops here.
+/// The most frames that `bpf_get_stackid` returns.
 const HELPER_DEPTH: u32 = 127;
 
-/// Nanoseconds a sample.
+/// One workload's results, in nanoseconds per sample.
 pub struct Row {
     pub name: String,
     workload: Workload,
     pub depth: u32,
     pub frame_pointers: Series,
-    /// For each engine.
+    /// One series for each engine.
     pub ours: Vec<Series>,
-    /// The first engine's, on the same workload built without frame pointers.
+    /// The first engine's results on the same workload, built without frame pointers.
     pub without_frame_pointers: Series,
 }
 
@@ -126,7 +127,8 @@ fn record(command: &[String], engine: &str, args: &Args, directory: &Path) -> Re
     );
     let walks = stats.get("samples")? - stats.get("cpu_time/skipped")?;
     Ok(Run {
-        // The entry's time covers all that it reaches by tail calls, and the ticks in other processes.
+        // The entry program's time includes everything that it tail-calls, and its runs in other
+        // processes.
         nanoseconds: stats.get("run_time/ehbpf_entry/nanoseconds")? as f64 / walks as f64,
         mean_depth: ratio("frames", "samples")?,
         folded,

@@ -1,4 +1,4 @@
-//! A workload whose stacks are known, and as deep and as many as asked.
+//! A workload with known stacks, of any number and depth.
 
 use std::collections::HashSet;
 use std::fmt::Write;
@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 const FUNCTIONS: u64 = 512;
-/// As in `call_tree.c`.
+/// This must match the constant in `call_tree.c`.
 const OTHER_FRAMES: u32 = 5;
 
 #[derive(Clone, Copy)]

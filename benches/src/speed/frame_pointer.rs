@@ -14,7 +14,7 @@ const USER_STACK: u32 = 1 << 8;
 const MAX_FRAMES: u32 = 127;
 const STACKS: u32 = 16_384;
 
-/// With a pid, it leaves at once in any other process.
+/// Generates the baseline profiler. If `pid` is given, it returns at once in any other process.
 pub fn profiler(program_type: ProgramType, pid: Option<u32>) -> Module {
     let module = Module::new();
     let stacks = module.map(MapDef::new("stacks", MapType::StackTrace, 4, 8 * MAX_FRAMES, STACKS));
@@ -39,7 +39,7 @@ pub fn profiler(program_type: ProgramType, pid: Option<u32>) -> Module {
     module
 }
 
-/// A module's one program, in the kernel.
+/// A module's only program, loaded into the kernel.
 pub struct Loaded {
     pub program: OwnedFd,
     maps: Vec<(String, MapData)>,
@@ -58,7 +58,7 @@ impl Loaded {
         Ok(Self { program: program.descriptor, maps })
     }
 
-    /// Runs a command that the program is attached to, and gives the program's figures.
+    /// Runs a command that the program is attached to, and returns the program's statistics.
     pub fn run(&self, command: &[String]) -> Result<ProgramInfo> {
         let status =
             Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).status()?;
@@ -69,8 +69,8 @@ impl Loaded {
     }
 }
 
-/// Profiles a command of one process by the CPUs' clocks, as ehbpf does. Gives the time of the BPF
-/// program for each sample, in nanoseconds.
+/// Profiles a single-process command with per-CPU clocks, as ehbpf does. Returns the BPF time per
+/// sample, in nanoseconds.
 pub fn time_per_sample(command: &[String], frequency: u64) -> Result<f64> {
     let mut child = Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()).spawn()?;
     let Loaded { program, mut maps } =

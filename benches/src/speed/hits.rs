@@ -1,4 +1,5 @@
-//! What a uprobe's hit costs its target, beside an empty probe and the frame-pointer helper.
+//! Measures what a uprobe hit costs its target, compared with an empty probe and with the
+//! frame-pointer helper.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -26,10 +27,10 @@ pub struct Args {
     seconds: f64,
 }
 
-/// Nanoseconds a hit.
+/// Costs in nanoseconds per hit.
 #[derive(Default)]
 struct Cost {
-    /// The target's CPU time for one call, with the trap.
+    /// The target's CPU time for one call, including the trap.
     whole: Series,
     bpf: Series,
 }
@@ -87,7 +88,8 @@ fn probe(program: &str) -> String {
     format!("uprobe:{program}:leaf")
 }
 
-/// The BPF time and the hits of a run with this module's program on the leaf.
+/// Runs the command with this module's program attached to the leaf function. Returns the BPF time
+/// and the number of hits.
 fn probe_with(module: &Module, program: &Path, command: &[String]) -> Result<(u64, u64)> {
     let loaded = Loaded::new(module)?;
     let probes = [probe(&command[0]).parse().map_err(anyhow::Error::msg)?];
@@ -107,6 +109,10 @@ fn trace(shape: Shape, command: &[String], directory: &Path) -> Result<(u64, u64
     shape.check(&output(ehbpf.arg(probe(&command[0])).arg("--").args(command))?)?;
     let stats = Stats::read(directory)?;
     let hits = stats.get("run_time/ehbpf_on_probe/runs")?;
-    ensure!(stats.get("complete")? == hits, "not each hit was whole: {}", stats.incomplete());
+    ensure!(
+        stats.get("complete")? == hits,
+        "some hits had incomplete stacks: {}",
+        stats.incomplete()
+    );
     Ok((stats.get("run_time/ehbpf_on_probe/nanoseconds")?, hits))
 }

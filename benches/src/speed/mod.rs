@@ -26,13 +26,13 @@ const FREQUENCY: u64 = 999;
 /// BPF time against frame pointers, whole cost against perf, and the user-space walker
 #[derive(clap::Args)]
 pub struct Args {
-    /// How often each measure is taken
+    /// How many times each measurement is taken
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of each run whose BPF time is measured
     #[arg(long, default_value_t = 1.5)]
     seconds: f64,
-    /// The first is the one that is held against the peers
+    /// The engines to measure; the first is compared with the other profilers
     #[arg(long, value_delimiter = ',', default_value = "auto,table,code")]
     engines: Vec<String>,
     /// Only this row of BPF time, such as `cc1` or `one stack/100`, or only `whole-cost`, `walker`
@@ -84,7 +84,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Each real program's name and command, cc1 first.
+/// Returns each real program's name and command, cc1 first.
 fn programs(directory: &Path) -> Result<Vec<(String, Vec<String>)>> {
     coverage::inputs::write(directory)?;
     output(Command::new("gcc").args(["-E", "large.c", "-o", "large.i"]).current_dir(directory))?;
@@ -98,7 +98,8 @@ fn programs(directory: &Path) -> Result<Vec<(String, Vec<String>)>> {
     Ok([("cc1", &*cc1)].into_iter().chain(others).map(split).collect())
 }
 
-/// Wants its output and its target. Its cache stays warm from run to run.
+/// Returns an `ehbpf record` command whose cache stays warm between runs. The caller adds the
+/// output and the target.
 fn record(engine: &str, directory: &Path) -> Result<Command> {
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);
     command.args("record --as-root --no-inlines --cache-dir cache --stats stats.json".split(' '));
@@ -129,6 +130,6 @@ fn replace_table(page: &Path, name: &str, table: &str) -> Result<()> {
         .split_once(&marker)
         .and_then(|(before, rest)| Some((before, rest.split_once("<!-- end -->")?.1)));
     let (before, after) =
-        parts.with_context(|| format!("{} has no place for {name}", page.display()))?;
+        parts.with_context(|| format!("{} has no marker for the table {name}", page.display()))?;
     Ok(fs::write(page, format!("{before}{marker}\n{table}\n<!-- end -->{after}"))?)
 }

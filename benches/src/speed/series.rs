@@ -1,4 +1,4 @@
-//! The results of one measure, over the rounds.
+//! The results of one measurement, with a value for each round.
 
 #[derive(Clone, Default)]
 pub struct Series(pub Vec<f64>);
@@ -17,12 +17,12 @@ impl Series {
             .map_or(f64::NAN, |upper| (upper + values[(values.len() - 1) / 2]) / 2.0)
     }
 
-    /// Each round's value over that of the same round.
+    /// Divides each round's value by `other`'s value for the same round.
     pub fn over(&self, other: &Self) -> Self {
         Self(self.0.iter().zip(&other.0).map(|(ours, theirs)| ours / theirs).collect())
     }
 
-    /// The median, then the least and the most. A dash if there is none.
+    /// Formats the median, followed by the minimum and maximum. An empty series is a dash.
     pub fn show(&self, scale: f64, decimals: usize) -> String {
         let values = self.sorted();
         let number = |value: f64| format!("{:.decimals$}", value * scale);

@@ -1,4 +1,4 @@
-//! All that a profile of cc1 costs, beside `perf record` with `perf script`.
+//! Measures the total cost of profiling cc1, compared with `perf record` and `perf script`.
 
 use std::fmt::Write;
 use std::fs::{self, File};
@@ -24,7 +24,8 @@ struct Row {
     peak_bytes: Series,
 }
 
-/// What a process and all that it waited for have used. The peak is the process's own.
+/// The CPU time of a process and the children that it waited for, and the process's own peak
+/// memory.
 struct Usage {
     seconds: f64,
     peak_bytes: f64,
@@ -92,7 +93,8 @@ pub fn table(args: &Args, cc1: &[String], directory: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// `wait4` would give the peak of the whole tree, which is cc1's, so this watches the process.
+/// Runs a command and polls its peak memory. `wait4` would report the peak of the whole process
+/// tree, which is cc1's.
 fn run(command: &mut Command, directory: &Path) -> Result<Usage> {
     let before = children_seconds()?;
     command.current_dir(directory).env_remove("DEBUGINFOD_URLS");

@@ -1,4 +1,4 @@
-//! Our answers against llvm-symbolizer's.
+//! Compares our answers with llvm-symbolizer's.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ struct Frame {
     line: u64,
 }
 
-/// How an answer differs from llvm's, if it does. The worse come later.
+/// How an answer differs from llvm's. Later variants are worse.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Difference {
     /// The peer gave another name of the same function.
@@ -23,7 +23,8 @@ enum Difference {
     Real(&'static str),
 }
 
-/// Three cells: the share that agrees, the aliases among those, and the rest.
+/// Returns three table cells: the percentage that agrees, the aliases among those, and the real
+/// differences.
 pub fn tally(
     ours: &str,
     llvm: &str,

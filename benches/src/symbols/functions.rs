@@ -33,7 +33,7 @@ impl Functions {
         Ok(Self(functions))
     }
 
-    /// Each byte of a function is as likely as any other. The seed is fixed.
+    /// Picks addresses uniformly from the functions' bytes, with a fixed seed.
     pub fn random_addresses(&self, count: usize) -> Vec<u64> {
         let mut total = 0;
         let ends = Vec::from_iter(self.0.iter().map(|(start, (size, _))| {

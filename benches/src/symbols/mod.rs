@@ -1,4 +1,4 @@
-//! Look-ups beside llvm-symbolizer and addr2line, and the memory of bulk extraction.
+//! Compares lookups with llvm-symbolizer and addr2line, and measures the memory of bulk extraction.
 
 mod agreement;
 mod functions;
@@ -60,7 +60,7 @@ fn default_binaries() -> Result<Vec<PathBuf>> {
     Ok(binaries)
 }
 
-/// The binary's row in each table.
+/// Returns the binary's row in each table.
 fn compare(binary: &Path, args: &Args) -> Result<[String; 3]> {
     let scratch = tempfile::tempdir()?;
     let file = |name: &str| scratch.path().join(name);

@@ -24,7 +24,7 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
     // SAFETY: the handle is open, and the name is a C string.
     let address = unsafe { libc::dlsym(library, name.as_ptr()) };
     ensure!(!address.is_null(), "libunwind has no {name:?}");
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `F` is this function's type.
     Ok(unsafe { transmute_copy(&address) })
 }
 
@@ -44,7 +44,8 @@ impl Libunwind {
         }
     }
 
-    /// By `unw_step`, from where a signal interrupted this thread. Returns the number of frames.
+    /// Unwinds with `unw_step` from where a signal interrupted this thread. Returns the number of
+    /// frames.
     pub fn step_through(&self, context: &libc::ucontext_t, frames: &mut [u64]) -> usize {
         let mut cursor = [0; 127];
         // SAFETY: the cursor has libunwind's size, and the context is that of the running handler.
@@ -60,7 +61,7 @@ impl Libunwind {
         frames.len()
     }
 
-    /// By `unw_backtrace`, its fast path, which starts at its own caller.
+    /// Unwinds with `unw_backtrace`, libunwind's fast path, which starts at its own caller.
     pub fn backtrace(&self, frames: &mut [u64]) -> usize {
         // SAFETY: it writes no more words than it is told to.
         unsafe { (self.backtrace)(frames.as_mut_ptr(), frames.len() as c_int) as usize }

@@ -33,7 +33,7 @@ pub struct Args {
     samples: usize,
 }
 
-/// Nanoseconds a frame, for each walker: of its first walk, and of those that follow.
+/// Each walker's nanoseconds per frame, for its first walk and for repeated walks.
 type Times = [[f64; 2]; NAMES.len()];
 
 struct Walkers {
@@ -50,7 +50,7 @@ pub fn table(args: &Args) -> Result<String> {
         ours: Walker::new(MAX_DEPTH),
         framehop: CacheX86_64::new_in(),
     };
-    // Its first call sets it up, which a signal handler must not.
+    // libunwind initialises itself on its first call, which must not happen in a signal handler.
     walkers.libunwind.backtrace(&mut [0; MAX_DEPTH]);
     let elf = std::fs::read(std::env::current_exe()?)?;
     let mut agreed = Vec::with_capacity(args.samples);
@@ -107,11 +107,13 @@ pub fn table(args: &Args) -> Result<String> {
 }
 
 impl Walkers {
-    /// The depth and the times, or the first walker whose stack isn't that of `unw_step`.
+    /// Times every walker on one stack. Returns the depth and the times, or the index of the first
+    /// walker that disagrees with `unw_step`.
     fn race(&mut self, context: &libc::ucontext_t, turn: usize) -> Result<(usize, Times), usize> {
         let mut times = Times::default();
         let mut stacks = [([0; MAX_DEPTH], 0); NAMES.len()];
-        // Whoever goes first brings the stack into the processor's cache, so they take turns.
+        // The first walker brings the stack into the CPU's cache for the others, so they take turns
+        // to go first.
         for walker in (0..NAMES.len()).map(|place| (place + turn) % NAMES.len()) {
             let (frames, depth) = &mut stacks[walker];
             for (time, walks) in times[walker].iter_mut().zip([1, REPEATS]) {

@@ -27,7 +27,8 @@ impl Modules {
             let [addresses, rights, offset, _, _, path] = fields[..] else {
                 continue;
             };
-            let (start, end) = addresses.split_once('-').context("a line of /proc/self/maps")?;
+            let (start, end) =
+                addresses.split_once('-').context("malformed line in /proc/self/maps")?;
             if path == "[stack]" {
                 modules.stack_top = hex(end)?;
             } else if rights.contains('x') && path.starts_with('/') {

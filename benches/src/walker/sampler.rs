@@ -9,7 +9,7 @@ type Handler<'a> = &'a mut dyn FnMut(&libc::ucontext_t);
 
 static HANDLER: AtomicPtr<c_void> = AtomicPtr::new(null_mut());
 
-/// Runs `work`, and `handler` in the midst of it at every tick. `handler` must not allocate.
+/// Runs `work`, and interrupts it with `handler` at every tick. `handler` must not allocate.
 pub fn sample<T>(mut handler: Handler, work: impl FnOnce() -> T) -> T {
     struct Stop;
     impl Drop for Stop {

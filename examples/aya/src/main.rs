@@ -62,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     print_totals(&bpf, Names::open(pid)?, probes)
 }
 
-/// A line for each stack, outermost frame first.
+/// Prints a line for each stack, outermost frame first.
 fn print_totals(bpf: &Ebpf, mut names: Names, probes: &[String]) -> Result<(), Box<dyn Error>> {
     let map = |name| bpf.map(name).ok_or("the object lacks a map");
     let stacks: HashMap<_, u32, [u64; DEPTH]> = map("stacks")?.try_into()?;

@@ -1,4 +1,4 @@
-//! What the kernel says of itself and of processes.
+//! Targets for the parsers of kernel data: BTF, kallsyms, perf records and various text files.
 
 use ehbpf::fuzzing::{btf_has_both, changes, has_weight};
 use ehbpf::host::kernel::Version;
@@ -62,7 +62,7 @@ fn btf() -> Vec<u8> {
     [bytes_of(&[0x1_eb9f, 24, 0, length, length, names.len() as u32]), types, names.into()].concat()
 }
 
-/// An `exec`, a mapping and a fork.
+/// Returns perf records of an `exec`, a mapping and a fork.
 fn records() -> Vec<u8> {
     let record = |kind, misc: u32, fields: &[u32], text: &[u8]| {
         let size = (16 + size_of_val(fields) + text.len()) as u32;

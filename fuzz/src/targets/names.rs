@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use super::texts;
 use crate::Target;
 
-/// What follows this in an input is the binary's debug file, `.dwo` file and package.
+/// Whatever follows this marker in an input is used as the binary's debug file, `.dwo` file and
+/// `.dwp` package.
 const COMPANION: &[u8] = b"\0the companion\0";
 /// A damaged binary may claim gigabytes of code, each byte with its own line.
 const SWEPT_RANGES: usize = 4096;
@@ -58,7 +59,7 @@ pub const SYMBOLIZE: Target = Target {
             symbolizer.function_start(address);
             assert!(symbolizer.lookup(address).last().is_none_or(|frame| !frame.inlined));
         }
-        // What we write, we can read.
+        // Any symbfile that we write must be readable.
         for records in [Records::Ranges, Records::ReturnPads].into_iter().filter(|_| swept.is_ok())
         {
             if let Some(written) = symbfile(&mut symbolizer, records) {
@@ -101,13 +102,14 @@ pub const SYMBFILE: Target = Target {
     },
     run: |input| {
         let Ok(file) = Symbfile::from_reader(input, "input") else { return false };
-        // The seeds' code is here.
+        // The seeds' code is in this range.
         let addresses = (0..0x1000).chain([u64::MAX]);
         addresses.filter(|&address| !file.lookup(address).is_empty()).count() > 0
     },
 };
 
-/// Opens the input with a folder of its own as the root, so that the paths in it lead nowhere else.
+/// Opens the input with a temporary folder as the root, so that paths in it can't reach any other
+/// file.
 fn open(input: &[u8]) -> Option<Binary> {
     thread_local!(static FOLDER: TempDir = TempDir::new().unwrap());
     let folder = FOLDER.with(|folder| folder.path().to_owned());

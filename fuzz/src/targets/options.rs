@@ -41,7 +41,7 @@ pub const OPTIONS: Target = Target {
 };
 
 fn is_command_line(text: &str) -> bool {
-    // That option looks a name up on the network.
+    // `--metrics-addr` would resolve a host name over the network.
     let words = ["ehbpf"].into_iter().chain(text.lines());
     !text.contains("--metrics") && ehbpf::cli::definition().try_get_matches_from(words).is_ok()
 }

@@ -13,7 +13,7 @@ use crate::Target;
 /// The addresses that the seeds use, and the ends of the address space.
 const ADDRESSES: [u64; 7] = [0, 0x1000, 0x1010, 0x1040, 0x2010, 1 << 63, u64::MAX];
 
-/// A binary, as it is read before it runs.
+/// Reads a binary's USDT notes, functions and needed libraries, as is done before it runs.
 pub const PROBES: Target = Target {
     name: "probes",
     seeds: |binaries| binaries.named(&["usdt-", "ifunc-"]),
@@ -83,7 +83,7 @@ pub const JITDUMP: Target = Target {
     },
 };
 
-/// A line table, its code, and a move of that code.
+/// Builds a jitdump file with a line table, its code, and a move of that code.
 fn jitdump(half: fn(u32) -> [u8; 4], word: fn(u64) -> [u8; 8]) -> Vec<u8> {
     let record = |kind, time, fields: &[u64], rest: &[u8]| {
         let body = Vec::from_iter(fields.iter().flat_map(|&n| word(n)).chain(rest.iter().copied()));

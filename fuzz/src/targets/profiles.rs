@@ -14,7 +14,7 @@ use crate::Target;
 const TEXT: &str = "app;main;parse;next_token_[i];[libz.so.1+0x2000] 2\r\n# a comment\n\
     app;main;sys_read_[k] 1.0\nworker;[incomplete: no-cfi];<hot> \"loop\"_[j] 4\n";
 
-/// Gzip is optional, so its checksum shields nothing.
+/// Gzip is optional, so its checksum doesn't keep mutations from the parser.
 pub const PPROF: Target = Target {
     name: "pprof",
     seeds: |_| {
@@ -45,11 +45,11 @@ fn convert(input: &[u8]) -> bool {
         // A format may refuse a value that it can't hold.
         let _ = render(&merged, format);
     }
-    // What we write, we can read.
+    // Any profile that we write must be readable.
     read_saved(render(&merged, Format::Pprof).unwrap()).unwrap().total() > 0
 }
 
-/// With each kind of module, and labels and times.
+/// Builds a profile with each kind of module, and with labels and times.
 fn recording() -> Profile {
     let mut profile = Profile::new(Unit::SAMPLES);
     profile.period = Some(Duration::from_millis(10));

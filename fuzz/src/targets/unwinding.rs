@@ -16,7 +16,7 @@ use crate::Target;
 use handmade::{CODE, EhFrame, with_expression};
 
 const BINARIES: &[&str] = &["code-", "go-", "debug-frame"];
-/// The rest of a long table is like its start.
+/// Only this many rows are walked, since the rest of a long table is much like its start.
 const WALKED_ROWS: usize = 256;
 
 pub const ELF: Target = Target {
@@ -35,7 +35,7 @@ pub const ELF: Target = Target {
     },
 };
 
-/// The first byte chooses the machine and what the expression is for.
+/// The first byte chooses the architecture, and which rule the expression is for.
 pub const EXPRESSION: Target = Target {
     name: "expression",
     seeds: |_| {
@@ -90,7 +90,7 @@ pub const ARTIFACT: Target = Target {
     },
 };
 
-/// Whatever the binary holds, its chunks do what its table does.
+/// Compiles and checks a binary. Whatever it holds, its chunks must agree with its table.
 fn compile_and_check(elf: &[u8]) -> Option<(Artifact, Vec<Fault>)> {
     let mut artifact = compile(elf).ok()?;
     artifact.generate_chunks(&elf).unwrap();
@@ -99,7 +99,7 @@ fn compile_and_check(elf: &[u8]) -> Option<(Artifact, Vec<Fault>)> {
     Some((artifact, findings.iter().map(|finding| finding.fault).collect()))
 }
 
-/// Whether the table has all of the rule, with no loop that could run out of steps.
+/// Returns whether the table holds all of the rule, with no loop that could run out of steps.
 fn is_within_limits(rule: &Rule) -> bool {
     let Rule::Frame(frame) = rule else { return false };
     let goes_back = |(at, op): (u16, &Op)| matches!(*op, Op::Branch(target) if target <= at);
@@ -114,7 +114,8 @@ fn is_within_limits(rule: &Rule) -> bool {
     }) && !matches!(&frame.cfa, Cfa::Expression(expression) if !is_straight(&expression.0))
 }
 
-/// With this compiler's fingerprint and the right checksum, so that damage reaches the decoders.
+/// Patches in this compiler's fingerprint and a correct checksum, so that mutations reach the
+/// decoders.
 fn sealed(input: &[u8]) -> Vec<u8> {
     const CHECKSUM: Range<usize> = 12..16;
     const FINGERPRINT: Range<usize> = 16..24;
@@ -129,7 +130,7 @@ fn sealed(input: &[u8]) -> Vec<u8> {
     file
 }
 
-/// Looks rows up, and walks from each through a stack that returns to the next.
+/// Looks up rows, and walks from each through a stack that returns to the next.
 fn walk(table: &Table) -> bool {
     table.to_string();
     let (arch, mut walker) = (table.arch(), Walker::new(8));
