@@ -1,4 +1,5 @@
-//! Fingerprints the compiler's source, so that a cache can tell which artifacts another compiler made.
+//! Fingerprints the compiler's source, so that a cache can tell which artifacts another compiler
+//! made.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,5 @@
-//! Whether the cost of compiling is linear, on generated binaries of up to ten times libLLVM's rows.
+//! Whether the cost of compiling is linear, on generated binaries of up to ten times libLLVM's
+//! rows.
 
 #[expect(dead_code)]
 #[path = "../../compiler/tests/unwind/handmade.rs"]
@@ -16,7 +17,7 @@ use handmade::{CODE, EhFrame, uleb};
 /// As in Debian 12's libLLVM-15.
 const LLVM_ROWS: u64 = 886_941;
 const FRAME_SIZES: u64 = 250;
-const ROWS_OF_A_FUNCTION: u64 = 8;
+const ROWS_PER_FUNCTION: u64 = 8;
 const FUNCTION_BYTES: u64 = 64;
 
 /// The cost of `ehbpf compile` as the rows grow
@@ -65,7 +66,7 @@ pub fn run(args: &Args) -> Result<()> {
 fn binary(rows: u64) -> Vec<u8> {
     /// This is prime, so its multiples visit every function.
     const STRIDE: u64 = 1_000_000_007;
-    let functions = rows / ROWS_OF_A_FUNCTION;
+    let functions = rows / ROWS_PER_FUNCTION;
     let add = |frames: EhFrame, number: u64| {
         let instructions = [
             &b"\x41\x0e\x10\x86\x02\x41\x0e\x18\x83\x03\x44\x0e"[..],

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::artifact::Recorder;
+use crate::artifact::HashingInput;
 use crate::elf::{Image, Input, find_eh_frame};
 use crate::rows::Rows;
 use crate::{Artifact, Error, Table, cfi};
@@ -17,7 +17,7 @@ pub fn compile(elf: &[u8]) -> Result<Artifact, Error> {
 ///
 /// `debug_file` is its separate debug file, whose `.debug_frame` covers code that has no other CFI.
 pub fn compile_from(elf: &dyn Input, debug_file: Option<&dyn Input>) -> Result<Artifact, Error> {
-    let elf = Recorder::new(elf)?;
+    let elf = HashingInput::new(elf)?;
     let image = Image::open(&elf)?;
     image.require_code()?;
     let code = image.headers.code();

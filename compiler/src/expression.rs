@@ -101,7 +101,7 @@ impl BinaryOp {
 
 /// Why an expression has no value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Failure {
+pub(crate) enum EvaluationError {
     LostRegister,
     Unreadable,
     /// The expression went past a limit, popped an empty stack or divided by zero.
@@ -112,20 +112,23 @@ pub(crate) enum Failure {
 
 /// The values that an expression is evaluated over: numbers in a walk, or symbols in the table
 /// builder.
-pub(crate) trait Machine {
+pub(crate) trait Evaluator {
     type Value: Copy;
 
     fn constant(value: u64) -> Self::Value;
     /// The value of [`Op::Register`], [`Op::Cfa`] or [`Op::Bias`].
-    fn input(&mut self, op: Op) -> Result<Self::Value, Failure>;
-    fn load(&mut self, address: Self::Value, size: u8) -> Result<Self::Value, Failure>;
+    fn input(&mut self, op: Op) -> Result<Self::Value, EvaluationError>;
+    fn load(&mut self, address: Self::Value, size: u8) -> Result<Self::Value, EvaluationError>;
     fn binary(&mut self, op: BinaryOp, a: Self::Value, b: Self::Value) -> Option<Self::Value>;
     fn is_true(value: Self::Value) -> Option<bool>;
 }
 
 impl Expression {
-    pub(crate) fn evaluate<M: Machine>(&self, machine: &mut M) -> Result<M::Value, Failure> {
-        use Failure::Invalid;
+    pub(crate) fn evaluate<M: Evaluator>(
+        &self,
+        machine: &mut M,
+    ) -> Result<M::Value, EvaluationError> {
+        use EvaluationError::Invalid;
         let mut stack = Vec::with_capacity(MAX_STACK + 1);
         let mut next = 0;
         let mut steps = 0;
@@ -156,7 +159,7 @@ impl Expression {
                     }
                     stack.pop();
                 }
-                (Op::Outermost, _) => return Err(Failure::Outermost),
+                (Op::Outermost, _) => return Err(EvaluationError::Outermost),
                 _ => return Err(Invalid),
             }
             if stack.len() > MAX_STACK {

@@ -1,7 +1,8 @@
 //! Compiles call frame information into unwind tables and BPF.
 //!
-//! An x86-64 or aarch64 executable or shared library goes in, and an [`Artifact`] comes out. Its [`Table`] gives
-//! the [`Rule`] at any address, and a [`Walker`] follows the rules through a captured stack.
+//! An x86-64 or aarch64 executable or shared library goes in, and an [`Artifact`] comes out. Its
+//! [`Table`] gives the [`Rule`] at any address, and a [`Walker`] follows the rules through a
+//! captured stack.
 //!
 //! ```
 //! use ehbpf_compiler::elf::Headers;

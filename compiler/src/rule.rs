@@ -98,7 +98,8 @@ impl Rule {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Frame {
-    /// The canonical frame address. It is the caller's stack pointer, unless `registers` says otherwise.
+    /// The canonical frame address. It is the caller's stack pointer, unless `registers` says
+    /// otherwise.
     pub cfa: Cfa,
     /// The rule for the caller's pc, from which any pointer authentication code is then stripped.
     /// If it is undefined, this is the outermost frame.

@@ -15,7 +15,7 @@ pub struct Builder<'f> {
     module: &'f Module,
     pub(super) function: RefCell<Function>,
     current: Cell<Block>,
-    spare_word: Cell<Option<Operand>>,
+    temp_word: Cell<Option<Operand>>,
 }
 
 /// An integer or a pointer.
@@ -42,13 +42,13 @@ impl<'f> Arg<'f> for FuncId {
 }
 
 /// A tuple of up to five [`Arg`]s.
-pub trait Args<'f> {
+pub trait CallArgs<'f> {
     fn operands(self, b: &'f Builder<'f>) -> Vec<Operand>;
 }
 
 macro_rules! tuple_args {
     ($($type:ident $index:tt),*) => {
-        impl<'f, $($type: Arg<'f>),*> Args<'f> for ($($type,)*) {
+        impl<'f, $($type: Arg<'f>),*> CallArgs<'f> for ($($type,)*) {
             fn operands(self, _b: &'f Builder<'f>) -> Vec<Operand> {
                 vec![$(self.$index.operand(_b)),*]
             }
@@ -65,7 +65,7 @@ tuple_args!(A 0, B 1, C 2, D 3, E 4);
 impl<'f> Builder<'f> {
     pub(super) fn new(module: &'f Module, function: Function) -> Self {
         let current = Cell::new(function.entry());
-        Self { module, current, function: RefCell::new(function), spare_word: Cell::new(None) }
+        Self { module, current, function: RefCell::new(function), temp_word: Cell::new(None) }
     }
 
     pub(super) fn finish(&self) -> Function {
@@ -121,9 +121,9 @@ impl<'f> Builder<'f> {
 
     /// Returns an 8-byte temporary that the whole function shares, for a value that is used at
     /// once.
-    pub fn spare_word(&'f self) -> Ptr<'f> {
-        let word = self.spare_word.get().unwrap_or_else(|| self.slot(8).operand(self));
-        self.spare_word.set(Some(word));
+    pub fn temp_word(&'f self) -> Ptr<'f> {
+        let word = self.temp_word.get().unwrap_or_else(|| self.slot(8).operand(self));
+        self.temp_word.set(Some(word));
         Ptr::new(self, word)
     }
 
@@ -134,13 +134,13 @@ impl<'f> Builder<'f> {
 
     /// Calls a helper or a function. A [`MapId`] among `args` is the map's handle, a [`FuncId`]
     /// the function's address.
-    pub fn call(&'f self, callee: impl Into<Callee>, args: impl Args<'f>) -> Int<'f> {
+    pub fn call(&'f self, callee: impl Into<Callee>, args: impl CallArgs<'f>) -> Int<'f> {
         let call = Inst::Call(callee.into(), args.operands(self));
         Int::new(self, self.define(Type::Int, call))
     }
 
     /// Like [`call`](Self::call), for a callee that returns a pointer.
-    pub fn call_ptr(&'f self, callee: impl Into<Callee>, args: impl Args<'f>) -> Ptr<'f> {
+    pub fn call_ptr(&'f self, callee: impl Into<Callee>, args: impl CallArgs<'f>) -> Ptr<'f> {
         let call = Inst::Call(callee.into(), args.operands(self));
         Ptr::new(self, self.define(Type::Ptr, call))
     }

@@ -5,23 +5,23 @@ use super::{Block, Builder, Compare, Operand, Terminator};
 /// A test of operands that are already computed. `!` negates it.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Cond(Test);
+pub struct Cond(CondTree);
 
 #[derive(Clone, Debug)]
-enum Test {
+enum CondTree {
     Compare(Compare, [Operand; 2]),
-    Not(Box<Test>),
-    Both(Box<[Test; 2]>),
-    Unlikely(Box<Test>),
+    Not(Box<CondTree>),
+    Both(Box<[CondTree; 2]>),
+    Unlikely(Box<CondTree>),
 }
 
 impl Cond {
     pub(super) fn compare(compare: Compare, lhs: Operand, rhs: Operand) -> Self {
-        Self(Test::Compare(compare, [lhs, rhs]))
+        Self(CondTree::Compare(compare, [lhs, rhs]))
     }
 
     pub fn and(self, other: Self) -> Self {
-        Self(Test::Both(Box::new([self.0, other.0])))
+        Self(CondTree::Both(Box::new([self.0, other.0])))
     }
 
     pub fn or(self, other: Self) -> Self {
@@ -31,7 +31,7 @@ impl Cond {
     /// Marks the condition as unlikely. Code that runs only when it holds is cold: it is moved out
     /// of line, and spills are placed there.
     pub fn unlikely(self) -> Self {
-        Self(Test::Unlikely(Box::new(self.0)))
+        Self(CondTree::Unlikely(Box::new(self.0)))
     }
 
     /// Marks the condition as likely. Code that runs only when it fails is cold.
@@ -48,11 +48,11 @@ impl std::ops::Not for Cond {
     type Output = Self;
 
     fn not(self) -> Self {
-        Self(Test::Not(Box::new(self.0)))
+        Self(CondTree::Not(Box::new(self.0)))
     }
 }
 
-impl Test {
+impl CondTree {
     fn branch(&self, b: &Builder<'_>, holds: Block, fails: Block) {
         match self {
             &Self::Compare(compare, operands) => b.terminate(match operands.map(Operand::as_int) {

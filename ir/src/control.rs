@@ -28,11 +28,11 @@ impl Label<'_> {
 
 /// A named block, which code at any depth within it can leave.
 #[derive(Clone, Copy)]
-pub struct Scope<'f> {
+pub struct BlockScope<'f> {
     end: Label<'f>,
 }
 
-impl Scope<'_> {
+impl BlockScope<'_> {
     pub fn break_(self) {
         self.end.jump();
     }
@@ -124,9 +124,9 @@ impl<'f> Builder<'f> {
         result.get()
     }
 
-    pub fn block<R>(&'f self, body: impl FnOnce(Scope<'f>) -> R) -> R {
+    pub fn block<R>(&'f self, body: impl FnOnce(BlockScope<'f>) -> R) -> R {
         let end = self.label();
-        let result = body(Scope { end });
+        let result = body(BlockScope { end });
         end.place();
         result
     }

@@ -82,7 +82,7 @@ impl Width {
 
 /// `width` bytes at `base + offset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct MemoryOperand {
     pub base: Operand,
     pub offset: i16,
     pub width: Width,
@@ -248,9 +248,9 @@ pub enum Inst {
     Set(Variable, Operand),
     /// A zero-extending load. It is kept even if its result is unused, so that it can prefetch a
     /// cache line.
-    Load(Place),
-    Store(Place, Operand),
-    Atomic(AtomicOp, Place, Operand),
+    Load(MemoryOperand),
+    Store(MemoryOperand, Operand),
+    Atomic(AtomicOp, MemoryOperand, Operand),
     Call(Callee, Vec<Operand>),
 }
 

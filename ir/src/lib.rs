@@ -33,15 +33,15 @@ mod pointer;
 mod text;
 mod validate;
 
-pub use builder::{Arg, Args, Builder};
+pub use builder::{Arg, Builder, CallArgs};
 pub use condition::Cond;
-pub use control::{Label, Loop, Scope, Switch};
+pub use control::{BlockScope, Label, Loop, Switch};
 pub use field::Field;
 pub use function::{Block, BlockData, Function, Linkage, Param, ProgramType, Slot, Variable};
 pub use helper::Helper;
 pub use instruction::{
-    AtomicOp, BinaryOp, Callee, Compare, Constant, Inst, Operand, Place, Terminator, Type, Value,
-    Width,
+    AtomicOp, BinaryOp, Callee, Compare, Constant, Inst, MemoryOperand, Operand, Terminator, Type,
+    Value, Width,
 };
 pub use int::{Int, IntoInt, Var};
 pub use map::{MapDef, MapId, MapType};

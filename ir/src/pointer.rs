@@ -3,8 +3,8 @@
 use std::ops;
 
 use super::{
-    Arg, AtomicOp, BinaryOp, Builder, Compare, Cond, Constant, Field, Inst, Int, IntoInt, Operand,
-    Place, Type, Variable, Width,
+    Arg, AtomicOp, BinaryOp, Builder, Compare, Cond, Constant, Field, Inst, Int, IntoInt,
+    MemoryOperand, Operand, Type, Variable, Width,
 };
 
 /// An address. Adding a constant costs nothing: it goes into the offset of each access.
@@ -200,9 +200,9 @@ impl<'f> Ptr<'f> {
         Inst::Atomic(op, self.at(field).place(field.width()), self.b.int(value).operand)
     }
 
-    fn place(self, width: Width) -> Place {
+    fn place(self, width: Width) -> MemoryOperand {
         let near = self.within_reach();
-        Place { base: near.base, offset: near.offset as i16, width }
+        MemoryOperand { base: near.base, offset: near.offset as i16, width }
     }
 
     /// Returns an equal pointer whose offset fits in an instruction.

@@ -5,7 +5,8 @@ use std::fmt::{self, Debug, Display, Formatter};
 use cranelift_entity::EntityRef;
 
 use super::{
-    AtomicOp, Callee, Constant, Function, Inst, Module, Operand, Place, Terminator, Type, Value,
+    AtomicOp, Callee, Constant, Function, Inst, MemoryOperand, Module, Operand, Terminator, Type,
+    Value,
 };
 
 fn keyword(case: impl Debug) -> String {
@@ -108,7 +109,7 @@ impl Display for Terminator {
     }
 }
 
-impl Display for Place {
+impl Display for MemoryOperand {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} [{}{:+}]", keyword(self.width), self.base, self.offset)
     }

@@ -6,8 +6,8 @@ use petgraph::algo::dominators::{Dominators, simple_fast};
 use petgraph::graph::NodeIndex;
 
 use super::{
-    Block, Callee, Constant, Function, Inst, Linkage, Module, Operand, Param, Place, Terminator,
-    Type, Value, Width,
+    Block, Callee, Constant, Function, Inst, Linkage, MemoryOperand, Module, Operand, Param,
+    Terminator, Type, Value, Width,
 };
 
 /// A bug in the code that wrote the IR.
@@ -19,9 +19,9 @@ pub struct Invalid {
     pub problem: String,
 }
 
-type Check = Result<(), String>;
+type ValidationResult = Result<(), String>;
 
-fn require(holds: bool, problem: &str) -> Check {
+fn require(holds: bool, problem: &str) -> ValidationResult {
     if holds { Ok(()) } else { Err(problem.to_owned()) }
 }
 
@@ -47,7 +47,7 @@ fn is_identifier(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
-fn signature(function: &Function) -> Check {
+fn signature(function: &Function) -> ValidationResult {
     require(function.params.len() <= 5, "more than five parameters")?;
     if function.linkage != Linkage::Static {
         require(function.result == Type::Int, "only a static function can return a pointer")?;
@@ -63,13 +63,13 @@ fn signature(function: &Function) -> Check {
     )
 }
 
-fn body(module: &Module, function: &Function) -> Check {
+fn body(module: &Module, function: &Function) -> ValidationResult {
     if function.is_import() {
         return Ok(());
     }
     let mut placed = EntitySet::new();
     require(function.layout.iter().all(|&block| placed.insert(block)), "a label is placed twice")?;
-    let mut checker = Checker {
+    let mut checker = Validator {
         module,
         function,
         dominators: simple_fast(&function.graph(), node(function.entry())),
@@ -103,7 +103,7 @@ fn node(block: Block) -> NodeIndex {
     NodeIndex::new(block.index())
 }
 
-struct Checker<'a> {
+struct Validator<'a> {
     module: &'a Module,
     function: &'a Function,
     dominators: Dominators<NodeIndex>,
@@ -111,8 +111,8 @@ struct Checker<'a> {
     homes: SecondaryMap<Value, Option<Block>>,
 }
 
-impl Checker<'_> {
-    fn inst(&self, block: Block, result: Option<Value>, inst: &Inst) -> Check {
+impl Validator<'_> {
+    fn inst(&self, block: Block, result: Option<Value>, inst: &Inst) -> ValidationResult {
         let mut operands = Ok(());
         inst.for_each_operand(|operand| {
             if operands.is_ok() {
@@ -144,7 +144,7 @@ impl Checker<'_> {
         }
     }
 
-    fn call(&self, callee: Callee, args: &[Operand], result: Option<Type>) -> Check {
+    fn call(&self, callee: Callee, args: &[Operand], result: Option<Type>) -> ValidationResult {
         let returns = match callee {
             Callee::Helper(helper) => {
                 if helper.params().len() != args.len() {
@@ -169,7 +169,7 @@ impl Checker<'_> {
         require(result == Some(returns), "the callee returns the other type")
     }
 
-    fn terminator(&self, block: Block, terminator: &Terminator) -> Check {
+    fn terminator(&self, block: Block, terminator: &Terminator) -> ValidationResult {
         terminator.operands().iter().try_for_each(|&operand| self.operand(block, operand))?;
         match *terminator {
             Terminator::Open => Err("the function can end without a return".to_owned()),
@@ -181,7 +181,7 @@ impl Checker<'_> {
         }
     }
 
-    fn operand(&self, block: Block, operand: Operand) -> Check {
+    fn operand(&self, block: Block, operand: Operand) -> ValidationResult {
         match operand {
             Operand::Value(value) => {
                 let dominates = |home| {
@@ -205,7 +205,7 @@ impl Checker<'_> {
         }
     }
 
-    fn place(&self, place: &Place) -> Check {
+    fn place(&self, place: &MemoryOperand) -> ValidationResult {
         let (start, size) = match place.base {
             Operand::Constant(Constant::Slot(slot, start)) => {
                 (start, self.function.slots[slot] as i64)

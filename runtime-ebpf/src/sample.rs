@@ -6,20 +6,20 @@ use ehbpf_ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::slot::{self, NO_SLOT, Slots};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{Control, Cookie, KERNEL_FRAMES};
-use crate::record::count::{Counter, kernel_frames_place, mix};
+use crate::record::count::{Counter, kernel_frames_address, mix};
 use crate::record::{command_line, snapshot};
-use crate::trigger::returns::Returns;
+use crate::trigger::returns::ReturnTracker;
 use crate::trigger::{clock, leaks, off_cpu};
 use crate::walk::Unwind;
-use crate::walk::chunk::Departure;
+use crate::walk::chunk::ChunkDispatch;
 use crate::{Trigger, Weight};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
     let finish = define_finish(g, &unwind, counter.count);
-    let (departure, returns) = (Departure::define(g), Returns::define(g));
+    let (dispatch, returns) = (ChunkDispatch::define(g), ReturnTracker::define(g));
 
     g.module.program(trigger.walker(), trigger.program_type(), |b, context| {
         if trigger.program_type() == ProgramType::Kprobe {
@@ -30,13 +30,13 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         }
         let (slot, progress) = (b.var(0), b.var(0));
         b.block(|begun| {
-            if departure.is_some() {
+            if dispatch.is_some() {
                 let own = slot::own(g, b);
                 slot.set(own.slot);
                 progress.set(own.scratch.load(field!(Scratch, walk.progress)));
-                Departure::on_return(context, own.scratch, || begun.break_());
+                ChunkDispatch::on_return(context, own.scratch, || begun.break_());
             }
-            let hit = admit(g, trigger, context, slots, counter, returns);
+            let hit = filter_or_return(g, trigger, context, slots, counter, returns);
             slot.set(slots.claim(g, b));
             if g.config.may_nest() {
                 b.if_(slot.eq(NO_SLOT).unlikely(), || {
@@ -44,14 +44,14 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                     b.ret(trigger.result());
                 });
             }
-            let cpu @ Cpu { scratch, .. } = g.cpu(slot.get());
-            scratch.store(field!(Scratch, sample.slot), cpu.slot);
+            let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
+            scratch.store(field!(Scratch, sample.slot), claimed.slot);
             if g.config.may_nest() {
                 scratch.store(field!(Scratch, sample.probe), hit.probe);
                 scratch.store(field!(Scratch, sample.weight), hit.weight);
                 scratch.store(field!(Scratch, return_address), hit.return_address);
             }
-            clock::begin(g, context, cpu, counter.count);
+            clock::begin(g, context, claimed, counter.count);
             match trigger {
                 Trigger::Switch => {
                     scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b))
@@ -59,19 +59,19 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 Trigger::Probe => scratch.store(field!(Scratch, sample.samples), hit.samples),
                 _ => {}
             }
-            progress.set(unwind.begin(g, Some(context), cpu));
-            if let Some(departure) = &departure {
+            progress.set(unwind.begin(g, Some(context), claimed));
+            if let Some(dispatch) = &dispatch {
                 // Chunks can use only their CPU's own slot, so a walk in a spare slot skips them.
                 begun.break_if(progress.ne(progress::WALKING).or(slot.ne(slot::own(g, b).slot)));
-                unwind.save_registers(g, Some(context), cpu);
-                departure.depart(g, context, cpu);
+                unwind.save_registers(g, Some(context), claimed);
+                dispatch.enter_chunk(g, context, claimed);
             }
         });
-        let cpu @ Cpu { slot, scratch } = g.cpu(slot.get());
-        unwind.run(g, Some(context), cpu, progress);
+        let claimed @ ScratchSlot { slot, scratch } = g.slot_or_return(slot.get());
+        unwind.run(g, Some(context), claimed, progress);
         b.call(finish, (context, slot));
-        if departure.is_some() {
-            Departure::tally(scratch);
+        if dispatch.is_some() {
+            ChunkDispatch::tally(scratch);
         }
         match trigger {
             Trigger::Switch => off_cpu::switch_out(g, scratch),
@@ -85,7 +85,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
 }
 
 /// What the trigger contributes to the sample that is about to be taken.
-struct Hit<'f> {
+struct TriggerHit<'f> {
     probe: Int<'f>,
     weight: Int<'f>,
     /// How many hits the sample counts as.
@@ -96,17 +96,21 @@ struct Hit<'f> {
 
 /// Applies the filters and reads the trigger's details. Emits a return from the program unless a
 /// stack is wanted.
-fn admit<'f>(
+fn filter_or_return<'f>(
     g: &Generator<'_>,
     trigger: Trigger,
     context: Ptr<'f>,
     slots: Slots,
     counter: Counter,
-    returns: Option<Returns>,
-) -> Hit<'f> {
+    returns: Option<ReturnTracker>,
+) -> TriggerHit<'f> {
     let b = context.builder();
-    let mut hit =
-        Hit { probe: b.int(0), weight: b.int(0), samples: b.int(1), return_address: b.int(0) };
+    let mut hit = TriggerHit {
+        probe: b.int(0),
+        weight: b.int(0),
+        samples: b.int(1),
+        return_address: b.int(0),
+    };
     let is_on = match trigger {
         Trigger::PerfEvent => field!(Control, is_sampling),
         _ => field!(Control, is_armed),
@@ -125,7 +129,7 @@ fn admit<'f>(
         (Trigger::Probe | Trigger::Tracepoint, weight) => {
             let cookie = b.call(Helper::GetAttachCookie, (context,));
             hit.probe = Cookie::probe(cookie);
-            let returned = Returns::hit_or_return(returns, cookie);
+            let returned = ReturnTracker::hit_or_return(returns, cookie);
             (hit.samples, hit.return_address) = (returned.hits, returned.address);
             if let Some(Weight::Argument) = weight {
                 hit.weight =
@@ -142,7 +146,7 @@ fn admit<'f>(
 fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
     let (weigh, note_command_line) = (clock::define_weigh(g), command_line::define_note(g));
     let snapshot = snapshot::define(g, unwind.memory, weigh);
-    g.with_context("finish", |b, context, cpu @ Cpu { slot, scratch }| {
+    g.context_function("finish", |b, context, claimed @ ScratchSlot { slot, scratch }| {
         let status = scratch.load(field!(Scratch, walk.progress));
         scratch.store(field!(Scratch, sample.status), status);
         note_command_line.into_iter().for_each(|note| _ = b.call(note, (slot,)));
@@ -167,7 +171,7 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
 
         if g.config.cross_check {
             b.ret_if(scratch.load(field!(Scratch, walk.depth)).eq(0), 0);
-            unwind.save_registers(g, Some(context), cpu);
+            unwind.save_registers(g, Some(context), claimed);
             b.call(snapshot, (context, slot));
         }
         b.ret(0);
@@ -181,7 +185,7 @@ pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<
     b.if_(is_in_kernel(g, context), || {
         let bytes = b.call(
             Helper::GetStack,
-            (context, kernel_frames_place(g, scratch), KERNEL_FRAMES * 8, 0),
+            (context, kernel_frames_address(g, scratch), KERNEL_FRAMES * 8, 0),
         );
         b.if_(bytes.sgt(0), || frames.set(bytes >> 3));
     });

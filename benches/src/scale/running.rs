@@ -47,11 +47,11 @@ impl Running {
 
     /// The CPU time of all the process's threads, past and present.
     pub fn cpu_seconds(&self) -> Result<f64> {
-        const TICKS_A_SECOND: f64 = 100.0;
+        const TICKS_PER_SECOND: f64 = 100.0;
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.pid()))?;
         let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
         let ticks = fields.skip(11).take(2).map(str::parse::<f64>);
-        Ok(ticks.sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+        Ok(ticks.sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
     }
 
     pub fn finish(self) -> Result<()> {

@@ -48,7 +48,7 @@ impl Drop for Agent {
 
 /// Measurements that are cumulative from the agent's start.
 #[derive(Default)]
-struct Reading {
+struct Measurement {
     time: Duration,
     usage: Usage,
     metrics: Metrics,
@@ -80,12 +80,12 @@ pub fn run(args: &Args) -> Result<()> {
     // The first minute gets its own row, because every table is compiled in it.
     let step = args.minutes.div_ceil(10);
     let ends = (1..=args.minutes).filter(|&end| end == 1 || end % step == 0 || end == args.minutes);
-    let mut readings = vec![(0, Reading::default())];
+    let mut readings = vec![(0, Measurement::default())];
     for end in ends {
         let due = Duration::from_mins(end.into()) + SETTLING;
         std::thread::sleep(due.saturating_sub(start.elapsed()));
         ensure!(agent.0.try_wait()?.is_none(), "the agent ended: {}", fs::read_to_string(&log)?);
-        let reading = Reading {
+        let reading = Measurement {
             time: start.elapsed(),
             usage: Usage::of(agent.0.id())?,
             metrics: Metrics::scrape(&address)?,
@@ -122,9 +122,9 @@ fn metrics_address(agent: &mut Agent, log: &Path) -> Result<String> {
     }
 }
 
-fn print_row((from, before): &(u32, Reading), (to, after): &(u32, Reading)) {
+fn print_row((from, before): &(u32, Measurement), (to, after): &(u32, Measurement)) {
     let spent =
-        |time: fn(&Reading) -> Duration| time(after).saturating_sub(time(before)).as_secs_f64();
+        |time: fn(&Measurement) -> Duration| time(after).saturating_sub(time(before)).as_secs_f64();
     let counted = |name, label| after.metrics.sum(name, label) - before.metrics.sum(name, label);
     let parts = [
         spent(|reading| reading.usage.user),

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::call_tree::{CallTree, Shape};
+use super::call_tree::{CallTree, TreeShape};
 use super::series::Series;
 use super::{Args, FREQUENCY, frame_pointer};
 use crate::recording::{Stats, output};
@@ -17,7 +17,7 @@ const MANY_STACKS: u64 = 2000;
 const HELPER_DEPTH: u32 = 127;
 
 /// One workload's results, in nanoseconds per sample.
-pub struct Row {
+pub struct WorkloadResults {
     pub name: String,
     workload: Workload,
     pub depth: u32,
@@ -29,7 +29,7 @@ pub struct Row {
 }
 
 enum Workload {
-    Tree(Shape),
+    Tree(TreeShape),
     Program(Vec<String>),
 }
 
@@ -37,21 +37,21 @@ pub fn measure(
     args: &Args,
     programs: Vec<(String, Vec<String>)>,
     directory: &Path,
-) -> Result<Vec<Row>> {
+) -> Result<Vec<WorkloadResults>> {
     let tree = CallTree::build(directory)?;
     let mut workloads = Vec::new();
     for (name, stacks, churned_bytes) in
         [("one stack", 1, 0), ("2,000 stacks", MANY_STACKS, CHURNED_BYTES)]
     {
         let tree = |depth| {
-            (name.to_owned(), Workload::Tree(Shape { stacks, depth, churned_bytes }), depth)
+            (name.to_owned(), Workload::Tree(TreeShape { stacks, depth, churned_bytes }), depth)
         };
         workloads.extend([10, 25, 100, 1000].map(tree));
     }
     workloads
         .extend(programs.into_iter().map(|(name, command)| (name, Workload::Program(command), 0)));
     workloads.retain(|(name, _, depth)| args.wants(name) || args.wants(&format!("{name}/{depth}")));
-    let row = |(name, workload, depth)| Row {
+    let row = |(name, workload, depth)| WorkloadResults {
         name,
         workload,
         depth,
@@ -59,7 +59,7 @@ pub fn measure(
         ours: vec![Series::default(); args.engines.len()],
         without_frame_pointers: Series::default(),
     };
-    let mut rows: Vec<Row> = workloads.into_iter().map(row).collect();
+    let mut rows: Vec<WorkloadResults> = workloads.into_iter().map(row).collect();
 
     let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
@@ -69,9 +69,9 @@ pub fn measure(
     Ok(rows)
 }
 
-impl Row {
+impl WorkloadResults {
     fn take_round(&mut self, args: &Args, tree: &CallTree, directory: &Path) -> Result<()> {
-        let checked = |shape: Shape, program: &Path, engine: &str| {
+        let checked = |shape: TreeShape, program: &Path, engine: &str| {
             let run = record(&shape.command(program, args.seconds), engine, args, directory)?;
             shape.check(&run.folded).map(|()| run.nanoseconds)
         };
@@ -94,7 +94,7 @@ impl Row {
                 )?);
                 shape
             }
-            Workload::Program(_) => Shape {
+            Workload::Program(_) => TreeShape {
                 stacks: MANY_STACKS,
                 depth: self.depth.max(6),
                 churned_bytes: CHURNED_BYTES,
@@ -135,7 +135,7 @@ fn record(command: &[String], engine: &str, args: &Args, directory: &Path) -> Re
     })
 }
 
-pub fn table(args: &Args, rows: &[Row]) -> Result<String> {
+pub fn table(args: &Args, rows: &[WorkloadResults]) -> Result<String> {
     let mut text = "| workload | frames | frame pointers, µs |".to_owned();
     args.engines.iter().try_for_each(|engine| write!(text, " `{engine}`, µs |"))?;
     writeln!(

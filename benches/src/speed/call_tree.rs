@@ -13,7 +13,7 @@ const FUNCTIONS: u64 = 512;
 const OTHER_FRAMES: u32 = 5;
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct TreeShape {
     pub stacks: u64,
     pub depth: u32,
     pub churned_bytes: u32,
@@ -59,7 +59,7 @@ impl CallTree {
     }
 }
 
-impl Shape {
+impl TreeShape {
     pub fn command(self, program: &Path, seconds: f64) -> Vec<String> {
         let numbers =
             [self.stacks, self.depth.into(), self.churned_bytes.into(), (seconds * 1000.0) as u64];

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
-use super::bpf_time::Row;
+use super::bpf_time::WorkloadResults;
 
 const WIDTH: usize = 760;
 const LABEL_WIDTH: usize = 200;
@@ -14,9 +14,10 @@ const TOP: usize = 56;
 const THEIRS: &str = "#a8b0ba";
 const OURS: &str = "#e2582b";
 
-pub fn svg(rows: &[Row]) -> Result<String> {
-    let rows: Vec<&Row> = rows.iter().filter(|row| !row.frame_pointers.0.is_empty()).collect();
-    let times = |row: &Row| [row.frame_pointers.median(), row.ours[0].median()];
+pub fn svg(rows: &[WorkloadResults]) -> Result<String> {
+    let rows: Vec<&WorkloadResults> =
+        rows.iter().filter(|row| !row.frame_pointers.0.is_empty()).collect();
+    let times = |row: &WorkloadResults| [row.frame_pointers.median(), row.ours[0].median()];
     let longest = rows.iter().flat_map(|row| times(row)).fold(1.0, f64::max);
     let height = TOP + ROW_HEIGHT * rows.len();
     let mut svg = format!(

@@ -12,7 +12,7 @@ use ehbpf::maps::create_map;
 use ehbpf::probe::{Arguments, Armed, Places, resolve};
 use ehbpf_ir::{MapDef, Module, ProgramType};
 
-use super::call_tree::{CallTree, Shape};
+use super::call_tree::{CallTree, TreeShape};
 use super::frame_pointer::{self, Loaded};
 use super::series::Series;
 use crate::recording::{Stats, output};
@@ -29,13 +29,13 @@ pub struct Args {
 
 /// Costs in nanoseconds per hit.
 #[derive(Default)]
-struct Cost {
+struct HitCost {
     /// The target's CPU time for one call, including the trap.
     whole: Series,
     bpf: Series,
 }
 
-impl Cost {
+impl HitCost {
     fn add(&mut self, args: &Args, bpf_nanoseconds: u64, hits: u64) {
         self.whole.0.push(args.seconds * 1e9 / hits as f64);
         self.bpf.0.push(bpf_nanoseconds as f64 / hits as f64);
@@ -53,9 +53,9 @@ pub fn run(args: &Args) -> Result<()> {
     println!("|{}", "--:|".repeat(7));
     for (stacks, depth) in [(1, 10), (1, 25), (1, 100), (2000, 25), (2000, 100)] {
         // With one byte to churn, the leaf returns at once.
-        let shape = Shape { stacks, depth, churned_bytes: 1 };
+        let shape = TreeShape { stacks, depth, churned_bytes: 1 };
         let command = shape.command(&program, args.seconds);
-        let [mut empty, mut helper, mut ours] = [(); 3].map(|()| Cost::default());
+        let [mut empty, mut helper, mut ours] = [(); 3].map(|()| HitCost::default());
         for _ in 0..args.rounds {
             for (cost, module) in [
                 (&mut empty, empty_probe()),
@@ -102,7 +102,7 @@ fn probe_with(module: &Module, program: &Path, command: &[String]) -> Result<(u6
     Ok((info.run_time.as_nanos() as u64, info.runs))
 }
 
-fn trace(shape: Shape, command: &[String], directory: &Path) -> Result<(u64, u64)> {
+fn trace(shape: TreeShape, command: &[String], directory: &Path) -> Result<(u64, u64)> {
     let mut ehbpf = std::process::Command::new(crate::ehbpf()?.canonicalize()?);
     ehbpf.current_dir(directory).env_remove("DEBUGINFOD_URLS");
     ehbpf.args("trace --as-root --cache-dir cache --stats stats.json -o - -e".split(' '));

@@ -13,11 +13,11 @@ use super::{Args, FREQUENCY};
 use crate::recording::Stats;
 
 const TARGET_SECONDS: f64 = 10.0;
-const TICKS_A_SECOND: f64 = 100.0;
+const TICKS_PER_SECOND: f64 = 100.0;
 const PROFILERS: [&str; 3] = ["ehbpf", "perf, `dwarf`", "perf, `fp`"];
 
 #[derive(Clone, Default)]
-struct Row {
+struct ProfilerResults {
     slowdown: Series,
     seconds: Series,
     bytes: Series,
@@ -26,7 +26,7 @@ struct Row {
 
 /// The CPU time of a process and the children that it waited for, and the process's own peak
 /// memory.
-struct Usage {
+struct ProcessCost {
     seconds: f64,
     peak_bytes: f64,
 }
@@ -42,12 +42,12 @@ pub fn table(args: &Args, cc1: &[String], directory: &Path) -> Result<String> {
     };
     let frequency = FREQUENCY.to_string();
 
-    let mut rows = vec![Row::default(); PROFILERS.len()];
+    let mut rows = vec![ProfilerResults::default(); PROFILERS.len()];
     for _ in 0..args.rounds {
         run(Command::new(target[0]).args(&target[1..]), directory)?;
         let alone = target_seconds()?;
-        let mut add = |row: usize, usages: &[Usage], bytes: u64| -> Result<()> {
-            let (row, target): (&mut Row, _) = (&mut rows[row], target_seconds()?);
+        let mut add = |row: usize, usages: &[ProcessCost], bytes: u64| -> Result<()> {
+            let (row, target): (&mut ProfilerResults, _) = (&mut rows[row], target_seconds()?);
             row.slowdown.0.push(target / alone - 1.0);
             row.seconds.0.push(usages.iter().map(|usage| usage.seconds).sum::<f64>() - target);
             row.bytes.0.push(bytes as f64);
@@ -95,7 +95,7 @@ pub fn table(args: &Args, cc1: &[String], directory: &Path) -> Result<String> {
 
 /// Runs a command and polls its peak memory. `wait4` would report the peak of the whole process
 /// tree, which is cc1's.
-fn run(command: &mut Command, directory: &Path) -> Result<Usage> {
+fn run(command: &mut Command, directory: &Path) -> Result<ProcessCost> {
     let before = children_seconds()?;
     command.current_dir(directory).env_remove("DEBUGINFOD_URLS");
     command.stdout(File::create(directory.join("output"))?).stderr(Stdio::null());
@@ -113,12 +113,12 @@ fn run(command: &mut Command, directory: &Path) -> Result<Usage> {
         }
     };
     ensure!(status.success(), "{command:?} failed");
-    Ok(Usage { seconds: children_seconds()? - before, peak_bytes })
+    Ok(ProcessCost { seconds: children_seconds()? - before, peak_bytes })
 }
 
 fn children_seconds() -> Result<f64> {
     let stat = fs::read_to_string("/proc/self/stat")?;
     // `cutime` and `cstime` are the 14th and 15th fields after the name.
     let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(13).take(2);
-    Ok(fields.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+    Ok(fields.map(str::parse::<f64>).sum::<Result<f64, _>>()? / TICKS_PER_SECOND)
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::functions::Functions;
 
 #[derive(Debug)]
-struct Frame {
+struct SourceFrame {
     function: String,
     file: String,
     line: u64,
@@ -58,10 +58,10 @@ pub fn tally(
     Ok(format!("{share:.2}% | {aliases} | {rest}"))
 }
 
-fn frames(list: &Value, [function, file, line]: [&str; 3]) -> Vec<Frame> {
+fn frames(list: &Value, [function, file, line]: [&str; 3]) -> Vec<SourceFrame> {
     let convert = |frame: &Value| {
         let line = frame[line].as_u64().unwrap_or(0);
-        Frame {
+        SourceFrame {
             function: demangle(frame[function].as_str().unwrap_or_default()).into_owned(),
             // With no line, llvm gives the file that the symbol table names.
             file: frame[file].as_str().filter(|_| line != 0).unwrap_or_default().to_owned(),
@@ -77,15 +77,15 @@ fn is_same_file(ours: &str, llvm: &str) -> bool {
 }
 
 fn difference(
-    ours: &[Frame],
-    llvm: &[Frame],
+    ours: &[SourceFrame],
+    llvm: &[SourceFrame],
     address: u64,
     functions: &Functions,
 ) -> Option<Difference> {
     if ours.len() != llvm.len() {
         return Some(Difference::Real("with another number of frames"));
     }
-    let compare = |(index, (frame, theirs)): (usize, (&Frame, &Frame))| {
+    let compare = |(index, (frame, theirs)): (usize, (&SourceFrame, &SourceFrame))| {
         let (name, their_name) = (frame.function.as_str(), theirs.function.as_str());
         let is_symbol = index + 1 == ours.len() && functions.is_name_at(address, name);
         Some(if !is_same_file(&frame.file, &theirs.file) || frame.line != theirs.line {

@@ -1,7 +1,8 @@
 //! The user-space walker beside framehop and libunwind, on the same live stacks.
 //!
-//! A timer interrupts this program while it compiles itself. In the signal handler each walker walks
-//! the interrupted stack once, as a profiler would, and then again and again with its caches warm.
+//! A timer interrupts this program while it compiles itself. In the signal handler each walker
+//! walks the interrupted stack once, as a profiler would, and then again and again with its caches
+//! warm.
 
 mod libunwind;
 mod modules;

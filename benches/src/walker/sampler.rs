@@ -20,7 +20,8 @@ pub fn sample<T>(mut handler: Handler, work: impl FnOnce() -> T) -> T {
     }
     HANDLER.store((&raw mut handler).cast(), Ordering::SeqCst);
     let _stop = Stop;
-    // SAFETY: zeros are a valid `sigaction`, and `on_signal` has the signature that SA_SIGINFO asks for.
+    // SAFETY: zeros are a valid `sigaction`, and `on_signal` has the signature that SA_SIGINFO asks
+    // for.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         action.sa_sigaction = on_signal as *const () as usize;

@@ -81,7 +81,8 @@ impl Arch {
         self.description().special[0].0
     }
 
-    /// The registers that a call preserves, apart from the stack pointer. The frame pointer is first.
+    /// The registers that a call preserves, apart from the stack pointer. The frame pointer is
+    /// first.
     #[doc(hidden)]
     #[inline]
     pub const fn callee_saved(self) -> &'static [Register] {

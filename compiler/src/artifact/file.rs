@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::origin::{Digest, Key, Origin, Part};
+use super::origin::{ByteRange, Digest, Key, Origin};
 use super::{Artifact, Summary};
 use crate::chunk::Chunks;
 use crate::{Error, Source, Table};
@@ -30,7 +30,7 @@ struct Preamble {
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Header {
+struct ArtifactHeader {
     compiler: U64,
     key: U64,
     digest: Digest,
@@ -51,7 +51,7 @@ struct SourceChange {
 impl Artifact {
     /// How many bytes of a file [`Artifact::peek_key`] needs.
     #[doc(hidden)]
-    pub const HEADER_BYTES: usize = size_of::<Preamble>() + size_of::<Header>();
+    pub const HEADER_BYTES: usize = size_of::<Preamble>() + size_of::<ArtifactHeader>();
 
     /// Serializes the artifact. The same binary always produces the same bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -69,7 +69,7 @@ impl Artifact {
             &chunks,
         ];
         let mut summary = self.summary;
-        let header = Header {
+        let header = ArtifactHeader {
             compiler: self.compiler.into(),
             key: self.origin.key.0.into(),
             digest: self.origin.digest,
@@ -124,7 +124,7 @@ impl Artifact {
             chunks: (!chunks.is_empty()).then(|| Chunks::from_bytes(chunks)).transpose()?,
             origin: Origin {
                 key: Key(header.key.get()),
-                parts: <[Part]>::ref_from_bytes(parts).map_err(|_| CORRUPT)?.to_vec(),
+                parts: <[ByteRange]>::ref_from_bytes(parts).map_err(|_| CORRUPT)?.to_vec(),
                 digest: header.digest,
                 debug_digest: header.debug_digest,
             },
@@ -149,7 +149,7 @@ fn figures(summary: &mut Summary) -> [&mut u64; 6] {
     ]
 }
 
-fn split(file: &[u8]) -> Result<(&Preamble, &Header, &[u8]), Error> {
+fn split(file: &[u8]) -> Result<(&Preamble, &ArtifactHeader, &[u8]), Error> {
     if !file.starts_with(&MAGIC) {
         return Err(Error::NotArtifact);
     }
@@ -160,6 +160,7 @@ fn split(file: &[u8]) -> Result<(&Preamble, &Header, &[u8]), Error> {
         0 => return Err(CORRUPT),
         newer => return Err(Error::NewerArtifact(newer)),
     }
-    let (header, rest) = Header::ref_from_prefix(rest).map_err(|_| Error::Truncated("header"))?;
+    let (header, rest) =
+        ArtifactHeader::ref_from_prefix(rest).map_err(|_| Error::Truncated("header"))?;
     Ok((preamble, header, rest))
 }

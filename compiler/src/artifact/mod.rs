@@ -3,8 +3,8 @@
 mod file;
 mod origin;
 
+pub(crate) use origin::HashingInput;
 pub use origin::Key;
-pub(crate) use origin::Recorder;
 
 use crate::chunk::Chunks;
 use crate::compile::CallFrames;

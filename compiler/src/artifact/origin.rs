@@ -1,4 +1,5 @@
-//! What an artifact was compiled from: the parts of the file that the compiler read, and their hash.
+//! What an artifact was compiled from: the parts of the file that the compiler read, and their
+//! hash.
 //!
 //! The compiler is deterministic, so any file with those parts would give the same artifact.
 //! Hashing them again is much quicker than compiling, or than hashing the whole file.
@@ -46,7 +47,7 @@ impl fmt::Display for Key {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Part {
+pub(super) struct ByteRange {
     offset: U64,
     len: U64,
 }
@@ -55,7 +56,7 @@ pub(super) struct Part {
 pub(crate) struct Origin {
     pub(super) key: Key,
     /// The byte ranges that were read, in order of reading.
-    pub(super) parts: Vec<Part>,
+    pub(super) parts: Vec<ByteRange>,
     pub(super) digest: Digest,
     /// The digest of the debug file's `.debug_frame`, or zeros if there was none.
     pub(super) debug_digest: Digest,
@@ -96,22 +97,22 @@ fn debug_digest(debug_file: Option<&dyn Input>) -> Option<Digest> {
 
 /// An input that hashes bytes as they are read. Hashing them afterwards would be wrong if the file
 /// changed in between.
-pub(crate) struct Recorder<'a> {
+pub(crate) struct HashingInput<'a> {
     input: &'a dyn Input,
     size: u64,
     key: Key,
-    log: RefCell<Log>,
+    log: RefCell<ReadLog>,
 }
 
 #[derive(Default)]
-struct Log {
-    parts: Vec<Part>,
+struct ReadLog {
+    parts: Vec<ByteRange>,
     seen: HashSet<(u64, usize)>,
     hash: Sha256,
     failure: Option<io::Error>,
 }
 
-impl<'a> Recorder<'a> {
+impl<'a> HashingInput<'a> {
     pub fn new(input: &'a dyn Input) -> io::Result<Self> {
         Ok(Self { input, size: input.size()?, key: Key::of(input)?, log: RefCell::default() })
     }
@@ -132,7 +133,7 @@ impl<'a> Recorder<'a> {
     }
 }
 
-impl Input for Recorder<'_> {
+impl Input for HashingInput<'_> {
     fn size(&self) -> io::Result<u64> {
         Ok(self.size)
     }
@@ -143,7 +144,7 @@ impl Input for Recorder<'_> {
             log.failure = Some(io::Error::new(error.kind(), error.to_string()));
         })?;
         if log.seen.insert((offset, len)) {
-            log.parts.push(Part { offset: offset.into(), len: (len as u64).into() });
+            log.parts.push(ByteRange { offset: offset.into(), len: (len as u64).into() });
             log.hash.update(&bytes);
         }
         Ok(bytes)

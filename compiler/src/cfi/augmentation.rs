@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::entries::{Entries, Entry};
+use super::entries::{Entries, RawEntry};
 use crate::arch::Arch;
 
 /// `B` means that return addresses are signed with the B key, and `G` that the frame's memory is
@@ -17,7 +17,7 @@ const DW_CFA_NOP: u8 = 0;
 pub(crate) fn without_ignored_letters(
     arch: Arch,
     section: &[u8],
-    is_cie: fn(&Entry) -> bool,
+    is_cie: fn(&RawEntry) -> bool,
 ) -> Cow<'_, [u8]> {
     let mut bytes = Cow::Borrowed(section);
     let mut entries = Entries::new(section);

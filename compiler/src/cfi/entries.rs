@@ -3,14 +3,14 @@
 
 /// A CIE or an FDE, not yet parsed.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(crate) struct RawEntry {
     pub offset: usize,
     pub end: usize,
     id_offset: usize,
     id: u32,
 }
 
-impl Entry {
+impl RawEntry {
     /// Returns the offset of this FDE's CIE in `.eh_frame`, or `None` if the entry is itself a CIE.
     pub fn eh_frame_cie(&self) -> Option<usize> {
         (self.id != 0).then(|| self.id_offset.wrapping_sub(self.id as usize))
@@ -68,9 +68,9 @@ impl<'a> Entries<'a> {
 }
 
 impl Iterator for Entries<'_> {
-    type Item = Entry;
+    type Item = RawEntry;
 
-    fn next(&mut self) -> Option<Entry> {
+    fn next(&mut self) -> Option<RawEntry> {
         let offset = self.offset;
         let (len, id_offset) = match u32::from_le_bytes(self.bytes(offset)?) {
             u32::MAX => (u64::from_le_bytes(self.bytes(offset + 4)?), offset + 12),
@@ -81,6 +81,6 @@ impl Iterator for Entries<'_> {
             return None;
         }
         self.offset = end;
-        Some(Entry { offset, end, id_offset, id: u32::from_le_bytes(self.bytes(id_offset)?) })
+        Some(RawEntry { offset, end, id_offset, id: u32::from_le_bytes(self.bytes(id_offset)?) })
     }
 }

@@ -8,7 +8,7 @@ use gimli::{
     BaseAddresses, DwEhPe, EndianSlice, LittleEndian, Pointer, Reader as _, UnwindSection,
 };
 
-use super::entries::Entry;
+use super::entries::RawEntry;
 use super::{MAX_CIES, Reader, eh_frame_section, fde_offsets, short_cie, without_ignored_letters};
 use crate::Error;
 use crate::elf::{Image, find_eh_frame};
@@ -18,13 +18,13 @@ const MAX_HEADER_BYTES: u64 = 40;
 const MAX_TABLE_BYTES: u64 = 1 << 20;
 
 /// The code of an FDE, and the address of its LSDA.
-type Function = (Range<u64>, Option<u64>);
+type FdeFunction = (Range<u64>, Option<u64>);
 
 /// Returns the functions that `.eh_frame` describes, skipping bad FDEs.
-pub(crate) fn functions(image: &Image) -> Result<Vec<Function>, Error> {
+pub(crate) fn functions(image: &Image) -> Result<Vec<FdeFunction>, Error> {
     let Some(found) = find_eh_frame(image)? else { return Ok(Vec::new()) };
     let arch = image.headers.arch;
-    let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
+    let bytes = without_ignored_letters(arch, &found.bytes, RawEntry::is_eh_frame_cie);
     let bases = BaseAddresses::default().set_eh_frame(found.address);
     let (offsets, _) = fde_offsets(&bytes, |entry| !entry.is_eh_frame_cie())?;
     let (section, mut cies) = (eh_frame_section(arch, &bytes), HashMap::default());

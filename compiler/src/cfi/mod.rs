@@ -25,8 +25,8 @@ use crate::expression::Op;
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Rule, Source};
 pub(crate) use augmentation::without_ignored_letters;
-use entries::{Entries, Entry};
-use state::{Machine, State};
+use entries::{Entries, RawEntry};
+use state::{CfiEvaluator, RowState};
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -54,22 +54,22 @@ pub(crate) struct Cfi {
 
 /// Returns the rows of `.eh_frame` that lie in `code`.
 pub(crate) fn eh_frame(arch: Arch, found: &EhFrame, code: &[Range<u64>]) -> Result<Cfi, Error> {
-    let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
+    let bytes = without_ignored_letters(arch, &found.bytes, RawEntry::is_eh_frame_cie);
     let bases = BaseAddresses::default().set_eh_frame(found.address);
     let (mut fdes, broken) = fde_offsets(&bytes, |entry| !entry.is_eh_frame_cie())?;
     fdes.extend(&found.stray_fdes);
     fdes.sort_unstable();
     fdes.dedup();
     let section = eh_frame_section(arch, &bytes);
-    Parser::new(arch, &section, &bytes, &bases, Source::EhFrame).run(&fdes, broken, code)
+    CfiParser::new(arch, &section, &bytes, &bases, Source::EhFrame).run(&fdes, broken, code)
 }
 
 /// Returns the rows of `.debug_frame` that lie in `code`.
 pub(crate) fn debug_frame(arch: Arch, bytes: &[u8], code: &[Range<u64>]) -> Result<Cfi, Error> {
-    let bytes = without_ignored_letters(arch, bytes, Entry::is_debug_frame_cie);
+    let bytes = without_ignored_letters(arch, bytes, RawEntry::is_debug_frame_cie);
     let (fdes, broken) = fde_offsets(&bytes, |entry| !entry.is_debug_frame_cie())?;
     let (section, bases) = (debug_frame_section(arch, &bytes), BaseAddresses::default());
-    Parser::new(arch, &section, &bytes, &bases, Source::DebugFrame).run(&fdes, broken, code)
+    CfiParser::new(arch, &section, &bytes, &bases, Source::DebugFrame).run(&fdes, broken, code)
 }
 
 pub(crate) fn eh_frame_section(arch: Arch, bytes: &[u8]) -> gimli::EhFrame<Reader<'_>> {
@@ -94,7 +94,7 @@ fn vendor(arch: Arch) -> gimli::Vendor {
 }
 
 /// Returns the offset of each FDE, and whether an invalid length ended the section early.
-fn fde_offsets(bytes: &[u8], is_fde: fn(&Entry) -> bool) -> Result<(Vec<usize>, bool), Error> {
+fn fde_offsets(bytes: &[u8], is_fde: fn(&RawEntry) -> bool) -> Result<(Vec<usize>, bool), Error> {
     let mut entries = Entries::new(bytes);
     let mut offsets = Vec::new();
     loop {
@@ -130,7 +130,7 @@ pub(crate) fn short_cie<'a, S: UnwindSection<Reader<'a>>>(
 struct Cie<'a> {
     entry: CommonInformationEntry<Reader<'a>>,
     /// The state after the CIE's initial instructions, or `None` if they are invalid.
-    initial: Option<State>,
+    initial: Option<RowState>,
 }
 
 /// The parts of an FDE that are kept while all FDEs are sorted by address.
@@ -140,19 +140,19 @@ struct Fde<'a> {
     instructions: CallFrameInstructionIter<'a, Reader<'a>>,
 }
 
-struct Parser<'a, S> {
+struct CfiParser<'a, S> {
     arch: Arch,
     section: &'a S,
     bytes: &'a [u8],
     bases: &'a BaseAddresses,
     source: Source,
     cies: HashMap<usize, gimli::Result<Box<Cie<'a>>>>,
-    rules: HashMap<State, RuleId>,
+    rules: HashMap<RowState, RuleId>,
     rule_bytes: usize,
     rows: Rows,
 }
 
-impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
+impl<'a, S: UnwindSection<Reader<'a>>> CfiParser<'a, S> {
     fn new(
         arch: Arch,
         section: &'a S,
@@ -238,7 +238,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
     /// row.
     fn push_rows(&mut self, fde: Fde<'a>, rest: &mut Range<u64>) -> Option<()> {
         let Cie { entry: cie, initial } = &**self.cies.get(&fde.cie)?.as_ref().ok()?;
-        let mut machine = Machine::starting_at((*initial)?, cie.data_alignment_factor());
+        let mut machine = CfiEvaluator::starting_at((*initial)?, cie.data_alignment_factor());
         let (code_alignment, encoding) = (cie.code_alignment_factor(), cie.encoding());
         let mut instructions = fde.instructions;
         while !rest.is_empty() {
@@ -265,7 +265,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
 
     /// Interns the rule for a state. Returns `None` once the limit on rows or rules is reached.
     #[inline]
-    fn rule(&mut self, state: &State, encoding: gimli::Encoding) -> Option<RuleId> {
+    fn rule(&mut self, state: &RowState, encoding: gimli::Encoding) -> Option<RuleId> {
         if self.rows.rows().len() > MAX_ROWS {
             return None;
         }
@@ -276,7 +276,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Parser<'a, S> {
             return None;
         }
         let rule = state.rule(self.bytes, encoding);
-        self.rule_bytes += size_of::<State>() + rule.operations() * size_of::<Op>();
+        self.rule_bytes += size_of::<RowState>() + rule.operations() * size_of::<Op>();
         let rule = self.rows.intern(rule);
         self.rules.insert(*state, rule);
         Some(rule)
@@ -288,8 +288,8 @@ fn initial_state<'a>(
     cie: &CommonInformationEntry<Reader<'a>>,
     section: &impl UnwindSection<Reader<'a>>,
     bases: &BaseAddresses,
-) -> Option<State> {
-    let mut machine = Machine::new(arch, cie);
+) -> Option<RowState> {
+    let mut machine = CfiEvaluator::new(arch, cie);
     let mut instructions = cie.instructions(section, bases);
     while let Some(instruction) = instructions.next().ok()? {
         machine.execute(instruction)?;

@@ -19,12 +19,12 @@ const MAX_REMEMBERED: usize = 256;
 
 /// The byte range of an expression in the section.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Place {
+struct ExpressionRange {
     offset: u32,
     len: u32,
 }
 
-impl From<UnwindExpression<usize>> for Place {
+impl From<UnwindExpression<usize>> for ExpressionRange {
     fn from(expression: UnwindExpression<usize>) -> Self {
         // A section is far smaller than 4 GiB.
         Self { offset: expression.offset as u32, len: expression.length as u32 }
@@ -39,19 +39,19 @@ enum Column {
     AtCfa(i64),
     CfaPlus(i64),
     Register(gimli::Register),
-    At(Place),
-    Value(Place),
+    At(ExpressionRange),
+    Value(ExpressionRange),
 }
 
 /// Everything that determines a rule. States are compared so that equal ones are converted only
 /// once.
 #[derive(Clone, Copy, Eq)]
-pub(super) struct State {
+pub(super) struct RowState {
     cfa_register: Option<gimli::Register>,
     cfa_offset: i64,
     /// This overrides the register and offset without clearing them. libgcc does the same, and
     /// hand-written CFI relies on it.
-    cfa_expression: Option<Place>,
+    cfa_expression: Option<ExpressionRange>,
     columns: [Column; COLUMNS],
     /// A hash of the columns. It is updated incrementally, since each row changes only a few.
     digest: u64,
@@ -62,7 +62,7 @@ pub(super) struct State {
     arch: Arch,
 }
 
-impl PartialEq for State {
+impl PartialEq for RowState {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         let rest = |s: &Self| {
@@ -79,7 +79,7 @@ impl PartialEq for State {
     }
 }
 
-impl Hash for State {
+impl Hash for RowState {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (self.cfa_register, self.cfa_offset, self.cfa_expression, self.digest).hash(hasher);
         (self.return_column, self.signal).hash(hasher);
@@ -87,18 +87,18 @@ impl Hash for State {
 }
 
 /// Executes the call frame instructions that change rules.
-pub(super) struct Machine {
-    pub state: State,
+pub(super) struct CfiEvaluator {
+    pub state: RowState,
     /// What `DW_CFA_restore` goes back to.
-    initial: State,
-    remembered: Vec<State>,
+    initial: RowState,
+    remembered: Vec<RowState>,
     data_alignment: i64,
 }
 
-impl Machine {
+impl CfiEvaluator {
     /// Creates the state in which a CIE's initial instructions start.
     pub fn new(arch: Arch, cie: &gimli::CommonInformationEntry<super::Reader>) -> Self {
-        let state = State {
+        let state = RowState {
             cfa_register: None,
             cfa_offset: 0,
             cfa_expression: None,
@@ -113,7 +113,7 @@ impl Machine {
     }
 
     /// Starts from `state`, which for an FDE is the state after its CIE's instructions.
-    pub fn starting_at(state: State, data_alignment: i64) -> Self {
+    pub fn starting_at(state: RowState, data_alignment: i64) -> Self {
         Self { state, initial: state, remembered: Vec::new(), data_alignment }
     }
 
@@ -172,7 +172,7 @@ impl Machine {
     }
 }
 
-impl State {
+impl RowState {
     fn define_cfa(&mut self, register: gimli::Register, offset: i64) {
         self.cfa_register = Some(register);
         self.cfa_offset = offset;
@@ -219,7 +219,7 @@ impl State {
     fn frame(&self, section: &[u8], encoding: Encoding) -> Option<Frame> {
         let arch = self.arch;
         let readable = |register| readable(arch, register);
-        let expression = |place: Place, prefix: &[Op]| {
+        let expression = |place: ExpressionRange, prefix: &[Op]| {
             let bytes = section.get(place.offset as usize..)?.get(..place.len as usize)?;
             translate(arch, bytes, encoding, prefix)
         };

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use gimli::{BaseAddresses, CieOrFde, FrameDescriptionEntry, UnwindContext, UnwindSection};
 
-use super::probe::{Probe, Step};
-use super::reference::{Reader, Reference};
-use super::{Fault, Finding, Report, Storage};
-use crate::cfi::entries::Entry;
+use super::reference::{Reader, ReferenceRow};
+use super::synthetic::{StepResult, SyntheticState};
+use super::{Fault, Finding, GimliStorage, Report};
+use crate::cfi::entries::RawEntry;
 use crate::cfi::{debug_frame_section, eh_frame_section, short_cie, without_ignored_letters};
 use crate::elf::{Image, Input, find_eh_frame};
 use crate::{Artifact, Error, Rule, Source};
@@ -19,7 +19,7 @@ pub(super) fn check_table(
     report: &mut Report,
 ) -> Result<(), Error> {
     let arch = image.headers.arch;
-    let mut checker = Checker {
+    let mut checker = TableChecker {
         artifact,
         code: image.headers.code(),
         rows: artifact.table().ranges().map(|(range, _)| range).collect(),
@@ -28,7 +28,7 @@ pub(super) fn check_table(
         report,
     };
     if let Some(found) = find_eh_frame(image)? {
-        let bytes = without_ignored_letters(arch, &found.bytes, Entry::is_eh_frame_cie);
+        let bytes = without_ignored_letters(arch, &found.bytes, RawEntry::is_eh_frame_cie);
         let section = eh_frame_section(arch, &bytes);
         let bases = BaseAddresses::default().set_eh_frame(found.address);
         checker.section(&section, &bytes, &bases, Source::EhFrame);
@@ -38,7 +38,7 @@ pub(super) fn check_table(
         if let Some(bytes) =
             image.debug_frame().map(|section| image.section_data(section)).transpose()?
         {
-            let bytes = without_ignored_letters(arch, &bytes, Entry::is_debug_frame_cie);
+            let bytes = without_ignored_letters(arch, &bytes, RawEntry::is_debug_frame_cie);
             let section = debug_frame_section(arch, &bytes);
             checker.section(&section, &bytes, &BaseAddresses::default(), Source::DebugFrame);
         }
@@ -53,7 +53,7 @@ pub(super) fn check_table(
     Ok(())
 }
 
-struct Checker<'c> {
+struct TableChecker<'c> {
     artifact: &'c Artifact,
     code: Vec<Range<u64>>,
     /// The address range of each of the table's rows.
@@ -65,7 +65,7 @@ struct Checker<'c> {
     report: &'c mut Report,
 }
 
-impl Checker<'_> {
+impl TableChecker<'_> {
     fn section<'a, S: UnwindSection<Reader<'a>>>(
         &mut self,
         section: &S,
@@ -74,7 +74,7 @@ impl Checker<'_> {
         source: Source,
     ) {
         let (arch, fdes) = (self.artifact.arch(), self.fdes(section, bytes, bases, source));
-        let mut context = UnwindContext::<usize, Storage>::new_in();
+        let mut context = UnwindContext::<usize, GimliStorage>::new_in();
         let mut covered = Vec::new();
         for (index, fde) in fdes.iter().enumerate() {
             let function = fde.initial_address();
@@ -92,7 +92,7 @@ impl Checker<'_> {
                     let next = row.end_address().clamp(address, end);
                     let range = arch.align(address)..arch.align(next);
                     address = next;
-                    self.row(function, range, &Reference { section, cie: fde.cie(), row });
+                    self.row(function, range, &ReferenceRow { section, cie: fde.cie(), row });
                 }
                 Ok(())
             });
@@ -157,7 +157,7 @@ impl Checker<'_> {
         &mut self,
         function: u64,
         range: Range<u64>,
-        reference: &Reference<'a, '_, S>,
+        reference: &ReferenceRow<'a, '_, S>,
     ) {
         if range.is_empty() {
             return;
@@ -170,29 +170,30 @@ impl Checker<'_> {
         addresses.extend(rows.flat_map(|row| [row.start, row.end]).filter(|a| range.contains(a)));
         addresses.sort_unstable();
         addresses.dedup();
-        let ends = addresses.into_iter().map(|address| Probe::new(arch, address, 0));
-        let inside = reference.has_expression().then(|| Probe::for_expression(arch, range));
+        let ends = addresses.into_iter().map(|address| SyntheticState::new(arch, address, 0));
+        let inside =
+            reference.has_expression().then(|| SyntheticState::for_expression(arch, range));
 
-        for probe in ends.chain(inside.into_iter().flatten()) {
+        for input in ends.chain(inside.into_iter().flatten()) {
             // An earlier section takes precedence.
-            if holder(&self.covered, probe.address).is_some() {
+            if holder(&self.covered, input.address).is_some() {
                 continue;
             }
-            let Some(expected) = reference.step(&probe) else {
+            let Some(expected) = reference.step(&input) else {
                 continue;
             };
-            let got = probe.step(self.artifact.table());
+            let got = input.step(self.artifact.table());
 
-            if expected == Step::Failed {
+            if expected == StepResult::Failed {
                 let message = "its CFI gives no return address or no stack pointer".into();
-                return self.find(Fault::InvalidCfi, function, probe.address, message);
+                return self.find(Fault::InvalidCfi, function, input.address, message);
             }
             if got != expected
-                && !self.is_overruled(probe.address)
-                && !(got == Step::Refused && probe.is_implausible(&expected))
+                && !self.is_overruled(input.address)
+                && !(got == StepResult::Refused && input.is_implausible(&expected))
             {
                 let message = format!("the table gives {}", got.difference(arch, &expected));
-                return self.find(Fault::Table, function, probe.address, message);
+                return self.find(Fault::Table, function, input.address, message);
             }
         }
     }

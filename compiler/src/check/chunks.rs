@@ -1,7 +1,7 @@
 //! Runs the chunks' BPF in the interpreter, and compares it with the table at both ends of every
 //! row.
 
-use super::probe::{Probe, Step};
+use super::synthetic::{StepResult, SyntheticState};
 use super::{Fault, Finding};
 use crate::chunk::{Chunks, Runner};
 use crate::table::Table;
@@ -22,13 +22,13 @@ pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
         let last = (row.end - 1 > row.start).then_some(row.end - 1);
         let ends = [gap_before, Some(row.start), last, gap_after].into_iter().flatten();
         let is_extended = table.words()[number as usize].kind() == Kind::Extended;
-        let inside = is_extended.then(|| Probe::for_expression(table.arch(), row.clone()));
+        let inside = is_extended.then(|| SyntheticState::for_expression(table.arch(), row.clone()));
 
         let lookups = ends.map(|address| (address, compare_lookup(table, &runner, address)));
         let steps = inside
             .into_iter()
             .flatten()
-            .map(|probe| (probe.address, compare_step(table, &runner, &probe)));
+            .map(|input| (input.address, compare_step(table, &runner, &input)));
         findings.extend(lookups.chain(steps).find_map(|(address, difference)| {
             let message =
                 difference.unwrap_or_else(|fault| Some(format!("the chunk faults: {fault}")))?;
@@ -38,22 +38,24 @@ pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
     findings
 }
 
-type Difference = Result<Option<String>, interpret::Fault>;
+type Mismatch = Result<Option<String>, interpret::Fault>;
 
-fn compare_lookup(table: &Table, runner: &Runner, address: u64) -> Difference {
+fn compare_lookup(table: &Table, runner: &Runner, address: u64) -> Mismatch {
     let (got, expected) = (runner.word_at(address)?.0, table.word_at(address).0);
     Ok((got != expected)
         .then(|| format!("the chunk finds the rule {got:#x} in place of {expected:#x}")))
 }
 
-fn compare_step(table: &Table, runner: &Runner, probe: &Probe) -> Difference {
-    let mut registers = probe.registers;
-    let mut read = |address| Some(probe.memory(address));
+fn compare_step(table: &Table, runner: &Runner, input: &SyntheticState) -> Mismatch {
+    let mut registers = input.registers;
+    let mut read = |address| Some(input.memory(address));
     // A frame that a chunk declines goes to the table walker.
-    let Some(result) = runner.step(probe.address, Probe::BIAS, &mut registers, &mut read)? else {
+    let Some(result) =
+        runner.step(input.address, SyntheticState::BIAS, &mut registers, &mut read)?
+    else {
         return Ok(None);
     };
-    let (got, expected) = (Step::of(result, &registers), probe.step(table));
+    let (got, expected) = (StepResult::of(result, &registers), input.step(table));
     Ok((got != expected)
         .then(|| format!("the chunk gives {}", got.difference(table.arch(), &expected))))
 }

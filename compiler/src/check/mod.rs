@@ -5,8 +5,8 @@
 
 mod cfi;
 mod chunks;
-mod probe;
 mod reference;
+mod synthetic;
 
 use crate::elf::{Image, Input};
 use crate::{Artifact, CallFrames, Error, Source, synth};
@@ -111,9 +111,9 @@ pub fn check(
 }
 
 /// Storage for gimli's evaluation, with room for deeply nested `DW_CFA_remember_state`.
-struct Storage;
+struct GimliStorage;
 
-impl gimli::UnwindContextStorage<usize> for Storage {
+impl gimli::UnwindContextStorage<usize> for GimliStorage {
     type Rules = [(gimli::Register, gimli::RegisterRule<usize>); 64];
     type Stack = Box<[gimli::UnwindTableRow<usize, Self>; 192]>;
 }

@@ -7,8 +7,8 @@ use gimli::{
     UnwindExpression, UnwindSection, UnwindTableRow, Value,
 };
 
-use super::Storage;
-use super::probe::{Probe, Step};
+use super::GimliStorage;
+use super::synthetic::{StepResult, SyntheticState};
 use crate::rule::Register;
 use crate::walk::Registers;
 
@@ -19,13 +19,13 @@ pub(super) type Reader<'a> = EndianSlice<'a, LittleEndian>;
 const MAX_ITERATIONS: u32 = 4 * crate::expression::MAX_STEPS as u32;
 
 /// One row of gimli's table, and what is needed to evaluate it.
-pub(super) struct Reference<'a, 'r, S> {
+pub(super) struct ReferenceRow<'a, 'r, S> {
     pub section: &'r S,
     pub cie: &'r gimli::CommonInformationEntry<Reader<'a>>,
-    pub row: &'r UnwindTableRow<usize, Storage>,
+    pub row: &'r UnwindTableRow<usize, GimliStorage>,
 }
 
-impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
+impl<'a, S: UnwindSection<Reader<'a>>> ReferenceRow<'a, '_, S> {
     pub fn has_expression(&self) -> bool {
         let is_expression =
             |rule: &_| matches!(rule, RegisterRule::Expression(_) | RegisterRule::ValExpression(_));
@@ -35,22 +35,22 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
 
     /// Unwinds one frame. Returns `None` if gimli can't tell, as when a loop doesn't end on the
     /// synthetic values.
-    pub fn step(&self, probe: &Probe) -> Option<Step> {
+    pub fn step(&self, input: &SyntheticState) -> Option<StepResult> {
         if self.row.register(self.cie.return_address_register()) == Some(RegisterRule::Undefined) {
-            return Some(Step::Outermost);
+            return Some(StepResult::Outermost);
         }
         let gave_up = Cell::new(false);
-        let step = self.caller(probe, &gave_up).unwrap_or(Step::Failed);
+        let step = self.caller(input, &gave_up).unwrap_or(StepResult::Failed);
         (!gave_up.get()).then_some(step)
     }
 
-    fn caller(&self, probe: &Probe, gave_up: &Cell<bool>) -> Option<Step> {
-        let arch = probe.registers.arch();
+    fn caller(&self, input: &SyntheticState, gave_up: &Cell<bool>) -> Option<StepResult> {
+        let arch = input.registers.arch();
         let cfa = match self.row.cfa() {
             CfaRule::RegisterAndOffset { register, offset } => {
-                value_of(probe, *register)?.wrapping_add_signed(*offset)
+                value_of(input, *register)?.wrapping_add_signed(*offset)
             }
-            CfaRule::Expression(expression) => self.evaluate(expression, probe, None, gave_up)?,
+            CfaRule::Expression(expression) => self.evaluate(expression, input, None, gave_up)?,
         };
         let column = |register: gimli::Register| match self.row.register(register) {
             None | Some(RegisterRule::SameValue | RegisterRule::Undefined)
@@ -59,17 +59,17 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
                 Some(cfa)
             }
             None | Some(RegisterRule::SameValue) if register.0 != arch.pc().0.into() => {
-                value_of(probe, register)
+                value_of(input, register)
             }
             Some(RegisterRule::Offset(offset)) => {
-                Some(probe.memory(cfa.wrapping_add_signed(offset)))
+                Some(input.memory(cfa.wrapping_add_signed(offset)))
             }
             Some(RegisterRule::ValOffset(offset)) => Some(cfa.wrapping_add_signed(offset)),
-            Some(RegisterRule::Register(other)) => value_of(probe, other),
+            Some(RegisterRule::Register(other)) => value_of(input, other),
             Some(RegisterRule::Expression(e)) => {
-                Some(probe.memory(self.evaluate(&e, probe, Some(cfa), gave_up)?))
+                Some(input.memory(self.evaluate(&e, input, Some(cfa), gave_up)?))
             }
-            Some(RegisterRule::ValExpression(e)) => self.evaluate(&e, probe, Some(cfa), gave_up),
+            Some(RegisterRule::ValExpression(e)) => self.evaluate(&e, input, Some(cfa), gave_up),
             _ => None,
         };
         let dwarf = |register: Register| gimli::Register(register.0.into());
@@ -93,13 +93,13 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
                 registers.set(register, value);
             }
         }
-        Some(Step::caller(&registers, signal))
+        Some(StepResult::caller(&registers, signal))
     }
 
     fn evaluate(
         &self,
         expression: &UnwindExpression<usize>,
-        probe: &Probe,
+        input: &SyntheticState,
         cfa: Option<u64>,
         gave_up: &Cell<bool>,
     ) -> Option<u64> {
@@ -124,16 +124,15 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
                     space: None,
                     ..
                 } => {
-                    let mut bytes = probe.memory(address).to_le_bytes();
+                    let mut bytes = input.memory(address).to_le_bytes();
                     bytes[usize::from(size)..].fill(0);
                     evaluation.resume_with_memory(Value::Generic(u64::from_le_bytes(bytes)))
                 }
                 EvaluationResult::RequiresRegister { register, .. } => {
-                    evaluation.resume_with_register(Value::Generic(value_of(probe, register)?))
+                    evaluation.resume_with_register(Value::Generic(value_of(input, register)?))
                 }
-                EvaluationResult::RequiresRelocatedAddress(address) => {
-                    evaluation.resume_with_relocated_address(address.wrapping_add(Probe::BIAS))
-                }
+                EvaluationResult::RequiresRelocatedAddress(address) => evaluation
+                    .resume_with_relocated_address(address.wrapping_add(SyntheticState::BIAS)),
                 _ => return None,
             };
             // Give up only once the expression has read an input. A loop that hits the limit before
@@ -145,7 +144,7 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
         match evaluation.as_result() {
             [piece] => match piece.location {
                 Location::Address { address } => Some(address),
-                Location::Register { register } => value_of(probe, register),
+                Location::Register { register } => value_of(input, register),
                 _ => None,
             },
             _ => None,
@@ -153,6 +152,6 @@ impl<'a, S: UnwindSection<Reader<'a>>> Reference<'a, '_, S> {
     }
 }
 
-fn value_of(probe: &Probe, register: gimli::Register) -> Option<u64> {
-    probe.registers.get(Register(register.0.try_into().ok()?))
+fn value_of(input: &SyntheticState, register: gimli::Register) -> Option<u64> {
+    input.registers.get(Register(register.0.try_into().ok()?))
 }

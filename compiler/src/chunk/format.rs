@@ -8,7 +8,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Chunk, Chunks, Role, callee};
+use super::{Chunk, Chunks, EntryPoint, callee};
 use crate::Error;
 use ehbpf_ir::Helper;
 use ehbpf_ir::bpf::Insn;
@@ -16,7 +16,7 @@ use ehbpf_ir::bpf::insn::Kind;
 
 /// Increment this when the layout changes, or the signature of `find` or `step`.
 const VERSION: u64 = 1;
-const ROLES: [Role; 2] = [Role::Find, Role::Step];
+const ROLES: [EntryPoint; 2] = [EntryPoint::Find, EntryPoint::Step];
 
 impl Chunks {
     pub fn to_bytes(&self) -> Vec<u8> {
@@ -37,17 +37,18 @@ impl Chunks {
 
     /// Parses chunks. Rejects code that uses a map, or any helper but `bpf_probe_read_user`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        let mut reader = Reader(bytes);
-        let chunks = (reader.word() == Some(VERSION)).then(|| reader.list(Reader::chunk)).flatten();
+        let mut reader = WordReader(bytes);
+        let chunks =
+            (reader.word() == Some(VERSION)).then(|| reader.list(WordReader::chunk)).flatten();
         let chunks =
             chunks.filter(|chunks| reader.0.is_empty() && chunks.iter().all(Chunk::is_sound));
         chunks.map(Self).ok_or(Error::Corrupt("generated code"))
     }
 }
 
-struct Reader<'a>(&'a [u8]);
+struct WordReader<'a>(&'a [u8]);
 
-impl Reader<'_> {
+impl WordReader<'_> {
     fn word<T: FromBytes>(&mut self) -> Option<T> {
         let (word, rest) = T::read_from_prefix(self.0).ok()?;
         self.0 = rest;
@@ -64,7 +65,7 @@ impl Reader<'_> {
         let pages = self.list(|reader| Some(reader.word()?..reader.word()?))?;
         let functions = self.list(|reader| {
             let role = *ROLES.get(reader.word::<u64>()? as usize)?;
-            Some((role, reader.list(Reader::word)?))
+            Some((role, reader.list(WordReader::word)?))
         })?;
         Some(Chunk { pages, functions })
     }

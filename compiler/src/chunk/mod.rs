@@ -4,7 +4,7 @@
 //! two global functions, to which the runtime links a driver when it loads the chunk:
 //!
 //! - `find(address)` gives the [`RuleWord`] of an ELF address, or [`ELSEWHERE`].
-//! - `step(operand, &mut State)` applies the extended rule that has this operand, and gives a
+//! - `step(operand, &mut StepState)` applies the extended rule that has this operand, and gives a
 //!   [`Stepped`].
 
 mod aarch64;
@@ -30,7 +30,7 @@ use crate::Table;
 use crate::elf::Image;
 use crate::expression::MAX_STACK;
 use crate::layout::{CELLS, KIND_MASK, RuleWord};
-use ehbpf_ir::bpf::{self, Code, Insn, Listing, Symbol, insn};
+use ehbpf_ir::bpf::{self, CompiledFunction, Insn, Listing, RelocationTarget, insn};
 use ehbpf_ir::{FuncId, Module, Param};
 
 /// Code is given to chunks in pages of 4 KiB.
@@ -42,7 +42,7 @@ pub const ELSEWHERE: RuleWord = RuleWord(KIND_MASK);
 /// A frame's registers, indexed by the table's cell numbers.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Cells {
+pub struct StepRegisters {
     pub values: [u64; CELLS],
     /// A bitmap of the entries of `values` that are known.
     pub known: u64,
@@ -51,13 +51,13 @@ pub struct Cells {
 /// What `step` works on.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct State {
+pub struct StepState {
     /// The frame's registers, which must include the load bias and a known sp. A successful step
     /// replaces them with the caller's.
-    pub frame: Cells,
+    pub frame: StepRegisters,
     /// The bits of a return address that are part of the address. Not read on x86-64.
     pub address_mask: u64,
-    caller: Cells,
+    caller: StepRegisters,
     /// Where an expression's stack is spilled across a branch.
     stack: [u64; MAX_STACK],
 }
@@ -77,16 +77,16 @@ pub enum Stepped {
 /// Which of a chunk's two entry points a function belongs to. It has the same signature as that
 /// entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Role {
+enum EntryPoint {
     Find,
     Step,
 }
 
-impl Role {
+impl EntryPoint {
     fn params(self) -> &'static [Param] {
         match self {
             Self::Find => &[Param::Int],
-            Self::Step => &[Param::Int, Param::Memory(size_of::<State>() as u32)],
+            Self::Step => &[Param::Int, Param::Memory(size_of::<StepState>() as u32)],
         }
     }
 
@@ -103,7 +103,7 @@ pub struct Chunk {
     pages: Vec<Range<u64>>,
     /// Callees come first, so the last of each role is its entry point. A call's immediate is the
     /// index of its callee.
-    functions: Vec<(Role, Vec<Insn>)>,
+    functions: Vec<(EntryPoint, Vec<Insn>)>,
 }
 
 /// A chunk's functions, as declared in a module.
@@ -111,7 +111,7 @@ pub struct Imported {
     pub find: FuncId,
     pub step: FuncId,
     /// The functions' code, to pass to [`bpf::object_with`].
-    pub code: Vec<(FuncId, Code)>,
+    pub code: Vec<(FuncId, CompiledFunction)>,
 }
 
 fn callee(insn: Insn) -> Option<usize> {
@@ -129,22 +129,24 @@ impl Chunk {
     }
 
     pub fn import(&self, module: &Module) -> Imported {
-        let mut code: Vec<(FuncId, Code)> = Vec::new();
+        let mut code: Vec<(FuncId, CompiledFunction)> = Vec::new();
         for (index, (role, insns)) in self.functions.iter().enumerate() {
-            let mut function = Code { insns: insns.clone(), ..Code::default() };
+            let mut function =
+                CompiledFunction { insns: insns.clone(), ..CompiledFunction::default() };
             for (at, insn) in function.insns.iter_mut().enumerate() {
                 if let Some(callee) = callee(*insn) {
-                    function.references.push((at, Symbol::Function(code[callee].0)));
+                    function.references.push((at, RelocationTarget::Function(code[callee].0)));
                     insn.imm = -1;
                 }
             }
             code.push((module.import(&role.name(index), role.params()), function));
         }
-        let [find, step] = [Role::Find, Role::Step].map(|role| code[self.entry(role)].0);
+        let [find, step] =
+            [EntryPoint::Find, EntryPoint::Step].map(|role| code[self.entry(role)].0);
         Imported { find, step, code }
     }
 
-    fn entry(&self, role: Role) -> usize {
+    fn entry(&self, role: EntryPoint) -> usize {
         let entry = self.functions.iter().rposition(|function| function.0 == role);
         entry.expect("a chunk has both entry points")
     }

@@ -6,12 +6,12 @@ use std::ops::Range;
 use cranelift_entity::EntityRef;
 
 use super::cluster::cluster;
-use super::{Chunk, ELSEWHERE, PAGE_SHIFT, Role, aarch64, cost, record, tree, x86_64};
+use super::{Chunk, ELSEWHERE, EntryPoint, PAGE_SHIFT, aarch64, cost, record, tree, x86_64};
 use crate::elf::Image;
 use crate::layout::{Kind, RuleWord};
 use crate::{Arch, Table};
 use ehbpf_ir::Module;
-use ehbpf_ir::bpf::{self, Symbol};
+use ehbpf_ir::bpf::{self, RelocationTarget};
 
 /// How much code is decoded at a time.
 const SWEEP_BYTES: u64 = 1 << 20;
@@ -60,12 +60,12 @@ impl<'t> Plan<'t> {
         let mut functions = Vec::new();
         for (id, mut code) in bpf::compile(&module)? {
             for (at, symbol) in code.references {
-                if let Symbol::Function(callee) = symbol {
+                if let RelocationTarget::Function(callee) = symbol {
                     code.insns[at].imm = callee.index() as i32;
                 }
             }
-            let finds = module.functions()[id].params == Role::Find.params();
-            functions.push((if finds { Role::Find } else { Role::Step }, code.insns));
+            let finds = module.functions()[id].params == EntryPoint::Find.params();
+            functions.push((if finds { EntryPoint::Find } else { EntryPoint::Step }, code.insns));
         }
         Ok(Chunk { pages: self.pages[index].clone(), functions })
     }

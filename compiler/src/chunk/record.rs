@@ -1,27 +1,27 @@
 //! Compiles extended rules to straight-line code, which makes up a chunk's `step`. It mirrors
 //! `Table::step`.
 //!
-//! Values that differ between paths are passed through the [`State`], whose contents the verifier
-//! doesn't track, so that it sees one state wherever paths join.
+//! Values that differ between paths are passed through the [`StepState`], whose contents the
+//! verifier doesn't track, so that it sees one state wherever paths join.
 
 use std::collections::BTreeMap;
 
 use super::tree::{dispatch, function};
-use super::{Role, State, Stepped, cost};
+use super::{EntryPoint, StepState, Stepped, cost};
 use crate::Table;
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::layout::*;
 use ehbpf_ir::{Builder, Field, Helper, Int, Label, Module, Ptr, field};
 
-const KNOWN: Field = field!(State, frame.known);
-const CALLER_KNOWN: Field = field!(State, caller.known);
+const KNOWN: Field = field!(StepState, frame.known);
+const CALLER_KNOWN: Field = field!(StepState, caller.known);
 
 fn own(cell: u8) -> Field {
-    field!(State, frame.values[cell.into()])
+    field!(StepState, frame.values[cell.into()])
 }
 
 fn callers(cell: u8) -> Field {
-    field!(State, caller.values[cell.into()])
+    field!(StepState, caller.values[cell.into()])
 }
 
 /// Defines `step` for `words`, which are sorted by operand.
@@ -48,10 +48,12 @@ pub(super) fn step(module: &Module, table: &Table, words: impl Iterator<Item = R
     }
     let groups: Vec<_> = groups
         .iter()
-        .map(|group| (group[0].0, function(module, Role::Step, |b| Writer::group(b, table, group))))
+        .map(|group| {
+            (group[0].0, function(module, EntryPoint::Step, |b| StepWriter::group(b, table, group)))
+        })
         .collect();
     if groups.len() != 1 {
-        function(module, Role::Step, |b| match groups[..] {
+        function(module, EntryPoint::Step, |b| match groups[..] {
             [] => b.ret(Stepped::Declined as u8),
             _ => dispatch(b.param(0), &groups, |&group| {
                 b.ret(b.call(group, (b.param(0), b.ptr_param(1))))
@@ -60,7 +62,7 @@ pub(super) fn step(module: &Module, table: &Table, words: impl Iterator<Item = R
     }
 }
 
-struct Writer<'f, 't> {
+struct StepWriter<'f, 't> {
     b: &'f Builder<'f>,
     table: &'t Table,
     state: Ptr<'f>,
@@ -69,7 +71,7 @@ struct Writer<'f, 't> {
     declined: Label<'f>,
 }
 
-impl<'f, 't> Writer<'f, 't> {
+impl<'f, 't> StepWriter<'f, 't> {
     fn group(b: &'f Builder<'f>, table: &'t Table, words: &[(u64, RuleWord)]) {
         let (operand, state, declined) = (b.param(0), b.ptr_param(1), b.label());
         let writer = Self { b, table, state, buffer: b.slot(8), declined };
@@ -85,10 +87,10 @@ impl<'f, 't> Writer<'f, 't> {
         b.ret(Stepped::Declined as u8);
     }
 
-    fn record(&self, flags: u32, steps: &[Step]) {
+    fn record(&self, flags: u32, steps: &[RuleStep]) {
         let Self { b, state, declined, .. } = *self;
         let arch = self.table.arch();
-        let is_vital = |step: &&Step| arch.is_vital(step.target);
+        let is_vital = |step: &&RuleStep| arch.is_vital(step.target);
         let others = || steps.iter().filter(|step| !is_vital(step));
         let replaced = others().fold(0, |mask, step| mask | 1_u64 << step.target);
         state.store(CALLER_KNOWN, state.load(KNOWN) & (arch.preserved_cells() & !replaced));
@@ -113,7 +115,7 @@ impl<'f, 't> Writer<'f, 't> {
 
         let (mut pc, mut sp) = (state.load(callers(arch.pc().0)), state.load(callers(arch.sp().0)));
         if arch.tag_mask() != 0 {
-            pc = pc & state.load(field!(State, address_mask));
+            pc = pc & state.load(field!(StepState, address_mask));
             sp = sp & !arch.tag_mask();
         }
         declined.jump_if(pc.eq(0));
@@ -130,7 +132,7 @@ impl<'f, 't> Writer<'f, 't> {
         b.ret(if flags & SIGNAL == 0 { Stepped::Caller } else { Stepped::Interrupted } as u8);
     }
 
-    fn value(&self, step: &Step, failed: Label<'f>, outermost: Stepped) -> Int<'f> {
+    fn value(&self, step: &RuleStep, failed: Label<'f>, outermost: Stepped) -> Int<'f> {
         let base = || self.cell(step.base, failed);
         match (step.kind, self.table.bytecode(step)) {
             (step::ADD, _) => base() + step.operand,
@@ -178,7 +180,7 @@ impl<'f, 't> Writer<'f, 't> {
         let save = |stack: &[Int<'f>], target: usize| {
             let kept = if target == ops.len() { &stack[stack.len() - 1..] } else { stack };
             for (depth, &value) in kept.iter().enumerate() {
-                state.store(field!(State, stack[depth]), value);
+                state.store(field!(StepState, stack[depth]), value);
             }
             kept.len()
         };
@@ -189,8 +191,9 @@ impl<'f, 't> Writer<'f, 't> {
             if let Some((label, depth)) = targets.remove(&at) {
                 live.inspect(|stack| _ = save(stack, at));
                 label.place();
-                live =
-                    Some((0..depth).map(|depth| state.load(field!(State, stack[depth]))).collect());
+                live = Some(
+                    (0..depth).map(|depth| state.load(field!(StepState, stack[depth]))).collect(),
+                );
             }
             let (Some(stack), Some(&op)) = (&mut live, ops.get(at)) else {
                 continue;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Chunk, Chunks, Role, State, Stepped, callee};
+use super::{Chunk, Chunks, EntryPoint, StepState, Stepped, callee};
 use crate::layout::RuleWord;
 use crate::{Outcome, Registers};
 use ehbpf_ir::bpf::Insn;
@@ -28,15 +28,16 @@ impl Chunks {
             pages.extend(chunk.pages.iter().map(|pages| (pages.clone(), index)));
         }
         pages.sort_by_key(|(pages, _)| pages.start);
-        let programs =
-            self.iter().map(|chunk| [Role::Find, Role::Step].map(|role| chunk.linked(role)));
+        let programs = self
+            .iter()
+            .map(|chunk| [EntryPoint::Find, EntryPoint::Step].map(|role| chunk.linked(role)));
         Runner { pages, programs: programs.collect() }
     }
 }
 
 impl Chunk {
     /// Links an entry point with the functions that it may call, which follow it.
-    fn linked(&self, role: Role) -> Vec<Insn> {
+    fn linked(&self, role: EntryPoint) -> Vec<Insn> {
         let mut insns = Vec::new();
         let mut starts = vec![0; self.functions.len()];
         for (index, (_, code)) in
@@ -77,7 +78,7 @@ impl Runner {
         let Some([_, step]) = self.programs_at(address) else {
             return Ok(None);
         };
-        let (arch, mut state) = (registers.arch(), State::new_zeroed());
+        let (arch, mut state) = (registers.arch(), StepState::new_zeroed());
         state.address_mask = !registers.stripped;
         for cell in 0..arch.cfa_cell() {
             state.frame.values[usize::from(cell)] = registers.cell(cell).unwrap_or(0);
@@ -103,9 +104,9 @@ impl Runner {
             _ => return Ok(None),
         };
         let mut load = |offset: usize| memory.load(state + offset as u64, Width::U64);
-        let known = load(offset_of!(State, frame.known))?;
+        let known = load(offset_of!(StepState, frame.known))?;
         for cell in 0..arch.cfa_cell() {
-            let value = load(offset_of!(State, frame.values) + 8 * usize::from(cell))?;
+            let value = load(offset_of!(StepState, frame.values) + 8 * usize::from(cell))?;
             registers.put(cell, (known >> cell & 1 != 0).then_some(value));
         }
         Ok(Some(Ok(exact)))

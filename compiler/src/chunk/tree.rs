@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::{Role, cost};
+use super::{EntryPoint, cost};
 use crate::layout::RuleWord;
 use ehbpf_ir::{Builder, FuncId, Int, Label, Linkage, Module};
 
@@ -13,7 +13,7 @@ const CHAIN: usize = 4;
 /// carries a leaf's constant into the driver.
 pub(super) fn function(
     module: &Module,
-    role: Role,
+    role: EntryPoint,
     body: impl for<'f> FnOnce(&'f Builder<'f>),
 ) -> FuncId {
     let name = role.name(module.functions().len());
@@ -50,10 +50,10 @@ pub(super) fn dispatch<'f, T>(key: Int<'f>, cases: &[(u64, T)], mut body: impl F
 pub(super) fn find(module: &Module, leaves: &[(u64, RuleWord)]) {
     let trees = leaves.chunks(cost::TREE_ROWS);
     let trees: Vec<_> = trees
-        .map(|leaves| (leaves[0].0, function(module, Role::Find, |b| tree(b, leaves))))
+        .map(|leaves| (leaves[0].0, function(module, EntryPoint::Find, |b| tree(b, leaves))))
         .collect();
     if trees.len() > 1 {
-        function(module, Role::Find, |b| {
+        function(module, EntryPoint::Find, |b| {
             dispatch(b.param(0), &trees, |&tree| b.ret(b.call(tree, (b.param(0),))));
         });
     }

@@ -6,7 +6,7 @@ use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 
 use super::Image;
 use crate::Error;
-use crate::cfi::entries::{Entries, Entry};
+use crate::cfi::entries::{Entries, RawEntry};
 
 /// Without any header, only so many segments are searched.
 const MAX_SEARCHED_SEGMENTS: usize = 16;
@@ -119,7 +119,7 @@ fn chain_len(bytes: &[u8]) -> usize {
     }
     let mut cies = Vec::new();
     let mut len = 0;
-    for entry @ Entry { offset, end, .. } in Entries::new(bytes) {
+    for entry @ RawEntry { offset, end, .. } in Entries::new(bytes) {
         match entry.eh_frame_cie() {
             None => cies.push(offset),
             Some(cie) if cies.binary_search(&cie).is_ok() => {}

@@ -72,8 +72,8 @@ fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi
     let starts: Vec<u64> = cfi.functions.iter().map(|f| f.start).collect();
     program.set_boundaries(starts.clone(), Vec::new());
     let mut faults = analysis::faults::<S>(&program, &starts);
-    let mended = analysis::mend::<S>(image, cfi);
-    faults.retain(|&(address, _)| mended.find(address).is_none());
+    let repaired = analysis::repair::<S>(image, cfi);
+    faults.retain(|&(address, _)| repaired.find(address).is_none());
     let calls = analysis::overwriting_calls::<S>(&program);
     faults.extend(calls.iter().map(|call| (call.start, Fault::Overwritten)));
     faults.sort_unstable();

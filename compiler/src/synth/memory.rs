@@ -14,7 +14,7 @@ const PAGE_SIZE: u64 = 8 << 10;
 const OVERLAP: u64 = 32;
 const MAX_SEGMENTS: usize = 64;
 
-pub struct Memory<'a> {
+pub struct SegmentCache<'a> {
     image: &'a Image<'a>,
     segments: Vec<Pages>,
     /// How many more bytes may be cached. Once this is 0, new pages appear unreadable.
@@ -27,7 +27,7 @@ struct Pages {
     pages: OnceCell<Vec<OnceCell<Vec<u8>>>>,
 }
 
-impl<'a> Memory<'a> {
+impl<'a> SegmentCache<'a> {
     pub fn new(image: &'a Image<'a>) -> Self {
         let segments = image.headers.segments.iter().take(MAX_SEGMENTS);
         let whole = segments.filter(|segment| {

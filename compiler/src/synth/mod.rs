@@ -42,8 +42,8 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
         cfi.is_cut_short.set(go.is_cut_short);
         code = subtract(&code, &go.code);
     }
-    let mended = analysis::mend::<S>(image, cfi);
-    cfi.rows.overlay(&mended);
+    let repaired = analysis::repair::<S>(image, cfi);
+    cfi.rows.overlay(&repaired);
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
     let program = Program::new(image, cfi, gaps.collect());
     let mut found = analysis::discover::<S>(program, &code);

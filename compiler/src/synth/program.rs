@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::linkage::{Dynamic, Imports};
-use super::memory::Memory;
+use super::memory::SegmentCache;
 use crate::compile::CallFrames;
 use crate::elf::Image;
 use crate::rows::{Rows, RuleId};
@@ -18,16 +18,16 @@ use crate::rule::{Rule, Source};
 const BUDGET_PER_BYTE: u64 = 16;
 const BUDGET: Range<u64> = 1 << 20..1 << 27;
 
-/// The most rules that may be created. Every `OPERATIONS_A_RULE` operations in a rule's expressions
-/// count as one more rule.
+/// The most rules that may be created. Every `OPERATIONS_PER_RULE` operations in a rule's
+/// expressions count as one more rule.
 const MAX_RULES: usize = 1 << 16;
-const OPERATIONS_A_RULE: usize = 32;
+const OPERATIONS_PER_RULE: usize = 32;
 /// The memory that a new row uses until the table is built.
 const ROW_BYTES: u64 = 64;
 
 pub struct Program<'a> {
     pub image: &'a Image<'a>,
-    pub memory: Memory<'a>,
+    pub memory: SegmentCache<'a>,
     known: &'a CallFrames,
     /// The code that may get new rules, sorted.
     gaps: Vec<Range<u64>>,
@@ -50,7 +50,7 @@ impl<'a> Program<'a> {
         let budget = bytes.saturating_mul(BUDGET_PER_BYTE);
         Self {
             image,
-            memory: Memory::new(image),
+            memory: SegmentCache::new(image),
             known,
             gaps,
             claims: BTreeMap::new(),
@@ -85,7 +85,7 @@ impl<'a> Program<'a> {
 
     /// Counts a new rule against [`MAX_RULES`], and ends the analysis if there are too many.
     pub fn count_rule(&self, rule: &Rule) {
-        self.rules_made.update(|made| made + 1 + rule.operations() / OPERATIONS_A_RULE);
+        self.rules_made.update(|made| made + 1 + rule.operations() / OPERATIONS_PER_RULE);
         if self.rules_made.get() > MAX_RULES {
             self.give_up();
         }

@@ -24,7 +24,7 @@ impl Table {
         let spans = spans(arch, rows.rows(), code)?;
         let (rules, numbers) = number_rules(arch, rows);
 
-        let rules_offset = size_of::<Header>() + spans.len() * size_of::<Span>();
+        let rules_offset = size_of::<TableHeader>() + spans.len() * size_of::<CodeSpan>();
         let place = |blob: &mut Vec<u8>| {
             let words: Vec<_> = rules.iter().map(|rule| rule.place(blob)).collect();
             pool::pack(arch, &words)
@@ -38,7 +38,7 @@ impl Table {
         };
 
         // The row before the first is a gap, and each span ends with one.
-        let mut slots = vec![Slot { offset: 0, code: 0 }];
+        let mut slots = vec![RowSlot { offset: 0, code: 0 }];
         let mut placed = Vec::new();
         for (addresses, rows) in spans {
             let firsts = push_span(arch, &mut slots, &addresses, rows, &numbers, is_entry);
@@ -50,10 +50,10 @@ impl Table {
             blob.extend(firsts.iter().flat_map(|&first| (first as u16).to_le_bytes()));
             blob.resize(blob.len().next_multiple_of(8), 0);
             let (start, len) = (addresses.start, addresses.end - addresses.start);
-            placed.push(Span { start, len, groups, blocks });
+            placed.push(CodeSpan { start, len, groups, blocks });
         }
 
-        let header = Header {
+        let header = TableHeader {
             version: VERSION,
             arch: arch as u16,
             spans: placed.len() as u32,
@@ -138,7 +138,7 @@ fn number_rules(arch: Arch, rows: &Rows) -> (Vec<Encoded>, Vec<u32>) {
 /// the end.
 fn push_span(
     arch: Arch,
-    slots: &mut Vec<Slot>,
+    slots: &mut Vec<RowSlot>,
     span: &Range<u64>,
     rows: &[PackedRow],
     numbers: &[u32],
@@ -157,7 +157,7 @@ fn push_span(
             [_, top, high, low] => &[top, high, low, LONG_ESCAPE],
         };
         let offset = place as u8;
-        slots.extend(codes.iter().map(|&code| Slot { offset, code }));
+        slots.extend(codes.iter().map(|&code| RowSlot { offset, code }));
     };
     let (mut current, mut covered) = (0, 0);
     for row in rows {

@@ -55,7 +55,7 @@ impl Table {
         Some(frame)
     }
 
-    fn cfa(&self, steps: &[Step]) -> Option<Cfa> {
+    fn cfa(&self, steps: &[RuleStep]) -> Option<Cfa> {
         use {BinaryOp::*, Op::*};
         let (first, rest) = steps.split_first()?;
         let mut expression = self.value(first).filter(|e| !e.0.contains(&Cfa))?;
@@ -85,7 +85,7 @@ impl Table {
         Some(crate::Cfa::Expression(expression))
     }
 
-    fn register_rule(&self, step: &Step) -> Option<RegisterRule> {
+    fn register_rule(&self, step: &RuleStep) -> Option<RegisterRule> {
         let offset = step.operand.into();
         let from_cfa = step.base == self.arch.cfa_cell();
         Some(match (step.kind, from_cfa, self.arch.register(step.base)) {
@@ -105,8 +105,8 @@ impl Table {
     }
 
     /// Returns the expression that a step computes.
-    fn value(&self, step: &Step) -> Option<Expression> {
-        let cell = Instruction { opcode: opcode::CELL, operand: step.base.into() };
+    fn value(&self, step: &RuleStep) -> Option<Expression> {
+        let cell = BytecodeOp { opcode: opcode::CELL, operand: step.base.into() };
         let mut expression = sum(cell.decode(self.arch)?, step.operand.into());
         match step.kind {
             step::ADD => {}
@@ -125,10 +125,10 @@ fn simple(arch: Arch, base: Register, word: RuleWord) -> Frame {
     let return_address =
         word.return_depth(arch).map_or(Frame::at_entry(arch).return_address, saved);
     let frame = Frame::new(Cfa::Offset(base, word.operand() as i64), return_address);
-    let fp = word.fp_depth(arch).map(|depth| (arch.fp(), Place::Below(depth)));
+    let fp = word.fp_depth(arch).map(|depth| (arch.fp(), SavedLocation::Below(depth)));
     word.saved(arch).chain(fp).fold(frame, |frame, (register, place)| match place {
-        Place::Unchanged => frame,
-        Place::Lost => frame.with(register, RegisterRule::Undefined),
-        Place::Below(depth) => frame.with(register, saved(depth)),
+        SavedLocation::Unchanged => frame,
+        SavedLocation::Lost => frame.with(register, RegisterRule::Undefined),
+        SavedLocation::Below(depth) => frame.with(register, saved(depth)),
     })
 }

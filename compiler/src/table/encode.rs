@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::layout::*;
-use super::shape::{Shape, recognise};
+use super::shape::{ExpressionShape, recognise};
 use crate::arch::Arch;
 use crate::expression::{BinaryOp, Expression, Op};
 use crate::rule::{Cfa, Frame, RegisterRule, Rule};
@@ -11,7 +11,7 @@ use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 /// An encoded rule that has no offset in the table yet.
 pub(super) enum Encoded {
     Word(RuleWord),
-    Record { flags: u32, steps: Vec<(Step, Vec<Instruction>)> },
+    Record { flags: u32, steps: Vec<(RuleStep, Vec<BytecodeOp>)> },
 }
 
 pub(super) fn encode(arch: Arch, rule: &Rule) -> Encoded {
@@ -38,7 +38,7 @@ impl Encoded {
         let word = RuleWord::new(Kind::Extended, table.len() as u32);
         let record = Record { steps: steps.len() as u32, flags };
         table.extend(record.as_bytes());
-        let mut code_offset = table.len() + steps.len() * size_of::<Step>();
+        let mut code_offset = table.len() + steps.len() * size_of::<RuleStep>();
         for &(mut step, ref code) in steps {
             if step.kind == step::RUN {
                 step.operand = code_offset as i32;
@@ -80,7 +80,7 @@ pub(super) fn rises(arch: Arch, word: RuleWord) -> bool {
     word.kind() != Kind::Sp || word.return_depth(arch).is_none() || word.operand() >= 8
 }
 
-type Planned = (Step, Vec<Instruction>);
+type Planned = (RuleStep, Vec<BytecodeOp>);
 
 fn extended(arch: Arch, frame: &Frame) -> Option<Encoded> {
     let mut steps = cfa_steps(arch, &frame.cfa)?;
@@ -117,11 +117,11 @@ fn cfa_steps(arch: Arch, cfa: &Cfa) -> Option<Vec<Planned>> {
         Cfa::Expression(expression) => expression,
     };
     let as_data = || match recognise(arch, expression)? {
-        Shape::Loaded { cell, offset, addend } if addend != 0 => Some(vec![
+        ExpressionShape::Loaded { cell, offset, addend } if addend != 0 => Some(vec![
             data(step::LOAD, arch.cfa_cell(), cell, offset)?,
             data(step::ADD, arch.cfa_cell(), arch.cfa_cell(), addend)?,
         ]),
-        Shape::Plt { cell, offset, threshold, extra } => {
+        ExpressionShape::Plt { cell, offset, threshold, extra } => {
             let mut raise = data(step::PLT, arch.cfa_cell(), arch.cfa_cell(), extra)?;
             raise.0.detail = threshold;
             Some(vec![data(step::ADD, arch.cfa_cell(), cell, offset)?, raise])
@@ -150,14 +150,16 @@ fn register_step(arch: Arch, target: u8, rule: &RegisterRule) -> Option<Planned>
 /// Encodes one step that sets `target` to the value of an expression.
 fn compute(arch: Arch, target: u8, expression: &Expression) -> Option<Planned> {
     let as_data = match recognise(arch, expression) {
-        Some(Shape::Sum { cell, offset }) => data(step::ADD, target, cell, offset),
-        Some(Shape::Loaded { cell, offset, addend: 0 }) => data(step::LOAD, target, cell, offset),
+        Some(ExpressionShape::Sum { cell, offset }) => data(step::ADD, target, cell, offset),
+        Some(ExpressionShape::Loaded { cell, offset, addend: 0 }) => {
+            data(step::LOAD, target, cell, offset)
+        }
         _ => None,
     };
     as_data.or_else(|| {
         let (mut run, _) = data(step::RUN, target, arch.bias_cell(), 0)?;
         run.detail = expression.0.len().try_into().ok()?;
-        let code = expression.0.iter().map(|&op| Instruction::encode(arch, op));
+        let code = expression.0.iter().map(|&op| BytecodeOp::encode(arch, op));
         let code: Vec<_> = code.collect::<Option<_>>()?;
         let valid = expression.is_well_formed() && code.iter().all(|i| i.decode(arch).is_some());
         valid.then_some((run, code))
@@ -166,7 +168,7 @@ fn compute(arch: Arch, target: u8, expression: &Expression) -> Option<Planned> {
 
 fn data(kind: u8, target: u8, base: u8, operand: i64) -> Option<Planned> {
     let operand = operand.try_into().ok()?;
-    Some((Step { kind, target, base, detail: 0, operand }, Vec::new()))
+    Some((RuleStep { kind, target, base, detail: 0, operand }, Vec::new()))
 }
 
 pub(super) fn sum(base: Op, offset: i64) -> Expression {

@@ -9,10 +9,10 @@ use crate::Arch;
 /// What `ehbpf dump --table` prints. Not a stable format.
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Header { rule_count, slot_count, .. } = self.header();
+        let TableHeader { rule_count, slot_count, .. } = self.header();
         let (arch, bytes) = (self.arch, self.as_bytes().len());
         writeln!(f, "{bytes} bytes for {arch}: {rule_count} rules, {slot_count} slots")?;
-        for Span { start, len, .. } in self.spans() {
+        for CodeSpan { start, len, .. } in self.spans() {
             let blocks = len >> (BLOCK_SHIFT + arch.instruction_shift());
             writeln!(f, "span {start:#x}..{:#x}: {blocks} blocks", start + len)?;
         }
@@ -31,7 +31,12 @@ impl fmt::Display for Table {
 }
 
 impl Table {
-    fn list_record(&self, f: &mut fmt::Formatter<'_>, flags: u32, steps: &[Step]) -> fmt::Result {
+    fn list_record(
+        &self,
+        f: &mut fmt::Formatter<'_>,
+        flags: u32,
+        steps: &[RuleStep],
+    ) -> fmt::Result {
         for (flag, name) in [
             (SIGNAL, "signal"),
             (MAY_SWITCH_STACK, "may-switch-stack"),
@@ -42,7 +47,7 @@ impl Table {
             }
         }
         writeln!(f)?;
-        for step @ Step { operand, detail, .. } in steps {
+        for step @ RuleStep { operand, detail, .. } in steps {
             let base = cell_name(self.arch, step.base);
             write!(f, "    {} = ", cell_name(self.arch, step.target))?;
             match (step.kind, self.bytecode(step)) {

@@ -25,7 +25,7 @@ use layout::*;
 pub struct Table {
     /// The table's bytes, stored as `u64` for alignment.
     blob: Box<[u64]>,
-    header: Header,
+    header: TableHeader,
     arch: Arch,
     words: Box<[RuleWord]>,
     /// A unique id, which keys a walker's cache. That cache may outlive the table.
@@ -43,7 +43,7 @@ impl Table {
 
     fn from_trusted(bytes: &[u8]) -> Result<Self, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let header = Header::read_from_prefix(bytes).ok().map(|(header, _)| header);
+        let header = TableHeader::read_from_prefix(bytes).ok().map(|(header, _)| header);
         let header = header
             .filter(|header| header.version == VERSION)
             .filter(|_| bytes.len().is_multiple_of(8) && bytes.len() as u64 <= MAX_TABLE_BYTES)
@@ -76,14 +76,14 @@ impl Table {
     }
 
     #[doc(hidden)]
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &TableHeader {
         &self.header
     }
 
     #[doc(hidden)]
     #[inline]
-    pub fn spans(&self) -> &[Span] {
-        self.array(size_of::<Header>(), self.header.spans as usize).unwrap_or_default()
+    pub fn spans(&self) -> &[CodeSpan] {
+        self.array(size_of::<TableHeader>(), self.header.spans as usize).unwrap_or_default()
     }
 
     /// Returns the rule words, indexed by rule number. Number 0 is for gaps.
@@ -142,7 +142,7 @@ impl Table {
 
     /// Returns the flags and steps of an extended rule.
     #[doc(hidden)]
-    pub fn record(&self, word: RuleWord) -> Option<(u32, &[Step])> {
+    pub fn record(&self, word: RuleWord) -> Option<(u32, &[RuleStep])> {
         let offset = word.operand() as usize;
         let record: &Record = self.array(offset, 1)?.first()?;
         let steps = self.array(offset + size_of::<Record>(), record.steps as usize)?;
@@ -152,8 +152,8 @@ impl Table {
 
     /// Decodes the bytecode of a [`step::RUN`] step.
     #[doc(hidden)]
-    pub fn bytecode(&self, step: &Step) -> Option<Expression> {
-        let code: &[Instruction] = self.array(step.operand.try_into().ok()?, step.detail.into())?;
+    pub fn bytecode(&self, step: &RuleStep) -> Option<Expression> {
+        let code: &[BytecodeOp] = self.array(step.operand.try_into().ok()?, step.detail.into())?;
         code.iter().map(|i| i.decode(self.arch)).collect::<Option<_>>().map(Expression)
     }
 
@@ -189,7 +189,7 @@ impl Table {
 
     /// Returns the slot numbers of the block that contains instruction index `x` of a span.
     #[inline]
-    fn block(&self, span: &Span, x: u64) -> Option<Range<usize>> {
+    fn block(&self, span: &CodeSpan, x: u64) -> Option<Range<usize>> {
         let (group, block) = ((x >> GROUP_SHIFT) as usize, (x >> BLOCK_SHIFT) as usize);
         let base = *self.array::<u32>(span.groups as usize + 4 * group, 1)?.first()?;
         let &[low, next] = self.array::<u16>(span.blocks as usize + 2 * block, 2)? else {
@@ -200,8 +200,8 @@ impl Table {
     }
 
     #[inline]
-    fn slots(&self) -> &[Slot] {
-        let Header { slots, slot_count, .. } = self.header;
+    fn slots(&self) -> &[RowSlot] {
+        let TableHeader { slots, slot_count, .. } = self.header;
         self.array(slots as usize, slot_count as usize).unwrap_or_default()
     }
 
@@ -214,7 +214,7 @@ impl Table {
 
 /// Decodes the rule number of the last row in `slots`.
 #[inline]
-fn rule_number(slots: &[Slot]) -> Option<u32> {
+fn rule_number(slots: &[RowSlot]) -> Option<u32> {
     let bytes = match slots {
         [.., last] if last.code < SHORT_ESCAPE => [0, 0, 0, last.code],
         [.., low, last] if last.code < LONG_ESCAPE => [0, 0, last.code - SHORT_ESCAPE, low.code],

@@ -7,8 +7,8 @@ use super::Table;
 use super::layout::*;
 use crate::arch::Arch;
 
-/// Encodes the rule words. Returns the bytes, and the offset in them for [`Header::rules`]. Neither
-/// the length nor the offset depends on where records are placed.
+/// Encodes the rule words. Returns the bytes, and the offset in them for [`TableHeader::rules`].
+/// Neither the length nor the offset depends on where records are placed.
 pub(super) fn pack(arch: Arch, words: &[RuleWord]) -> (Vec<u8>, usize) {
     if !is_packed(arch) {
         return (words.as_bytes().to_vec(), 0);

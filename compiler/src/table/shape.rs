@@ -2,11 +2,11 @@
 
 use super::layout::PLT_MASK;
 use crate::arch::Arch;
-use crate::expression::{BinaryOp, Expression, Failure, Machine, Op};
+use crate::expression::{BinaryOp, EvaluationError, Evaluator, Expression, Op};
 
 /// What an expression computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Shape {
+pub(super) enum ExpressionShape {
     /// `cell + offset`
     Sum { cell: u8, offset: i64 },
     /// `*(cell + offset) + addend`
@@ -15,9 +15,9 @@ pub(super) enum Shape {
     Plt { cell: u8, offset: i64, threshold: u8, extra: i64 },
 }
 
-pub(super) fn recognise(arch: Arch, expression: &Expression) -> Option<Shape> {
+pub(super) fn recognise(arch: Arch, expression: &Expression) -> Option<ExpressionShape> {
     let at = |pc_bits| match expression.evaluate(&mut Symbolic { arch, pc_bits, loads: 0 }) {
-        Ok(Value::Shape(shape)) => Some(shape),
+        Ok(SymbolicValue::Shape(shape)) => Some(shape),
         _ => None,
     };
     let shapes: Vec<_> = (0..=PLT_MASK).map(at).collect::<Option<_>>()?;
@@ -27,10 +27,11 @@ pub(super) fn recognise(arch: Arch, expression: &Expression) -> Option<Shape> {
     };
     let later = shapes[threshold];
     match (first, later) {
-        (Shape::Sum { cell, offset }, Shape::Sum { cell: same, offset: raised })
-            if cell == same && shapes[threshold..].iter().all(|&shape| shape == later) =>
-        {
-            Some(Shape::Plt {
+        (
+            ExpressionShape::Sum { cell, offset },
+            ExpressionShape::Sum { cell: same, offset: raised },
+        ) if cell == same && shapes[threshold..].iter().all(|&shape| shape == later) => {
+            Some(ExpressionShape::Plt {
                 cell,
                 offset,
                 threshold: threshold as u8,
@@ -42,9 +43,9 @@ pub(super) fn recognise(arch: Arch, expression: &Expression) -> Option<Shape> {
 }
 
 #[derive(Clone, Copy)]
-enum Value {
+enum SymbolicValue {
     Constant(u64),
-    Shape(Shape),
+    Shape(ExpressionShape),
 }
 
 /// Evaluates an expression knowing only the low bits of the pc. Any failure means that the shape
@@ -55,58 +56,70 @@ struct Symbolic {
     loads: u32,
 }
 
-impl Machine for Symbolic {
-    type Value = Value;
+impl Evaluator for Symbolic {
+    type Value = SymbolicValue;
 
-    fn constant(value: u64) -> Value {
-        Value::Constant(value)
+    fn constant(value: u64) -> SymbolicValue {
+        SymbolicValue::Constant(value)
     }
 
-    fn input(&mut self, op: Op) -> Result<Value, Failure> {
-        let cell = self.arch.input_cell(op).ok_or(Failure::Invalid)?;
-        Ok(Value::Shape(Shape::Sum { cell, offset: 0 }))
+    fn input(&mut self, op: Op) -> Result<SymbolicValue, EvaluationError> {
+        let cell = self.arch.input_cell(op).ok_or(EvaluationError::Invalid)?;
+        Ok(SymbolicValue::Shape(ExpressionShape::Sum { cell, offset: 0 }))
     }
 
-    fn load(&mut self, address: Value, size: u8) -> Result<Value, Failure> {
+    fn load(&mut self, address: SymbolicValue, size: u8) -> Result<SymbolicValue, EvaluationError> {
         self.loads += 1;
         match address {
-            Value::Shape(Shape::Sum { cell, offset }) if size == 8 && self.loads == 1 => {
-                Ok(Value::Shape(Shape::Loaded { cell, offset, addend: 0 }))
+            SymbolicValue::Shape(ExpressionShape::Sum { cell, offset })
+                if size == 8 && self.loads == 1 =>
+            {
+                Ok(SymbolicValue::Shape(ExpressionShape::Loaded { cell, offset, addend: 0 }))
             }
-            _ => Err(Failure::Invalid),
+            _ => Err(EvaluationError::Invalid),
         }
     }
 
-    fn binary(&mut self, op: BinaryOp, a: Value, b: Value) -> Option<Value> {
+    fn binary(
+        &mut self,
+        op: BinaryOp,
+        a: SymbolicValue,
+        b: SymbolicValue,
+    ) -> Option<SymbolicValue> {
         let (mut shape, constant) = match (a, b) {
-            (Value::Constant(a), Value::Constant(b)) => return op.apply(a, b).map(Value::Constant),
-            (Value::Shape(shape), Value::Constant(constant)) => (shape, constant),
-            (Value::Constant(constant), Value::Shape(shape)) if op != BinaryOp::Sub => {
+            (SymbolicValue::Constant(a), SymbolicValue::Constant(b)) => {
+                return op.apply(a, b).map(SymbolicValue::Constant);
+            }
+            (SymbolicValue::Shape(shape), SymbolicValue::Constant(constant)) => (shape, constant),
+            (SymbolicValue::Constant(constant), SymbolicValue::Shape(shape))
+                if op != BinaryOp::Sub =>
+            {
                 (shape, constant)
             }
             _ => return None,
         };
         match (op, &mut shape) {
-            (BinaryOp::And, Shape::Sum { cell, offset })
+            (BinaryOp::And, ExpressionShape::Sum { cell, offset })
                 if *cell == self.arch.pc().0 && constant <= PLT_MASK =>
             {
-                Some(Value::Constant(self.pc_bits.wrapping_add(*offset as u64) & constant))
+                Some(SymbolicValue::Constant(self.pc_bits.wrapping_add(*offset as u64) & constant))
             }
             (
                 BinaryOp::Add | BinaryOp::Sub,
-                Shape::Sum { offset: term, .. } | Shape::Loaded { addend: term, .. },
+                ExpressionShape::Sum { offset: term, .. }
+                | ExpressionShape::Loaded { addend: term, .. },
             ) => {
                 *term = op.apply(*term as u64, constant)? as i64;
-                Some(Value::Shape(shape))
+                Some(SymbolicValue::Shape(shape))
             }
             _ => None,
         }
     }
 
-    fn is_true(value: Value) -> Option<bool> {
+    fn is_true(value: SymbolicValue) -> Option<bool> {
         match value {
-            Value::Constant(constant) => Some(constant != 0),
-            Value::Shape(_) => None,
+            SymbolicValue::Constant(constant) => Some(constant != 0),
+            SymbolicValue::Shape(_) => None,
         }
     }
 }

@@ -43,7 +43,7 @@ impl Table {
     }
 }
 
-fn validate_block(mut slots: &[Slot], rules: usize) -> Option<()> {
+fn validate_block(mut slots: &[RowSlot], rules: usize) -> Option<()> {
     let mut above = u16::MAX;
     while let Some(last) = slots.last() {
         let len = match last.code {

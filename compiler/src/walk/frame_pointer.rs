@@ -22,7 +22,7 @@ pub(super) fn step(
         // In a prologue or epilogue, the frame pointer is already the caller's.
         Some(edge) => registers.sp().wrapping_add(edge.cfa_offset),
         None => {
-            let base = believable_fp(registers)?;
+            let base = plausible_fp(registers)?;
             fp = Some(read(base).ok_or(Incomplete::UnreadableStack)?);
             base.wrapping_add(16)
         }
@@ -50,12 +50,12 @@ pub(super) fn recover_sp(registers: &Registers, word: RuleWord) -> Result<u64, I
     let arch = registers.arch();
     let pair =
         word.fp_depth(arch).filter(|depth| word.return_depth(arch) == Some(depth.wrapping_sub(8)));
-    let cfa = believable_fp(registers)?.wrapping_add(pair.ok_or(Incomplete::NoFramePointer)?);
+    let cfa = plausible_fp(registers)?.wrapping_add(pair.ok_or(Incomplete::NoFramePointer)?);
     let sp = cfa.wrapping_sub(word.operand());
     (sp >= registers.sp()).then_some(sp).ok_or(Incomplete::NoFramePointer)
 }
 
-fn believable_fp(registers: &Registers) -> Result<u64, Incomplete> {
+fn plausible_fp(registers: &Registers) -> Result<u64, Incomplete> {
     let fp = registers.get(registers.arch().fp()).ok_or(Incomplete::LostRegister)?;
     let fp = fp & !registers.arch().tag_mask();
     let is_near = fp.wrapping_sub(registers.sp()) <= MAX_FRAME_POINTER_DISTANCE;

@@ -11,7 +11,7 @@ pub use registers::Registers;
 use crate::arch::Arch;
 use crate::table::Table;
 use crate::table::layout::{KIND_MASK, Kind, RuleWord, SIGNAL};
-use step::Core;
+use step::CoreRegisters;
 
 /// Where a frame is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -135,8 +135,8 @@ impl Walker {
         Stack { frames: &self.frames, outcome }
     }
 
-    /// The fast path, which tracks only the [`Core`]. Returns `None` at any frame that is neither
-    /// simple nor outermost.
+    /// The fast path, which tracks only the [`CoreRegisters`]. Returns `None` at any frame that is
+    /// neither simple nor outermost.
     #[inline(always)]
     fn walk_simple<'t>(
         &mut self,
@@ -146,7 +146,7 @@ impl Walker {
         code_at: &mut impl FnMut(u64) -> Code<'t>,
     ) -> Option<Outcome> {
         self.frames.clear();
-        let mut core = Core::of(registers);
+        let mut core = CoreRegisters::of(registers);
         let mut frame = FrameAddress::Pc(core.pc);
         for _ in 0..self.max_depth {
             let address = frame.lookup_address();

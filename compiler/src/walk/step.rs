@@ -2,7 +2,7 @@
 
 use super::{Incomplete, Outcome, Registers, frame_pointer};
 use crate::arch::Arch;
-use crate::expression::{BinaryOp, Failure, Machine, Op};
+use crate::expression::{BinaryOp, EvaluationError, Evaluator, Op};
 use crate::table::Table;
 use crate::table::layout::*;
 
@@ -42,17 +42,17 @@ impl Table {
     ) -> Result<bool, Outcome> {
         let (flags, steps) = self.record(word).ok_or(Incomplete::UnsupportedCfi)?;
         let arch = self.arch();
-        let mut frame = Live { cells: *caller, read };
+        let mut frame = StepInputs { cells: *caller, read };
         frame.cells.put(arch.bias_cell(), Some(bias));
         caller.known &= arch.preserved_cells();
         for step in steps {
             let value = match frame.compute(self, step) {
                 Ok(value) => Some(value),
-                Err(Failure::Outermost) => return Err(Outcome::Whole),
+                Err(EvaluationError::Outermost) => return Err(Outcome::Whole),
                 Err(_) if !arch.is_vital(step.target) => None,
-                Err(Failure::LostRegister) => Err(Incomplete::LostRegister)?,
-                Err(Failure::Unreadable) => Err(Incomplete::UnreadableStack)?,
-                Err(Failure::Invalid) => Err(Incomplete::UnsupportedCfi)?,
+                Err(EvaluationError::LostRegister) => Err(Incomplete::LostRegister)?,
+                Err(EvaluationError::Unreadable) => Err(Incomplete::UnreadableStack)?,
+                Err(EvaluationError::Invalid) => Err(Incomplete::UnsupportedCfi)?,
             };
             if step.target == arch.cfa_cell() {
                 frame.cells.put(arch.cfa_cell(), value);
@@ -74,7 +74,7 @@ impl Table {
 
 /// The registers that simple rules need.
 #[derive(Clone, Copy)]
-pub(super) struct Core {
+pub(super) struct CoreRegisters {
     pub pc: u64,
     pub sp: u64,
     pub fp: Option<u64>,
@@ -82,7 +82,7 @@ pub(super) struct Core {
     stripped: u64,
 }
 
-impl Core {
+impl CoreRegisters {
     #[inline]
     pub fn of(registers: &Registers) -> Self {
         let arch = registers.arch();
@@ -135,60 +135,60 @@ fn simple(
     registers: &mut Registers,
     read: &mut impl FnMut(u64) -> Option<u64>,
 ) -> Result<(), Incomplete> {
-    let (arch, mut core) = (registers.arch(), Core::of(registers));
+    let (arch, mut core) = (registers.arch(), CoreRegisters::of(registers));
     if registers.cell(arch.sp().0).is_none() && word.kind() == Kind::Sp {
         core.sp = frame_pointer::recover_sp(registers, word)?;
     }
-    let Core { pc, sp, fp, .. } = core.caller(arch, word, read)?;
+    let CoreRegisters { pc, sp, fp, .. } = core.caller(arch, word, read)?;
     registers.known &= arch.preserved_cells();
     registers.put(arch.pc().0, Some(pc));
     registers.put(arch.sp().0, Some(sp));
     registers.put(arch.fp().0, fp);
     for (register, place) in word.saved(arch) {
         match place {
-            Place::Unchanged => {}
-            Place::Lost => registers.put(register.0, None),
-            Place::Below(depth) => registers.put(register.0, read(sp.wrapping_sub(depth))),
+            SavedLocation::Unchanged => {}
+            SavedLocation::Lost => registers.put(register.0, None),
+            SavedLocation::Below(depth) => registers.put(register.0, read(sp.wrapping_sub(depth))),
         }
     }
     Ok(())
 }
 
 /// The registers and memory that an extended rule's steps and bytecode read.
-struct Live<'a> {
+struct StepInputs<'a> {
     cells: Registers,
     read: &'a mut dyn FnMut(u64) -> Option<u64>,
 }
 
-impl Live<'_> {
-    fn compute(&mut self, table: &Table, step: &Step) -> Result<u64, Failure> {
-        let base = self.cells.cell(step.base).ok_or(Failure::LostRegister)?;
+impl StepInputs<'_> {
+    fn compute(&mut self, table: &Table, step: &RuleStep) -> Result<u64, EvaluationError> {
+        let base = self.cells.cell(step.base).ok_or(EvaluationError::LostRegister)?;
         let sum = base.wrapping_add_signed(step.operand.into());
         match step.kind {
             step::ADD => Ok(sum),
             step::LOAD => self.load(sum, 8),
             step::PLT if self.cells.pc() & PLT_MASK >= step.detail.into() => Ok(sum),
             step::PLT => Ok(base),
-            step::RUN => table.bytecode(step).ok_or(Failure::Invalid)?.evaluate(self),
-            _ => Err(Failure::LostRegister),
+            step::RUN => table.bytecode(step).ok_or(EvaluationError::Invalid)?.evaluate(self),
+            _ => Err(EvaluationError::LostRegister),
         }
     }
 }
 
-impl Machine for Live<'_> {
+impl Evaluator for StepInputs<'_> {
     type Value = u64;
 
     fn constant(value: u64) -> u64 {
         value
     }
 
-    fn input(&mut self, op: Op) -> Result<u64, Failure> {
-        let cell = self.cells.arch().input_cell(op).ok_or(Failure::Invalid)?;
-        self.cells.cell(cell).ok_or(Failure::LostRegister)
+    fn input(&mut self, op: Op) -> Result<u64, EvaluationError> {
+        let cell = self.cells.arch().input_cell(op).ok_or(EvaluationError::Invalid)?;
+        self.cells.cell(cell).ok_or(EvaluationError::LostRegister)
     }
 
-    fn load(&mut self, address: u64, size: u8) -> Result<u64, Failure> {
-        let word = (self.read)(address).ok_or(Failure::Unreadable)?;
+    fn load(&mut self, address: u64, size: u8) -> Result<u64, EvaluationError> {
+        let word = (self.read)(address).ok_or(EvaluationError::Unreadable)?;
         Ok(word & u64::MAX >> (64 - 8 * u32::from(size)))
     }
 

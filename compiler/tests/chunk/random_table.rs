@@ -1,4 +1,5 @@
-//! Seeded random tables, with rules that no compiler would write. `verifier-tests` uses this file too.
+//! Seeded random tables, with rules that no compiler would write. `verifier-tests` uses this file
+//! too.
 
 use ehbpf_compiler::arch::x86_64::RSP;
 use ehbpf_compiler::expression::{BinaryOp, Op};

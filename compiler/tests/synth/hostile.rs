@@ -117,7 +117,8 @@ fn code_that_no_process_could_map_gets_no_rows() {
     }
 }
 
-/// Every block is a candidate that runs to the end before it fails, which is quadratic if unbounded.
+/// Every block is a candidate that runs to the end before it fails, which is quadratic if
+/// unbounded.
 #[test]
 fn work_is_bounded() {
     let mut code = b"\xeb\x00".repeat(60_000);

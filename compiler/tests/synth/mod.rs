@@ -16,7 +16,8 @@ use ehbpf_compiler::{Arch, CallFrames, Cfa, RegisterRule, Rule, compile};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSymbol};
 
-/// Runs `[NAME=VALUE] command -o OUTPUT source` and returns the output, or `None` if the tool is missing.
+/// Runs `[NAME=VALUE] command -o OUTPUT source` and returns the output, or `None` if the tool is
+/// missing.
 fn build(command: &str, source: &str) -> Option<Vec<u8>> {
     let directory = tempfile::tempdir().unwrap();
     let output = directory.path().join("program");

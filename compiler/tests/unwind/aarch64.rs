@@ -7,12 +7,12 @@ use ehbpf_compiler::layout::Kind;
 use ehbpf_compiler::{Arch, Artifact, Code, Incomplete, Outcome, Registers, Walker};
 
 use super::handmade::{CODE, EhFrame, uleb};
-use super::toolchain::{Workshop, cfi_rows, checked};
+use super::toolchain::{BuildDir, cfi_rows, checked};
 
 static LIBRARY: LazyLock<Artifact> = LazyLock::new(|| {
-    let workshop = Workshop::with("a.S", include_str!("aarch64.S"));
-    workshop.run("aarch64-linux-gnu-gcc -nostdlib -static -Wl,-Ttext=0x10000,-e,start a.S");
-    checked(&workshop.read("a.out"))
+    let build_dir = BuildDir::with("a.S", include_str!("aarch64.S"));
+    build_dir.run("aarch64-linux-gnu-gcc -nostdlib -static -Wl,-Ttext=0x10000,-e,start a.S");
+    checked(&build_dir.read("a.out"))
 });
 
 // The return address of each function's call.

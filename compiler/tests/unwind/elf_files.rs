@@ -4,7 +4,7 @@ use ehbpf_compiler::elf::{Headers, Image};
 use ehbpf_compiler::{Artifact, Source, check, compile, compile_from};
 
 use super::handmade::{CODE, EhFrame};
-use super::toolchain::{Workshop, cfi_rows, checked};
+use super::toolchain::{BuildDir, cfi_rows, checked};
 
 const PROGRAM: &str = "
     #include <stdio.h>
@@ -23,10 +23,10 @@ fn rows_from(artifact: &Artifact, source: Source) -> usize {
 
 #[test]
 fn eh_frame_is_found_without_section_headers() {
-    let workshop = Workshop::with("p.c", PROGRAM);
-    workshop.run("gcc -O2 p.c -o dynamic; gcc -O2 -static -Wl,--no-eh-frame-hdr p.c -o static");
+    let build_dir = BuildDir::with("p.c", PROGRAM);
+    build_dir.run("gcc -O2 p.c -o dynamic; gcc -O2 -static -Wl,--no-eh-frame-hdr p.c -o static");
     for (name, has_header) in [("dynamic", true), ("static", false)] {
-        let elf = workshop.read(name);
+        let elf = build_dir.read(name);
         assert_eq!(Headers::read(&&elf[..]).unwrap().eh_frame_hdr.is_some(), has_header);
         let rows = cfi_rows(&checked(&elf));
         assert!(rows.lines().count() > 5);
@@ -36,9 +36,9 @@ fn eh_frame_is_found_without_section_headers() {
 
 #[test]
 fn the_search_table_leads_past_a_bad_length() {
-    let workshop = Workshop::with("p.c", PROGRAM);
-    workshop.run("gcc -O2 p.c -o p");
-    let mut elf = workshop.read("p");
+    let build_dir = BuildDir::with("p.c", PROGRAM);
+    build_dir.run("gcc -O2 p.c -o p");
+    let mut elf = build_dir.read("p");
     let fdes = compile(&elf).unwrap().summary().fdes;
     let cie = Image::open(&&elf[..]).unwrap().section(".eh_frame").unwrap().offset as usize;
     let first_fde = cie + 4 + usize::from(elf[cie]);
@@ -48,13 +48,13 @@ fn the_search_table_leads_past_a_bad_length() {
 
 #[test]
 fn debug_frame_fills_the_gaps() {
-    let workshop = Workshop::with("p.c", PROGRAM);
-    workshop.run(
+    let build_dir = BuildDir::with("p.c", PROGRAM);
+    build_dir.run(
         "gcc -O2 -g -fno-asynchronous-unwind-tables p.c -o plain
         for kind in zlib zlib-gnu zstd; do objcopy --compress-debug-sections=$kind plain $kind; done
         objcopy --only-keep-debug zlib debug; strip plain -o stripped",
     );
-    let plain = checked(&workshop.read("plain"));
+    let plain = checked(&build_dir.read("plain"));
     assert!(rows_from(&plain, Source::DebugFrame) >= 4 && rows_from(&plain, Source::EhFrame) >= 2);
     assert!(
         plain
@@ -62,10 +62,10 @@ fn debug_frame_fills_the_gaps() {
             .any(|row| row.display(plain.arch()).to_string().ends_with(" source=debug_frame"))
     );
     for name in ["zlib", "zlib-gnu", "zstd"] {
-        assert_eq!(cfi_rows(&checked(&workshop.read(name))), cfi_rows(&plain), "{name}");
+        assert_eq!(cfi_rows(&checked(&build_dir.read(name))), cfi_rows(&plain), "{name}");
     }
 
-    let (stripped, debug) = (&workshop.read("stripped")[..], &workshop.read("debug")[..]);
+    let (stripped, debug) = (&build_dir.read("stripped")[..], &build_dir.read("debug")[..]);
     let (alone, helped) = (checked(stripped), compile_from(&stripped, Some(&debug)).unwrap());
     assert_eq!(rows_from(&alone, Source::DebugFrame), 0);
     assert_eq!(cfi_rows(&helped), cfi_rows(&plain));
@@ -80,11 +80,11 @@ fn debug_frame_fills_the_gaps() {
 /// With 64 KiB pages, all the segments of a small file begin in its first page.
 #[test]
 fn a_mapping_is_placed_with_pages_of_any_size() {
-    let workshop = Workshop::with("p.c", PROGRAM);
-    workshop.run("ln -s \"$(command -v ld.lld)\" .; aarch64-linux-gnu-gcc -c -fPIE p.c");
+    let build_dir = BuildDir::with("p.c", PROGRAM);
+    build_dir.run("ln -s \"$(command -v ld.lld)\" .; aarch64-linux-gnu-gcc -c -fPIE p.c");
     for flags in ["", "-no-pie", "-Wl,-z,separate-code", "-fuse-ld=gold", "-fuse-ld=lld"] {
-        workshop.run(&format!("aarch64-linux-gnu-gcc -B. p.o {flags} -o p"));
-        let headers = Headers::read(&std::fs::File::open(workshop.path("p")).unwrap()).unwrap();
+        build_dir.run(&format!("aarch64-linux-gnu-gcc -B. p.o {flags} -o p"));
+        let headers = Headers::read(&std::fs::File::open(build_dir.path("p")).unwrap()).unwrap();
         let code = headers.segments.iter().find(|segment| segment.executable).unwrap();
         for size in ehbpf_compiler::elf::PAGE_SIZES {
             let page = code.offset / size * size;
@@ -97,7 +97,7 @@ fn a_mapping_is_placed_with_pages_of_any_size() {
 
 #[test]
 fn a_mapping_is_placed_by_its_code() {
-    let workshop = Workshop::with("p.c", PROGRAM);
+    let build_dir = BuildDir::with("p.c", PROGRAM);
     for flags in [
         "",
         "-no-pie",
@@ -106,8 +106,8 @@ fn a_mapping_is_placed_by_its_code() {
         "-fuse-ld=lld",
         "-fuse-ld=lld -no-pie",
     ] {
-        workshop.run(&format!("gcc p.c -Wl,--build-id=0x01020304 {flags} -o p"));
-        let headers = Headers::read(&std::fs::File::open(workshop.path("p")).unwrap()).unwrap();
+        build_dir.run(&format!("gcc p.c -Wl,--build-id=0x01020304 {flags} -o p"));
+        let headers = Headers::read(&std::fs::File::open(build_dir.path("p")).unwrap()).unwrap();
         assert_eq!(headers.build_id, Some(vec![1, 2, 3, 4]));
         let code = headers.segments.iter().find(|segment| segment.executable).unwrap();
         let page = code.offset & !0xfff;

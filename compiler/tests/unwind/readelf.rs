@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use ehbpf_compiler::{Arch, Artifact, Row, Source, compile_from};
 
-use super::toolchain::{Workshop, checked};
+use super::toolchain::{BuildDir, checked};
 
 type Cells<'a> = Vec<&'a str>;
 
@@ -56,10 +56,10 @@ fn parse<'a>(listing: &'a str, columns: &[String]) -> Vec<(u64, u64, Cells<'a>)>
 }
 
 fn agrees(path_command: &str) -> Artifact {
-    let workshop = Workshop::with("empty", "");
-    let path = workshop.run(path_command);
+    let build_dir = BuildDir::with("empty", "");
+    let path = build_dir.run(path_command);
     let listing =
-        workshop.run(&format!("readelf --debug-dump=frames-interp,no-follow-links {path}"));
+        build_dir.run(&format!("readelf --debug-dump=frames-interp,no-follow-links {path}"));
     let artifact = compile_from(&File::open(path.trim()).unwrap(), None).unwrap();
     assert_eq!(artifact.summary().unsupported_rows, 0);
     let rows: Vec<Row> = artifact.rows().collect();
@@ -135,7 +135,7 @@ fn arm64_agrees_and_is_small(library: &str) {
     let artifact = agrees(&find);
     let (bytes, rows) = (artifact.table().as_bytes().len() as u64, artifact.summary().rows);
     assert!(artifact.arch() == Arch::Aarch64 && bytes <= 3 * rows, "{bytes} bytes, {rows} rows");
-    checked(&std::fs::read(Workshop::with("empty", "").run(&find).trim()).unwrap());
+    checked(&std::fs::read(BuildDir::with("empty", "").run(&find).trim()).unwrap());
 }
 
 #[test]

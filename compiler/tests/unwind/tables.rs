@@ -3,13 +3,13 @@
 use ehbpf_compiler::{Artifact, Cfa, Rule, Table, compile};
 
 use super::handmade::{CODE, EhFrame, uleb};
-use super::toolchain::{Workshop, cfi_rows, checked};
+use super::toolchain::{BuildDir, cfi_rows, checked};
 
 /// Assembles `body` as one function at a fixed address.
 fn assemble(body: &str) -> Artifact {
-    let workshop = Workshop::with("f.s", &format!("f: {body}\n"));
-    workshop.run("as f.s -o f.o; ld -shared -Ttext=0x10000 f.o -o f.so");
-    checked(&workshop.read("f.so"))
+    let build_dir = BuildDir::with("f.s", &format!("f: {body}\n"));
+    build_dir.run("as f.s -o f.o; ld -shared -Ttext=0x10000 f.o -o f.so");
+    checked(&build_dir.read("f.so"))
 }
 
 fn listing(body: &str) -> String {

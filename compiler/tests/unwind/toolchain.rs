@@ -7,13 +7,13 @@ use ehbpf_compiler::{Artifact, Fault, Source, check};
 use tempfile::TempDir;
 
 /// A directory to build in.
-pub struct Workshop(TempDir);
+pub struct BuildDir(TempDir);
 
-impl Workshop {
+impl BuildDir {
     pub fn with(name: &str, source: &str) -> Self {
-        let workshop = Self(TempDir::new().unwrap());
-        std::fs::write(workshop.path(name), source).unwrap();
-        workshop
+        let build_dir = Self(TempDir::new().unwrap());
+        std::fs::write(build_dir.path(name), source).unwrap();
+        build_dir
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

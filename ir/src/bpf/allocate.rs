@@ -10,18 +10,18 @@ use crate::{Callee, Compare, Constant};
 
 /// Where an instruction's register field comes from.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Register {
+pub(super) enum RegisterField {
     /// The operand with this index.
     Operand(usize),
     Fixed(u8),
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Op {
+pub(super) enum MachineOp {
     /// Defines the function's parameters, and emits no code.
     Enter,
     /// One instruction, with its destination and source still to fill in.
-    Plain(Insn, Register, Register),
+    Plain(Insn, RegisterField, RegisterField),
     Constant(Constant),
     /// Constant arguments go straight to their registers, which the call clobbers anyway.
     Call(Callee, Vec<(u8, Constant)>),
@@ -44,7 +44,7 @@ pub(super) struct SelectedBlock {
 
 #[derive(Default)]
 pub(super) struct Selected {
-    pub insts: Vec<(Op, Vec<Operand>)>,
+    pub insts: Vec<(MachineOp, Vec<Operand>)>,
     pub blocks: Vec<SelectedBlock>,
     pub registers: usize,
     /// Each stack slot's offset from the frame pointer. Spill slots go below them all.
@@ -107,11 +107,11 @@ impl regalloc2::Function for Selected {
     }
 
     fn is_ret(&self, inst: Inst) -> bool {
-        matches!(self.insts[inst.index()].0, Op::Return(_))
+        matches!(self.insts[inst.index()].0, MachineOp::Return(_))
     }
 
     fn is_branch(&self, inst: Inst) -> bool {
-        matches!(self.insts[inst.index()].0, Op::Jump | Op::Branch(..))
+        matches!(self.insts[inst.index()].0, MachineOp::Jump | MachineOp::Branch(..))
     }
 
     fn branch_blockparams(&self, block: Block, _: Inst, _: usize) -> &[VReg] {
@@ -124,7 +124,7 @@ impl regalloc2::Function for Selected {
 
     fn inst_clobbers(&self, inst: Inst) -> PRegSet {
         match self.insts[inst.index()].0 {
-            Op::Call(..) => register_set(1..=5),
+            MachineOp::Call(..) => register_set(1..=5),
             _ => PRegSet::empty(),
         }
     }

@@ -15,7 +15,7 @@ pub(super) const MAPS_SECTION: &str = ".maps";
 const PIN_BY_NAME: u32 = 1;
 
 #[derive(Clone, Copy)]
-enum Kind {
+enum BtfKind {
     Int = 1,
     Ptr = 2,
     Array = 3,
@@ -29,7 +29,7 @@ enum Kind {
 type TypeId = u32;
 const VOID: TypeId = 0;
 
-pub(super) struct Btf {
+pub(super) struct BtfWriter {
     loader: Loader,
     types: Vec<u32>,
     ids: HashMap<Vec<u32>, TypeId>,
@@ -37,7 +37,7 @@ pub(super) struct Btf {
     offsets: HashMap<String, u32>,
 }
 
-impl Btf {
+impl BtfWriter {
     pub fn new(loader: Loader) -> Self {
         let offsets = HashMap::from_iter([(String::new(), 0)]);
         Self { loader, types: Vec::new(), ids: HashMap::default(), strings: vec![0], offsets }
@@ -54,7 +54,7 @@ impl Btf {
     fn add(
         &mut self,
         name: &str,
-        kind: Kind,
+        kind: BtfKind,
         count: usize,
         size_or_type: u32,
         rest: &[u32],
@@ -68,7 +68,7 @@ impl Btf {
     }
 
     fn unsigned(&mut self, name: &str, bytes: u32) -> TypeId {
-        self.add(name, Kind::Int, 0, bytes, &[8 * bytes])
+        self.add(name, BtfKind::Int, 0, bytes, &[8 * bytes])
     }
 
     fn word(&mut self) -> TypeId {
@@ -76,7 +76,7 @@ impl Btf {
     }
 
     fn pointer(&mut self, target: TypeId) -> TypeId {
-        self.add("", Kind::Ptr, 0, target, &[])
+        self.add("", BtfKind::Ptr, 0, target, &[])
     }
 
     fn param(&mut self, param: Param) -> TypeId {
@@ -91,7 +91,7 @@ impl Btf {
             Param::Context(program_type) => (program_type.context_struct(), 0),
             Param::Memory(size) => (Some("memory"), size),
         };
-        let target = name.map_or(VOID, |name| self.add(name, Kind::Struct, 0, size, &[]));
+        let target = name.map_or(VOID, |name| self.add(name, BtfKind::Struct, 0, size, &[]));
         self.pointer(target)
     }
 
@@ -101,9 +101,9 @@ impl Btf {
             params.extend([self.string(&format!("v{index}")), self.param(param)]);
         }
         let result = self.word();
-        let prototype = self.add("", Kind::FuncProto, function.params.len(), result, &params);
+        let prototype = self.add("", BtfKind::FuncProto, function.params.len(), result, &params);
         let is_global = function.linkage != Linkage::Static;
-        self.add(&function.name, Kind::Func, is_global.into(), prototype, &[])
+        self.add(&function.name, BtfKind::Func, is_global.into(), prototype, &[])
     }
 
     /// Describes the `.maps` section, and returns the size of one definition. By libbpf's
@@ -125,14 +125,14 @@ impl Btf {
             bytes = 8 * numbers.len() as u32;
             let mut members = Vec::new();
             for (member, &(name, number)) in (0..).zip(&numbers) {
-                let array = self.add("", Kind::Array, 0, 0, &[element, index, number]);
+                let array = self.add("", BtfKind::Array, 0, 0, &[element, index, number]);
                 members.extend([self.string(name), self.pointer(array), 64 * member]);
             }
-            let definition = self.add("", Kind::Struct, numbers.len(), bytes, &members);
-            let variable = self.add(&map.name, Kind::Var, 0, definition, &[GLOBAL]);
+            let definition = self.add("", BtfKind::Struct, numbers.len(), bytes, &members);
+            let variable = self.add(&map.name, BtfKind::Var, 0, definition, &[GLOBAL]);
             variables.extend([variable, position * bytes, bytes]);
         }
-        self.add(MAPS_SECTION, Kind::Datasec, count, count as u32 * bytes, &variables);
+        self.add(MAPS_SECTION, BtfKind::Datasec, count, count as u32 * bytes, &variables);
         bytes as usize
     }
 

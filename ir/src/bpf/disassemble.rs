@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter, Write};
 
 use super::insn::{self, Kind};
-use super::{Error, Insn, Symbol, compile};
+use super::{Error, Insn, RelocationTarget, compile};
 use crate::{BinaryOp, Compare, Helper, Module, Width};
 
 /// Displays instructions, one per line, each after its index.
@@ -30,10 +30,10 @@ pub fn disassemble(module: &Module) -> Result<String, Error> {
         let _ = writeln!(out, "{}: ; {} bytes of stack", functions[id].name, code.stack_bytes);
         for (at, text) in lines(&code.insns) {
             let _ = match code.references.iter().find(|&&(index, _)| index == at) {
-                Some(&(_, Symbol::Map(map))) => {
+                Some(&(_, RelocationTarget::Map(map))) => {
                     writeln!(out, "{at:5}: {text} ; {}", maps[map].name)
                 }
-                Some(&(_, Symbol::Function(callee))) => {
+                Some(&(_, RelocationTarget::Function(callee))) => {
                     writeln!(out, "{at:5}: {text} ; {}", functions[callee].name)
                 }
                 None => writeln!(out, "{at:5}: {text}"),

@@ -11,8 +11,8 @@ use object::{
 };
 use zerocopy::IntoBytes;
 
-use super::btf::{Btf, MAPS_SECTION};
-use super::{Code, Error, FuncInfo, Insn, Symbol, compile, insn};
+use super::btf::{BtfWriter, MAPS_SECTION};
+use super::{CompiledFunction, Error, FuncInfo, Insn, RelocationTarget, compile, insn};
 use crate::{FuncId, Function, Linkage, MapDef, MapId, Module};
 
 pub const LICENSE: &CStr = c"Dual MIT/GPL";
@@ -28,7 +28,7 @@ pub(super) enum Loader {
 }
 
 /// A function's position in the object.
-struct Placed {
+struct FunctionPosition {
     section: SectionId,
     offset: u64,
     symbol: SymbolId,
@@ -40,7 +40,10 @@ pub fn object(module: &Module) -> Result<Vec<u8>, Error> {
 }
 
 /// Like [`object()`], but also takes the code of the module's imports.
-pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<u8>, Error> {
+pub fn object_with(
+    module: &Module,
+    imports: Vec<(FuncId, CompiledFunction)>,
+) -> Result<Vec<u8>, Error> {
     let mut compiled = compile(module)?;
     for (id, code) in imports {
         compiled[id] = code;
@@ -53,22 +56,22 @@ pub fn object_with(module: &Module, imports: Vec<(FuncId, Code)>) -> Result<Vec<
 
 pub(super) fn write(
     functions: &PrimaryMap<FuncId, Function>,
-    compiled: PrimaryMap<FuncId, Code>,
+    compiled: PrimaryMap<FuncId, CompiledFunction>,
     maps: &PrimaryMap<MapId, MapDef>,
     loader: Loader,
 ) -> Result<Vec<u8>, Error> {
     let mut file = Object::new(BinaryFormat::Elf, Architecture::Bpf, Endianness::Little);
-    let mut btf = Btf::new(loader);
+    let mut btf = BtfWriter::new(loader);
     // Leave out unused maps for other loaders, which create every map that they find.
     let is_wanted = |map| {
         let mut references = compiled.values().flat_map(|code| &code.references);
-        loader == Loader::Own || references.any(|&(_, symbol)| symbol == Symbol::Map(map))
+        loader == Loader::Own || references.any(|&(_, symbol)| symbol == RelocationTarget::Map(map))
     };
     let maps: Vec<_> = maps.iter().filter(|&(map, _)| is_wanted(map)).collect();
     let maps = add_maps(&mut file, &mut btf, &maps);
 
     let mut sections = BTreeMap::<&str, (SectionId, Vec<FuncInfo>)>::new();
-    let mut placed = PrimaryMap::<FuncId, Placed>::new();
+    let mut placed = PrimaryMap::<FuncId, FunctionPosition>::new();
     for (function, (_, mut code)) in functions.values().zip(compiled) {
         let name = match function.linkage {
             Linkage::Program(program_type) => program_type.section(),
@@ -83,12 +86,12 @@ pub(super) fn write(
         for &(at, target) in &code.references {
             let insn = &mut code.insns[at];
             let (symbol, r_type) = match target {
-                Symbol::Map(map) => (maps[&map], elf::R_BPF_64_64),
-                Symbol::Function(callee) if insn.code == insn::CALL => {
+                RelocationTarget::Map(map) => (maps[&map], elf::R_BPF_64_64),
+                RelocationTarget::Function(callee) if insn.code == insn::CALL => {
                     (placed[callee].symbol, elf::R_BPF_64_32)
                 }
                 // libbpf accepts a static function's address only as an offset in its section.
-                Symbol::Function(callback) => {
+                RelocationTarget::Function(callback) => {
                     insn.imm = placed[callback].offset as i32;
                     (file.section_symbol(placed[callback].section), elf::R_BPF_64_64)
                 }
@@ -113,7 +116,7 @@ pub(super) fn write(
         if function.linkage == Linkage::Static {
             symbol.scope = SymbolScope::Compilation;
         }
-        placed.push(Placed { section, offset, symbol: file.add_symbol(symbol) });
+        placed.push(FunctionPosition { section, offset, symbol: file.add_symbol(symbol) });
         infos.push(FuncInfo { insn_off: offset as u32, type_id: btf.function(function) });
     }
 
@@ -132,7 +135,7 @@ pub(super) fn write(
 
 fn add_maps(
     file: &mut Object<'_>,
-    btf: &mut Btf,
+    btf: &mut BtfWriter,
     maps: &[(MapId, &MapDef)],
 ) -> BTreeMap<MapId, SymbolId> {
     if maps.is_empty() {

@@ -3,49 +3,55 @@
 use cranelift_entity::EntityRef;
 use regalloc2::{Allocation, Block, Edit, InstOrEdit, Output};
 
-use super::allocate::{Op, Register, Selected};
+use super::allocate::{MachineOp, RegisterField, Selected};
 use super::insn::{
     self, ALU32, ALU64, BY_REGISTER, FRAME_POINTER, JMP, LDX, MEM, MOV, STX, size_bits,
 };
-use super::{Code, Error, Insn, Symbol, check_stack};
+use super::{CompiledFunction, Error, Insn, RelocationTarget, check_stack};
 use crate::{BinaryOp, Callee, Compare, Constant, Width};
 
 /// A block's instructions, without the jumps that depend on the layout.
 #[derive(Default)]
-struct Piece {
-    code: Code,
+struct EmittedBlock {
+    code: CompiledFunction,
     /// The block's final comparison, and its instruction without the operation bits.
     branch: Option<(Compare, Insn)>,
     successors: Vec<usize>,
 }
 
-pub(super) fn emit(name: &str, selected: &Selected, allocation: &Output) -> Result<Code, Error> {
+pub(super) fn emit(
+    name: &str,
+    selected: &Selected,
+    allocation: &Output,
+) -> Result<CompiledFunction, Error> {
     let stack_bytes = selected.slot_bytes + 8 * allocation.num_spillslots;
     check_stack(name, stack_bytes)?;
-    let mut pieces: Vec<_> =
-        (0..selected.blocks.len()).map(|block| Piece::new(selected, allocation, block)).collect();
-    thread_jumps(&mut pieces);
-    let mut order = reachable(&pieces);
+    let mut blocks: Vec<_> = (0..selected.blocks.len())
+        .map(|block| EmittedBlock::new(selected, allocation, block))
+        .collect();
+    thread_jumps(&mut blocks);
+    let mut order = reachable(&blocks);
     order.sort_by_key(|&block| (selected.blocks[block].cold, block));
 
-    let mut code = Code { stack_bytes, ..Code::default() };
-    let mut starts = vec![0; pieces.len()];
+    let mut code = CompiledFunction { stack_bytes, ..CompiledFunction::default() };
+    let mut starts = vec![0; blocks.len()];
     let mut jumps = Vec::new();
     for (position, &block) in order.iter().enumerate() {
-        let piece = &pieces[block];
+        let emitted = &blocks[block];
         let start = code.insns.len();
         starts[block] = start;
         code.references
-            .extend(piece.code.references.iter().map(|&(at, symbol)| (start + at, symbol)));
-        code.insns.extend(&piece.code.insns);
+            .extend(emitted.code.references.iter().map(|&(at, symbol)| (start + at, symbol)));
+        code.insns.extend(&emitted.code.insns);
 
         let next = order.get(position + 1).copied();
         let mut jump = |insn, target| {
             jumps.push((code.insns.len(), target));
             code.insns.push(insn);
         };
-        let mut otherwise = piece.successors.last().copied();
-        if let (Some((compare, insn)), &[holds, fails]) = (piece.branch, &piece.successors[..]) {
+        let mut otherwise = emitted.successors.last().copied();
+        if let (Some((compare, insn)), &[holds, fails]) = (emitted.branch, &emitted.successors[..])
+        {
             let is_cold = |block: usize| selected.blocks[block].cold;
             let prefer_negated =
                 next == Some(holds) || next != Some(fails) && is_cold(holds) && !is_cold(fails);
@@ -71,15 +77,15 @@ pub(super) fn emit(name: &str, selected: &Selected, allocation: &Output) -> Resu
 }
 
 /// Redirects jumps past the blocks that are still empty after register allocation.
-fn thread_jumps(pieces: &mut [Piece]) {
-    for block in (0..pieces.len()).rev() {
-        for index in 0..pieces[block].successors.len() {
+fn thread_jumps(blocks: &mut [EmittedBlock]) {
+    for block in (0..blocks.len()).rev() {
+        for index in 0..blocks[block].successors.len() {
             // Bounded, since empty blocks can form a cycle.
-            for _ in 0..pieces.len() {
-                let target = &pieces[pieces[block].successors[index]];
+            for _ in 0..blocks.len() {
+                let target = &blocks[blocks[block].successors[index]];
                 match target.successors[..] {
                     [next] if target.code.insns.is_empty() => {
-                        pieces[block].successors[index] = next
+                        blocks[block].successors[index] = next
                     }
                     _ => break,
                 }
@@ -88,31 +94,31 @@ fn thread_jumps(pieces: &mut [Piece]) {
     }
 }
 
-fn reachable(pieces: &[Piece]) -> Vec<usize> {
-    let mut seen = vec![false; pieces.len()];
+fn reachable(blocks: &[EmittedBlock]) -> Vec<usize> {
+    let mut seen = vec![false; blocks.len()];
     let mut pending = vec![0];
     while let Some(block) = pending.pop() {
         if !std::mem::replace(&mut seen[block], true) {
-            pending.extend(&pieces[block].successors);
+            pending.extend(&blocks[block].successors);
         }
     }
-    (0..pieces.len()).filter(|&block| seen[block]).collect()
+    (0..blocks.len()).filter(|&block| seen[block]).collect()
 }
 
 fn number(allocation: Allocation) -> u8 {
     allocation.as_reg().expect("every operand asks for a register").hw_enc() as u8
 }
 
-impl Piece {
+impl EmittedBlock {
     fn new(selected: &Selected, allocation: &Output, block: usize) -> Self {
         let successors =
             selected.blocks[block].successors.iter().map(|target| target.index()).collect();
-        let mut piece = Self { successors, ..Self::default() };
+        let mut emitted = Self { successors, ..Self::default() };
         for step in allocation.block_insts_and_edits(selected, Block::new(block)) {
             match step {
-                InstOrEdit::Edit(&Edit::Move { from, to }) => piece.copy(selected, from, to),
+                InstOrEdit::Edit(&Edit::Move { from, to }) => emitted.copy(selected, from, to),
                 InstOrEdit::Inst(inst) => {
-                    piece.op(
+                    emitted.op(
                         selected,
                         &selected.insts[inst.index()].0,
                         allocation.inst_allocs(inst),
@@ -120,14 +126,14 @@ impl Piece {
                 }
             }
         }
-        piece
+        emitted
     }
 
     fn push(&mut self, code: u8, dst: u8, src: u8, offset: i16, imm: i32) {
         self.code.insns.push(Insn::new(code, dst, src, offset, imm));
     }
 
-    fn refer(&mut self, symbol: Symbol) {
+    fn refer(&mut self, symbol: RelocationTarget) {
         self.code.references.push((self.code.insns.len(), symbol));
     }
 
@@ -145,30 +151,30 @@ impl Piece {
         }
     }
 
-    fn op(&mut self, selected: &Selected, op: &Op, operands: &[Allocation]) {
+    fn op(&mut self, selected: &Selected, op: &MachineOp, operands: &[Allocation]) {
         let field = |register| match register {
-            Register::Operand(index) => number(operands[index]),
-            Register::Fixed(number) => number,
+            RegisterField::Operand(index) => number(operands[index]),
+            RegisterField::Fixed(number) => number,
         };
         match *op {
-            Op::Enter | Op::Jump => {}
-            Op::Plain(insn, dst, src) => {
+            MachineOp::Enter | MachineOp::Jump => {}
+            MachineOp::Plain(insn, dst, src) => {
                 self.push(insn.code, field(dst), field(src), insn.offset, insn.imm)
             }
-            Op::Constant(constant) => self.constant(selected, number(operands[0]), constant),
-            Op::Call(callee, ref constants) => {
+            MachineOp::Constant(constant) => self.constant(selected, number(operands[0]), constant),
+            MachineOp::Call(callee, ref constants) => {
                 for &(register, constant) in constants {
                     self.constant(selected, register, constant);
                 }
                 match callee {
                     Callee::Helper(helper) => self.push(insn::CALL, 0, 0, 0, helper as i32),
                     Callee::Function(function) => {
-                        self.refer(Symbol::Function(function));
+                        self.refer(RelocationTarget::Function(function));
                         self.push(insn::CALL, 0, insn::PSEUDO_CALL, 0, -1);
                     }
                 }
             }
-            Op::Branch(compare, imm) => {
+            MachineOp::Branch(compare, imm) => {
                 let lhs = number(operands[0]);
                 let insn = match imm {
                     Some(imm) => Insn::new(JMP, lhs, 0, 0, imm),
@@ -176,7 +182,7 @@ impl Piece {
                 };
                 self.branch = Some((compare, insn));
             }
-            Op::Return(constant) => {
+            MachineOp::Return(constant) => {
                 if let Some(constant) = constant {
                     self.constant(selected, 0, constant);
                 }
@@ -200,15 +206,15 @@ impl Piece {
                 self.push(ALU64 | BinaryOp::Add as u8, dst, 0, 0, offset);
             }
             Constant::Map(map) => {
-                self.refer(Symbol::Map(map));
+                self.refer(RelocationTarget::Map(map));
                 self.wide(dst, insn::PSEUDO_MAP_FD, 0, 0);
             }
             Constant::MapValue(map, offset) => {
-                self.refer(Symbol::Map(map));
+                self.refer(RelocationTarget::Map(map));
                 self.wide(dst, insn::PSEUDO_MAP_VALUE, 0, offset);
             }
             Constant::Function(function) => {
-                self.refer(Symbol::Function(function));
+                self.refer(RelocationTarget::Function(function));
                 self.wide(dst, insn::PSEUDO_FUNC, 0, 0);
             }
         }

@@ -77,13 +77,14 @@ pub fn run(
     helpers: &mut Helpers<'_>,
     steps: u64,
 ) -> Result<u64, Fault> {
-    Machine { insns, memory, helpers, steps, depth: 0 }.call(0, Registers::with_args(args))
+    BpfInterpreter { insns, memory, helpers, steps, depth: 0 }
+        .call(0, BpfRegisters::with_args(args))
 }
 
 #[derive(Clone, Copy)]
-struct Registers([Option<u64>; 16]);
+struct BpfRegisters([Option<u64>; 16]);
 
-impl Registers {
+impl BpfRegisters {
     fn with_args(args: &[u64]) -> Self {
         let mut registers = [None; 16];
         registers[1..=5].iter_mut().zip(args).for_each(|(register, &arg)| *register = Some(arg));
@@ -95,7 +96,7 @@ impl Registers {
     }
 }
 
-struct Machine<'a, 'h> {
+struct BpfInterpreter<'a, 'h> {
     insns: &'a [Insn],
     memory: &'a mut Memory,
     helpers: &'a mut Helpers<'h>,
@@ -103,8 +104,8 @@ struct Machine<'a, 'h> {
     depth: usize,
 }
 
-impl Machine<'_, '_> {
-    fn call(&mut self, start: usize, mut registers: Registers) -> Result<u64, Fault> {
+impl BpfInterpreter<'_, '_> {
+    fn call(&mut self, start: usize, mut registers: BpfRegisters) -> Result<u64, Fault> {
         if self.depth == FRAME_LIMIT {
             return Err(Fault::TooDeep);
         }
@@ -118,7 +119,7 @@ impl Machine<'_, '_> {
         result
     }
 
-    fn function(&mut self, mut next: usize, mut registers: Registers) -> Result<u64, Fault> {
+    fn function(&mut self, mut next: usize, mut registers: BpfRegisters) -> Result<u64, Fault> {
         loop {
             self.steps = self.steps.checked_sub(1).ok_or(Fault::OutOfSteps)?;
             let (at, bad) = (next, Fault::BadInstruction(next));
@@ -183,7 +184,7 @@ impl Machine<'_, '_> {
                     continue;
                 }
                 Kind::Call => {
-                    let mut args = Registers::with_args(&[]);
+                    let mut args = BpfRegisters::with_args(&[]);
                     args.0[1..=5].swap_with_slice(&mut registers.0[1..=5]);
                     match insn.src() {
                         0 => (0, self.helper(Helper::from_number(insn.imm).ok_or(bad)?, args)?),
@@ -198,7 +199,7 @@ impl Machine<'_, '_> {
         }
     }
 
-    fn helper(&mut self, helper: Helper, registers: Registers) -> Result<u64, Fault> {
+    fn helper(&mut self, helper: Helper, registers: BpfRegisters) -> Result<u64, Fault> {
         let numbers = 1..=helper.params().len() as u8;
         let args = numbers.map(|number| registers.get(number)).collect::<Result<Vec<_>, _>>()?;
         let (Helper::Loop, &[turns, callback, data, _]) = (helper, &args[..]) else {
@@ -206,7 +207,7 @@ impl Machine<'_, '_> {
         };
         let turns = u64::from(turns as u32);
         for turn in 0..turns {
-            if self.call(callback as usize, Registers::with_args(&[turn, data]))? != 0 {
+            if self.call(callback as usize, BpfRegisters::with_args(&[turn, data]))? != 0 {
                 return Ok(turn + 1);
             }
         }

@@ -1,12 +1,15 @@
-//! An object that `bpftool gen object` links into somebody else's program, for libbpf or aya to load.
+//! An object that `bpftool gen object` links into somebody else's program, for libbpf or aya to
+//! load.
 
 use cranelift_entity::PrimaryMap;
 
 use super::elf::{Loader, write};
-use super::{Code, Error, FRAME_LIMIT, STACK_LIMIT, Symbol, compile_function};
+use super::{
+    CompiledFunction, Error, FRAME_LIMIT, RelocationTarget, STACK_LIMIT, compile_function,
+};
 use crate::{
-    BinaryOp, BlockData, Compare, Constant, FuncId, Function, Helper, Inst, MapId, Module, Operand,
-    Place, Terminator, Type, Width,
+    BinaryOp, BlockData, Compare, Constant, FuncId, Function, Helper, Inst, MapId, MemoryOperand,
+    Module, Operand, Terminator, Type, Width,
 };
 
 /// Linux 6.1 rounds each frame's stack size up to a nonzero multiple of this. Later verifiers round
@@ -49,13 +52,16 @@ pub fn library(module: &Module, prefix: &str) -> Result<Library, Error> {
 }
 
 /// Returns the greatest sum of `cost` along a chain of calls and callbacks.
-fn costliest_chain(compiled: &PrimaryMap<FuncId, Code>, cost: impl Fn(&Code) -> usize) -> usize {
+fn costliest_chain(
+    compiled: &PrimaryMap<FuncId, CompiledFunction>,
+    cost: impl Fn(&CompiledFunction) -> usize,
+) -> usize {
     let mut chains = PrimaryMap::<FuncId, usize>::new();
     // A function comes after those that it calls.
     for code in compiled.values() {
         let callees = code.references.iter().filter_map(|&(_, symbol)| match symbol {
-            Symbol::Function(callee) => Some(chains[callee]),
-            Symbol::Map(_) => None,
+            RelocationTarget::Function(callee) => Some(chains[callee]),
+            RelocationTarget::Map(_) => None,
         });
         chains.push(cost(code) + callees.max().unwrap_or(0));
     }
@@ -103,7 +109,7 @@ fn look_up_map_values(function: &mut Function) {
     for (map, base) in bases {
         let arguments = vec![Operand::Constant(Constant::Map(map)), key];
         let insts = vec![
-            (None, Inst::Store(Place { base: key, offset: 0, width: Width::U64 }, zero)),
+            (None, Inst::Store(MemoryOperand { base: key, offset: 0, width: Width::U64 }, zero)),
             (Some(base), Inst::Call(Helper::MapLookupElem.into(), arguments)),
         ];
         let terminator = Terminator::Branch(

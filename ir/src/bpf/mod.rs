@@ -49,28 +49,28 @@ pub enum Error {
 
 /// One compiled function.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Code {
+pub struct CompiledFunction {
     pub insns: Vec<Insn>,
     /// The relocations: the index of each instruction that the linker completes, and its target.
-    pub references: Vec<(usize, Symbol)>,
+    pub references: Vec<(usize, RelocationTarget)>,
     pub stack_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Symbol {
+pub enum RelocationTarget {
     Map(MapId),
     Function(FuncId),
 }
 
 /// Validates and compiles every function of a module. An import's code is empty.
-pub fn compile(module: &Module) -> Result<PrimaryMap<FuncId, Code>, Error> {
+pub fn compile(module: &Module) -> Result<PrimaryMap<FuncId, CompiledFunction>, Error> {
     crate::validate(module)?;
     module.functions().values().map(compile_function).collect()
 }
 
-fn compile_function(function: &Function) -> Result<Code, Error> {
+fn compile_function(function: &Function) -> Result<CompiledFunction, Error> {
     if function.is_import() {
-        return Ok(Code::default());
+        return Ok(CompiledFunction::default());
     }
     let mut source = function.clone();
     // SSA construction may make a branch constant, and folding that may make others constant, so

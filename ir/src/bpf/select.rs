@@ -3,15 +3,16 @@
 use cranelift_entity::{EntityRef, SecondaryMap};
 use regalloc2::{Operand as Use, RegClass, VReg};
 
-use super::allocate::{Op, Register, Selected, SelectedBlock, physical};
+use super::allocate::{MachineOp, RegisterField, Selected, SelectedBlock, physical};
 use super::insn::{self, ALU32, ALU64, ATOMIC, BY_REGISTER, LDX, MEM, MOV, ST, STX, size_bits};
 use super::ssa::Joins;
 use super::{Error, Insn, check_stack, flow};
 use crate::{
-    AtomicOp, BinaryOp, Callee, Constant, Function, Inst, Operand, Place, Terminator, Value, Width,
+    AtomicOp, BinaryOp, Callee, Constant, Function, Inst, MemoryOperand, Operand, Terminator,
+    Value, Width,
 };
 
-const UNUSED: Register = Register::Fixed(0);
+const UNUSED: RegisterField = RegisterField::Fixed(0);
 
 pub(super) fn select(function: &Function, joins: &Joins) -> Result<Selected, Error> {
     let mut selector = Selector::new(function)?;
@@ -31,7 +32,7 @@ pub(super) fn select(function: &Function, joins: &Joins) -> Result<Selected, Err
             let params = (0..function.params.len()).map(|index| {
                 Use::reg_fixed_def(virtual_register(Value::new(index)), physical(index + 1))
             });
-            selector.push(Op::Enter, params.collect());
+            selector.push(MachineOp::Enter, params.collect());
         }
         for (result, inst) in &data.insts {
             selector.inst(*result, inst);
@@ -91,7 +92,7 @@ impl Selector {
         Ok(Self { out, last_reader, map_values: Vec::new() })
     }
 
-    fn push(&mut self, op: Op, operands: Vec<Use>) {
+    fn push(&mut self, op: MachineOp, operands: Vec<Use>) {
         self.out.insts.push((op, operands));
     }
 
@@ -100,10 +101,13 @@ impl Selector {
         code: u8,
         offset: i16,
         imm: i32,
-        fields: [Register; 2],
+        fields: [RegisterField; 2],
         operands: Vec<Use>,
     ) {
-        self.push(Op::Plain(Insn::new(code, 0, 0, offset, imm), fields[0], fields[1]), operands);
+        self.push(
+            MachineOp::Plain(Insn::new(code, 0, 0, offset, imm), fields[0], fields[1]),
+            operands,
+        );
     }
 
     fn temporary(&mut self) -> VReg {
@@ -116,7 +120,7 @@ impl Selector {
             Operand::Value(value) => virtual_register(value),
             Operand::Constant(constant) => {
                 let register = self.temporary();
-                self.push(Op::Constant(constant), vec![Use::reg_def(register)]);
+                self.push(MachineOp::Constant(constant), vec![Use::reg_def(register)]);
                 register
             }
         }
@@ -128,13 +132,13 @@ impl Selector {
 
     /// Returns the base register and offset of an access. Adds the base to `operands` if it needs a
     /// register.
-    fn address(&mut self, place: Place, operands: &mut Vec<Use>) -> (Register, i16) {
+    fn address(&mut self, place: MemoryOperand, operands: &mut Vec<Use>) -> (RegisterField, i16) {
         if let Operand::Constant(Constant::Slot(slot, start)) = place.base {
             let offset = i64::from(self.out.slot_offsets[slot.index()])
                 + i64::from(start)
                 + i64::from(place.offset);
             if let Ok(offset) = i16::try_from(offset) {
-                return (Register::Fixed(insn::FRAME_POINTER), offset);
+                return (RegisterField::Fixed(insn::FRAME_POINTER), offset);
             }
         }
         let known = self.map_values.iter().find(|(base, _)| *base == place.base);
@@ -146,12 +150,12 @@ impl Selector {
             register
         });
         operands.push(Use::reg_use(base));
-        (Register::Operand(operands.len() - 1), place.offset)
+        (RegisterField::Operand(operands.len() - 1), place.offset)
     }
 
     fn inst(&mut self, result: Option<Value>, inst: &Inst) {
         let out = || virtual_register(result.expect("the builder gives this instruction a result"));
-        let (first, second) = (Register::Operand(0), Register::Operand(1));
+        let (first, second) = (RegisterField::Operand(0), RegisterField::Operand(1));
         match *inst {
             Inst::Binary(op, lhs, rhs) => {
                 // BPF overwrites the left operand, so put the operand whose last use this is on the
@@ -221,17 +225,17 @@ impl Selector {
             _ => Some(imm),
         });
         let mut operands = vec![Use::reg_reuse_def(out, 1), self.read(lhs)];
-        let (code, dst) = (ALU64 | op as u8, Register::Operand(0));
+        let (code, dst) = (ALU64 | op as u8, RegisterField::Operand(0));
         match imm {
             Some(imm) => self.plain(code, 0, imm, [dst, UNUSED], operands),
             None => {
                 operands.push(self.read(rhs));
-                self.plain(code | BY_REGISTER, 0, 0, [dst, Register::Operand(2)], operands);
+                self.plain(code | BY_REGISTER, 0, 0, [dst, RegisterField::Operand(2)], operands);
             }
         }
     }
 
-    fn store(&mut self, place: Place, value: Operand) {
+    fn store(&mut self, place: MemoryOperand, value: Operand) {
         let imm = match place.width {
             Width::U64 => immediate(value),
             _ => value.as_int().map(|value| value as i32),
@@ -241,7 +245,7 @@ impl Selector {
         let code = MEM | size_bits(place.width);
         match imm {
             Some(imm) => self.plain(ST | code, offset, imm, [base, UNUSED], operands),
-            None => self.plain(STX | code, offset, 0, [base, Register::Operand(0)], operands),
+            None => self.plain(STX | code, offset, 0, [base, RegisterField::Operand(0)], operands),
         }
     }
 
@@ -256,13 +260,13 @@ impl Selector {
                 Operand::Constant(constant) => constants.push((number as u8, constant)),
             }
         }
-        self.push(Op::Call(callee, constants), operands);
+        self.push(MachineOp::Call(callee, constants), operands);
         self.map_values.clear();
     }
 
     fn terminator(&mut self, terminator: Terminator) {
         match terminator {
-            Terminator::Jump(_) => self.push(Op::Jump, Vec::new()),
+            Terminator::Jump(_) => self.push(MachineOp::Jump, Vec::new()),
             Terminator::Branch(compare, [lhs, rhs], _) => {
                 let (compare, lhs, rhs) = match immediate(lhs) {
                     Some(_) => (compare.swapped(), rhs, lhs),
@@ -270,14 +274,14 @@ impl Selector {
                 };
                 let mut operands = vec![self.read(lhs)];
                 operands.extend(immediate(rhs).is_none().then(|| self.read(rhs)));
-                self.push(Op::Branch(compare, immediate(rhs)), operands);
+                self.push(MachineOp::Branch(compare, immediate(rhs)), operands);
             }
             Terminator::Return(Operand::Constant(constant)) => {
-                self.push(Op::Return(Some(constant)), Vec::new())
+                self.push(MachineOp::Return(Some(constant)), Vec::new())
             }
             Terminator::Return(Operand::Value(value)) => {
                 self.push(
-                    Op::Return(None),
+                    MachineOp::Return(None),
                     vec![Use::reg_fixed_use(virtual_register(value), physical(0))],
                 );
             }

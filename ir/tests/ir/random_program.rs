@@ -178,7 +178,7 @@ impl RandomProgram {
 
     /// Computes the expected return value and final state.
     pub fn evaluate(&self) -> (u64, [u64; WORDS]) {
-        let mut state = State {
+        let mut state = Evaluator {
             variables: std::array::from_fn(|index| self.input[index]),
             array: self.input,
             slot: [0; WORDS],
@@ -218,7 +218,7 @@ impl RandomProgram {
         module.program("random", ProgramType::RawTracepoint, |b, _| {
             let state = b.map_value(array);
             let variables = std::array::from_fn(|index| b.var(state.load64(8 * index)));
-            let writer = Writer { b, array, slot: b.slot(SLOT_BYTES), variables, mixers };
+            let writer = ProgramWriter { b, array, slot: b.slot(SLOT_BYTES), variables, mixers };
             writer.slot.zero(SLOT_BYTES);
             writer.statements(&self.body, &[]);
             for (word, variable) in (0..WORDS).rev().zip(variables) {
@@ -230,13 +230,13 @@ impl RandomProgram {
     }
 }
 
-struct State {
+struct Evaluator {
     variables: [u64; VARIABLES],
     array: [u64; WORDS],
     slot: [u64; WORDS],
 }
 
-impl State {
+impl Evaluator {
     /// The word that holds a spot, and the spot's shift and mask in it.
     fn word(&mut self, spot: Spot) -> (&mut u64, usize, u64) {
         let words = if spot.on_stack { &mut self.slot } else { &mut self.array };
@@ -329,7 +329,7 @@ impl State {
     }
 }
 
-struct Writer<'f> {
+struct ProgramWriter<'f> {
     b: &'f Builder<'f>,
     array: MapId,
     slot: Ptr<'f>,
@@ -337,7 +337,7 @@ struct Writer<'f> {
     mixers: [FuncId; 2],
 }
 
-impl<'f> Writer<'f> {
+impl<'f> ProgramWriter<'f> {
     fn place(&self, spot: Spot) -> (Ptr<'f>, Field) {
         let base = if spot.on_stack { self.slot } else { self.b.map_value(self.array) };
         (base, Field::new(spot.offset, spot.width.bytes()))

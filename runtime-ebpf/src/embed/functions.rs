@@ -6,12 +6,12 @@ use std::mem::size_of;
 use ehbpf_compiler::Incomplete;
 use ehbpf_ir::{Helper, Int, Linkage, Param, field};
 
-use super::results::{Failure, STATUS_SHIFT};
+use super::results::{Errno, STATUS_SHIFT};
 use super::state;
 use crate::Map;
 use crate::generator::scratch::Scratch;
 use crate::generator::slot::{self, NO_SLOT, Slots};
-use crate::generator::{Cpu, Generator, on_stack};
+use crate::generator::{Generator, ScratchSlot, on_stack};
 use crate::layout::{KERNEL_FRAMES, Spec};
 use crate::trigger::usdt;
 use crate::walk::Unwind;
@@ -29,8 +29,8 @@ pub fn define(g: &Generator<'_>) {
 
 /// Looks up a scratch slot by its index, which is how the header refers to it. Emits a return if
 /// the index is out of range.
-fn numbered<'f>(g: &Generator<'_>, number: Int<'f>) -> Cpu<'f> {
-    g.cpu(number * g.config.scratch_bytes())
+fn numbered_slot_or_return<'f>(g: &Generator<'_>, number: Int<'f>) -> ScratchSlot<'f> {
+    g.slot_or_return(number * g.config.scratch_bytes())
 }
 
 fn define_slots(g: &Generator<'_>) {
@@ -40,17 +40,17 @@ fn define_slots(g: &Generator<'_>) {
     g.function("claim", 0, |b| {
         state::check(g.config, b.map_value(state));
         let slot = slots.claim(g, b);
-        b.ret_if(slot.eq(NO_SLOT).unlikely(), Failure::EBUSY.result());
+        b.ret_if(slot.eq(NO_SLOT).unlikely(), Errno::EBUSY.result());
         b.ret(slot / g.config.scratch_bytes());
     });
     g.function("release", 1, |b| {
-        slot::release(numbered(g, b.param(0)).scratch);
+        slot::release(numbered_slot_or_return(g, b.param(0)).scratch);
         b.ret(0);
     });
     // `frames(slot)` returns the kernel address of the slot's frames. The verifier allows only a
     // scalar to be returned, so the pointer is copied through a helper.
     g.function("frames", 1, |b| {
-        let frames = numbered(g, b.param(0)).scratch.at(field!(Scratch, frames));
+        let frames = numbered_slot_or_return(g, b.param(0)).scratch.at(field!(Scratch, frames));
         let (pointer, number) = (b.slot(8), b.slot(8));
         pointer.store64(0, frames);
         b.call(Helper::ProbeReadKernel, (number, 8, pointer));
@@ -66,20 +66,20 @@ fn define_unwind(g: &Generator<'_>) {
         // Packing both arguments leaves fewer values to spill across the walk, which saves BPF
         // stack for the caller.
         let wanted = b.param(1) << 32 | b.param(2);
-        let cpu @ Cpu { scratch, .. } = numbered(g, b.param(0));
-        let status = b.var(unwind.begin(g, None, cpu));
-        unwind.run(g, None, cpu, status);
+        let claimed @ ScratchSlot { scratch, .. } = numbered_slot_or_return(g, b.param(0));
+        let status = b.var(unwind.begin(g, None, claimed));
+        unwind.run(g, None, claimed, status);
 
         let (skip, room) = (wanted >> 32, wanted.low32());
         let depth = scratch.load(field!(Scratch, walk.depth));
-        b.ret_if(depth.lt(skip), Failure::EFAULT.result());
+        b.ret_if(depth.lt(skip), Errno::EFAULT.result());
         let count = b.var(depth - skip);
         b.if_(count.gt(room), || {
             count.set(room);
             status.set(Incomplete::TooDeep as u32);
         });
         let result = status << STATUS_SHIFT | count;
-        as_the_helper_gives_them(g, cpu, skip + count);
+        convert_to_return_addresses(g, claimed, skip + count);
         b.ret(result);
     });
 }
@@ -88,11 +88,16 @@ fn define_unwind(g: &Generator<'_>) {
 ///
 /// The walk stores lookup addresses, which are return addresses minus one. A frame that a signal
 /// interrupted is incremented too, so a consumer that subtracts one finds the right instruction.
-fn as_the_helper_gives_them<'f>(g: &Generator<'_>, Cpu { slot, scratch }: Cpu<'f>, count: Int<'f>) {
+fn convert_to_return_addresses<'f>(
+    g: &Generator<'_>,
+    ScratchSlot { slot, scratch }: ScratchSlot<'f>,
+    count: Int<'f>,
+) {
     let b = slot.builder();
     let turns = (count + (FRAMES_PER_TURN - 1)) / FRAMES_PER_TURN;
     b.bpf_loop("add_ones", turns, on_stack(slot), |b, turn, data| {
-        let (scratch, first) = (g.cpu(data.load64(0)).scratch, turn.low32() * FRAMES_PER_TURN);
+        let (scratch, first) =
+            (g.slot_or_return(data.load64(0)).scratch, turn.low32() * FRAMES_PER_TURN);
         b.ret_if(first.ge(g.config.max_depth), 1);
         let frames = scratch.element(field!(Scratch, frames[0]), first);
         for offset in (0..FRAMES_PER_TURN).map(|frame| 8 * frame) {
@@ -111,7 +116,7 @@ fn define_usdt(g: &Generator<'_>) {
     // `usdt_count(cookie)` returns the probe's number of arguments.
     g.function("usdt_count", 1, |b| {
         let (id, specs) = (usdt::spec_id(b.param(0)), g.config.sizes.specs);
-        b.ret_if(id.eq(0).or(id.ge(specs)), Failure::ESRCH.result());
+        b.ret_if(id.eq(0).or(id.ge(specs)), Errno::ESRCH.result());
         let spec = b.map_value(g.map(Map::Specs)) + (id & (specs - 1)) * size_of::<Spec>();
         b.ret(spec.load(field!(Spec, count)));
     });
@@ -120,7 +125,7 @@ fn define_usdt(g: &Generator<'_>) {
     let params = [Param::Int, Param::Int, Param::Memory(8)];
     g.module.function("usdt_argument", Linkage::Global, &params, |b| {
         let value = b.ptr_param(2);
-        b.ret_if(value.is_null(), Failure::EINVAL.result());
+        b.ret_if(value.is_null(), Errno::EINVAL.result());
         b.ret(usdt::read_argument(g, task_registers(b), b.param(0), b.param(1), value));
     });
 }

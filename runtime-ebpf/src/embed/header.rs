@@ -3,7 +3,7 @@
 use ehbpf_compiler::Incomplete;
 use ehbpf_ir::bpf::Library;
 
-use super::results::{FAILED, Failure, STATUS_SHIFT};
+use super::results::{Errno, FAILED, STATUS_SHIFT};
 use super::state::LAYOUT_VERSION;
 use crate::Config;
 
@@ -20,7 +20,7 @@ pub fn header(config: &Config, library: &Library) -> String {
         status_names.push(case(&name, token));
     }
     let (mut error_constants, mut error_texts) = (Vec::new(), Vec::new());
-    for &(failure, text) in Failure::EXPLAINED {
+    for &(failure, text) in Errno::EXPLAINED {
         let name = format!("{failure:?}");
         error_constants.push(format!("{} /* {text} */", define(&name, failure as u8)));
         error_texts.push(case(&name, text));

@@ -5,16 +5,16 @@ pub const STATUS_SHIFT: u32 = 32;
 /// The status that is reported along with an error.
 pub const FAILED: u8 = u8::MAX;
 
-macro_rules! failures {
+macro_rules! errnos {
     ($($name:ident = $number:literal, $text:literal;)*) => {
         /// Each case's number is an `errno`, and a function returns it negated.
         #[derive(Clone, Copy, Debug)]
         #[allow(clippy::upper_case_acronyms)]
-        pub enum Failure {
+        pub enum Errno {
             $($name = $number,)*
         }
 
-        impl Failure {
+        impl Errno {
             pub const EXPLAINED: &[(Self, &str)] = &[$((Self::$name, $text)),*];
 
             pub fn result(self) -> i64 {
@@ -24,7 +24,7 @@ macro_rules! failures {
     };
 }
 
-failures! {
+errnos! {
     ENOENT = 2, "the probe has no such argument";
     ESRCH = 3, "the probe's arguments aren't known";
     EFAULT = 14, "there are too few frames, or the argument can't be read";

@@ -5,7 +5,7 @@ use std::mem::size_of;
 
 use ehbpf_ir::{MapDef, Module, ProgramType, Ptr, field};
 
-use super::results::Failure;
+use super::results::Errno;
 use crate::Config;
 use crate::generator::scratch::Scratch;
 use crate::kernel::current_task;
@@ -24,16 +24,16 @@ pub const WATCH: &str = "ehbpf_watch";
 
 /// The value of [`state_map`]. Its layout must be the same in every version.
 #[repr(C)]
-struct State {
+struct AttachState {
     /// Zero while no process maintains the maps.
     version: u64,
     sizes: u64,
     /// The address of the `task_struct` of the thread that maintains the maps.
-    filler: u64,
+    owner: u64,
 }
 
 pub fn state_map() -> MapDef {
-    MapDef::array("ehbpf_state", size_of::<State>() as u32, 1)
+    MapDef::array("ehbpf_state", size_of::<AttachState>() as u32, 1)
 }
 
 /// Returns the version word. It includes the architecture and the sizes of the shared structs, in
@@ -53,11 +53,11 @@ fn sizes(config: &Config) -> u64 {
 
 /// Emits a return with an error unless the maps are maintained for this object's version and sizes.
 pub fn check(config: &Config, state: Ptr<'_>) {
-    let (b, written) = (state.builder(), state.load(field!(State, version)));
-    b.ret_if(written.eq(0).unlikely(), Failure::ENOTATTACHED.result());
-    b.ret_if(written.ne(version(config)).unlikely(), Failure::EVERSION.result());
-    let differs = state.load(field!(State, sizes)).ne(sizes(config));
-    b.ret_if(differs.unlikely(), Failure::ESIZES.result());
+    let (b, written) = (state.builder(), state.load(field!(AttachState, version)));
+    b.ret_if(written.eq(0).unlikely(), Errno::ENOTATTACHED.result());
+    b.ret_if(written.ne(version(config)).unlikely(), Errno::EVERSION.result());
+    let differs = state.load(field!(AttachState, sizes)).ne(sizes(config));
+    b.ret_if(differs.unlikely(), Errno::ESIZES.result());
 }
 
 /// Generates [`OPEN`] and [`WATCH`]. Their only map is the [`state_map`].
@@ -66,16 +66,18 @@ pub fn state_programs(config: &Config) -> Module {
     let map = module.map(state_map());
     module.program(OPEN, ProgramType::RawTracepoint, |b, arguments| {
         let state = b.map_value(map);
-        state.store(field!(State, filler), current_task(b));
-        state.store(field!(State, sizes), sizes(config));
-        state
-            .store(field!(State, version), b.select(arguments.load64(0).eq(0), 0, version(config)));
+        state.store(field!(AttachState, owner), current_task(b));
+        state.store(field!(AttachState, sizes), sizes(config));
+        state.store(
+            field!(AttachState, version),
+            b.select(arguments.load64(0).eq(0), 0, version(config)),
+        );
         b.ret(0);
     });
     module.program(WATCH, ProgramType::RawTracepoint, |b, _| {
         let (task, state) = (current_task(b), b.map_value(map));
-        b.if_(state.load(field!(State, filler)).eq(task), || {
-            state.store(field!(State, version), 0)
+        b.if_(state.load(field!(AttachState, owner)).eq(task), || {
+            state.store(field!(AttachState, version), 0)
         });
         b.ret(0);
     });

@@ -93,8 +93,8 @@ pub struct Namespace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
     None,
-    /// The tasks of the processes that user space has put in [`Map::Members`](crate::Map::Members), and
-    /// of their descendants.
+    /// The tasks of the processes that user space has put in [`Map::Members`](crate::Map::Members),
+    /// and of their descendants.
     Followed,
     /// The tasks that run the file whose `struct inode` is at this address.
     Executable(u64),

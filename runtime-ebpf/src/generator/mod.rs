@@ -27,7 +27,7 @@ pub struct Generator<'m> {
 /// One slot of scratch space, usually the current CPU's. BPF functions pass each other `slot`, its
 /// byte offset in the map, because a global function can't take a pointer to a map value.
 #[derive(Clone, Copy)]
-pub struct Cpu<'f> {
+pub struct ScratchSlot<'f> {
     pub slot: Int<'f>,
     pub scratch: Ptr<'f>,
 }
@@ -61,20 +61,20 @@ impl Generator<'_> {
     }
 
     /// Defines a BPF function that takes a scratch slot, followed by `params` integers.
-    pub fn on_cpu(
+    pub fn slot_function(
         &self,
         name: &str,
         params: usize,
-        body: impl for<'f> FnOnce(&'f Builder<'f>, Cpu<'f>),
+        body: impl for<'f> FnOnce(&'f Builder<'f>, ScratchSlot<'f>),
     ) -> FuncId {
-        self.function(name, 1 + params, |b| body(b, self.cpu(b.param(0))))
+        self.function(name, 1 + params, |b| body(b, self.slot_or_return(b.param(0))))
     }
 
     /// Defines a BPF function that takes the program's context and a scratch slot.
-    pub fn with_context(
+    pub fn context_function(
         &self,
         name: &str,
-        body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>, Cpu<'f>),
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>, ScratchSlot<'f>),
     ) -> FuncId {
         let program_type = self.trigger.expect("only a trigger has a context").program_type();
         let (linkage, context) = match program_type.context_struct() {
@@ -82,31 +82,36 @@ impl Generator<'_> {
             None => (Linkage::Static, Param::Ptr),
         };
         self.module.function(name, linkage, &[context, Param::Int], |b| {
-            body(b, b.ptr_param(0), self.cpu(b.param(1)))
+            body(b, b.ptr_param(0), self.slot_or_return(b.param(1)))
         })
     }
 
     /// Defines a BPF function that takes a scratch slot, preceded by the program's context if the
     /// trigger is a perf event.
-    pub fn with_clock_context(
+    pub fn perf_context_function(
         &self,
         name: &str,
-        body: impl for<'f> FnOnce(&'f Builder<'f>, Option<Ptr<'f>>, Cpu<'f>),
+        body: impl for<'f> FnOnce(&'f Builder<'f>, Option<Ptr<'f>>, ScratchSlot<'f>),
     ) -> FuncId {
         match self.trigger {
             Some(Trigger::PerfEvent) => {
-                self.with_context(name, |b, context, cpu| body(b, Some(context), cpu))
+                self.context_function(name, |b, context, claimed| body(b, Some(context), claimed))
             }
-            _ => self.on_cpu(name, 0, |b, cpu| body(b, None, cpu)),
+            _ => self.slot_function(name, 0, |b, claimed| body(b, None, claimed)),
         }
     }
 
-    /// Calls a function that was defined with [`Self::with_clock_context`].
-    pub fn call_in<'f>(&self, function: FuncId, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
-        let b = cpu.slot.builder();
+    /// Calls a function that was defined with [`Self::perf_context_function`].
+    pub fn call_with_perf_context<'f>(
+        &self,
+        function: FuncId,
+        context: Option<Ptr<'f>>,
+        claimed: ScratchSlot<'f>,
+    ) -> Int<'f> {
+        let b = claimed.slot.builder();
         match context.filter(|_| self.trigger == Some(Trigger::PerfEvent)) {
-            Some(context) => b.call(function, (context, cpu.slot)),
-            None => b.call(function, (cpu.slot,)),
+            Some(context) => b.call(function, (context, claimed.slot)),
+            None => b.call(function, (claimed.slot,)),
         }
     }
 
@@ -123,22 +128,22 @@ impl Generator<'_> {
         &self,
         name: &str,
         turns: u32,
-        cpu: Cpu<'_>,
-        turn: impl for<'f> FnOnce(&'f Builder<'f>, Cpu<'f>),
+        claimed: ScratchSlot<'_>,
+        turn: impl for<'f> FnOnce(&'f Builder<'f>, ScratchSlot<'f>),
     ) {
-        let b = cpu.slot.builder();
+        let b = claimed.slot.builder();
         let data = b.slot(8);
-        data.store64(0, cpu.slot);
-        b.bpf_loop(name, turns, data, |b, _, data| turn(b, self.cpu(data.load64(0))));
+        data.store64(0, claimed.slot);
+        b.bpf_loop(name, turns, data, |b, _, data| turn(b, self.slot_or_return(data.load64(0))));
     }
 
     /// Returns the scratch slot at this byte offset. Emits a return if the offset is out of bounds,
     /// which never happens but which the verifier requires.
-    pub fn cpu<'f>(&self, slot: Int<'f>) -> Cpu<'f> {
+    pub fn slot_or_return<'f>(&self, slot: Int<'f>) -> ScratchSlot<'f> {
         let b = slot.builder();
         let slot = slot & -(PAGE as i64);
         b.ret_if(slot.gt((self.config.slots() - 1) * self.config.scratch_bytes()).unlikely(), 0);
-        Cpu { slot, scratch: b.map_value(self.map(Map::Scratch)) + slot }
+        ScratchSlot { slot, scratch: b.map_value(self.map(Map::Scratch)) + slot }
     }
 
     pub fn control<'f>(&self, b: &'f Builder<'f>) -> Ptr<'f> {
@@ -165,7 +170,7 @@ pub fn on_stack(value: Int<'_>) -> Ptr<'_> {
 /// Like [`on_stack`], but reuses the function's shared temporary. The key must be used before the
 /// next memory read or map lookup overwrites it.
 pub fn key(value: Int<'_>) -> Ptr<'_> {
-    let place = value.builder().spare_word();
+    let place = value.builder().temp_word();
     place.store64(0, value);
     place
 }

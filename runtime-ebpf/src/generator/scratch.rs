@@ -9,8 +9,8 @@ use crate::Config;
 use crate::layout::{FileKey, KERNEL_FRAMES, Mapping, PAGE, Piece, Registers, Sample, Tally};
 use crate::record::command_line::CommandLine;
 use crate::trigger::clock::Ticks;
-use crate::walk::cache::Cache;
-use crate::walk::chunk::Relay;
+use crate::walk::cache::RuleCache;
+use crate::walk::chunk::ChunkHandoff;
 
 /// The size of the stack window. It holds the rest of one page, and also any registers that a frame
 /// saved in the page before.
@@ -24,12 +24,12 @@ const _: () = assert!(std::mem::offset_of!(Scratch, bytes).is_multiple_of(LINE))
 #[repr(C)]
 pub struct Scratch {
     pub tally: Tally,
-    pub process: Process,
-    pub walk: Walk,
-    pub code: Code,
-    pub window: Window,
+    pub process: CachedProcess,
+    pub walk: WalkState,
+    pub mapping: CachedMapping,
+    pub window: StackWindow,
     /// The bytes written to the ring buffer since this slot last woke user space.
-    pub unannounced: u64,
+    pub bytes_since_wakeup: u64,
     /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
     pub return_address: u64,
     /// The mask that strips the pointer authentication code and tag from a return address. Only an
@@ -40,13 +40,13 @@ pub struct Scratch {
     /// The key that `walk::files` looks up. Its result goes in `found`.
     pub file: FileKey,
     pub found: Mapping,
-    pub replay: Replay,
-    pub machine: Machine,
+    pub replay: ReplayState,
+    pub interpreter: InterpreterState,
     pub scan: Scan,
     /// The thread's user-mode registers at the time of the sample.
     pub registers: Registers,
-    pub relay: Relay,
-    pub cache: Cache,
+    pub handoff: ChunkHandoff,
+    pub cache: RuleCache,
     padding: [u8; LINE - size_of::<Piece>()],
     /// The record header for `bytes`. It directly precedes them, so both can be sent at once.
     pub piece: Piece,
@@ -60,7 +60,7 @@ pub struct Scratch {
 
 /// The cached map entries of the last process that was sampled in this slot.
 #[repr(C)]
-pub struct Process {
+pub struct CachedProcess {
     pub pid: u64,
     /// The value of `Control::changes` when the entries were read.
     pub changes: u64,
@@ -71,7 +71,7 @@ pub struct Process {
 
 /// The state of the fast path: the next frame's registers, and a summary of the frames so far.
 #[repr(C)]
-pub struct Walk {
+pub struct WalkState {
     /// The address to look up.
     pub address: u64,
     pub sp: u64,
@@ -98,9 +98,9 @@ pub mod progress {
     pub const INTERPRETING: u32 = 0x103;
 }
 
-/// The last mapping with an unwind table that was looked up in [`Process::generation`].
+/// The last mapping with an unwind table that was looked up in [`CachedProcess::generation`].
 #[repr(C)]
-pub struct Code {
+pub struct CachedMapping {
     pub start: u64,
     pub length: u64,
     pub bias: u64,
@@ -109,25 +109,25 @@ pub struct Code {
 
 /// The range of the target's stack that is copied in [`Scratch::bytes`].
 #[repr(C)]
-pub struct Window {
+pub struct StackWindow {
     pub start: u64,
     pub length: u64,
     /// The stack pointer at which the last whole walk ended. The next walk most likely needs the
     /// stack up to there and no further.
     pub top: u64,
     /// How many more reads go page by page, because a read up to `top` failed.
-    pub wariness: u64,
+    pub backoff: u64,
 }
 
-/// The state of the slow path, which tracks all registers. It is at the same frame as [`Walk`], or
-/// at an earlier one.
+/// The state of the slow path, which tracks all registers. It is at the same frame as
+/// [`WalkState`], or at an earlier one.
 #[repr(C)]
-pub struct Replay {
+pub struct ReplayState {
     pub depth: u64,
     /// 1 if the pc is exact, or 0 if it is a return address.
     pub exact: u64,
-    pub frame: Cells,
-    pub caller: Cells,
+    pub frame: RegisterFile,
+    pub caller: RegisterFile,
     /// The offsets in the `tables` map of the current extended rule, and of its next step.
     pub record: u64,
     pub step: u64,
@@ -136,7 +136,7 @@ pub struct Replay {
 }
 
 #[repr(C)]
-pub struct Cells {
+pub struct RegisterFile {
     /// A bitmap of the entries of `values` that are known.
     pub known: u64,
     pub values: [u64; CELLS.next_power_of_two()],
@@ -144,7 +144,7 @@ pub struct Cells {
 
 /// The state of the interpreter for DWARF expression bytecode.
 #[repr(C)]
-pub struct Machine {
+pub struct InterpreterState {
     /// `start`, `next` and `end` are offsets in the `tables` map.
     pub start: u64,
     pub next: u64,
@@ -161,7 +161,7 @@ pub struct Scan {
     pub next: u64,
     pub end: u64,
     /// How many more bytes may be sent.
-    pub allowance: u64,
+    pub budget: u64,
 }
 
 impl Config {

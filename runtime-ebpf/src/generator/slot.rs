@@ -5,7 +5,7 @@ use ehbpf_ir::{Builder, Cond, FuncId, Helper, Int, Ptr, field};
 
 use crate::Config;
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 
 /// A thread that is preempted in a probe's program holds its slot until it runs again, so many
 /// slots can be in use at once.
@@ -30,8 +30,8 @@ impl Slots {
         let claim_spare = g.config.may_nest().then(|| {
             g.function("claim_spare", 0, |b| {
                 b.for_range(g.config.cpus, g.config.slots(), |number, _| {
-                    let cpu = g.cpu(number * g.config.scratch_bytes());
-                    b.ret_if(try_claim(cpu.scratch), cpu.slot);
+                    let spare = g.slot_or_return(number * g.config.scratch_bytes());
+                    b.ret_if(try_claim(spare.scratch), spare.slot);
                 });
                 b.ret(NO_SLOT);
             })
@@ -56,11 +56,11 @@ impl Slots {
 
 /// Returns the current CPU's slot without claiming it. A BPF program can't migrate to another CPU
 /// while it runs.
-pub fn own<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> Cpu<'f> {
+pub fn own<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> ScratchSlot<'f> {
     let number = b.call(Helper::GetSmpProcessorId, ()).low32();
     // Portable code may run on a machine with more CPUs than it has slots.
     let number = if g.config.is_portable { number % g.config.cpus } else { number };
-    g.cpu(number * g.config.scratch_bytes())
+    g.slot_or_return(number * g.config.scratch_bytes())
 }
 
 fn try_claim(scratch: Ptr<'_>) -> Cond {

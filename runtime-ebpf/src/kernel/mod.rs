@@ -189,7 +189,7 @@ pub fn read_user(address: Int<'_>) -> Int<'_> {
 /// Both helpers zero their buffer on failure, so their result needn't be checked.
 fn read(helper: Helper, address: Int<'_>) -> Int<'_> {
     let b = address.builder();
-    let value = b.spare_word();
+    let value = b.temp_word();
     b.call(helper, (value, 8, address));
     value.load64(0)
 }

@@ -80,7 +80,7 @@ pub fn define(g: &Generator<'_>) {
 }
 
 /// Looks up a process's [`Space`]. Emits a return from the program if it has none.
-pub fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
+pub fn space_or_return<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
     let space = g.space(pid);
     pid.builder().ret_if(space.is_null(), 0);
     space
@@ -89,7 +89,7 @@ pub fn followed_space<'f>(g: &Generator<'_>, pid: Int<'f>) -> Ptr<'f> {
 fn exit<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     cpu_time::update(g, current_task(b));
     let pid = g.current_pid(b);
-    followed_space(g, pid);
+    space_or_return(g, pid);
     leaks::forget_call(g, b);
     let threads = g.follow(current_task(b), [member!(task_signal), member!(signal_live)]);
     b.if_(threads.low32().eq(0), || g.remove_space(pid));
@@ -98,7 +98,7 @@ fn exit<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
 fn exec<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     let pid = g.current_pid(b);
     members::note_exec(g, pid);
-    g.advance(followed_space(g, pid));
+    g.start_generation(space_or_return(g, pid));
     announce_records(g, pid);
 }
 
@@ -110,7 +110,7 @@ fn fork(g: &Generator<'_>, task: Int<'_>) {
         returns::note_fork(g, task);
         inherit_space(g, parent, child);
     });
-    off_cpu::note_birth(g, task);
+    off_cpu::note_new_thread(g, task);
 }
 
 /// Records when the command is sent SIGINT, so that user space can tell whether a Ctrl-C reached it

@@ -14,7 +14,7 @@ use crate::MAP_HOOK;
 use crate::generator::Generator;
 use crate::kernel::{current_task, member};
 use crate::layout::{Mapping, Space, kind};
-use crate::process::hooks::followed_space;
+use crate::process::hooks::space_or_return;
 use crate::process::space::{define_find_mapping, first_mapping};
 use crate::record::notice::{announce_records, notify};
 use crate::walk::begin::task_registers;
@@ -61,7 +61,7 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
         b.ret(0);
     });
     let pid = g.current_pid(b);
-    let space = followed_space(g, pid);
+    let space = space_or_return(g, pid);
     let start = g.untagged(start);
     let overlaps = define_overlaps(g);
     let may_overlap = |counts_jit: u32| {
@@ -99,7 +99,7 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
             });
         }
     });
-    g.advance(space);
+    g.start_generation(space);
     announce_records(g, pid);
 }
 

@@ -50,7 +50,7 @@ impl Generator<'_> {
     }
 
     /// Moves a process to a new, unpublished generation, and returns that generation.
-    pub fn advance<'f>(&self, space: Ptr<'f>) -> Int<'f> {
+    pub fn start_generation<'f>(&self, space: Ptr<'f>) -> Int<'f> {
         let b = space.builder();
         let generation = self.new_generation(b);
         space.store(field!(Space, behind), 0);

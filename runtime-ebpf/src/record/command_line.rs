@@ -7,7 +7,7 @@ use ehbpf_ir::{FuncId, Helper, field};
 
 use crate::Map;
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::{current_task, member, read_user};
 use crate::layout::{Control, PAGE, Piece, kind};
 use crate::record::count::{NO_WAKEUP, mix};
@@ -33,7 +33,7 @@ pub struct CommandLine {
 /// Returns `None` unless stacks are grouped by command line.
 pub fn define_note(g: &Generator<'_>) -> Option<FuncId> {
     g.config.by_command_line.then(|| {
-        g.on_cpu("note_command_line", 0, |b, cpu @ Cpu { slot, scratch }| {
+        g.slot_function("note_command_line", 0, |b, claimed @ ScratchSlot { slot, scratch }| {
             scratch.store(field!(Scratch, command_line.hash), 0);
             scratch.store(field!(Scratch, sample.command_line), 0);
             scratch.store(field!(Scratch, window.length), 0);
@@ -59,7 +59,7 @@ pub fn define_note(g: &Generator<'_>) -> Option<FuncId> {
             scratch.store(field!(Scratch, scan.next), 0);
             scratch.store(field!(Scratch, scan.end), length);
             let turns = COMMAND_LINE_BYTES / HASHED_PER_TURN as u32;
-            g.repeat("hash_command_line", turns, cpu, |b, Cpu { scratch, .. }| {
+            g.repeat("hash_command_line", turns, claimed, |b, ScratchSlot { scratch, .. }| {
                 let next = scratch.load(field!(Scratch, scan.next));
                 b.ret_if(next.ge(scratch.load(field!(Scratch, scan.end))), 1);
                 let words = scratch.at(field!(Scratch, bytes)) + (next & (PAGE - HASHED_PER_TURN));
@@ -78,8 +78,8 @@ pub fn define_note(g: &Generator<'_>) -> Option<FuncId> {
             scratch.store(field!(Scratch, piece.time), hash.low32());
             scratch.store(field!(Scratch, piece.address), arguments);
             let (piece, bytes) = (scratch.at(field!(Scratch, piece)), length + size_of::<Piece>());
-            let unannounced = field!(Scratch, unannounced);
-            scratch.store(unannounced, scratch.load(unannounced) + bytes);
+            let bytes_since_wakeup = field!(Scratch, bytes_since_wakeup);
+            scratch.store(bytes_since_wakeup, scratch.load(bytes_since_wakeup) + bytes);
             let error = b.call(Helper::RingbufOutput, (g.map(Map::Ring), piece, bytes, NO_WAKEUP));
             b.if_(error.eq(0), || scratch.store(field!(Scratch, command_line.sent), hash));
             b.ret(0);

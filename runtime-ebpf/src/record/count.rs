@@ -8,7 +8,7 @@ use std::mem::size_of;
 use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{
     Control, Count, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, Sample, Sum, TIMED_JIT_BITS, kind,
 };
@@ -35,7 +35,7 @@ pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
 #[derive(Clone, Copy)]
 pub struct Counter {
     /// `count(slot)` counts a sample. `Scratch::sample` and its frames must be complete, and
-    /// `Walk::hash` must cover the user frames.
+    /// `WalkState::hash` must cover the user frames.
     pub count: FuncId,
     /// `credit(slot, hash, weight)` adds weight to a stack or snapshot that was sent earlier.
     pub credit: Option<FuncId>,
@@ -51,11 +51,11 @@ impl Counter {
 
 fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
     let key = define_key(g);
-    g.on_cpu("count", 0, |b, Cpu { slot, scratch }| {
+    g.slot_function("count", 0, |b, ScratchSlot { slot, scratch }| {
         let hash = b.call(key, (slot,)) | 1;
         scratch.store(field!(Scratch, sample.hash), hash);
-        let nearby = nearby(g, hash);
-        search(&nearby, hash, |count| {
+        let candidates = candidates(g, hash);
+        search(&candidates, hash, |count| {
             if g.config.timeline {
                 b.call(send, (slot, kind::REPEAT));
             } else {
@@ -74,7 +74,7 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
             scratch.store(field!(Scratch, sample.hash), 0);
             b.ret(0);
         });
-        for count in nearby {
+        for count in candidates {
             let found = count.compare_exchange(field!(Count, hash), 0, hash);
             b.ret_if(found.eq(0).or(found.eq(hash)), 0);
         }
@@ -83,14 +83,14 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
 }
 
 fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
-    g.on_cpu("credit", 2, |b, Cpu { slot, scratch }| {
+    g.slot_function("credit", 2, |b, ScratchSlot { slot, scratch }| {
         let (hash, weight) = (b.param(1), b.param(2));
         b.if_(hash.eq(0), || {
             g.count_unplaced(b.int(0), b.int(0), weight);
             b.ret(0);
         });
         if !g.config.timeline {
-            search(&nearby(g, hash), hash, |count| {
+            search(&candidates(g, hash), hash, |count| {
                 count.atomic_add(field!(Count, sum.weight), weight)
             });
         }
@@ -101,7 +101,7 @@ fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
 }
 
 /// Returns the [`Count`]s that are probed for this hash.
-fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
+fn candidates<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
     let (b, stride) = (hash.builder(), g.config.count_bytes());
     let active = g.control(b).load(field!(Control, active_counts));
     let half = b.select(active.eq(0), 0, g.config.counts_half_bytes());
@@ -110,11 +110,12 @@ fn nearby<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
     std::array::from_fn(|index| first + index * stride)
 }
 
-/// Emits a search of `nearby` for this hash. On a match, the emitted code runs `add` and returns.
-fn search<'f>(nearby: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
+/// Emits a search of `candidates` for this hash. On a match, the emitted code runs `add` and
+/// returns.
+fn search<'f>(candidates: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
     let b = hash.builder();
     b.block(|search| {
-        for &count in nearby {
+        for &count in candidates {
             let found = count.load(field!(Count, hash));
             b.if_(found.eq(hash), || {
                 add(count);
@@ -139,7 +140,7 @@ impl Generator<'_> {
 /// count.
 fn define_key(g: &Generator<'_>) -> FuncId {
     let hash_kernel_frames = define_hash_kernel_frames(g);
-    g.on_cpu("count_key", 0, |b, Cpu { slot, scratch }| {
+    g.slot_function("count_key", 0, |b, ScratchSlot { slot, scratch }| {
         let sample = scratch.at(field!(Scratch, sample));
         let hash = b.var(scratch.load(field!(Scratch, walk.hash)));
         let add = |value| hash.set(mix(hash.get(), value));
@@ -180,8 +181,8 @@ fn define_key(g: &Generator<'_>) -> FuncId {
 /// Defines `hash_kernel_frames(slot, first, hash)`, which mixes the next batch of kernel frames
 /// into `hash` and returns it.
 fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("hash_kernel_frames", 2, |b, Cpu { scratch, .. }| {
-        let (frames, hash) = (kernel_frames_place(g, scratch), b.var(b.param(2)));
+    g.slot_function("hash_kernel_frames", 2, |b, ScratchSlot { scratch, .. }| {
+        let (frames, hash) = (kernel_frames_address(g, scratch), b.var(b.param(2)));
         b.for_range(0, HASHED_PER_CALL, |turn, turns| {
             let index = b.param(1) + turn;
             turns.break_if(index.ge(scratch.load(field!(Scratch, sample.kernel_frames))));
@@ -194,7 +195,7 @@ fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
 
 /// Returns the address of the sample's kernel frames, which follow `Sample::user_frames` words.
 /// Emits a bounds check that returns, for the verifier.
-pub fn kernel_frames_place<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
+pub fn kernel_frames_address<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
     let user_frames = scratch.load(field!(Scratch, sample.user_frames));
     scratch.builder().ret_if(user_frames.gt(g.config.user_words()).unlikely(), 0);
     scratch.element(field!(Scratch, frames[0]), user_frames)
@@ -223,7 +224,7 @@ pub fn output_sample<'f>(
 /// Defines `send(slot, kind)`, which returns 0 if the record was sent. A failure is counted in
 /// `Tally::lost` if the clock is the only trigger, and otherwise in `Control::unplaced`.
 fn define_send(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("send", 1, |b, Cpu { scratch, .. }| {
+    g.slot_function("send", 1, |b, ScratchSlot { scratch, .. }| {
         let (sample, kind) = (scratch.at(field!(Scratch, sample)), b.param(1));
         sample.store(field!(Sample, kind), kind);
         sample.store(field!(Sample, time), b.call(Helper::KtimeGetNs, ()));
@@ -232,14 +233,17 @@ fn define_send(g: &Generator<'_>) -> FuncId {
         let words = b.select(kind.eq(kind::STACK), frames, 0);
         // A wake-up costs more than the walk, and these records aren't urgent, so wake user space
         // only once enough of them have built up.
-        let unannounced =
-            scratch.load(field!(Scratch, unannounced)) + words * 8 + size_of::<Sample>();
+        let bytes_since_wakeup =
+            scratch.load(field!(Scratch, bytes_since_wakeup)) + words * 8 + size_of::<Sample>();
         let wakeup = b.var(NO_WAKEUP);
-        scratch.store(field!(Scratch, unannounced), unannounced);
-        b.if_(unannounced.gt(g.config.sizes.ring_bytes / 8 / g.config.cpus).unlikely(), || {
-            scratch.store(field!(Scratch, unannounced), 0);
-            wakeup.set(FORCE_WAKEUP);
-        });
+        scratch.store(field!(Scratch, bytes_since_wakeup), bytes_since_wakeup);
+        b.if_(
+            bytes_since_wakeup.gt(g.config.sizes.ring_bytes / 8 / g.config.cpus).unlikely(),
+            || {
+                scratch.store(field!(Scratch, bytes_since_wakeup), 0);
+                wakeup.set(FORCE_WAKEUP);
+            },
+        );
         let error = output_sample(g, scratch, words, wakeup.get());
         b.if_(error.ne(0), || {
             let samples = sample.load(field!(Sample, samples));

@@ -8,13 +8,13 @@ use ehbpf_ir::{FuncId, Helper, field};
 
 use crate::Map;
 use crate::generator::scratch::{Scratch, WINDOW_BYTES};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
 use crate::kernel::{read_kernel, read_user};
 use crate::layout::{PAGE, Piece, Registers, kind};
 use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
 use crate::sample::take_kernel_frames;
-use crate::walk::memory::{Memory, line_start};
+use crate::walk::memory::{StackReader, line_start};
 use crate::walk::uprobes::define_send_returns;
 
 /// Most pages of a large frame were never touched and can't be read, so more is scanned than sent.
@@ -28,11 +28,11 @@ const UNREAD_BYTES: u32 = 0;
 
 /// Defines `snapshot(context, slot)`, which returns 0 if the snapshot was sent. It overwrites the
 /// sample's frames. `weigh` is the function from `clock::define_weigh`, if there is one.
-pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncId {
+pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> FuncId {
     let send_range = define_send_range(g, memory);
     let send_stack = define_send_stack(g, send_range);
     let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
-    g.with_context("snapshot", |b, context, Cpu { slot, scratch }| {
+    g.context_function("snapshot", |b, context, ScratchSlot { slot, scratch }| {
         let (arch, kernel) = (g.config.arch, &g.config.kernel);
         let time = b.call(Helper::KtimeGetNs, ());
         scratch.store(field!(Scratch, sample.time), time);
@@ -44,7 +44,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
             b.call(Helper::RingbufQuery, (g.map(Map::Ring), UNREAD_BYTES)),
         );
         b.ret_if(unread.gt(room - MAX_SENT.min(room / 2)), 1);
-        scratch.store(field!(Scratch, scan.allowance), MAX_SENT.min(room / 2));
+        scratch.store(field!(Scratch, scan.budget), MAX_SENT.min(room / 2));
 
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
@@ -87,7 +87,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, weigh: Option<FuncId>) -> FuncI
 
 /// Defines `send_stack(slot, sp)`, which sends the stack from `sp` to its top.
 fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
-    g.on_cpu("send_stack", 1, |b, Cpu { slot, scratch }| {
+    g.slot_function("send_stack", 1, |b, ScratchSlot { slot, scratch }| {
         let (sp, kernel) = (b.param(1), &g.config.kernel);
         let main_top = [kernel.task_mm, kernel.mm_start_stack]
             .into_iter()
@@ -101,7 +101,7 @@ fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
         }
         // A stack that is too large to send usually has one huge frame, as rustc's does. Send the
         // outer end first: with both ends, the walk can step over that frame.
-        let outer_bytes = scratch.load(field!(Scratch, scan.allowance)) >> 2;
+        let outer_bytes = scratch.load(field!(Scratch, scan.budget)) >> 2;
         b.if_((top - sp).gt(outer_bytes + PAGE), || {
             let outer = (top - outer_bytes) & -(PAGE as i64);
             b.call(send_range, (slot, outer, top));
@@ -113,30 +113,38 @@ fn define_send_stack(g: &Generator<'_>, send_range: FuncId) -> FuncId {
 
 /// Defines `send_range(slot, start, end)`, which sends the readable pages of a range, one record
 /// for each.
-fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
-    g.on_cpu("send_range", 2, |b, cpu| {
-        cpu.scratch.store(field!(Scratch, scan.next), line_start(b.param(1)));
-        cpu.scratch.store(field!(Scratch, scan.end), b.param(2));
-        g.repeat("send_piece", MAX_SCANNED / PAGE as u32 + 2, cpu, |b, Cpu { slot, scratch }| {
-            let (start, end) =
-                (scratch.load(field!(Scratch, scan.next)), scratch.load(field!(Scratch, scan.end)));
-            b.ret_if(start.ge(end), 1);
-            let page_end = (start | (PAGE - 1)) + 1;
-            scratch.store(field!(Scratch, scan.next), page_end);
-            b.ret_if(b.call(memory.fill, (slot, start, start + 1)).ne(0), 0);
+fn define_send_range(g: &Generator<'_>, memory: StackReader) -> FuncId {
+    g.slot_function("send_range", 2, |b, claimed| {
+        claimed.scratch.store(field!(Scratch, scan.next), line_start(b.param(1)));
+        claimed.scratch.store(field!(Scratch, scan.end), b.param(2));
+        g.repeat(
+            "send_piece",
+            MAX_SCANNED / PAGE as u32 + 2,
+            claimed,
+            |b, ScratchSlot { slot, scratch }| {
+                let (start, end) = (
+                    scratch.load(field!(Scratch, scan.next)),
+                    scratch.load(field!(Scratch, scan.end)),
+                );
+                b.ret_if(start.ge(end), 1);
+                let page_end = (start | (PAGE - 1)) + 1;
+                scratch.store(field!(Scratch, scan.next), page_end);
+                b.ret_if(b.call(memory.fill, (slot, start, start + 1)).ne(0), 0);
 
-            let length = (b.select(end.lt(page_end), end, page_end) - start) & (WINDOW_BYTES - 1);
-            let allowance = scratch.load(field!(Scratch, scan.allowance));
-            b.ret_if(length.gt(allowance), 1);
-            scratch.store(field!(Scratch, scan.allowance), allowance - length);
-            scratch.store(field!(Scratch, piece.address), start);
-            let piece = scratch.at(field!(Scratch, piece));
-            let error = b.call(
-                Helper::RingbufOutput,
-                (g.map(Map::Ring), piece, length + size_of::<Piece>(), NO_WAKEUP),
-            );
-            b.ret(b.select(error.ne(0), 1, 0));
-        });
+                let length =
+                    (b.select(end.lt(page_end), end, page_end) - start) & (WINDOW_BYTES - 1);
+                let budget = scratch.load(field!(Scratch, scan.budget));
+                b.ret_if(length.gt(budget), 1);
+                scratch.store(field!(Scratch, scan.budget), budget - length);
+                scratch.store(field!(Scratch, piece.address), start);
+                let piece = scratch.at(field!(Scratch, piece));
+                let error = b.call(
+                    Helper::RingbufOutput,
+                    (g.map(Map::Ring), piece, length + size_of::<Piece>(), NO_WAKEUP),
+                );
+                b.ret(b.select(error.ne(0), 1, 0));
+            },
+        );
         b.ret(0);
     })
 }
@@ -144,25 +152,30 @@ fn define_send_range(g: &Generator<'_>, memory: Memory) -> FuncId {
 /// Defines `interrupted_sp(slot, stack, size)`, which returns the sp that is saved in the outermost
 /// signal frame on an alternate signal stack, or 0.
 fn define_interrupted_sp(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("interrupted_sp", 2, |b, cpu| {
+    g.slot_function("interrupted_sp", 2, |b, claimed| {
         // The frame's position depends on the size of the FPU state, so search for it. Its
         // `uc_stack` describes the signal stack itself.
         let (stack, size) = (b.param(1), b.param(2));
-        cpu.scratch.store(field!(Scratch, scan.next), (stack + size - g.abi().signal_sp) & -16);
-        cpu.scratch.store(field!(Scratch, scan.end), stack);
-        g.repeat("find_signal_frame", g.abi().signal_depth / 16, cpu, |b, Cpu { scratch, .. }| {
-            let context = scratch.load(field!(Scratch, scan.next)) - 16;
-            scratch.store(field!(Scratch, scan.next), context);
-            b.ret(
-                b.select(
-                    g.untagged(read_user(context + SIGNAL_STACK))
-                        .eq(scratch.load(field!(Scratch, scan.end))),
-                    1,
-                    0,
-                ),
-            );
-        });
-        let context = cpu.scratch.load(field!(Scratch, scan.next));
+        claimed.scratch.store(field!(Scratch, scan.next), (stack + size - g.abi().signal_sp) & -16);
+        claimed.scratch.store(field!(Scratch, scan.end), stack);
+        g.repeat(
+            "find_signal_frame",
+            g.abi().signal_depth / 16,
+            claimed,
+            |b, ScratchSlot { scratch, .. }| {
+                let context = scratch.load(field!(Scratch, scan.next)) - 16;
+                scratch.store(field!(Scratch, scan.next), context);
+                b.ret(
+                    b.select(
+                        g.untagged(read_user(context + SIGNAL_STACK))
+                            .eq(scratch.load(field!(Scratch, scan.end))),
+                        1,
+                        0,
+                    ),
+                );
+            },
+        );
+        let context = claimed.scratch.load(field!(Scratch, scan.next));
         b.ret_if(read_user(context + SIGNAL_STACK_SIZE).ne(size), 0);
         b.ret(g.untagged(read_user(context + g.abi().signal_sp)));
     })

@@ -8,7 +8,7 @@
 use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator, slot};
+use crate::generator::{Generator, ScratchSlot, slot};
 use crate::kernel::current_task;
 use crate::{Clock, Trigger, Weight};
 
@@ -32,9 +32,9 @@ fn clock(g: &Generator<'_>) -> Option<Clock> {
 /// Starts timing a sample, and must be called as soon as the slot is claimed. If the thread hasn't
 /// moved since the slot's last sample, the emitted code counts that sample again with `count` and
 /// returns from the program.
-pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>, count: FuncId) {
+pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, claimed: ScratchSlot<'f>, count: FuncId) {
     let (b, scratch, until) =
-        (context.builder(), cpu.scratch, field!(Scratch, ticks.repeats_until));
+        (context.builder(), claimed.scratch, field!(Scratch, ticks.repeats_until));
     scratch.store(field!(Scratch, sample.samples), 1);
     let Some(clock) = clock(g) else {
         if g.config.clock.is_some() {
@@ -53,7 +53,7 @@ pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>, count: FuncI
         walk.break_if(now.ge(scratch.load(until)));
         place.into_iter().for_each(|(last, value)| walk.break_if(scratch.load(last).ne(value)));
         set_periods(g, scratch, b.int(clock.periods_per_tick));
-        b.call(count, (cpu.slot,));
+        b.call(count, (claimed.slot,));
         tally(scratch, 0);
         slot::release(scratch);
         b.ret(Trigger::PerfEvent.result());
@@ -69,7 +69,7 @@ pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, cpu: Cpu<'f>, count: FuncI
 /// Returns `None` unless the trigger is a clock.
 pub fn define_weigh(g: &Generator<'_>) -> Option<FuncId> {
     let clock = clock(g)?;
-    Some(g.on_cpu("weigh", 1, |b, Cpu { scratch, .. }| {
+    Some(g.slot_function("weigh", 1, |b, ScratchSlot { scratch, .. }| {
         let now = b.call(Helper::KtimeGetNs, ());
         let taken = now - scratch.load(field!(Scratch, ticks.start));
         let taken = b.select(taken.lt(LONGEST_WALK_NS), taken, LONGEST_WALK_NS);

@@ -44,7 +44,7 @@ pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: Fu
                 || g.count_unplaced(b.int(0), b.int(0), time),
                 || {
                     b.call(credit, (slot, hash, time));
-                    slot::release(g.cpu(slot).scratch);
+                    slot::release(g.slot_or_return(slot).scratch);
                 },
             );
         });
@@ -82,7 +82,7 @@ pub fn switch_out(g: &Generator<'_>, scratch: Ptr<'_>) {
 
 /// Starts timing a new thread's wait for its first CPU, which may be as long as the rest of its
 /// life. May emit a return from the program.
-pub fn note_birth(g: &Generator<'_>, task: Int<'_>) {
+pub fn note_new_thread(g: &Generator<'_>, task: Int<'_>) {
     if !is_wall_time(g) {
         return;
     }

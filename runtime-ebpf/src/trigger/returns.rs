@@ -74,12 +74,12 @@ pub struct Returned<'f> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Returns {
+pub struct ReturnTracker {
     return_address: FuncId,
     take_step: FuncId,
 }
 
-impl Returns {
+impl ReturnTracker {
     /// Defines the BPF functions that track calls. Returns `None` if the trigger has no uretprobe.
     pub fn define(g: &Generator<'_>) -> Option<Self> {
         is_wanted(g).then(|| {

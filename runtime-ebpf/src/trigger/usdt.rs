@@ -7,7 +7,7 @@ use ehbpf_compiler::{Arch, Register};
 use ehbpf_ir::{Field, Helper, Int, Ptr, field};
 
 use crate::Map;
-use crate::embed::results::Failure;
+use crate::embed::results::Errno;
 use crate::generator::Generator;
 use crate::kernel::abi::Abi;
 use crate::layout::{Argument, MAX_ARGUMENTS, Operand, Spec};
@@ -47,12 +47,12 @@ pub(crate) fn read_argument<'f>(
     value: Ptr<'f>,
 ) -> Int<'f> {
     let b = context.builder();
-    let status = b.var(Failure::ESRCH.result());
+    let status = b.var(Errno::ESRCH.result());
     value.store64(0, 0);
     b.block(|reading| {
         let id = spec_id(cookie);
         reading.break_if(id.eq(0).or(id.ge(g.config.sizes.specs)));
-        status.set(Failure::ENOENT.result());
+        status.set(Errno::ENOENT.result());
         reading.break_if(number.ge(MAX_ARGUMENTS));
         let argument = spec(g, cookie)
             + (number & (MAX_ARGUMENTS.next_power_of_two() - 1)) * size_of::<Argument>();

@@ -10,8 +10,8 @@ use crate::trigger::usdt;
 /// Returns `hits` times the first argument of the spec that `cookie` names.
 pub fn read<'f>(g: &Generator<'_>, context: Ptr<'f>, cookie: Int<'f>, hits: Int<'f>) -> Int<'f> {
     let b = context.builder();
-    let status = usdt::read_argument(g, context, cookie, b.int(0), b.spare_word());
-    let (value, spec, weight) = (b.spare_word().load64(0), usdt::spec(g, cookie), b.var(0));
+    let status = usdt::read_argument(g, context, cookie, b.int(0), b.temp_word());
+    let (value, spec, weight) = (b.temp_word().load64(0), usdt::spec(g, cookie), b.var(0));
     let count = |reason: Field| g.control(b).atomic_add(reason, hits);
     let into_doubt = value - spec.load(field!(Spec, doubt.start));
     b.switch(status, |hit| {

@@ -6,7 +6,7 @@ use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
 
 use crate::Trigger;
 use crate::generator::scratch::{Scratch, progress};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::member;
 use crate::layout::{Control, Sample, Space};
 use crate::process::space::Insert;
@@ -14,11 +14,12 @@ use crate::trigger::returns;
 use crate::walk::{cache, uprobes};
 
 /// Defines `begin(slot)`, which records the current thread and sets up the walk's first frame, if
-/// there is one. It returns the walk's `progress`. Call it with [`Generator::call_in`].
+/// there is one. It returns the walk's `progress`. Call it with
+/// [`Generator::call_with_perf_context`].
 pub fn define_begin(g: &Generator<'_>) -> FuncId {
     let (abi, arch) = (g.abi(), g.config.arch);
     let find_process = define_find_process(g);
-    g.with_clock_context("begin", |b, context, Cpu { slot, scratch }| {
+    g.perf_context_function("begin", |b, context, ScratchSlot { slot, scratch }| {
         let sample = scratch.at(field!(Scratch, sample));
         let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
         sample.store(field!(Sample, pid), pid);
@@ -97,7 +98,7 @@ fn with_user_registers<'f>(
     let (b, abi) = (scratch.builder(), g.abi());
     let from_task = || {
         b.ret_if(g.never_returns_to_user_mode(b), progress::WHOLE);
-        if let Some(flag) = abi.in_foreign_call {
+        if let Some(flag) = abi.compat_call_flag {
             let status = g.task_field(b, member!(task_status), Width::U32);
             b.ret_if(status.any_bits(flag), Incomplete::ForeignProcess as u32);
         }
@@ -131,12 +132,12 @@ fn with_user_registers<'f>(
 /// Defines `find_process(slot, pid, changes)`, which fills `Scratch::process`. A process that isn't
 /// in the `spaces` map is added to it.
 fn define_find_process(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("find_process", 2, |b, Cpu { scratch, .. }| {
+    g.slot_function("find_process", 2, |b, ScratchSlot { scratch, .. }| {
         let pid = b.param(1);
         scratch.store(field!(Scratch, process.pid), pid);
         scratch.store(field!(Scratch, process.changes), b.param(2));
         scratch.store(field!(Scratch, process.layout), 0);
-        scratch.store(field!(Scratch, code.length), 0);
+        scratch.store(field!(Scratch, mapping.length), 0);
         b.if_(g.space(pid).is_null(), || {
             g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
         });
@@ -157,9 +158,9 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
 }
 
 /// Defines `save_registers(slot)`, which fills `Scratch::registers` and resets the replay to the
-/// first frame. Call it with [`Generator::call_in`].
+/// first frame. Call it with [`Generator::call_with_perf_context`].
 pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
-    g.with_clock_context("save_registers", |b, context, Cpu { scratch, .. }| {
+    g.perf_context_function("save_registers", |b, context, ScratchSlot { scratch, .. }| {
         let arch = g.config.arch;
         let cell = |cell: u8| field!(Scratch, registers.cells[cell as usize]);
         with_user_registers(g, context, scratch, |registers, pc| {

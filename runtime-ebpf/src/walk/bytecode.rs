@@ -5,57 +5,60 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::expression::{BinaryOp, MAX_STACK, MAX_STEPS};
-use ehbpf_compiler::layout::{Instruction, opcode};
+use ehbpf_compiler::layout::{BytecodeOp, opcode};
 use ehbpf_ir::{Builder, FuncId, Int, Ptr, field};
 
 use crate::generator::Generator;
 use crate::generator::scratch::{Scratch, progress};
-use crate::walk::memory::Memory;
-use crate::walk::replay::{DONE, Frame};
+use crate::walk::memory::StackReader;
+use crate::walk::replay::{DONE, FrameRegisters};
 
 const INVALID: u32 = Incomplete::UnsupportedCfi as u32;
 
 /// Points the interpreter at the `count` instructions at offset `start` in the `tables` map.
 pub fn begin<'f>(scratch: Ptr<'f>, start: Int<'f>, count: Int<'f>) {
-    scratch.store(field!(Scratch, machine.start), start);
-    scratch.store(field!(Scratch, machine.next), start);
-    scratch.store(field!(Scratch, machine.end), start + count * size_of::<Instruction>());
-    scratch.store(field!(Scratch, machine.height), 0);
-    scratch.store(field!(Scratch, machine.executed), 0);
+    scratch.store(field!(Scratch, interpreter.start), start);
+    scratch.store(field!(Scratch, interpreter.next), start);
+    scratch.store(field!(Scratch, interpreter.end), start + count * size_of::<BytecodeOp>());
+    scratch.store(field!(Scratch, interpreter.height), 0);
+    scratch.store(field!(Scratch, interpreter.executed), 0);
 }
 
 /// Defines `execute(slot)`, which runs one instruction. It returns `INTERPRETING` if more remain,
-/// [`DONE`] with the value in `Replay::value`, or the reason why the walk ends.
-pub fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
-    g.on_cpu("execute", 0, |b, cpu| {
-        let scratch = cpu.scratch;
+/// [`DONE`] with the value in `ReplayState::value`, or the reason why the walk ends.
+pub fn define_execute(g: &Generator<'_>, memory: StackReader) -> FuncId {
+    g.slot_function("execute", 0, |b, claimed| {
+        let scratch = claimed.scratch;
         let (next, height) = (
-            scratch.load(field!(Scratch, machine.next)),
-            scratch.load(field!(Scratch, machine.height)),
+            scratch.load(field!(Scratch, interpreter.next)),
+            scratch.load(field!(Scratch, interpreter.height)),
         );
-        let operand = g.tables(next).load(field!(Instruction, operand));
-        scratch.store(field!(Scratch, machine.next), next + size_of::<Instruction>());
+        let operand = g.tables(next).load(field!(BytecodeOp, operand));
+        scratch.store(field!(Scratch, interpreter.next), next + size_of::<BytecodeOp>());
 
         let below_top = |depth| {
-            scratch
-                .element(field!(Scratch, machine.stack[0]), (height - 1 - depth) & (MAX_STACK - 1))
+            scratch.element(
+                field!(Scratch, interpreter.stack[0]),
+                (height - 1 - depth) & (MAX_STACK - 1),
+            )
         };
         let get = |depth: i32| below_top(b.int(depth)).load64(0);
         let set = |depth: i32, value| below_top(b.int(depth)).store64(0, value);
-        let grow = |by: i32| scratch.store(field!(Scratch, machine.height), height + by);
+        let grow = |by: i32| scratch.store(field!(Scratch, interpreter.height), height + by);
         let push = |value| {
             set(-1, value);
             grow(1);
         };
-        b.switch(g.tables(next).load(field!(Instruction, opcode)), |op| {
+        b.switch(g.tables(next).load(field!(BytecodeOp, opcode)), |op| {
             op.case(opcode::CONST, || push(operand));
             op.case(opcode::CELL, || {
-                let frame = Frame::current(scratch);
+                let frame = FrameRegisters::current(scratch);
                 b.ret_if(!frame.knows(operand), Incomplete::LostRegister as u32);
                 push(frame.cell(operand));
             });
             op.case(opcode::LOAD, || {
-                let word = memory.read_or(cpu, get(0), Incomplete::UnreadableStack as u32);
+                let word =
+                    memory.read_or_return(claimed, get(0), Incomplete::UnreadableStack as u32);
                 set(0, word & b.int(u64::MAX) >> (b.int(64) - operand * 8));
             });
             op.case(opcode::BINARY, || {
@@ -75,22 +78,25 @@ pub fn define_execute(g: &Generator<'_>, memory: Memory) -> FuncId {
                 }
             });
             op.case(opcode::BRANCH, || {
-                let target = scratch.load(field!(Scratch, machine.start))
-                    + operand * size_of::<Instruction>();
-                b.if_(get(0).ne(0), || scratch.store(field!(Scratch, machine.next), target));
+                let target = scratch.load(field!(Scratch, interpreter.start))
+                    + operand * size_of::<BytecodeOp>();
+                b.if_(get(0).ne(0), || scratch.store(field!(Scratch, interpreter.next), target));
                 grow(-1);
             });
             op.case(opcode::OUTERMOST, || b.ret(progress::WHOLE));
             b.ret(INVALID);
         });
         let load = |field| scratch.load(field);
-        b.if_(load(field!(Scratch, machine.next)).lt(load(field!(Scratch, machine.end))), || {
-            let executed = load(field!(Scratch, machine.executed)) + 1;
-            scratch.store(field!(Scratch, machine.executed), executed);
-            b.ret(b.select(executed.lt(MAX_STEPS), progress::INTERPRETING, INVALID));
-        });
-        let top = (load(field!(Scratch, machine.height)) - 1) & (MAX_STACK - 1);
-        let value = scratch.element(field!(Scratch, machine.stack[0]), top).load64(0);
+        b.if_(
+            load(field!(Scratch, interpreter.next)).lt(load(field!(Scratch, interpreter.end))),
+            || {
+                let executed = load(field!(Scratch, interpreter.executed)) + 1;
+                scratch.store(field!(Scratch, interpreter.executed), executed);
+                b.ret(b.select(executed.lt(MAX_STEPS), progress::INTERPRETING, INVALID));
+            },
+        );
+        let top = (load(field!(Scratch, interpreter.height)) - 1) & (MAX_STACK - 1);
+        let value = scratch.element(field!(Scratch, interpreter.stack[0]), top).load64(0);
         scratch.store(field!(Scratch, replay.value), value);
         b.ret(DONE);
     })

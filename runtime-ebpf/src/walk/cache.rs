@@ -7,7 +7,7 @@ use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
 use ehbpf_ir::{FuncId, Int, Ptr, field};
 
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 
 /// The cache is small enough to be prefetched whole before a walk.
 const SETS: usize = 256;
@@ -18,7 +18,7 @@ const SET_BYTES: usize = WAYS * size_of::<CachedRule>();
 const DEPTH_WORTH_WARMING: u32 = 9;
 
 #[repr(C, align(64))]
-pub struct Cache {
+pub struct RuleCache {
     sets: [[CachedRule; WAYS]; SETS],
 }
 
@@ -88,7 +88,7 @@ pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Pt
 /// Defines `cache_rule(slot, word)`, which caches the rule for the walk's next frame and returns 0.
 /// It returns 1 if the rule isn't simple enough to cache.
 pub fn define_add(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("cache_rule", 1, |b, Cpu { scratch, .. }| {
+    g.slot_function("cache_rule", 1, |b, ScratchSlot { scratch, .. }| {
         let (address, word) = (scratch.load(field!(Scratch, walk.address)), b.param(1));
         let kind = word & KIND_MASK;
         let operand = b.select(kind.eq(Kind::Outermost as u8), 0, word >> OPERAND_SHIFT);

@@ -9,23 +9,23 @@ use ehbpf_compiler::layout::{KIND_MASK, Kind};
 use ehbpf_ir::{FuncId, Int, field};
 
 use crate::generator::scratch::{Scratch, progress};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::cache::{self, CachedRule};
-use crate::walk::memory::{Memory, window_word};
-use crate::walk::replay::keep_frame;
-use crate::walk::simple::{Pair, is_in_link};
+use crate::walk::memory::{StackReader, window_word};
+use crate::walk::replay::push_frame;
+use crate::walk::simple::{FrameRecord, is_in_link};
 
 /// Each frame takes one iteration, and so does each miss. The verifier checks every iteration at
 /// each start-up, so the loop is short and a deeper stack takes more calls.
 const TURNS_PER_CALL: u32 = 16;
 
 /// Defines `walk(slot)`, which unwinds a batch of frames and returns the walk's `progress`.
-pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
+pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> FuncId {
     let cache_rule = cache::define_add(g);
     let arch = g.config.arch;
     let leaf = arch.link().map(|_| define_leaf(g));
-    g.on_cpu("walk", 0, |b, Cpu { slot, scratch }| {
+    g.slot_function("walk", 0, |b, ScratchSlot { slot, scratch }| {
         let state = [
             field!(Scratch, walk.address),
             field!(Scratch, walk.sp),
@@ -43,13 +43,13 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
         };
         // The state is saved to scratch space around a call, so that no BPF register is tied up
         // preserving it.
-        let mend = |call: &dyn Fn() -> _| {
+        let call_and_reload = |call: &dyn Fn() -> _| {
             save();
             let failed: Int = call();
             state.iter().for_each(|&(field, value)| value.set(scratch.load(field)));
             b.if_(failed.ne(0), || stop(progress::REPLAYING));
         };
-        let keep_frame = || {
+        let push_frame = || {
             hash.set(mix(hash.get(), address.get()));
             depth.set(depth + 1);
         };
@@ -60,7 +60,9 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
             scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
 
             let rule = cache::find(scratch, address.get(), || {
-                mend(&|| b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get())))));
+                call_and_reload(&|| {
+                    b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get()))))
+                });
                 turns.continue_();
             });
             let bits = rule.load(field!(CachedRule, bits));
@@ -68,24 +70,24 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
             let cfa = g.untagged(b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand);
             if let Some(leaf) = leaf {
                 b.if_(is_in_link(bits).unlikely(), || {
-                    mend(&|| b.call(leaf, (slot, bits, cfa)));
+                    call_and_reload(&|| b.call(leaf, (slot, bits, cfa)));
                     turns.continue_();
                 });
             }
             b.if_(cfa.le(sp).unlikely(), || {
                 b.if_(kind.ne(Kind::Outermost as u8), || stop(progress::REPLAYING));
-                keep_frame();
+                push_frame();
                 scratch.store(field!(Scratch, window.top), sp);
                 stop(progress::WHOLE);
             });
 
-            let pair = Pair::of(arch, bits, operand);
+            let pair = FrameRecord::of(arch, bits, operand);
             let (end, saved) = (pair.end(arch, cfa), pair.fp_depth);
             let (top, needed) = (end - scratch.load(field!(Scratch, window.start)), saved | 8);
             let is_outside =
                 top.gt(scratch.load(field!(Scratch, window.length))).or(top.lt(needed));
             b.if_(is_outside.unlikely(), || {
-                mend(&|| b.call(memory.fill, (slot, end - needed, end)));
+                call_and_reload(&|| b.call(memory.fill, (slot, end - needed, end)));
                 turns.continue_();
             });
             let word = window_word(scratch, top - 8);
@@ -98,7 +100,7 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
             };
             b.if_(return_address.eq(0).unlikely(), || stop(progress::REPLAYING));
 
-            keep_frame();
+            push_frame();
             b.if_(saved.ne(0), || fp.set(window_word(scratch, top - saved)));
             sp.set(cfa);
             address.set(return_address - 1);
@@ -110,12 +112,12 @@ pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
 /// Defines `walk_leaf(slot, bits, cfa)`, which unwinds the first frame by the link register and
 /// returns 0. It returns 1 for a later frame, or for one that has saved fp.
 fn define_leaf(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("walk_leaf", 2, |b, Cpu { scratch, .. }| {
-        let (pair, cfa) = (Pair::of(g.config.arch, b.param(1), b.int(0)), b.param(2));
+    g.slot_function("walk_leaf", 2, |b, ScratchSlot { scratch, .. }| {
+        let (pair, cfa) = (FrameRecord::of(g.config.arch, b.param(1), b.int(0)), b.param(2));
         let pc = g.stripped(scratch.load(field!(Scratch, walk.link)));
         b.ret_if(scratch.load(field!(Scratch, walk.depth)).ne(0).or(pair.fp_depth.ne(0)), 1);
         b.ret_if(cfa.lt(scratch.load(field!(Scratch, walk.sp))).or(pc.eq(0)), 1);
-        keep_frame(g, scratch, scratch.load(field!(Scratch, walk.address)));
+        push_frame(g, scratch, scratch.load(field!(Scratch, walk.address)));
         scratch.store(field!(Scratch, walk.address), pc - 1);
         scratch.store(field!(Scratch, walk.sp), cfa);
         b.ret(0);

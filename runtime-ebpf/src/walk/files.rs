@@ -33,9 +33,9 @@ fn with_area<'f>(
     let callback = g.module.function(name, Linkage::Static, &[Param::Ptr; 3], |b| {
         // Convert the BTF pointer to a scalar, so that it can be read at offsets that are known
         // only at run time.
-        b.spare_word().store64(0, b.ptr_param(1));
+        b.temp_word().store64(0, b.ptr_param(1));
         let copy = b.slot(8);
-        b.call(Helper::ProbeReadKernel, (copy, 8, b.spare_word()));
+        b.call(Helper::ProbeReadKernel, (copy, 8, b.temp_word()));
         found(b, copy.load64(0), b.ptr_param(2));
         b.ret(0);
     });
@@ -57,7 +57,7 @@ pub fn find<'f>(g: &Generator<'_>, slot: Int<'f>, scratch: Ptr<'f>, address: Int
     scratch.at(field!(Scratch, found)).zero(size_of::<Mapping>());
     let data = crate::generator::on_stack(slot);
     with_area(g, "find_file", address, data, |b, area, data| {
-        let scratch = g.cpu(data.load64(0)).scratch;
+        let scratch = g.slot_or_return(data.load64(0)).scratch;
         let key = scratch.at(field!(Scratch, file));
         identify(g, area, key);
         let found = scratch.at(field!(Scratch, found));

@@ -8,22 +8,22 @@ use ehbpf_ir::{FuncId, Int, field};
 
 use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
-use crate::walk::memory::Memory;
-use crate::walk::replay::{DONE, Frame, LOST_REGISTER, UNREADABLE};
-use crate::walk::simple::{Pair, is_in_link};
+use crate::walk::memory::StackReader;
+use crate::walk::replay::{DONE, FrameRegisters, LOST_REGISTER, UNREADABLE};
+use crate::walk::simple::{FrameRecord, is_in_link};
 
 const NO_FRAME_POINTER: u32 = Incomplete::NoFramePointer as u32;
 
 /// Defines `frame_pointer_step(slot)`, which returns [`DONE`] or the reason why the walk ends.
-pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
+pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
-    g.on_cpu("frame_pointer_step", 0, |b, cpu| {
-        let (frame, cfa, pc) = (Frame::current(cpu.scratch), b.var(0), b.var(0));
-        cpu.scratch.store(field!(Scratch, walk.has_jit_frames), 1);
+    g.slot_function("frame_pointer_step", 0, |b, claimed| {
+        let (frame, cfa, pc) = (FrameRegisters::current(claimed.scratch), b.var(0), b.var(0));
+        claimed.scratch.store(field!(Scratch, walk.has_jit_frames), 1);
         let (on_edge, on_stack, found) = (b.label(), b.label(), b.label());
-        b.if_(cpu.scratch.load(field!(Scratch, replay.exact)).ne(0), || {
-            b.if_(memory.try_read(cpu, frame.get(arch.pc())).eq(0), || {
-                let code = cpu.scratch.load(field!(Scratch, replay.value));
+        b.if_(claimed.scratch.load(field!(Scratch, replay.exact)).ne(0), || {
+            b.if_(memory.try_read(claimed, frame.get(arch.pc())).eq(0), || {
+                let code = claimed.scratch.load(field!(Scratch, replay.value));
                 for edge in arch.frame_edges() {
                     b.if_((code & edge.mask).eq(edge.bytes), || {
                         cfa.set(frame.get(arch.sp()) + edge.cfa_offset);
@@ -32,8 +32,8 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
                 }
             });
         });
-        let base = believable_fp(g, frame);
-        frame.set(arch.fp(), memory.read_or(cpu, base, UNREADABLE));
+        let base = plausible_fp_or_return(g, frame);
+        frame.set(arch.fp(), memory.read_or_return(claimed, base, UNREADABLE));
         cfa.set(base + 16);
         on_stack.jump();
 
@@ -44,7 +44,7 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
             found.jump();
         }
         on_stack.place();
-        pc.set(memory.read_or(cpu, cfa - 8, UNREADABLE));
+        pc.set(memory.read_or_return(claimed, cfa - 8, UNREADABLE));
 
         found.place();
         frame.keep_only(b.int(arch.frame_pointer_cells()));
@@ -58,16 +58,17 @@ pub fn define(g: &Generator<'_>, memory: Memory) -> FuncId {
 
 /// Recovers sp from fp, for a frame whose rule `word` is based on sp when only a lower bound for
 /// that is known. Emits a return with the reason if it can't.
-pub fn recover_sp<'f>(g: &Generator<'_>, frame: Frame<'f>, word: Int<'f>) -> Int<'f> {
+pub fn recover_sp<'f>(g: &Generator<'_>, frame: FrameRegisters<'f>, word: Int<'f>) -> Int<'f> {
     let (b, operand) = (word.builder(), word >> OPERAND_SHIFT);
-    let (fp, pair) = (believable_fp(g, frame), Pair::of(g.config.arch, word, operand));
+    let (fp, pair) =
+        (plausible_fp_or_return(g, frame), FrameRecord::of(g.config.arch, word, operand));
     b.ret_if(is_in_link(word).or(pair.fp_depth.ne(16)), NO_FRAME_POINTER);
     let sp = fp + 8 + pair.return_depth - operand;
     b.ret_if(sp.lt(frame.get(g.config.arch.sp())), NO_FRAME_POINTER);
     sp
 }
 
-fn believable_fp<'f>(g: &Generator<'_>, frame: Frame<'f>) -> Int<'f> {
+fn plausible_fp_or_return<'f>(g: &Generator<'_>, frame: FrameRegisters<'f>) -> Int<'f> {
     let arch = g.config.arch;
     let fp = g.untagged(frame.get(arch.fp()));
     fp.builder().ret_if(!frame.has(arch.fp()), LOST_REGISTER);

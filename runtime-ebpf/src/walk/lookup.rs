@@ -5,15 +5,15 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::layout::{
-    BLOCK_SHIFT, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, Header, KIND_MASK, Kind,
-    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RuleWord, SHORT_ESCAPE,
-    Slot, Span, is_packed,
+    BLOCK_SHIFT, CodeSpan, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, KIND_MASK, Kind,
+    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RowSlot, RuleWord,
+    SHORT_ESCAPE, TableHeader, is_packed,
 };
 use ehbpf_ir::{FuncId, Int, field};
 
 use crate::Trigger;
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{Binary, Mapping};
 use crate::process::space::define_find_mapping;
 use crate::walk::files;
@@ -26,24 +26,29 @@ pub const NO_TABLE: u64 = KIND_MASK;
 const MAX_SPANS: usize = 1 << 16;
 
 /// Defines `find_rule(slot, address)`, which returns the rule word. If the word came from a table,
-/// `Scratch::code` then describes the mapping.
+/// `Scratch::mapping` then describes the mapping.
 pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
     let find_mapping = define_find_mapping(g, "find_mapping");
-    g.on_cpu("find_rule", 1, |b, cpu @ Cpu { scratch, .. }| {
+    g.slot_function("find_rule", 1, |b, claimed @ ScratchSlot { scratch, .. }| {
         let address = b.param(1);
-        let within = address - scratch.load(field!(Scratch, code.start));
-        b.if_(within.ge(scratch.load(field!(Scratch, code.length))), || {
-            find_code(g, cpu, find_mapping, address)
+        let within = address - scratch.load(field!(Scratch, mapping.start));
+        b.if_(within.ge(scratch.load(field!(Scratch, mapping.length))), || {
+            cache_mapping_or_return(g, claimed, find_mapping, address)
         });
-        let table = scratch.load(field!(Scratch, code.table));
-        b.ret(search_table(g, table, address - scratch.load(field!(Scratch, code.bias))));
+        let table = scratch.load(field!(Scratch, mapping.table));
+        b.ret(search_table(g, table, address - scratch.load(field!(Scratch, mapping.bias))));
     })
 }
 
-/// Caches the mapping of `address` in `Scratch::code`. If it has no table, the emitted code returns
-/// a rule word that says so.
-fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address: Int<'f>) {
-    let (b, Cpu { slot, scratch }) = (address.builder(), cpu);
+/// Caches the mapping of `address` in `Scratch::mapping`. If it has no table, the emitted code
+/// returns a rule word that says so.
+fn cache_mapping_or_return<'f>(
+    g: &Generator<'_>,
+    claimed: ScratchSlot<'f>,
+    find_mapping: FuncId,
+    address: Int<'f>,
+) {
+    let (b, ScratchSlot { slot, scratch }) = (address.builder(), claimed);
     let no_table = |reason: Incomplete| NO_TABLE | (reason as u64) << OPERAND_SHIFT;
     let (layout, mapping) = (g.current_layout(scratch), scratch.at(field!(Scratch, found)));
     b.if_else(
@@ -74,24 +79,25 @@ fn find_code<'f>(g: &Generator<'_>, cpu: Cpu<'f>, find_mapping: FuncId, address:
     // The table is pending, or is in a larger array than the one that this program was loaded with.
     b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
 
-    scratch.store(field!(Scratch, code.start), start);
-    scratch.store(field!(Scratch, code.length), length);
-    scratch.store(field!(Scratch, code.bias), mapping.load(field!(Mapping, bias)));
-    scratch.store(field!(Scratch, code.table), table);
+    scratch.store(field!(Scratch, mapping.start), start);
+    scratch.store(field!(Scratch, mapping.length), length);
+    scratch.store(field!(Scratch, mapping.bias), mapping.load(field!(Mapping, bias)));
+    scratch.store(field!(Scratch, mapping.table), table);
 }
 
 fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<'f> {
     let (b, header) = (table.builder(), g.tables(table));
-    let (spans, span) = (header.load(field!(Header, spans)), b.var(table + size_of::<Header>()));
+    let (spans, span) =
+        (header.load(field!(TableHeader, spans)), b.var(table + size_of::<TableHeader>()));
     b.if_(spans.ne(1).unlikely(), || {
         b.ret_if(spans.eq(0), RuleWord::NO_CFI.0);
         let find_span = g.function("find_span", 3, |b| {
-            let start = |offset| g.tables(offset).load(field!(Span, start));
+            let start = |offset| g.tables(offset).load(field!(CodeSpan, start));
             b.ret(last_at_most(
                 b.param(0),
                 b.param(1),
                 b.param(2),
-                size_of::<Span>(),
+                size_of::<CodeSpan>(),
                 MAX_SPANS,
                 start,
             ));
@@ -99,30 +105,32 @@ fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<
         span.set(b.call(find_span, (address, span, spans)));
     });
     let span = g.tables(span.get());
-    let x = address - span.load(field!(Span, start));
-    b.ret_if(x.ge(span.load(field!(Span, len))).unlikely(), RuleWord::NO_CFI.0);
+    let x = address - span.load(field!(CodeSpan, start));
+    b.ret_if(x.ge(span.load(field!(CodeSpan, len))).unlikely(), RuleWord::NO_CFI.0);
     let x = x >> g.config.arch.instruction_shift();
 
-    let base = g.tables(table + span.load(field!(Span, groups)) + (x >> GROUP_SHIFT) * 4).load32(0);
-    let blocks = g.tables(table + span.load(field!(Span, blocks)) + (x >> BLOCK_SHIFT) * 2);
+    let base =
+        g.tables(table + span.load(field!(CodeSpan, groups)) + (x >> GROUP_SHIFT) * 4).load32(0);
+    let blocks = g.tables(table + span.load(field!(CodeSpan, blocks)) + (x >> BLOCK_SHIFT) * 2);
     let (low, next) = (blocks.load16(0), blocks.load16(2));
     // The search starts at the row that is in force where the block begins.
     let before = table
-        + header.load(field!(Header, slots))
-        + (base + ((low - base) & 0xffff) - 1) * size_of::<Slot>();
-    let rules = table + header.load(field!(Header, rules));
-    let start = |offset| g.tables(offset).load(field!(Slot, offset));
+        + header.load(field!(TableHeader, slots))
+        + (base + ((low - base) & 0xffff) - 1) * size_of::<RowSlot>();
+    let rules = table + header.load(field!(TableHeader, rules));
+    let start = |offset| g.tables(offset).load(field!(RowSlot, offset));
     let within = x & ((1 << BLOCK_SHIFT) - 1);
     let slot = last_at_most(
         within,
         before,
         ((next - low) & 0xffff) + 1,
-        size_of::<Slot>(),
+        size_of::<RowSlot>(),
         MAX_BLOCK_SLOTS + 1,
         start,
     );
 
-    let code = |back: usize| g.tables(slot - back * size_of::<Slot>()).load(field!(Slot, code));
+    let code =
+        |back: usize| g.tables(slot - back * size_of::<RowSlot>()).load(field!(RowSlot, code));
     let number = b.var(code(0));
     b.if_(number.ge(SHORT_ESCAPE).unlikely(), || {
         b.if_else(

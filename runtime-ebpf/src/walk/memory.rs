@@ -4,30 +4,30 @@
 use ehbpf_ir::{FuncId, Helper, Int, IntoInt, Ptr, field};
 
 use crate::generator::scratch::{LINE, Scratch, WINDOW_BYTES};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::layout::PAGE;
 
 /// A failed read takes a page fault, so after a speculative read fails, this many are skipped.
-const WARY_READS: u32 = 64;
+const BACKOFF_READS: u32 = 64;
 
 /// The BPF functions that read the stack. Both return 0, or nonzero if the memory can't be read.
 #[derive(Clone, Copy)]
-pub struct Memory {
+pub struct StackReader {
     /// `fill_window(slot, start, end)` makes the window begin at `start`'s cache line and reach at
     /// least to `end`.
     pub fill: FuncId,
-    /// `read_word(slot, address)` puts the word at `address` in `Replay::value`.
+    /// `read_word(slot, address)` puts the word at `address` in `ReplayState::value`.
     read: FuncId,
 }
 
-impl Memory {
+impl StackReader {
     pub fn define(g: &Generator<'_>) -> Self {
-        let fill = g.on_cpu("fill_window", 2, |b, cpu| {
-            fill_to_top(g, cpu.scratch, b.param(1), b.param(2));
-            fill_window(g, cpu.scratch, b.param(1), b.param(2));
+        let fill = g.slot_function("fill_window", 2, |b, claimed| {
+            fill_to_top(g, claimed.scratch, b.param(1), b.param(2));
+            fill_window(g, claimed.scratch, b.param(1), b.param(2));
             b.ret(0);
         });
-        let read = g.on_cpu("read_word", 1, |b, Cpu { scratch, .. }| {
+        let read = g.slot_function("read_word", 1, |b, ScratchSlot { scratch, .. }| {
             let address = b.param(1);
             let (offset, length) = (
                 b.var(address - scratch.load(field!(Scratch, window.start))),
@@ -44,14 +44,19 @@ impl Memory {
     }
 
     /// Reads the word at an address. Emits a return of `failure` if it can't be read.
-    pub fn read_or<'f>(self, cpu: Cpu<'f>, address: Int<'f>, failure: impl IntoInt<'f>) -> Int<'f> {
-        address.builder().ret_if(self.try_read(cpu, address).ne(0), failure);
-        cpu.scratch.load(field!(Scratch, replay.value))
+    pub fn read_or_return<'f>(
+        self,
+        claimed: ScratchSlot<'f>,
+        address: Int<'f>,
+        failure: impl IntoInt<'f>,
+    ) -> Int<'f> {
+        address.builder().ret_if(self.try_read(claimed, address).ne(0), failure);
+        claimed.scratch.load(field!(Scratch, replay.value))
     }
 
-    /// Reads the word at an address into `Replay::value`. The result is 0 on success.
-    pub fn try_read<'f>(self, cpu: Cpu<'f>, address: Int<'f>) -> Int<'f> {
-        address.builder().call(self.read, (cpu.slot, address))
+    /// Reads the word at an address into `ReplayState::value`. The result is 0 on success.
+    pub fn try_read<'f>(self, claimed: ScratchSlot<'f>, address: Int<'f>) -> Int<'f> {
+        address.builder().call(self.read, (claimed.slot, address))
     }
 }
 
@@ -59,18 +64,18 @@ impl Memory {
 /// that succeeds.
 fn fill_to_top<'f>(g: &Generator<'_>, scratch: Ptr<'f>, start: Int<'f>, end: Int<'f>) {
     let b = scratch.builder();
-    let (top, wariness) =
-        (scratch.load(field!(Scratch, window.top)), scratch.load(field!(Scratch, window.wariness)));
+    let (top, backoff) =
+        (scratch.load(field!(Scratch, window.top)), scratch.load(field!(Scratch, window.backoff)));
     let start = line_start(start);
     let length = line_start(top + (LINE - 1)) - start;
     b.block(|attempt| {
         attempt.break_if(length.gt(WINDOW_BYTES).or(top.lt(end)));
-        b.if_(wariness.ne(0).unlikely(), || {
-            scratch.store(field!(Scratch, window.wariness), wariness - 1);
+        b.if_(backoff.ne(0).unlikely(), || {
+            scratch.store(field!(Scratch, window.backoff), backoff - 1);
             attempt.break_();
         });
         b.ret_if(read_window(g, scratch, start, length).eq(0), 0);
-        scratch.store(field!(Scratch, window.wariness), WARY_READS);
+        scratch.store(field!(Scratch, window.backoff), BACKOFF_READS);
     });
 }
 

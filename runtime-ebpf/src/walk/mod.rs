@@ -22,10 +22,10 @@ use ehbpf_compiler::Incomplete;
 use ehbpf_ir::{FuncId, Int, Ptr, Var, field};
 
 use crate::generator::scratch::{Scratch, progress};
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::layout::Space;
-use crate::walk::memory::Memory;
-use crate::walk::replay::Replay;
+use crate::walk::memory::StackReader;
+use crate::walk::replay::ReplayFunctions;
 
 /// The most iterations that `bpf_loop` allows. Each frame needs only a bounded number of them.
 const MAX_TURNS: u32 = 1 << 23;
@@ -34,61 +34,71 @@ const MAX_TURNS: u32 = 1 << 23;
 const DIRECT_CALLS: u32 = 8;
 
 pub struct Unwind {
-    pub memory: Memory,
+    pub memory: StackReader,
     begin: FuncId,
     save_registers: FuncId,
     walk: FuncId,
-    replay: Replay,
+    replay: ReplayFunctions,
 }
 
 impl Unwind {
     pub fn define(g: &Generator<'_>) -> Self {
-        let memory = Memory::define(g);
+        let memory = StackReader::define(g);
         let find_rule = lookup::define_find_rule(g);
         Self {
             memory,
             begin: begin::define_begin(g),
             save_registers: begin::define_save_registers(g),
             walk: fast_path::define(g, memory, find_rule),
-            replay: Replay::define(g, memory, find_rule),
+            replay: ReplayFunctions::define(g, memory, find_rule),
         }
     }
 
     /// Starts a walk, and returns its `progress`.
-    pub fn begin<'f>(&self, g: &Generator<'_>, context: Option<Ptr<'f>>, cpu: Cpu<'f>) -> Int<'f> {
-        g.call_in(self.begin, context, cpu)
+    pub fn begin<'f>(
+        &self,
+        g: &Generator<'_>,
+        context: Option<Ptr<'f>>,
+        claimed: ScratchSlot<'f>,
+    ) -> Int<'f> {
+        g.call_with_perf_context(self.begin, context, claimed)
     }
 
-    pub fn save_registers<'f>(&self, g: &Generator<'_>, context: Option<Ptr<'f>>, cpu: Cpu<'f>) {
-        g.call_in(self.save_registers, context, cpu);
+    pub fn save_registers<'f>(
+        &self,
+        g: &Generator<'_>,
+        context: Option<Ptr<'f>>,
+        claimed: ScratchSlot<'f>,
+    ) {
+        g.call_with_perf_context(self.save_registers, context, claimed);
     }
 
     /// Runs a started walk to its end, and stores the outcome in `progress` and in
-    /// `Walk::progress`.
+    /// `WalkState::progress`.
     pub fn run<'f>(
         &self,
         g: &Generator<'_>,
         context: Option<Ptr<'f>>,
-        cpu: Cpu<'f>,
+        claimed: ScratchSlot<'f>,
         progress: Var<'f>,
     ) {
-        let b = cpu.slot.builder();
+        let b = claimed.slot.builder();
         b.for_range(0, DIRECT_CALLS, |_, calls| {
             calls.break_if(progress.ne(progress::WALKING));
-            progress.set(b.call(self.walk, (cpu.slot,)));
+            progress.set(b.call(self.walk, (claimed.slot,)));
         });
         b.if_(progress.ge(progress::WALKING), || {
-            self.save_registers(g, context, cpu);
-            progress.set(self.walk_on(g, cpu));
+            self.save_registers(g, context, claimed);
+            progress.set(self.run_slow_loop(g, claimed));
         });
         b.if_(progress.eq(Incomplete::UnknownMapping as u32).unlikely(), || {
-            ask_for_new_mappings(g, cpu.scratch, progress)
+            ask_for_new_mappings(g, claimed.scratch, progress)
         });
-        cpu.scratch.store(field!(Scratch, walk.progress), progress);
+        claimed.scratch.store(field!(Scratch, walk.progress), progress);
     }
 
-    fn walk_on<'f>(&self, g: &Generator<'_>, cpu: Cpu<'f>) -> Int<'f> {
-        g.repeat("walk_on", MAX_TURNS, cpu, |b, Cpu { slot, scratch }| {
+    fn run_slow_loop<'f>(&self, g: &Generator<'_>, claimed: ScratchSlot<'f>) -> Int<'f> {
+        g.repeat("walk_on", MAX_TURNS, claimed, |b, ScratchSlot { slot, scratch }| {
             let progress = b.var(0);
             b.switch(scratch.load(field!(Scratch, walk.progress)), |state| {
                 for (case, function) in [
@@ -103,7 +113,8 @@ impl Unwind {
             scratch.store(field!(Scratch, walk.progress), progress);
             b.ret(b.select(progress.lt(progress::WALKING), 1, 0));
         });
-        let (b, progress) = (cpu.slot.builder(), cpu.scratch.load(field!(Scratch, walk.progress)));
+        let (b, progress) =
+            (claimed.slot.builder(), claimed.scratch.load(field!(Scratch, walk.progress)));
         b.select(progress.lt(progress::WALKING), progress, Incomplete::TooDeep as u32)
     }
 }
@@ -113,7 +124,7 @@ impl Unwind {
 fn ask_for_new_mappings<'f>(g: &Generator<'_>, scratch: Ptr<'f>, progress: Var<'f>) {
     let (b, space) = (scratch.builder(), g.space(scratch.load(field!(Scratch, sample.pid))));
     b.if_(!space.is_null(), || {
-        b.if_(space.load(field!(Space, behind)).ne(0), || _ = g.advance(space));
+        b.if_(space.load(field!(Space, behind)).ne(0), || _ = g.start_generation(space));
         let generation = space.load(field!(Space, generation));
         b.if_(generation.ne(scratch.load(field!(Scratch, sample.generation))), || {
             scratch.store(field!(Scratch, sample.generation), generation);

@@ -8,14 +8,14 @@ use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
 use ehbpf_compiler::{Arch, Incomplete, Register};
 use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
 
-use crate::generator::scratch::{Cells, Scratch, progress};
-use crate::generator::{Cpu, Generator};
+use crate::generator::scratch::{RegisterFile, Scratch, progress};
+use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::extended;
 use crate::walk::frame_pointer::{self, recover_sp};
 use crate::walk::lookup::NO_TABLE;
-use crate::walk::memory::Memory;
-use crate::walk::simple::{Pair, for_each_saved, is_in_link};
+use crate::walk::memory::StackReader;
+use crate::walk::simple::{FrameRecord, for_each_saved, is_in_link};
 use crate::walk::uprobes::define_real_return;
 
 /// A step, or a part of one, returns this on success. Any other result says how the walk ends.
@@ -27,9 +27,9 @@ pub const UNREADABLE: u32 = Incomplete::UnreadableStack as u32;
 
 /// A pointer to one frame's registers, each of which is either known or unknown.
 #[derive(Clone, Copy)]
-pub struct Frame<'f>(Ptr<'f>);
+pub struct FrameRegisters<'f>(Ptr<'f>);
 
-impl<'f> Frame<'f> {
+impl<'f> FrameRegisters<'f> {
     pub fn current(scratch: Ptr<'f>) -> Self {
         Self(scratch.at(field!(Scratch, replay.frame)))
     }
@@ -39,11 +39,14 @@ impl<'f> Frame<'f> {
     }
 
     pub fn copy_from(self, arch: Arch, other: Self) {
-        self.0.copy_from(other.0, field!(Cells, values[arch.cells()]).offset);
+        self.0.copy_from(other.0, field!(RegisterFile, values[arch.cells()]).offset);
     }
 
     fn place(self, cell: Int<'f>) -> Ptr<'f> {
-        self.0.element(field!(Cells, values[0]), cell & (field!(Cells, values).size / 8 - 1))
+        self.0.element(
+            field!(RegisterFile, values[0]),
+            cell & (field!(RegisterFile, values).size / 8 - 1),
+        )
     }
 
     pub fn cell(self, cell: Int<'f>) -> Int<'f> {
@@ -51,19 +54,19 @@ impl<'f> Frame<'f> {
     }
 
     pub fn knows(self, cell: Int<'f>) -> Cond {
-        (self.0.load(field!(Cells, known)) >> cell).any_bits(1)
+        (self.0.load(field!(RegisterFile, known)) >> cell).any_bits(1)
     }
 
     pub fn put(self, cell: Int<'f>, value: Int<'f>) {
         self.place(cell).store64(0, value);
         self.0.store(
-            field!(Cells, known),
-            self.0.load(field!(Cells, known)) | self.0.builder().int(1) << cell,
+            field!(RegisterFile, known),
+            self.0.load(field!(RegisterFile, known)) | self.0.builder().int(1) << cell,
         );
     }
 
     pub fn keep_only(self, cells: Int<'f>) {
-        self.0.store(field!(Cells, known), self.0.load(field!(Cells, known)) & cells);
+        self.0.store(field!(RegisterFile, known), self.0.load(field!(RegisterFile, known)) & cells);
     }
 
     fn number(self, register: Register) -> Int<'f> {
@@ -98,7 +101,7 @@ impl<'f> Frame<'f> {
 }
 
 /// The BPF functions of the slow path. Each takes a slot and returns the walk's `progress`.
-pub struct Replay {
+pub struct ReplayFunctions {
     /// Unwinds one frame, or starts its extended rule.
     pub frame: FuncId,
     /// Runs one step of an extended rule, or finishes the rule.
@@ -107,28 +110,28 @@ pub struct Replay {
     pub instruction: FuncId,
 }
 
-impl Replay {
-    pub fn define(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> Self {
+impl ReplayFunctions {
+    pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Self {
         let (step, instruction) = extended::define(g, memory);
         Self { frame: define_frame(g, memory, find_rule), step, instruction }
     }
 }
 
-fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId {
+fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> FuncId {
     let arch = g.config.arch;
     let (simple, real_return) = (define_simple(g, memory), define_real_return(g, "real_return"));
     let frame_pointer = frame_pointer::define(g, memory);
-    g.on_cpu("replay", 0, |b, Cpu { slot, scratch }| {
+    g.slot_function("replay", 0, |b, ScratchSlot { slot, scratch }| {
         let load = |field: Field| scratch.load(field);
         let (frame, depth, exact) = (
-            Frame::current(scratch),
+            FrameRegisters::current(scratch),
             load(field!(Scratch, replay.depth)),
             load(field!(Scratch, replay.exact)),
         );
         b.ret_if(depth.ge(g.config.max_depth), Incomplete::TooDeep as u32);
         let address = b.var(frame.get(arch.pc()) - 1 + exact);
         let word = b.call(find_rule, (slot, address));
-        b.if_(is_bare(word), || {
+        b.if_(lacks_cfi(word), || {
             let real = b.call(real_return, (frame.get(arch.pc()), frame.get(arch.sp())));
             b.if_(real.ne(frame.get(arch.pc())), || {
                 frame.set(arch.pc(), real);
@@ -137,7 +140,7 @@ fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId 
             });
         });
         let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
-        let record = load(field!(Scratch, code.table)) + operand;
+        let record = load(field!(Scratch, mapping.table)) + operand;
 
         // A signal trampoline's frame keeps its exact pc. Nothing called it, so the byte before
         // belongs to another function.
@@ -148,7 +151,7 @@ fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId 
             kind.eq(NO_TABLE).and(operand.eq(Incomplete::UnknownMapping as u8)).and(exact.eq(0));
         b.ret_if(is_garbage, operand);
         b.if_(depth.eq(load(field!(Scratch, walk.depth))), || {
-            keep_frame(g, scratch, address.get())
+            push_frame(g, scratch, address.get())
         });
 
         let result = b.var(Incomplete::UnsupportedCfi as u32);
@@ -163,7 +166,7 @@ fn define_frame(g: &Generator<'_>, memory: Memory, find_rule: FuncId) -> FuncId 
             rule.case(NO_TABLE, || result.set(operand));
         });
         b.ret_if(result.ne(DONE), result);
-        b.ret(go_on(arch, scratch, b.int(0)));
+        b.ret(advance_replay(arch, scratch, b.int(0)));
     })
 }
 
@@ -172,7 +175,7 @@ pub fn is_signal(g: &Generator<'_>, record: Int<'_>) -> Cond {
 }
 
 /// Appends a frame to the stack. Emits a return of `TooDeep` if the stack is full.
-pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
+pub fn push_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
     let (depth, hash) = (scratch.load(field!(Scratch, walk.depth)), field!(Scratch, walk.hash));
     scratch.builder().ret_if(depth.ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
     scratch.element(field!(Scratch, frames[0]), depth).store64(0, address);
@@ -183,8 +186,8 @@ pub fn keep_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
 /// Advances the replay once the registers are the caller's. `exact` is 1 if their pc is exact, or 0
 /// if it is a return address. Returns the walk's `progress`: once the replay has caught up, the
 /// fast path takes over again.
-pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
-    let (b, frame) = (scratch.builder(), Frame::current(scratch));
+pub fn advance_replay<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
+    let (b, frame) = (scratch.builder(), FrameRegisters::current(scratch));
     let (depth, progress) =
         (scratch.load(field!(Scratch, replay.depth)) + 1, b.var(progress::REPLAYING));
     scratch.store(field!(Scratch, replay.exact), exact);
@@ -205,10 +208,10 @@ pub fn go_on<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'f> {
 }
 
 /// Defines `simple_step(slot, word)`, which applies an sp- or fp-based rule to all registers.
-fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
+fn define_simple(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
-    g.on_cpu("simple_step", 1, |b, cpu| {
-        let (frame, word) = (Frame::current(cpu.scratch), b.param(1));
+    g.slot_function("simple_step", 1, |b, claimed| {
+        let (frame, word) = (FrameRegisters::current(claimed.scratch), b.param(1));
         let base = b.var(frame.get(arch.sp()));
         b.if_else(
             (word & KIND_MASK).eq(Kind::Fp as u8),
@@ -233,11 +236,13 @@ fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
         }
         for_each_saved(arch, word, cfa, |_, register, place| {
             frame.lose(b.int(register.0));
-            b.if_(memory.try_read(cpu, place).eq(0), || {
-                frame.set(register, cpu.scratch.load(field!(Scratch, replay.value)))
+            b.if_(memory.try_read(claimed, place).eq(0), || {
+                frame.set(register, claimed.scratch.load(field!(Scratch, replay.value)))
             });
         });
-        let pc = read_pair(g, memory, cpu, word, cfa, UNREADABLE, |fp| frame.set(arch.fp(), fp));
+        let pc = read_frame_record_or_return(g, memory, claimed, word, cfa, UNREADABLE, |fp| {
+            frame.set(arch.fp(), fp)
+        });
         if let Some(link) = arch.link() {
             b.if_(is_in_link(word), || pc.set(frame.get(link)));
         }
@@ -249,22 +254,24 @@ fn define_simple(g: &Generator<'_>, memory: Memory) -> FuncId {
 /// Reads the saved frame pointer and return address. Calls `set_fp` with the caller's fp if the
 /// rule saved it, and returns the unstripped return address, or 0 if that is in the link register.
 /// Emits a return of `failure` if a read fails.
-pub fn read_pair<'f>(
+pub fn read_frame_record_or_return<'f>(
     g: &Generator<'_>,
-    memory: Memory,
-    cpu: Cpu<'f>,
+    memory: StackReader,
+    claimed: ScratchSlot<'f>,
     word: Int<'f>,
     cfa: Int<'f>,
     failure: u32,
     set_fp: impl FnOnce(Int<'f>),
 ) -> Var<'f> {
     let (b, arch) = (word.builder(), g.config.arch);
-    let pair = Pair::of(arch, word, word >> OPERAND_SHIFT);
+    let pair = FrameRecord::of(arch, word, word >> OPERAND_SHIFT);
     let end = pair.end(arch, cfa);
     // The stack window extends upward, so read the lower address first.
-    b.if_(pair.fp_depth.ne(0), || set_fp(memory.read_or(cpu, end - pair.fp_depth, failure)));
+    b.if_(pair.fp_depth.ne(0), || {
+        set_fp(memory.read_or_return(claimed, end - pair.fp_depth, failure))
+    });
     let pc = b.var(0);
-    let read = || pc.set(memory.read_or(cpu, end - 8, failure));
+    let read = || pc.set(memory.read_or_return(claimed, end - 8, failure));
     if arch.link().is_some() {
         b.if_(!is_in_link(word), read)
     } else {
@@ -275,7 +282,7 @@ pub fn read_pair<'f>(
 
 /// Returns whether no CFI covers the address. That is the case for the byte before the uretprobe
 /// trampoline, which is at the start of a page that the kernel maps.
-fn is_bare(word: Int<'_>) -> Cond {
+fn lacks_cfi(word: Int<'_>) -> Cond {
     let kind = word & KIND_MASK;
     kind.eq(NO_TABLE).or(kind.eq(Kind::NoCfi as u8)).or(kind.eq(Kind::FramePointer as u8))
 }

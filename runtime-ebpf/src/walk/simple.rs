@@ -13,7 +13,7 @@ pub fn bits(word: Int<'_>, field: Bits) -> Int<'_> {
 
 /// Where a frame saves its return address and its caller's frame pointer.
 #[derive(Clone, Copy)]
-pub struct Pair<'f> {
+pub struct FrameRecord<'f> {
     /// How far below the CFA the return address is, unless it is in the link register.
     pub return_depth: Int<'f>,
     /// How far the frame pointer is below the end of the return address, or 0 if it isn't saved.
@@ -26,7 +26,7 @@ pub fn is_in_link(word: Int<'_>) -> Cond {
     word.any_bits(1_u64 << aarch64::IN_LINK.shift)
 }
 
-impl<'f> Pair<'f> {
+impl<'f> FrameRecord<'f> {
     /// Decodes the positions from the low 16 bits of `word` and the rule's operand.
     pub fn of(arch: Arch, word: Int<'f>, operand: Int<'f>) -> Self {
         use aarch64::{ANCHOR, FP, FROM_CFA};
@@ -68,7 +68,7 @@ pub fn for_each_saved<'f>(
         }
         return;
     }
-    let anchor = cfa - Pair::of(arch, word, word >> OPERAND_SHIFT).return_depth;
+    let anchor = cfa - FrameRecord::of(arch, word, word >> OPERAND_SHIFT).return_depth;
     let next = b.var(anchor + (bits(word, FIRST) - FIRST_BIAS) * 8);
     let is_order = |order: u64| bits(word, ORDER).eq(order);
     b.block(|all| {
@@ -90,7 +90,7 @@ pub fn for_each_saved<'f>(
 
 #[cfg(test)]
 mod tests {
-    use ehbpf_compiler::layout::{Place, RuleWord};
+    use ehbpf_compiler::layout::{RuleWord, SavedLocation};
     use ehbpf_ir::bpf::{self, interpret};
     use ehbpf_ir::{Linkage, Module, Param};
 
@@ -103,7 +103,7 @@ mod tests {
         let module = Module::new();
         let id = module.function("places", Linkage::Global, &[Param::Int; 2], |b| {
             let (word, cfa, sum) = (b.param(0), b.param(1), b.var(0));
-            let pair = Pair::of(arch, word, word >> OPERAND_SHIFT);
+            let pair = FrameRecord::of(arch, word, word >> OPERAND_SHIFT);
             let end = pair.end(arch, cfa);
             let has_link = b.int(u8::from(arch.link().is_some())).ne(0);
             b.if_(!has_link.and(is_in_link(word)), || sum.set((end - 8) * 64));
@@ -116,12 +116,14 @@ mod tests {
 
     fn by_compiler(arch: Arch, word: RuleWord) -> u64 {
         let pair = [(Register(64), word.return_depth(arch)), (arch.fp(), word.fp_depth(arch))];
-        let pair = pair.map(|(name, depth)| (name, depth.map_or(Place::Unchanged, Place::Below)));
+        let pair = pair.map(|(name, depth)| {
+            (name, depth.map_or(SavedLocation::Unchanged, SavedLocation::Below))
+        });
         word.saved(arch).chain(pair).fold(0, |sum: u64, (register, place)| {
             let address = match place {
-                Place::Unchanged => 0,
-                Place::Lost => u64::MAX,
-                Place::Below(depth) => CFA.wrapping_sub(depth),
+                SavedLocation::Unchanged => 0,
+                SavedLocation::Lost => u64::MAX,
+                SavedLocation::Below(depth) => CFA.wrapping_sub(depth),
             };
             sum.wrapping_add(address.wrapping_mul(register.0.into()))
         })

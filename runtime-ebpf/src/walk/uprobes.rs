@@ -6,7 +6,7 @@ use std::mem::size_of;
 use ehbpf_ir::{Builder, FuncId, Helper, Int, field};
 
 use crate::generator::scratch::Scratch;
-use crate::generator::{Cpu, Generator};
+use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::{current_task, member, read_user};
 use crate::layout::{MAX_PENDING_RETURNS, PendingReturn, Piece, kind};
 use crate::record::count::NO_WAKEUP;
@@ -105,26 +105,37 @@ fn entry_sp<'f>(g: &Generator<'_>, pending: Int<'f>) -> Int<'f> {
 /// Defines `send_returns(slot)`, which sends the pending uretprobe returns as part of a snapshot.
 /// It overwrites the stack window.
 pub fn define_send_returns(g: &Generator<'_>) -> FuncId {
-    g.on_cpu("send_returns", 0, |b, cpu| {
-        let (scratch, first) = (cpu.scratch, first_pending(g, b));
+    g.slot_function("send_returns", 0, |b, claimed| {
+        let (scratch, first) = (claimed.scratch, first_pending(g, b));
         b.ret_if(first.eq(0), 0);
         scratch.store(field!(Scratch, scan.next), first);
         scratch.store(field!(Scratch, scan.end), 0);
         let last_offset = (MAX_PENDING_RETURNS - 1) * size_of::<PendingReturn>();
-        g.repeat("copy_return", MAX_PENDING_RETURNS as u32, cpu, |b, Cpu { scratch, .. }| {
-            let (pending, offset) =
-                (scratch.load(field!(Scratch, scan.next)), scratch.load(field!(Scratch, scan.end)));
-            b.ret_if(pending.eq(0), 1);
-            let copy = scratch.at(field!(Scratch, bytes)) + (offset & last_offset);
-            copy.store(field!(PendingReturn, entry_sp), g.follow(pending, [member!(return_sp)]));
-            copy.store(
-                field!(PendingReturn, address),
-                g.follow(pending, [member!(return_address)]),
-            );
-            scratch.store(field!(Scratch, scan.next), g.follow(pending, [member!(return_next)]));
-            scratch.store(field!(Scratch, scan.end), offset + size_of::<PendingReturn>());
-            b.ret(0);
-        });
+        g.repeat(
+            "copy_return",
+            MAX_PENDING_RETURNS as u32,
+            claimed,
+            |b, ScratchSlot { scratch, .. }| {
+                let (pending, offset) = (
+                    scratch.load(field!(Scratch, scan.next)),
+                    scratch.load(field!(Scratch, scan.end)),
+                );
+                b.ret_if(pending.eq(0), 1);
+                let copy = scratch.at(field!(Scratch, bytes)) + (offset & last_offset);
+                copy.store(
+                    field!(PendingReturn, entry_sp),
+                    g.follow(pending, [member!(return_sp)]),
+                );
+                copy.store(
+                    field!(PendingReturn, address),
+                    g.follow(pending, [member!(return_address)]),
+                );
+                scratch
+                    .store(field!(Scratch, scan.next), g.follow(pending, [member!(return_next)]));
+                scratch.store(field!(Scratch, scan.end), offset + size_of::<PendingReturn>());
+                b.ret(0);
+            },
+        );
         scratch.store(field!(Scratch, window.length), 0);
         scratch.store(field!(Scratch, piece.kind), kind::RETURNS);
         scratch.store(field!(Scratch, piece.address), trampoline(g, b));

@@ -14,7 +14,7 @@ use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::analysis::instruction_set::{Instruction, InstructionSet};
 use crate::synth::analysis::overwriting_calls;
 use crate::synth::analysis::state::{Role, State};
-use crate::synth::analysis::trace::{Scope, Tracer};
+use crate::synth::analysis::trace::{TraceScope, Tracer};
 use crate::synth::program::Program;
 
 /// Returns rules for erratum veneers. To work around a CPU erratum, a linker moves one instruction
@@ -72,7 +72,7 @@ pub fn after_clone(program: &Program, code: &Range<u64>) -> Vec<(Range<u64>, Rul
     let mut rows = Vec::new();
     let mut tracer = Tracer::<Aarch64>::default();
     for function in functions.into_iter().filter(|function| !function.is_empty()) {
-        let (entry, scope) = (function.start, Scope::Within(function));
+        let (entry, scope) = (function.start, TraceScope::Within(function));
         let Some(trace) = tracer.trace(program, entry, &State::entry(), &scope) else { continue };
         tracer.replay(program, &trace, |instruction, state| {
             let rule = match (state.role, program.rule_at(instruction.ip())) {
@@ -107,7 +107,7 @@ pub fn after_link_is_lost(program: &Program, code: &Range<u64>) -> Vec<(Range<u6
             && is_undescribed(label)
             && program.spend(1)
         {
-            rows.push(program.counted(rest, with_no_way_on(&at_entry)));
+            rows.push(program.counted(rest, always_failing(&at_entry)));
         }
     });
     rows
@@ -129,7 +129,7 @@ pub fn in_context_switches(program: &Program) -> Vec<(Range<u64>, Rule)> {
         let end = program.function_at(row.start).end;
         instructions(program, row.start).take_while(move |i| i.address < end).map_while(|i| {
             let frame = counts_from_buffer(program.rule_at(i.address)?)?;
-            Some(program.counted(i.address..i.next_ip(), with_no_way_on(frame)))
+            Some(program.counted(i.address..i.next_ip(), always_failing(frame)))
         })
     });
     rows.collect()
@@ -187,7 +187,7 @@ pub fn while_handler_is_installed(program: &Program) -> Vec<(Range<u64>, Rule)> 
     let lost = lost.into_iter().take_while(|_| program.spend(1));
     let rows = lost.filter_map(|address| match program.rule_at(address)? {
         Rule::Frame(frame) => {
-            Some(program.counted(address..address + LENGTH, with_no_way_on(frame)))
+            Some(program.counted(address..address + LENGTH, always_failing(frame)))
         }
         _ => None,
     });
@@ -196,7 +196,7 @@ pub fn while_handler_is_installed(program: &Program) -> Vec<(Range<u64>, Rule)> 
 
 /// Returns a rule that always fails, so a walk ends here as incomplete. The rest of `frame` is kept
 /// for `dump`.
-fn with_no_way_on(frame: &Frame) -> Rule {
+fn always_failing(frame: &Frame) -> Rule {
     let no_value = Expression(vec![Op::Const(0), Op::Const(0), Op::Binary(BinaryOp::Div)]);
     Rule::Frame(frame.clone().with(SP, RegisterRule::Value(no_value)))
 }

@@ -85,7 +85,8 @@ fn operands(word: u32) -> Option<Vec<(u32, Read)>> {
         _ if is(0x1300_0000, 0x1f80_0000) => vec![(RN, whole_if(word >> 15 & 1 == 1))],
         // extr
         _ if is(0x1380_0000, 0x1f80_0000) => vec![(RN, read), (RM, read)],
-        // The other operations with an immediate, those with one source, and ccmp with an immediate.
+        // The other operations with an immediate, those with one source, and ccmp with an
+        // immediate.
         _ if is(0x1000_0000, 0x1c00_0000) => vec![(RN, read)],
         _ if is(0x5ac0_0000, 0x5fe0_0000) || is(0x1a40_0800, 0x1fe0_0800) => vec![(RN, read)],
         // An addition of an extended register.

@@ -1,13 +1,13 @@
-//! The effect of one instruction on [`Symbols`].
+//! The effect of one instruction on [`SymbolicState`].
 
 use super::instruction::{Formula, Instruction, Operand, Operation, Transfer};
 use crate::expression::BinaryOp;
-use crate::synth::analysis::epilogue::{Symbols, Term};
+use crate::synth::analysis::epilogue::{SymbolicState, Term};
 
 /// Executes one instruction symbolically. A call is assumed to preserve all registers, since the
 /// code can rely only on those that its callee does preserve.
-pub fn step(symbols: &mut Symbols, instruction: &Instruction) {
-    let read = |symbols: &Symbols, operand| match operand {
+pub fn step(symbols: &mut SymbolicState, instruction: &Instruction) {
+    let read = |symbols: &SymbolicState, operand| match operand {
         Operand::Immediate(value) => Some(Term::new(&[], value)),
         Operand::Register { register, size: 8, shift: 0, .. } => symbols.get(register),
         Operand::Register { .. } => None,

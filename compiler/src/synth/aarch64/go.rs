@@ -13,9 +13,9 @@ use super::step::{Interpreter, MORESTACK_LINK};
 use crate::arch::aarch64::{SP, X29, X30};
 use crate::expression::Expression;
 use crate::rule::{Cfa, Frame, RegisterRule};
-use crate::synth::analysis::epilogue::Symbols;
+use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Flow, Instruction as _};
-use crate::synth::go::{GoConventions, Kind};
+use crate::synth::go::{GoConventions, RuntimeRole};
 use crate::synth::program::Program;
 
 /// How far Go's signal handler lowers the stack pointer, to save the link register, when it injects
@@ -66,9 +66,9 @@ impl GoConventions for Aarch64 {
         }
     }
 
-    fn adapt(frame: &mut Frame, kind: Kind) {
+    fn adapt(frame: &mut Frame, kind: RuntimeRole) {
         match (kind, &mut frame.cfa) {
-            (Kind::Injected, Cfa::Offset(_, offset)) => {
+            (RuntimeRole::Injected, Cfa::Offset(_, offset)) => {
                 *offset = offset.wrapping_add(INJECTED_BYTES);
                 let saved = frame.registers.iter_mut().map(|(_, rule)| rule);
                 for rule in saved.chain([&mut frame.return_address]) {
@@ -79,7 +79,7 @@ impl GoConventions for Aarch64 {
                 *frame = frame.clone().with(X30, RegisterRule::AtCfa(-INJECTED_BYTES));
                 frame.signal = true;
             }
-            (Kind::GrowsStack, _) => {
+            (RuntimeRole::GrowsStack, _) => {
                 *frame = frame.clone().with(MORESTACK_LINK, RegisterRule::Register(MORESTACK_LINK));
             }
             _ => {}
@@ -90,12 +90,12 @@ impl GoConventions for Aarch64 {
         Interpreter { is_go: true }
     }
 
-    fn step_symbols(symbols: &mut Symbols, instruction: &Instruction) {
+    fn step_symbols(symbols: &mut SymbolicState, instruction: &Instruction) {
         super::epilogue::step(symbols, instruction);
     }
 
     fn resumption(program: &Program, pc: u64) -> Option<Frame> {
-        let (symbols, exit) = Symbols::at_exit::<Self>(program, pc, Self::step_symbols)?;
+        let (symbols, exit) = SymbolicState::at_exit::<Self>(program, pc, Self::step_symbols)?;
         let Operation::JumpTo(target) = exit.operation else { return None };
         let value =
             |register| Some(RegisterRule::Value(Expression(symbols.get(register)?.into_ops())));

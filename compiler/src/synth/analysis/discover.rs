@@ -6,11 +6,11 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
-use super::layout::Layout;
+use super::layout::FrameLayout;
 use super::padding::{FUNCTION_ALIGNMENT, skip_nops, skip_padding};
 use super::state::State;
-use super::sweep::{Sweep, holds_v8_builtins};
-use super::trace::{Scope, Trace, Tracer};
+use super::sweep::{GapSweep, holds_v8_builtins};
+use super::trace::{Trace, TraceScope, Tracer};
 use super::trampolines::Trampoline;
 use super::unconfirmed::Unconfirmed;
 use crate::rows::{Rows, RuleId};
@@ -31,7 +31,7 @@ pub struct Discovery<'a, S: InstructionSet> {
     pub tracer: Tracer<S>,
     pub unconfirmed: Vec<Unconfirmed>,
     /// Maps a layout to its index in `rules`.
-    layouts: HashMap<Layout, usize>,
+    layouts: HashMap<FrameLayout, usize>,
     rules: Vec<RuleId>,
     /// Rows that replace existing ones.
     replacements: Vec<Row>,
@@ -68,7 +68,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         let rule = discovery.program.rules.intern(Rule::FramePointer);
         discovery.program.claim(gap, rule);
     }
-    let mut sweep = Sweep::default();
+    let mut sweep = GapSweep::default();
     gaps.iter().for_each(|gap| sweep.add::<S>(&discovery.program, gap));
     discovery.program.set_boundaries(symbols.clone(), sweep.called);
     for Trampoline { start, bytes, rule } in sweep.signal_trampolines {
@@ -173,15 +173,15 @@ impl<S: InstructionSet> Discovery<'_, S> {
             return true;
         }
         let scope = match self.program.is_called(entry) {
-            true => Scope::Proved,
+            true => TraceScope::Proved,
             false if self.lost.contains(&entry) => return false,
-            false => Scope::Candidate,
+            false => TraceScope::Candidate,
         };
         let state = S::state_at_entry(&self.program, entry);
         let Some(trace) = self.tracer.trace(&self.program, entry, &state, &scope) else {
             return false;
         };
-        if scope == Scope::Proved || trace.is_confirmed || trace.has_aligned_call {
+        if scope == TraceScope::Proved || trace.is_confirmed || trace.has_aligned_call {
             self.accept(trace);
         } else {
             let only_loops = !trace.has_open_exit;
@@ -200,7 +200,8 @@ impl<S: InstructionSet> Discovery<'_, S> {
         while let Some(entry) = pending.pop() {
             if self.program.next_covered(entry) > entry
                 && self.tried_callees.insert(entry)
-                && let Some(trace) = self.tracer.trace(&self.program, entry, &state, &Scope::Proved)
+                && let Some(trace) =
+                    self.tracer.trace(&self.program, entry, &state, &TraceScope::Proved)
             {
                 self.claim(&trace);
                 pending.extend(trace.callees);
@@ -216,7 +217,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
         let (mut last_layout, mut new_rules) = (None, Vec::new());
         self.tracer.replay(program, trace, |instruction, state| {
             let start = instruction.ip();
-            let Some(layout) = Layout::of(&state.during(instruction)) else {
+            let Some(layout) = FrameLayout::of(&state.during(instruction)) else {
                 self.lost.extend(S::LINK.map(|_| start));
                 return;
             };

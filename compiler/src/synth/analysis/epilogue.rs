@@ -57,13 +57,13 @@ impl Term {
 }
 
 /// The registers and memory, as expressions over their values at the start.
-pub struct Symbols {
+pub struct SymbolicState {
     registers: Vec<Option<Term>>,
     /// The stores so far. Addresses with different expressions are assumed not to alias.
     stores: Vec<(Term, Option<Term>)>,
 }
 
-impl Symbols {
+impl SymbolicState {
     /// Executes from `pc` up to a return or an indirect jump. Returns the state there, and that
     /// instruction.
     pub fn at_exit<S: InstructionSet>(

@@ -1,9 +1,9 @@
 //! Finds the instructions at which CFI contradicts the code.
 
 use super::instruction_set::{Instruction, InstructionSet};
-use super::layout::{Layout, evaluate, evaluate_cfa};
+use super::layout::{FrameLayout, evaluate, evaluate_cfa};
 use super::state::{Role, State};
-use super::trace::{Scope, Tracer};
+use super::trace::{TraceScope, Tracer};
 use super::value::{Base, Value};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::Fault;
@@ -21,7 +21,7 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
             evaluate_cfa(&frame.cfa, &start, entry) == Value::Stack(Base::Cfa, 0)
                 && frame.registers.is_empty()
         });
-        let trace = is_entry.then(|| tracer.trace(program, entry, &start, &Scope::Audit));
+        let trace = is_entry.then(|| tracer.trace(program, entry, &start, &TraceScope::Audit));
         let Some(trace) = trace.flatten().filter(|t| t.is_confirmed || t.has_aligned_call) else {
             continue;
         };
@@ -62,7 +62,7 @@ pub fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Opt
         Value::Stack(Base::Moved(_), _) if matches!(frame.cfa, Cfa::Offset(..)) => {
             // If nothing else locates the CFA, the change to sp may be a restore that we can't
             // follow, so don't report it.
-            return Layout::of(state).map(|_| Fault::CfaBaseLost);
+            return FrameLayout::of(state).map(|_| Fault::CfaBaseLost);
         }
         _ => {
             let is_restored = |base| state.get(base) == Value::Entry(base);

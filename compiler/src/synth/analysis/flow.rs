@@ -3,16 +3,16 @@
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::evaluate_cfa;
-use super::noreturn::Returns;
+use super::noreturn::CanReturn;
 use super::padding::{FUNCTION_ALIGNMENT, skip_nops};
 use super::state::{Role, State};
-use super::trace::{Attempt, CallEdge, Contradiction, Scope};
+use super::trace::{Attempt, CallEdge, Contradiction, TraceScope};
 use super::value::{Base, Value};
 use crate::rule::Rule;
 
 const STACK_ALIGNMENT: i32 = 16;
 
-type Checked = Result<(), Contradiction>;
+type Consistency = Result<(), Contradiction>;
 
 impl<S: InstructionSet> Attempt<'_, S> {
     /// Executes the block at `start`. Returns the address after its last instruction.
@@ -74,8 +74,8 @@ impl<S: InstructionSet> Attempt<'_, S> {
         Err(Contradiction(via))
     }
 
-    fn require(&self, holds: bool, via: Option<CallEdge>) -> Checked {
-        match holds || matches!(self.scope, Scope::Within(_)) {
+    fn require(&self, holds: bool, via: Option<CallEdge>) -> Consistency {
+        match holds || matches!(self.scope, TraceScope::Within(_)) {
             true => Ok(()),
             false => Err(Contradiction(via)),
         }
@@ -89,23 +89,23 @@ impl<S: InstructionSet> Attempt<'_, S> {
     /// Returns the first address at or after `address` that is outside the scope.
     fn limit(&self, address: u64) -> u64 {
         match self.scope {
-            Scope::Proved | Scope::Candidate => self.program.next_covered(address),
-            Scope::Audit => self.program.between_boundaries(address).end,
-            Scope::Within(function) if function.contains(&address) => function.end,
-            Scope::Within(_) => address,
+            TraceScope::Proved | TraceScope::Candidate => self.program.next_covered(address),
+            TraceScope::Audit => self.program.between_boundaries(address).end,
+            TraceScope::Within(function) if function.contains(&address) => function.end,
+            TraceScope::Within(_) => address,
         }
     }
 
-    fn jump(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Checked {
+    fn jump(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Consistency {
         if self.limit(target) == target {
             return self.leave_scope(target, state, via);
         }
-        let is_elsewhere = target != self.entry && !matches!(self.scope, Scope::Within(_));
+        let is_elsewhere = target != self.entry && !matches!(self.scope, TraceScope::Within(_));
         if is_elsewhere && self.program.is_boundary(target) {
             let is_called = self.program.is_called(target);
             if state.role == Role::Outermost {
                 return Ok(());
-            } else if state.is_like_entry() && (is_called || *self.scope == Scope::Audit) {
+            } else if state.is_like_entry() && (is_called || *self.scope == TraceScope::Audit) {
                 self.trace.callees.push(target);
                 self.trace.is_confirmed = true;
                 return Ok(());
@@ -116,7 +116,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
     }
 
     /// Handles a jump out of the scope. Any existing rule at `target` must agree with `state`.
-    fn leave_scope(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Checked {
+    fn leave_scope(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Consistency {
         if let Some(Rule::Frame(frame)) = self.program.rule_at(target)
             && let Value::Stack(Base::Cfa, error) = evaluate_cfa(&frame.cfa, state, target)
         {
@@ -137,7 +137,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         jump: &S::Instruction,
         state: &State<S>,
         via: Option<CallEdge>,
-    ) -> Checked {
+    ) -> Consistency {
         if state.role == Role::Outermost {
             return Ok(());
         }
@@ -149,8 +149,8 @@ impl<S: InstructionSet> Attempt<'_, S> {
         let targets = match S::jump_target(state, jump).as_table() {
             Value::Const(target) => vec![target],
             Value::Element(element) => {
-                let surroundings = &mut self.tracer.surroundings;
-                surroundings.targets::<S>(self.program, self.entry, jump.ip(), element)
+                let nearby_code = &mut self.tracer.nearby_code;
+                nearby_code.targets::<S>(self.program, self.entry, jump.ip(), element)
             }
             _ => Vec::new(),
         };
@@ -158,7 +158,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         targets.into_iter().try_for_each(|target| self.jump(target, state, via))
     }
 
-    fn ret(&mut self, state: &State<S>, via: Option<CallEdge>) -> Checked {
+    fn ret(&mut self, state: &State<S>, via: Option<CallEdge>) -> Consistency {
         self.trace.is_confirmed |= state.is_like_entry();
         self.trace.returns = true;
         let holds = match state.height() {
@@ -174,22 +174,22 @@ impl<S: InstructionSet> Attempt<'_, S> {
         call: &S::Instruction,
         mut state: State<S>,
         via: Option<CallEdge>,
-    ) -> Checked {
+    ) -> Consistency {
         let returns = match self.scope {
-            Scope::Within(_) => Returns::Yes,
+            TraceScope::Within(_) => CanReturn::Yes,
             _ => self.tracer.callees.returns::<S>(self.program, call),
         };
         // A function saves its return address before it makes a call. If it hasn't, the candidate
         // is the middle of a function.
         let loses_caller = S::LINK.is_some() && !state.keeps_return_address();
-        self.require(!loses_caller || *self.scope != Scope::Candidate, via)?;
+        self.require(!loses_caller || *self.scope != TraceScope::Candidate, via)?;
         let is_aligned = state.height().map(|height| height % STACK_ALIGNMENT == 0);
         if is_aligned == Some(false) {
             // Compilers skip stack alignment for some local callees, but then they do so throughout
             // a function.
             let was_aligned = via.is_some_and(|edge| edge.is_aligned == Some(true));
-            let is_doubtful = was_aligned || *self.scope == Scope::Candidate;
-            self.require(!is_doubtful || (returns == Returns::Yes && !was_aligned), via)?;
+            let is_doubtful = was_aligned || *self.scope == TraceScope::Candidate;
+            self.require(!is_doubtful || (returns == CanReturn::Yes && !was_aligned), via)?;
         }
         self.trace.has_aligned_call |= is_aligned == Some(true) && state.keeps_return_address();
         self.trace.has_open_exit = true;
@@ -199,14 +199,15 @@ impl<S: InstructionSet> Attempt<'_, S> {
         let is_push = call.target() == Some(call.next_ip());
         self.trace.callees.extend(call.target());
         let is_last = match self.scope {
-            Scope::Within(_) => self.limit(target) == target,
+            TraceScope::Within(_) => self.limit(target) == target,
             _ => target >= self.limit(call.ip()) || self.program.is_boundary(target),
         };
-        if is_last || is_push || returns == Returns::Never || self.cut_calls.contains(&call.ip()) {
+        if is_last || is_push || returns == CanReturn::Never || self.cut_calls.contains(&call.ip())
+        {
             return Ok(());
         }
         S::step(&mut self.tracer.interpreter, &mut state, call);
-        if *self.scope == Scope::Audit && self.cfi_shows_noreturn(call, target, &state) {
+        if *self.scope == TraceScope::Audit && self.cfi_shows_noreturn(call, target, &state) {
             return Ok(());
         }
         let edge = CallEdge {

@@ -15,14 +15,14 @@ const MAX_SPAN: u64 = 256 << 10;
 /// A linear sweep of the code around an indirect jump. A jump table often has a loose bounds check
 /// or none, and then the sweep shows where the table ends.
 #[derive(Default)]
-pub struct Surroundings {
+pub struct NearbyCode {
     range: Range<u64>,
     instructions: HashSet<u64>,
     /// The addresses that the code mentions. Another table may start at any of them.
     mentioned: HashSet<u64>,
 }
 
-impl Surroundings {
+impl NearbyCode {
     pub fn targets<S: InstructionSet>(
         &mut self,
         program: &Program,

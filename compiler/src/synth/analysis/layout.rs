@@ -11,20 +11,20 @@ const MAX_CALLEE_SAVED: usize = Arch::Aarch64.callee_saved().len();
 
 /// A rule in a form that is cheap to make and compare at every instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Layout {
+pub enum FrameLayout {
     Outermost,
-    Frame { cfa: (Place, i32), saves: Saves, is_cloned: bool },
+    Frame { cfa: (ValueLocation, i32), saves: Saves, is_cloned: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Saves {
-    return_address: Place,
+    return_address: ValueLocation,
     /// Where each callee-saved register is, in the order of [`InstructionSet::CALLEE_SAVED`].
-    registers: [Option<Place>; MAX_CALLEE_SAVED],
+    registers: [Option<ValueLocation>; MAX_CALLEE_SAVED],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Place {
+pub enum ValueLocation {
     Register(Register),
     AtCfa(i32),
     AtRegister(Register, i32),
@@ -32,7 +32,7 @@ pub enum Place {
     Scaled(Register, i32),
 }
 
-impl Layout {
+impl FrameLayout {
     /// Returns the layout of a state, or `None` if the CFA or the return address is lost.
     pub fn of<S: InstructionSet>(state: &State<S>) -> Option<Self> {
         if state.role == Role::Outermost {
@@ -51,12 +51,12 @@ impl Layout {
         };
         let offset = -i64::from(offset);
         let cfa = match place {
-            Place::Register(register) => Cfa::Offset(register, offset),
-            Place::AtRegister(register, slot) => {
+            ValueLocation::Register(register) => Cfa::Offset(register, offset),
+            ValueLocation::AtRegister(register, slot) => {
                 let ops = [plus(Op::Register(register), slot.into()), plus(Op::Load(8), offset)];
                 Cfa::Expression(Expression(ops.concat()))
             }
-            Place::Scaled(granules, count) => {
+            ValueLocation::Scaled(granules, count) => {
                 let vectors =
                     [Op::Register(granules), Op::Const(count.into()), Op::Binary(BinaryOp::Mul)];
                 let ops = [
@@ -66,7 +66,7 @@ impl Layout {
                 ];
                 Cfa::Expression(Expression(ops.concat()))
             }
-            Place::AtCfa(_) => return Rule::Unsupported,
+            ValueLocation::AtCfa(_) => return Rule::Unsupported,
         };
         let frame = saves.frame::<S>(cfa);
         Rule::Frame(match is_cloned {
@@ -89,14 +89,14 @@ impl Saves {
         let frame = Frame::new(cfa, self.return_address.rule());
         let registers = S::CALLEE_SAVED.iter().copied().zip(self.registers);
         registers.fold(frame, |frame, (register, place)| match place {
-            Some(Place::Register(holder)) if holder == register => frame,
+            Some(ValueLocation::Register(holder)) if holder == register => frame,
             Some(place) => frame.with(register, place.rule()),
             None => frame.with(register, RegisterRule::Undefined),
         })
     }
 }
 
-impl Place {
+impl ValueLocation {
     fn rule(self) -> RegisterRule {
         match self {
             Self::Register(register) => RegisterRule::Register(register),
@@ -136,14 +136,14 @@ pub fn outermost_unless(condition: Vec<Op>, mut frame: Frame) -> Frame {
 
 /// Returns the registers that survive calls. They are tried first, since only they are known in an
 /// outer frame.
-fn durable<S: InstructionSet>() -> impl Iterator<Item = Register> {
+fn preserved_registers<S: InstructionSet>() -> impl Iterator<Item = Register> {
     std::iter::once(S::SP).chain(S::CALLEE_SAVED.iter().copied())
 }
 
 /// Finds a location that holds the CFA plus a known offset.
-fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
+fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(ValueLocation, i32)> {
     let in_register = |register: Register| match state.get(register) {
-        Value::Stack(Base::Cfa, offset) => Some((Place::Register(register), offset)),
+        Value::Stack(Base::Cfa, offset) => Some((ValueLocation::Register(register), offset)),
         _ => None,
     };
     let in_slot = || {
@@ -156,7 +156,7 @@ fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
     };
     let scaled = || match state.get(S::SP) {
         Value::Stack(Base::Scaled(count), offset) => {
-            Some((Place::Scaled(S::VECTOR_GRANULES?, count), offset))
+            Some((ValueLocation::Scaled(S::VECTOR_GRANULES?, count), offset))
         }
         _ => None,
     };
@@ -167,37 +167,45 @@ fn find_cfa<S: InstructionSet>(state: &State<S>) -> Option<(Place, i32)> {
     if prefers_frame_pointer && state.has_frame_pointer() {
         return in_register(S::FP);
     }
-    (durable::<S>().find_map(in_register))
+    (preserved_registers::<S>().find_map(in_register))
         .or_else(in_slot)
         .or_else(scaled)
         .or_else(|| S::SCRATCH.iter().copied().find_map(in_register))
 }
 
-fn through_register<S: InstructionSet>(state: &State<S>, base: Base, offset: i32) -> Option<Place> {
+fn through_register<S: InstructionSet>(
+    state: &State<S>,
+    base: Base,
+    offset: i32,
+) -> Option<ValueLocation> {
     // The frame pointer comes first, because it changes less often.
-    let mut registers = std::iter::once(S::FP).chain(durable::<S>());
+    let mut registers = std::iter::once(S::FP).chain(preserved_registers::<S>());
     registers.find_map(|register| match state.get(register) {
         Value::Stack(held, from) if held == base => {
-            Some(Place::AtRegister(register, offset.checked_sub(from)?))
+            Some(ValueLocation::AtRegister(register, offset.checked_sub(from)?))
         }
         _ => None,
     })
 }
 
-fn find_entry_value<S: InstructionSet>(state: &State<S>, register: Register) -> Option<Place> {
+fn find_entry_value<S: InstructionSet>(
+    state: &State<S>,
+    register: Register,
+) -> Option<ValueLocation> {
     let value = Value::Entry(register);
     let holder = || {
-        let mut all =
-            std::iter::once(register).chain(durable::<S>()).chain(S::SCRATCH.iter().copied());
+        let mut all = std::iter::once(register)
+            .chain(preserved_registers::<S>())
+            .chain(S::SCRATCH.iter().copied());
         all.find(|&holder| state.get(holder) == value)
     };
     let mut slots = state.slots.iter().filter(|slot| slot.value == value);
     let in_slot = slots.find_map(|slot| match slot.base {
         _ if state.is_below_stack_pointer(slot) && holder().is_some() => None,
-        Base::Cfa => Some(Place::AtCfa(slot.offset)),
+        Base::Cfa => Some(ValueLocation::AtCfa(slot.offset)),
         base => through_register(state, base, slot.offset),
     });
-    in_slot.or_else(|| holder().map(Place::Register))
+    in_slot.or_else(|| holder().map(ValueLocation::Register))
 }
 
 /// Evaluates a rule's CFA in `state`. The rule is correct if the result is the real CFA.

@@ -12,7 +12,7 @@ const MAX_CALL_DEPTH: usize = 6;
 const MAX_INSTRUCTIONS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Returns {
+pub enum CanReturn {
     Never,
     Perhaps,
     /// A `ret` can be reached.
@@ -21,7 +21,7 @@ pub enum Returns {
 
 #[derive(Default)]
 pub struct Callees {
-    answers: HashMap<u64, Returns>,
+    answers: HashMap<u64, CanReturn>,
     depth: usize,
 }
 
@@ -31,21 +31,21 @@ impl Callees {
         &mut self,
         program: &Program,
         call: &S::Instruction,
-    ) -> Returns {
+    ) -> CanReturn {
         let Some(target) = call.target() else {
             let import = S::pointer_slot(program, call).and_then(|slot| program.import(slot));
             return match import {
-                Some(name) if never_returns(&name) => Returns::Never,
-                _ => Returns::Perhaps,
+                Some(name) if never_returns(&name) => CanReturn::Never,
+                _ => CanReturn::Perhaps,
             };
         };
         if let Some(&answer) = self.answers.get(&target) {
             return answer;
         }
         if self.depth == MAX_CALL_DEPTH {
-            return Returns::Perhaps;
+            return CanReturn::Perhaps;
         }
-        self.answers.insert(target, Returns::Perhaps);
+        self.answers.insert(target, CanReturn::Perhaps);
         self.depth += 1;
         let answer = self.search::<S>(program, target);
         self.depth -= 1;
@@ -53,8 +53,8 @@ impl Callees {
         answer
     }
 
-    fn search<S: InstructionSet>(&mut self, program: &Program, entry: u64) -> Returns {
-        let mut answer = Returns::Never;
+    fn search<S: InstructionSet>(&mut self, program: &Program, entry: u64) -> CanReturn {
+        let mut answer = CanReturn::Never;
         let mut seen = HashSet::default();
         // Follow paths without calls first, since they are cheaper and more certain.
         let (mut pending, mut after_calls) = (vec![entry], Vec::<S::Instruction>::new());
@@ -65,7 +65,7 @@ impl Callees {
                     after_calls.pop();
                     let next = skip_nops::<S>(program, call.next_ip());
                     if program.is_boundary(next)
-                        || self.returns::<S>(program, &call) == Returns::Never
+                        || self.returns::<S>(program, &call) == CanReturn::Never
                     {
                         continue;
                     }
@@ -74,11 +74,11 @@ impl Callees {
                 (None, None) => return answer,
             };
             if program.memory.code(start).is_empty() {
-                answer = Returns::Perhaps;
+                answer = CanReturn::Perhaps;
             }
             for instruction in S::instructions(program, start) {
                 if seen.len() > MAX_INSTRUCTIONS {
-                    return Returns::Perhaps;
+                    return CanReturn::Perhaps;
                 }
                 if !seen.insert(instruction.ip()) {
                     break;
@@ -88,7 +88,7 @@ impl Callees {
                     break;
                 }
                 match instruction.flow() {
-                    Flow::Return => return Returns::Yes,
+                    Flow::Return => return CanReturn::Yes,
                     Flow::IndirectJump => {
                         answer = answer.max(self.returns::<S>(program, &instruction));
                     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::discover::Discovery;
 use super::instruction_set::InstructionSet;
 use super::state::{Role, State};
-use super::trace::Scope;
+use super::trace::TraceScope;
 use super::trampolines::before_outermost;
 use crate::rule::Rule;
 
@@ -25,15 +25,15 @@ impl<S: InstructionSet> Discovery<'_, S> {
     pub(super) fn claim_outermost(&mut self, entry: u64) -> bool {
         let scope = match self.program.rule_at(entry) {
             Some(Rule::Outermost) => return true,
-            Some(_) => Scope::Within(self.program.function_at(entry)),
-            None => Scope::Proved,
+            Some(_) => TraceScope::Within(self.program.function_at(entry)),
+            None => TraceScope::Proved,
         };
         let state = State::unknown(Role::Outermost);
         let trace = self.tracer.trace(&self.program, entry, &state, &scope);
         let Some(trace) = trace.filter(|trace| !trace.returns) else {
             return false;
         };
-        if let Scope::Within(function) = scope {
+        if let TraceScope::Within(function) = scope {
             self.replace(entry..function.end, Rule::Outermost);
         }
         self.accept(trace);

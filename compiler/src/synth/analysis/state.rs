@@ -8,7 +8,7 @@ use crate::rule::Register;
 
 /// Eight bytes of the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot {
+pub struct FrameSlot {
     pub base: Base,
     pub offset: i32,
     pub value: Value,
@@ -54,7 +54,7 @@ pub struct State<S: InstructionSet> {
     registers: S::Registers,
     /// The known stack slots, oldest first. Stores through unknown pointers are assumed not to hit
     /// them.
-    pub slots: Vec<Slot>,
+    pub slots: Vec<FrameSlot>,
     pub role: Role,
     pub comparison: Option<Comparison>,
 }
@@ -150,7 +150,7 @@ impl<S: InstructionSet> State<S> {
         let (base, offset) = match address {
             Value::Stack(base, offset) => (base, offset),
             Value::Const(_) => return,
-            _ => return self.doubt_constants(),
+            _ => return self.distrust_constants(),
         };
         let touched = i64::from(offset) - 7..i64::from(offset) + size as i64;
         self.slots.retain(|slot| slot.base != base || !touched.contains(&slot.offset.into()));
@@ -161,13 +161,13 @@ impl<S: InstructionSet> State<S> {
             _ => 0,
         };
         if size == 8 && self.slots.len() < room {
-            self.slots.push(Slot { base, offset, value });
+            self.slots.push(FrameSlot { base, offset, value });
         }
     }
 
     /// Marks the constants on the stack as unreliable, because something may have written to the
     /// frame through a pointer.
-    fn doubt_constants(&mut self) {
+    fn distrust_constants(&mut self) {
         for slot in self.slots.iter_mut() {
             if let Value::Const(value) = slot.value {
                 slot.value = Value::Spilled(value);
@@ -186,7 +186,7 @@ impl<S: InstructionSet> State<S> {
             && copies.any(|slot| slot.base != base || slot.offset.abs_diff(offset) != 8)
     }
 
-    pub fn is_below_stack_pointer(&self, slot: &Slot) -> bool {
+    pub fn is_below_stack_pointer(&self, slot: &FrameSlot) -> bool {
         matches!(self.get(S::SP), Value::Stack(base, top) if base == slot.base && slot.offset < top)
     }
 
@@ -209,7 +209,7 @@ impl<S: InstructionSet> State<S> {
         if let Value::Stack(base, top) = self.get(S::SP) {
             self.slots.retain(|slot| slot.base != base || slot.offset >= top);
         }
-        self.doubt_constants();
+        self.distrust_constants();
         self.comparison = None;
     }
 
@@ -270,7 +270,7 @@ impl<S: InstructionSet> State<S> {
             && ![Value::Const(0), self.get(S::SP)].contains(&stack)
             && self.role == Role::Callee;
         self.set(S::RESULT, Value::Unknown);
-        self.doubt_constants();
+        self.distrust_constants();
         if starts_thread {
             self.role = Role::Cloned;
             self.set(S::RESULT, Value::CloneResult);
@@ -296,13 +296,13 @@ impl<S: InstructionSet> State<S> {
         for (value, other) in self.registers.as_mut().iter_mut().zip(other.registers.as_ref()) {
             *value = value.join(*other);
         }
-        let mut has_doubted = false;
+        let mut has_weakened = false;
         self.slots.retain_mut(|slot| {
             let joined = slot.value.join(other.load(Value::Stack(slot.base, slot.offset)));
-            has_doubted |= std::mem::replace(&mut slot.value, joined) != joined;
+            has_weakened |= std::mem::replace(&mut slot.value, joined) != joined;
             joined != Value::Unknown
         });
         self.comparison = self.comparison.filter(|&own| Some(own) == other.comparison);
-        has_doubted || before != (self.registers, self.slots.len(), self.comparison)
+        has_weakened || before != (self.registers, self.slots.len(), self.comparison)
     }
 }

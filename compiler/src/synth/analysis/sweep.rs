@@ -10,7 +10,7 @@ const V8_LEAST_PROLOGUES: usize = 32;
 const V8_LEAST_BYTES: u64 = 128 << 10;
 
 #[derive(Default)]
-pub struct Sweep {
+pub struct GapSweep {
     /// Targets of direct calls.
     pub called: Vec<u64>,
     /// Addresses in gaps that are loaded into a register.
@@ -18,7 +18,7 @@ pub struct Sweep {
     pub signal_trampolines: Vec<Trampoline>,
 }
 
-impl Sweep {
+impl GapSweep {
     pub fn add<S: InstructionSet>(&mut self, program: &Program, gap: &Range<u64>) {
         let mut address = gap.start;
         while address < gap.end && program.spend(1) {

@@ -11,7 +11,7 @@ use std::ops::Range;
 use foldhash::HashSet;
 
 use super::instruction_set::{Instruction, InstructionSet};
-use super::jump_table::Surroundings;
+use super::jump_table::NearbyCode;
 use super::noreturn::Callees;
 use super::state::{Role, State};
 use crate::synth::program::Program;
@@ -21,7 +21,7 @@ const MAX_ATTEMPTS: usize = 32;
 
 /// Which code a trace follows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum TraceScope {
     /// Code with no rule yet, from an address that is known to be an entry.
     Proved,
     /// Code with no rule yet, from an address that may not be an entry.
@@ -53,7 +53,7 @@ enum Arrival {
 }
 
 /// Straight-line code that is entered only at its start.
-pub(super) struct Block<S: InstructionSet> {
+pub(super) struct TraceBlock<S: InstructionSet> {
     state: State<S>,
     end: u64,
     /// The last call edge on the path by which the block was first reached.
@@ -65,7 +65,7 @@ pub(super) struct Block<S: InstructionSet> {
 
 #[derive(Default)]
 pub struct Trace<S: InstructionSet> {
-    pub(super) blocks: BTreeMap<u64, Block<S>>,
+    pub(super) blocks: BTreeMap<u64, TraceBlock<S>>,
     /// Targets of calls and of tail calls.
     pub callees: Vec<u64>,
     /// Some path ends in a way that only works at the height that was assumed.
@@ -83,7 +83,7 @@ pub struct Trace<S: InstructionSet> {
 pub struct Tracer<S: InstructionSet> {
     pub(super) interpreter: S::Interpreter,
     pub(super) callees: Callees,
-    pub(super) surroundings: Surroundings,
+    pub(super) nearby_code: NearbyCode,
 }
 
 /// One attempt at a trace.
@@ -91,7 +91,7 @@ pub(super) struct Attempt<'a, S: InstructionSet> {
     pub tracer: &'a mut Tracer<S>,
     pub program: &'a Program<'a>,
     pub entry: u64,
-    pub scope: &'a Scope,
+    pub scope: &'a TraceScope,
     pub cut_calls: &'a HashSet<u64>,
     pub trace: Trace<S>,
     pending: BTreeSet<u64>,
@@ -111,7 +111,7 @@ impl<S: InstructionSet> Tracer<S> {
         program: &Program,
         entry: u64,
         state: &State<S>,
-        scope: &Scope,
+        scope: &TraceScope,
     ) -> Option<Trace<S>> {
         let mut cut_calls = HashSet::default();
         let mut was_contradicted = false;
@@ -130,7 +130,7 @@ impl<S: InstructionSet> Tracer<S> {
                 Ok(mut trace) => {
                     let uncut = cut_calls.len();
                     cut_calls.extend(trace.calls_into_padding());
-                    if cut_calls.len() == uncut || matches!(scope, Scope::Within(_)) {
+                    if cut_calls.len() == uncut || matches!(scope, TraceScope::Within(_)) {
                         trace.has_aligned_call &= !was_contradicted;
                         return Some(trace);
                     }
@@ -226,7 +226,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
             return self.add_block(target, state, via, Arrival::Jump);
         };
         block.is_jump_target = true;
-        if disagree(&block.state, state) && !matches!(self.scope, Scope::Within(_)) {
+        if disagree(&block.state, state) && !matches!(self.scope, TraceScope::Within(_)) {
             // A call that doesn't return leaves its arguments on the stack, so suspect the path
             // with the larger height.
             let suspect = match block.follows_call || block.state.height() > state.height() {
@@ -270,7 +270,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         {
             self.pending.insert(earlier);
         }
-        let block = Block {
+        let block = TraceBlock {
             state: state.clone(),
             end: start,
             via,

@@ -6,11 +6,11 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 
 use super::extents::{Extent, Extents, Language};
-use super::sweep::Sweep;
+use super::sweep::FunctionSweep;
 use super::{Callee, Exits, TailCall};
 use crate::cfi::exceptions::landing_pads;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
-use crate::synth::analysis::noreturn::{Callees, Returns};
+use crate::synth::analysis::noreturn::{Callees, CanReturn};
 use crate::synth::analysis::padding::skip_nops;
 use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::value::Value;
@@ -37,11 +37,11 @@ pub struct Explorer<'a, S: InstructionSet> {
     pub(super) extents: &'a Extents,
     interpreter: S::Interpreter,
     callees: Callees,
-    sweeps: HashMap<u64, Rc<Sweep>>,
+    sweeps: HashMap<u64, Rc<FunctionSweep>>,
 }
 
 /// The search of one function.
-struct Search<'e, 'a, S: InstructionSet> {
+struct BodySearch<'e, 'a, S: InstructionSet> {
     explorer: &'e mut Explorer<'a, S>,
     entry: u64,
     body: Body<S>,
@@ -88,7 +88,7 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
         let exits = Exits { language, ..Exits::default() };
         let (states, pending, after_calls, parts, new_parts, jumps, tables, returns, tail_calls) =
             Default::default();
-        let mut search = Search {
+        let mut search = BodySearch {
             explorer: self,
             entry,
             body: Body { exits, instructions, edges, side_entries },
@@ -107,8 +107,8 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
         search.finish()
     }
 
-    pub(super) fn sweep(&mut self, function: Extent) -> Rc<Sweep> {
-        let sweep = || Rc::new(Sweep::of::<S>(self.program, function));
+    pub(super) fn sweep(&mut self, function: Extent) -> Rc<FunctionSweep> {
+        let sweep = || Rc::new(FunctionSweep::of::<S>(self.program, function));
         self.sweeps.entry(function.start).or_insert_with(sweep).clone()
     }
 
@@ -128,7 +128,7 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
     }
 }
 
-impl<S: InstructionSet> Search<'_, '_, S> {
+impl<S: InstructionSet> BodySearch<'_, '_, S> {
     /// Explores the function, following the most certain edges first.
     fn run(&mut self) {
         while self.explorer.program.spend(1) {
@@ -285,12 +285,13 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             return self.jump(call, target, &state);
         }
         let returns = self.explorer.callees.returns::<S>(program, call);
-        let sweep = part.filter(|_| returns != Returns::Yes).map(|part| self.explorer.sweep(part));
+        let sweep =
+            part.filter(|_| returns != CanReturn::Yes).map(|part| self.explorer.sweep(part));
         let is_all_code = sweep.as_ref().is_some_and(|sweep| sweep.is_all_code);
         let goes_on = match returns {
-            Returns::Yes => true,
+            CanReturn::Yes => true,
             _ if part.is_some_and(|part| part.language == Language::Go) => self.is_plausible(next),
-            Returns::Perhaps => {
+            CanReturn::Perhaps => {
                 is_all_code
                     || !sweep.is_some_and(|sweep| {
                         (next..=after_padding).any(|at| sweep.mentioned.contains(&at))
@@ -298,7 +299,7 @@ impl<S: InstructionSet> Search<'_, '_, S> {
             }
             // The callee may still return through an exception handler, which the search for its
             // `ret` doesn't see.
-            Returns::Never => {
+            CanReturn::Never => {
                 let is_local =
                     call.target().is_some_and(|to| self.explorer.stub_slot(to).is_none());
                 is_all_code && is_local && extents.has_handlers

@@ -8,7 +8,7 @@ use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet}
 use crate::synth::program::Program;
 
 #[derive(Default)]
-pub struct Sweep {
+pub struct FunctionSweep {
     /// The addresses of its instructions.
     pub starts: HashSet<u64>,
     /// The addresses that they mention, other than to branch there.
@@ -22,7 +22,7 @@ pub struct Sweep {
     pub is_all_code: bool,
 }
 
-impl Sweep {
+impl FunctionSweep {
     pub fn of<S: InstructionSet>(program: &Program, function: Extent) -> Self {
         let (mut sweep, mut targets) = (Self::default(), Vec::new());
         let (mut end, mut is_plausible, mut is_cut_off) = (function.start, true, false);

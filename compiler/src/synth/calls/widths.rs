@@ -56,7 +56,7 @@ const SMALL: Origins = 4;
 const BOOLEAN: Origins = 8;
 const OTHER: Origins = 16;
 
-type Registers = [Origins; 32];
+type RegisterOrigins = [Origins; 32];
 
 /// What one function does with the value.
 #[derive(Default)]
@@ -118,10 +118,10 @@ fn follow<S: Effects>(
     program: &Program,
     body: &Body<S>,
     entry: u64,
-    at_entry: Registers,
+    at_entry: RegisterOrigins,
 ) -> Option<Evidence> {
     let sides = body.side_entries.iter().map(|&side| (side, [OTHER; _]));
-    let mut states: HashMap<u64, Registers> = sides.chain([(entry, at_entry)]).collect();
+    let mut states: HashMap<u64, RegisterOrigins> = sides.chain([(entry, at_entry)]).collect();
     let mut pending: BTreeSet<u64> = states.keys().copied().collect();
     let mut evidence = Evidence::default();
     while let Some(address) = pending.pop_first() {
@@ -143,9 +143,9 @@ fn step<S: Effects>(
     program: &Program,
     body: &Body<S>,
     instruction: &S::Instruction,
-    before: Registers,
+    before: RegisterOrigins,
     evidence: &mut Evidence,
-) -> Registers {
+) -> RegisterOrigins {
     let (effect, flow, mut after) = (S::effect(program, instruction), instruction.flow(), before);
     let held = |register: Register| before[usize::from(register.0)];
     let reads = effect.reads.iter().filter(|&&(register, _)| held(register) & ARGUMENT != 0);

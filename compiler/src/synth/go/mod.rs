@@ -11,7 +11,7 @@ use crate::compile::CallFrames;
 use crate::elf::Image;
 use crate::rows::Rows;
 use rules::GoRules;
-pub use rules::{GoConventions, Kind};
+pub use rules::{GoConventions, RuntimeRole};
 
 pub struct GoCode {
     /// The functions that Go's table describes, sorted. Nothing else may give them rules.

@@ -8,11 +8,11 @@ use foldhash::HashMap;
 
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Frame, Rule, Source};
-use crate::synth::analysis::epilogue::Symbols;
+use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
-use crate::synth::analysis::layout::{Layout, Saves};
+use crate::synth::analysis::layout::{FrameLayout, Saves};
 use crate::synth::analysis::state::{Role, State};
-use crate::synth::analysis::trace::{Scope, Tracer};
+use crate::synth::analysis::trace::{TraceScope, Tracer};
 use crate::synth::program::Program;
 
 /// Go's calling conventions on one architecture.
@@ -27,14 +27,14 @@ pub trait GoConventions: InstructionSet {
     fn frame(shape: Self::Shape) -> Frame;
 
     /// Adjusts `frame` for the special way in which the runtime uses a function of this kind.
-    fn adapt(frame: &mut Frame, kind: Kind);
+    fn adapt(frame: &mut Frame, kind: RuntimeRole);
 
     fn go_interpreter() -> Self::Interpreter {
         Self::Interpreter::default()
     }
 
     /// Executes an instruction of the runtime's assembly symbolically.
-    fn step_symbols(symbols: &mut Symbols, instruction: &Self::Instruction);
+    fn step_symbols(symbols: &mut SymbolicState, instruction: &Self::Instruction);
 
     /// Returns the rule at `pc` for code that is about to resume a goroutine.
     fn resumption(program: &Program, pc: u64) -> Option<Frame>;
@@ -42,7 +42,7 @@ pub trait GoConventions: InstructionSet {
 
 /// The special role, if any, that a function has in Go's runtime.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum RuntimeRole {
     Plain,
     Outermost,
     /// A signal handler made it look as if the interrupted instruction had called it.
@@ -57,7 +57,7 @@ pub enum Kind {
     Resumes,
 }
 
-impl Kind {
+impl RuntimeRole {
     fn of(function: &Function) -> Self {
         match function.name() {
             // Go's own tracebacks end here, but a signal frame follows.
@@ -81,7 +81,7 @@ pub struct GoRules<'a, S: GoConventions> {
     rows: Rows,
     /// The rows that come from tracing assembly. They take precedence.
     traced: Rows,
-    by_shape: HashMap<(S::Shape, Kind), RuleId>,
+    by_shape: HashMap<(S::Shape, RuntimeRole), RuleId>,
 }
 
 impl<'a, S: GoConventions> GoRules<'a, S> {
@@ -97,9 +97,9 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
 
     /// Adds a function's rules. Functions must be added in order of address.
     pub fn add(&mut self, function: &Function) {
-        let kind = Kind::of(function);
+        let kind = RuntimeRole::of(function);
         let range = function.start()..function.end();
-        if kind == Kind::Outermost {
+        if kind == RuntimeRole::Outermost {
             let rule = self.rows.intern(Rule::Outermost);
             return self.rows.push(range, rule, Source::Go);
         }
@@ -121,7 +121,7 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
         self.rows
     }
 
-    fn add_heights(&mut self, function: &Function, kind: Kind) {
+    fn add_heights(&mut self, function: &Function, kind: RuntimeRole) {
         S::shapes(self.program, function, |range, shape| {
             let rule = self.by_shape.entry((shape, kind)).or_insert_with(|| {
                 let mut frame = S::frame(shape);
@@ -134,9 +134,9 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
         });
     }
 
-    fn add_assembly(&mut self, range: Range<u64>, kind: Kind) {
+    fn add_assembly(&mut self, range: Range<u64>, kind: RuntimeRole) {
         let (program, traced) = (self.program, &mut self.traced);
-        let scope = Scope::Within(range.clone());
+        let scope = TraceScope::Within(range.clone());
         let Some(trace) = self.tracer.trace(program, range.start, &State::entry(), &scope) else {
             return;
         };
@@ -157,7 +157,7 @@ fn push(program: &Program, rows: &mut Rows, range: Range<u64>, rule: Rule) {
 
 fn assembly_rule<S: GoConventions>(
     program: &Program,
-    kind: Kind,
+    kind: RuntimeRole,
     instruction: &S::Instruction,
     state: &State<S>,
 ) -> Option<Rule> {
@@ -168,21 +168,22 @@ fn assembly_rule<S: GoConventions>(
     // switched.
     let has_left = has_moved || (saves.is_none() && state.role == Role::Callee);
     let from_epilogue = || {
-        let (symbols, exit) = Symbols::at_exit::<S>(program, instruction.ip(), S::step_symbols)?;
+        let (symbols, exit) =
+            SymbolicState::at_exit::<S>(program, instruction.ip(), S::step_symbols)?;
         let top = symbols.get(S::SP).filter(|_| exit.flow() == Flow::Return)?;
         Some(Rule::Frame(saves?.frame::<S>(top.plus(S::ENTRY_HEIGHT.into()).into_cfa())))
     };
-    let from_state = || Layout::of(&state).map(|layout| layout.rule::<S>());
+    let from_state = || FrameLayout::of(&state).map(|layout| layout.rule::<S>());
     let mut rule = match kind {
-        Kind::LeavesGoroutine | Kind::GrowsStack if has_left => Rule::Outermost,
-        Kind::Resumes if has_left => {
+        RuntimeRole::LeavesGoroutine | RuntimeRole::GrowsStack if has_left => Rule::Outermost,
+        RuntimeRole::Resumes if has_left => {
             let mut frame = S::resumption(program, instruction.ip())?;
             // A new goroutine resumes at its function's first byte.
             frame.signal = true;
             Rule::Frame(frame)
         }
         // A frame pointer into the goroutine's stack goes stale when that is moved.
-        Kind::BorrowsStack if has_moved => from_epilogue()?,
+        RuntimeRole::BorrowsStack if has_moved => from_epilogue()?,
         _ => from_state().or_else(from_epilogue)?,
     };
     if let Rule::Frame(frame) = &mut rule {

@@ -1,4 +1,4 @@
-//! The effect of one instruction on [`Symbols`].
+//! The effect of one instruction on [`SymbolicState`].
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
 
@@ -6,9 +6,9 @@ use super::decode::{fixed_operand, general};
 use crate::arch::x86_64::{FS_BASE, RIP, RSP};
 use crate::expression::{BinaryOp, Op};
 use crate::rule::Register;
-use crate::synth::analysis::epilogue::{Symbols, Term};
+use crate::synth::analysis::epilogue::{SymbolicState, Term};
 
-pub fn step(symbols: &mut Symbols, instruction: &Instruction) {
+pub fn step(symbols: &mut SymbolicState, instruction: &Instruction) {
     let binary = |op| read(symbols, instruction, 0)?.combine(op, read(symbols, instruction, 1)?);
     let result = match instruction.mnemonic() {
         Mnemonic::Call => {
@@ -43,7 +43,7 @@ pub fn step(symbols: &mut Symbols, instruction: &Instruction) {
     }
 }
 
-fn read(symbols: &Symbols, instruction: &Instruction, operand: u32) -> Option<Term> {
+fn read(symbols: &SymbolicState, instruction: &Instruction, operand: u32) -> Option<Term> {
     match instruction.op_kind(operand) {
         OpKind::Register => symbols.get(general(instruction.op_register(operand))?),
         OpKind::Memory => symbols.load(address(symbols, instruction)?),
@@ -51,7 +51,7 @@ fn read(symbols: &Symbols, instruction: &Instruction, operand: u32) -> Option<Te
     }
 }
 
-fn address(symbols: &Symbols, instruction: &Instruction) -> Option<Term> {
+fn address(symbols: &SymbolicState, instruction: &Instruction) -> Option<Term> {
     if let Some(address) = fixed_operand(instruction) {
         return Some(Term::new(&[Op::Bias], address as i64));
     }

@@ -10,10 +10,10 @@ use super::{X86_64, epilogue};
 use crate::arch::x86_64::{RBP, RSP};
 use crate::expression::{Expression, Op};
 use crate::rule::{Cfa, Frame, RegisterRule};
-use crate::synth::analysis::epilogue::Symbols;
+use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Instruction as _, InstructionSet};
 use crate::synth::analysis::layout::plus;
-use crate::synth::go::{GoConventions, Kind};
+use crate::synth::go::{GoConventions, RuntimeRole};
 use crate::synth::program::Program;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -54,11 +54,11 @@ impl GoConventions for X86_64 {
         }
     }
 
-    fn adapt(frame: &mut Frame, kind: Kind) {
-        frame.signal |= kind == Kind::Injected;
+    fn adapt(frame: &mut Frame, kind: RuntimeRole) {
+        frame.signal |= kind == RuntimeRole::Injected;
     }
 
-    fn step_symbols(symbols: &mut Symbols, instruction: &Instruction) {
+    fn step_symbols(symbols: &mut SymbolicState, instruction: &Instruction) {
         epilogue::step(symbols, instruction);
     }
 

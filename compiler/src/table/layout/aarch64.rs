@@ -11,7 +11,7 @@
 //!
 //! With `rank` the number of lower bits set in `SAVED`, [`order`] says what `n` is.
 
-use super::{Bits, Place, RuleWord};
+use super::{Bits, RuleWord, SavedLocation};
 use crate::arch::Arch;
 use crate::arch::aarch64::{X29, X30};
 use crate::rule::{Frame, Register, RegisterRule};
@@ -56,10 +56,10 @@ pub(super) fn fp_depth(word: RuleWord) -> Option<u64> {
     (FP.of(word.0) != 0).then(|| anchor_depth(word).wrapping_add(8 * FP.of(word.0)))
 }
 
-pub(super) fn saved(word: RuleWord, index: usize) -> Place {
+pub(super) fn saved(word: RuleWord, index: usize) -> SavedLocation {
     let set = SAVED.of(word.0);
     if set >> index & 1 == 0 {
-        return Place::Unchanged;
+        return SavedLocation::Unchanged;
     }
     let rank = i64::from((set & ((1 << index) - 1)).count_ones());
     let n = match ORDER.of(word.0) {
@@ -69,7 +69,7 @@ pub(super) fn saved(word: RuleWord, index: usize) -> Place {
         _ => -rank - i64::from(set >> index == 1),
     };
     let above = FIRST.of(word.0) as i64 - FIRST_BIAS as i64 + n;
-    Place::Below(anchor_depth(word).wrapping_add_signed(-8 * above))
+    SavedLocation::Below(anchor_depth(word).wrapping_add_signed(-8 * above))
 }
 
 /// Encodes in `word` where `frame` saves its registers. Returns `None` if they don't fit.
@@ -112,6 +112,6 @@ pub(super) fn pack(mut word: RuleWord, frame: &Frame) -> Option<RuleWord> {
         (0..=FIRST.mask).map(move |first| order << ORDER.shift | first << FIRST.shift)
     });
     choices.map(|bits| RuleWord(word.0 | bits)).find(|&word| {
-        places.iter().all(|&(index, depth)| saved(word, index) == Place::Below(depth))
+        places.iter().all(|&(index, depth)| saved(word, index) == SavedLocation::Below(depth))
     })
 }

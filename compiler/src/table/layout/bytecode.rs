@@ -8,13 +8,13 @@ use crate::expression::{BinaryOp, Op};
 /// One instruction of bytecode. [`Op`] says what each does, and `expression` has the limits.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Instruction {
+pub struct BytecodeOp {
     /// One of the constants in [`opcode`].
     pub opcode: u64,
     pub operand: u64,
 }
 
-/// The opcodes of [`Instruction`]. Each one's comment describes its operand.
+/// The opcodes of [`BytecodeOp`]. Each one's comment describes its operand.
 pub mod opcode {
     /// The operand is the value to push.
     pub const CONST: u64 = 0;
@@ -34,7 +34,7 @@ pub mod opcode {
     pub const OUTERMOST: u64 = 9;
 }
 
-impl Instruction {
+impl BytecodeOp {
     /// Encodes an operation. Returns `None` if it names a register that has no cell.
     pub fn encode(arch: Arch, op: Op) -> Option<Self> {
         let (opcode, operand) = match op {

@@ -39,7 +39,7 @@ pub mod x86_64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub use bytecode::{Instruction, opcode};
+pub use bytecode::{BytecodeOp, opcode};
 pub use cells::CELLS;
 
 use crate::arch::Arch;
@@ -108,7 +108,7 @@ impl Bits {
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Header {
+pub struct TableHeader {
     pub version: u16,
     /// An index in [`Arch::ALL`].
     pub arch: u16,
@@ -124,7 +124,7 @@ pub struct Header {
 /// apart. An address outside every span has no CFI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Span {
+pub struct CodeSpan {
     /// The ELF address of its first block.
     pub start: u64,
     /// The span's length in bytes, which is a whole number of blocks.
@@ -139,7 +139,7 @@ pub struct Span {
 /// The start of a row, or a part of an escape. The slots of one row have the same offset.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Slot {
+pub struct RowSlot {
     /// Where the row starts in its block.
     pub offset: u8,
     pub code: u8,
@@ -219,7 +219,7 @@ impl RuleWord {
 
     /// Returns where a simple rule saves each of the other callee-saved registers.
     #[inline]
-    pub fn saved(self, arch: Arch) -> impl Iterator<Item = (Register, Place)> {
+    pub fn saved(self, arch: Arch) -> impl Iterator<Item = (Register, SavedLocation)> {
         let place = move |index| match arch {
             Arch::X86_64 => x86_64::saved(self, index),
             Arch::Aarch64 => aarch64::saved(self, index),
@@ -240,7 +240,7 @@ impl RuleWord {
 
 /// Where a simple rule finds one of the caller's registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum SavedLocation {
     Unchanged,
     Lost,
     /// This many bytes below the CFA.
@@ -279,7 +279,7 @@ pub const OWN_COLUMN: u32 = 8;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Step {
+pub struct RuleStep {
     /// One of the constants in [`step`].
     pub kind: u8,
     /// The cell to write, which is a register's or the CFA's.
@@ -291,7 +291,7 @@ pub struct Step {
     pub operand: i32,
 }
 
-/// The kinds of [`Step`].
+/// The kinds of [`RuleStep`].
 pub mod step {
     /// `target = base + operand`
     pub const ADD: u8 = 0;

@@ -2,7 +2,7 @@
 //!
 //! A register's field is 0 if it is unchanged, and `n` if it is saved at `cfa - 8 * n`.
 
-use super::{Place, RuleWord};
+use super::{RuleWord, SavedLocation};
 use crate::arch::x86_64::{CALLEE_SAVED, RBP};
 use crate::rule::{Frame, Register, RegisterRule};
 
@@ -24,11 +24,11 @@ pub(super) fn fp_depth(word: RuleWord) -> Option<u64> {
 }
 
 #[inline]
-pub(super) fn saved(word: RuleWord, index: usize) -> Place {
+pub(super) fn saved(word: RuleWord, index: usize) -> SavedLocation {
     match word.0 >> SAVED[index].1 & SAVED_MASK {
-        0 => Place::Unchanged,
-        SAVED_LOST => Place::Lost,
-        field => Place::Below(8 * field),
+        0 => SavedLocation::Unchanged,
+        SAVED_LOST => SavedLocation::Lost,
+        field => SavedLocation::Below(8 * field),
     }
 }
 

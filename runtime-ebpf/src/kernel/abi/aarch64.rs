@@ -30,7 +30,7 @@ pub const ABI: Abi = Abi {
         execve: 221,
         execveat: 281,
     },
-    in_foreign_call: None,
+    compat_call_flag: None,
     return_address_bytes: 0,
     passed_breakpoint: None,
     instruction_bytes: Some(4),

@@ -31,7 +31,7 @@ pub struct Abi {
     pub calls: SystemCalls,
     /// The flag in `thread_info.status` that marks a 32-bit system call or an exec of a 32-bit
     /// program (`TS_COMPAT`).
-    pub in_foreign_call: Option<u32>,
+    pub compat_call_flag: Option<u32>,
     /// How many bytes a call instruction pushes.
     pub return_address_bytes: u32,
     /// The one-byte breakpoint instruction, on architectures where the saved pc points past it.

@@ -24,7 +24,7 @@ pub const ABI: Abi = Abi {
         execve: 59,
         execveat: 322,
     },
-    in_foreign_call: Some(2),
+    compat_call_flag: Some(2),
     return_address_bytes: 8,
     passed_breakpoint: Some(0xcc),
     instruction_bytes: None,

@@ -93,13 +93,13 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
             let is_tail_call = is_same(field!(Call, sp))
                 .and(is_same(field!(Call, return_address)))
                 .and(!is_same(field!(Call, pc)));
-            b.if_(is_tail_call, || see_return(g, unsure));
+            b.if_(is_tail_call, || mark_return_seen(g, unsure));
             b.call(Helper::MapDeleteElem, (g.map(Map::Calls), unsure_key));
         });
     });
 
-    // Count the return as unseen now, since no later probe is sure to fire. `see_return` undoes
-    // this.
+    // Count the return as unseen now, since no later probe is sure to fire. `mark_return_seen`
+    // undoes this.
     b.if_(signature.flags.any_bits(Signature::MAY_RETURN_UNSEEN), || count_unseen(g, b, 1));
     b.if_else(
         signature.flags.any_bits(Signature::MAY_THROW | Signature::MAY_RETURN_UNSEEN),
@@ -179,7 +179,7 @@ pub(super) fn leave<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     // The unsure call may have ended long ago, and this may be the return of another call from the
     // same frame.
     b.ret_if(return_address(g, registers).ne(unsure.load(field!(Call, return_address))), 0);
-    see_return(g, unsure);
+    mark_return_seen(g, unsure);
     complete(g, "measure_unsure", unsure, result);
     b.call(Helper::MapDeleteElem, (g.map(Map::Calls), unsure_key));
 }
@@ -265,7 +265,7 @@ fn return_address<'f>(g: &Generator<'_>, registers: Ptr<'f>) -> Int<'f> {
 }
 
 /// Removes the call from `LeakControl::unseen_returns`, if it was counted there on entry.
-fn see_return(g: &Generator<'_>, call: Ptr<'_>) {
+fn mark_return_seen(g: &Generator<'_>, call: Ptr<'_>) {
     let (b, flags) =
         (call.builder(), SignatureFields::of(call.load(field!(Call, signature))).flags);
     b.if_(flags.any_bits(Signature::MAY_RETURN_UNSEEN), || count_unseen(g, b, -1));

@@ -60,7 +60,7 @@ pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
         b.ret(0);
     });
     b.if_(signature.action.eq(Action::ControlArena as u8), || {
-        heap.set(emptied_arena(g.untagged(heap.get())) + 1);
+        heap.set(arena_index_or_return(g.untagged(heap.get())) + 1);
     });
 
     let key = block_key(g, heap.get());
@@ -83,7 +83,7 @@ pub(super) fn change<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
 
 /// Parses the `mallctl` name `arena.INDEX.reset` or `arena.INDEX.destroy`, and returns the index.
 /// Emits a return for any other name.
-fn emptied_arena(name: Int<'_>) -> Int<'_> {
+fn arena_index_or_return(name: Int<'_>) -> Int<'_> {
     let b = name.builder();
     let starts_with = |at, text: &[u8]| {
         let expected = text.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));

@@ -32,13 +32,13 @@ const MAX_ROUNDS: u32 = 1 << 10;
 /// The state that the loops of [`WAIT`] share. It is small because, from Linux 6.13, threads that
 /// are preempted in a uprobe may share a BPF stack frame of 64 bytes or more.
 #[repr(C)]
-struct Waiting {
+struct WaitState {
     ticket: u64,
     since: u64,
     sp: u64,
 }
 
-pub(super) fn ask<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
+pub(super) fn request<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     let b = registers.builder();
     let (action, control) = (SignatureFields::of(bits).action, control(g, b));
     let hold = b.slot(size_of::<Hold>());
@@ -79,17 +79,17 @@ pub fn wait_program(config: &Config) -> Module {
             let key = thread_key(b, TICKET);
             let ticket = b.lookup(g.map(Map::AllocatorThreads), key);
             b.ret_if(ticket.is_null(), 0);
-            let waiting = b.slot(size_of::<Waiting>());
-            waiting.store(field!(Waiting, ticket), ticket.load64(0));
+            let waiting = b.slot(size_of::<WaitState>());
+            waiting.store(field!(WaitState, ticket), ticket.load64(0));
             b.call(Helper::MapDeleteElem, (g.map(Map::AllocatorThreads), key));
-            waiting.store(field!(Waiting, since), b.call(Helper::KtimeGetNs, ()));
-            waiting.store(field!(Waiting, sp), registers.load(g.abi().saved(config.arch.sp())));
+            waiting.store(field!(WaitState, since), b.call(Helper::KtimeGetNs, ()));
+            waiting.store(field!(WaitState, sp), registers.load(g.abi().saved(config.arch.sp())));
 
             b.bpf_loop("wait_rounds", MAX_ROUNDS, waiting, |b, _, waiting| {
                 let turns = b.bpf_loop("wait_turns", MAX_TURNS, waiting, |b, _, waiting| {
                     b.ret_if(is_answered(g, waiting), 1);
                     b.ret_if(is_late(g, waiting), 1);
-                    yield_cpu(b, waiting.load(field!(Waiting, sp)));
+                    yield_cpu(b, waiting.load(field!(WaitState, sp)));
                     b.ret(0);
                 });
                 b.ret_if(turns.lt(MAX_TURNS), 1);
@@ -104,7 +104,7 @@ pub fn wait_program(config: &Config) -> Module {
 }
 
 fn is_answered(g: &Generator<'_>, waiting: Ptr<'_>) -> Cond {
-    let ticket = waiting.load(field!(Waiting, ticket));
+    let ticket = waiting.load(field!(WaitState, ticket));
     let answers = control(g, waiting.builder());
     answers.element(field!(LeakControl, answers[0]), ticket & (ANSWERS - 1)).load64(0).ge(ticket)
 }
@@ -112,7 +112,7 @@ fn is_answered(g: &Generator<'_>, waiting: Ptr<'_>) -> Cond {
 fn is_late(g: &Generator<'_>, waiting: Ptr<'_>) -> Cond {
     let b = waiting.builder();
     let (now, control) = (b.call(Helper::KtimeGetNs, ()), control(g, b));
-    let waited = now - waiting.load(field!(Waiting, since));
+    let waited = now - waiting.load(field!(WaitState, since));
     let is_overdue =
         waited.gt(HOLD_TIMEOUT_NS).and(now.gt(control.load(field!(LeakControl, deadline))));
     control.load(field!(LeakControl, is_stalled)).ne(0).or(is_overdue)
@@ -123,7 +123,7 @@ fn is_late(g: &Generator<'_>, waiting: Ptr<'_>) -> Cond {
 /// periods end.
 fn yield_cpu<'f>(b: &'f Builder<'f>, address: Int<'f>) {
     let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
-    b.call(Helper::CopyFromUserTask, (b.spare_word(), 1, address, task, 0));
+    b.call(Helper::CopyFromUserTask, (b.temp_word(), 1, address, task, 0));
 }
 
 /// Generates a `sched_process_exit` program that releases all paused threads if the profiler is

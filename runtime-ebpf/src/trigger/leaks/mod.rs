@@ -65,7 +65,7 @@ pub fn note(g: &Generator<'_>, registers: Ptr<'_>) {
         cases.case(Action::Return as u8, || _ = call("leave_call", calls::leave));
         cases.case(Action::Free as u8, || _ = call("free_block", free));
         cases.when(action.lt(Action::Load as u8), || _ = call("change_heap", heaps::change));
-        call("ask_for_hold", holds::ask);
+        call("ask_for_hold", holds::request);
     });
     b.ret_if(is_wanted.eq(0), 0);
 }

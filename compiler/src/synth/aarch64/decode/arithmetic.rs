@@ -15,7 +15,7 @@ pub fn with_immediate(word: Word) -> Instruction {
             let address = (word.address >> shift).wrapping_add_signed(distance) << shift;
             let operation =
                 Operation::Compute { formula: Formula::Address(address), is_wide: true };
-            word.means(operation, [word.register(0)])
+            word.instruction(operation, [word.register(0)])
         }
         0b010 => {
             let value = word.field(10, 12) << if word.bit(22) { 12 } else { 0 };
@@ -23,10 +23,10 @@ pub fn with_immediate(word: Word) -> Instruction {
             add(word, Some(word.register_or_sp(5)), Some(operand), result_or_sp(word, word.bit(29)))
         }
         // Arithmetic on tags, and minima and maxima.
-        0b011 => word.means(Operation::Other, [result_or_sp(word, word.bit(22))]),
+        0b011 => word.instruction(Operation::Other, [result_or_sp(word, word.bit(22))]),
         0b100 => {
             let Some(mask) = bit_mask(word) else {
-                return word.means(Operation::Invalid, []);
+                return word.instruction(Operation::Invalid, []);
             };
             let formula = match (opcode, word.register(5)) {
                 (0b00 | 0b11, Some(source)) => Some(Formula::And(source, mask)),
@@ -42,7 +42,7 @@ pub fn with_immediate(word: Word) -> Instruction {
                 0b00 => Formula::Constant(!(u64::from(bits) << shift)),
                 0b10 => Formula::Constant(u64::from(bits) << shift),
                 0b11 => Formula::Insert { bits, shift },
-                _ => return word.means(Operation::Invalid, []),
+                _ => return word.instruction(Operation::Invalid, []),
             };
             compute(word, Some(formula), word.register(0))
         }
@@ -80,10 +80,10 @@ pub fn with_registers(word: Word) -> Instruction {
         }
         // pacia, autia, xpaci and the like change only an address's authentication code, so they
         // count as writing nothing.
-        _ if word.is(0xdac1_0000, 0xffff_0000) => word.means(Operation::Other, []),
+        _ if word.is(0xdac1_0000, 0xffff_0000) => word.instruction(Operation::Other, []),
         // irg
         _ if word.is(0x9ac0_1000, 0xffe0_fc00) => {
-            word.means(Operation::Other, [Some(word.register_or_sp(0))])
+            word.instruction(Operation::Other, [Some(word.register_or_sp(0))])
         }
         (true, class) => {
             // Conditional comparisons, and changes to the flags alone.
@@ -103,7 +103,7 @@ fn add(
     let (subtracts, sets_flags) = (word.bit(30), word.bit(29));
     let instruction = match left.zip(right) {
         Some((left, right)) if subtracts && sets_flags && result.is_none() => {
-            word.means(Operation::Compare(left, right), [])
+            word.instruction(Operation::Compare(left, right), [])
         }
         operands => {
             let formula = if subtracts { Formula::Subtract } else { Formula::Add };
@@ -115,13 +115,13 @@ fn add(
 
 fn compute(word: Word, formula: Option<Formula>, result: Option<Register>) -> Instruction {
     let operation = |formula| Operation::Compute { formula, is_wide: word.bit(31) };
-    word.means(formula.map_or(Operation::Other, operation), [result])
+    word.instruction(formula.map_or(Operation::Other, operation), [result])
 }
 
-/// Decodes the destination register. Register 31 is the stack pointer, unless `never_does` says
+/// Decodes the destination register. Register 31 is the stack pointer, unless `excludes_sp` says
 /// that this form can't write it.
-fn result_or_sp(word: Word, never_does: bool) -> Option<Register> {
-    if never_does { word.register(0) } else { Some(word.register_or_sp(0)) }
+fn result_or_sp(word: Word, excludes_sp: bool) -> Option<Register> {
+    if excludes_sp { word.register(0) } else { Some(word.register_or_sp(0)) }
 }
 
 /// Decodes the immediate of a logical instruction, which is a rotated run of ones, repeated.

@@ -29,11 +29,13 @@ impl Mode {
 pub fn load_or_store(word: Word) -> Instruction {
     let (is_vector, base) = (word.bit(26), Some(word.register_or_sp(5)));
     match (word.field(28, 2), word.bit(24)) {
-        (0b00, _) if is_vector => word.means(Operation::Other, [base.filter(|_| word.bit(23))]),
+        (0b00, _) if is_vector => {
+            word.instruction(Operation::Other, [base.filter(|_| word.bit(23))])
+        }
         (0b00, false) => exclusive(word),
-        (0b00, true) => word.means(Operation::Invalid, []),
+        (0b00, true) => word.instruction(Operation::Invalid, []),
         (0b01, false) if !is_vector && word.field(30, 2) == 0b01 => {
-            word.means(Operation::LoadLiteral(word.relative(5, 19)), [word.register(0)])
+            word.instruction(Operation::LoadLiteral(word.relative(5, 19)), [word.register(0)])
         }
         (0b01, false) => word.writes_result(!is_vector && word.field(30, 2) != 0b11),
         (0b01, true) if word.is(0xd920_0000, 0xff20_0000) => tags(word),
@@ -41,13 +43,13 @@ pub fn load_or_store(word: Word) -> Instruction {
         (0b01, true) if word.field(10, 2) == 0b01 => {
             let source = word.register(16).filter(|_| word.field(22, 2) != 0b11);
             let written = [word.register(0), word.register(5), source];
-            Instruction { sets_flags: true, ..word.means(Operation::Other, written) }
+            Instruction { sets_flags: true, ..word.instruction(Operation::Other, written) }
         }
         // ldapur and stlur
         (0b01, true) if word.is(0x1900_0000, 0x3f20_0c00) => {
             word.writes_result(word.field(22, 2) != 0)
         }
-        (0b01, true) => word.means(Operation::Invalid, []),
+        (0b01, true) => word.instruction(Operation::Invalid, []),
         (0b10, _) => pair(word),
         _ => single(word),
     }
@@ -64,7 +66,7 @@ fn exclusive(word: Word) -> Instruction {
         (_, true, is_pair) => [word.register(0), word.register(10).filter(|_| is_pair)],
         (true, false, false) => [None, None],
     };
-    word.means(Operation::Other, written)
+    word.instruction(Operation::Other, written)
 }
 
 /// Decodes a store of memory tags. These matter because epilogues use them to move the stack
@@ -82,7 +84,7 @@ fn tags(word: Word) -> Instruction {
 fn pair(word: Word) -> Instruction {
     let (opcode, is_load) = (word.field(30, 2), word.bit(22));
     let (size, scale) = match (word.bit(26), opcode) {
-        (_, 0b11) => return word.means(Operation::Invalid, []),
+        (_, 0b11) => return word.instruction(Operation::Invalid, []),
         (true, _) => (4 << opcode, 4 << opcode),
         (false, 0b01) if !is_load => (8, GRANULE),
         (false, 0b10) => (8, 8),
@@ -109,12 +111,12 @@ fn single(word: Word) -> Instruction {
         // Atomic operations, and loads through a signed pointer.
         (_, true, mode) => {
             let base = (mode == 0b11).then(|| word.register_or_sp(5));
-            return word.means(Operation::Other, [word.register(0), base]);
+            return word.instruction(Operation::Other, [word.register(0), base]);
         }
     };
     let is_prefetch = !is_vector && scale == 3 && opcode >= 2;
     if is_prefetch {
-        return word.means(Operation::Other, []);
+        return word.instruction(Operation::Other, []);
     }
     let is_load = if is_vector { opcode & 1 == 1 } else { opcode != 0 };
     let registers = [word.register(0).filter(|_| !is_vector), None];
@@ -137,7 +139,7 @@ fn transfer(word: Word, is_load: bool, transfer: Transfer, mode: Mode) -> Instru
     let base = Some(transfer.base).filter(|_| !matches!(mode, Mode::Offset(_)));
     let [first, second] = transfer.registers;
     match is_load {
-        true => word.means(Operation::Load(transfer), [base, first, second]),
-        false => word.means(Operation::Store(transfer), [base]),
+        true => word.instruction(Operation::Load(transfer), [base, first, second]),
+        false => word.instruction(Operation::Store(transfer), [base]),
     }
 }

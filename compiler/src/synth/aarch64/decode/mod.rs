@@ -69,10 +69,10 @@ pub fn search(
 pub fn decode(bits: u32, address: u64) -> Instruction {
     let word = Word { bits, address };
     match word.field(25, 4) {
-        0b0000 if bits >> 16 == 0 => word.means(Operation::Trap, []),
+        0b0000 if bits >> 16 == 0 => word.instruction(Operation::Trap, []),
         // The Scalable Matrix Extension.
-        0b0000 if word.bit(31) => word.means(Operation::Other, []),
-        0b0000 | 0b0001 | 0b0011 => word.means(Operation::Invalid, []),
+        0b0000 if word.bit(31) => word.instruction(Operation::Other, []),
+        0b0000 | 0b0001 | 0b0011 => word.instruction(Operation::Invalid, []),
         0b0010 => scalable(word),
         0b1000 | 0b1001 => arithmetic::with_immediate(word),
         0b1010 | 0b1011 => control(word),
@@ -119,7 +119,7 @@ impl Word {
         self.address.wrapping_add_signed(self.signed(lowest, width) * LENGTH as i64)
     }
 
-    fn means<const N: usize>(
+    fn instruction<const N: usize>(
         self,
         operation: Operation,
         written: [Option<Register>; N],
@@ -128,16 +128,17 @@ impl Word {
         Instruction { address: self.address, operation, writes, sets_flags: false }
     }
 
-    /// Returns an [`Operation::Other`] that writes the register in bits 0 to 4 if `it_does` is set.
-    fn writes_result(self, it_does: bool) -> Instruction {
-        self.means(Operation::Other, [self.register(0).filter(|_| it_does)])
+    /// Returns an [`Operation::Other`] that writes the register in bits 0 to 4 if `has_result` is
+    /// set.
+    fn writes_result(self, has_result: bool) -> Instruction {
+        self.instruction(Operation::Other, [self.register(0).filter(|_| has_result)])
     }
 }
 
 fn control(word: Word) -> Instruction {
     let operation = match (word.field(29, 3), word.field(24, 2)) {
         (0b000, _) => Operation::Jump(word.relative(0, 26)),
-        (0b100, _) => return word.means(Operation::Call(word.relative(0, 26)), [Some(X30)]),
+        (0b100, _) => return word.instruction(Operation::Call(word.relative(0, 26)), [Some(X30)]),
         (0b001 | 0b101, 0b00 | 0b01) => {
             let test = |register| Condition::Zero { register, if_zero: !word.bit(24) };
             Operation::Branch(word.relative(5, 19), word.register(0).map_or(Condition::Other, test))
@@ -165,20 +166,20 @@ fn control(word: Word) -> Instruction {
         // Bit 24 and bits 10 and 11 ask for authentication.
         _ if word.is(0xd61f_0000, 0xfe9f_f000) => match word.field(21, 2) {
             0 => Operation::JumpTo(word.register_or_sp(5)),
-            1 => return word.means(Operation::CallTo(word.register_or_sp(5)), [Some(X30)]),
+            1 => return word.instruction(Operation::CallTo(word.register_or_sp(5)), [Some(X30)]),
             2 => Operation::Return(word.register(5).unwrap_or(X30)),
             _ => Operation::Invalid,
         },
         _ => Operation::Invalid,
     };
-    word.means(operation, [])
+    word.instruction(operation, [])
 }
 
 /// Floating point and Advanced SIMD.
 fn floating(word: Word) -> Instruction {
     // Negative numbers in a literal pool look like this class, so reject its unallocated encodings.
     if word.bit(31) && !matches!(word.field(28, 3), 0b001 | 0b100) {
-        return word.means(Operation::Invalid, []);
+        return word.instruction(Operation::Invalid, []);
     }
     let opcode = word.field(16, 3);
     let to_integer = word.is(0x1e20_0000, 0x7f20_fc00) && !matches!(opcode, 2 | 3 | 7);
@@ -214,7 +215,7 @@ fn scalable(word: Word) -> Instruction {
                 is_wide: true,
             },
         };
-        return word.means(operation, [Some(word.register_or_sp(0))]);
+        return word.instruction(operation, [Some(word.register_or_sp(0))]);
     }
     let is_scalar = SCALAR_RESULTS.iter().any(|&(pattern, mask)| word.is(pattern, mask));
     Instruction { sets_flags: true, ..word.writes_result(is_scalar) }

@@ -11,9 +11,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::faults::{fault, plain_frame};
 use super::instruction_set::{Flow, Instruction, InstructionSet};
-use super::layout::Layout;
+use super::layout::FrameLayout;
 use super::state::{Role, State};
-use super::trace::{Scope, Tracer};
+use super::trace::{TraceScope, Tracer};
 use super::value::Value;
 use crate::compile::CallFrames;
 use crate::elf::Image;
@@ -22,7 +22,7 @@ use crate::rule::{Cfa, Frame, Rule, Source};
 use crate::synth::program::Program;
 
 /// Returns rules inferred from the code, for the instructions at which such CFI is wrong.
-pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
+pub fn repair<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     let mut rows = Rows::default();
     if !S::HAS_SYNCHRONOUS_CFI {
         return rows;
@@ -31,7 +31,7 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
     let suspects = never_leave_their_frames(cfi, &at_entry);
     let program = Program::new(image, cfi, suspects.clone());
     let mut tracer = Tracer::<S>::default();
-    let (mut mended, mut rules) = (Vec::new(), HashMap::default());
+    let (mut repaired, mut rules) = (Vec::new(), HashMap::default());
     let mut seen = HashSet::from_iter(suspects.iter().map(|function| function.start));
     for function in suspects {
         // The CFI may describe the frame before the prologue has built it. But a function's cold
@@ -40,7 +40,8 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
         let needs_proof = at_start.is_none_or(|frame| frame.cfa != at_entry);
         let mut pending = vec![(function.clone(), Rc::new(State::entry()))];
         while let Some((code, state)) = pending.pop() {
-            let trace = tracer.trace(&program, code.start, &state, &Scope::Within(code.clone()));
+            let trace =
+                tracer.trace(&program, code.start, &state, &TraceScope::Within(code.clone()));
             let Some(trace) = trace.filter(|t| t.is_confirmed || !needs_proof) else { continue };
             // Whatever is true at every call is also true in an exception landing pad.
             let mut at_calls = None::<State<S>>;
@@ -51,7 +52,7 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
                 }
                 if plain_frame::<S>(&program, pc).is_some_and(|f| fault(f, state, pc).is_some())
                     && state.role == Role::Callee
-                    && let Some(layout) = Layout::of(&state.during(instruction))
+                    && let Some(layout) = FrameLayout::of(&state.during(instruction))
                 {
                     let rule = rules.entry(layout).or_insert_with(|| {
                         let rule = layout.rule::<S>();
@@ -59,7 +60,7 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
                         rows.intern(rule)
                     });
                     program.count_row();
-                    mended.push((pc..instruction.next_ip(), *rule));
+                    repaired.push((pc..instruction.next_ip(), *rule));
                 }
                 let epilogue = shared_epilogue(&program, instruction, state);
                 pending.extend(epilogue.filter(|(function, _)| seen.insert(function.start)));
@@ -77,8 +78,8 @@ pub fn mend<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Rows {
             }
         }
     }
-    mended.sort_by_key(|(range, _)| range.start);
-    mended.into_iter().for_each(|(range, rule)| rows.push(range, rule, Source::Code));
+    repaired.sort_by_key(|(range, _)| range.start);
+    repaired.into_iter().for_each(|(range, rule)| rows.push(range, rule, Source::Code));
     rows
 }
 

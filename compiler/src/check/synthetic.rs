@@ -13,7 +13,7 @@ const STACK: u64 = 0x7000_0000_0000;
 const EXPRESSION_ADDRESSES: usize = 32;
 const EXPRESSION_ROUNDS: u64 = 2;
 
-pub(super) struct Probe {
+pub(super) struct SyntheticState {
     pub address: u64,
     pub registers: Registers,
     seed: u64,
@@ -22,7 +22,7 @@ pub(super) struct Probe {
 /// The result of unwinding one frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(clippy::large_enum_variant, reason = "the large one is the common one")]
-pub(super) enum Step {
+pub(super) enum StepResult {
     Caller {
         /// The caller's registers, indexed by cell number.
         registers: [Option<u64>; CELLS],
@@ -36,7 +36,7 @@ pub(super) enum Step {
     NoRule,
 }
 
-impl Probe {
+impl SyntheticState {
     pub const BIAS: u64 = 0x5555_0000_0000;
 
     /// Creates a state at an ELF address. All values lie above the stack pointer, so that a CFA
@@ -70,18 +70,18 @@ impl Probe {
     }
 
     /// Unwinds one frame with the table.
-    pub fn step(&self, table: &Table) -> Step {
+    pub fn step(&self, table: &Table) -> StepResult {
         let mut registers = self.registers;
         let mut read = |address| Some(self.memory(address));
         let result =
             table.step(table.word_at(self.address), Self::BIAS, &mut registers, false, &mut read);
-        Step::of(result, &registers)
+        StepResult::of(result, &registers)
     }
 
     /// Returns whether a walker may reject this step, because it is valid CFI but impossible on a
     /// real stack.
-    pub fn is_implausible(&self, step: &Step) -> bool {
-        let Step::Caller { registers, signal } = step else {
+    pub fn is_implausible(&self, step: &StepResult) -> bool {
+        let StepResult::Caller { registers, signal } = step else {
             return false;
         };
         let arch = self.registers.arch();
@@ -90,7 +90,7 @@ impl Probe {
     }
 }
 
-impl Step {
+impl StepResult {
     pub fn caller(registers: &Registers, signal: bool) -> Self {
         let arch = registers.arch();
         let is_compared = |&cell: &u8| arch.is_restorable(cell) || cell == arch.pc().0;
@@ -129,7 +129,7 @@ impl Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for StepResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Caller { signal: false, .. } => "a caller",
