@@ -65,4 +65,4 @@ pub mod rows;
 #[doc(hidden)]
 pub mod synth;
 #[doc(hidden)]
-pub use {artifact::Key, compile::CallFrames, table::layout};
+pub use {artifact::ArtifactKey, compile::CallFrames, table::layout};

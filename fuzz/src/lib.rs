@@ -1,4 +1,5 @@
-//! A fuzz target for each parser. `docs/internals/fuzzing.md` describes them, and `scripts/fuzz` runs them.
+//! A fuzz target for each parser. `docs/internals/fuzzing.md` describes them, and `scripts/fuzz`
+//! runs them.
 
 mod binaries;
 mod targets;

@@ -78,8 +78,8 @@ pub fn exits_and_types(file: &ProbedFile) -> usize {
     let starts = functions.starts("*").unwrap_or_default();
     let all = calls::exits(&file.file, &functions.extents(), &starts).unwrap_or_default();
     let slot = |call: &calls::TailCall| match call.callee {
-        calls::Callee::Slot(slot) => Some(slot),
-        calls::Callee::Direct(_) => None,
+        calls::TailCallee::Slot(slot) => Some(slot),
+        calls::TailCallee::Direct(_) => None,
     };
     let slots = all.values().flat_map(|exits| &exits.tail_calls).filter_map(slot).collect();
     let bound = file.binary.bindings(&slots).len() + file.binary.exports(&["main"].into()).len();

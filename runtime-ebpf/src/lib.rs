@@ -29,12 +29,12 @@ use ehbpf_ir::bpf;
 use ehbpf_ir::{Module, ProgramType};
 
 use generator::Generator;
-pub use generator::config::{Clock, Config, Filter, Namespace, Sizes, Weight};
+pub use generator::config::{Clock, Config, Filter, MapSizes, Namespace, SampleWeight};
 pub use generator::maps::Map;
 pub use kernel::task::{Introspection, introspection};
 pub use kernel::{KernelLayout, symbol};
 pub use process::hooks::Hook;
-pub use process::threads::{LIST_THREADS, READ_THREAD, reading_map};
+pub use process::threads::{LIST_THREADS, READ_THREAD, thread_query_map};
 use process::{cpu_time, hooks, map_hook, threads};
 pub use record::command_line::COMMAND_LINE_BYTES;
 pub use trigger::leaks::holds;

@@ -14,7 +14,7 @@ use crate::trigger::returns::ReturnTracker;
 use crate::trigger::{clock, leaks, off_cpu};
 use crate::walk::Unwind;
 use crate::walk::chunk::ChunkDispatch;
-use crate::{Trigger, Weight};
+use crate::{SampleWeight, Trigger};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
@@ -40,7 +40,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
             slot.set(slots.claim(g, b));
             if g.config.may_nest() {
                 b.if_(slot.eq(NO_SLOT).unlikely(), || {
-                    g.count_unplaced(hit.probe, hit.samples, hit.weight);
+                    g.count_unattributed(hit.probe, hit.samples, hit.weight);
                     b.ret(trigger.result());
                 });
             }
@@ -123,7 +123,7 @@ fn filter_or_return<'f>(
     g.apply_filter(b, trigger);
 
     match (trigger, g.config.weight) {
-        (Trigger::PerfEvent, Some(Weight::Constant(weight))) => hit.weight = b.int(weight),
+        (Trigger::PerfEvent, Some(SampleWeight::Constant(weight))) => hit.weight = b.int(weight),
         (Trigger::PerfEvent | Trigger::Switch, _) => {}
         (Trigger::Allocator, _) => leaks::note(g, context),
         (Trigger::Probe | Trigger::Tracepoint, weight) => {
@@ -131,7 +131,7 @@ fn filter_or_return<'f>(
             hit.probe = Cookie::probe(cookie);
             let returned = ReturnTracker::hit_or_return(returns, cookie);
             (hit.samples, hit.return_address) = (returned.hits, returned.address);
-            if let Some(Weight::Argument) = weight {
+            if let Some(SampleWeight::Argument) = weight {
                 hit.weight =
                     crate::trigger::weight::read(g, context, returned.cookie, returned.hits);
             }
@@ -141,8 +141,8 @@ fn filter_or_return<'f>(
 }
 
 /// Defines `finish(context, slot)`, which counts the stack, or sends a snapshot for user space to
-/// walk. Afterwards `Sample::hash` identifies the stack to user space, or is 0 if it couldn't be
-/// sent.
+/// walk. Afterwards `SampleHeader::hash` identifies the stack to user space, or is 0 if it couldn't
+/// be sent.
 fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
     let (weigh, note_command_line) = (clock::define_weigh(g), command_line::define_note(g));
     let snapshot = snapshot::define(g, unwind.memory, weigh);
@@ -152,7 +152,7 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
         note_command_line.into_iter().for_each(|note| _ = b.call(note, (slot,)));
         b.if_(status.eq(Incomplete::NotReady as u32).unlikely(), || {
             let seed = || g.control(b).load(field!(Control, seed));
-            if g.config.pays_later() {
+            if g.config.has_deferred_weight() {
                 let unique = mix(mix(seed(), slot), scratch.load(field!(Scratch, tally.activity)));
                 scratch.store(field!(Scratch, sample.hash), unique | 1);
             }

@@ -12,7 +12,7 @@ use ehbpf::maps::Maps;
 use ehbpf::maps::chunks::Linker;
 use ehbpf::maps::sizes;
 use ehbpf_compiler::chunk::{Chunks, VERIFIER_BUDGET};
-use ehbpf_runtime::{Config, Filter, Sizes, Trigger};
+use ehbpf_runtime::{Config, Filter, MapSizes, Trigger};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::{is_root, skip};
 
@@ -87,7 +87,7 @@ fn on_this_kernel() {
         filter: Filter::None,
         cpus: 1,
         max_depth: 4096,
-        sizes: Sizes { chunks: sizes::CHUNKS, ..sizes::usual(1) },
+        sizes: MapSizes { chunks: sizes::CHUNKS, ..sizes::usual(1) },
         by_thread: false,
         by_cgroup: false,
         timeline: false,

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::origin::{ByteRange, Digest, Key, Origin};
+use super::origin::{ArtifactKey, ByteRange, Digest, Origin};
 use super::{Artifact, Summary};
 use crate::chunk::Chunks;
 use crate::{Error, Source, Table};
@@ -123,7 +123,7 @@ impl Artifact {
             build_id: (!build_id.is_empty()).then(|| build_id.to_vec()),
             chunks: (!chunks.is_empty()).then(|| Chunks::from_bytes(chunks)).transpose()?,
             origin: Origin {
-                key: Key(header.key.get()),
+                key: ArtifactKey(header.key.get()),
                 parts: <[ByteRange]>::ref_from_bytes(parts).map_err(|_| CORRUPT)?.to_vec(),
                 digest: header.digest,
                 debug_digest: header.debug_digest,
@@ -133,8 +133,8 @@ impl Artifact {
 
     /// Reads the key of an artifact's binary from the start of the artifact's file.
     #[doc(hidden)]
-    pub fn peek_key(start: &[u8]) -> Result<Key, Error> {
-        Ok(Key(split(start)?.1.key.get()))
+    pub fn peek_key(start: &[u8]) -> Result<ArtifactKey, Error> {
+        Ok(ArtifactKey(split(start)?.1.key.get()))
     }
 }
 

@@ -3,15 +3,15 @@
 mod file;
 mod origin;
 
+pub use origin::ArtifactKey;
 pub(crate) use origin::HashingInput;
-pub use origin::Key;
 
 use crate::chunk::Chunks;
 use crate::compile::CallFrames;
 use crate::elf::{Image, Input};
 use crate::rule::{Row, Source};
 use crate::table::Table;
-use crate::table::layout::Kind;
+use crate::table::layout::RuleKind;
 use crate::{Arch, Error};
 use origin::Origin;
 
@@ -79,7 +79,7 @@ impl Artifact {
         table.rule_numbers().filter(|&number| number != 0).for_each(|number| {
             summary.rows += 1;
             summary.unsupported_rows +=
-                u64::from(words[number as usize].kind() == Kind::Unsupported);
+                u64::from(words[number as usize].kind() == RuleKind::Unsupported);
         });
         Self {
             table,
@@ -132,8 +132,8 @@ impl Artifact {
     /// Returns the two keys that identify the artifact: its binary's key, and a hash of the bytes
     /// that were read from the binary.
     #[doc(hidden)]
-    pub fn keys(&self) -> (Key, Key) {
-        (self.origin.key, Key::from_digest(self.origin.digest))
+    pub fn keys(&self) -> (ArtifactKey, ArtifactKey) {
+        (self.origin.key, ArtifactKey::from_digest(self.origin.digest))
     }
 
     /// The generated BPF, if it has been generated.

@@ -23,10 +23,10 @@ pub(super) type Digest = [u8; 32];
 
 /// A quick hash of a binary's size and first page. It narrows down which artifacts can match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Key(pub u64);
+pub struct ArtifactKey(pub u64);
 
 #[doc(hidden)]
-impl Key {
+impl ArtifactKey {
     pub fn of(elf: &dyn Input) -> io::Result<Self> {
         let size = elf.size()?;
         let start = elf.bytes_at(0, size.min(KEY_BYTES) as usize)?;
@@ -39,7 +39,7 @@ impl Key {
     }
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for ArtifactKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
     }
@@ -54,7 +54,7 @@ pub(super) struct ByteRange {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Origin {
-    pub(super) key: Key,
+    pub(super) key: ArtifactKey,
     /// The byte ranges that were read, in order of reading.
     pub(super) parts: Vec<ByteRange>,
     pub(super) digest: Digest,
@@ -68,7 +68,7 @@ impl Origin {
         elf: &dyn Input,
         debug_file: Option<&dyn Input>,
     ) -> io::Result<bool> {
-        if Key::of(elf)? != self.key {
+        if ArtifactKey::of(elf)? != self.key {
             return Ok(false);
         }
         let mut hash = Sha256::new();
@@ -100,7 +100,7 @@ fn debug_digest(debug_file: Option<&dyn Input>) -> Option<Digest> {
 pub(crate) struct HashingInput<'a> {
     input: &'a dyn Input,
     size: u64,
-    key: Key,
+    key: ArtifactKey,
     log: RefCell<ReadLog>,
 }
 
@@ -114,7 +114,12 @@ struct ReadLog {
 
 impl<'a> HashingInput<'a> {
     pub fn new(input: &'a dyn Input) -> io::Result<Self> {
-        Ok(Self { input, size: input.size()?, key: Key::of(input)?, log: RefCell::default() })
+        Ok(Self {
+            input,
+            size: input.size()?,
+            key: ArtifactKey::of(input)?,
+            log: RefCell::default(),
+        })
     }
 
     /// Returns what was read. Fails if any read failed, because the compiler itself ignores errors

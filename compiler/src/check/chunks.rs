@@ -5,7 +5,7 @@ use super::synthetic::{StepResult, SyntheticState};
 use super::{Fault, Finding};
 use crate::chunk::{Chunks, Runner};
 use crate::table::Table;
-use crate::table::layout::Kind;
+use crate::table::layout::RuleKind;
 use ehbpf_ir::bpf::interpret;
 
 /// Returns the mismatches. Each finding's `function` is the start of a row, which the caller
@@ -21,7 +21,7 @@ pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
         previous_end = Some(row.end);
         let last = (row.end - 1 > row.start).then_some(row.end - 1);
         let ends = [gap_before, Some(row.start), last, gap_after].into_iter().flatten();
-        let is_extended = table.words()[number as usize].kind() == Kind::Extended;
+        let is_extended = table.words()[number as usize].kind() == RuleKind::Extended;
         let inside = is_extended.then(|| SyntheticState::for_expression(table.arch(), row.clone()));
 
         let lookups = ends.map(|address| (address, compare_lookup(table, &runner, address)));
@@ -38,7 +38,7 @@ pub(super) fn check_chunks(table: &Table, chunks: &Chunks) -> Vec<Finding> {
     findings
 }
 
-type Mismatch = Result<Option<String>, interpret::Fault>;
+type Mismatch = Result<Option<String>, interpret::Trap>;
 
 fn compare_lookup(table: &Table, runner: &Runner, address: u64) -> Mismatch {
     let (got, expected) = (runner.word_at(address)?.0, table.word_at(address).0);

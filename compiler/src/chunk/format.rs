@@ -12,7 +12,7 @@ use super::{Chunk, Chunks, EntryPoint, callee};
 use crate::Error;
 use ehbpf_ir::Helper;
 use ehbpf_ir::bpf::Insn;
-use ehbpf_ir::bpf::insn::Kind;
+use ehbpf_ir::bpf::insn::InsnKind;
 
 /// Increment this when the layout changes, or the signature of `find` or `step`.
 const VERSION: u64 = 1;
@@ -77,8 +77,10 @@ impl Chunk {
             (Some(callee), _) => {
                 callee < caller && self.functions[callee].0 == self.functions[caller].0
             }
-            (_, Some(Kind::Call)) => insn.src() == 0 && insn.imm == Helper::ProbeReadUser as i32,
-            (_, Some(Kind::LoadWide)) => insn.src() == 0,
+            (_, Some(InsnKind::Call)) => {
+                insn.src() == 0 && insn.imm == Helper::ProbeReadUser as i32
+            }
+            (_, Some(InsnKind::LoadWide)) => insn.src() == 0,
             _ => true,
         };
         let mut functions = self.functions.iter().enumerate();

@@ -23,7 +23,7 @@ use std::ops::Range;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub use cost::VERIFIER_BUDGET;
-pub use plan::Plan;
+pub use plan::ChunkPlan;
 pub use run::Runner;
 
 use crate::Table;
@@ -160,7 +160,7 @@ impl Chunks {
     /// Compiles a table to chunks. `image` provides the call graph. Without it, chunks are split in
     /// order of address, which costs a walk more tail calls.
     pub fn compile(table: &Table, image: Option<&Image<'_>>) -> Result<Self, bpf::Error> {
-        let plan = Plan::new(table, image);
+        let plan = ChunkPlan::new(table, image);
         (0..plan.pages().len()).map(|index| plan.compile(index)).collect::<Result<_, _>>().map(Self)
     }
 
@@ -169,8 +169,8 @@ impl Chunks {
     }
 
     /// Reconstructs the plan by which these chunks were compiled from `table`.
-    pub fn plan<'t>(&self, table: &'t Table) -> Plan<'t> {
-        Plan::of_pages(table, self.iter().map(|chunk| chunk.pages.clone()).collect())
+    pub fn plan<'t>(&self, table: &'t Table) -> ChunkPlan<'t> {
+        ChunkPlan::of_pages(table, self.iter().map(|chunk| chunk.pages.clone()).collect())
     }
 
     pub fn listing(&self) -> String {

@@ -8,7 +8,7 @@ use cranelift_entity::EntityRef;
 use super::cluster::cluster;
 use super::{Chunk, ELSEWHERE, EntryPoint, PAGE_SHIFT, aarch64, cost, record, tree, x86_64};
 use crate::elf::Image;
-use crate::layout::{Kind, RuleWord};
+use crate::layout::{RuleKind, RuleWord};
 use crate::{Arch, Table};
 use ehbpf_ir::Module;
 use ehbpf_ir::bpf::{self, RelocationTarget};
@@ -17,13 +17,13 @@ use ehbpf_ir::bpf::{self, RelocationTarget};
 const SWEEP_BYTES: u64 = 1 << 20;
 
 /// A table cut into chunks, which can be compiled in any order.
-pub struct Plan<'t> {
+pub struct ChunkPlan<'t> {
     table: &'t Table,
     rows: Vec<(Range<u64>, u32)>,
     pages: Vec<Vec<Range<u64>>>,
 }
 
-impl<'t> Plan<'t> {
+impl<'t> ChunkPlan<'t> {
     /// Splits a table into chunks. `image` is read only if more than one chunk is needed.
     pub fn new(table: &'t Table, image: Option<&Image<'_>>) -> Self {
         let mut plan = Self::of_pages(table, Vec::new());
@@ -72,7 +72,7 @@ impl<'t> Plan<'t> {
 
     fn module(&self, index: usize) -> Module {
         let leaves = self.leaves(&self.pages[index]);
-        let extended = leaves.iter().filter(|(_, word)| word.kind() == Kind::Extended);
+        let extended = leaves.iter().filter(|(_, word)| word.kind() == RuleKind::Extended);
         let extended: BTreeSet<_> = extended.map(|(_, word)| word.0).collect();
         let module = Module::new();
         tree::find(&module, &leaves);
@@ -108,7 +108,9 @@ impl<'t> Plan<'t> {
         let words = self.table.words().iter();
         let records: Vec<_> = words
             .map(|&word| {
-                (word.kind() == Kind::Extended).then(|| cost::record(self.table, word)).flatten()
+                (word.kind() == RuleKind::Extended)
+                    .then(|| cost::record(self.table, word))
+                    .flatten()
             })
             .collect();
         let mut last_charged = vec![None; records.len()];

@@ -9,7 +9,7 @@ use super::{Chunk, Chunks, EntryPoint, StepState, Stepped, callee};
 use crate::layout::RuleWord;
 use crate::{Outcome, Registers};
 use ehbpf_ir::bpf::Insn;
-use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::bpf::interpret::{self, BpfMemory, Trap};
 use ehbpf_ir::{Helper, Width};
 
 const EFAULT: i64 = 14;
@@ -57,12 +57,12 @@ impl Chunk {
 
 impl Runner {
     /// Runs `find` on an ELF address. An address that no chunk covers has no CFI.
-    pub fn word_at(&self, address: u64) -> Result<RuleWord, Fault> {
+    pub fn word_at(&self, address: u64) -> Result<RuleWord, Trap> {
         let Some([find, _]) = self.programs_at(address) else {
             return Ok(RuleWord::NO_CFI);
         };
-        let helpers = &mut |helper, _: &[u64], _: &mut Memory| Err(Fault::NoHelper(helper));
-        interpret::run(find, &[address], &mut Memory::default(), helpers, find.len() as u64)
+        let helpers = &mut |helper, _: &[u64], _: &mut BpfMemory| Err(Trap::NoHelper(helper));
+        interpret::run(find, &[address], &mut BpfMemory::default(), helpers, find.len() as u64)
             .map(RuleWord)
     }
 
@@ -74,7 +74,7 @@ impl Runner {
         bias: u64,
         registers: &mut Registers,
         read: &mut impl FnMut(u64) -> Option<u64>,
-    ) -> Result<Option<Result<bool, Outcome>>, Fault> {
+    ) -> Result<Option<Result<bool, Outcome>>, Trap> {
         let Some([_, step]) = self.programs_at(address) else {
             return Ok(None);
         };
@@ -85,16 +85,16 @@ impl Runner {
             state.frame.known |= u64::from(registers.cell(cell).is_some()) << cell;
         }
         state.frame.values[usize::from(arch.bias_cell())] = bias;
-        let mut memory = Memory::default();
+        let mut memory = BpfMemory::default();
         let state = memory.add(state.as_bytes());
 
-        let helpers = &mut |helper, args: &[u64], memory: &mut Memory| match (helper, args) {
+        let helpers = &mut |helper, args: &[u64], memory: &mut BpfMemory| match (helper, args) {
             (Helper::ProbeReadUser, &[buffer, 8, address]) => {
                 let word = read(address);
                 memory.store(buffer, Width::U64, word.unwrap_or(0))?;
                 Ok(word.map_or(-EFAULT as u64, |_| 0))
             }
-            _ => Err(Fault::NoHelper(helper)),
+            _ => Err(Trap::NoHelper(helper)),
         };
         let args = [self.word_at(address)?.operand(), state];
         let exact = match interpret::run(step, &args, &mut memory, helpers, step.len() as u64)? {

@@ -18,14 +18,14 @@ pub struct WrongCfi {
     pub function: Range<u64>,
     /// The first instruction with a wrong CFA, or else with any fault.
     pub address: u64,
-    pub fault: Fault,
+    pub fault: CfiFault,
     /// How many of its instructions have some fault.
     pub instructions: u64,
 }
 
 /// What is wrong with a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fault {
+pub enum CfiFault {
     /// The CFA is this many bytes too high.
     CfaOffBy(i32),
     /// The CFA is based on a register that has since been realigned or overwritten.
@@ -36,7 +36,7 @@ pub enum Fault {
     Misplaced(Register),
 }
 
-impl Fault {
+impl CfiFault {
     fn is_minor(self) -> bool {
         matches!(self, Self::Misplaced(_))
     }
@@ -75,7 +75,7 @@ fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi
     let repaired = analysis::repair::<S>(image, cfi);
     faults.retain(|&(address, _)| repaired.find(address).is_none());
     let calls = analysis::overwriting_calls::<S>(&program);
-    faults.extend(calls.iter().map(|call| (call.start, Fault::Overwritten)));
+    faults.extend(calls.iter().map(|call| (call.start, CfiFault::Overwritten)));
     faults.sort_unstable();
     faults.dedup_by_key(|(address, _)| *address);
 

@@ -14,7 +14,7 @@ mod x86_64;
 
 use std::ops::Range;
 
-pub use audit::{Fault, WrongCfi, audit};
+pub use audit::{CfiFault, WrongCfi, audit};
 
 use crate::Arch;
 use crate::compile::CallFrames;

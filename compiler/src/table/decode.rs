@@ -14,22 +14,22 @@ impl Table {
     pub fn decode(&self, word: RuleWord) -> Option<Rule> {
         let arch = self.arch;
         Some(match word.kind() {
-            Kind::NoCfi => return None,
-            Kind::Unsupported => Rule::Unsupported,
-            Kind::Outermost if word.0 & !KIND_MASK == 0 => Rule::Outermost,
-            Kind::Outermost if word.0 & OVERRULED != 0 => Rule::Frame(Frame {
+            RuleKind::NoCfi => return None,
+            RuleKind::Unsupported => Rule::Unsupported,
+            RuleKind::Outermost if word.0 & !KIND_MASK == 0 => Rule::Outermost,
+            RuleKind::Outermost if word.0 & OVERRULED != 0 => Rule::Frame(Frame {
                 outermost: true,
                 ..simple(arch, arch.sp(), RuleWord(word.0 & !OVERRULED))
             }),
-            Kind::Outermost => Rule::Frame(Frame {
+            RuleKind::Outermost => Rule::Frame(Frame {
                 return_address: RegisterRule::Undefined,
                 ..simple(arch, arch.sp(), word)
             }),
-            Kind::FramePointer => Rule::FramePointer,
-            Kind::Sp if !rises(arch, word) => return None,
-            Kind::Sp => Rule::Frame(simple(arch, arch.sp(), word)),
-            Kind::Fp => Rule::Frame(simple(arch, arch.fp(), word)),
-            Kind::Extended => Rule::Frame(self.extended(word)?),
+            RuleKind::FramePointer => Rule::FramePointer,
+            RuleKind::Sp if !rises(arch, word) => return None,
+            RuleKind::Sp => Rule::Frame(simple(arch, arch.sp(), word)),
+            RuleKind::Fp => Rule::Frame(simple(arch, arch.fp(), word)),
+            RuleKind::Extended => Rule::Frame(self.extended(word)?),
         })
     }
 

@@ -17,14 +17,14 @@ pub(super) enum Encoded {
 pub(super) fn encode(arch: Arch, rule: &Rule) -> Encoded {
     let plain = |kind| Encoded::Word(RuleWord::new(kind, 0));
     match rule {
-        Rule::Unsupported => plain(Kind::Unsupported),
-        Rule::Outermost => plain(Kind::Outermost),
-        Rule::FramePointer => plain(Kind::FramePointer),
+        Rule::Unsupported => plain(RuleKind::Unsupported),
+        Rule::Outermost => plain(RuleKind::Outermost),
+        Rule::FramePointer => plain(RuleKind::FramePointer),
         Rule::Frame(frame) if rule.is_outermost() => Encoded::Word(outermost(arch, frame)),
         Rule::Frame(frame) => simple(arch, frame)
             .map(Encoded::Word)
             .or_else(|| extended(arch, frame))
-            .unwrap_or(plain(Kind::Unsupported)),
+            .unwrap_or(plain(RuleKind::Unsupported)),
     }
 }
 
@@ -35,7 +35,7 @@ impl Encoded {
             Self::Word(word) => return *word,
             Self::Record { flags, steps } => (*flags, steps),
         };
-        let word = RuleWord::new(Kind::Extended, table.len() as u32);
+        let word = RuleWord::new(RuleKind::Extended, table.len() as u32);
         let record = Record { steps: steps.len() as u32, flags };
         table.extend(record.as_bytes());
         let mut code_offset = table.len() + steps.len() * size_of::<RuleStep>();
@@ -58,16 +58,16 @@ impl Encoded {
 fn outermost(arch: Arch, frame: &Frame) -> RuleWord {
     let ordinary = Frame { return_address: Frame::at_entry(arch).return_address, ..frame.clone() };
     let rest = simple(arch, frame).or_else(|| simple(arch, &ordinary));
-    let rest = rest.filter(|word| word.kind() == Kind::Sp && word.0 & OVERRULED == 0);
+    let rest = rest.filter(|word| word.kind() == RuleKind::Sp && word.0 & OVERRULED == 0);
     let mark = if frame.outermost { OVERRULED } else { 0 };
-    RuleWord(rest.map_or(0, |word| word.0 & !KIND_MASK) | mark | Kind::Outermost as u64)
+    RuleWord(rest.map_or(0, |word| word.0 & !KIND_MASK) | mark | RuleKind::Outermost as u64)
 }
 
 fn simple(arch: Arch, frame: &Frame) -> Option<RuleWord> {
     let (kind, offset) = match frame.cfa {
         _ if frame.signal || frame.switches_stack => return None,
-        Cfa::Offset(base, offset) if base == arch.sp() => (Kind::Sp, offset),
-        Cfa::Offset(base, offset) if base == arch.fp() => (Kind::Fp, offset),
+        Cfa::Offset(base, offset) if base == arch.sp() => (RuleKind::Sp, offset),
+        Cfa::Offset(base, offset) if base == arch.fp() => (RuleKind::Fp, offset),
         _ => return None,
     };
     let word = RuleWord::new(kind, offset.try_into().ok()?).with_places(arch, frame)?;
@@ -77,7 +77,7 @@ fn simple(arch: Arch, frame: &Frame) -> Option<RuleWord> {
 /// Returns whether a simple rule's frame is large enough to hold its return address, if that is on
 /// the stack.
 pub(super) fn rises(arch: Arch, word: RuleWord) -> bool {
-    word.kind() != Kind::Sp || word.return_depth(arch).is_none() || word.operand() >= 8
+    word.kind() != RuleKind::Sp || word.return_depth(arch).is_none() || word.operand() >= 8
 }
 
 type Planned = (RuleStep, Vec<BytecodeOp>);

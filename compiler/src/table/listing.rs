@@ -18,7 +18,7 @@ impl fmt::Display for Table {
         }
         for (number, &word) in self.words().iter().enumerate() {
             write!(f, "rule {number}: {:016x} {:?}", word.0, word.kind())?;
-            match self.record(word).filter(|_| word.kind() == Kind::Extended) {
+            match self.record(word).filter(|_| word.kind() == RuleKind::Extended) {
                 Some((flags, steps)) => self.list_record(f, flags, steps)?,
                 None => match self.decode(word) {
                     Some(rule) => writeln!(f, " {}", rule.display(arch))?,

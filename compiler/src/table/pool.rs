@@ -22,7 +22,7 @@ pub(super) fn pack(arch: Arch, words: &[RuleWord]) -> (Vec<u8>, usize) {
         }
         let next = bases.len() as u64;
         let can_share = next <= ENTRY_BASE.mask || shared.contains_key(&base);
-        entries.push(if can_share && word.kind() != Kind::Extended {
+        entries.push(if can_share && word.kind() != RuleKind::Extended {
             let index = *shared.entry(base).or_insert(next);
             bases.extend((index == next).then_some(base));
             entry | index << ENTRY_BASE.shift

@@ -15,7 +15,7 @@ impl Table {
             require(word.kind() as u64 == word.0 & KIND_MASK)?;
             // Records must not overlap, or many words could share one long record and make
             // validation slow.
-            if word.kind() == Kind::Extended {
+            if word.kind() == RuleKind::Extended {
                 require(word.operand() >= next_record)?;
                 next_record = word.operand() + size_of_val(self.record(word)?.1) as u64;
             }

@@ -10,7 +10,7 @@ pub use registers::Registers;
 
 use crate::arch::Arch;
 use crate::table::Table;
-use crate::table::layout::{KIND_MASK, Kind, RuleWord, SIGNAL};
+use crate::table::layout::{KIND_MASK, RuleKind, RuleWord, SIGNAL};
 use step::CoreRegisters;
 
 /// Where a frame is.
@@ -159,8 +159,8 @@ impl Walker {
             self.frames.push(frame);
             let word = self.rule(table, address.wrapping_sub(bias));
             let kind = word.0 & KIND_MASK;
-            if kind != Kind::Sp as u64 && kind != Kind::Fp as u64 {
-                return (kind == Kind::Outermost as u64).then_some(Outcome::Whole);
+            if kind != RuleKind::Sp as u64 && kind != RuleKind::Fp as u64 {
+                return (kind == RuleKind::Outermost as u64).then_some(Outcome::Whole);
             }
             core = core.caller(arch, word, &mut |address| read(address & !arch.tag_mask())).ok()?;
             frame = FrameAddress::Return(core.pc);
@@ -187,7 +187,7 @@ impl Walker {
             exact = match code {
                 Code::Table { table, bias } => {
                     let word = self.rule(table, frame.lookup_address().wrapping_sub(bias));
-                    if word.kind() == Kind::Extended
+                    if word.kind() == RuleKind::Extended
                         && table.record(word).is_some_and(|(flags, _)| flags & SIGNAL != 0)
                     {
                         // A signal trampoline's frame keeps its exact pc. Nothing called it, so the

@@ -23,12 +23,12 @@ impl Table {
             Err(Incomplete::BadBinary)?;
         }
         match word.kind() {
-            Kind::NoCfi => Err(Incomplete::NoCfi)?,
-            Kind::Unsupported => Err(Incomplete::UnsupportedCfi)?,
-            Kind::Outermost => Err(Outcome::Whole)?,
-            Kind::Sp | Kind::Fp => simple(word, registers, read)?,
-            Kind::FramePointer => frame_pointer::step(registers, exact, read)?,
-            Kind::Extended => return self.extended_step(word, bias, registers, read),
+            RuleKind::NoCfi => Err(Incomplete::NoCfi)?,
+            RuleKind::Unsupported => Err(Incomplete::UnsupportedCfi)?,
+            RuleKind::Outermost => Err(Outcome::Whole)?,
+            RuleKind::Sp | RuleKind::Fp => simple(word, registers, read)?,
+            RuleKind::FramePointer => frame_pointer::step(registers, exact, read)?,
+            RuleKind::Extended => return self.extended_step(word, bias, registers, read),
         }
         Ok(false)
     }
@@ -95,7 +95,7 @@ impl CoreRegisters {
         }
     }
 
-    /// Computes the caller's registers by a [`Kind::Sp`] or [`Kind::Fp`] rule.
+    /// Computes the caller's registers by a [`RuleKind::Sp`] or [`RuleKind::Fp`] rule.
     #[inline(always)]
     pub fn caller(
         self,
@@ -103,7 +103,7 @@ impl CoreRegisters {
         word: RuleWord,
         read: &mut impl FnMut(u64) -> Option<u64>,
     ) -> Result<Self, Incomplete> {
-        let base = if word.0 & KIND_MASK == Kind::Sp as u64 {
+        let base = if word.0 & KIND_MASK == RuleKind::Sp as u64 {
             self.sp
         } else {
             self.fp.ok_or(Incomplete::LostRegister)?
@@ -136,7 +136,7 @@ fn simple(
     read: &mut impl FnMut(u64) -> Option<u64>,
 ) -> Result<(), Incomplete> {
     let (arch, mut core) = (registers.arch(), CoreRegisters::of(registers));
-    if registers.cell(arch.sp().0).is_none() && word.kind() == Kind::Sp {
+    if registers.cell(arch.sp().0).is_none() && word.kind() == RuleKind::Sp {
         core.sp = frame_pointer::recover_sp(registers, word)?;
     }
     let CoreRegisters { pc, sp, fp, .. } = core.caller(arch, word, read)?;

@@ -3,10 +3,10 @@
 mod random_table;
 
 use ehbpf_compiler::arch::x86_64::{RBP, RBX, RIP, RSP};
-use ehbpf_compiler::chunk::{Chunks, Plan};
+use ehbpf_compiler::chunk::{ChunkPlan, Chunks};
 use ehbpf_compiler::elf::Image;
 use ehbpf_compiler::expression::{BinaryOp, Op};
-use ehbpf_compiler::layout::Kind;
+use ehbpf_compiler::layout::RuleKind;
 use ehbpf_compiler::{Arch, Cfa, Expression, Frame, Outcome, RegisterRule, Registers, Rule, Table};
 
 use crate::random::Generator;
@@ -62,7 +62,7 @@ fn compare_steps(table: &Table, tries: usize) -> [usize; 3] {
     let mut counts = [0; 3];
     for (row, number) in table.ranges() {
         let word = table.words()[number as usize];
-        for _ in (0..tries).filter(|_| word.kind() == Kind::Extended) {
+        for _ in (0..tries).filter(|_| word.kind() == RuleKind::Extended) {
             let (address, bias) =
                 (row.start + random.word() % (row.end - row.start), random.word() << 12);
             let mut expected = Registers::of(arch, 0, random.number());
@@ -154,7 +154,7 @@ fn the_call_graph_changes_only_how_pages_are_shared_out() {
         .map(|row| (8, Some(frame_of_size(8 + 8 * (row as i64 % 2)))));
     let table = table_of(code.start, rows);
     let [clustered, again, in_order] =
-        [Some(&image), Some(&image), None].map(|image| Plan::new(&table, image));
+        [Some(&image), Some(&image), None].map(|image| ChunkPlan::new(&table, image));
     assert_eq!(clustered.pages(), again.pages());
     assert_ne!(clustered.pages(), in_order.pages());
     let [clustered, in_order] = [clustered, in_order].map(|plan| {

@@ -8,7 +8,7 @@ use std::process::Command;
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::arch::aarch64::x;
 use ehbpf_compiler::arch::x86_64::RDI;
-use ehbpf_compiler::synth::calls::{Value, Width, exits, widths};
+use ehbpf_compiler::synth::calls::{CallValue, ValueWidth, exits, widths};
 
 use super::{assemble, build, skip, symbols};
 
@@ -101,14 +101,14 @@ fn widths_of_arguments_and_results() {
             for (name, address) in symbols(&elf) {
                 let mut words = name.split('_');
                 let (expected, value) = match (words.next(), words.next()) {
-                    (Some(width), Some("argument")) => (width, Value::Argument(first)),
-                    (Some(width), Some("result")) => (width, Value::Result),
+                    (Some(width), Some("argument")) => (width, CallValue::Argument(first)),
+                    (Some(width), Some("result")) => (width, CallValue::Result),
                     _ => continue,
                 };
                 let found = match widths(&elf, &[], &[address], value).unwrap().get(&address) {
-                    Some(Width::Boolean) => "boolean",
-                    Some(Width::Half) => "half",
-                    Some(Width::Whole) => "whole",
+                    Some(ValueWidth::Boolean) => "boolean",
+                    Some(ValueWidth::Half) => "half",
+                    Some(ValueWidth::Whole) => "whole",
                     None => "unknown",
                 };
                 assert_eq!(found, expected, "{name} by {compiler}");

@@ -134,7 +134,7 @@ fn the_audit_reports_only_a_handful_of_functions() {
 fn the_audit_knows_where_libgcc_for_aarch64_overwrites_its_frame() {
     let Some(file) = open_for_aarch64("libgcc_s.so.1") else { return };
     let faults = Vec::from_iter(wrong_functions(&file).iter().map(|wrong| wrong.fault));
-    assert_eq!(faults, [synth::Fault::Overwritten; 4]);
+    assert_eq!(faults, [synth::CfiFault::Overwritten; 4]);
 }
 
 /// Every hash table has a random key, so two runs would differ if iteration order mattered.

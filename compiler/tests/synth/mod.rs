@@ -11,7 +11,7 @@ use std::process::Command;
 use ehbpf_compiler::arch::aarch64::PC;
 use ehbpf_compiler::arch::x86_64::RBX;
 use ehbpf_compiler::elf::Image;
-use ehbpf_compiler::synth::{Fault, audit};
+use ehbpf_compiler::synth::{CfiFault, audit};
 use ehbpf_compiler::{Arch, CallFrames, Cfa, RegisterRule, Rule, compile};
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSymbol};
@@ -102,7 +102,7 @@ fn assembly_gets_the_rules_that_it_expects() {
 
 /// Asserts that the audit finds exactly these faults, each given as a function, an offset in it,
 /// and the fault.
-fn expect_faults(arch: Arch, faults: &[(&str, u64, Fault)]) {
+fn expect_faults(arch: Arch, faults: &[(&str, u64, CfiFault)]) {
     let Some(elf) = assemble(arch, "-static", "wrong_cfi.S") else {
         return;
     };
@@ -119,15 +119,15 @@ fn expect_faults(arch: Arch, faults: &[(&str, u64, Fault)]) {
 #[test]
 fn the_audit_finds_each_kind_of_fault() {
     let faults = [
-        ("wrong_height", 4, Fault::CfaOffBy(-8)),
-        ("wrong_base", 7, Fault::CfaBaseLost),
-        ("wrong_slot", 2, Fault::Misplaced(RBX)),
+        ("wrong_height", 4, CfiFault::CfaOffBy(-8)),
+        ("wrong_base", 7, CfiFault::CfaBaseLost),
+        ("wrong_slot", 2, CfiFault::Misplaced(RBX)),
     ];
     expect_faults(Arch::X86_64, &faults);
     let faults = [
-        ("wrong_height", 4, Fault::CfaOffBy(-16)),
-        ("wrong_slot", 4, Fault::Misplaced(PC)),
-        ("unsaved_link", 8, Fault::Misplaced(PC)),
+        ("wrong_height", 4, CfiFault::CfaOffBy(-16)),
+        ("wrong_slot", 4, CfiFault::Misplaced(PC)),
+        ("unsaved_link", 8, CfiFault::Misplaced(PC)),
     ];
     expect_faults(Arch::Aarch64, &faults);
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use ehbpf_compiler::arch::aarch64::{VG, X29, X30, x};
-use ehbpf_compiler::layout::Kind;
+use ehbpf_compiler::layout::RuleKind;
 use ehbpf_compiler::{Arch, Artifact, Code, Incomplete, Outcome, Registers, Walker};
 
 use super::handmade::{CODE, EhFrame, uleb};
@@ -70,7 +70,7 @@ fn rows() {
 fn leaves_and_pairs_are_simple_rules() {
     let kinds =
         [LEAF + 4, SIGNED_A, SIGNED_B, HUGE].map(|pc| LIBRARY.table().word_at(pc - 1).kind());
-    assert_eq!(kinds, [Kind::Sp, Kind::Sp, Kind::Fp, Kind::Sp]);
+    assert_eq!(kinds, [RuleKind::Sp, RuleKind::Sp, RuleKind::Fp, RuleKind::Sp]);
 }
 
 #[test]

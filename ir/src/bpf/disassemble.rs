@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter, Write};
 
-use super::insn::{self, Kind};
+use super::insn::{self, InsnKind};
 use super::{Error, Insn, RelocationTarget, compile};
 use crate::{BinaryOp, Compare, Helper, Module, Width};
 
@@ -75,14 +75,14 @@ fn narrow(at: usize, insn: Insn) -> Option<String> {
     let memory = |width: Width, base| format!("*(u{} *)(r{base} {:+})", width.bits(), insn.offset);
     let target = at as i64 + 1 + i64::from(insn.offset);
     Some(match insn.kind()? {
-        Kind::Move => format!("r{dst} = {rhs}"),
-        Kind::Move32 => format!("w{dst} = {}", rhs.replace('r', "w")),
-        Kind::Binary(op) => format!("r{dst} {}= {rhs}", operator(op)),
-        Kind::Negate => format!("r{dst} = -r{dst}"),
-        Kind::Load(width) => format!("r{dst} = {}", memory(width, src)),
-        Kind::Store(width) => format!("{} = r{src}", memory(width, dst)),
-        Kind::StoreImmediate(width) => format!("{} = {imm}", memory(width, dst)),
-        Kind::Atomic(width) => match (insn.imm, memory(width, dst)) {
+        InsnKind::Move => format!("r{dst} = {rhs}"),
+        InsnKind::Move32 => format!("w{dst} = {}", rhs.replace('r', "w")),
+        InsnKind::Binary(op) => format!("r{dst} {}= {rhs}", operator(op)),
+        InsnKind::Negate => format!("r{dst} = -r{dst}"),
+        InsnKind::Load(width) => format!("r{dst} = {}", memory(width, src)),
+        InsnKind::Store(width) => format!("{} = r{src}", memory(width, dst)),
+        InsnKind::StoreImmediate(width) => format!("{} = {imm}", memory(width, dst)),
+        InsnKind::Atomic(width) => match (insn.imm, memory(width, dst)) {
             (insn::ATOMIC_ADD, place) => format!("lock {place} += r{src}"),
             (insn::ATOMIC_OR, place) => format!("lock {place} |= r{src}"),
             (insn::ATOMIC_AND, place) => format!("lock {place} &= r{src}"),
@@ -91,12 +91,12 @@ fn narrow(at: usize, insn: Insn) -> Option<String> {
             (insn::COMPARE_EXCHANGE, place) => format!("r0 = cmpxchg({place}, r0, r{src})"),
             _ => return None,
         },
-        Kind::Jump => format!("goto {target}"),
-        Kind::Branch(compare) => format!("if r{dst} {} {rhs} goto {target}", relation(compare)),
-        Kind::Call if src == insn::PSEUDO_CALL => format!("call pc{:+}", insn.imm),
-        Kind::Call => format!("call {:?}", Helper::from_number(insn.imm)?),
-        Kind::Exit => "exit".to_owned(),
-        Kind::LoadWide => return None,
+        InsnKind::Jump => format!("goto {target}"),
+        InsnKind::Branch(compare) => format!("if r{dst} {} {rhs} goto {target}", relation(compare)),
+        InsnKind::Call if src == insn::PSEUDO_CALL => format!("call pc{:+}", insn.imm),
+        InsnKind::Call => format!("call {:?}", Helper::from_number(insn.imm)?),
+        InsnKind::Exit => "exit".to_owned(),
+        InsnKind::LoadWide => return None,
     })
 }
 

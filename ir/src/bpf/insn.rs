@@ -77,29 +77,29 @@ impl Insn {
     }
 
     /// Classifies the instruction. Returns `None` if the back end never emits such an instruction.
-    pub fn kind(self) -> Option<Kind> {
+    pub fn kind(self) -> Option<InsnKind> {
         let operation = self.code & 0xf0;
         let width = Width::ALL.into_iter().find(|&width| size_bits(width) == self.code & 0x18)?;
         Some(match (self.code, self.code & CLASS, self.code & 0xe0) {
-            (LOAD_WIDE, ..) => Kind::LoadWide,
-            (NEGATE, ..) => Kind::Negate,
-            (JUMP, ..) => Kind::Jump,
-            (CALL, ..) => Kind::Call,
-            (EXIT, ..) => Kind::Exit,
+            (LOAD_WIDE, ..) => InsnKind::LoadWide,
+            (NEGATE, ..) => InsnKind::Negate,
+            (JUMP, ..) => InsnKind::Jump,
+            (CALL, ..) => InsnKind::Call,
+            (EXIT, ..) => InsnKind::Exit,
             // A nonzero offset here selects an instruction from set v4.
             (_, ALU32 | ALU64, _) if self.offset != 0 => return None,
-            (_, ALU64, _) if operation == MOV => Kind::Move,
-            (_, ALU32, _) if operation == MOV => Kind::Move32,
+            (_, ALU64, _) if operation == MOV => InsnKind::Move,
+            (_, ALU32, _) if operation == MOV => InsnKind::Move32,
             (_, ALU64, _) => {
-                Kind::Binary(BinaryOp::ALL.into_iter().find(|&op| op as u8 == operation)?)
+                InsnKind::Binary(BinaryOp::ALL.into_iter().find(|&op| op as u8 == operation)?)
             }
             (_, JMP, _) => {
-                Kind::Branch(Compare::ALL.into_iter().find(|&op| op as u8 == operation)?)
+                InsnKind::Branch(Compare::ALL.into_iter().find(|&op| op as u8 == operation)?)
             }
-            (_, LDX, MEM) => Kind::Load(width),
-            (_, ST, MEM) => Kind::StoreImmediate(width),
-            (_, STX, MEM) => Kind::Store(width),
-            (_, STX, ATOMIC) => Kind::Atomic(width),
+            (_, LDX, MEM) => InsnKind::Load(width),
+            (_, ST, MEM) => InsnKind::StoreImmediate(width),
+            (_, STX, MEM) => InsnKind::Store(width),
+            (_, STX, ATOMIC) => InsnKind::Atomic(width),
             _ => return None,
         })
     }
@@ -115,7 +115,7 @@ impl Insn {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum InsnKind {
     Move,
     Move32,
     LoadWide,

@@ -4,7 +4,7 @@
 //! We keep our own interpreter for that last check, which the verifier also makes, and for
 //! `bpf_loop` callbacks.
 
-use super::insn::{self, FRAME_POINTER, Kind};
+use super::insn::{self, FRAME_POINTER, InsnKind};
 use super::{FRAME_LIMIT, Insn, STACK_LIMIT};
 use crate::{Helper, Width};
 
@@ -12,7 +12,7 @@ use crate::{Helper, Width};
 const OFFSET_BITS: u32 = 40;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub enum Trap {
     #[error("the program ran for too long")]
     OutOfSteps,
     #[error("calls nest too deeply")]
@@ -29,11 +29,11 @@ pub enum Fault {
 
 /// All the memory that a program can address.
 #[derive(Debug, Default)]
-pub struct Memory {
+pub struct BpfMemory {
     regions: Vec<Vec<Option<u8>>>,
 }
 
-impl Memory {
+impl BpfMemory {
     /// Adds a region and returns its address. Region `n` is the value of the one-entry array that
     /// was linked with descriptor `n`.
     pub fn add(&mut self, bytes: &[u8]) -> u64 {
@@ -47,36 +47,36 @@ impl Memory {
         self.regions.get_mut(region)?.get_mut(offset..)?.get_mut(..len)
     }
 
-    pub fn load(&mut self, address: u64, width: Width) -> Result<u64, Fault> {
+    pub fn load(&mut self, address: u64, width: Width) -> Result<u64, Trap> {
         self.bytes(address, width.bytes())
             .and_then(|bytes| {
                 bytes.iter().try_rfold(0, |high, &byte| Some(high << 8 | u64::from(byte?)))
             })
-            .ok_or(Fault::BadAccess(address))
+            .ok_or(Trap::BadAccess(address))
     }
 
-    pub fn store(&mut self, address: u64, width: Width, value: u64) -> Result<(), Fault> {
+    pub fn store(&mut self, address: u64, width: Width, value: u64) -> Result<(), Trap> {
         self.write(address, &value.to_le_bytes()[..width.bytes()])
     }
 
-    pub fn write(&mut self, address: u64, data: &[u8]) -> Result<(), Fault> {
-        let bytes = self.bytes(address, data.len()).ok_or(Fault::BadAccess(address))?;
+    pub fn write(&mut self, address: u64, data: &[u8]) -> Result<(), Trap> {
+        let bytes = self.bytes(address, data.len()).ok_or(Trap::BadAccess(address))?;
         bytes.iter_mut().zip(data).for_each(|(byte, &new)| *byte = Some(new));
         Ok(())
     }
 }
 
 /// Implements every helper but `bpf_loop`. It is passed as many arguments as the helper takes.
-pub type Helpers<'a> = dyn FnMut(Helper, &[u64], &mut Memory) -> Result<u64, Fault> + 'a;
+pub type Helpers<'a> = dyn FnMut(Helper, &[u64], &mut BpfMemory) -> Result<u64, Trap> + 'a;
 
 /// Runs the function at the start of `insns` for at most `steps` instructions.
 pub fn run(
     insns: &[Insn],
     args: &[u64],
-    memory: &mut Memory,
+    memory: &mut BpfMemory,
     helpers: &mut Helpers<'_>,
     steps: u64,
-) -> Result<u64, Fault> {
+) -> Result<u64, Trap> {
     BpfInterpreter { insns, memory, helpers, steps, depth: 0 }
         .call(0, BpfRegisters::with_args(args))
 }
@@ -91,23 +91,23 @@ impl BpfRegisters {
         Self(registers)
     }
 
-    fn get(&self, number: u8) -> Result<u64, Fault> {
-        self.0[usize::from(number)].ok_or(Fault::UnsetRegister(number))
+    fn get(&self, number: u8) -> Result<u64, Trap> {
+        self.0[usize::from(number)].ok_or(Trap::UnsetRegister(number))
     }
 }
 
 struct BpfInterpreter<'a, 'h> {
     insns: &'a [Insn],
-    memory: &'a mut Memory,
+    memory: &'a mut BpfMemory,
     helpers: &'a mut Helpers<'h>,
     steps: u64,
     depth: usize,
 }
 
 impl BpfInterpreter<'_, '_> {
-    fn call(&mut self, start: usize, mut registers: BpfRegisters) -> Result<u64, Fault> {
+    fn call(&mut self, start: usize, mut registers: BpfRegisters) -> Result<u64, Trap> {
         if self.depth == FRAME_LIMIT {
-            return Err(Fault::TooDeep);
+            return Err(Trap::TooDeep);
         }
         let regions = self.memory.regions.len();
         registers.0[usize::from(FRAME_POINTER)] = Some(self.memory.add(&[]) + STACK_LIMIT as u64);
@@ -119,10 +119,10 @@ impl BpfInterpreter<'_, '_> {
         result
     }
 
-    fn function(&mut self, mut next: usize, mut registers: BpfRegisters) -> Result<u64, Fault> {
+    fn function(&mut self, mut next: usize, mut registers: BpfRegisters) -> Result<u64, Trap> {
         loop {
-            self.steps = self.steps.checked_sub(1).ok_or(Fault::OutOfSteps)?;
-            let (at, bad) = (next, Fault::BadInstruction(next));
+            self.steps = self.steps.checked_sub(1).ok_or(Trap::OutOfSteps)?;
+            let (at, bad) = (next, Trap::BadInstruction(next));
             let insn = *self.insns.get(at).ok_or(bad)?;
             next += 1;
             let (dst, src) = (registers.get(insn.dst()), registers.get(insn.src()));
@@ -132,12 +132,12 @@ impl BpfInterpreter<'_, '_> {
             let relative = |distance: i32| (at + 1).wrapping_add_signed(distance as isize);
 
             let (target, value) = match insn.kind().ok_or(bad)? {
-                Kind::Move => (insn.dst(), rhs?),
-                Kind::Move32 => (insn.dst(), u64::from(rhs? as u32)),
-                Kind::Binary(op) => (insn.dst(), op.apply(dst?, rhs?)),
-                Kind::Negate => (insn.dst(), dst?.wrapping_neg()),
-                Kind::Load(width) => (insn.dst(), self.memory.load(address(src?), width)?),
-                Kind::LoadWide => {
+                InsnKind::Move => (insn.dst(), rhs?),
+                InsnKind::Move32 => (insn.dst(), u64::from(rhs? as u32)),
+                InsnKind::Binary(op) => (insn.dst(), op.apply(dst?, rhs?)),
+                InsnKind::Negate => (insn.dst(), dst?.wrapping_neg()),
+                InsnKind::Load(width) => (insn.dst(), self.memory.load(address(src?), width)?),
+                InsnKind::LoadWide => {
                     let high = *self.insns.get(next).ok_or(bad)?;
                     next += 1;
                     let value = match insn.src() {
@@ -150,12 +150,12 @@ impl BpfInterpreter<'_, '_> {
                     };
                     (insn.dst(), value)
                 }
-                kind @ (Kind::Store(width) | Kind::StoreImmediate(width)) => {
-                    let value = if kind == Kind::Store(width) { src? } else { imm };
+                kind @ (InsnKind::Store(width) | InsnKind::StoreImmediate(width)) => {
+                    let value = if kind == InsnKind::Store(width) { src? } else { imm };
                     self.memory.store(address(dst?), width, value)?;
                     continue;
                 }
-                Kind::Atomic(width) => {
+                InsnKind::Atomic(width) => {
                     let old = self.memory.load(address(dst?), width)?;
                     let (new, target) = match insn.imm {
                         insn::ATOMIC_ADD => (old.wrapping_add(src?), None),
@@ -173,17 +173,17 @@ impl BpfInterpreter<'_, '_> {
                     let Some(target) = target else { continue };
                     (target, old)
                 }
-                Kind::Jump => {
+                InsnKind::Jump => {
                     next = relative(insn.offset.into());
                     continue;
                 }
-                Kind::Branch(compare) => {
+                InsnKind::Branch(compare) => {
                     if compare.holds(dst?, rhs?) {
                         next = relative(insn.offset.into());
                     }
                     continue;
                 }
-                Kind::Call => {
+                InsnKind::Call => {
                     let mut args = BpfRegisters::with_args(&[]);
                     args.0[1..=5].swap_with_slice(&mut registers.0[1..=5]);
                     match insn.src() {
@@ -192,14 +192,14 @@ impl BpfInterpreter<'_, '_> {
                         _ => return Err(bad),
                     }
                 }
-                Kind::Exit => return registers.get(0),
+                InsnKind::Exit => return registers.get(0),
             };
             *registers.0[..usize::from(FRAME_POINTER)].get_mut(usize::from(target)).ok_or(bad)? =
                 Some(value);
         }
     }
 
-    fn helper(&mut self, helper: Helper, registers: BpfRegisters) -> Result<u64, Fault> {
+    fn helper(&mut self, helper: Helper, registers: BpfRegisters) -> Result<u64, Trap> {
         let numbers = 1..=helper.params().len() as u8;
         let args = numbers.map(|number| registers.get(number)).collect::<Result<Vec<_>, _>>()?;
         let (Helper::Loop, &[turns, callback, data, _]) = (helper, &args[..]) else {

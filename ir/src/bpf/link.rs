@@ -20,7 +20,7 @@ pub struct FuncInfo {
 
 /// An entry point, followed by all the functions that it uses.
 #[derive(Clone, Debug)]
-pub struct Program {
+pub struct LinkedProgram {
     pub name: String,
     pub program_type: ProgramType,
     pub insns: Vec<Insn>,
@@ -31,11 +31,11 @@ pub struct Program {
 pub struct Linked {
     pub btf: Vec<u8>,
     /// Sorted by name.
-    pub programs: Vec<Program>,
+    pub programs: Vec<LinkedProgram>,
 }
 
 impl Linked {
-    pub fn program(&self, name: &str) -> Option<&Program> {
+    pub fn program(&self, name: &str) -> Option<&LinkedProgram> {
         self.programs.iter().find(|program| program.name == name)
     }
 }
@@ -75,7 +75,7 @@ pub fn link(elf: &[u8], map_fd: impl Fn(&str) -> Option<i32>) -> Result<Linked, 
     for (name, program) in &object.programs {
         let function = &object.functions[&program.function_key()];
         let infos = function.func_info.func_info.iter();
-        programs.push(Program {
+        programs.push(LinkedProgram {
             name: name.clone(),
             program_type: program_type(&program.section)?,
             insns: function.instructions.iter().map(complete).collect::<Result<_, Error>>()?,

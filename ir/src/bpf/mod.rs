@@ -22,7 +22,7 @@ pub use disassemble::{Listing, disassemble};
 pub use elf::{LICENSE, object, object_with};
 pub use insn::Insn;
 pub use library::{Library, library};
-pub use link::{FuncInfo, Linked, Program, link};
+pub use link::{FuncInfo, Linked, LinkedProgram, link};
 
 use crate::{FuncId, Function, MapId, Module};
 

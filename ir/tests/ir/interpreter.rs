@@ -1,4 +1,4 @@
-use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::bpf::interpret::{self, BpfMemory, Trap};
 use ehbpf_ir::bpf::{self, Insn};
 use ehbpf_ir::{Builder, Helper, Module, ProgramType, Ptr};
 use proptest::prelude::*;
@@ -12,20 +12,20 @@ fn instructions(module: &Module) -> Vec<Insn> {
     bpf::link(&elf, |_| Some(0)).unwrap().programs.remove(0).insns
 }
 
-fn run(insns: &[Insn], context: u64, memory: &mut Memory) -> Result<u64, Fault> {
+fn run(insns: &[Insn], context: u64, memory: &mut BpfMemory) -> Result<u64, Trap> {
     interpret::run(
         insns,
         &[context],
         memory,
-        &mut |helper, _, _| Err(Fault::NoHelper(helper)),
+        &mut |helper, _, _| Err(Trap::NoHelper(helper)),
         100_000,
     )
 }
 
-fn run_program(body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>)) -> Result<u64, Fault> {
+fn run_program(body: impl for<'f> FnOnce(&'f Builder<'f>, Ptr<'f>)) -> Result<u64, Trap> {
     let module = Module::new();
     module.program("test", ProgramType::RawTracepoint, body);
-    let mut memory = Memory::default();
+    let mut memory = BpfMemory::default();
     let context = memory.add([10_u64, 20].as_bytes());
     run(&instructions(&module), context, &mut memory)
 }
@@ -67,23 +67,23 @@ fn copies_cover_an_odd_size_exactly() {
 
 #[test]
 fn faults_stop_the_program() {
-    assert_eq!(run_program(|b, _| b.loop_(|_| ())), Err(Fault::OutOfSteps));
-    assert!(matches!(run_program(|b, context| b.ret(context.load64(9))), Err(Fault::BadAccess(_))));
-    assert!(matches!(run_program(|b, _| b.ret(b.slot(8).load8(0))), Err(Fault::BadAccess(_))));
+    assert_eq!(run_program(|b, _| b.loop_(|_| ())), Err(Trap::OutOfSteps));
+    assert!(matches!(run_program(|b, context| b.ret(context.load64(9))), Err(Trap::BadAccess(_))));
+    assert!(matches!(run_program(|b, _| b.ret(b.slot(8).load8(0))), Err(Trap::BadAccess(_))));
     assert_eq!(
         run_program(|b, _| b.ret(b.call(Helper::KtimeGetNs, ()))),
-        Err(Fault::NoHelper(Helper::KtimeGetNs))
+        Err(Trap::NoHelper(Helper::KtimeGetNs))
     );
 
     let (call, exit) = (|to| Insn::new(0x85, 0, 1, 0, to), Insn::new(0x95, 0, 0, 0, 0));
     let (copy_r1, clear_r0) = (Insn::new(0xbf, 0, 1, 0, 0), Insn::new(0xb7, 0, 0, 0, 0));
-    let memory = &mut Memory::default();
-    assert_eq!(run(&[call(-1)], 0, memory), Err(Fault::TooDeep));
+    let memory = &mut BpfMemory::default();
+    assert_eq!(run(&[call(-1)], 0, memory), Err(Trap::TooDeep));
     assert_eq!(
         run(&[call(2), copy_r1, exit, clear_r0, exit], 0, memory),
-        Err(Fault::UnsetRegister(1))
+        Err(Trap::UnsetRegister(1))
     );
-    assert_eq!(run(&[clear_r0], 0, memory), Err(Fault::BadInstruction(1)));
+    assert_eq!(run(&[clear_r0], 0, memory), Err(Trap::BadInstruction(1)));
 }
 
 proptest! {
@@ -97,7 +97,7 @@ proptest! {
         for (at, byte) in damage {
             bytes[at % bytes.len()] = byte;
         }
-        let mut memory = Memory::default();
+        let mut memory = BpfMemory::default();
         memory.add(program.input.as_bytes());
         let _ = run(&insns, 0, &mut memory);
         prop_assert!(bpf::Listing(&insns).to_string().lines().count() >= insns.len() / 2);

@@ -4,7 +4,7 @@
 //! A program's state is a one-entry array of [`WORDS`] words. `verifier-tests` uses this file too.
 
 use ehbpf_ir::bpf;
-use ehbpf_ir::bpf::interpret::{self, Fault, Memory};
+use ehbpf_ir::bpf::interpret::{self, BpfMemory, Trap};
 use ehbpf_ir::{
     BinaryOp, Builder, Compare, Cond, Field, FuncId, Int, Linkage, Loop, MapDef, MapId, Module,
     Param, ProgramType, Ptr, Var, Width,
@@ -193,11 +193,11 @@ impl RandomProgram {
     }
 
     /// Runs the program's bytecode in the interpreter, and returns the same as [`Self::evaluate`].
-    pub fn interpret(&self) -> Result<(u64, [u64; WORDS]), Fault> {
+    pub fn interpret(&self) -> Result<(u64, [u64; WORDS]), Trap> {
         let linked = bpf::link(&bpf::object(&self.module()).unwrap(), |_| Some(0)).unwrap();
-        let mut memory = Memory::default();
+        let mut memory = BpfMemory::default();
         let state = memory.add(self.input.as_bytes());
-        let helpers = &mut |helper, _: &[u64], _: &mut Memory| Err(Fault::NoHelper(helper));
+        let helpers = &mut |helper, _: &[u64], _: &mut BpfMemory| Err(Trap::NoHelper(helper));
         let result =
             interpret::run(&linked.programs[0].insns, &[0], &mut memory, helpers, 100_000)?;
         let word = |index| memory.load(state + 8 * index as u64, Width::U64).unwrap();

@@ -24,7 +24,7 @@ impl Counter {
     }
 
     /// By probe, what BPF had no room for.
-    pub fn add_unplaced(&mut self, sums: impl Iterator<Item = Sum>) {
+    pub fn add_unattributed(&mut self, sums: impl Iterator<Item = Sum>) {
         for (probe, sum) in sums.enumerate().filter(|(_, sum)| sum.samples > 0 || sum.weight > 0) {
             let known = self.without_stack(probe);
             self.count(known, sum, self.profile_start);

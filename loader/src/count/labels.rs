@@ -1,6 +1,6 @@
 //! Who a sample belongs to: its root frame, its thread, its process and its container.
 
-use ehbpf_runtime::layout::Sample;
+use ehbpf_runtime::layout::SampleHeader;
 use zerocopy::FromZeros;
 
 use crate::host::kernel::cgroup;
@@ -35,7 +35,7 @@ impl Labels {
         &self,
         profile: &mut Profile,
         stack: StackId,
-        sample: &Sample,
+        sample: &SampleHeader,
         process: &ProcessLabels,
     ) -> SampleId {
         let comm = sample.comm.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -69,7 +69,7 @@ impl Labels {
         profile: &mut Profile,
         stack: StackId,
     ) -> SampleId {
-        let mut sample = Sample::new_zeroed();
+        let mut sample = SampleHeader::new_zeroed();
         sample.comm[..UNKNOWN.len()].copy_from_slice(UNKNOWN);
         self.sample(profile, stack, &sample, &ProcessLabels::default())
     }

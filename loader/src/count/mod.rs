@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::Config;
-use ehbpf_runtime::layout::{Sample, Sum};
+use ehbpf_runtime::layout::{SampleHeader, Sum};
 use foldhash::HashMap;
 
 pub use labels::{GroupBy, Labels};
@@ -76,7 +76,7 @@ impl Counter {
             profile_start: 0,
             keeps_times: config.timeline,
             is_weighted: config.is_weighted(),
-            has_late_credits: config.pays_later(),
+            has_late_credits: config.has_deferred_weight(),
             early_credits: Vec::new(),
             early_counts: Vec::new(),
             new_thread_frame: None,
@@ -199,7 +199,7 @@ impl Counter {
 
     /// Adds a stack's frames to the profile.
     fn intern(&mut self, stack: &Stack) -> StackId {
-        let (profile, Sample { pid, time, probe, .. }) = (&mut self.profile, stack.sample);
+        let (profile, SampleHeader { pid, time, probe, .. }) = (&mut self.profile, stack.sample);
         if stack.origin == StackOrigin::NewThread {
             let add = || add_pseudo_frames(profile, "[scheduler]", &[NEW_THREAD_FRAME])[0];
             let frame = *self.new_thread_frame.get_or_insert_with(add);
@@ -227,7 +227,7 @@ impl Counter {
 }
 
 /// Returns what one record from BPF adds to its stack.
-fn sum_of(sample: &Sample) -> Sum {
+fn sum_of(sample: &SampleHeader) -> Sum {
     Sum { samples: sample.samples.into(), weight: sample.weight }
 }
 

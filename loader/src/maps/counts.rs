@@ -4,7 +4,7 @@ use std::mem::{offset_of, size_of};
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
-use ehbpf_runtime::layout::{Control, Count, MAX_PROBES, Sum};
+use ehbpf_runtime::layout::{Control, MAX_PROBES, StackCount, Sum};
 use ehbpf_runtime::{Config, Map};
 
 use super::Maps;
@@ -46,8 +46,9 @@ impl Counts {
         let start = read(&self.directory, offset_of!(Control, active_counts)) as usize;
         let slots = (start..start + self.half_bytes).step_by(self.stride);
         slots.filter_map(move |slot| {
-            let hash = read(&self.memory, slot + offset_of!(Count, hash));
-            (hash != 0).then(|| (hash, read(&self.memory, slot + offset_of!(Count, sum.samples))))
+            let hash = read(&self.memory, slot + offset_of!(StackCount, hash));
+            (hash != 0)
+                .then(|| (hash, read(&self.memory, slot + offset_of!(StackCount, sum.samples))))
         })
     }
 
@@ -61,22 +62,25 @@ impl Counts {
         (start..start + half)
             .step_by(self.stride)
             .filter(|slot| {
-                self.memory.word(slot + offset_of!(Count, hash)).load(Ordering::Relaxed) != 0
+                self.memory.word(slot + offset_of!(StackCount, hash)).load(Ordering::Relaxed) != 0
             })
             .map(|slot| {
-                let samples = take(slot, offset_of!(Count, sum.samples));
-                let weight =
-                    if self.is_weighted { take(slot, offset_of!(Count, sum.weight)) } else { 0 };
-                (take(slot, offset_of!(Count, hash)), Sum { samples, weight })
+                let samples = take(slot, offset_of!(StackCount, sum.samples));
+                let weight = if self.is_weighted {
+                    take(slot, offset_of!(StackCount, sum.weight))
+                } else {
+                    0
+                };
+                (take(slot, offset_of!(StackCount, hash)), Sum { samples, weight })
             })
             .filter(|(_, sum)| sum.samples != 0 || sum.weight != 0)
             .collect()
     }
 
     /// By probe, the hits that BPF could put under no stack.
-    pub fn unplaced(&self) -> impl Iterator<Item = Sum> {
+    pub fn unattributed(&self) -> impl Iterator<Item = Sum> {
         (0..MAX_PROBES).map(|probe| {
-            let sum = offset_of!(Control, unplaced) + probe * size_of::<Sum>();
+            let sum = offset_of!(Control, unattributed) + probe * size_of::<Sum>();
             let load = |field: usize| self.directory.word(sum + field).load(Ordering::SeqCst);
             Sum { samples: load(offset_of!(Sum, samples)), weight: load(offset_of!(Sum, weight)) }
         })

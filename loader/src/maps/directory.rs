@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use aya::maps::{HashMap as BpfHashMap, MapData};
 use ehbpf_runtime::layout::{
-    self, Control, Layout, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
+    self, Control, LayoutEntry, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
 };
 use ehbpf_runtime::{Config, Map};
 use foldhash::{HashMap, HashSet};
@@ -25,7 +25,7 @@ const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
 pub struct Directory {
     memory: SharedMemory,
     spaces: BpfHashMap<MapData, u32, [u8; size_of::<Space>()]>,
-    layouts: BpfHashMap<MapData, u64, [u8; size_of::<Layout>()]>,
+    layouts: BpfHashMap<MapData, u64, [u8; size_of::<LayoutEntry>()]>,
     allocator: Allocator,
     binaries: HashMap<BinaryId, Range<usize>>,
     published: HashMap<u64, Published>,
@@ -83,7 +83,8 @@ impl Directory {
     fn start_generation(&mut self, pid: u32, condition: u64) {
         let generation =
             self.memory.word(offset_of!(Control, generations)).fetch_add(1, Ordering::SeqCst) + 1;
-        let space: [u8; size_of::<Space>()] = transmute!(Space { generation, behind: 0 });
+        let space: [u8; size_of::<Space>()] =
+            transmute!(Space { generation, has_unpublished_code: 0 });
         // The condition failed, or the map is full and its samples will be finished here.
         let _ = self.spaces.insert(pid, space, condition);
     }
@@ -117,8 +118,8 @@ impl Directory {
             return;
         };
         self.memory.write(range.start, mappings.as_bytes());
-        let layout: [u8; size_of::<Layout>()] =
-            transmute!(Layout { offset: range.start as u32, mappings: mappings.len() as u32 });
+        let layout: [u8; size_of::<LayoutEntry>()] =
+            transmute!(LayoutEntry { offset: range.start as u32, mappings: mappings.len() as u32 });
         if self.layouts.insert(generation, layout, ONLY_IF_ABSENT).is_ok() {
             self.published
                 .insert(generation, Published { space: space.clone(), range: Some(range) });
@@ -127,12 +128,12 @@ impl Directory {
         }
     }
 
-    fn encode(&mut self, mapping: &process::Mapping) -> Option<layout::Mapping> {
+    fn encode(&mut self, mapping: &process::Mapping) -> Option<layout::MappingEntry> {
         let (binary, bias) = match &mapping.code {
             MappedCode::Binary { binary, bias } => (self.entry(binary.id)? as u64, bias.0),
-            MappedCode::Jit => (layout::Mapping::JIT, 0),
+            MappedCode::Jit => (layout::MappingEntry::JIT, 0),
         };
-        Some(layout::Mapping {
+        Some(layout::MappingEntry {
             start: mapping.addresses.start.0,
             end: mapping.addresses.end.0,
             bias,
@@ -145,9 +146,11 @@ impl Directory {
         if let Some(range) = self.binaries.get(&binary) {
             return Some(range.start);
         }
-        let range = self.allocator.allocate(size_of::<layout::Binary>())?;
-        self.memory
-            .write(range.start, layout::Binary { table: layout::Binary::PENDING }.as_bytes());
+        let range = self.allocator.allocate(size_of::<layout::BinaryEntry>())?;
+        self.memory.write(
+            range.start,
+            layout::BinaryEntry { table: layout::BinaryEntry::PENDING }.as_bytes(),
+        );
         self.binaries.insert(binary, range.clone());
         Some(range.start)
     }
@@ -157,13 +160,13 @@ impl Directory {
         self.binaries.get(&binary).map(|range| range.start)
     }
 
-    /// `table` is what [`layout::Binary::table`] holds. Says whether there was room.
+    /// `table` is what [`layout::BinaryEntry::table`] holds. Says whether there was room.
     pub fn set_table(&mut self, binary: BinaryId, table: u64) -> bool {
         let entry = self.entry(binary);
         entry
             .inspect(|entry| {
                 self.memory
-                    .word(entry + offset_of!(layout::Binary, table))
+                    .word(entry + offset_of!(layout::BinaryEntry, table))
                     .store(table, Ordering::Release)
             })
             .is_some()

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 use ehbpf_runtime::Map;
-use ehbpf_runtime::layout::{Block, BlockKey, Blocked};
+use ehbpf_runtime::layout::{BlockKey, Blocked, HeapBlock};
 use foldhash::HashSet;
 use zerocopy::transmute;
 
@@ -15,7 +15,7 @@ use super::{Maps, Waits};
 /// `recording`, or the size of a block that hasn't been freed.
 pub fn read(maps: &Maps, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
     let waits = Waits::new(maps)?;
-    let blocks: HashMap<MapData, [u8; size_of::<BlockKey>()], [u8; size_of::<Block>()]> =
+    let blocks: HashMap<MapData, [u8; size_of::<BlockKey>()], [u8; size_of::<HeapBlock>()]> =
         maps.typed(Map::Blocks)?;
     let times = waits.all().map(|wait| {
         let Blocked { hash, since } = wait?;
@@ -24,7 +24,7 @@ pub fn read(maps: &Maps, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
     let heaps: HashMap<MapData, [u8; size_of::<BlockKey>()], u64> = maps.typed(Map::Heaps)?;
     let heaps = heaps.iter().map(|entry| Ok(entry?.1)).collect::<Result<HashSet<u64>>>()?;
     let sizes = blocks.iter().map(|entry| {
-        let Block { hash, size, heap } = transmute!(entry?.1);
+        let HeapBlock { hash, size, heap } = transmute!(entry?.1);
         Ok((hash, if heap == 0 || heaps.contains(&heap) { size } else { 0 }))
     });
     times.chain(sizes).collect()

@@ -49,7 +49,7 @@ pub fn load_for<'a>(
 ) -> Result<Vec<Program>> {
     let linked = bpf::link(object, |name| map(name).map(|descriptor| descriptor.as_raw_fd()))?;
     let btf = load_btf(&linked.btf).context("the kernel refused our BTF")?;
-    let load = |program: &bpf::Program| {
+    let load = |program: &bpf::LinkedProgram| {
         let image = ProgramImage {
             name: &program.name,
             program_type: program.program_type.number(),

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use aya::maps::{MapData, RingBuf};
-use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, Registers, Sample, kind};
+use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, SampleHeader, UserRegisters, kind};
 use foldhash::HashMap;
 use zerocopy::FromBytes;
 
@@ -22,16 +22,16 @@ pub enum Message {
 pub enum Sampled {
     /// A stack that BPF has walked. Frames are innermost first.
     Stack {
-        sample: Sample,
+        sample: SampleHeader,
         user: Vec<RuntimeAddress>,
         kernel: Vec<RuntimeAddress>,
     },
-    Repeat(Sample),
+    Repeat(SampleHeader),
     /// A weight for a stack or snapshot that came before.
-    Credit(Sample),
+    Credit(SampleHeader),
     Snapshot(Box<Snapshot>),
     /// A new thread, which waits for its first CPU and has no stack yet.
-    Birth(Sample),
+    Birth(SampleHeader),
 }
 
 impl Message {
@@ -44,7 +44,7 @@ impl Message {
 }
 
 impl Sampled {
-    pub fn sample(&self) -> &Sample {
+    pub fn sample(&self) -> &SampleHeader {
         match self {
             Self::Stack { sample, .. }
             | Self::Repeat(sample)
@@ -121,13 +121,13 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
     let notice = || Some(Notice::read_from_prefix(record).ok()?.0);
     let sampled = match u32::read_from_prefix(record).ok()?.0 {
         kind::STACK => {
-            let (sample, frames) = Sample::read_from_prefix(record).ok()?;
+            let (sample, frames) = SampleHeader::read_from_prefix(record).ok()?;
             let (user, kernel) = frames.split_at_checked(sample.user_frames as usize * 8)?;
             Sampled::Stack { sample, user: addresses(user), kernel: addresses(kernel) }
         }
-        kind::REPEAT => Sampled::Repeat(Sample::read_from_prefix(record).ok()?.0),
-        kind::CREDIT => Sampled::Credit(Sample::read_from_prefix(record).ok()?.0),
-        kind::BIRTH => Sampled::Birth(Sample::read_from_prefix(record).ok()?.0),
+        kind::REPEAT => Sampled::Repeat(SampleHeader::read_from_prefix(record).ok()?.0),
+        kind::CREDIT => Sampled::Credit(SampleHeader::read_from_prefix(record).ok()?.0),
+        kind::BIRTH => Sampled::Birth(SampleHeader::read_from_prefix(record).ok()?.0),
         kind::COMMAND_LINE => {
             let (piece, memory) = Piece::read_from_prefix(record).ok()?;
             let text = command_line(memory, piece.address as usize);
@@ -153,8 +153,8 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
             return None;
         }
         kind::SNAPSHOT => {
-            let (sample, rest) = Sample::read_from_prefix(record).ok()?;
-            let (registers, kernel) = Registers::read_from_prefix(rest).ok()?;
+            let (sample, rest) = SampleHeader::read_from_prefix(record).ok()?;
+            let (registers, kernel) = UserRegisters::read_from_prefix(rest).ok()?;
             let pieces = slots
                 .get_mut(&sample.slot)
                 .map(|slot| std::mem::take(&mut slot.pieces))

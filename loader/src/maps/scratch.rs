@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use anyhow::Result;
-use ehbpf_runtime::layout::Tally;
+use ehbpf_runtime::layout::SlotCounters;
 use ehbpf_runtime::{Config, Map};
 
 use super::Maps;
@@ -29,7 +29,7 @@ impl Scratch {
     /// has been preempted.
     pub fn wait_for_samples(&self) {
         fence(Ordering::SeqCst);
-        for activity in self.each(offset_of!(Tally, activity)) {
+        for activity in self.each(offset_of!(SlotCounters, activity)) {
             let seen = activity.load(Ordering::SeqCst);
             while seen % 2 == 1 && activity.load(Ordering::SeqCst) == seen {
                 std::thread::yield_now();
@@ -38,21 +38,21 @@ impl Scratch {
     }
 
     pub fn lost(&self) -> u64 {
-        self.sum(offset_of!(Tally, lost))
+        self.sum(offset_of!(SlotCounters, lost))
     }
 
     pub fn frames_by_code(&self) -> u64 {
-        self.sum(offset_of!(Tally, frames_by_code))
+        self.sum(offset_of!(SlotCounters, frames_by_code))
     }
 
     /// The periods of the clock that the samples stand for, lost ones included.
     pub fn periods(&self) -> u64 {
-        self.sum(offset_of!(Tally, periods))
+        self.sum(offset_of!(SlotCounters, periods))
     }
 
     /// The periods that had no walk of their own.
     pub fn skipped(&self) -> u64 {
-        self.sum(offset_of!(Tally, skipped))
+        self.sum(offset_of!(SlotCounters, skipped))
     }
 
     fn sum(&self, field: usize) -> u64 {

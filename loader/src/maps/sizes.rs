@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use ehbpf_compiler::elf::PAGE_SIZES;
-use ehbpf_runtime::{Config, Sizes};
+use ehbpf_runtime::{Config, MapSizes};
 
 const MIB: u32 = 1 << 20;
 
 /// A ring this small takes one snapshot of a shallow stack.
-const SMALLEST: Sizes = Sizes {
+const SMALLEST: MapSizes = MapSizes {
     processes: 256,
     directory_bytes: 64 << 10,
     tables_bytes: 128 << 10,
@@ -36,17 +36,17 @@ pub const SPECS: u32 = 1024;
 pub const PROBE_RING_BYTES: u32 = 32 * MIB;
 
 /// For a command, or a few processes.
-pub fn usual(cpus: u32) -> Sizes {
+pub fn usual(cpus: u32) -> MapSizes {
     scaled(cpus, 1)
 }
 
-pub fn system_wide(cpus: u32) -> Sizes {
+pub fn system_wide(cpus: u32) -> MapSizes {
     scaled(cpus, 4)
 }
 
 /// Creating a map costs about a millisecond a MiB, so only the tables leave room to grow.
-fn scaled(cpus: u32, scale: u32) -> Sizes {
-    Sizes {
+fn scaled(cpus: u32, scale: u32) -> MapSizes {
+    MapSizes {
         processes: 8192 * scale,
         directory_bytes: 2 * MIB * scale,
         tables_bytes: 4 * MIB,
@@ -60,15 +60,15 @@ fn scaled(cpus: u32, scale: u32) -> Sizes {
 }
 
 /// For a recording that runs for ever: its rate is low, and its counts are taken often.
-pub fn continuous(usual: Sizes) -> Sizes {
-    Sizes { count_slots: usual.count_slots / 4, ring_bytes: usual.ring_bytes / 4, ..usual }
+pub fn continuous(usual: MapSizes) -> MapSizes {
+    MapSizes { count_slots: usual.count_slots / 4, ring_bytes: usual.ring_bytes / 4, ..usual }
 }
 
 /// Halves the maps until they take half of `ceiling`, which leaves the rest for tables.
 pub fn fit(config: &mut Config, ceiling: u64) -> Result<()> {
     while config.map_bytes() > ceiling / 2 {
         let (sizes, halve) = (config.sizes, |size: u32, smallest| (size / 2).max(smallest));
-        config.sizes = Sizes {
+        config.sizes = MapSizes {
             processes: halve(sizes.processes, SMALLEST.processes),
             directory_bytes: halve(sizes.directory_bytes, SMALLEST.directory_bytes),
             tables_bytes: halve(sizes.tables_bytes, SMALLEST.tables_bytes),

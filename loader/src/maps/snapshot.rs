@@ -1,14 +1,14 @@
 //! What BPF sends of a thread when user space has to walk its stack.
 
 use ehbpf_compiler::Arch;
-use ehbpf_runtime::layout::{PendingReturn, Registers, Sample};
+use ehbpf_runtime::layout::{PendingReturn, SampleHeader, UserRegisters};
 
 use crate::host::sys::cpu::pointer_auth_mask;
 use crate::process::RuntimeAddress;
 
 /// A sample that BPF couldn't walk, with a copy of the thread's registers and stack.
 pub struct Snapshot {
-    pub sample: Sample,
+    pub sample: SampleHeader,
     pub context: ThreadContext,
     /// The kernel's frames, innermost first.
     pub kernel: Vec<RuntimeAddress>,
@@ -44,7 +44,7 @@ impl Returns {
 }
 
 impl ThreadContext {
-    pub fn new(saved: Registers, returns: Returns) -> Self {
+    pub fn new(saved: UserRegisters, returns: Returns) -> Self {
         let mut registers = ehbpf_compiler::Registers::new(0, 0, 0);
         for (cell, value) in (0..).zip(saved.cells) {
             if let Some(register) = Arch::HOST.register(cell) {
@@ -61,7 +61,7 @@ impl ThreadContext {
 
 impl Snapshot {
     pub(super) fn new(
-        sample: Sample,
+        sample: SampleHeader,
         context: ThreadContext,
         kernel: Vec<RuntimeAddress>,
         pieces: Vec<(u64, Vec<u8>)>,

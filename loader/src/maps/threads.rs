@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 use ehbpf_ir::bpf;
-use ehbpf_runtime::layout::{PAGE, Reading, SavedState, Thread};
-use ehbpf_runtime::{LIST_THREADS, READ_THREAD, reading_map, thread_readers};
+use ehbpf_runtime::layout::{PAGE, SavedState, Thread, ThreadQuery};
+use ehbpf_runtime::{LIST_THREADS, READ_THREAD, thread_query_map, thread_readers};
 use foldhash::HashMap;
 use zerocopy::FromBytes;
 
@@ -27,7 +27,7 @@ pub struct Threads {
 
 impl Threads {
     pub fn load(unwinder: &KernelUnwinder) -> Result<Self> {
-        let definition = reading_map();
+        let definition = thread_query_map();
         let reading = create_map(&definition)?;
         let map = |name: &str| {
             if name == definition.name {
@@ -40,7 +40,7 @@ impl Threads {
         let object = bpf::object(&thread_readers(&unwinder.config))?;
         Ok(Self {
             programs: programs::load_for(Some(target), &object, map)?,
-            reading: SharedMemory::map(reading.fd().as_fd(), size_of::<Reading>())?,
+            reading: SharedMemory::map(reading.fd().as_fd(), size_of::<ThreadQuery>())?,
         })
     }
 
@@ -70,7 +70,7 @@ impl Threads {
             pages: HashMap::default(),
             has_moved: false,
         };
-        let saved = self.reading.read(offset_of!(Reading, saved));
+        let saved = self.reading.read(offset_of!(ThreadQuery, saved));
         let mut open = OpenThread { thread, saved, memory };
         open.memory.keep_page(&thread);
         Ok(Some(open))
@@ -121,17 +121,17 @@ impl Memory<'_> {
         let word = |offset| self.reading.read::<u64>(offset);
         self.has_moved |= thread.task == 0
             || thread.switches != self.switches
-            || word(offset_of!(Reading, has_moved)) != 0;
-        let page = || Box::new(self.reading.read(offset_of!(Reading, page)));
-        let page = (word(offset_of!(Reading, has_page)) != 0).then(page);
-        self.pages.insert(word(offset_of!(Reading, address)), page);
+            || word(offset_of!(ThreadQuery, has_moved)) != 0;
+        let page = || Box::new(self.reading.read(offset_of!(ThreadQuery, page)));
+        let page = (word(offset_of!(ThreadQuery, has_page)) != 0).then(page);
+        self.pages.insert(word(offset_of!(ThreadQuery, address)), page);
     }
 }
 
-/// Fills the [`Reading`] for this address, and gives the thread as it was afterwards.
+/// Fills the [`ThreadQuery`] for this address, and gives the thread as it was afterwards.
 fn run(iterator: &TaskIterator, reading: &SharedMemory, address: u64) -> std::io::Result<Thread> {
-    reading.word(offset_of!(Reading, address)).store(address, Ordering::SeqCst);
-    reading.word(offset_of!(Reading, thread.task)).store(0, Ordering::SeqCst);
+    reading.word(offset_of!(ThreadQuery, address)).store(address, Ordering::SeqCst);
+    reading.word(offset_of!(ThreadQuery, thread.task)).store(0, Ordering::SeqCst);
     iterator.run()?;
-    Ok(reading.read(offset_of!(Reading, thread)))
+    Ok(reading.read(offset_of!(ThreadQuery, thread)))
 }

@@ -129,7 +129,7 @@ impl KernelUnwinder {
                 }
                 offset.map(|offset| offset as u64)
             }
-            _ => Some(layout::Binary::UNUSABLE),
+            _ => Some(layout::BinaryEntry::UNUSABLE),
         };
         let is_placed = table.is_some_and(|table| self.directory.set_table(binary.id, table));
         if let Some(entry) =
@@ -219,8 +219,8 @@ impl KernelUnwinder {
     }
 
     /// See [`Counts::unplaced`].
-    pub fn unplaced(&self) -> impl Iterator<Item = layout::Sum> {
-        self.counts.unplaced()
+    pub fn unattributed(&self) -> impl Iterator<Item = layout::Sum> {
+        self.counts.unattributed()
     }
 
     /// See [`outstanding::read`].

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
-use ehbpf_runtime::layout::{Argument, Operand};
+use ehbpf_runtime::layout::{Argument, ContextField};
 
 use super::arguments::Linkage;
 use super::machine::{Convention, InstructionSet, Reference};
@@ -28,9 +28,9 @@ const CONVENTION: Convention = Convention {
     result: "-8@x0",
 };
 
-fn register(name: &str) -> Option<Operand> {
+fn register(name: &str) -> Option<ContextField> {
     let (number, bytes) = match name {
-        "xzr" | "wzr" => return Some(Operand::default()),
+        "xzr" | "wzr" => return Some(ContextField::default()),
         "sp" => (SP, 8),
         "fp" => (29, 8),
         "lr" => (30, 8),
@@ -39,7 +39,7 @@ fn register(name: &str) -> Option<Operand> {
             (number, if name.starts_with('x') { 8 } else { 4 })
         }
     };
-    Some(Operand::new(8 * number, bytes))
+    Some(ContextField::new(8 * number, bytes))
 }
 
 /// `CONSTANT`, `REGISTER`, `[BASE, OFFSET]` or `[BASE, INDEX, EXTENSION SHIFT]`.

@@ -127,7 +127,7 @@ pub(super) fn parse(text: &str, arch: Arch, linkage: &Linkage<'_>) -> Result<Vec
 
 #[cfg(test)]
 mod tests {
-    use ehbpf_runtime::layout::Operand;
+    use ehbpf_runtime::layout::ContextField;
 
     use super::*;
 
@@ -145,12 +145,12 @@ mod tests {
     fn the_syntax_is_the_file_s() {
         let text = "-4@[x2, w3, sxtw 2] 2@[sp, #-8] 8@[x0, #:lo12:table+4] 1@-7";
         let memory = |base, bytes| Argument {
-            base: Operand::new(base, 8),
+            base: ContextField::new(base, 8),
             place: Argument::USER_MEMORY,
             bytes,
             ..Argument::default()
         };
-        let index = Operand { offset: 24, bytes: 4, is_signed: 1 };
+        let index = ContextField { offset: 24, bytes: 4, is_signed: 1 };
         let expected = [
             Argument { index, shift: 2, is_signed: 1, ..memory(16, 4) },
             Argument { displacement: -8i64 as u64, ..memory(248, 2) },

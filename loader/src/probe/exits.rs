@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use ehbpf_compiler::synth::calls::{self, Callee, Exits, Language};
+use ehbpf_compiler::synth::calls::{self, Exits, Language, TailCallee};
 use ehbpf_symbolize::Binding;
 
 use super::functions::Functions;
@@ -94,7 +94,7 @@ impl Search<'_> {
         let starts: Vec<u64> = waiting.map(|found| found.0.1).collect();
         let all = exits(&file, &functions.extents(), &starts)?;
         let slots = all.values().flat_map(|exits| &exits.tail_calls).filter_map(|call| {
-            if let Callee::Slot(slot) = call.callee { Some(slot) } else { None }
+            if let TailCallee::Slot(slot) = call.callee { Some(slot) } else { None }
         });
         let bound = self.bind(number, &mut functions, &slots.collect());
 
@@ -111,8 +111,8 @@ impl Search<'_> {
             let mut tail_calls = Vec::new();
             for jump in exits.tail_calls.chunk_by(|a, b| a.address == b.address) {
                 let places = jump.iter().flat_map(|call| match call.callee {
-                    Callee::Direct(start) => vec![(number, start)],
-                    Callee::Slot(slot) => bound.get(&slot).cloned().unwrap_or_default(),
+                    TailCallee::Direct(start) => vec![(number, start)],
+                    TailCallee::Slot(slot) => bound.get(&slot).cloned().unwrap_or_default(),
                 });
                 let callees: Option<Vec<usize>> = places.map(|place| self.index(place)).collect();
                 has_unseen_exit |= callees.as_ref().is_none_or(Vec::is_empty);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
-use ehbpf_runtime::layout::{Argument, Operand, Spec};
+use ehbpf_runtime::layout::{Argument, ContextField, Spec};
 
 use super::machine::{Language, function_arguments};
 use super::names::{check_limit, glob_matches, is_glob, suggest};
@@ -71,7 +71,7 @@ fn field(line: &str) -> Option<(&str, Option<Argument>)> {
     let (offset, bytes) = (value("offset:")?.parse().ok()?, value("size:")?.parse().unwrap_or(0));
     let is_signed = u8::from(value("signed:") == Some("1"));
     let is_number = matches!(bytes, 1 | 2 | 4 | 8) && !declaration.contains('[');
-    let base = Operand::new(offset, bytes);
+    let base = ContextField::new(offset, bytes);
     let declared = declaration.rsplit_once(' ').and_then(|(name, _)| narrow_type(name));
     let (bytes, is_signed) = declared.filter(|_| bytes == 8).unwrap_or((bytes, is_signed));
     let argument = Argument { base, bytes, is_signed, ..Default::default() };

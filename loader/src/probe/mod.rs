@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use ehbpf_elf::FileOffset;
 use ehbpf_ir::ProgramType;
-use ehbpf_runtime::layout::{Spec, Step};
+use ehbpf_runtime::layout::{CallStep, Spec};
 
 pub use arguments::Arguments;
 pub use armed::Armed;
@@ -52,7 +52,7 @@ pub enum Kind {
     /// A uretprobe. Its points are steps.
     Return,
     /// An instruction that a call passes on the way to its return.
-    Step(Step),
+    Step(CallStep),
     Usdt,
     Kprobe,
     Tracepoint,
@@ -63,8 +63,8 @@ impl Kind {
         if self == Self::Tracepoint { ProgramType::Tracepoint } else { ProgramType::Kprobe }
     }
 
-    pub fn step(self) -> Step {
-        if let Self::Step(step) = self { step } else { Step::NONE }
+    pub fn step(self) -> CallStep {
+        if let Self::Step(step) = self { step } else { CallStep::NONE }
     }
 
     pub fn is_in_kernel(self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use ehbpf_compiler::synth::calls::Language;
 use ehbpf_elf::{ElfAddress, FileOffset};
-use ehbpf_runtime::layout::{Spec, Step};
+use ehbpf_runtime::layout::{CallStep, Spec};
 use indexmap::IndexMap;
 
 use super::exits::{self, Function};
@@ -15,7 +15,7 @@ use crate::binary::FileId;
 /// What happens at each instruction. Two events at one address would run in no known order, so an
 /// instruction gets one, for all that happens there.
 #[derive(Default)]
-pub struct Steps(IndexMap<(FileId, FileOffset), (Site, Step, Option<Spec>)>);
+pub struct Steps(IndexMap<(FileId, FileOffset), (Site, CallStep, Option<Spec>)>);
 
 impl Steps {
     /// Adds the calls of the functions at `starts`, which are all different. `specs` say how to read
@@ -34,18 +34,18 @@ impl Steps {
         for (function, &spec) in asked() {
             // Go's assembly most often leaves its results on the stack.
             let spec = spec.filter(|_| function.language != Language::GoAssembly);
-            self.mark(function, function.entry, Step::BEGINS, spec)?;
+            self.mark(function, function.entry, CallStep::BEGINS, spec)?;
         }
         for (index, function) in functions.iter().enumerate() {
             for &address in &function.returns {
-                self.mark(function, Some(address), Step::RETURNS, None)?;
+                self.mark(function, Some(address), CallStep::RETURNS, None)?;
             }
             for call in &function.tail_calls {
-                let step = if call.callees == [index] { Step::LOOPS } else { Step::JUMPS };
+                let step = if call.callees == [index] { CallStep::LOOPS } else { CallStep::JUMPS };
                 self.mark(function, call.jump, step, None)?;
-                self.mark(function, call.jump.and(call.otherwise), Step::STAYS, None)?;
+                self.mark(function, call.jump.and(call.otherwise), CallStep::STAYS, None)?;
                 for callee in call.callees.iter().map(|&callee| &functions[callee]) {
-                    self.mark(callee, callee.entry, Step::CONTINUES, None)?;
+                    self.mark(callee, callee.entry, CallStep::CONTINUES, None)?;
                 }
             }
         }
@@ -56,28 +56,29 @@ impl Steps {
         &mut self,
         function: &Function,
         address: Option<u64>,
-        step: Step,
+        step: CallStep,
         spec: Option<Spec>,
     ) -> Result<()> {
         let Some(address) = address else { return Ok(()) };
         let (file, offset) = (&function.file, function.file.offset(ElfAddress(address))?);
         let site = Site::Instruction { file: file.clone(), offset, semaphore: None };
         let place = (FileId::of(&file.file.metadata()?), offset);
-        let (_, steps, result) = self.0.entry(place).or_insert((site, Step::NONE, None));
-        let stack = if function.language == Language::Go { Step::IN_GO } else { Step::NONE };
+        let (_, steps, result) = self.0.entry(place).or_insert((site, CallStep::NONE, None));
+        let stack =
+            if function.language == Language::Go { CallStep::IN_GO } else { CallStep::NONE };
         (*steps, *result) = (*steps | step | stack, result.or(spec));
         Ok(())
     }
 
-    pub fn into_sites(self) -> impl Iterator<Item = (Site, Step, Option<Spec>)> {
+    pub fn into_sites(self) -> impl Iterator<Item = (Site, CallStep, Option<Spec>)> {
         self.0.into_values().map(|(site, step, spec)| (site, simplest(step), spec))
     }
 }
 
 /// Each different step takes an event of its own, so what changes nothing is left out.
-fn simplest(step: Step) -> Step {
-    let others = step.without(Step::STAYS);
-    let step = if others.without(Step::IN_GO) == Step::NONE { step } else { others };
+fn simplest(step: CallStep) -> CallStep {
+    let others = step.without(CallStep::STAYS);
+    let step = if others.without(CallStep::IN_GO) == CallStep::NONE { step } else { others };
     // A function's cold part sees the function's own loop as a jump to another.
-    if step.has(Step::LOOPS) { step.without(Step::JUMPS) } else { step }
+    if step.has(CallStep::LOOPS) { step.without(CallStep::JUMPS) } else { step }
 }

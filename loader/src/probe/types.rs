@@ -1,9 +1,9 @@
 //! The size and sign of a function's argument or result: as stated, from DWARF, or from its code.
 
 use anyhow::{Result, anyhow};
-use ehbpf_compiler::synth::calls::{self, Width};
+use ehbpf_compiler::synth::calls::{self, ValueWidth};
 use ehbpf_compiler::{Arch, Register};
-use ehbpf_runtime::layout::{Argument, Doubt, Spec};
+use ehbpf_runtime::layout::{AmbiguousRange, Argument, Spec};
 use ehbpf_runtime::usdt::register_offset;
 use ehbpf_symbolize::{Integer, Signature, Type};
 use foldhash::HashSet;
@@ -61,8 +61,8 @@ pub fn specs(
     let undeclared = starts.iter().zip(&declared).filter(|(_, integer)| integer.is_none());
     let undeclared: Vec<u64> = undeclared.filter_map(|(&start, _)| start).collect();
     let wanted = match value {
-        Value::Result => Some(calls::Value::Result),
-        _ => register(file.arch, argument).map(calls::Value::Argument),
+        Value::Result => Some(calls::CallValue::Result),
+        _ => register(file.arch, argument).map(calls::CallValue::Argument),
     };
     let widths = match wanted.filter(|_| !undeclared.is_empty()) {
         Some(wanted) => calls::widths(&file.file, &functions.extents(), &undeclared, wanted)
@@ -79,17 +79,19 @@ pub fn specs(
 
 /// Code may show how many bytes a value has, but never its sign. So a value that may be a negative
 /// one of fewer bytes than its register is in doubt.
-pub fn undeclared_spec(argument: Argument, width: Option<Width>) -> Spec {
+pub fn undeclared_spec(argument: Argument, width: Option<ValueWidth>) -> Spec {
     let unsigned = |bytes| with_type(argument, Integer { bytes, is_signed: false });
-    let negative_ints = Doubt { start: 1 << 31, length: 1 << 31 };
-    let (argument, doubt) = match width {
-        Some(Width::Boolean) => (unsigned(1), Doubt::default()),
-        Some(Width::Half) => (unsigned(4), negative_ints),
+    let negative_ints = AmbiguousRange { start: 1 << 31, length: 1 << 31 };
+    let (argument, ambiguous) = match width {
+        Some(ValueWidth::Boolean) => (unsigned(1), AmbiguousRange::default()),
+        Some(ValueWidth::Half) => (unsigned(4), negative_ints),
         // A compiler may work on an `int` with 64-bit instructions, so error codes stay in doubt.
-        Some(Width::Whole) => (argument, Doubt { start: u32::MAX << 16, length: 1 << 16 }),
+        Some(ValueWidth::Whole) => {
+            (argument, AmbiguousRange { start: u32::MAX << 16, length: 1 << 16 })
+        }
         None => (argument, negative_ints),
     };
-    Spec { doubt, ..Spec::new(&[argument]) }
+    Spec { ambiguous, ..Spec::new(&[argument]) }
 }
 
 /// The type of the parameter in the place of integer argument `number`. `None` after a struct, since

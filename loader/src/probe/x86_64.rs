@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::Register;
 use ehbpf_compiler::arch::x86_64::*;
-use ehbpf_runtime::layout::{Argument, Operand};
+use ehbpf_runtime::layout::{Argument, ContextField};
 use ehbpf_runtime::usdt::register_offset;
 use iced_x86::{Decoder, DecoderOptions, EncodingKind, Instruction, OpKind};
 
@@ -47,12 +47,12 @@ const NAMES: [(Register, &str); 17] = [
     (RIP, "rip"),
 ];
 
-fn register(text: &str) -> Result<Operand> {
+fn register(text: &str) -> Result<ContextField> {
     let name = text.trim().strip_prefix('%');
     let found = NAMES.iter().find_map(|&(register, names)| {
         let part = names.split(' ').position(|known| Some(known) == name)?;
         let offset = register_offset(Arch::X86_64, register) + u16::from(part == 4);
-        Some(Operand::new(offset, [8, 4, 2, 1, 1][part]))
+        Some(ContextField::new(offset, [8, 4, 2, 1, 1][part]))
     });
     found.with_context(|| format!("{text} is not a general register"))
 }
@@ -85,7 +85,7 @@ fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
 
     let pc = register("%rip")?;
     if argument.base == pc || has_symbol && !linkage.is_fixed {
-        let has_room = argument.base == pc || argument.base == Operand::default();
+        let has_room = argument.base == pc || argument.base == ContextField::default();
         ensure!(has_symbol && has_room, "its address depends on where the file is loaded");
         (argument.base, argument.displacement) = (pc, displacement.wrapping_sub(linkage.pc));
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ehbpf_runtime::layout::Step;
-use ehbpf_runtime::{Clock, Config, Filter, Sizes};
+use ehbpf_runtime::layout::CallStep;
+use ehbpf_runtime::{Clock, Config, Filter, MapSizes};
 
 use super::source::Plan;
 use super::{Engine, Options, Source};
@@ -38,7 +38,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         filter,
         cpus,
         max_depth: options.unwinding.max_depth,
-        sizes: Sizes {
+        sizes: MapSizes {
             // The maps of threads have a few entries for each process.
             processes: usual.processes.max((kernel::thread_count() / 2).next_power_of_two()),
             chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
@@ -57,7 +57,7 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         by_command_line: options.group_by == GroupBy::Cmdline,
         timeline: options.timeline,
         cross_check: options.unwinding.cross_check,
-        follows_calls: plan.points.iter().any(|(point, _)| point.kind.step() != Step::NONE),
+        follows_calls: plan.points.iter().any(|(point, _)| point.kind.step() != CallStep::NONE),
     })
 }
 

@@ -32,7 +32,7 @@ impl Session {
         self.finish_snapshots(ending);
         let cpu_time = self.cpu_time();
         let unwinder = &self.tracker.unwinder;
-        if unwinder.config().pays_later() {
+        if unwinder.config().has_deferred_weight() {
             match unwinder.outstanding(self.sampling.clone()) {
                 Ok(owed) => self.counter.settle(owed, self.sampling.end),
                 Err(error) => {
@@ -41,7 +41,7 @@ impl Session {
             }
             warn_of_untracked(&self.warnings, unwinder.directory.untracked());
         }
-        self.counter.add_unplaced(unwinder.unplaced());
+        self.counter.add_unattributed(unwinder.unattributed());
         let (unnamed, totals) = self.counter.finish();
         let stats = Stats { cpu_time, leak_gaps, ..Stats::new(totals, &self.tracker) };
         (self.names.attach(unnamed), self.names, stats)

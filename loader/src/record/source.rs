@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ehbpf_runtime::layout::{Cookie, MAX_PROBES};
-use ehbpf_runtime::{Trigger, Weight};
+use ehbpf_runtime::{SampleWeight, Trigger};
 
 use super::Options;
 use crate::host::messages::warn;
@@ -52,7 +52,7 @@ impl Source {
 
 pub struct Plan {
     pub triggers: Vec<Trigger>,
-    pub weight: Option<Weight>,
+    pub weight: Option<SampleWeight>,
     pub unit: Unit,
     /// The clock's, if there is one.
     pub period: Option<Duration>,
@@ -86,7 +86,7 @@ impl Plan {
                 let microseconds = 1_000_000 / frequency;
                 Self {
                     period: Some(Duration::from_micros(microseconds.into())),
-                    weight: Some(Weight::Constant(microseconds)),
+                    weight: Some(SampleWeight::Constant(microseconds)),
                     ..plan(&[Trigger::PerfEvent, Trigger::Switch], Unit::WALL)
                 }
             }
@@ -119,7 +119,7 @@ impl Plan {
                 };
                 let frames = probes.iter().filter(|_| probes.len() > 1);
                 Self {
-                    weight: weight.as_ref().map(|_| Weight::Argument),
+                    weight: weight.as_ref().map(|_| SampleWeight::Argument),
                     points: resolved.points.into_iter().map(with_cookie).collect(),
                     probe_frames: frames.map(Probe::to_string).collect(),
                     ..plan(&triggers, if weight.is_some() { Unit::WEIGHT } else { Unit::HITS })

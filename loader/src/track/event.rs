@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_runtime::layout::{Sample, Sum};
+use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use crate::binary::{BinaryId, Lease};
 use crate::process::region::Region;
@@ -12,7 +12,7 @@ use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
 pub enum Event {
     Stack(Box<Stack>),
     /// More samples of the stack that came before with this sample's hash.
-    Repeat(Sample),
+    Repeat(SampleHeader),
     /// A weight, such as a wait's length, for the stack with this hash. The stack may come later, if it
     /// is a snapshot that waits for a table.
     Credit {
@@ -47,7 +47,7 @@ pub enum Event {
 pub struct Stack {
     pub origin: StackOrigin,
     /// The thread, the time, the hash and what the stack counts for.
-    pub sample: Sample,
+    pub sample: SampleHeader,
     pub process: ProcessLabels,
     /// The address to look up for each kernel frame, innermost first.
     pub kernel: Vec<RuntimeAddress>,

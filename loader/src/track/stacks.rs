@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_runtime::layout::{Sample, Sum};
+use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use super::{Event, ProcessLabels, Stack, StackOrigin, Tracker};
 use crate::maps::ring::Sampled;
@@ -37,7 +37,7 @@ impl Tracker {
             }
             Sampled::Snapshot(snapshot) => self.apply_snapshot(snapshot, space),
             Sampled::Repeat(sample) => self.events.push(Event::Repeat(sample)),
-            Sampled::Credit(Sample { hash, weight, time, .. }) => {
+            Sampled::Credit(SampleHeader { hash, weight, time, .. }) => {
                 self.events.push(Event::Credit { hash, sum: Sum { samples: 0, weight }, time })
             }
         }
@@ -48,7 +48,7 @@ impl Tracker {
     pub(super) fn new_stack(
         &mut self,
         origin: StackOrigin,
-        sample: Sample,
+        sample: SampleHeader,
         mut kernel: Vec<RuntimeAddress>,
     ) -> Stack {
         let tracers = self.tracers.as_mut().map_or(0, |tracers| tracers.count(&kernel));
@@ -73,7 +73,11 @@ impl Tracker {
     }
 
     /// Returns the mappings that BPF walked a stack by, if they are still known.
-    fn space_of_stack(&mut self, sample: &Sample, user: &[RuntimeAddress]) -> Option<AddressSpace> {
+    fn space_of_stack(
+        &mut self,
+        sample: &SampleHeader,
+        user: &[RuntimeAddress],
+    ) -> Option<AddressSpace> {
         let space = self.unwinder.directory.published(sample.generation).cloned();
         let space = space.or_else(|| {
             // BPF has found the files by itself, which is slower than with published mappings.
@@ -89,7 +93,7 @@ impl Tracker {
     }
 
     /// Returns the mappings to walk a snapshot by, and publishes them so that BPF can walk the next.
-    fn space_of_snapshot(&mut self, sample: &Sample) -> Option<AddressSpace> {
+    fn space_of_snapshot(&mut self, sample: &SampleHeader) -> Option<AddressSpace> {
         let space = self.space_of(sample);
         let directory = &mut self.unwinder.directory;
         let space = space.or_else(|| directory.published(sample.generation).cloned())?;
@@ -97,7 +101,7 @@ impl Tracker {
         Some(space)
     }
 
-    fn space_of(&mut self, sample: &Sample) -> Option<AddressSpace> {
+    fn space_of(&mut self, sample: &SampleHeader) -> Option<AddressSpace> {
         if !self.processes.is_tracked(sample.pid) {
             self.read_process(sample.pid);
         }

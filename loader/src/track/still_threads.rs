@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use ehbpf_compiler::Incomplete;
-use ehbpf_runtime::layout::{Sample, SavedState, Thread};
+use ehbpf_runtime::layout::{SampleHeader, SavedState, Thread};
 use foldhash::HashSet;
 use zerocopy::FromZeros;
 
@@ -69,7 +69,7 @@ impl Tracker {
 
     /// Returns the thread's stack as an event. It has no samples, and `hash` can credit it later.
     pub fn report_thread(&mut self, still: StillThread, hash: u64) -> Vec<Event> {
-        let sample = Sample { hash, ..still.stack.sample };
+        let sample = SampleHeader { hash, ..still.stack.sample };
         self.emit(Stack { sample, ..still.stack });
         std::mem::take(&mut self.events)
     }
@@ -80,8 +80,14 @@ impl Tracker {
         if let Some(text) = wants_text.then(|| procfs::command_line(pid)).flatten() {
             self.processes.set_command_line(pid, text);
         }
-        let sample =
-            Sample { pid, tid, cgroup, comm, time: monotonic_ns(), ..Sample::new_zeroed() };
+        let sample = SampleHeader {
+            pid,
+            tid,
+            cgroup,
+            comm,
+            time: monotonic_ns(),
+            ..SampleHeader::new_zeroed()
+        };
         self.new_stack(StackOrigin::StillThread, sample, kernel)
     }
 }

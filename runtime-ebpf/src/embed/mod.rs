@@ -14,7 +14,7 @@ pub use header::header;
 pub use state::{OPEN, WATCH, state_map, state_programs};
 
 use crate::generator::Generator;
-use crate::{Config, KernelLayout, Map, Sizes};
+use crate::{Config, KernelLayout, Map, MapSizes};
 
 /// Every name in the object begins with this.
 const PREFIX: &str = "ehbpf__";
@@ -45,7 +45,7 @@ pub fn config(tables_bytes: u32, max_depth: u32, cpus: u32) -> Config {
         max_depth,
         // These sizes must suit any target, including the whole machine. The ring buffer carries
         // only notices.
-        sizes: Sizes {
+        sizes: MapSizes {
             processes: 32_768,
             directory_bytes: 8 << 20,
             tables_bytes,

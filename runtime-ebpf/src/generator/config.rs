@@ -11,7 +11,7 @@ pub struct Config {
     /// At most two triggers, of different program types. If there are none, the maps are for an
     /// embedder.
     pub triggers: Vec<Trigger>,
-    pub weight: Option<Weight>,
+    pub weight: Option<SampleWeight>,
     /// Set only if `triggers` includes [`Trigger::PerfEvent`].
     pub clock: Option<Clock>,
     /// Add up the CPU time of the target's threads, so that the samples can be checked against it.
@@ -32,7 +32,7 @@ pub struct Config {
     pub filter: Filter,
     pub cpus: u32,
     pub max_depth: u32,
-    pub sizes: Sizes,
+    pub sizes: MapSizes,
     /// Count each thread's stacks separately.
     pub by_thread: bool,
     /// Count each cgroup's stacks separately.
@@ -73,7 +73,7 @@ impl Clock {
 
 /// The value that a sample adds to its stack's total, instead of 1.
 #[derive(Clone, Copy, Debug)]
-pub enum Weight {
+pub enum SampleWeight {
     /// A fixed weight for each period of the clock.
     Constant(u32),
     /// The first argument of the probe's spec.
@@ -104,7 +104,7 @@ pub enum Filter {
 
 /// The capacities of the maps. Each is a power of two, so that a mask keeps an offset in bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes {
+pub struct MapSizes {
     pub processes: u32,
     pub directory_bytes: u32,
     pub tables_bytes: u32,

@@ -5,8 +5,8 @@ use std::mem::size_of;
 use ehbpf_ir::{MapDef, MapType};
 
 use crate::layout::{
-    Block, BlockKey, Blocked, FileCode, FileKey, Layout, PAGE, PID_LIMIT, Route, RouteKey, Space,
-    Spec,
+    BlockKey, Blocked, FileCode, FileKey, HeapBlock, LayoutEntry, PAGE, PID_LIMIT, Route, RouteKey,
+    Space, Spec,
 };
 use crate::trigger::leaks::Call;
 use crate::trigger::returns::{CallKey, Entered};
@@ -25,7 +25,7 @@ const HASH_OVERHEAD: u64 = 64;
 pub enum Map {
     /// Maps a pid to its [`Space`].
     Spaces,
-    /// Maps a generation to its [`Layout`].
+    /// Maps a generation to its [`LayoutEntry`].
     Layouts,
     /// Holds `Control`, followed by each generation's mappings and an entry for each binary.
     Directory,
@@ -46,7 +46,7 @@ pub enum Map {
     Blocked,
     /// Maps a thread to the allocator call that it is in.
     Calls,
-    /// Maps a [`BlockKey`] to its [`Block`].
+    /// Maps a [`BlockKey`] to its [`HeapBlock`].
     Blocks,
     /// Maps a `SiteKey` to what `--leaks` does at that instruction.
     Sites,
@@ -163,7 +163,7 @@ impl Map {
             Self::Calls => hash(8, size_of::<Call>(), has(Trigger::Allocator), sizes.processes),
             Self::Blocks => hash(
                 size_of::<BlockKey>(),
-                size_of::<Block>(),
+                size_of::<HeapBlock>(),
                 has(Trigger::Allocator),
                 sizes.blocks,
             )
@@ -182,9 +182,13 @@ impl Map {
             Self::Spaces => {
                 MapDef::new(name, MapType::Hash, 4, size_of::<Space>() as u32, sizes.processes)
             }
-            Self::Layouts => {
-                MapDef::new(name, MapType::Hash, 8, size_of::<Layout>() as u32, sizes.processes)
-            }
+            Self::Layouts => MapDef::new(
+                name,
+                MapType::Hash,
+                8,
+                size_of::<LayoutEntry>() as u32,
+                sizes.processes,
+            ),
             Self::Directory => array(sizes.directory_bytes + SLACK),
             Self::Tables => array(sizes.tables_bytes + SLACK),
             Self::Scratch => array(config.slots() * config.scratch_bytes()),

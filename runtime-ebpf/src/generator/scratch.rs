@@ -1,4 +1,4 @@
-//! The layout of one slot of scratch space. User space reads only its [`Tally`].
+//! The layout of one slot of scratch space. User space reads only its [`SlotCounters`].
 
 use std::mem::size_of;
 
@@ -6,7 +6,9 @@ use ehbpf_compiler::expression::MAX_STACK;
 use ehbpf_compiler::layout::CELLS;
 
 use crate::Config;
-use crate::layout::{FileKey, KERNEL_FRAMES, Mapping, PAGE, Piece, Registers, Sample, Tally};
+use crate::layout::{
+    FileKey, KERNEL_FRAMES, MappingEntry, PAGE, Piece, SampleHeader, SlotCounters, UserRegisters,
+};
 use crate::record::command_line::CommandLine;
 use crate::trigger::clock::Ticks;
 use crate::walk::cache::RuleCache;
@@ -23,7 +25,7 @@ const _: () = assert!(std::mem::offset_of!(Scratch, bytes).is_multiple_of(LINE))
 
 #[repr(C)]
 pub struct Scratch {
-    pub tally: Tally,
+    pub tally: SlotCounters,
     pub process: CachedProcess,
     pub walk: WalkState,
     pub mapping: CachedMapping,
@@ -39,12 +41,12 @@ pub struct Scratch {
     pub command_line: CommandLine,
     /// The key that `walk::files` looks up. Its result goes in `found`.
     pub file: FileKey,
-    pub found: Mapping,
+    pub found: MappingEntry,
     pub replay: ReplayState,
     pub interpreter: InterpreterState,
     pub scan: Scan,
     /// The thread's user-mode registers at the time of the sample.
-    pub registers: Registers,
+    pub registers: UserRegisters,
     pub handoff: ChunkHandoff,
     pub cache: RuleCache,
     padding: [u8; LINE - size_of::<Piece>()],
@@ -53,7 +55,7 @@ pub struct Scratch {
     /// A copy of part of the target's stack. The extra word allows a read that starts at the last
     /// byte.
     pub bytes: [u8; WINDOW_BYTES + 8],
-    pub sample: Sample,
+    pub sample: SampleHeader,
     /// The frames continue past the end of the struct, up to [`Config::scratch_bytes`].
     pub frames: [u64; 1],
 }
@@ -65,7 +67,7 @@ pub struct CachedProcess {
     /// The value of `Control::changes` when the entries were read.
     pub changes: u64,
     pub generation: u64,
-    /// The process's `Layout` as one word, or 0 if it hasn't been found yet.
+    /// The process's `LayoutEntry` as one word, or 0 if it hasn't been found yet.
     pub layout: u64,
 }
 

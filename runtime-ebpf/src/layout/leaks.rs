@@ -12,7 +12,7 @@ pub const HOLD_TIMEOUT_NS: u64 = 2_000_000_000;
 /// How far ahead user space sets the deadline when it has slow work to do for a paused thread.
 pub const LONGEST_HOLD_NS: u64 = 10_000_000_000;
 
-/// A probed instruction. It is the key in `sites`, whose value is a [`Signature`]'s bits.
+/// A probed instruction. It is the key in `sites`, whose value is an [`AllocatorSignature`]'s bits.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SiteKey {
@@ -28,8 +28,8 @@ pub struct SiteKey {
 #[repr(u8)]
 pub enum Action {
     /// A return instruction of an allocating function, or of a function that it tail-calls. If
-    /// [`Signature::place`] is set, it is instead a tail call to a function that returns that
-    /// argument, as `memset` does.
+    /// [`AllocatorSignature::place`] is set, it is instead a tail call to a function that returns
+    /// that argument, as `memset` does.
     #[default]
     Return,
     Allocate,
@@ -59,7 +59,7 @@ pub enum Action {
 /// How an allocating function returns its result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Outcome {
+pub enum ResultKind {
     /// The function returns the block, or null.
     #[default]
     Address,
@@ -77,9 +77,9 @@ pub enum Outcome {
 /// Describes a probed function. `size`, `count`, `old`, `place` and `heap` are argument numbers,
 /// counted from 1, where 0 means that the function has no such argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Signature {
+pub struct AllocatorSignature {
     pub action: Action,
-    pub outcome: Outcome,
+    pub outcome: ResultKind,
     pub size: u8,
     /// The argument that gives the number of elements, each of `size` bytes.
     pub count: u8,
@@ -92,7 +92,7 @@ pub struct Signature {
     pub flags: u8,
 }
 
-impl Signature {
+impl AllocatorSignature {
     /// An exception may end the call.
     pub const MAY_THROW: u8 = 1;
     /// The call may return by an instruction that has no probe.
@@ -111,7 +111,7 @@ impl Signature {
     }
 }
 
-/// The fields of a [`Signature`], as IR values.
+/// The fields of an [`AllocatorSignature`], as IR values.
 pub(crate) struct SignatureFields<'f> {
     pub action: Int<'f>,
     pub outcome: Int<'f>,

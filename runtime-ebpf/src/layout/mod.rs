@@ -20,8 +20,8 @@ use crate::{Config, KernelLayout, Namespace};
 pub const MAX_MAPPINGS: usize = 1 << 16;
 /// The unit in which stacks are read. This is the smallest page size of any kernel.
 pub const PAGE: usize = 4096;
-/// How many consecutive [`Count`]s are probed for a stack's hash. The table has this many extra at
-/// its end, so probing never wraps.
+/// How many consecutive [`StackCount`]s are probed for a stack's hash. The table has this many
+/// extra at its end, so probing never wraps.
 pub const NEARBY_COUNTS: usize = 8;
 
 /// All pids are below this (the kernel's `PID_MAX_LIMIT`).
@@ -38,7 +38,7 @@ pub struct Space {
     pub generation: u64,
     /// Nonzero if code has been mapped that replaced no file's code. The published mappings are
     /// then still correct, but incomplete.
-    pub behind: u64,
+    pub has_unpublished_code: u64,
 }
 
 impl Space {
@@ -48,26 +48,28 @@ impl Space {
     pub const UNFOLLOWED: u64 = 1 << 62;
 }
 
-/// Locates a generation's sorted [`Mapping`]s in the `directory` map. It is the value in `layouts`.
+/// Locates a generation's sorted [`MappingEntry`]s in the `directory` map. It is the value in
+/// `layouts`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Layout {
+pub struct LayoutEntry {
     pub offset: u32,
     pub mappings: u32,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Mapping {
+pub struct MappingEntry {
     pub start: u64,
     pub end: u64,
     /// The load bias: a runtime address minus its ELF address.
     pub bias: u64,
-    /// The offset of the mapping's [`Binary`] in the `directory` map, or [`Mapping::JIT`].
+    /// The offset of the mapping's [`BinaryEntry`] in the `directory` map, or
+    /// [`MappingEntry::JIT`].
     pub binary: u64,
 }
 
-impl Mapping {
+impl MappingEntry {
     pub const JIT: u64 = 0;
 }
 
@@ -75,13 +77,13 @@ impl Mapping {
 /// published again when a table is loaded.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Binary {
+pub struct BinaryEntry {
     /// The offset of the binary's table in the `tables` map, or one of the constants below, which
     /// are larger than any offset.
     pub table: u64,
 }
 
-impl Binary {
+impl BinaryEntry {
     /// The table isn't loaded, but user space can unwind through the binary or soon will.
     pub const PENDING: u64 = 1 << 32;
     pub const UNUSABLE: u64 = 2 << 32;
@@ -91,7 +93,7 @@ impl Binary {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct RouteKey {
-    /// The same value as [`Mapping::binary`].
+    /// The same value as [`MappingEntry::binary`].
     pub binary: u64,
     /// An ELF address, shifted right by the chunks' `PAGE_SHIFT`.
     pub page: u64,
@@ -147,7 +149,7 @@ pub struct Control {
     pub pointer_auth_mask: u64,
     /// For each probe, the hits that got no scratch slot, or whose new stack didn't fit in the ring
     /// buffer.
-    pub unplaced: [Sum; MAX_PROBES],
+    pub unattributed: [Sum; MAX_PROBES],
     pub probes: ProbeCounts,
     /// A bitmap, indexed by pid modulo its size, of the processes whose JIT logs when it moves
     /// code. A process that merely shares a bit has its stacks sent more often than necessary.
@@ -183,7 +185,7 @@ pub struct FileKey {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct FileCode {
-    /// The same value as [`Mapping::binary`].
+    /// The same value as [`MappingEntry::binary`].
     pub binary: u64,
     pub start: u64,
     pub end: u64,
@@ -195,7 +197,7 @@ pub struct FileCode {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Blocked {
-    /// The [`Sample::hash`] of its stack.
+    /// The [`SampleHeader::hash`] of its stack.
     pub hash: u64,
     /// When the thread left the CPU, in microseconds of the monotonic clock. Only the time after
     /// [`Control::started`] is counted.
@@ -212,8 +214,8 @@ pub struct BlockKey {
 /// A live allocation. It is the value in `blocks`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Block {
-    /// The [`Sample::hash`] of the stack that allocated it.
+pub struct HeapBlock {
+    /// The [`SampleHeader::hash`] of the stack that allocated it.
     pub hash: u64,
     pub size: u64,
     /// The number of the block's heap, or 0. A block with a heap is live only while the `heaps` map
@@ -224,7 +226,7 @@ pub struct Block {
 /// An entry in the open-addressed hash table of stacks that have been sent to user space.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Count {
+pub struct StackCount {
     /// The stack's hash, or 0 in a free entry.
     pub hash: u64,
     /// The totals since the stack was sent. An unweighted recording omits the weight.
@@ -234,7 +236,7 @@ pub struct Count {
 /// The counters at the start of each scratch slot, which user space reads.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Tally {
+pub struct SlotCounters {
     /// This is odd while the slot is claimed. Once user space has seen it change or be even, the
     /// slot can no longer be reading anything that was unpublished earlier.
     pub activity: u64,
@@ -249,9 +251,10 @@ pub struct Tally {
 }
 
 impl Config {
-    /// Returns the stride of the [`Count`]s. It is a power of two, so none straddles a cache line.
+    /// Returns the stride of the [`StackCount`]s. It is a power of two, so none straddles a cache
+    /// line.
     pub fn count_bytes(&self) -> usize {
-        size_of::<Count>().next_power_of_two() / if self.is_weighted() { 1 } else { 2 }
+        size_of::<StackCount>().next_power_of_two() / if self.is_weighted() { 1 } else { 2 }
     }
 
     /// Returns the size of one half of the `counts` map.

@@ -15,14 +15,14 @@ pub struct Spec {
     pub count: u64,
     pub arguments: [Argument; MAX_ARGUMENTS],
     /// The values of the first argument that are too ambiguous to use as a weight.
-    pub doubt: Doubt,
+    pub ambiguous: AmbiguousRange,
 }
 
 /// A range of values that could be negative numbers of a narrower type, and so are not used as
 /// weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Doubt {
+pub struct AmbiguousRange {
     pub start: u32,
     pub length: u32,
 }
@@ -36,7 +36,7 @@ pub struct ProbeCounts {
     /// How many of those were seen to return.
     pub returns: u64,
     pub negative_weights: u64,
-    /// The number of hits whose weight was in the spec's [`Doubt`].
+    /// The number of hits whose weight was in the spec's [`AmbiguousRange`].
     pub doubtful_weights: u64,
     pub unread_weights: u64,
 }
@@ -45,7 +45,11 @@ impl Spec {
     /// Creates a spec with the first [`MAX_ARGUMENTS`] of these arguments.
     pub fn new(all: &[Argument]) -> Self {
         let arguments = std::array::from_fn(|number| all.get(number).copied().unwrap_or_default());
-        Self { count: all.len().min(MAX_ARGUMENTS) as u64, arguments, doubt: Doubt::default() }
+        Self {
+            count: all.len().min(MAX_ARGUMENTS) as u64,
+            arguments,
+            ambiguous: AmbiguousRange::default(),
+        }
     }
 }
 
@@ -55,8 +59,8 @@ impl Spec {
 #[repr(C)]
 pub struct Argument {
     pub displacement: u64,
-    pub base: Operand,
-    pub index: Operand,
+    pub base: ContextField,
+    pub index: ContextField,
     /// Zero if the sum is the value, or else the constant that says which memory it points to.
     pub place: u32,
     /// The argument's size, or 0 if there is no such argument.
@@ -75,13 +79,13 @@ impl Argument {
 /// `bytes` is 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Operand {
+pub struct ContextField {
     pub offset: u16,
     pub bytes: u8,
     pub is_signed: u8,
 }
 
-impl Operand {
+impl ContextField {
     pub fn new(offset: u16, bytes: u8) -> Self {
         Self { offset, bytes, is_signed: 0 }
     }
@@ -92,7 +96,7 @@ impl Operand {
 pub struct Cookie {
     /// The probe's index, which is below [`MAX_PROBES`].
     pub probe: u8,
-    pub step: Step,
+    pub step: CallStep,
 }
 
 impl Cookie {
@@ -111,9 +115,9 @@ impl Cookie {
 
 /// Flags that say what a call does at one of the instructions that make up a uretprobe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Step(u8);
+pub struct CallStep(u8);
 
-impl Step {
+impl CallStep {
     /// The instruction is not part of a uretprobe.
     pub const NONE: Self = Self(0);
     /// The instruction enters a probed function.
@@ -144,7 +148,7 @@ impl Step {
     }
 }
 
-impl std::ops::BitOr for Step {
+impl std::ops::BitOr for CallStep {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {

@@ -8,15 +8,16 @@ pub const KERNEL_FRAMES: usize = 127;
 
 /// The values of the `kind` field that starts each record.
 pub mod kind {
-    /// A [`Sample`](super::Sample) and its frames: user, then kernel, each innermost first.
+    /// A [`SampleHeader`](super::SampleHeader) and its frames: user, then kernel, each innermost
+    /// first.
     pub const STACK: u32 = 1;
-    /// A [`Sample`](super::Sample) with no frames, whose stack was sent earlier. Only timelines use
-    /// it.
+    /// A [`SampleHeader`](super::SampleHeader) with no frames, whose stack was sent earlier. Only
+    /// timelines use it.
     pub const REPEAT: u32 = 2;
     /// A [`Piece`](super::Piece) and its bytes.
     pub const PIECE: u32 = 3;
-    /// A [`Sample`](super::Sample), its [`Registers`](super::Registers) and its kernel frames. The
-    /// pieces of its stack were sent before it.
+    /// A [`SampleHeader`](super::SampleHeader), its [`UserRegisters`](super::UserRegisters) and its
+    /// kernel frames. The pieces of its stack were sent before it.
     pub const SNAPSHOT: u32 = 4;
     /// A [`Notice`](super::Notice) that `mremap` may have moved code.
     pub const REMAP: u32 = 5;
@@ -25,16 +26,17 @@ pub mod kind {
     /// A [`Piece`](super::Piece) whose address is the uretprobe trampoline's, followed by
     /// [`PendingReturn`](super::PendingReturn)s.
     pub const RETURNS: u32 = 7;
-    /// A [`Sample`](super::Sample) that adds weight to a stack or snapshot sent earlier. Only its
-    /// time, hash and weight are meaningful.
+    /// A [`SampleHeader`](super::SampleHeader) that adds weight to a stack or snapshot sent
+    /// earlier. Only its time, hash and weight are meaningful.
     pub const CREDIT: u32 = 8;
     /// A [`Notice`](super::Notice) that perf has a new record about one of the target's processes.
     pub const NEWS: u32 = 9;
-    /// A [`Sample`](super::Sample) with no frames, for a new thread that has yet to run.
+    /// A [`SampleHeader`](super::SampleHeader) with no frames, for a new thread that has yet to
+    /// run.
     pub const BIRTH: u32 = 10;
     /// A [`Piece`](super::Piece) and the memory that holds a process's arguments. The header's
     /// `address` is their length, and its `time` is their
-    /// [`command_line`](super::Sample::command_line) hash.
+    /// [`command_line`](super::SampleHeader::command_line) hash.
     pub const COMMAND_LINE: u32 = 11;
 }
 
@@ -42,7 +44,7 @@ pub mod kind {
 /// address minus one.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Sample {
+pub struct SampleHeader {
     pub kind: u32,
     pub pid: u32,
     pub tid: u32,
@@ -71,7 +73,7 @@ pub struct Sample {
 /// A thread's user-mode registers, indexed by the compiler's cell numbers.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Registers {
+pub struct UserRegisters {
     pub cells: [u64; CELLS],
 }
 

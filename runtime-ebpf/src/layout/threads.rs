@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{KERNEL_FRAMES, PAGE, PendingReturn, Registers};
+use super::{KERNEL_FRAMES, PAGE, PendingReturn, UserRegisters};
 
 /// The kernel replaces at most this many of a thread's return addresses (`MAX_URETPROBE_DEPTH`).
 pub const MAX_PENDING_RETURNS: usize = 64;
@@ -28,7 +28,7 @@ pub struct Thread {
 /// The request and the result of reading one thread, as the value of a one-entry array.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Reading {
+pub struct ThreadQuery {
     /// Set by user space: the page to copy, or 0 for the saved state and the page at its sp.
     pub address: u64,
     /// The thread's state after everything else was read. Its `task` stays 0 if the thread is gone.
@@ -46,7 +46,7 @@ pub struct Reading {
 pub struct SavedState {
     /// [`Self::NONE`], [`Self::NATIVE`] or [`Self::FOREIGN`].
     pub user_mode: u64,
-    pub registers: Registers,
+    pub registers: UserRegisters,
     pub kernel_frames: u64,
     /// Return addresses, innermost first.
     pub kernel: [u64; KERNEL_FRAMES],

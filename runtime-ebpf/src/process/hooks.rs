@@ -127,7 +127,7 @@ fn signal<'f>(g: &Generator<'_>, number: Int<'f>, task: Int<'f>) {
 fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
     let (b, space) = (parent.builder(), g.space(parent));
     b.block(|done| {
-        let (generation, behind) = (b.var(0), b.var(0));
+        let (generation, has_unpublished_code) = (b.var(0), b.var(0));
         b.if_else(
             space.is_null(),
             || {
@@ -138,13 +138,13 @@ fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
             },
             || {
                 generation.set(space.load(field!(Space, generation)));
-                behind.set(space.load(field!(Space, behind)));
+                has_unpublished_code.set(space.load(field!(Space, has_unpublished_code)));
             },
         );
         // An unpublished generation isn't shared with the child, because user space reads a
         // generation's mappings from a single process.
         b.if_(g.layout(generation.get()).eq(0), || generation.set(g.new_generation(b)));
-        g.insert_space(child, generation.get(), behind.get(), Insert::Always);
+        g.insert_space(child, generation.get(), has_unpublished_code.get(), Insert::Always);
         announce_records(g, child);
     });
 }

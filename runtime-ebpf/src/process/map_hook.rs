@@ -13,7 +13,7 @@ use ehbpf_ir::{FuncId, ProgramType, Ptr, field};
 use crate::MAP_HOOK;
 use crate::generator::Generator;
 use crate::kernel::{current_task, member};
-use crate::layout::{Mapping, Space, kind};
+use crate::layout::{MappingEntry, Space, kind};
 use crate::process::hooks::space_or_return;
 use crate::process::space::{define_find_mapping, first_mapping};
 use crate::record::notice::{announce_records, notify};
@@ -71,7 +71,7 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
     // correct, so only mark them as incomplete.
     let ignore_unless_over_a_file = || {
         b.if_(!may_overlap(0), || {
-            space.store(field!(Space, behind), 1);
+            space.store(field!(Space, has_unpublished_code), 1);
             announce_records(g, pid);
             b.ret(0);
         });
@@ -88,7 +88,9 @@ fn note_change(g: &Generator<'_>, context: Ptr<'_>, is_tracepoint: bool) {
             call.case(number, ignore_unless_over_a_file);
         }
         call.case(abi.calls.mremap, || {
-            b.if_(space.load(field!(Space, behind)).eq(0), || b.ret_if(!may_overlap(1), 0));
+            b.if_(space.load(field!(Space, has_unpublished_code)).eq(0), || {
+                b.ret_if(!may_overlap(1), 0)
+            });
             notify(g, kind::REMAP, pid, start, length);
         });
         // An exec starts a generation here, because the new program appears in `/proc` well before
@@ -116,17 +118,20 @@ fn define_overlaps(g: &Generator<'_>) -> FuncId {
             let mapping = g.directory(offset.get());
             b.ret_if(
                 mapping
-                    .load(field!(Mapping, end))
+                    .load(field!(MappingEntry, end))
                     .le(start)
-                    .or(mapping.load(field!(Mapping, start)).gt(last)),
+                    .or(mapping.load(field!(MappingEntry, start)).gt(last)),
                 0,
             );
             b.ret_if(
-                mapping.load(field!(Mapping, binary)).ne(Mapping::JIT).or(counts_jit.ne(0)),
+                mapping
+                    .load(field!(MappingEntry, binary))
+                    .ne(MappingEntry::JIT)
+                    .or(counts_jit.ne(0)),
                 1,
             );
             b.ret_if(offset.eq(first_mapping(layout)), 0);
-            offset.set(offset - size_of::<Mapping>());
+            offset.set(offset - size_of::<MappingEntry>());
         }
         b.ret(1);
     })

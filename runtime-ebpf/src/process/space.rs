@@ -8,7 +8,7 @@ use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, field};
 use crate::Map;
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, key};
-use crate::layout::{Control, Layout, MAX_MAPPINGS, Mapping, Space};
+use crate::layout::{Control, LayoutEntry, MAX_MAPPINGS, MappingEntry, Space};
 use crate::walk::lookup::last_at_most;
 
 /// Flags of `bpf_map_update_elem`.
@@ -28,13 +28,13 @@ impl Generator<'_> {
         &self,
         pid: Int<'f>,
         generation: Int<'f>,
-        behind: Int<'f>,
+        has_unpublished_code: Int<'f>,
         insert: Insert,
     ) {
         let b = pid.builder();
         let space = b.slot(size_of::<Space>());
         space.store(field!(Space, generation), generation);
-        space.store(field!(Space, behind), behind);
+        space.store(field!(Space, has_unpublished_code), has_unpublished_code);
         b.call(Helper::MapUpdateElem, (self.map(Map::Spaces), key(pid), space, insert as u32));
         self.announce_change(b);
     }
@@ -53,7 +53,7 @@ impl Generator<'_> {
     pub fn start_generation<'f>(&self, space: Ptr<'f>) -> Int<'f> {
         let b = space.builder();
         let generation = self.new_generation(b);
-        space.store(field!(Space, behind), 0);
+        space.store(field!(Space, has_unpublished_code), 0);
         space.store(field!(Space, generation), generation);
         self.announce_change(b);
         generation
@@ -65,7 +65,7 @@ impl Generator<'_> {
         self.control(b).fetch_add(field!(Control, changes), 1);
     }
 
-    /// Returns the sampled process's [`Layout`] as one word, or 0 if it isn't published yet.
+    /// Returns the sampled process's [`LayoutEntry`] as one word, or 0 if it isn't published yet.
     pub fn current_layout<'f>(&self, scratch: Ptr<'f>) -> Int<'f> {
         let b = scratch.builder();
         let layout = b.var(scratch.load(field!(Scratch, process.layout)));
@@ -76,7 +76,7 @@ impl Generator<'_> {
         layout.get()
     }
 
-    /// Returns a generation's [`Layout`] as one word, or 0 if user space hasn't published it.
+    /// Returns a generation's [`LayoutEntry`] as one word, or 0 if user space hasn't published it.
     pub fn layout<'f>(&self, generation: Int<'f>) -> Int<'f> {
         let b = generation.builder();
         let (found, layout) = (b.lookup(self.map(Map::Layouts), key(generation)), b.var(0));
@@ -86,21 +86,21 @@ impl Generator<'_> {
 }
 
 pub fn first_mapping(layout: Int<'_>) -> Int<'_> {
-    (layout >> (8 * field!(Layout, offset).offset)).low32()
+    (layout >> (8 * field!(LayoutEntry, offset).offset)).low32()
 }
 
-/// Defines a function of `(layout, address)` that returns the offset of the last [`Mapping`] that
-/// starts at or below the address. If none does, it returns the first.
+/// Defines a function of `(layout, address)` that returns the offset of the last [`MappingEntry`]
+/// that starts at or below the address. If none does, it returns the first.
 pub fn define_find_mapping(g: &Generator<'_>, name: &str) -> FuncId {
     g.function(name, 2, |b| {
         let (layout, address) = (b.param(0), b.param(1));
-        let count = (layout >> (8 * field!(Layout, mappings).offset)).low32();
-        let start = |offset| g.directory(offset).load(field!(Mapping, start));
+        let count = (layout >> (8 * field!(LayoutEntry, mappings).offset)).low32();
+        let start = |offset| g.directory(offset).load(field!(MappingEntry, start));
         b.ret(last_at_most(
             address,
             first_mapping(layout),
             count,
-            size_of::<Mapping>(),
+            size_of::<MappingEntry>(),
             MAX_MAPPINGS,
             start,
         ));

@@ -13,22 +13,22 @@ use crate::generator::Generator;
 use crate::kernel::task::WITHOUT_USER_MODE;
 use crate::kernel::{member, read_kernel};
 use crate::layout::{
-    KERNEL_FRAMES, MAX_PENDING_RETURNS, PAGE, PendingReturn, Reading, SavedState, Thread,
+    KERNEL_FRAMES, MAX_PENDING_RETURNS, PAGE, PendingReturn, SavedState, Thread, ThreadQuery,
 };
 
 /// The name of the iterator that writes a [`Thread`] for each thread that may belong to the target.
 /// User space has to apply any cgroup filter itself.
 pub const LIST_THREADS: &str = "ehbpf_threads";
-/// The name of the iterator that fills the [`Reading`] in [`reading_map`]. It must be attached to a
-/// single thread.
+/// The name of the iterator that fills the [`ThreadQuery`] in [`thread_query_map`]. It must be
+/// attached to a single thread.
 pub const READ_THREAD: &str = "ehbpf_read";
 
 /// Offsets in `struct bpf_iter__task`. The first word of its metadata points to the `seq_file`.
 const METADATA: usize = 0;
 const TASK: usize = 8;
 
-pub fn reading_map() -> MapDef {
-    MapDef::array("ehbpf_reading", size_of::<Reading>() as u32, 1).with_flags(MapDef::MMAPABLE)
+pub fn thread_query_map() -> MapDef {
+    MapDef::array("ehbpf_reading", size_of::<ThreadQuery>() as u32, 1).with_flags(MapDef::MMAPABLE)
 }
 
 /// Returns the iterator's task, both as a BTF pointer and as a scalar. Emits a return for the
@@ -57,33 +57,33 @@ pub fn define(g: &Generator<'_>) {
         b.ret(0);
     });
 
-    let reading = g.module.map(reading_map());
+    let reading = g.module.map(thread_query_map());
     g.module.program(READ_THREAD, ProgramType::TaskIterator, |b, context| {
         let (reading, (pointer, task)) = (b.map_value(reading), iterated_task(context));
-        let thread = reading.at(field!(Reading, thread));
+        let thread = reading.at(field!(ThreadQuery, thread));
         describe(g, task, thread);
         let switches = thread.load(field!(Thread, switches));
         let was_on_cpu = thread.load(field!(Thread, is_on_cpu));
 
-        let address = field!(Reading, address);
+        let address = field!(ThreadQuery, address);
         b.if_(reading.load(address).eq(0), || {
-            let saved = reading.at(field!(Reading, saved));
+            let saved = reading.at(field!(ThreadQuery, saved));
             save_kernel_frames(pointer, saved);
             save_registers(g, pointer, task, saved);
             save_pending_returns(g, task, saved);
             let sp = field!(SavedState, registers.cells[g.config.arch.sp().0 as usize]);
             reading.store(address, saved.load(sp) & -(PAGE as i64));
         });
-        let page = reading.at(field!(Reading, page));
+        let page = reading.at(field!(ThreadQuery, page));
         let error =
             b.call(Helper::CopyFromUserTask, (page, PAGE, reading.load(address), pointer, 0));
-        reading.store(field!(Reading, has_page), b.select(error.low32().eq(0), 1, 0));
+        reading.store(field!(ThreadQuery, has_page), b.select(error.low32().eq(0), 1, 0));
 
         describe(g, task, thread);
         let has_moved = (was_on_cpu | thread.load(field!(Thread, is_on_cpu)))
             .ne(0)
             .or(switches.ne(thread.load(field!(Thread, switches))));
-        reading.store(field!(Reading, has_moved), b.select(has_moved, 1, 0));
+        reading.store(field!(ThreadQuery, has_moved), b.select(has_moved, 1, 0));
         b.ret(0);
     });
 }

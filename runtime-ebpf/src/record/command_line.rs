@@ -27,8 +27,8 @@ pub struct CommandLine {
 }
 
 /// Defines `note_command_line(slot)`, which hashes the command line into `Scratch::command_line`
-/// and `Sample::command_line`, and sends its text if that differs from the last one this slot sent.
-/// It overwrites the stack window.
+/// and `SampleHeader::command_line`, and sends its text if that differs from the last one this slot
+/// sent. It overwrites the stack window.
 ///
 /// Returns `None` unless stacks are grouped by command line.
 pub fn define_note(g: &Generator<'_>) -> Option<FuncId> {

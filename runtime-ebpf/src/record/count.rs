@@ -10,7 +10,8 @@ use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{
-    Control, Count, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, Sample, Sum, TIMED_JIT_BITS, kind,
+    Control, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, SampleHeader, StackCount, Sum,
+    TIMED_JIT_BITS, kind,
 };
 use crate::{Map, Trigger};
 
@@ -60,10 +61,10 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
                 b.call(send, (slot, kind::REPEAT));
             } else {
                 let samples = scratch.load(field!(Scratch, sample.samples));
-                count.atomic_add(field!(Count, sum.samples), samples);
+                count.atomic_add(field!(StackCount, sum.samples), samples);
                 if g.config.weight.is_some() {
                     let weight = scratch.load(field!(Scratch, sample.weight));
-                    count.atomic_add(field!(Count, sum.weight), weight);
+                    count.atomic_add(field!(StackCount, sum.weight), weight);
                 }
             }
         });
@@ -75,7 +76,7 @@ fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
             b.ret(0);
         });
         for count in candidates {
-            let found = count.compare_exchange(field!(Count, hash), 0, hash);
+            let found = count.compare_exchange(field!(StackCount, hash), 0, hash);
             b.ret_if(found.eq(0).or(found.eq(hash)), 0);
         }
         b.ret(0);
@@ -86,12 +87,12 @@ fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
     g.slot_function("credit", 2, |b, ScratchSlot { slot, scratch }| {
         let (hash, weight) = (b.param(1), b.param(2));
         b.if_(hash.eq(0), || {
-            g.count_unplaced(b.int(0), b.int(0), weight);
+            g.count_unattributed(b.int(0), b.int(0), weight);
             b.ret(0);
         });
         if !g.config.timeline {
             search(&candidates(g, hash), hash, |count| {
-                count.atomic_add(field!(Count, sum.weight), weight)
+                count.atomic_add(field!(StackCount, sum.weight), weight)
             });
         }
         scratch.store(field!(Scratch, sample.hash), hash);
@@ -100,7 +101,7 @@ fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
     })
 }
 
-/// Returns the [`Count`]s that are probed for this hash.
+/// Returns the [`StackCount`]s that are probed for this hash.
 fn candidates<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; NEARBY_COUNTS] {
     let (b, stride) = (hash.builder(), g.config.count_bytes());
     let active = g.control(b).load(field!(Control, active_counts));
@@ -116,7 +117,7 @@ fn search<'f>(candidates: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
     let b = hash.builder();
     b.block(|search| {
         for &count in candidates {
-            let found = count.load(field!(Count, hash));
+            let found = count.load(field!(StackCount, hash));
             b.if_(found.eq(hash), || {
                 add(count);
                 b.ret(0);
@@ -128,9 +129,9 @@ fn search<'f>(candidates: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
 
 impl Generator<'_> {
     /// Counts hits whose stacks can't be kept, so that the totals still add up.
-    pub fn count_unplaced<'f>(&self, probe: Int<'f>, samples: Int<'f>, weight: Int<'f>) {
+    pub fn count_unattributed<'f>(&self, probe: Int<'f>, samples: Int<'f>, weight: Int<'f>) {
         let control = self.control(probe.builder());
-        let sum = control.element(field!(Control, unplaced[0]), probe & (MAX_PROBES - 1));
+        let sum = control.element(field!(Control, unattributed[0]), probe & (MAX_PROBES - 1));
         sum.atomic_add(field!(Sum, samples), samples);
         sum.atomic_add(field!(Sum, weight), weight);
     }
@@ -146,30 +147,30 @@ fn define_key(g: &Generator<'_>) -> FuncId {
         let add = |value| hash.set(mix(hash.get(), value));
         b.for_range(0, KERNEL_FRAMES.div_ceil(HASHED_PER_CALL), |call, calls| {
             let first = call * HASHED_PER_CALL;
-            calls.break_if(first.ge(sample.load(field!(Sample, kernel_frames))));
+            calls.break_if(first.ge(sample.load(field!(SampleHeader, kernel_frames))));
             hash.set(b.call(hash_kernel_frames, (slot, first, hash.get())));
         });
-        add(sample.load(field!(Sample, pid)) << 32
-            | sample.load(field!(Sample, user_frames)) << 8
-            | sample.load(field!(Sample, status)));
-        add(sample.load(field!(Sample, generation)));
-        let comm = sample.at(field!(Sample, comm));
+        add(sample.load(field!(SampleHeader, pid)) << 32
+            | sample.load(field!(SampleHeader, user_frames)) << 8
+            | sample.load(field!(SampleHeader, status)));
+        add(sample.load(field!(SampleHeader, generation)));
+        let comm = sample.at(field!(SampleHeader, comm));
         add(comm.load64(0));
         add(comm.load64(8));
         if matches!(g.trigger, Some(Trigger::Probe | Trigger::Tracepoint)) {
-            add(sample.load(field!(Sample, probe)));
+            add(sample.load(field!(SampleHeader, probe)));
         }
         if g.config.by_thread {
-            add(sample.load(field!(Sample, tid)));
+            add(sample.load(field!(SampleHeader, tid)));
         }
         if g.config.by_cgroup {
-            add(sample.load(field!(Sample, cgroup)));
+            add(sample.load(field!(SampleHeader, cgroup)));
         }
         if g.config.by_command_line {
             add(scratch.load(field!(Scratch, command_line.hash)));
         }
         b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0).unlikely(), || {
-            let bit = sample.load(field!(Sample, pid)) & (TIMED_JIT_BITS - 1);
+            let bit = sample.load(field!(SampleHeader, pid)) & (TIMED_JIT_BITS - 1);
             let word = g.control(b).element(field!(Control, timed_jits[0]), bit >> 6).load64(0);
             let is_timed = (word >> (bit & 63)).any_bits(1);
             b.if_(is_timed, || add(b.call(Helper::KtimeGetNs, ()) >> JIT_EPOCH_SHIFT));
@@ -193,8 +194,8 @@ fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
     })
 }
 
-/// Returns the address of the sample's kernel frames, which follow `Sample::user_frames` words.
-/// Emits a bounds check that returns, for the verifier.
+/// Returns the address of the sample's kernel frames, which follow `SampleHeader::user_frames`
+/// words. Emits a bounds check that returns, for the verifier.
 pub fn kernel_frames_address<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
     let user_frames = scratch.load(field!(Scratch, sample.user_frames));
     scratch.builder().ret_if(user_frames.gt(g.config.user_words()).unlikely(), 0);
@@ -215,26 +216,27 @@ pub fn output_sample<'f>(
         (
             g.map(Map::Ring),
             scratch.at(field!(Scratch, sample)),
-            words * 8 + size_of::<Sample>(),
+            words * 8 + size_of::<SampleHeader>(),
             wakeup,
         ),
     )
 }
 
 /// Defines `send(slot, kind)`, which returns 0 if the record was sent. A failure is counted in
-/// `Tally::lost` if the clock is the only trigger, and otherwise in `Control::unplaced`.
+/// `SlotCounters::lost` if the clock is the only trigger, and otherwise in `Control::unattributed`.
 fn define_send(g: &Generator<'_>) -> FuncId {
     g.slot_function("send", 1, |b, ScratchSlot { scratch, .. }| {
         let (sample, kind) = (scratch.at(field!(Scratch, sample)), b.param(1));
-        sample.store(field!(Sample, kind), kind);
-        sample.store(field!(Sample, time), b.call(Helper::KtimeGetNs, ()));
-        let frames =
-            sample.load(field!(Sample, user_frames)) + sample.load(field!(Sample, kernel_frames));
+        sample.store(field!(SampleHeader, kind), kind);
+        sample.store(field!(SampleHeader, time), b.call(Helper::KtimeGetNs, ()));
+        let frames = sample.load(field!(SampleHeader, user_frames))
+            + sample.load(field!(SampleHeader, kernel_frames));
         let words = b.select(kind.eq(kind::STACK), frames, 0);
         // A wake-up costs more than the walk, and these records aren't urgent, so wake user space
         // only once enough of them have built up.
-        let bytes_since_wakeup =
-            scratch.load(field!(Scratch, bytes_since_wakeup)) + words * 8 + size_of::<Sample>();
+        let bytes_since_wakeup = scratch.load(field!(Scratch, bytes_since_wakeup))
+            + words * 8
+            + size_of::<SampleHeader>();
         let wakeup = b.var(NO_WAKEUP);
         scratch.store(field!(Scratch, bytes_since_wakeup), bytes_since_wakeup);
         b.if_(
@@ -246,14 +248,14 @@ fn define_send(g: &Generator<'_>) -> FuncId {
         );
         let error = output_sample(g, scratch, words, wakeup.get());
         b.if_(error.ne(0), || {
-            let samples = sample.load(field!(Sample, samples));
+            let samples = sample.load(field!(SampleHeader, samples));
             if g.config.may_nest() {
                 let samples = b.select(kind.eq(kind::CREDIT), 0, samples);
                 let load = |field| sample.load(field);
-                g.count_unplaced(
-                    load(field!(Sample, probe)),
+                g.count_unattributed(
+                    load(field!(SampleHeader, probe)),
                     samples,
-                    load(field!(Sample, weight)),
+                    load(field!(SampleHeader, weight)),
                 );
             } else {
                 scratch.atomic_add(field!(Scratch, tally.lost), samples);

@@ -11,7 +11,7 @@ use crate::generator::scratch::{Scratch, WINDOW_BYTES};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
 use crate::kernel::{read_kernel, read_user};
-use crate::layout::{PAGE, Piece, Registers, kind};
+use crate::layout::{PAGE, Piece, UserRegisters, kind};
 use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
 use crate::sample::take_kernel_frames;
 use crate::walk::memory::{StackReader, line_start};
@@ -70,7 +70,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> 
         scratch.store(field!(Scratch, sample.kind), kind::SNAPSHOT);
         scratch
             .at(field!(Scratch, frames))
-            .copy_from(scratch.at(field!(Scratch, registers)), size_of::<Registers>());
+            .copy_from(scratch.at(field!(Scratch, registers)), size_of::<UserRegisters>());
         scratch.store(field!(Scratch, sample.user_frames), CELLS);
         take_kernel_frames(g, context, scratch);
         if let Some(weigh) = weigh.filter(|_| !g.config.cross_check) {

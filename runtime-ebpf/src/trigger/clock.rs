@@ -10,7 +10,7 @@ use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot, slot};
 use crate::kernel::current_task;
-use crate::{Clock, Trigger, Weight};
+use crate::{Clock, SampleWeight, Trigger};
 
 /// No walk takes this long. Any time beyond it was stolen by a hypervisor.
 const LONGEST_WALK_NS: u64 = 20_000_000;
@@ -87,7 +87,7 @@ pub fn define_weigh(g: &Generator<'_>) -> Option<FuncId> {
 
 fn set_periods<'f>(g: &Generator<'_>, scratch: Ptr<'f>, periods: Int<'f>) {
     scratch.store(field!(Scratch, sample.samples), periods);
-    if let Some(Weight::Constant(weight)) = g.config.weight {
+    if let Some(SampleWeight::Constant(weight)) = g.config.weight {
         scratch.store(field!(Scratch, sample.weight), periods * weight);
     }
 }

@@ -63,7 +63,7 @@ impl Trigger {
 
     /// Returns whether a stack's weight is known only after it was taken, and is then credited to
     /// its hash.
-    pub fn pays_later(self) -> bool {
+    pub fn has_deferred_weight(self) -> bool {
         matches!(self, Self::Switch | Self::Allocator)
     }
 }
@@ -92,12 +92,12 @@ impl Config {
         self.triggers.iter().any(|trigger| matches!(trigger, Trigger::Probe | Trigger::Tracepoint))
     }
 
-    pub fn pays_later(&self) -> bool {
-        self.triggers.iter().any(|trigger| trigger.pays_later())
+    pub fn has_deferred_weight(&self) -> bool {
+        self.triggers.iter().any(|trigger| trigger.has_deferred_weight())
     }
 
     /// Returns whether each count has a sum of weights as well as a number of samples.
     pub fn is_weighted(&self) -> bool {
-        self.weight.is_some() || self.pays_later()
+        self.weight.is_some() || self.has_deferred_weight()
     }
 }

@@ -10,7 +10,7 @@ use crate::generator::slot::{self, NO_SLOT, Slots};
 use crate::generator::{Generator, on_stack};
 use crate::kernel::task::EXITING;
 use crate::kernel::{current_task, member};
-use crate::layout::{Blocked, Control, Sample, kind};
+use crate::layout::{Blocked, Control, SampleHeader, kind};
 use crate::record::count::{NO_WAKEUP, mix};
 use crate::{Map, Trigger};
 
@@ -41,7 +41,7 @@ pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: Fu
             let slot = slots.claim(g, b);
             b.if_else(
                 slot.eq(NO_SLOT),
-                || g.count_unplaced(b.int(0), b.int(0), time),
+                || g.count_unattributed(b.int(0), b.int(0), time),
                 || {
                     b.call(credit, (slot, hash, time));
                     slot::release(g.slot_or_return(slot).scratch);
@@ -89,27 +89,30 @@ pub fn note_new_thread(g: &Generator<'_>, task: Int<'_>) {
     let b = task.builder();
     b.ret_if(g.control(b).load(field!(Control, is_armed)).eq(0), 0);
     g.apply_filter(b, Trigger::Switch);
-    let sample = b.slot(size_of::<Sample>());
-    sample.zero(size_of::<Sample>());
-    sample.store(field!(Sample, kind), kind::BIRTH);
-    sample.store(field!(Sample, samples), samples(g, b));
-    sample.store(field!(Sample, time), b.call(Helper::KtimeGetNs, ()));
-    sample.store(field!(Sample, pid), g.pid_of(task));
+    let sample = b.slot(size_of::<SampleHeader>());
+    sample.zero(size_of::<SampleHeader>());
+    sample.store(field!(SampleHeader, kind), kind::BIRTH);
+    sample.store(field!(SampleHeader, samples), samples(g, b));
+    sample.store(field!(SampleHeader, time), b.call(Helper::KtimeGetNs, ()));
+    sample.store(field!(SampleHeader, pid), g.pid_of(task));
     if g.config.by_thread {
-        sample.store(field!(Sample, tid), g.tid_of(task));
+        sample.store(field!(SampleHeader, tid), g.tid_of(task));
     }
     if g.config.by_cgroup {
-        sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+        sample.store(field!(SampleHeader, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
     }
-    let comm = sample.at(field!(Sample, comm));
+    let comm = sample.at(field!(SampleHeader, comm));
     b.call(Helper::ProbeReadKernel, (comm, 16, task + g.config.kernel.task_comm));
-    let labels = [field!(Sample, pid), field!(Sample, tid), field!(Sample, cgroup)];
+    let labels =
+        [field!(SampleHeader, pid), field!(SampleHeader, tid), field!(SampleHeader, cgroup)];
     let labels = labels.map(|label| sample.load(label)).into_iter();
     let seed = g.control(b).load(field!(Control, seed));
     let hash = labels.chain([comm.load64(0), comm.load64(8)]).fold(seed, mix) | 1;
-    sample.store(field!(Sample, hash), hash);
-    let error =
-        b.call(Helper::RingbufOutput, (g.map(Map::Ring), sample, size_of::<Sample>(), NO_WAKEUP));
+    sample.store(field!(SampleHeader, hash), hash);
+    let error = b.call(
+        Helper::RingbufOutput,
+        (g.map(Map::Ring), sample, size_of::<SampleHeader>(), NO_WAKEUP),
+    );
     begin_wait(g, task, b.select(error.eq(0), hash, 0));
 }
 

@@ -12,7 +12,7 @@ use ehbpf_ir::{Builder, FuncId, Helper, Int, Linkage, Param, Ptr, Var, field};
 use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
 use crate::kernel::{member, read_user};
-use crate::layout::{Control, Cookie, MAX_PROBES, Step};
+use crate::layout::{CallStep, Control, Cookie, MAX_PROBES};
 use crate::trigger::usdt;
 use crate::walk::begin::task_registers;
 use crate::walk::uprobes::define_real_return;
@@ -44,7 +44,7 @@ pub struct Entered {
     inherited: u32,
     /// The id of the spec that says how to read the result.
     spec: u32,
-    /// [`Step::JUMPS`] or [`Step::LOOPS`] while the call is jumping between functions, and
+    /// [`CallStep::JUMPS`] or [`CallStep::LOOPS`] while the call is jumping between functions, and
     /// otherwise 0.
     jump: u32,
 }
@@ -149,25 +149,25 @@ fn define_return_address(g: &Generator<'_>) -> FuncId {
 fn define_take_step(g: &Generator<'_>, return_address: FuncId) -> FuncId {
     g.function("take_step", 1, |b| {
         let (cookie, map) = (b.param(0), g.map(Map::Entered));
-        let does = |step: Step| Cookie::step(cookie).any_bits(step.bits());
+        let does = |step: CallStep| Cookie::step(cookie).any_bits(step.bits());
         let (address, key) = (b.call(return_address, ()), call_key(g, cookie));
         let call = b.slot(size_of::<Entered>());
         call.zero(size_of::<Entered>());
         let found = b.lookup(map, key);
         b.if_else(
             found.is_null(),
-            || b.ret_if(!does(Step::BEGINS), 0),
+            || b.ret_if(!does(CallStep::BEGINS), 0),
             || call.copy_from(found, size_of::<Entered>()),
         );
 
         // If the entry is for a different call, that call ended unseen and is discarded.
         let (calls, jump) = (field!(Entered, calls), field!(Entered, jump));
-        let is_entry = || does(Step::BEGINS | Step::CONTINUES);
-        let has_jumped_here = does(Step::CONTINUES).and(call.load(jump).ne(0));
+        let is_entry = || does(CallStep::BEGINS | CallStep::CONTINUES);
+        let has_jumped_here = does(CallStep::CONTINUES).and(call.load(jump).ne(0));
         let is_other = call.load(field!(Entered, return_address)).ne(address);
         b.if_(is_other.or(is_entry().and(!has_jumped_here)), || call.zero(size_of::<Entered>()));
 
-        b.if_(does(Step::BEGINS).and(call.load(jump).ne(Step::LOOPS.bits())), || {
+        b.if_(does(CallStep::BEGINS).and(call.load(jump).ne(CallStep::LOOPS.bits())), || {
             call.store(field!(Entered, return_address), address);
             call.store(field!(Entered, thread), b.call(Helper::GetCurrentPidTgid, ()));
             call.store(calls, call.load(calls) + 1);
@@ -175,8 +175,8 @@ fn define_take_step(g: &Generator<'_>, return_address: FuncId) -> FuncId {
             g.control(b).atomic_add(field!(Control, probes.calls), 1);
             mark_process(g, key.load(field!(CallKey, process)));
         });
-        call.store(jump, Cookie::step(cookie) & (Step::JUMPS | Step::LOOPS).bits());
-        b.if_(call.load(calls).ne(0).and(!does(Step::RETURNS)), || {
+        call.store(jump, Cookie::step(cookie) & (CallStep::JUMPS | CallStep::LOOPS).bits());
+        b.if_(call.load(calls).ne(0).and(!does(CallStep::RETURNS)), || {
             b.call(Helper::MapUpdateElem, (map, key, call, 0));
             b.ret(0);
         });
@@ -197,7 +197,7 @@ fn call_key<'f>(g: &Generator<'_>, cookie: Int<'f>) -> Ptr<'f> {
     key.store(field!(CallKey, probe), Cookie::probe(cookie));
     key.store(field!(CallKey, goroutine), 0);
     key.store(field!(CallKey, sp), sp);
-    b.if_(Cookie::step(cookie).any_bits(Step::IN_GO.bits()), || {
+    b.if_(Cookie::step(cookie).any_bits(CallStep::IN_GO.bits()), || {
         // Go's `g` starts with the bounds of its stack. Check them, because the Go runtime also
         // runs code on other stacks.
         let goroutine = registers.load(abi.saved(abi.goroutine));
@@ -272,7 +272,7 @@ mod tests {
     use ehbpf_compiler::Arch;
     use ehbpf_ir::bpf;
 
-    use crate::{Config, Trigger, Weight, embed, fixed_programs, walker};
+    use crate::{Config, SampleWeight, Trigger, embed, fixed_programs, walker};
 
     #[test]
     fn the_programs_compile_for_both_machines() {
@@ -280,7 +280,7 @@ mod tests {
             let config = Config {
                 arch,
                 triggers: vec![Trigger::Probe],
-                weight: Some(Weight::Argument),
+                weight: Some(SampleWeight::Argument),
                 follows_calls: true,
                 is_portable: false,
                 ..embed::config(1 << 20, 127, 2)

@@ -10,7 +10,7 @@ use crate::Map;
 use crate::embed::results::Errno;
 use crate::generator::Generator;
 use crate::kernel::abi::Abi;
-use crate::layout::{Argument, MAX_ARGUMENTS, Operand, Spec};
+use crate::layout::{Argument, ContextField, MAX_ARGUMENTS, Spec};
 
 /// Builds an attach cookie from a spec's id and the caller's own 32 bits.
 pub fn cookie(spec: u32, own: u32) -> u64 {
@@ -62,14 +62,14 @@ pub(crate) fn read_argument<'f>(
 
         let operand = |operand: Field| {
             let part = |field| load(operand.then(field));
-            let bytes = part(field!(Operand, bytes));
+            let bytes = part(field!(ContextField, bytes));
             value.store64(0, 0);
             // The verifier allows no load from a context at a variable offset.
             b.if_(bytes.ne(0), || {
-                let address = context + part(field!(Operand, offset));
+                let address = context + part(field!(ContextField, offset));
                 b.call(Helper::ProbeReadKernel, (value, length(bytes), address));
             });
-            extend(value.load64(0), bytes, part(field!(Operand, is_signed)))
+            extend(value.load64(0), bytes, part(field!(ContextField, is_signed)))
         };
         let index = operand(field!(Argument, index)) << (load(field!(Argument, shift)) & 63);
         let sum = operand(field!(Argument, base)) + index + load(field!(Argument, displacement));

@@ -8,7 +8,7 @@ use crate::Trigger;
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::member;
-use crate::layout::{Control, Sample, Space};
+use crate::layout::{Control, SampleHeader, Space};
 use crate::process::space::Insert;
 use crate::trigger::returns;
 use crate::walk::{cache, uprobes};
@@ -22,8 +22,8 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
     g.perf_context_function("begin", |b, context, ScratchSlot { slot, scratch }| {
         let sample = scratch.at(field!(Scratch, sample));
         let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
-        sample.store(field!(Sample, pid), pid);
-        sample.store(field!(Sample, generation), 0);
+        sample.store(field!(SampleHeader, pid), pid);
+        sample.store(field!(SampleHeader, generation), 0);
         // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
         // hot.
         if g.trigger == Some(Trigger::PerfEvent) {
@@ -62,7 +62,10 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
             }
             b.call(find_process, (slot, pid, changes));
         });
-        sample.store(field!(Sample, generation), scratch.load(field!(Scratch, process.generation)));
+        sample.store(
+            field!(SampleHeader, generation),
+            scratch.load(field!(Scratch, process.generation)),
+        );
         b.ret(progress::WALKING);
     })
 }
@@ -72,12 +75,12 @@ fn describe_thread<'f>(g: &Generator<'_>, sample: Ptr<'f>) -> Int<'f> {
     let b = sample.builder();
     let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());
     let (pid, tid) = g.current_ids(task);
-    sample.store(field!(Sample, tid), tid);
+    sample.store(field!(SampleHeader, tid), tid);
     sample
-        .at(field!(Sample, comm))
-        .copy_from(task + g.config.kernel.task_comm, field!(Sample, comm).size);
+        .at(field!(SampleHeader, comm))
+        .copy_from(task + g.config.kernel.task_comm, field!(SampleHeader, comm).size);
     if g.config.by_cgroup {
-        sample.store(field!(Sample, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
+        sample.store(field!(SampleHeader, cgroup), b.call(Helper::GetCurrentCgroupId, ()));
     }
     pid
 }

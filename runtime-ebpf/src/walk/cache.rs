@@ -3,7 +3,7 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, RuleKind};
 use ehbpf_ir::{FuncId, Int, Ptr, field};
 
 use crate::generator::scratch::Scratch;
@@ -91,10 +91,10 @@ pub fn define_add(g: &Generator<'_>) -> FuncId {
     g.slot_function("cache_rule", 1, |b, ScratchSlot { scratch, .. }| {
         let (address, word) = (scratch.load(field!(Scratch, walk.address)), b.param(1));
         let kind = word & KIND_MASK;
-        let operand = b.select(kind.eq(Kind::Outermost as u8), 0, word >> OPERAND_SHIFT);
+        let operand = b.select(kind.eq(RuleKind::Outermost as u8), 0, word >> OPERAND_SHIFT);
         let fits = !operand.any_bits(!(u64::from(u16::MAX) * 8));
-        let is_simple = kind.eq(Kind::Sp as u8).or(kind.eq(Kind::Fp as u8)).and(fits);
-        b.ret_if((!is_simple.or(kind.eq(Kind::Outermost as u8))).unlikely(), 1);
+        let is_simple = kind.eq(RuleKind::Sp as u8).or(kind.eq(RuleKind::Fp as u8)).and(fits);
+        b.ret_if((!is_simple.or(kind.eq(RuleKind::Outermost as u8))).unlikely(), 1);
 
         let set = set(scratch, address);
         let way = |way: usize| set + way * size_of::<CachedRule>();
@@ -120,7 +120,10 @@ pub fn define_add(g: &Generator<'_>) -> FuncId {
         entry.store(field!(CachedRule, address), address);
         entry.store(field!(CachedRule, generation), generation(scratch));
         entry.store(field!(CachedRule, words), operand >> 3);
-        entry.store(field!(CachedRule, bits), b.select(kind.eq(Kind::Outermost as u8), kind, word));
+        entry.store(
+            field!(CachedRule, bits),
+            b.select(kind.eq(RuleKind::Outermost as u8), kind, word),
+        );
         b.ret(0);
     })
 }

@@ -10,13 +10,13 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
-use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT};
+use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, RuleKind};
 use ehbpf_compiler::{Arch, Incomplete, Register};
 use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot, slot};
-use crate::layout::{Mapping, Route, RouteKey};
+use crate::layout::{MappingEntry, Route, RouteKey};
 use crate::process::space::define_find_mapping;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::{push_frame, read_frame_record_or_return};
@@ -46,7 +46,7 @@ pub struct ChunkHandoff {
     frames: u64,
     /// The [`Route::ticket`] of the chunk that is being tail-called.
     ticket: u64,
-    mapping: Mapping,
+    mapping: MappingEntry,
     /// The depth of the frame whose registers `state` holds.
     state_depth: u64,
     /// For each callee-saved register except fp, the address where it was last saved since
@@ -100,8 +100,8 @@ impl ChunkDispatch {
         jump_to_chunk(g, self.route, context, claimed);
     }
 
-    /// Adds the frames that chunks unwound to `Tally::frames_by_code`, unless the sample's frames
-    /// were discarded.
+    /// Adds the frames that chunks unwound to `SlotCounters::frames_by_code`, unless the sample's
+    /// frames were discarded.
     pub fn tally(scratch: Ptr<'_>) {
         let (status, total) =
             (scratch.load(field!(Scratch, sample.status)), field!(Scratch, tally.frames_by_code));
@@ -134,14 +134,14 @@ fn define_route(g: &Generator<'_>) -> FuncId {
             let layout = g.current_layout(scratch);
             b.ret_if(layout.eq(0), WALKER_SLOT);
             let found = b.call(find_mapping, (layout, address));
-            mapping.copy_from(g.directory(found), size_of::<Mapping>());
+            mapping.copy_from(g.directory(found), size_of::<MappingEntry>());
             b.ret_if(is_outside(mapping, address), WALKER_SLOT);
         });
         let key = b.slot(size_of::<RouteKey>());
-        key.store(field!(RouteKey, binary), mapping.load(field!(Mapping, binary)));
+        key.store(field!(RouteKey, binary), mapping.load(field!(MappingEntry, binary)));
         key.store(
             field!(RouteKey, page),
-            (address - mapping.load(field!(Mapping, bias))) >> PAGE_SHIFT,
+            (address - mapping.load(field!(MappingEntry, bias))) >> PAGE_SHIFT,
         );
         let route = b.lookup(g.map(Map::Routes), key);
         b.ret_if(route.is_null(), WALKER_SLOT);
@@ -152,8 +152,8 @@ fn define_route(g: &Generator<'_>) -> FuncId {
 
 fn is_outside<'f>(mapping: Ptr<'f>, address: Int<'f>) -> Cond {
     address
-        .lt(mapping.load(field!(Mapping, start)))
-        .or(address.ge(mapping.load(field!(Mapping, end))))
+        .lt(mapping.load(field!(MappingEntry, start)))
+        .or(address.ge(mapping.load(field!(MappingEntry, end))))
 }
 
 /// Defines [`CHUNK`].
@@ -205,17 +205,17 @@ fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
             (scratch.load(ADDRESS), scratch.at(field!(Scratch, handoff.mapping)));
         b.ret_if(scratch.load(DEPTH).ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
         b.ret_if(is_outside(mapping, address).unlikely(), progress::WALKING);
-        let word = b.call(chunk.find, (address - mapping.load(field!(Mapping, bias)),));
+        let word = b.call(chunk.find, (address - mapping.load(field!(MappingEntry, bias)),));
         let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
 
         let sp = scratch.load(field!(Scratch, walk.sp));
         let base = b.var(sp);
         b.switch(kind, |rule| {
-            rule.case(Kind::Sp as u8, || {});
-            rule.case(Kind::Fp as u8, || base.set(scratch.load(field!(Scratch, walk.fp))));
+            rule.case(RuleKind::Sp as u8, || {});
+            rule.case(RuleKind::Fp as u8, || base.set(scratch.load(field!(Scratch, walk.fp))));
             rule.case(ELSEWHERE.0, || b.ret(progress::WALKING));
-            rule.case(Kind::Extended as u8, || b.ret(b.call(extended, (slot, operand))));
-            b.ret_if(kind.ne(Kind::Outermost as u8), progress::REPLAYING);
+            rule.case(RuleKind::Extended as u8, || b.ret(b.call(extended, (slot, operand))));
+            b.ret_if(kind.ne(RuleKind::Outermost as u8), progress::REPLAYING);
             push_frame(g, scratch, address);
             b.ret(progress::WHOLE);
         });

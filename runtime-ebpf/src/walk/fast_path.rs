@@ -5,7 +5,7 @@
 //! that failures are classified in one place.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::layout::{KIND_MASK, Kind};
+use ehbpf_compiler::layout::{KIND_MASK, RuleKind};
 use ehbpf_ir::{FuncId, Int, field};
 
 use crate::generator::scratch::{Scratch, progress};
@@ -67,7 +67,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             });
             let bits = rule.load(field!(CachedRule, bits));
             let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
-            let cfa = g.untagged(b.select(kind.eq(Kind::Fp as u8), fp, sp) + operand);
+            let cfa = g.untagged(b.select(kind.eq(RuleKind::Fp as u8), fp, sp) + operand);
             if let Some(leaf) = leaf {
                 b.if_(is_in_link(bits).unlikely(), || {
                     call_and_reload(&|| b.call(leaf, (slot, bits, cfa)));
@@ -75,7 +75,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
                 });
             }
             b.if_(cfa.le(sp).unlikely(), || {
-                b.if_(kind.ne(Kind::Outermost as u8), || stop(progress::REPLAYING));
+                b.if_(kind.ne(RuleKind::Outermost as u8), || stop(progress::REPLAYING));
                 push_frame();
                 scratch.store(field!(Scratch, window.top), sp);
                 stop(progress::WHOLE);

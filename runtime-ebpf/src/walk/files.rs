@@ -9,7 +9,7 @@ use ehbpf_ir::{Builder, Helper, Int, Linkage, Param, ProgramType, Ptr, field};
 use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
 use crate::kernel::member;
-use crate::layout::{FileCode, FileKey, Mapping};
+use crate::layout::{FileCode, FileKey, MappingEntry};
 use crate::{ADD_FILE, Config, Map};
 
 impl Config {
@@ -54,26 +54,27 @@ fn identify<'f>(g: &Generator<'_>, area: Int<'f>, key: Ptr<'f>) {
 /// Stores the mapping at `address` in `Scratch::found`, which is left empty if the file isn't
 /// known.
 pub fn find<'f>(g: &Generator<'_>, slot: Int<'f>, scratch: Ptr<'f>, address: Int<'f>) {
-    scratch.at(field!(Scratch, found)).zero(size_of::<Mapping>());
+    scratch.at(field!(Scratch, found)).zero(size_of::<MappingEntry>());
     let data = crate::generator::on_stack(slot);
     with_area(g, "find_file", address, data, |b, area, data| {
         let scratch = g.slot_or_return(data.load64(0)).scratch;
         let key = scratch.at(field!(Scratch, file));
         identify(g, area, key);
         let found = scratch.at(field!(Scratch, found));
-        found.store(field!(Mapping, start), g.follow(area, [member!(vma_start)]));
+        found.store(field!(MappingEntry, start), g.follow(area, [member!(vma_start)]));
         let end = g.follow(area, [member!(vma_end)]);
         let offset = g.follow(area, [member!(vma_page_offset)]) * g.page_bytes(b);
         let code = b.lookup(g.map(Map::Files), key);
         b.ret_if(code.is_null(), 0);
-        let start = found.load(field!(Mapping, start));
+        let start = found.load(field!(MappingEntry, start));
         let is_code = offset
             .lt(code.load(field!(FileCode, end)))
             .and((offset + (end - start)).gt(code.load(field!(FileCode, start))));
         b.ret_if(!is_code, 0);
-        found.store(field!(Mapping, bias), start - offset - code.load(field!(FileCode, shift)));
-        found.store(field!(Mapping, binary), code.load(field!(FileCode, binary)));
-        found.store(field!(Mapping, end), end);
+        found
+            .store(field!(MappingEntry, bias), start - offset - code.load(field!(FileCode, shift)));
+        found.store(field!(MappingEntry, binary), code.load(field!(FileCode, binary)));
+        found.store(field!(MappingEntry, end), end);
     });
 }
 

@@ -5,8 +5,8 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::layout::{
-    BLOCK_SHIFT, CodeSpan, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, KIND_MASK, Kind,
-    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RowSlot, RuleWord,
+    BLOCK_SHIFT, CodeSpan, ENTRY_BASE, ENTRY_FIELDS, ENTRY_IS_WHOLE, GROUP_SHIFT, KIND_MASK,
+    LONG_ESCAPE, MAX_BLOCK_SLOTS, OPERAND_SHIFT, PADDED, PADDING_MASK, RowSlot, RuleKind, RuleWord,
     SHORT_ESCAPE, TableHeader, is_packed,
 };
 use ehbpf_ir::{FuncId, Int, field};
@@ -14,7 +14,7 @@ use ehbpf_ir::{FuncId, Int, field};
 use crate::Trigger;
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
-use crate::layout::{Binary, Mapping};
+use crate::layout::{BinaryEntry, MappingEntry};
 use crate::process::space::define_find_mapping;
 use crate::walk::files;
 use crate::walk::simple::bits;
@@ -56,7 +56,7 @@ fn cache_mapping_or_return<'f>(
         || {
             mapping.copy_from(
                 g.directory(b.call(find_mapping, (layout, address))),
-                size_of::<Mapping>(),
+                size_of::<MappingEntry>(),
             )
         },
         || {
@@ -65,23 +65,23 @@ fn cache_mapping_or_return<'f>(
             } else {
                 b.ret(no_table(Incomplete::NotReady));
             }
-            b.ret_if(mapping.load(field!(Mapping, end)).eq(0), no_table(Incomplete::NotReady));
+            b.ret_if(mapping.load(field!(MappingEntry, end)).eq(0), no_table(Incomplete::NotReady));
         },
     );
-    let start = mapping.load(field!(Mapping, start));
-    let length = mapping.load(field!(Mapping, end)) - start;
+    let start = mapping.load(field!(MappingEntry, start));
+    let length = mapping.load(field!(MappingEntry, end)) - start;
     b.ret_if((address - start).ge(length), no_table(Incomplete::UnknownMapping));
 
-    let binary = mapping.load(field!(Mapping, binary));
-    b.ret_if(binary.eq(Mapping::JIT), RuleWord::new(Kind::FramePointer, 0).0);
-    let table = g.directory(binary).load(field!(Binary, table));
-    b.ret_if(table.eq(Binary::UNUSABLE), no_table(Incomplete::BadBinary));
+    let binary = mapping.load(field!(MappingEntry, binary));
+    b.ret_if(binary.eq(MappingEntry::JIT), RuleWord::new(RuleKind::FramePointer, 0).0);
+    let table = g.directory(binary).load(field!(BinaryEntry, table));
+    b.ret_if(table.eq(BinaryEntry::UNUSABLE), no_table(Incomplete::BadBinary));
     // The table is pending, or is in a larger array than the one that this program was loaded with.
     b.ret_if(table.ge(g.config.sizes.tables_bytes), no_table(Incomplete::NotReady));
 
     scratch.store(field!(Scratch, mapping.start), start);
     scratch.store(field!(Scratch, mapping.length), length);
-    scratch.store(field!(Scratch, mapping.bias), mapping.load(field!(Mapping, bias)));
+    scratch.store(field!(Scratch, mapping.bias), mapping.load(field!(MappingEntry, bias)));
     scratch.store(field!(Scratch, mapping.table), table);
 }
 

@@ -124,7 +124,9 @@ impl Unwind {
 fn ask_for_new_mappings<'f>(g: &Generator<'_>, scratch: Ptr<'f>, progress: Var<'f>) {
     let (b, space) = (scratch.builder(), g.space(scratch.load(field!(Scratch, sample.pid))));
     b.if_(!space.is_null(), || {
-        b.if_(space.load(field!(Space, behind)).ne(0), || _ = g.start_generation(space));
+        b.if_(space.load(field!(Space, has_unpublished_code)).ne(0), || {
+            _ = g.start_generation(space)
+        });
         let generation = space.load(field!(Space, generation));
         b.if_(generation.ne(scratch.load(field!(Scratch, sample.generation))), || {
             scratch.store(field!(Scratch, sample.generation), generation);

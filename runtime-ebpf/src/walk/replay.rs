@@ -4,7 +4,7 @@
 //! It runs only when the fast path meets a frame that it can't unwind. It then replays the frames
 //! since it last ran, unwinds that frame, and hands back, so no frame is walked more than twice.
 
-use ehbpf_compiler::layout::{KIND_MASK, Kind, OPERAND_SHIFT, Record, SIGNAL};
+use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, Record, RuleKind, SIGNAL};
 use ehbpf_compiler::{Arch, Incomplete, Register};
 use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
 
@@ -144,7 +144,7 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
 
         // A signal trampoline's frame keeps its exact pc. Nothing called it, so the byte before
         // belongs to another function.
-        b.if_(kind.eq(Kind::Extended as u8).and(is_signal(g, record)), || {
+        b.if_(kind.eq(RuleKind::Extended as u8).and(is_signal(g, record)), || {
             address.set(frame.get(arch.pc()))
         });
         let is_garbage =
@@ -156,13 +156,13 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
 
         let result = b.var(Incomplete::UnsupportedCfi as u32);
         b.switch(kind, |rule| {
-            rule.when(kind.eq(Kind::Sp as u8).or(kind.eq(Kind::Fp as u8)), || {
+            rule.when(kind.eq(RuleKind::Sp as u8).or(kind.eq(RuleKind::Fp as u8)), || {
                 result.set(b.call(simple, (slot, word)))
             });
-            rule.case(Kind::FramePointer as u8, || result.set(b.call(frame_pointer, (slot,))));
-            rule.case(Kind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
-            rule.case(Kind::Outermost as u8, || result.set(progress::WHOLE));
-            rule.case(Kind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));
+            rule.case(RuleKind::FramePointer as u8, || result.set(b.call(frame_pointer, (slot,))));
+            rule.case(RuleKind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
+            rule.case(RuleKind::Outermost as u8, || result.set(progress::WHOLE));
+            rule.case(RuleKind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));
             rule.case(NO_TABLE, || result.set(operand));
         });
         b.ret_if(result.ne(DONE), result);
@@ -214,7 +214,7 @@ fn define_simple(g: &Generator<'_>, memory: StackReader) -> FuncId {
         let (frame, word) = (FrameRegisters::current(claimed.scratch), b.param(1));
         let base = b.var(frame.get(arch.sp()));
         b.if_else(
-            (word & KIND_MASK).eq(Kind::Fp as u8),
+            (word & KIND_MASK).eq(RuleKind::Fp as u8),
             || {
                 b.ret_if(!frame.has(arch.fp()), LOST_REGISTER);
                 base.set(frame.get(arch.fp()));
@@ -284,5 +284,5 @@ pub fn read_frame_record_or_return<'f>(
 /// trampoline, which is at the start of a page that the kernel maps.
 fn lacks_cfi(word: Int<'_>) -> Cond {
     let kind = word & KIND_MASK;
-    kind.eq(NO_TABLE).or(kind.eq(Kind::NoCfi as u8)).or(kind.eq(Kind::FramePointer as u8))
+    kind.eq(NO_TABLE).or(kind.eq(RuleKind::NoCfi as u8)).or(kind.eq(RuleKind::FramePointer as u8))
 }

@@ -144,8 +144,8 @@ mod tests {
     fn no_helper(
         helper: ehbpf_ir::Helper,
         _: &[u64],
-        _: &mut interpret::Memory,
-    ) -> Result<u64, interpret::Fault> {
-        Err(interpret::Fault::NoHelper(helper))
+        _: &mut interpret::BpfMemory,
+    ) -> Result<u64, interpret::Trap> {
+        Err(interpret::Trap::NoHelper(helper))
     }
 }

@@ -6,12 +6,12 @@ use super::state::{Role, State};
 use super::trace::{TraceScope, Tracer};
 use super::value::{Base, Value};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
-use crate::synth::Fault;
+use crate::synth::CfiFault;
 use crate::synth::program::Program;
 
 /// Returns each instruction with wrong CFI. Traces from each of `entries` whose CFI describes a
 /// function entry.
-pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, Fault)> {
+pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, CfiFault)> {
     let frame_at = |address| plain_frame::<S>(program, address);
     let start = State::<S>::entry();
     let mut tracer = Tracer::<S>::default();
@@ -40,7 +40,7 @@ pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64
                 }
                 _ => false,
             };
-            let fault = fault(frame, state, pc).or(has_drifted.then_some(Fault::CfaBaseLost));
+            let fault = fault(frame, state, pc).or(has_drifted.then_some(CfiFault::CfaBaseLost));
             faults.extend(fault.map(|fault| (pc, fault)));
         });
     }
@@ -55,25 +55,25 @@ pub fn plain_frame<'a, S: InstructionSet>(program: &'a Program, address: u64) ->
     }
 }
 
-pub fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<Fault> {
+pub fn fault<S: InstructionSet>(frame: &Frame, state: &State<S>, pc: u64) -> Option<CfiFault> {
     match evaluate_cfa(&frame.cfa, state, pc) {
         Value::Stack(Base::Cfa, 0) => {}
-        Value::Stack(Base::Cfa, error) => return Some(Fault::CfaOffBy(error)),
+        Value::Stack(Base::Cfa, error) => return Some(CfiFault::CfaOffBy(error)),
         Value::Stack(Base::Moved(_), _) if matches!(frame.cfa, Cfa::Offset(..)) => {
             // If nothing else locates the CFA, the change to sp may be a restore that we can't
             // follow, so don't report it.
-            return FrameLayout::of(state).map(|_| Fault::CfaBaseLost);
+            return FrameLayout::of(state).map(|_| CfiFault::CfaBaseLost);
         }
         _ => {
             let is_restored = |base| state.get(base) == Value::Entry(base);
             let is_lost = matches!(frame.cfa, Cfa::Offset(base, _) if is_restored(base));
-            return is_lost.then_some(Fault::CfaBaseLost);
+            return is_lost.then_some(CfiFault::CfaBaseLost);
         }
     }
     let saved = S::CALLEE_SAVED.iter().map(|&register| (register, frame.register(register)));
     let mut registers = std::iter::once((S::PC, Some(&frame.return_address))).chain(saved);
     let (register, _) = registers.find(|&(r, rule)| is_misplaced(r, rule, state, pc))?;
-    Some(Fault::Misplaced(register))
+    Some(CfiFault::Misplaced(register))
 }
 
 fn is_misplaced<S: InstructionSet>(

@@ -7,7 +7,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::extents::{Extent, Extents, Language};
 use super::sweep::FunctionSweep;
-use super::{Callee, Exits, TailCall};
+use super::{Exits, TailCall, TailCallee};
 use crate::cfi::exceptions::landing_pads;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::analysis::noreturn::{Callees, CanReturn};
@@ -231,14 +231,16 @@ impl<S: InstructionSet> BodySearch<'_, '_, S> {
     fn jump(&mut self, jump: &S::Instruction, target: u64, state: &State<S>) {
         let is_start = target == self.entry || self.explorer.extents.is_start(target);
         let callee = match self.explorer.stub_slot(target) {
-            Some(slot) => Some(Callee::Slot(slot)),
-            None => (is_start && may_have_no_frame(state)).then_some(Callee::Direct(target)),
+            Some(slot) => Some(TailCallee::Slot(slot)),
+            None => (is_start && may_have_no_frame(state)).then_some(TailCallee::Direct(target)),
         };
         let (address, otherwise) = (jump.ip(), jump.falls_through().then(|| jump.next_ip()));
         self.tail_calls.extend(callee.map(|callee| TailCall { address, otherwise, callee }));
         // A cold part also has a start address. It differs from a function only in being entered
         // with a live frame.
-        if callee.is_none() || callee == Some(Callee::Direct(target)) && state.height().is_none() {
+        if callee.is_none()
+            || callee == Some(TailCallee::Direct(target)) && state.height().is_none()
+        {
             self.body.edges.insert((address, target));
             self.merge(target, state);
         }
@@ -250,7 +252,7 @@ impl<S: InstructionSet> BodySearch<'_, '_, S> {
             !may_have_no_frame(state) || state.height().is_none() && state.has_frame_pointer();
         let mut found = if has_frame { Jump::Local } else { Jump::Unknown };
         if let Some(slot) = S::pointer_slot(self.explorer.program, jump) {
-            let callee = Callee::Slot(slot);
+            let callee = TailCallee::Slot(slot);
             self.tail_calls.insert(TailCall { address, otherwise: None, callee });
             found = Jump::Resolved;
         } else if let Value::Element(table) = S::jump_target(state, jump) {

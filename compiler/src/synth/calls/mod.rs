@@ -45,11 +45,11 @@ pub struct TailCall {
     pub address: u64,
     /// The instruction that runs next if the jump is not taken.
     pub otherwise: Option<u64>,
-    pub callee: Callee,
+    pub callee: TailCallee,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Callee {
+pub enum TailCallee {
     /// The function at this address.
     Direct(u64),
     /// The function that the pointer at this address refers to. The pointer is usually a GOT slot.
@@ -83,8 +83,8 @@ fn exits_for<S: InstructionSet>(
         found.entry(entry).or_insert_with(|| {
             let exits = explorer.body(entry).exits;
             pending.extend(exits.tail_calls.iter().filter_map(|call| match call.callee {
-                Callee::Direct(callee) => Some(callee),
-                Callee::Slot(_) => None,
+                TailCallee::Direct(callee) => Some(callee),
+                TailCallee::Slot(_) => None,
             }));
             exits
         });
@@ -93,7 +93,7 @@ fn exits_for<S: InstructionSet>(
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Value {
+pub enum CallValue {
     /// The argument in this register.
     Argument(Register),
     Result,
@@ -101,7 +101,7 @@ pub enum Value {
 
 /// How much of a 64-bit register holds a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Width {
+pub enum ValueWidth {
     /// The low byte. The others may be anything.
     Boolean,
     /// No more than the low 32 bits.
@@ -114,13 +114,13 @@ pub fn widths(
     elf: &dyn Input,
     symbols: &[Range<u64>],
     entries: &[u64],
-    value: Value,
-) -> Result<BTreeMap<u64, Width>, Error> {
+    value: CallValue,
+) -> Result<BTreeMap<u64, ValueWidth>, Error> {
     fn each<S: Effects>(
         mut explorer: Explorer<S>,
         entries: &[u64],
-        value: Value,
-    ) -> BTreeMap<u64, Width> {
+        value: CallValue,
+    ) -> BTreeMap<u64, ValueWidth> {
         entries.iter().filter_map(|&entry| Some((entry, explorer.width(entry, value)?))).collect()
     }
     with_program(elf, symbols, |program, extents| match program.image.headers.arch {

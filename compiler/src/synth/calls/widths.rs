@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::{HashMap, HashSet};
 
 use super::body::{Body, Explorer};
-use super::{Callee, Language, Value, Width};
+use super::{CallValue, Language, TailCallee, ValueWidth};
 use crate::rule::Register;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::program::Program;
@@ -66,14 +66,14 @@ struct Evidence {
 }
 
 impl<S: Effects> Explorer<'_, S> {
-    pub(super) fn width(&mut self, entry: u64, value: Value) -> Option<Width> {
+    pub(super) fn width(&mut self, entry: u64, value: CallValue) -> Option<ValueWidth> {
         match value {
-            Value::Argument(register) => self.argument_width(entry, register),
-            Value::Result => self.result_width(entry),
+            CallValue::Argument(register) => self.argument_width(entry, register),
+            CallValue::Result => self.result_width(entry),
         }
     }
 
-    fn argument_width(&mut self, entry: u64, register: Register) -> Option<Width> {
+    fn argument_width(&mut self, entry: u64, register: Register) -> Option<ValueWidth> {
         let (body, mut registers) = (self.body(entry), [OTHER; _]);
         *registers.get_mut(usize::from(register.0))? = ARGUMENT;
         let Evidence { reads, returned } = follow(self.program, &body, entry, registers)?;
@@ -81,12 +81,12 @@ impl<S: Effects> Explorer<'_, S> {
             && returned & ARGUMENT == 0
             && !body.exits.has_unknown_exit;
         match reads.contains(&Read::Whole) {
-            true => Some(Width::Whole),
-            false => (is_all_seen && reads.contains(&Read::Half)).then_some(Width::Half),
+            true => Some(ValueWidth::Whole),
+            false => (is_all_seen && reads.contains(&Read::Half)).then_some(ValueWidth::Half),
         }
     }
 
-    fn result_width(&mut self, entry: u64) -> Option<Width> {
+    fn result_width(&mut self, entry: u64) -> Option<ValueWidth> {
         let (mut functions, mut next, mut returned) = (vec![entry], 0, 0);
         while let Some(&start) = functions.get(next) {
             let body = self.body(start);
@@ -96,8 +96,8 @@ impl<S: Effects> Explorer<'_, S> {
             returned |= if body.exits.has_unknown_exit { OTHER } else { 0 };
             for call in &body.exits.tail_calls {
                 match call.callee {
-                    Callee::Direct(callee) if functions.contains(&callee) => {}
-                    Callee::Direct(callee) if functions.len() < MAX_CALLEES => {
+                    TailCallee::Direct(callee) if functions.contains(&callee) => {}
+                    TailCallee::Direct(callee) if functions.len() < MAX_CALLEES => {
                         functions.push(callee)
                     }
                     _ => returned |= OTHER,
@@ -106,8 +106,8 @@ impl<S: Effects> Explorer<'_, S> {
             next += 1;
         }
         match returned & BOOLEAN != 0 {
-            true => Some(Width::Boolean),
-            false => (returned & !SMALL == WHOLE).then_some(Width::Whole),
+            true => Some(ValueWidth::Boolean),
+            false => (returned & !SMALL == WHOLE).then_some(ValueWidth::Whole),
         }
     }
 }

@@ -148,14 +148,15 @@ pub struct RowSlot {
 /// The kind of rule in a [`RuleWord`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Kind {
+pub enum RuleKind {
     NoCfi,
     /// `cfa = sp + operand; sp = cfa`, which must be above the old sp, or may equal it if the
     /// return address is in the link register.
     Sp,
     /// Like `Sp`, with `cfa = fp + operand`.
     Fp,
-    /// There is no caller. The rest of the word may be as for [`Kind::Sp`], but a walk ignores it.
+    /// There is no caller. The rest of the word may be as for [`RuleKind::Sp`], but a walk ignores
+    /// it.
     Outermost,
     Unsupported,
     /// The checked frame-pointer step.
@@ -174,20 +175,20 @@ pub struct RuleWord(pub u64);
 pub const KIND_MASK: u64 = 0xf;
 pub const OPERAND_SHIFT: u32 = 32;
 
-/// In a [`Kind::Outermost`] word, this bit means that the CFI had a return address but the code
+/// In a [`RuleKind::Outermost`] word, this bit means that the CFI had a return address but the code
 /// showed that there is no caller.
 pub const OVERRULED: u64 = 1 << 63;
 
 impl RuleWord {
-    pub const NO_CFI: Self = Self::new(Kind::NoCfi, 0);
+    pub const NO_CFI: Self = Self::new(RuleKind::NoCfi, 0);
 
-    pub const fn new(kind: Kind, operand: u32) -> Self {
+    pub const fn new(kind: RuleKind, operand: u32) -> Self {
         Self(kind as u64 | (operand as u64) << OPERAND_SHIFT)
     }
 
     #[inline]
-    pub fn kind(self) -> Kind {
-        use Kind::*;
+    pub fn kind(self) -> RuleKind {
+        use RuleKind::*;
         let mut kinds = [NoCfi, Sp, Fp, Outermost, FramePointer, Extended].into_iter();
         kinds.find(|&kind| kind as u64 == self.0 & KIND_MASK).unwrap_or(Unsupported)
     }

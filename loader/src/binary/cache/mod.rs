@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use ehbpf_compiler::elf::Input;
-use ehbpf_compiler::{Artifact, Error, Key, compile_from};
+use ehbpf_compiler::{Artifact, ArtifactKey, Error, compile_from};
 use rustix::process::geteuid;
 
 use crate::host::{Caller, Warnings, quantities};
@@ -130,7 +130,7 @@ impl Cache {
     }
 
     fn find(&self, elf: &File, debug_file: Option<&File>) -> Result<Option<Artifact>, Error> {
-        let (seal, key) = (Seal::of(elf, debug_file), Key::of(elf)?);
+        let (seal, key) = (Seal::of(elf, debug_file), ArtifactKey::of(elf)?);
         let debug_file = debug_file.map(|file| file as &dyn Input);
         for store in &self.given {
             for name in store.candidates(key) {

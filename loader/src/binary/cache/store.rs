@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use ehbpf_compiler::{Artifact, Error, Key};
+use ehbpf_compiler::{Artifact, ArtifactKey, Error};
 use ehbpf_symbolize::Draft;
 use foldhash::HashMap;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, statat, unlinkat};
@@ -27,10 +27,10 @@ pub fn file_name(artifact: &Artifact) -> String {
     format!("{key}-{content}{ENDING}")
 }
 
-fn key_in(name: &OsStr) -> Option<Key> {
+fn key_in(name: &OsStr) -> Option<ArtifactKey> {
     let (key, content) = name.to_str()?.strip_suffix(ENDING)?.split_once('-')?;
     let number = |hex: &str| u64::from_str_radix(hex, 16).ok().filter(|_| hex.len() == 16);
-    number(content).and(number(key)).map(Key)
+    number(content).and(number(key)).map(ArtifactKey)
 }
 
 /// Reads an artifact's file.
@@ -52,7 +52,7 @@ pub struct Store {
 
 #[derive(Default)]
 struct State {
-    names: HashMap<Key, Vec<OsString>>,
+    names: HashMap<ArtifactKey, Vec<OsString>>,
     /// The size of the directory when it was last measured, and what we have written since.
     bytes: Option<u64>,
 }
@@ -99,7 +99,7 @@ impl Store {
     }
 
     /// The files that may hold the artifact of a binary with this key.
-    pub fn candidates(&self, key: Key) -> Vec<OsString> {
+    pub fn candidates(&self, key: ArtifactKey) -> Vec<OsString> {
         self.state().names.get(&key).cloned().unwrap_or_default()
     }
 
@@ -170,7 +170,7 @@ impl Store {
         Ok(total)
     }
 
-    fn index(&self, key: Key, name: OsString) {
+    fn index(&self, key: ArtifactKey, name: OsString) {
         let mut state = self.state();
         let names = state.names.entry(key).or_default();
         if !names.contains(&name) {

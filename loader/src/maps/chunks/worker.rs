@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, PoisonError};
 
 use anyhow::{Context, Result};
 use ehbpf_compiler::Artifact;
-use ehbpf_compiler::chunk::{Chunk, PAGE_SHIFT, Plan};
+use ehbpf_compiler::chunk::{Chunk, ChunkPlan, PAGE_SHIFT};
 use ehbpf_compiler::elf::Image;
 use ehbpf_runtime::{Config, Map};
 use foldhash::{HashMap, HashSet};
@@ -105,14 +105,16 @@ impl Source {
                 Some(Contents::File { file, .. }) => Image::open(file).ok(),
                 _ => None,
             };
-            Plan::new(self.artifact.table(), image.as_ref()).pages().to_vec()
+            ChunkPlan::new(self.artifact.table(), image.as_ref()).pages().to_vec()
         })
     }
 
     fn chunk(&self, index: usize) -> Result<Chunk> {
         Ok(match self.artifact.chunks() {
             Some(chunks) => chunks[index].clone(),
-            None => Plan::of_pages(self.artifact.table(), self.pages().to_vec()).compile(index)?,
+            None => {
+                ChunkPlan::of_pages(self.artifact.table(), self.pages().to_vec()).compile(index)?
+            }
         })
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result};
 use aya::maps::{HashMap, MapData};
 use ehbpf_elf::FileOffset;
-use ehbpf_runtime::layout::{Action, Signature, SiteKey};
+use ehbpf_runtime::layout::{Action, AllocatorSignature, SiteKey};
 use ehbpf_runtime::{Map, Trigger};
 use zerocopy::transmute;
 
@@ -40,7 +40,7 @@ struct Table {
 struct Contents {
     file: FileId,
     cookie: u64,
-    sites: Vec<(FileOffset, Signature)>,
+    sites: Vec<(FileOffset, AllocatorSignature)>,
 }
 
 impl Events {

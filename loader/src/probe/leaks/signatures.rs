@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use ehbpf_runtime::layout::{Action, Outcome, Signature};
+use ehbpf_runtime::layout::{Action, AllocatorSignature, ResultKind};
 
-const NONE: Signature = Signature {
+const NONE: AllocatorSignature = AllocatorSignature {
     action: Action::Return,
-    outcome: Outcome::Address,
+    outcome: ResultKind::Address,
     size: 0,
     count: 0,
     old: 0,
@@ -16,22 +16,22 @@ const NONE: Signature = Signature {
 };
 
 // Each is named for its arguments. Those that follow, such as an alignment, don't matter.
-const SIZE: Signature = Signature { action: Action::Allocate, size: 1, ..NONE };
-const COUNT_SIZE: Signature = Signature { count: 1, size: 2, ..SIZE };
-const ALIGNMENT_SIZE: Signature = Signature { size: 2, ..SIZE };
-const OLD_SIZE: Signature = Signature { old: 1, size: 2, ..SIZE };
-const OLD_COUNT_SIZE: Signature = Signature { old: 1, count: 2, size: 3, ..SIZE };
-const PLACE_ALIGNMENT_SIZE: Signature =
-    Signature { outcome: Outcome::Status, place: 1, size: 3, ..SIZE };
-const TEXT: Signature = Signature { outcome: Outcome::Text, size: 0, ..SIZE };
-const OLD: Signature = Signature { action: Action::Free, old: 1, ..NONE };
+const SIZE: AllocatorSignature = AllocatorSignature { action: Action::Allocate, size: 1, ..NONE };
+const COUNT_SIZE: AllocatorSignature = AllocatorSignature { count: 1, size: 2, ..SIZE };
+const ALIGNMENT_SIZE: AllocatorSignature = AllocatorSignature { size: 2, ..SIZE };
+const OLD_SIZE: AllocatorSignature = AllocatorSignature { old: 1, size: 2, ..SIZE };
+const OLD_COUNT_SIZE: AllocatorSignature = AllocatorSignature { old: 1, count: 2, size: 3, ..SIZE };
+const PLACE_ALIGNMENT_SIZE: AllocatorSignature =
+    AllocatorSignature { outcome: ResultKind::Status, place: 1, size: 3, ..SIZE };
+const TEXT: AllocatorSignature = AllocatorSignature { outcome: ResultKind::Text, size: 0, ..SIZE };
+const OLD: AllocatorSignature = AllocatorSignature { action: Action::Free, old: 1, ..NONE };
 
-const fn throwing(signature: Signature) -> Signature {
-    Signature { flags: Signature::MAY_THROW, ..signature }
+const fn throwing(signature: AllocatorSignature) -> AllocatorSignature {
+    AllocatorSignature { flags: AllocatorSignature::MAY_THROW, ..signature }
 }
 
 /// Names without their family's prefix, apart by spaces.
-type Table = &'static [(Signature, &'static str)];
+type Table = &'static [(AllocatorSignature, &'static str)];
 
 /// The C library's, which every family may have.
 const STANDARD: Table = &[
@@ -40,18 +40,18 @@ const STANDARD: Table = &[
     (ALIGNMENT_SIZE, "aligned_alloc memalign _aligned_malloc"),
     (PLACE_ALIGNMENT_SIZE, "posix_memalign __posix_memalign"),
     (OLD_SIZE, "realloc"),
-    (Signature { flags: Signature::FREES_ON_FAILURE, ..OLD_SIZE }, "reallocf"),
+    (AllocatorSignature { flags: AllocatorSignature::FREES_ON_FAILURE, ..OLD_SIZE }, "reallocf"),
     (OLD_COUNT_SIZE, "reallocarray"),
-    (Signature { outcome: Outcome::Status, ..OLD_COUNT_SIZE }, "reallocarr"),
+    (AllocatorSignature { outcome: ResultKind::Status, ..OLD_COUNT_SIZE }, "reallocarr"),
     (OLD, "free cfree vfree free_sized free_aligned_sized"),
 ];
 
 const JEMALLOC: Table = &[
-    (Signature { heap: 2, flags: Signature::HAS_ARENA, ..SIZE }, "mallocx"),
-    (Signature { heap: 3, flags: Signature::HAS_ARENA, ..OLD_SIZE }, "rallocx"),
-    (Signature { outcome: Outcome::Size, count: 3, ..OLD_SIZE }, "xallocx"),
+    (AllocatorSignature { heap: 2, flags: AllocatorSignature::HAS_ARENA, ..SIZE }, "mallocx"),
+    (AllocatorSignature { heap: 3, flags: AllocatorSignature::HAS_ARENA, ..OLD_SIZE }, "rallocx"),
+    (AllocatorSignature { outcome: ResultKind::Size, count: 3, ..OLD_SIZE }, "xallocx"),
     (OLD, "dallocx sdallocx sdallocx_noflags"),
-    (Signature { action: Action::ControlArena, heap: 1, ..NONE }, "mallctl"),
+    (AllocatorSignature { action: Action::ControlArena, heap: 1, ..NONE }, "mallctl"),
 ];
 
 const TCMALLOC: Table = &[
@@ -78,11 +78,11 @@ const MIMALLOC: Table = &[
     (OLD_COUNT_SIZE, "aligned_recalloc aligned_offset_recalloc"),
     (throwing(OLD_COUNT_SIZE), "new_reallocn"),
     (TEXT, "strdup strndup mbsdup"),
-    (Signature { place: 2, ..TEXT }, "realpath"),
+    (AllocatorSignature { place: 2, ..TEXT }, "realpath"),
     (OLD, "free_size free_size_aligned free_aligned free_small ufree"),
-    (Signature { action: Action::SetDefaultHeap, heap: 1, ..NONE }, "heap_set_default"),
-    (Signature { action: Action::DeleteHeap, heap: 1, ..NONE }, "heap_delete"),
-    (Signature { action: Action::DestroyHeap, heap: 1, ..NONE }, "heap_destroy"),
+    (AllocatorSignature { action: Action::SetDefaultHeap, heap: 1, ..NONE }, "heap_set_default"),
+    (AllocatorSignature { action: Action::DeleteHeap, heap: 1, ..NONE }, "heap_delete"),
+    (AllocatorSignature { action: Action::DestroyHeap, heap: 1, ..NONE }, "heap_destroy"),
 ];
 
 const SANITIZER: Table = &[(TEXT, "strdup strndup __strdup __strndup")];
@@ -99,9 +99,9 @@ const JEMALLOC_ENDINGS: [&str; 3] = ["sdallocx", "dallocx", "mallocx"];
 pub fn entry_points<'a>(
     names: impl Iterator<Item = &'a str>,
     address: impl Fn(&str) -> Option<u64>,
-) -> Vec<(String, Signature)> {
+) -> Vec<(String, AllocatorSignature)> {
     let has = |name: &str| address(name).is_some();
-    let family = |mut functions: Vec<(String, Signature)>| {
+    let family = |mut functions: Vec<(String, AllocatorSignature)>| {
         functions.retain(|(name, _)| has(name));
         let can = |action| functions.iter().any(|(_, signature)| signature.action == action);
         if can(Action::Allocate) && can(Action::Free) { functions } else { Vec::new() }
@@ -130,24 +130,24 @@ pub fn entry_points<'a>(
     let of_mimalloc = if is_all_mimalloc { found.len() } else { mimalloc_functions };
     if has("mi_heap_set_default") {
         for (_, signature) in &mut found[..of_mimalloc] {
-            signature.flags |= Signature::HAS_DEFAULT_HEAP;
+            signature.flags |= AllocatorSignature::HAS_DEFAULT_HEAP;
         }
     }
     found
 }
 
-fn expand(prefix: &str, tables: &[Table]) -> Vec<(String, Signature)> {
-    let named = |&(signature, names): &(Signature, &'static str)| {
+fn expand(prefix: &str, tables: &[Table]) -> Vec<(String, AllocatorSignature)> {
+    let named = |&(signature, names): &(AllocatorSignature, &'static str)| {
         names.split(' ').map(move |name| (format!("{prefix}{name}"), signature))
     };
     tables.iter().copied().flatten().flat_map(named).collect()
 }
 
-fn mimalloc() -> Vec<(String, Signature)> {
+fn mimalloc() -> Vec<(String, AllocatorSignature)> {
     let mut twins = expand("mi_heap_", &[STANDARD, MIMALLOC]);
     twins.retain(|(_, signature)| signature.action == Action::Allocate);
     for (_, signature) in &mut twins {
-        let Signature { size, count, old, place, .. } = signature;
+        let AllocatorSignature { size, count, old, place, .. } = signature;
         [size, count, old, place].into_iter().for_each(|number| *number += u8::from(*number > 0));
         signature.heap = 1;
     }
@@ -155,7 +155,7 @@ fn mimalloc() -> Vec<(String, Signature)> {
 }
 
 /// C++'s `new` and `delete`, plain and for arrays, with each set of further parameters.
-fn operators() -> Vec<(String, Signature)> {
+fn operators() -> Vec<(String, AllocatorSignature)> {
     const NOTHROW: &str = "RKSt9nothrow_t";
     let mut functions = Vec::new();
     for alignment in ["", "St11align_val_t"] {
@@ -179,7 +179,7 @@ fn operators() -> Vec<(String, Signature)> {
 mod tests {
     use super::*;
 
-    fn found(names: &str) -> Vec<(String, Signature)> {
+    fn found(names: &str) -> Vec<(String, AllocatorSignature)> {
         let address = |name: &str| names.split(' ').position(|own| own == name).map(|at| at as u64);
         entry_points(names.split(' '), address)
     }
@@ -213,7 +213,7 @@ mod tests {
 
     #[test]
     fn a_heap_moves_the_other_arguments_on() {
-        let signature = Signature { heap: 1, old: 2, count: 3, size: 4, ..SIZE };
+        let signature = AllocatorSignature { heap: 1, old: 2, count: 3, size: 4, ..SIZE };
         assert!(
             found("mi_free mi_heap_recalloc").contains(&("mi_heap_recalloc".into(), signature))
         );

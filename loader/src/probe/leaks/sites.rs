@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::elf::Headers;
 use ehbpf_elf::{ElfAddress, FileOffset};
-use ehbpf_runtime::layout::{Action, Signature};
+use ehbpf_runtime::layout::{Action, AllocatorSignature};
 use ehbpf_symbolize::{Symbol, SymbolKind};
 
 use super::signatures::entry_points;
@@ -48,7 +48,7 @@ pub struct Site {
     /// A call may return in another file than it began in.
     pub file: Arc<ProbedFile>,
     pub offset: FileOffset,
-    pub signature: Signature,
+    pub signature: AllocatorSignature,
 }
 
 /// What a file means to `--leaks`.
@@ -101,7 +101,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
     let start =
         (!wanted.is_empty() && is_program && is_static).then_some(("_start", Action::Start));
     for (name, action) in HOLDS.into_iter().chain(start) {
-        let signature = Signature { action, ..Signature::default() };
+        let signature = AllocatorSignature { action, ..AllocatorSignature::default() };
         wanted.extend(address(name).map(|_| (name.to_owned(), signature)));
     }
     if wanted.is_empty() {
@@ -119,7 +119,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
             for address in addresses {
                 // Of a function's aliases, any one may be that by which it throws.
                 let (_, known) = starts.entry(address).or_insert((name, *signature));
-                known.flags |= signature.flags & Signature::MAY_THROW;
+                known.flags |= signature.flags & AllocatorSignature::MAY_THROW;
             }
         }
     }
@@ -134,7 +134,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
         // With only some of an allocator's functions probed, blocks would seem never to be freed.
         let entry = entry.with_context(|| format!("the kernel can't probe the start of {name}"))?;
         if unsure.contains(&start) {
-            signature.flags |= Signature::MAY_RETURN_UNSEEN;
+            signature.flags |= AllocatorSignature::MAY_RETURN_UNSEEN;
         }
         sites.push(Site { file: file.clone(), offset: file.offset(ElfAddress(entry))?, signature });
     }
@@ -183,7 +183,7 @@ fn returns(
             }
             let jumps = tail_calls.iter().filter_map(filling_jump).map(|jump| (jump, 1));
             for (address, place) in returns.iter().map(|&address| (address, 0)).chain(jumps) {
-                let signature = Signature { place, ..Signature::default() };
+                let signature = AllocatorSignature { place, ..AllocatorSignature::default() };
                 sites.push(Site {
                     file: file.clone(),
                     offset: file.offset(ElfAddress(address))?,

@@ -19,7 +19,7 @@ use crate::Map;
 use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
 use crate::kernel::read_user;
-use crate::layout::{Block, LeakControl, Outcome, Signature, SignatureFields};
+use crate::layout::{AllocatorSignature, HeapBlock, LeakControl, ResultKind, SignatureFields};
 
 /// The tags of a thread's two keys in the `calls` map.
 const SURE: u8 = 0;
@@ -36,15 +36,16 @@ pub struct Call {
     pc: u64,
     return_address: u64,
     signature: u64,
-    /// `size`, `count` and `place` are the values of the arguments that [`Signature`] names.
+    /// `size`, `count` and `place` are the values of the arguments that [`AllocatorSignature`]
+    /// names.
     size: u64,
     count: u64,
     place: u64,
-    block: Block,
+    block: HeapBlock,
     /// The block that was passed to `realloc`, which stays live if the call fails. The address is 0
     /// if the block isn't tracked.
     old_address: u64,
-    old_block: Block,
+    old_block: HeapBlock,
     /// The block that a nested sure call has allocated since this call began.
     inner_address: u64,
     inner_size: u64,
@@ -80,7 +81,7 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
     call.store(field!(Call, block.heap), heap);
 
     let old = b.var(argument(signature.old));
-    b.if_(old.ne(0).and(signature.outcome.eq(Outcome::Status as u8)), || {
+    b.if_(old.ne(0).and(signature.outcome.eq(ResultKind::Status as u8)), || {
         call.store(field!(Call, place), old.get());
         old.set(read_user(g.untagged(old.get())));
     });
@@ -100,9 +101,13 @@ pub(super) fn enter<'f>(g: &Generator<'_>, registers: Ptr<'f>, bits: Int<'f>) {
 
     // Count the return as unseen now, since no later probe is sure to fire. `mark_return_seen`
     // undoes this.
-    b.if_(signature.flags.any_bits(Signature::MAY_RETURN_UNSEEN), || count_unseen(g, b, 1));
+    b.if_(signature.flags.any_bits(AllocatorSignature::MAY_RETURN_UNSEEN), || {
+        count_unseen(g, b, 1)
+    });
     b.if_else(
-        signature.flags.any_bits(Signature::MAY_THROW | Signature::MAY_RETURN_UNSEEN),
+        signature
+            .flags
+            .any_bits(AllocatorSignature::MAY_THROW | AllocatorSignature::MAY_RETURN_UNSEEN),
         || insert(g, Map::Calls, unsure_key, call),
         || insert(g, Map::Calls, sure_key, call),
     );
@@ -116,7 +121,7 @@ fn take_old_block<'f>(g: &Generator<'_>, call: Ptr<'f>, address: Int<'f>, unsure
     let b = call.builder();
     let take = |block| {
         call.store(field!(Call, old_address), address);
-        call.at(field!(Call, old_block)).copy_from(block, size_of::<Block>());
+        call.at(field!(Call, old_block)).copy_from(block, size_of::<HeapBlock>());
     };
     let key = block_key(g, address);
     let known = b.lookup(g.map(Map::Blocks), key);
@@ -194,17 +199,17 @@ fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -
     let (address, bytes) = (b.var(result), field!(Call, block.size));
     call.store(bytes, size * count);
     b.switch(signature.outcome, |outcome| {
-        outcome.case(Outcome::Status as u8, || {
+        outcome.case(ResultKind::Status as u8, || {
             address.set(b.select(result.low32().eq(0), read_user(g.untagged(place)), 0));
         });
-        outcome.case(Outcome::Text as u8, || {
+        outcome.case(ResultKind::Text as u8, || {
             b.if_else(
                 result.eq(place).or(result.eq(0)),
                 || address.set(0),
                 || call.store(bytes, string_bytes(name, g.untagged(result))),
             );
         });
-        outcome.case(Outcome::Size as u8, || {
+        outcome.case(ResultKind::Size as u8, || {
             address.set(b.select(result.ge(size), old, 0));
             call.store(bytes, b.select((result - size).lt(count), result, size + count));
         });
@@ -217,8 +222,10 @@ fn complete<'f>(g: &Generator<'_>, name: &str, call: Ptr<'f>, result: Int<'f>) -
             || {
                 // A null result for a size of 0 means that the old block was freed.
                 let is_empty = size.eq(0).or(count.eq(0));
-                done.break_if(old.eq(0).or(signature.flags.any_bits(Signature::FREES_ON_FAILURE)));
-                done.break_if(is_empty.and(signature.outcome.ne(Outcome::Size as u8)));
+                done.break_if(
+                    old.eq(0).or(signature.flags.any_bits(AllocatorSignature::FREES_ON_FAILURE)),
+                );
+                done.break_if(is_empty.and(signature.outcome.ne(ResultKind::Size as u8)));
                 key.set(old);
                 block.set(call.at(field!(Call, old_block)));
             },
@@ -268,7 +275,7 @@ fn return_address<'f>(g: &Generator<'_>, registers: Ptr<'f>) -> Int<'f> {
 fn mark_return_seen(g: &Generator<'_>, call: Ptr<'_>) {
     let (b, flags) =
         (call.builder(), SignatureFields::of(call.load(field!(Call, signature))).flags);
-    b.if_(flags.any_bits(Signature::MAY_RETURN_UNSEEN), || count_unseen(g, b, -1));
+    b.if_(flags.any_bits(AllocatorSignature::MAY_RETURN_UNSEEN), || count_unseen(g, b, -1));
 }
 
 fn count_unseen<'f>(g: &Generator<'_>, b: &'f Builder<'f>, change: i64) {

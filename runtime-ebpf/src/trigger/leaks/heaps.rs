@@ -12,7 +12,7 @@ use super::{DEFAULT_HEAP, argument, block_key, control, insert, thread_key};
 use crate::Map;
 use crate::generator::{Generator, on_stack};
 use crate::kernel::read_user;
-use crate::layout::{Action, BlockKey, LeakControl, Signature, SignatureFields};
+use crate::layout::{Action, AllocatorSignature, BlockKey, LeakControl, SignatureFields};
 use crate::process::space::Insert;
 
 /// jemalloc's flags hold the arena's index plus one, starting at this bit.
@@ -23,11 +23,12 @@ const ARENA_DIGITS: usize = 4;
 /// argument, or 0 if it has none.
 pub(super) fn of_call<'f>(g: &Generator<'_>, flags: Int<'f>, heap: Int<'f>) -> Int<'f> {
     let b = flags.builder();
-    let heap = b.select(flags.any_bits(Signature::HAS_ARENA), heap.low32() >> ARENA_SHIFT, heap);
+    let heap =
+        b.select(flags.any_bits(AllocatorSignature::HAS_ARENA), heap.low32() >> ARENA_SHIFT, heap);
     let found = b.var(0);
     b.switch(heap, |cases| {
         cases.when(heap.ne(0), || found.set(number(g, heap)));
-        cases.when(flags.any_bits(Signature::HAS_DEFAULT_HEAP), || {
+        cases.when(flags.any_bits(AllocatorSignature::HAS_DEFAULT_HEAP), || {
             let default = b.lookup(g.map(Map::AllocatorThreads), thread_key(b, DEFAULT_HEAP));
             b.if_(!default.is_null(), || found.set(default.load64(0)));
         });

@@ -13,8 +13,8 @@ use crate::generator::Generator;
 use crate::kernel::{current_task, member, read_kernel};
 use crate::layout::SiteKey;
 
-/// Returns the bits of the hit site's `Signature`. Emits a return from the program if user space
-/// hasn't registered the site yet.
+/// Returns the bits of the hit site's `AllocatorSignature`. Emits a return from the program if user
+/// space hasn't registered the site yet.
 pub(super) fn signature<'f>(g: &Generator<'_>, context: Ptr<'f>) -> Int<'f> {
     let b = context.builder();
     let key = b.slot(size_of::<SiteKey>());
