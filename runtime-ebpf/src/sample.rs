@@ -2,19 +2,19 @@
 //! counts it or sends a snapshot.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_ir::{Cond, FuncId, Helper, Int, ProgramType, Ptr, field};
+use ehbpf_ir::{FuncId, Helper, ProgramType, Ptr, field};
 
+use crate::Trigger;
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::slot::{self, NO_SLOT, Slots};
 use crate::generator::{Generator, ScratchSlot};
-use crate::layout::{Control, Cookie, KERNEL_FRAMES};
+use crate::layout::{Control, KERNEL_FRAMES};
 use crate::record::count::{Counter, kernel_frames_address, mix};
 use crate::record::{command_line, snapshot};
 use crate::trigger::returns::ReturnTracker;
-use crate::trigger::{clock, leaks, off_cpu};
+use crate::trigger::{clock, hit};
 use crate::walk::Unwind;
 use crate::walk::chunk::ChunkDispatch;
-use crate::{SampleWeight, Trigger};
 
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
@@ -36,7 +36,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 progress.set(own.scratch.load(field!(Scratch, walk.progress)));
                 ChunkDispatch::on_return(context, own.scratch, || begun.break_());
             }
-            let hit = filter_or_return(g, trigger, context, slots, counter, returns);
+            let hit = hit::filter_or_return(g, trigger, context, slots, counter, returns);
             slot.set(slots.claim(g, b));
             if g.config.may_nest() {
                 b.if_(slot.eq(NO_SLOT).unlikely(), || {
@@ -52,13 +52,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 scratch.store(field!(Scratch, return_address), hit.return_address);
             }
             clock::begin(g, context, claimed, counter.count);
-            match trigger {
-                Trigger::Switch => {
-                    scratch.store(field!(Scratch, sample.samples), off_cpu::samples(g, b))
-                }
-                Trigger::Probe => scratch.store(field!(Scratch, sample.samples), hit.samples),
-                _ => {}
-            }
+            hit::store_samples(g, trigger, &hit, scratch);
             progress.set(unwind.begin(g, Some(context), claimed));
             if let Some(dispatch) = &dispatch {
                 // Chunks can use only their CPU's own slot, so a walk in a spare slot skips them.
@@ -73,71 +67,10 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         if dispatch.is_some() {
             ChunkDispatch::tally(scratch);
         }
-        match trigger {
-            Trigger::Switch => off_cpu::switch_out(g, scratch),
-            Trigger::Allocator => leaks::attribute(g, scratch),
-            Trigger::PerfEvent => clock::tally(scratch, 1),
-            Trigger::Probe | Trigger::Tracepoint => {}
-        }
+        hit::after_walk(g, trigger, scratch);
         slot::release(scratch);
         b.ret(trigger.result());
     });
-}
-
-/// What the trigger contributes to the sample that is about to be taken.
-struct TriggerHit<'f> {
-    probe: Int<'f>,
-    weight: Int<'f>,
-    /// How many hits the sample counts as.
-    samples: Int<'f>,
-    /// The return address at a uretprobe, and otherwise 0.
-    return_address: Int<'f>,
-}
-
-/// Applies the filters and reads the trigger's details. Emits a return from the program unless a
-/// stack is wanted.
-fn filter_or_return<'f>(
-    g: &Generator<'_>,
-    trigger: Trigger,
-    context: Ptr<'f>,
-    slots: Slots,
-    counter: Counter,
-    returns: Option<ReturnTracker>,
-) -> TriggerHit<'f> {
-    let b = context.builder();
-    let mut hit = TriggerHit {
-        probe: b.int(0),
-        weight: b.int(0),
-        samples: b.int(1),
-        return_address: b.int(0),
-    };
-    let is_on = match trigger {
-        Trigger::PerfEvent => field!(Control, is_sampling),
-        _ => field!(Control, is_armed),
-    };
-    b.ret_if(g.control(b).load(is_on).eq(0), trigger.result());
-    if let (Trigger::Switch, Some(credit)) = (trigger, counter.credit) {
-        off_cpu::switch_in(g, context, slots, credit);
-        off_cpu::filter(g, context);
-    }
-    g.apply_filter(b, trigger);
-
-    match (trigger, g.config.weight) {
-        (Trigger::PerfEvent, Some(SampleWeight::Constant(weight))) => hit.weight = b.int(weight),
-        (Trigger::PerfEvent | Trigger::Switch, _) => {}
-        (Trigger::Allocator, _) => leaks::note(g, context),
-        (Trigger::Probe | Trigger::Tracepoint, weight) => {
-            let cookie = b.call(Helper::GetAttachCookie, (context,));
-            hit.probe = Cookie::probe(cookie);
-            let returned = ReturnTracker::hit_or_return(returns, cookie);
-            (hit.samples, hit.return_address) = (returned.hits, returned.address);
-            if let Some(SampleWeight::Argument) = weight {
-                hit.weight =
-                    crate::trigger::weight::read(g, context, returned.cookie, returned.hits);
-            }
-        }
-    }
-    hit
 }
 
 /// Defines `finish(context, slot)`, which counts the stack, or sends a snapshot for user space to
@@ -182,7 +115,7 @@ fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
 pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
     let b = context.builder();
     let frames = b.var(0);
-    b.if_(is_in_kernel(g, context), || {
+    b.if_(hit::is_in_kernel(g, context), || {
         let bytes = b.call(
             Helper::GetStack,
             (context, kernel_frames_address(g, scratch), KERNEL_FRAMES * 8, 0),
@@ -190,12 +123,4 @@ pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<
         b.if_(bytes.sgt(0), || frames.set(bytes >> 3));
     });
     scratch.store(field!(Scratch, sample.kernel_frames), frames);
-}
-
-fn is_in_kernel(g: &Generator<'_>, context: Ptr<'_>) -> Cond {
-    match g.trigger {
-        Some(Trigger::Tracepoint | Trigger::Switch) => context.builder().int(1).ne(0),
-        // The other triggers' contexts begin with `pt_regs`.
-        _ => !(g.abi().is_user_mode)(context),
-    }
 }

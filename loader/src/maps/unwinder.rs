@@ -63,9 +63,10 @@ impl KernelUnwinder {
             attach_raw_tracepoint(find(&programs, program), tracepoint)
                 .map_err(|error| tracepoint_error(tracepoint, &error))
         };
-        let switch = config.triggers.iter().find(|&&trigger| trigger == Trigger::Switch);
+        let triggers =
+            config.triggers.iter().filter_map(|it| Some((it.entry(), it.raw_tracepoint()?)));
         let hooks = config.hooks().map(|hook| (hook.program(), hook.tracepoint()));
-        let hooks = hooks.chain(switch.map(|switch| (switch.entry(), c"sched_switch")));
+        let hooks = hooks.chain(triggers);
         let has_chunks = config.sizes.chunks > 0;
         let for_chunks =
             if has_chunks { (ceiling / 4).min(ceiling - config.map_bytes()) } else { 0 };

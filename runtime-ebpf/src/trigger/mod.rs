@@ -1,11 +1,14 @@
 //! Triggers: the kernel events that cause a stack to be taken.
 
 pub mod clock;
+pub mod hit;
 pub mod leaks;
 pub mod off_cpu;
 pub mod returns;
 pub mod usdt;
 pub mod weight;
+
+use std::ffi::CStr;
 
 use ehbpf_ir::ProgramType;
 
@@ -43,6 +46,11 @@ impl Trigger {
     /// Returns the name of the program that walks the stack.
     pub fn walker(self) -> &'static str {
         self.programs()[1]
+    }
+
+    /// Returns the raw tracepoint that [`Self::entry`] is attached to, if this trigger is one.
+    pub fn raw_tracepoint(self) -> Option<&'static CStr> {
+        (self == Self::Switch).then_some(c"sched_switch")
     }
 
     fn programs(self) -> [&'static str; 2] {
