@@ -5,10 +5,10 @@ use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// Everything that affects an artifact: our source, the BPF back end, the reader of Go's tables,
-/// and the decoders' versions. A published crate has only the first, but its version pins the next
-/// two.
-const INPUTS: [&str; 4] = ["src", "../ir/src", "../gopclntab/src", "../Cargo.lock"];
+/// Everything that affects an artifact: our source, the ELF reader, the BPF back end, the reader of
+/// Go's tables, and the decoders' versions. A published crate has only the first, but its version
+/// pins the next three.
+const INPUTS: [&str; 5] = ["src", "../elf/src", "../ir/src", "../gopclntab/src", "../Cargo.lock"];
 
 pub fn main() -> io::Result<()> {
     let package = Path::new(".");

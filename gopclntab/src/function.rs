@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use crate::bytes::{string_at, u32_at};
-use crate::{PcValues, Positions, Table};
+use crate::{PcLineTable, PcValues, SourcePositions};
 
-// Byte offsets in `_func`.
+// The byte offsets of fields in a `_func` record.
 const NAME: usize = 4;
 const PCSP: usize = 16;
 const PCFILE: usize = 20;
@@ -20,10 +20,10 @@ const FLAG_ASSEMBLY: u8 = 4;
 const PCDATA_INLINE_INDEX: usize = 2;
 const FUNCDATA_INLINE_TREE: usize = 3;
 
-/// A function of a [`Table`].
+/// A function of a [`PcLineTable`].
 #[derive(Debug, Clone)]
-pub struct Function<'a> {
-    table: Table<'a>,
+pub struct GoFunction<'a> {
+    table: PcLineTable<'a>,
     record: &'a [u8],
     addresses: Range<u64>,
 }
@@ -38,10 +38,10 @@ pub struct InlinedCall<'a> {
     pub call_site: u64,
 }
 
-/// A place in the source.
+/// A function, inlined or not, and a position in its source.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Frame<'a> {
+pub struct GoFrame<'a> {
     /// The function's name.
     pub name: &'a [u8],
     /// The path of its file.
@@ -50,10 +50,14 @@ pub struct Frame<'a> {
     pub line: Option<u32>,
 }
 
-impl<'a> Function<'a> {
-    pub(crate) fn new(table: Table<'a>, record: &'a [u8], addresses: Range<u64>) -> Option<Self> {
-        let is_whole = record.len() >= table.header.format.function_size;
-        (is_whole && !addresses.is_empty()).then_some(Function { table, record, addresses })
+impl<'a> GoFunction<'a> {
+    pub(crate) fn new(
+        table: PcLineTable<'a>,
+        record: &'a [u8],
+        addresses: Range<u64>,
+    ) -> Option<Self> {
+        let is_whole = record.len() >= table.header.layout.function_size;
+        (is_whole && !addresses.is_empty()).then_some(GoFunction { table, record, addresses })
     }
 
     /// The address of the first instruction.
@@ -61,12 +65,12 @@ impl<'a> Function<'a> {
         self.addresses.start
     }
 
-    /// The start of the next function, so padding is included.
+    /// The end of the function, which is the start of the next one and so includes any padding.
     pub fn end(&self) -> u64 {
         self.addresses.end
     }
 
-    /// The name, such as `net/http.(*Server).Serve`. Empty if it is corrupt.
+    /// The name, such as `net/http.(*Server).Serve`. It is empty if the record is corrupt.
     pub fn name(&self) -> &'a [u8] {
         string_at(self.table.header.names, self.field(NAME)).unwrap_or_default()
     }
@@ -76,12 +80,12 @@ impl<'a> Function<'a> {
         self.flags() & FLAG_TOP_FRAME != 0
     }
 
-    /// Whether it changes the stack pointer in a way that [`Self::stack_heights`] doesn't show.
+    /// Whether the function changes the stack pointer in a way that [`Self::stack_heights`] doesn't show.
     pub fn writes_stack_pointer(&self) -> bool {
         self.flags() & FLAG_SP_WRITE != 0
     }
 
-    /// Whether it is written in assembly.
+    /// Whether the function is written in assembly.
     pub fn is_assembly(&self) -> bool {
         self.flags() & FLAG_ASSEMBLY != 0
     }
@@ -91,12 +95,12 @@ impl<'a> Function<'a> {
         self.pc_values(self.field(PCSP))
     }
 
-    /// Line numbers, of the innermost inlined call.
+    /// The line at each address. In inlined code, it is a line of the innermost inlined function.
     pub fn lines(&self) -> PcValues<'a> {
         self.pc_values(self.field(PCLN))
     }
 
-    /// Indexes for [`Self::file_name`], of the innermost inlined call.
+    /// The file of each address's line, as an index to pass to [`Self::file_name`].
     pub fn file_indexes(&self) -> PcValues<'a> {
         self.pc_values(self.field(PCFILE))
     }
@@ -109,7 +113,8 @@ impl<'a> Function<'a> {
         string_at(header.file_names, offset)
     }
 
-    /// Indexes for [`Self::inlined_call`]; negative where the code is the function's own.
+    /// The innermost inlined call at each address, as an index to pass to [`Self::inlined_call`].
+    /// The index is negative where the code is not inlined.
     pub fn inline_indexes(&self) -> PcValues<'a> {
         let is_present = PCDATA_INLINE_INDEX < self.field(PCDATA_COUNT) as usize;
         let offset = self.trailer(PCDATA_INLINE_INDEX).filter(|_| is_present);
@@ -118,16 +123,16 @@ impl<'a> Function<'a> {
 
     /// The call that a value of [`Self::inline_indexes`] stands for.
     pub fn inlined_call(&self, index: i32) -> Option<InlinedCall<'a>> {
-        let format = self.table.header.format;
-        if usize::from(self.record[format.function_size - 1]) <= FUNCDATA_INLINE_TREE {
+        let layout = self.table.header.layout;
+        if usize::from(self.record[layout.function_size - 1]) <= FUNCDATA_INLINE_TREE {
             return None;
         }
         let slot = (self.field(PCDATA_COUNT) as usize).checked_add(FUNCDATA_INLINE_TREE)?;
         let tree = self.table.funcdata.get(self.trailer(slot)? as usize..)?;
         let index = usize::try_from(index).ok()?;
-        let node = tree.get(index.checked_mul(format.inlined_call_size)?..)?;
-        let name = u32_at(node, format.inlined_name_offset)?;
-        let call_site = u32_at(node, format.inlined_parent_pc_offset)?;
+        let node = tree.get(index.checked_mul(layout.inlined_call_size)?..)?;
+        let name = u32_at(node, layout.inlined_name_offset)?;
+        let call_site = u32_at(node, layout.inlined_parent_pc_offset)?;
         Some(InlinedCall {
             name: string_at(self.table.header.names, name)?,
             call_site: self.start().checked_add(call_site.into())?,
@@ -135,15 +140,14 @@ impl<'a> Function<'a> {
     }
 
     /// The source frames at `address`, innermost first. All but the last are inlined.
-    pub fn frames_at(&self, address: u64) -> Vec<Frame<'a>> {
-        self.frames_in(&Positions::of(self), address)
+    pub fn frames_at(&self, address: u64) -> Vec<GoFrame<'a>> {
+        self.frames_in(&SourcePositions::of(self), address)
     }
 
     /// Like [`Self::frames_at`], with this function's `positions` decoded once for many look-ups.
-    #[doc(hidden)]
-    pub fn frames_in(&self, positions: &Positions, mut address: u64) -> Vec<Frame<'a>> {
+    pub fn frames_in(&self, positions: &SourcePositions, mut address: u64) -> Vec<GoFrame<'a>> {
         const MAX_INLINE_DEPTH: usize = 256;
-        let frame = |name, address| Frame {
+        let frame = |name, address| GoFrame {
             name,
             file: positions.files.at(address).and_then(|index| self.file_name(index)),
             line: positions.lines.at(address).and_then(|line| u32::try_from(line).ok()),
@@ -167,12 +171,13 @@ impl<'a> Function<'a> {
     }
 
     fn flags(&self) -> u8 {
-        self.record[self.table.header.format.function_size - 3]
+        self.record[self.table.header.layout.function_size - 3]
     }
 
-    /// An element of the `pcdata` and then `funcdata` offsets that follow the record.
+    /// Reads an element of the array that follows the record: first the `pcdata` offsets, and then
+    /// the `funcdata` offsets.
     fn trailer(&self, index: usize) -> Option<u32> {
-        let trailer = &self.record[self.table.header.format.function_size..];
+        let trailer = &self.record[self.table.header.layout.function_size..];
         u32_at(trailer, index.checked_mul(4)?)
     }
 

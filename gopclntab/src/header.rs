@@ -3,19 +3,19 @@
 use crate::Error;
 use crate::bytes::{u32_at, u64_at};
 
-/// Where the fields that moved between versions are.
+/// The sizes and offsets that differ between versions of Go.
 #[derive(Debug)]
-pub(crate) struct Format {
-    /// Size of `_func`. Its last four bytes are `funcID`, `flag`, padding and `nfuncdata`.
+pub(crate) struct VersionLayout {
+    /// The size of a `_func` record. Its last four bytes are `funcID`, `flag`, padding and `nfuncdata`.
     pub function_size: usize,
     pub inlined_call_size: usize,
     pub inlined_name_offset: usize,
     pub inlined_parent_pc_offset: usize,
-    /// Index of the word `gofunc` in `moduledata`.
+    /// The index of the word `gofunc` in `moduledata`.
     pub module_funcdata_word: u64,
 }
 
-const GO_1_18: Format = Format {
+const GO_1_18: VersionLayout = VersionLayout {
     function_size: 40,
     inlined_call_size: 20,
     inlined_name_offset: 12,
@@ -23,7 +23,7 @@ const GO_1_18: Format = Format {
     module_funcdata_word: 38,
 };
 
-const GO_1_20: Format = Format {
+const GO_1_20: VersionLayout = VersionLayout {
     function_size: 44,
     inlined_call_size: 16,
     inlined_name_offset: 4,
@@ -31,15 +31,16 @@ const GO_1_20: Format = Format {
     module_funcdata_word: 40,
 };
 
-/// Byte offset of the header's `textStart`, which Go 1.26 leaves at zero.
+/// The byte offset of the header's `textStart`, which Go 1.26 leaves at zero.
 pub(crate) const TEXT_START_OFFSET: u64 = 24;
 
-/// An entry of the function index: two `u32`s, the offsets of the code and of the `_func`.
+/// The size of an entry of the function index. An entry is two `u32`s: the offset of the function's
+/// code, and the offset of its `_func` record.
 pub(crate) const INDEX_ENTRY_SIZE: usize = 8;
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Header<'a> {
-    pub format: &'static Format,
+pub(crate) struct PcHeader<'a> {
+    pub layout: &'static VersionLayout,
     pub instruction_quantum: u8,
     pub function_count: usize,
     pub names_offset: u64,
@@ -47,21 +48,27 @@ pub(crate) struct Header<'a> {
     pub unit_files: &'a [u8],
     pub file_names: &'a [u8],
     pub pc_values: &'a [u8],
-    /// The index, followed by the `_func` records.
+    /// The function index, followed by the `_func` records.
     pub functions: &'a [u8],
 }
 
-impl<'a> Header<'a> {
+impl<'a> PcHeader<'a> {
+    /// Returns whether a header could start with this word: a supported magic number, two bytes
+    /// of padding, any instruction size, and a pointer size of 8.
+    pub fn may_start_with(word: u64) -> bool {
+        word & 0xff00_ffff_ffff_fffe == 0x0800_0000_ffff_fff0
+    }
+
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Error> {
-        let format = match u32_at(bytes, 0).ok_or(Error::CorruptHeader)? {
+        let layout = match u32_at(bytes, 0).ok_or(Error::CorruptHeader)? {
             0xffff_fff0 => &GO_1_18,
             0xffff_fff1 => &GO_1_20,
             magic => return Err(Error::UnsupportedFormat(magic)),
         };
-        Self::parse_fields(bytes, format).ok_or(Error::CorruptHeader)
+        Self::parse_fields(bytes, layout).ok_or(Error::CorruptHeader)
     }
 
-    fn parse_fields(bytes: &'a [u8], format: &'static Format) -> Option<Self> {
+    fn parse_fields(bytes: &'a [u8], layout: &'static VersionLayout) -> Option<Self> {
         let &[0, 0, instruction_quantum @ (1 | 2 | 4), 8] = bytes.get(4..8)? else {
             return None;
         };
@@ -72,8 +79,8 @@ impl<'a> Header<'a> {
         if function_count == 0 || function_count >= functions.len() / INDEX_ENTRY_SIZE {
             return None;
         }
-        Some(Header {
-            format,
+        Some(PcHeader {
+            layout,
             instruction_quantum,
             function_count,
             names_offset: word(4)? as u64,

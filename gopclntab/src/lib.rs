@@ -1,14 +1,14 @@
 //! Reads `.gopclntab`, the table that the Go runtime keeps for its own tracebacks.
 //!
-//! It survives stripping, and has each function's name, stack heights, lines and inlined calls.
-//! Go 1.18 and later are supported, in 64-bit little-endian ELF files. Addresses are the file's own.
+//! The table survives stripping, and has each function's name, stack heights, lines and inlined calls.
+//! Go 1.18 and later are supported, in 64-bit little-endian ELF files. All addresses are ELF addresses.
 //!
 //! This is a part of `ehbpf`, and has no stable interface of its own.
 //!
 //! ```no_run
 //! # fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! let elf = std::fs::read("server")?;
-//! if let Some(table) = ehbpf_gopclntab::Table::parse(&elf)? {
+//! if let Some(table) = ehbpf_gopclntab::PcLineTable::parse(&elf)? {
 //!     for function in table.functions() {
 //!         println!("{:x} {}", function.start(), String::from_utf8_lossy(function.name()));
 //!     }
@@ -20,18 +20,17 @@
 mod bytes;
 mod function;
 mod header;
-mod image;
 mod location;
+mod memory;
 mod pc_values;
 mod positions;
 mod table;
 
-pub use function::{Frame, Function, InlinedCall};
-pub use location::{Location, is_go_section};
+pub use function::{GoFrame, GoFunction, InlinedCall};
+pub use location::{TableLocation, has_go_sections, table_section};
 pub use pc_values::PcValues;
-#[doc(hidden)]
-pub use positions::Positions;
-pub use table::Table;
+pub use positions::SourcePositions;
+pub use table::PcLineTable;
 
 /// Why a Go binary's table can't be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]

@@ -1,88 +1,100 @@
-//! Finds the table, and the two addresses that its offsets count from.
+//! Finds the table in a binary, and the two addresses that the table's offsets count from.
 
 use std::ops::Range;
 
-use crate::Error;
-use crate::header::{Header, TEXT_START_OFFSET};
-use crate::image::Image;
+use ehbpf_elf::{Elf, Input, RecordFormat, Section};
 
+use crate::Error;
+use crate::header::{PcHeader, TEXT_START_OFFSET};
+use crate::memory::LoadedMemory;
+
+/// The names that the table's own section may have.
 const TABLE_SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
-/// An external linker may merge the table into `.data.rel.ro`, but it keeps these.
+/// Other sections that only Go binaries have. An external linker may merge the table into
+/// `.data.rel.ro`, but it keeps these.
 const MARKER_SECTIONS: [&str; 3] = [".go.buildinfo", ".note.go.buildid", ".noptrdata"];
 
+/// The index of the word in the runtime's `moduledata` that points to the function names.
 const MODULE_NAMES_WORD: u64 = 1;
+/// The index of the word in the runtime's `moduledata` that holds the start of the code.
 const MODULE_TEXT_WORD: u64 = 22;
 
-/// Checking a candidate may scan the file, so their number is bounded.
+/// The most candidates for the table, or for the module data, that are checked. Each check may scan
+/// the whole file.
 const MAX_CANDIDATES: usize = 8;
 
-/// Whether a section of this name marks a Go binary, for callers that read files lazily.
-pub fn is_go_section(name: &str) -> bool {
-    TABLE_SECTIONS.contains(&name) || MARKER_SECTIONS.contains(&name)
+/// Returns whether the file has a section that only Go binaries have. A file that has sections,
+/// but none of those, need not be searched for a table.
+pub fn has_go_sections<I: Input + Clone>(elf: &Elf<I>) -> bool {
+    TABLE_SECTIONS.iter().chain(&MARKER_SECTIONS).any(|name| elf.section(name).is_some())
+}
+
+/// Returns the section that holds the table, unless the linker has merged it into another.
+pub fn table_section<I: Input + Clone>(elf: &Elf<I>) -> Option<&Section> {
+    TABLE_SECTIONS.iter().find_map(|name| elf.section(name))
 }
 
 /// Where a file's table is. It borrows nothing, so it can be kept beside the file's bytes and
-/// turned into a [`Table`](crate::Table) for each look-up at next to no cost.
+/// turned into a [`PcLineTable`](crate::PcLineTable) cheaply for each look-up.
 #[derive(Debug, Clone)]
-pub struct Location {
+pub struct TableLocation {
     pub(crate) table: Range<usize>,
     pub(crate) text_start: u64,
-    /// The symbol `go:func.*`, which holds the inline trees.
+    /// The file offsets of the symbol `go:func.*`, which holds the inline trees.
     pub(crate) funcdata: Option<Range<usize>>,
 }
 
-impl Location {
-    /// A file that has sections, but none of these, is no Go binary and need not be read.
-    pub fn telltale_sections() -> impl Iterator<Item = &'static str> {
-        TABLE_SECTIONS.into_iter().chain(MARKER_SECTIONS)
-    }
-
-    /// Searches an ELF file. `None` means that it is no Go binary, which is quick to tell.
-    pub fn find(elf: &[u8]) -> Result<Option<Self>, Error> {
-        let Some(image) = Image::parse(elf) else {
+impl TableLocation {
+    /// Searches an ELF file for the table. Returns `None` if the file is not a Go binary.
+    pub fn find(bytes: &[u8]) -> Result<Option<Self>, Error> {
+        let elf = Elf::parse(bytes).ok();
+        let Some(elf) = elf.filter(|elf| elf.format() == RecordFormat::LITTLE_ENDIAN_64) else {
             return Ok(None);
         };
-        let section = |names: &[&str]| names.iter().find_map(|name| image.section_address(name));
-        if let Some(address) = section(&TABLE_SECTIONS) {
-            return Self::at(&image, address).map(Some);
+        let memory = LoadedMemory::of(&elf);
+        if let Some(section) = table_section(&elf) {
+            return Self::at(&memory, section.address).map(Some);
         }
-        if section(&MARKER_SECTIONS).is_none() && !image.sections.is_empty() {
+        if elf.has_section_names() && !has_go_sections(&elf) {
             return Ok(None);
         }
         // A program may embed another Go binary, so only a table that module data points to counts.
-        let words = image.segments.iter().flat_map(|s| image.words(s));
-        Ok(words
-            .filter(|&(_, word)| word & 0xff00_ffff_ffff_fffe == 0x0800_0000_ffff_fff0)
-            .filter_map(|(address, _)| Some((address, header_at(&image, address).ok()?.1)))
+        Ok(memory
+            .words()
+            .filter(|&(_, word)| PcHeader::may_start_with(word))
+            .filter_map(|(address, _)| Some((address, header_at(&memory, address).ok()?.1)))
             .take(MAX_CANDIDATES)
-            .find(|(address, header)| find_module(&image, *address, header).is_some())
-            .and_then(|(address, _)| Self::at(&image, address).ok()))
+            .find(|(address, header)| find_module(&memory, *address, header).is_some())
+            .and_then(|(address, _)| Self::at(&memory, address).ok()))
     }
 
-    fn at(image: &Image, address: u64) -> Result<Self, Error> {
-        let (table, header) = header_at(image, address)?;
-        let module = find_module(image, address, &header);
-        let field = |word: u64| image.pointer_at(module?.checked_add(8 * word)?);
+    fn at(memory: &LoadedMemory, address: u64) -> Result<Self, Error> {
+        let (table, header) = header_at(memory, address)?;
+        let module = find_module(memory, address, &header);
+        let field = |word: u64| memory.pointer_at(module?.checked_add(8 * word)?);
         let text_start = field(MODULE_TEXT_WORD)
-            .or_else(|| image.pointer_at(address + TEXT_START_OFFSET))
+            .or_else(|| memory.pointer_at(address + TEXT_START_OFFSET))
             .ok_or(Error::NoTextStart)?;
-        let funcdata = field(header.format.module_funcdata_word);
-        Ok(Location {
+        let funcdata = field(header.layout.module_funcdata_word);
+        Ok(Self {
             table,
             text_start,
-            funcdata: funcdata.and_then(|address| image.file_range_from(address)),
+            funcdata: funcdata.and_then(|address| memory.file_range_from(address)),
         })
     }
 }
 
-fn header_at<'a>(image: &Image<'a>, address: u64) -> Result<(Range<usize>, Header<'a>), Error> {
-    let range = image.file_range_from(address).ok_or(Error::CorruptHeader)?;
-    Ok((range.clone(), Header::parse(&image.bytes[range])?))
+fn header_at<'a>(
+    memory: &LoadedMemory<'a>,
+    address: u64,
+) -> Result<(Range<usize>, PcHeader<'a>), Error> {
+    let range = memory.file_range_from(address).ok_or(Error::CorruptHeader)?;
+    Ok((range.clone(), PcHeader::parse(&memory.bytes[range])?))
 }
 
-/// `runtime.firstmoduledata` starts with pointers to the header and to the function names.
-fn find_module(image: &Image, table: u64, header: &Header) -> Option<u64> {
+/// Finds `runtime.firstmoduledata`, which starts with pointers to the table and to its function names.
+fn find_module(memory: &LoadedMemory, table: u64, header: &PcHeader) -> Option<u64> {
     let names = table.checked_add(header.names_offset)?;
-    let mut places = image.places_holding(table).take(MAX_CANDIDATES);
-    places.find(|place| image.pointer_at(place.wrapping_add(8 * MODULE_NAMES_WORD)) == Some(names))
+    let mut candidates = memory.addresses_holding(table).take(MAX_CANDIDATES);
+    candidates.find(|at| memory.pointer_at(at.wrapping_add(8 * MODULE_NAMES_WORD)) == Some(names))
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// Ascending, adjacent, non-empty address ranges of one function, each with a value.
-/// A corrupt table ends early.
+/// An iterator over one function's address ranges, each with a value. The ranges are ascending,
+/// adjacent and not empty. If the table is corrupt, the iterator ends early.
 #[derive(Debug, Clone)]
 pub struct PcValues<'a> {
     bytes: &'a [u8],
@@ -18,7 +18,7 @@ impl<'a> PcValues<'a> {
         PcValues { bytes, remaining: function, quantum: quantum.into(), value: -1, is_first: true }
     }
 
-    /// The value at one address.
+    /// Returns the value at one address.
     pub fn at(mut self, address: u64) -> Option<i32> {
         let (_, value) = self.find(|(range, _)| range.contains(&address))?;
         Some(value)
@@ -37,7 +37,7 @@ impl<'a> PcValues<'a> {
     }
 
     fn decode(&mut self) -> Option<(Range<u64>, i32)> {
-        // The assembler can emit a step of no length, where a value changes twice at one address.
+        // The assembler can emit a step of length zero, where a value changes twice at one address.
         const MAX_EMPTY_STEPS: usize = 16;
         for _ in 0..MAX_EMPTY_STEPS {
             let zigzag = self.varint()?;

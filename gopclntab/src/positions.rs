@@ -1,25 +1,27 @@
-//! A function's lines, files and inlined calls, decoded so that a look-up needn't start afresh.
+//! A function's lines, files and inlined calls, decoded once so that look-ups can use binary search.
 
 use std::ops::Range;
 
-use crate::{Function, PcValues};
+use crate::{GoFunction, PcValues};
 
-/// The most runs that are kept from one table, which takes a function of several megabytes.
+/// The most runs that are kept from one table. Only a function of several megabytes has so many.
 const MAX_RUNS: usize = 1 << 20;
 
-#[doc(hidden)]
+/// The decoded tables of one function's lines, files and inlined calls.
 #[derive(Debug)]
-pub struct Positions {
+pub struct SourcePositions {
     pub(crate) lines: Runs,
     pub(crate) files: Runs,
     pub(crate) inlines: Runs,
 }
 
+/// Sorted address ranges, each with the value that holds throughout it.
 #[derive(Debug)]
 pub(crate) struct Runs(Vec<(Range<u64>, i32)>);
 
-impl Positions {
-    pub fn of(function: &Function) -> Self {
+impl SourcePositions {
+    /// Decodes the tables of `function`.
+    pub fn of(function: &GoFunction) -> Self {
         let runs = |values: PcValues| Runs(values.take(MAX_RUNS).collect());
         Self {
             lines: runs(function.lines()),
@@ -28,7 +30,7 @@ impl Positions {
         }
     }
 
-    /// The first address after `address` at which one of them changes.
+    /// Returns the first address after `address` at which the line, the file or the inlined call changes.
     pub fn next_change(&self, address: u64) -> Option<u64> {
         let all = [&self.lines, &self.files, &self.inlines];
         all.into_iter().filter_map(|runs| Some(runs.ending_after(address)?.0.end)).min()

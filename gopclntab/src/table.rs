@@ -1,36 +1,36 @@
-//! The index of functions.
+//! The table's index of functions, which is sorted by address.
 
 use crate::bytes::u32_at;
-use crate::header::{Header, INDEX_ENTRY_SIZE};
-use crate::{Error, Function, Location};
+use crate::header::{INDEX_ENTRY_SIZE, PcHeader};
+use crate::{Error, GoFunction, TableLocation};
 
-/// A Go binary's table.
+/// A Go binary's `.gopclntab`.
 #[derive(Debug, Clone, Copy)]
-pub struct Table<'a> {
-    pub(crate) header: Header<'a>,
+pub struct PcLineTable<'a> {
+    pub(crate) header: PcHeader<'a>,
     pub(crate) funcdata: &'a [u8],
     text_start: u64,
 }
 
-impl<'a> Table<'a> {
-    /// Finds and opens the table of an ELF file. `None` means that it is no Go binary.
+impl<'a> PcLineTable<'a> {
+    /// Finds and opens the table of an ELF file. Returns `None` if it is not a Go binary.
     pub fn parse(elf: &'a [u8]) -> Result<Option<Self>, Error> {
-        Location::find(elf)?.map(|at| Self::at(elf, &at)).transpose()
+        TableLocation::find(elf)?.map(|at| Self::at(elf, &at)).transpose()
     }
 
-    /// Opens the table that [`Location::find`] found in the same bytes.
-    pub fn at(elf: &'a [u8], location: &Location) -> Result<Self, Error> {
+    /// Opens the table that [`TableLocation::find`] found in the same bytes.
+    pub fn at(elf: &'a [u8], location: &TableLocation) -> Result<Self, Error> {
         let table = elf.get(location.table.clone()).unwrap_or_default();
         let funcdata = location.funcdata.clone().and_then(|range| elf.get(range));
-        Ok(Table {
-            header: Header::parse(table)?,
+        Ok(PcLineTable {
+            header: PcHeader::parse(table)?,
             funcdata: funcdata.unwrap_or_default(),
             text_start: location.text_start,
         })
     }
 
     /// All functions, in ascending order and without overlap. Corrupt ones are left out.
-    pub fn functions(&self) -> impl Iterator<Item = Function<'a>> + use<'a> {
+    pub fn functions(&self) -> impl Iterator<Item = GoFunction<'a>> + use<'a> {
         let table = *self;
         let mut end = 0;
         (0..table.header.function_count).filter_map(move |index| {
@@ -41,7 +41,7 @@ impl<'a> Table<'a> {
     }
 
     /// The function that holds `address`.
-    pub fn function_at(&self, address: u64) -> Option<Function<'a>> {
+    pub fn function_at(&self, address: u64) -> Option<GoFunction<'a>> {
         let (mut low, mut high) = (0, self.header.function_count);
         while high - low > 1 {
             let middle = low.midpoint(high);
@@ -60,9 +60,9 @@ impl<'a> Table<'a> {
         self.text_start.checked_add(offset.into())
     }
 
-    fn function(&self, index: usize) -> Option<Function<'a>> {
+    fn function(&self, index: usize) -> Option<GoFunction<'a>> {
         let offset = u32_at(self.header.functions, index * INDEX_ENTRY_SIZE + 4)?;
         let record = self.header.functions.get(offset as usize..)?;
-        Function::new(*self, record, self.start_of(index)?..self.start_of(index + 1)?)
+        GoFunction::new(*self, record, self.start_of(index)?..self.start_of(index + 1)?)
     }
 }

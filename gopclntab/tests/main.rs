@@ -1,11 +1,11 @@
-//! Holds the parser against the Go runtime's own reading of its table.
+//! Compares the parser with the Go runtime's own reading of its table.
 //! `GO=/path/to/go` tests another toolchain.
 
 use std::process::Command;
 
-use ehbpf_gopclntab::Table;
+use ehbpf_gopclntab::PcLineTable;
 
-/// The binary, and what it prints.
+/// Builds and runs the test program. Returns its binary, and what it printed.
 fn build_and_run(flags: &[&str]) -> Option<(Vec<u8>, String)> {
     let directory = tempfile::tempdir().unwrap();
     let binary = directory.path().join("frames");
@@ -27,7 +27,7 @@ fn build_and_run(flags: &[&str]) -> Option<(Vec<u8>, String)> {
 }
 
 fn assert_agrees(elf: &[u8], printed: &str) {
-    let table = Table::parse(elf).unwrap().unwrap();
+    let table = PcLineTable::parse(elf).unwrap().unwrap();
     let named = |name: &str| table.functions().find(|f| f.name() == name.as_bytes());
     let outer = named("main.outer").unwrap();
     let mut lines = printed.lines();
@@ -73,8 +73,8 @@ fn agrees_with_the_runtime_however_it_is_linked() {
 #[test]
 fn other_files_have_no_table() {
     let shell = std::fs::read("/bin/sh").unwrap();
-    assert!(Table::parse(&shell).unwrap().is_none());
-    assert!(Table::parse(b"not ELF").unwrap().is_none());
+    assert!(PcLineTable::parse(&shell).unwrap().is_none());
+    assert!(PcLineTable::parse(b"not ELF").unwrap().is_none());
 }
 
 #[test]
@@ -97,7 +97,7 @@ fn corruption_gives_ordered_functions_or_an_error() {
             let index = header + 72 + random() % (elf.len() - header - 72);
             elf[index] = random() as u8;
         }
-        let Ok(Some(table)) = Table::parse(&elf) else {
+        let Ok(Some(table)) = PcLineTable::parse(&elf) else {
             refused += 1;
             continue;
         };

@@ -1,29 +1,31 @@
-//! Finds `.eh_frame`: by its section, by `PT_GNU_EH_FRAME`, or by what it looks like.
+//! Finds `.eh_frame`: by its section header, by `PT_GNU_EH_FRAME`, or by scanning the segments.
 
 use std::borrow::Cow;
 
+use ehbpf_elf::ElfAddress;
 use gimli::{BaseAddresses, EhFrameHdr, LittleEndian};
 
 use super::Image;
 use crate::Error;
 use crate::cfi::entries::{Entries, RawEntry};
 
-/// Without any header, only so many segments are searched.
+/// The most segments that are scanned when no header points to `.eh_frame`.
 const MAX_SEARCHED_SEGMENTS: usize = 16;
 
 /// The bytes of `.eh_frame`.
 pub(crate) struct EhFrame<'a> {
     pub address: u64,
     pub bytes: Cow<'a, [u8]>,
-    /// The offsets of FDEs that the search table lists beyond a break in the chain of entries.
+    /// The offsets of FDEs that only the search table in `.eh_frame_hdr` leads to, because a
+    /// damaged length before them stops a walk from entry to entry.
     pub stray_fdes: Vec<usize>,
 }
 
-pub(crate) fn find_eh_frame<'a>(image: &Image<'a>) -> Result<Option<EhFrame<'a>>, Error> {
+pub(crate) fn find_eh_frame<'a>(image: &'a Image) -> Result<Option<EhFrame<'a>>, Error> {
     if let Some(section) = image.section(".eh_frame") {
         let bytes = image.section_data(section)?;
         let chain_end = Entries::new(&bytes).end();
-        // Only the terminator should follow the chain.
+        // In an intact section, only the zero terminator follows the last entry.
         let broken = bytes[chain_end..].iter().any(|&byte| byte != 0);
         let listed = broken.then(|| search_table(image).ok().flatten()).flatten();
         let fdes = listed.map(|table| table.fdes).unwrap_or_default();
@@ -38,7 +40,7 @@ pub(crate) fn find_eh_frame<'a>(image: &Image<'a>) -> Result<Option<EhFrame<'a>>
         }
         return Ok(Some(found));
     }
-    if image.sections.is_empty() {
+    if image.sections().is_empty() {
         return search_segments(image);
     }
     Ok(None)
@@ -56,7 +58,7 @@ impl<'a> EhFrame<'a> {
     }
 }
 
-/// What `.eh_frame_hdr` says, as ELF addresses.
+/// The ELF addresses that `.eh_frame_hdr` gives for `.eh_frame` and for each of its FDEs.
 struct SearchTable {
     eh_frame: u64,
     fdes: Vec<u64>,
@@ -67,7 +69,7 @@ fn search_table(image: &Image) -> Result<Option<SearchTable>, Error> {
         return Ok(None);
     };
     // Removing the section leaves its program header behind, pointing at zeros or at nothing.
-    if image.headers.segment_from(segment.address).is_none() {
+    if image.headers.segments.offset_of(ElfAddress(segment.address)).is_none() {
         return Ok(None);
     }
     let bytes = image.read(segment.address, segment.size)?;
@@ -83,13 +85,13 @@ fn search_table(image: &Image) -> Result<Option<SearchTable>, Error> {
             fdes.push(fde.pointer());
         }
     }
-    let mapped = image.headers.segment_from(eh_frame).is_some();
+    let mapped = image.headers.segments.offset_of(ElfAddress(eh_frame)).is_some();
     Ok(mapped.then_some(SearchTable { eh_frame, fdes }))
 }
 
-/// A static executable with its section headers cut off has nothing that points at `.eh_frame`.
-/// Takes the longest chain of entries that starts with a CIE.
-fn search_segments<'a>(image: &Image<'a>) -> Result<Option<EhFrame<'a>>, Error> {
+/// Scans the segments for the longest chain of entries that starts with a CIE. This is needed for
+/// a static executable without section headers, in which nothing points to `.eh_frame`.
+fn search_segments<'a>(image: &'a Image) -> Result<Option<EhFrame<'a>>, Error> {
     let mut best: Option<EhFrame> = None;
     for segment in image.headers.segments.iter().take(MAX_SEARCHED_SEGMENTS) {
         let Ok(bytes) = image.read(segment.address, segment.size) else {
@@ -111,9 +113,10 @@ fn search_segments<'a>(image: &Image<'a>) -> Result<Option<EhFrame<'a>>, Error> 
     Ok(best)
 }
 
-/// The length of the run of entries at the start of `bytes` whose FDEs all point at its CIEs.
+/// Returns the length in bytes of the chain of entries at the start of `bytes`. The chain ends
+/// before the first FDE that doesn't point to one of the CIEs before it.
 fn chain_len(bytes: &[u8]) -> usize {
-    // A CIE's zero id, its version, and an augmentation that starts with `z`.
+    // A chain starts with a CIE: an id of zero, version 1 or 3, and an augmentation that starts with `z`.
     if !matches!(bytes.get(4..10), Some([0, 0, 0, 0, 1 | 3, b'z'])) {
         return 0;
     }

@@ -1,114 +1,99 @@
-//! An ELF file whose sections and code are read on demand.
+//! An executable or shared library whose sections and code are read on demand.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
-use object::LittleEndian as LE;
-use object::elf::{self, CompressionHeader64, FileHeader64, SectionHeader64};
-use object::{CompressedData, CompressionFormat};
+use ehbpf_elf::{Elf, ElfAddress, FileOffset, Input, Section, abi};
 
-use super::headers::{Headers, file_header};
-use super::input::{Input, MAX_READ, read};
+use super::MAX_READ;
+use super::error::reading;
+use super::headers::{Headers, open_loadable};
 use crate::Error;
 
-/// Longer names are cut: none that we look for comes near.
-const MAX_NAME: usize = 64;
-const MAX_SECTIONS: u64 = 1 << 20;
-/// Bounds the analysis and the table's index, whatever the program headers claim.
+/// The most code that a file may have. It bounds the analysis and the size of the table's index,
+/// whatever the program headers claim.
 pub(crate) const MAX_CODE_BYTES: u64 = 4 << 30;
-/// Segments can map the same bytes, and so multiply the work that a file causes.
+/// How many times larger than the file its code may be. Several segments can map the same bytes,
+/// which multiplies the work that a file causes.
 const MAX_CODE_COPIES: u64 = 4;
-/// Past its first [`FREE_BYTES`], a section may be this many times its compressed size.
-const MAX_EXPANSION: u64 = 256;
-const FREE_BYTES: u64 = 16 << 20;
 
-/// An open ELF file.
+/// An ELF file that is open for compiling. Each read is held to the compiler's size limit.
 #[doc(hidden)]
 pub struct Image<'a> {
-    input: &'a dyn Input,
+    pub(crate) elf: Elf<&'a dyn Input>,
     pub headers: Headers,
-    /// Empty if the file has no section headers, or broken ones: running it needs none.
-    pub sections: Vec<Section>,
-}
-
-/// A section's header.
-#[derive(Clone, Debug)]
-#[doc(hidden)]
-pub struct Section {
-    pub name: String,
-    pub kind: elf::SectionType,
-    pub address: u64,
-    pub offset: u64,
-    pub size: u64,
-    pub link: u32,
-    pub executable: bool,
-    compressed: bool,
-}
-
-#[doc(hidden)]
-impl Section {
-    pub fn addresses(&self) -> Range<u64> {
-        self.address..self.address.saturating_add(self.size)
-    }
 }
 
 #[doc(hidden)]
 impl<'a> Image<'a> {
     pub fn open(input: &'a dyn Input) -> Result<Self, Error> {
-        let file = file_header(input)?;
-        Ok(Self {
-            input,
-            headers: Headers::read_after(&file, input)?,
-            sections: sections(&file, input).unwrap_or_default(),
-        })
+        let mut elf = open_loadable(input)?;
+        let headers = Headers::of(&elf)?;
+        // A file runs without section headers, so damaged ones must not keep it from compiling.
+        let _ = elf.read_sections();
+        Ok(Self { elf, headers })
     }
 
-    /// The first section of this name that has bytes in the file.
+    /// Returns the section headers, or none if they are missing or damaged.
+    pub fn sections(&self) -> &[Section] {
+        self.elf.intact_sections()
+    }
+
+    /// Returns the first section of this name that has bytes in the file.
     pub fn section(&self, name: &str) -> Option<&Section> {
-        let mut sections = self.sections.iter();
-        sections.find(|s| s.name == name && s.kind != elf::SHT_NOBITS && s.size > 0)
+        self.elf.section(name)
     }
 
     pub(crate) fn debug_frame(&self) -> Option<&Section> {
-        self.section(".debug_frame").or(self.section(".zdebug_frame"))
+        self.elf.section_or_zdebug(".debug_frame")
     }
 
-    /// A section's bytes as the file has them.
-    pub(crate) fn stored_data(&self, section: &Section) -> Result<Cow<'a, [u8]>, Error> {
-        read(self.input, section.offset, section.size, "sections")
+    /// Returns whether a note or a section says that Go's toolchain built the file.
+    pub(crate) fn is_go(&self) -> bool {
+        self.headers.go_build_id.is_some() || ehbpf_gopclntab::has_go_sections(&self.elf)
     }
 
-    /// A section's bytes, decompressed.
-    pub fn section_data(&self, section: &Section) -> Result<Cow<'a, [u8]>, Error> {
-        let bytes = self.stored_data(section)?;
-        if section.compressed || section.name.starts_with(".zdebug") {
-            return decompress(section, &bytes).map(Cow::Owned);
+    /// Reads a section's bytes as they are stored, without decompressing them.
+    pub(crate) fn stored_data(&self, section: &Section) -> Result<Cow<'_, [u8]>, Error> {
+        self.read_at(FileOffset(section.offset), section.size, "sections")
+    }
+
+    /// Reads a section's bytes, and decompresses them if they are compressed.
+    pub fn section_data(&self, section: &Section) -> Result<Cow<'_, [u8]>, Error> {
+        if !self.elf.is_compressed(section) {
+            return self.stored_data(section);
         }
-        Ok(bytes)
+        self.check_read(FileOffset(section.offset), section.size, "sections")?;
+        let bytes = self.elf.contents(section).and_then(|contents| match contents.len() {
+            ..=MAX_READ => contents.into_bytes(),
+            _ => Err(ehbpf_elf::Error::TooLarge),
+        });
+        bytes.map(Cow::Owned).map_err(|error| match reading("decompressed section")(error) {
+            error @ (Error::TooLarge { .. } | Error::Io(_)) => error,
+            _ => Error::Corrupt("compressed section"),
+        })
     }
 
-    /// The bytes at an ELF address: `len` of them, or fewer where the segment ends.
-    pub fn read(&self, address: u64, len: u64) -> Result<Cow<'a, [u8]>, Error> {
-        let segment = self.headers.segment_from(address);
-        let segment = segment.ok_or(Error::Corrupt("address, outside every segment"))?;
-        read(self.input, segment.offset, len.min(segment.size), "segments")
+    /// Reads `len` bytes at an ELF address, or fewer if the segment ends sooner.
+    pub fn read(&self, address: u64, len: u64) -> Result<Cow<'_, [u8]>, Error> {
+        let rest = self.headers.segments.rest_from(ElfAddress(address));
+        let rest = rest.ok_or(Error::Corrupt("address, outside every segment"))?;
+        self.read_at(FileOffset(rest.offset), len.min(rest.size), "segments")
     }
 
-    /// The file up to the end of its last segment.
-    pub(crate) fn loaded_bytes(&self) -> Result<Cow<'a, [u8]>, Error> {
-        let segments = self.headers.segments.iter();
-        let end = segments.map(|s| s.offset.saturating_add(s.size)).max();
-        read(self.input, 0, end.unwrap_or(0), "segments")
+    /// Reads the file from its start to the end of its last loadable segment.
+    pub(crate) fn loaded_bytes(&self) -> Result<Cow<'_, [u8]>, Error> {
+        let end = self.headers.segments.iter().map(|segment| segment.offsets().end).max();
+        self.read_at(FileOffset(0), end.unwrap_or(0), "segments")
     }
 
-    /// Fails if some of the code isn't in the file, or there is too much.
+    /// Fails if some of the code isn't in the file, or if there is too much code.
     pub(crate) fn require_code(&self) -> Result<(), Error> {
-        if self.sections.iter().any(|s| s.name == ".text" && s.kind == elf::SHT_NOBITS) {
+        if self.elf.sections_named(".text").any(|text| text.kind == abi::SHT_NOBITS) {
             return Err(Error::NotLoadable("a separate debug file"));
         }
-        let size = self.input.size()?;
+        let size = self.elf.size();
         let code = self.headers.segments.iter().filter(|s| s.executable);
-        if code.clone().any(|s| s.size > 0 && s.offset.saturating_add(s.size) > size) {
+        if code.clone().any(|s| s.size > 0 && s.offsets().end > size) {
             return Err(Error::Truncated("code"));
         }
         match code.fold(0, |sum, segment| segment.size.saturating_add(sum)) {
@@ -121,71 +106,20 @@ impl<'a> Image<'a> {
             _ => Ok(()),
         }
     }
-}
 
-fn sections(file: &FileHeader64<LE>, input: &dyn Input) -> Option<Vec<Section>> {
-    const ENTRY: u64 = size_of::<SectionHeader64<LE>>() as u64;
-    let offset = file.e_shoff.get(LE);
-    if offset == 0 || u64::from(file.e_shentsize.get(LE)) != ENTRY {
-        return None;
+    fn read_at(
+        &self,
+        offset: FileOffset,
+        len: u64,
+        what: &'static str,
+    ) -> Result<Cow<'_, [u8]>, Error> {
+        self.check_read(offset, len, what)?;
+        self.elf.read(offset, len).map_err(reading(what))
     }
-    let table = |count: u64| {
-        let len = (count <= MAX_SECTIONS).then(|| count * ENTRY)?;
-        let bytes = read(input, offset, len, "section headers").ok()?;
-        let headers = object::pod::slice_from_all_bytes::<SectionHeader64<LE>>(&bytes).ok()?;
-        Some(headers.to_vec())
-    };
-    // Numbers too large for the file header are in section 0.
-    let headers = match file.e_shnum.get(LE) {
-        0 => table(table(1)?.first()?.sh_size.get(LE))?,
-        count => table(count.into())?,
-    };
-    let names = match file.e_shstrndx.get(LE) {
-        elf::SHN_XINDEX => headers.first()?.sh_link.get(LE) as usize,
-        index => usize::from(index.0),
-    };
-    let names = headers.get(names)?;
-    let (offset, size) = (names.sh_offset.get(LE), names.sh_size.get(LE));
-    let names = read(input, offset, size, "section names").ok()?;
 
-    let section = |header: &SectionHeader64<LE>| {
-        let name = names.get(header.sh_name.get(LE) as usize..).unwrap_or(&[]);
-        let len = name.iter().take(MAX_NAME).take_while(|&&b| b != 0).count();
-        let flags = header.sh_flags.get(LE);
-        Section {
-            name: String::from_utf8_lossy(&name[..len]).into_owned(),
-            kind: header.sh_type.get(LE),
-            address: header.sh_addr.get(LE),
-            offset: header.sh_offset.get(LE),
-            size: header.sh_size.get(LE),
-            link: header.sh_link.get(LE),
-            executable: flags.contains(elf::SHF_EXECINSTR),
-            compressed: flags.contains(elf::SHF_COMPRESSED),
-        }
-    };
-    Some(headers.iter().map(section).collect())
-}
-
-fn decompress(section: &Section, bytes: &[u8]) -> Result<Vec<u8>, Error> {
-    let corrupt = || Error::Corrupt("compressed section");
-    let (format, uncompressed_size, data) = if section.compressed {
-        let (header, data) =
-            object::pod::from_bytes::<CompressionHeader64<LE>>(bytes).map_err(|()| corrupt())?;
-        let format = match header.ch_type.get(LE) {
-            elf::ELFCOMPRESS_ZLIB => CompressionFormat::Zlib,
-            elf::ELFCOMPRESS_ZSTD => CompressionFormat::Zstandard,
-            _ => return Err(corrupt()),
-        };
-        (format, header.ch_size.get(LE), data)
-    } else {
-        let rest = bytes.strip_prefix(b"ZLIB").ok_or_else(corrupt)?;
-        let (size, data) = rest.split_first_chunk().ok_or_else(corrupt)?;
-        (CompressionFormat::Zlib, u64::from_be_bytes(*size), data)
-    };
-    let limit = MAX_READ.min(FREE_BYTES + MAX_EXPANSION * data.len() as u64);
-    if uncompressed_size > limit {
-        return Err(Error::TooLarge { what: "decompressed section", limit });
+    /// Fails if `len` bytes at `offset` aren't all in the file, or are more than [`MAX_READ`].
+    fn check_read(&self, offset: FileOffset, len: u64, what: &'static str) -> Result<(), Error> {
+        self.elf.contents_at(offset, len).map_err(reading(what))?;
+        if len > MAX_READ { Err(Error::TooLarge { what, limit: MAX_READ }) } else { Ok(()) }
     }
-    let compressed = CompressedData { format, data, uncompressed_size };
-    Ok(compressed.decompress().map_err(|_| corrupt())?.into_owned())
 }

@@ -2,97 +2,88 @@
 
 use std::borrow::Cow;
 
+use ehbpf_elf::{DynamicSection, Relocation, abi};
 use foldhash::HashMap;
-use object::LittleEndian as LE;
-use object::elf::{self, Dyn64, Rela64, Sym64};
-use object::pod::{Pod, slice_from_bytes};
 
 use crate::Arch;
 use crate::elf::Image;
 
-const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
 const MAX_IMPORT_NAME: u64 = 64;
 
 /// Returns the addresses of function symbols, unsorted.
 pub fn function_symbols(image: &Image) -> Vec<u64> {
-    let table = |kind| image.sections.iter().find(|section| section.kind == kind);
-    let section = table(elf::SHT_SYMTAB).or_else(|| table(elf::SHT_DYNSYM));
+    let table = |kind| image.sections().iter().find(|section| section.kind == kind);
+    let section = table(abi::SHT_SYMTAB).or_else(|| table(abi::SHT_DYNSYM));
     let bytes = section.and_then(|section| image.section_data(section).ok());
     let bytes = bytes.unwrap_or_default();
-    let functions = records::<Sym64<LE>>(&bytes).iter().filter(|symbol| {
-        matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
-            && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
+    let functions = image.elf.format().symbols(&bytes).filter(|symbol| {
+        matches!(symbol.kind, abi::STT_FUNC | abi::STT_GNU_IFUNC)
+            && symbol.section != abi::SHN_UNDEF
     });
-    functions.map(|symbol| symbol.st_value.get(LE)).collect()
+    functions.map(|symbol| symbol.address).collect()
 }
 
 /// The dynamic section. It is empty in a static executable.
 pub struct Dynamic<'a> {
     image: &'a Image<'a>,
-    bytes: Cow<'a, [u8]>,
+    entries: DynamicSection,
 }
 
 impl<'a> Dynamic<'a> {
     pub fn read(image: &'a Image<'a>) -> Self {
-        let segment = image.headers.dynamic;
-        let bytes = segment.and_then(|s| image.read(s.address, s.size.min(MAX_DYNAMIC_BYTES)).ok());
-        let bytes = bytes.unwrap_or_default();
-        Self { image, bytes }
+        Self { image, entries: image.elf.dynamic_section().unwrap_or_default() }
     }
 
     /// Whether the file needs no library: it is static, or the dynamic loader.
     pub fn is_self_contained(&self) -> bool {
-        self.value(elf::DT_NEEDED).is_none()
+        self.entries.value(abi::DT_NEEDED).is_none()
     }
 
     /// Returns whether `text` is part of a name that the file imports or exports.
     pub fn mentions(&self, text: &[u8]) -> bool {
-        memchr::memmem::find(&self.table(elf::DT_STRTAB, elf::DT_STRSZ), text).is_some()
+        memchr::memmem::find(&self.table(abi::DT_STRTAB, abi::DT_STRSZ), text).is_some()
     }
 
     /// Returns the address of a symbol that the file defines.
     pub fn exported(&self, name: &[u8]) -> Option<u64> {
-        let section = self.image.sections.iter().find(|section| section.kind == elf::SHT_DYNSYM)?;
+        let section =
+            self.image.sections().iter().find(|section| section.kind == abi::SHT_DYNSYM)?;
         let symbols = self.image.section_data(section).ok()?;
-        let (names, wanted) = (self.table(elf::DT_STRTAB, elf::DT_STRSZ), [name, b"\0"].concat());
-        let symbol = records::<Sym64<LE>>(&symbols).iter().find(|symbol| {
-            let name = names.get(symbol.st_name.get(LE) as usize..).unwrap_or_default();
-            name.starts_with(&wanted) && symbol.st_shndx.get(LE) != elf::SHN_UNDEF
+        let (names, wanted) = (self.table(abi::DT_STRTAB, abi::DT_STRSZ), [name, b"\0"].concat());
+        let symbol = self.image.elf.format().symbols(&symbols).find(|symbol| {
+            let name = names.get(symbol.name as usize..).unwrap_or_default();
+            name.starts_with(&wanted) && symbol.section != abi::SHN_UNDEF
         })?;
-        Some(symbol.st_value.get(LE))
+        Some(symbol.address)
     }
 
     /// Returns a map from the address of each relocated pointer to its value.
     pub fn relative_relocations(&self) -> HashMap<u64, u64> {
-        let bytes = self.table(elf::DT_RELA, elf::DT_RELASZ);
-        let relocations = records::<Rela64<LE>>(&bytes).iter();
+        let bytes = self.table(abi::DT_RELA, abi::DT_RELASZ);
+        let relocations = self.image.elf.format().relocations(&bytes);
         let kind = match self.image.headers.arch {
-            Arch::X86_64 => elf::R_X86_64_RELATIVE,
-            Arch::Aarch64 => elf::R_AARCH64_RELATIVE,
+            Arch::X86_64 => abi::R_X86_64_RELATIVE,
+            Arch::Aarch64 => abi::R_AARCH64_RELATIVE,
         };
-        let relative = relocations.filter(|r| r.r_type(LE, false) == kind);
-        relative.map(|r| (r.r_offset.get(LE), r.r_addend.get(LE) as u64)).collect()
+        let relative = relocations.filter(|r| r.kind == kind);
+        relative.map(|r| (r.address, r.addend)).collect()
     }
 
     pub fn imports(&self) -> Option<Imports> {
-        let (symbols, names) = (self.value(elf::DT_SYMTAB)?, self.value(elf::DT_STRTAB)?);
-        let bytes = self.table(elf::DT_JMPREL, elf::DT_PLTRELSZ);
-        let slot = |relocation: &Rela64<LE>| {
-            let offset = u64::from(relocation.r_sym(LE, false)) * size_of::<Sym64<LE>>() as u64;
-            (relocation.r_offset.get(LE), symbols.wrapping_add(offset))
+        let (symbols, names) =
+            (self.entries.value(abi::DT_SYMTAB)?, self.entries.value(abi::DT_STRTAB)?);
+        let bytes = self.table(abi::DT_JMPREL, abi::DT_PLTRELSZ);
+        let format = self.image.elf.format();
+        let slot = |relocation: Relocation| {
+            let offset = u64::from(relocation.symbol) * format.symbol_size();
+            (relocation.address, symbols.wrapping_add(offset))
         };
-        let symbols = records(&bytes).iter().map(slot).collect();
+        let symbols = format.relocations(&bytes).map(slot).collect();
         Some(Imports { symbols, names })
     }
 
-    fn value(&self, tag: elf::DynamicTag) -> Option<u64> {
-        let entries = records::<Dyn64<LE>>(&self.bytes).iter();
-        let mut entries = entries.take_while(|e| e.d_tag.get(LE) != elf::DT_NULL);
-        Some(entries.find(|e| e.d_tag.get(LE) == tag)?.d_val.get(LE))
-    }
-
-    fn table(&self, address: elf::DynamicTag, size: elf::DynamicTag) -> Cow<'a, [u8]> {
-        let place = self.value(address).zip(self.value(size));
+    fn table(&self, address: abi::DynamicTag, size: abi::DynamicTag) -> Cow<'a, [u8]> {
+        let place = self.entries.value(address).zip(self.entries.value(size));
         let bytes = place.and_then(|(address, size)| self.image.read(address, size).ok());
         bytes.unwrap_or_default()
     }
@@ -109,13 +100,10 @@ pub struct Imports {
 impl Imports {
     /// Returns the name of the function that `slot` is bound to, cut to [`MAX_IMPORT_NAME`] bytes.
     pub fn name(&self, image: &Image, slot: u64) -> Option<Vec<u8>> {
-        let symbol = image.read(*self.symbols.get(&slot)?, size_of::<Sym64<LE>>() as u64);
-        let offset = records::<Sym64<LE>>(&symbol.ok()?).first()?.st_name.get(LE);
+        let format = image.elf.format();
+        let symbol = image.read(*self.symbols.get(&slot)?, format.symbol_size());
+        let offset = format.symbols(&symbol.ok()?).next()?.name;
         let name = image.read(self.names.checked_add(offset.into())?, MAX_IMPORT_NAME);
         Some(name.ok()?.split(|&byte| byte == 0).next()?.to_vec())
     }
-}
-
-fn records<T: Pod>(bytes: &[u8]) -> &[T] {
-    slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(records, _)| records)
 }

@@ -55,7 +55,7 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
 fn instructions(image: &Image) -> Vec<Range<u64>> {
     let mut segments = image.headers.code();
     segments.retain(|segment| segment.end < memory::USER_LIMIT);
-    let sections = image.sections.iter().filter(|section| section.executable);
+    let sections = image.sections().iter().filter(|section| section.is_executable());
     let mut sections: Vec<_> = sections.map(|section| section.addresses()).collect();
     if sections.is_empty() {
         return segments;

@@ -2,7 +2,7 @@
 
 use ehbpf_compiler::arch::aarch64::{X30, x};
 use ehbpf_compiler::{Cfa, Frame, RegisterRule, Rule, compile};
-use ehbpf_gopclntab::{Function, Table};
+use ehbpf_gopclntab::{GoFunction, PcLineTable};
 
 #[test]
 fn the_runtime_has_its_ends_and_its_switches_of_stacks() {
@@ -14,7 +14,7 @@ fn the_runtime_has_its_ends_and_its_switches_of_stacks() {
 
 fn check_runtime(elf: &[u8]) {
     let artifact = compile(elf).unwrap();
-    let table = Table::parse(elf).unwrap().unwrap();
+    let table = PcLineTable::parse(elf).unwrap().unwrap();
     let rules = |name: &str| -> Vec<Rule> {
         let named = table.functions().filter(|f| f.name() == name.as_bytes());
         let addresses = named.flat_map(|f| f.start()..f.end());
@@ -43,7 +43,7 @@ fn check_runtime(elf: &[u8]) {
     // All compiled code has rules. On x86-64, so does all the assembly that Go's runtime can unwind
     // from.
     let has_link = artifact.arch().link().is_some();
-    let is_described = |f: &Function| !(f.writes_stack_pointer() || has_link && f.is_assembly());
+    let is_described = |f: &GoFunction| !(f.writes_stack_pointer() || has_link && f.is_assembly());
     for function in table.functions().filter(is_described) {
         for (range, _) in function.stack_heights() {
             assert!(range.step_by(4).all(|at| artifact.table().lookup(at).is_some()));

@@ -86,7 +86,7 @@ fn a_mapping_is_placed_with_pages_of_any_size() {
         build_dir.run(&format!("aarch64-linux-gnu-gcc -B. p.o {flags} -o p"));
         let headers = Headers::read(&std::fs::File::open(build_dir.path("p")).unwrap()).unwrap();
         let code = headers.segments.iter().find(|segment| segment.executable).unwrap();
-        for size in ehbpf_compiler::elf::PAGE_SIZES {
+        for size in ehbpf_elf::PAGE_SIZES {
             let page = code.offset / size * size;
             let len = (code.offset + code.size).next_multiple_of(size) - page;
             let start = code.address / size * size;

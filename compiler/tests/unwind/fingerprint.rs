@@ -10,9 +10,13 @@ mod build;
 fn all_that_decides_a_table_is_in_the_fingerprint() {
     let workspace = tempfile::tempdir().unwrap();
     let fingerprint = || build::fingerprint(&workspace.path().join("compiler")).unwrap();
-    for file in
-        ["compiler/src/cfi/mod.rs", "ir/src/bpf/emit.rs", "gopclntab/src/table.rs", "Cargo.lock"]
-    {
+    for file in [
+        "compiler/src/cfi/mod.rs",
+        "elf/src/file.rs",
+        "ir/src/bpf/emit.rs",
+        "gopclntab/src/table.rs",
+        "Cargo.lock",
+    ] {
         // The test would prove nothing if the real file had moved.
         assert!(fs::exists(format!("{}/../{file}", env!("CARGO_MANIFEST_DIR"))).unwrap());
         let path = workspace.path().join(file);

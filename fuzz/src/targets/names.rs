@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use ehbpf_gopclntab::Table;
+use ehbpf_gopclntab::PcLineTable;
 use ehbpf_symbolize::{Binary, Options, Records, Root, Symbfile, Symbolizer, demangle};
 use tempfile::TempDir;
 
@@ -20,7 +20,7 @@ pub const GOPCLNTAB: Target = Target {
     name: "gopclntab",
     seeds: |binaries| binaries.named(&["go-"]),
     run: |elf| {
-        let Ok(Some(table)) = Table::parse(elf) else { return false };
+        let Ok(Some(table)) = PcLineTable::parse(elf) else { return false };
         let (mut end, mut has_inlined) = (0, false);
         for function in table.functions().take(64) {
             assert!(end <= function.start() && function.start() < function.end());

@@ -1,23 +1,19 @@
 //! Guesses which files a program will have mapped by the time it runs, to compile them first.
 //! A wrong guess costs only time: what is really mapped comes from the kernel's records.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use ehbpf_compiler::elf::Headers;
+use ehbpf_compiler::elf::open_loadable;
+use ehbpf_elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
 use ehbpf_symbolize::Root;
-use object::LittleEndian as LE;
-use object::elf::{DT_NEEDED, DT_NULL, DT_RPATH, DT_RUNPATH, DT_STRTAB, Dyn64};
-use object::read::elf::Dyn;
 
 const MAX_FILES: usize = 256;
 /// That one file names.
 const MAX_DIRECTORIES: usize = 64;
-const MAX_STRING_BYTES: u64 = 8 << 10;
-const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
 /// As much as the kernel reads.
 const SCRIPT_LINE_BYTES: usize = 256;
 const SYSTEM_DIRECTORIES: [&str; 5] =
@@ -74,32 +70,11 @@ pub struct Needs {
 impl Needs {
     /// As the loader does, since a file needs no section headers.
     pub fn read(file: File) -> Option<Self> {
-        let headers = Headers::read(&file).ok()?;
-        let read = |offset: u64, length: u64| {
-            let mut bytes = vec![0; length as usize];
-            let length = file.read_at(&mut bytes, offset).unwrap_or(0);
-            bytes.truncate(length);
-            bytes
-        };
-        let string_at = |offset| {
-            Some(
-                OsStr::from_bytes(
-                    CStr::from_bytes_until_nul(&read(offset, MAX_STRING_BYTES)).ok()?.to_bytes(),
-                )
-                .to_owned(),
-            )
-        };
-        let loader = headers.interpreter.and_then(|segment| string_at(segment.offset));
-
-        let (offset, size) = headers.dynamic.map_or((0, 0), |it| (it.offset, it.size));
-        let bytes = read(offset, size.min(MAX_DYNAMIC_BYTES));
-        let entries = bytes.chunks_exact(size_of::<Dyn64<LE>>());
-        let entries = entries.flat_map(object::pod::from_bytes::<Dyn64<LE>>);
-        let entries = entries.map(|(entry, _)| (entry.d_tag(LE), entry.d_val(LE)));
-        let entries = Vec::from_iter(entries.take_while(|&(tag, _)| tag != DT_NULL));
-        let values = |tag| entries.iter().filter(move |entry| entry.0 == tag).map(|entry| entry.1);
-        let table = values(DT_STRTAB).next().and_then(|table| headers.segment_from(table));
-        let string = |index: u64| string_at(table?.offset.checked_add(index)?);
+        let elf = open_loadable(&file).ok()?;
+        let loader = elf.interpreter().map(OsString::from_vec);
+        let dynamic = elf.dynamic_section().unwrap_or_default();
+        let values = |tag| dynamic.values(tag);
+        let string = |value| elf.dynamic_string(&dynamic, value).map(OsString::from_vec);
         let needed = values(DT_NEEDED).take(MAX_FILES).filter_map(string);
         let list = values(DT_RUNPATH).chain(values(DT_RPATH)).next().and_then(string);
         let list = list.unwrap_or_default();

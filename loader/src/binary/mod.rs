@@ -58,7 +58,7 @@ impl Binary {
     /// segments can share a page, and the one that a loader maps first comes first.
     pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
         let headers = self.headers.iter();
-        headers.flat_map(|it| it.mapping_addresses(offset.0, length)).map(ElfAddress).collect()
+        headers.flat_map(|it| it.segments.mapping_addresses(offset, length)).collect()
     }
 
     pub fn is_leased(&self) -> bool {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::MapData;
-use ehbpf_symbolize::descriptor_path;
+use ehbpf_fs::descriptor_path;
 
 use crate::host::kernel::mount;
 use crate::host::sys::FileSystem;

@@ -1,7 +1,7 @@
 //! How large the maps start out.
 
 use anyhow::{Result, ensure};
-use ehbpf_compiler::elf::PAGE_SIZES;
+use ehbpf_elf::PAGE_SIZES;
 use ehbpf_runtime::{Config, MapSizes};
 
 const MIB: u32 = 1 << 20;

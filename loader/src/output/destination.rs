@@ -8,8 +8,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use ehbpf_symbolize::Draft;
-use ehbpf_symbolize::way::{locate, open_in};
+use ehbpf_fs::AtomicFile;
+use ehbpf_fs::path_resolution::{open_handle, open_in};
 use rustix::fs::{Mode, OFlags};
 
 use super::outlet::{Outlet, resolve};
@@ -46,7 +46,7 @@ impl Destination {
         let outlet = act(caller, || {
             let outlet = resolve(path)?;
             if let Outlet::File(place) = &outlet {
-                Draft::new(place.directory()?.into(), NEW_FILE_MODE)?;
+                AtomicFile::new(place.directory()?.into(), NEW_FILE_MODE)?;
             }
             Ok(outlet)
         });
@@ -114,7 +114,7 @@ impl Destination {
                 // The profiled command may have removed the directory and made it anew, so the
                 // draft of `prepare` was not kept.
                 let mode = NEW_FILE_MODE - self.withheld;
-                let draft = act(caller, || Draft::new(place.directory()?.into(), mode))?;
+                let draft = act(caller, || AtomicFile::new(place.directory()?.into(), mode))?;
                 buffered(draft.file(), fill)?;
                 act(caller, || self.publish(draft, place.name()))
             }
@@ -122,9 +122,9 @@ impl Destination {
     }
 
     /// The draft takes the place and the permissions of what has this name.
-    fn publish(&self, mut draft: Draft, name: &OsStr) -> io::Result<()> {
+    fn publish(&self, mut draft: AtomicFile, name: &OsStr) -> io::Result<()> {
         draft.file().sync_data()?;
-        let old = locate(draft.directory(), name).and_then(|old| old.metadata());
+        let old = open_handle(draft.directory(), name).and_then(|old| old.metadata());
         if let Some(old) = old.ok().filter(Metadata::is_file) {
             let new = draft.file().metadata()?;
             // Another user's file can only narrow what the umask allows.
@@ -134,10 +134,10 @@ impl Destination {
             let _ = draft.file().set_permissions(Permissions::from_mode(mode));
             if let Some(backup) = self.backup {
                 // Losing the new profile would be worse than losing the one before it.
-                let _ = draft.keep_old(name, backup.as_ref());
+                let _ = draft.back_up(name, backup.as_ref());
             }
         }
-        match draft.publish(name) {
+        match draft.persist(name) {
             // A file that is bind-mounted, as into a container, can only be overwritten.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                 draft.file().rewind()?;

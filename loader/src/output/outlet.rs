@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use ehbpf_symbolize::way::{self, ForeignLinks, MAX_LINKS};
+use ehbpf_fs::path_resolution::{self, ForeignLinks, MAX_LINKS};
 use rustix::fs::{Access, AtFlags, Mode, accessat, unlinkat};
 use rustix::io::Errno;
 use rustix::process::geteuid;
@@ -49,22 +49,24 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
         let is_directory = |end: &&[u8]| path.as_os_str().as_bytes().ends_with(end);
         let name = path.file_name().filter(|_| ![&b"/"[..], b"/."].iter().any(is_directory));
         let name = name.ok_or(Errno::ISDIR)?;
-        let directory = links.pass_through(parent(&path), |_, _| Ok(()))?;
-        let found = match way::locate(&directory, name) {
+        let directory = links.open_directory(parent(&path), |_, _| Ok(()))?;
+        let found = match path_resolution::open_handle(&directory, name) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                return links.allow(&directory).map(|()| Outlet::File(Place { path, links }));
+                return links
+                    .check_destination(&directory)
+                    .map(|()| Outlet::File(Place { path, links }));
             }
             found => found?,
         };
         let metadata = found.metadata()?;
         if metadata.is_symlink() {
             links.follow(&found, &path, &directory)?;
-            path = parent(&path).join(way::read_link(&found)?);
+            path = parent(&path).join(path_resolution::read_link(&found)?);
             continue;
         }
-        links.allow(&directory)?;
+        links.check_destination(&directory)?;
         // Where /dev/stdout and /dev/fd/N lead: an open file, whatever its name.
-        let is_open_file = way::is_in_proc(&directory);
+        let is_open_file = path_resolution::is_in_proc(&directory);
         let is_ours =
             || parent(&path).canonicalize().ok() == Path::new("/proc/self/fd").canonicalize().ok();
         if is_open_file && name == "1" && is_ours() {
@@ -79,7 +81,7 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
             check_replaceable(&directory.metadata()?, &metadata)?;
             return Ok(Outlet::File(Place { path, links }));
         }
-        way::check_not_planted(&found, &path, &directory)?;
+        path_resolution::check_shared_directory(&found, &path, &directory)?;
         return Ok(Outlet::Stream(Place { path, links }));
     }
     Err(Errno::LOOP.into())
@@ -87,7 +89,7 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
 
 /// Creates what is missing of a directory for outputs.
 pub fn create_directory(path: &Path, mode: u32) -> io::Result<()> {
-    let create = |parent: &File, name: &OsStr| way::make_directory(parent, name, mode);
+    let create = |parent: &File, name: &OsStr| path_resolution::make_directory(parent, name, mode);
     ForeignLinks::default().open_to_write(path, create).map(drop)
 }
 

@@ -5,7 +5,7 @@ use ehbpf_compiler::synth::calls::{self, ValueWidth};
 use ehbpf_compiler::{Arch, Register};
 use ehbpf_runtime::layout::{AmbiguousRange, Argument, Spec};
 use ehbpf_runtime::usdt::register_offset;
-use ehbpf_symbolize::{Integer, Signature, Type};
+use ehbpf_symbolize::{Integer, Signature, ValueType};
 use foldhash::HashSet;
 
 use super::functions::Functions;
@@ -40,7 +40,7 @@ pub fn specs(
                 parameter(&signature, number, file.arch, language)
             }
             Value::Result => {
-                let integer = signature.result.and_then(Type::integer);
+                let integer = signature.result.and_then(ValueType::integer);
                 if integer.is_none() && (signature.has_types || signature.result.is_some()) {
                     without_value.insert(start);
                 }
@@ -98,16 +98,19 @@ pub fn undeclared_spec(argument: Argument, width: Option<ValueWidth>) -> Spec {
 /// the places of the later ones then depend on its fields.
 fn parameter(signature: &Signature, number: usize, arch: Arch, by: Language) -> Option<Integer> {
     // On x86-64, the address for a large result is a hidden first argument.
-    if signature.result == Some(Type::Other) && arch == Arch::X86_64 && matches!(by, Language::C) {
+    if signature.result == Some(ValueType::Other)
+        && arch == Arch::X86_64
+        && matches!(by, Language::C)
+    {
         return None;
     }
     let (mut integers, mut floats) = (0, 0);
     for &parameter in &signature.parameters {
         match parameter {
-            Type::Integer(integer) if integers == number => return Some(integer),
-            Type::Integer(_) => integers += 1,
-            Type::Float if floats < FLOAT_REGISTERS => floats += 1,
-            Type::Float | Type::Other => break,
+            ValueType::Integer(integer) if integers == number => return Some(integer),
+            ValueType::Integer(_) => integers += 1,
+            ValueType::Float if floats < FLOAT_REGISTERS => floats += 1,
+            ValueType::Float | ValueType::Other => break,
         }
     }
     None

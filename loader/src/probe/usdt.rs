@@ -3,12 +3,10 @@
 use std::cell::OnceCell;
 
 use anyhow::{Context, Result, bail, ensure};
+use ehbpf_elf::RecordFormat;
 use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_runtime::layout::Argument;
 use ehbpf_symbolize::{Options, Symbol};
-use object::LittleEndian;
-use object::elf::FileHeader64;
-use object::read::elf::NoteIterator;
 
 use super::ProbedFile;
 use super::arguments::{self, Linkage};
@@ -44,13 +42,13 @@ impl<'a> Notes<'a> {
         let bytes = file.binary.section_bytes(".note.stapsdt")?;
         let base = file.binary.section_address(".stapsdt.base");
         let (mut sites, mut damaged) = (Vec::new(), 0);
-        for note in NoteIterator::<FileHeader64<_>>::new(LittleEndian, 4, &bytes)? {
+        for note in RecordFormat::LITTLE_ENDIAN_64.notes(&bytes, 4) {
             let Ok(note) = note else {
                 damaged += 1;
                 break;
             };
-            if note.name() == b"stapsdt" && note.n_type(LittleEndian).0 == NOTE_TYPE {
-                match parse(note.desc(), base) {
+            if note.owner == b"stapsdt" && note.kind.0 == NOTE_TYPE {
+                match parse(note.data, base) {
                     Some(site) if file.binary.is_code(site.address) => sites.push(site),
                     // The linker keeps the notes of functions that it drops.
                     Some(_) => {}

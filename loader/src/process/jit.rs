@@ -77,7 +77,7 @@ impl JitFiles {
     /// this is due from time to time while the process runs.
     pub fn look_for_map(&mut self) {
         if self.map.as_ref().is_none_or(|map| map.metadata().is_ok_and(|map| map.nlink() == 0)) {
-            let found = self.root.open_file_itself(&self.map_path).map(Arc::new);
+            let found = self.root.open_file_nofollow(&self.map_path).map(Arc::new);
             self.map = found.ok().or(self.map.take());
         }
     }
@@ -116,7 +116,7 @@ impl JitFiles {
         }
         let path = &self.map_path;
         let map =
-            self.map.as_deref().map_or_else(|| self.root.open_file_itself(path), File::try_clone);
+            self.map.as_deref().map_or_else(|| self.root.open_file_nofollow(path), File::try_clone);
         let map = map.map_err(|error| {
             format!("no names for JIT code: {path}: {error}; have the runtime write it, as `node --perf-basic-prof` does")
         })?;

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use ehbpf_symbolize::{Root, descriptor_path};
+use ehbpf_fs::{Root, descriptor_path};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::thread::CapabilitySet;
 

@@ -24,16 +24,17 @@ typedef enum EhbpfSymStatus {
   EHBPF_SYM_STATUS_INTERNAL = 6,
 } EhbpfSymStatus;
 
-// The names of one binary. Any thread may use it, one at a time.
+// Names the addresses of one binary. Any thread may use it, but only one at a time.
 typedef struct EhbpfSymSymbolizer EhbpfSymSymbolizer;
 
-// Set `size`, and leave the rest zero for the defaults. A null pointer means the defaults too.
+// The options for opening a symbolizer. Set `size`, and leave the other fields zero for their
+// defaults. A null pointer in place of the options also gives the defaults.
 typedef struct EhbpfSymOptions {
-  // `sizeof(EhbpfSymOptions)`, so that fields can be added.
+  // Must be `sizeof(EhbpfSymOptions)`. It lets later versions add fields.
   size_t size;
   // A directory that the binary's path and links are resolved in as if it were `/`, or null.
   const char *root;
-  // Points to a descriptor of that directory, in place of `root`, or is null.
+  // A pointer to a descriptor of the root directory, which is used in place of `root`, or null.
   const int *root_fd;
   // More directories to search for debug files.
   const char *const *debug_dirs;
@@ -42,7 +43,7 @@ typedef struct EhbpfSymOptions {
   bool no_inlines;
   // Download missing debug files from the servers in `DEBUGINFOD_URLS`.
   bool debuginfod;
-  // Zero. Later fields go here first.
+  // Must be zero. Later versions will use these bytes for new fields.
   uint8_t reserved[6];
 } EhbpfSymOptions;
 
@@ -50,19 +51,19 @@ typedef struct EhbpfSymOptions {
 typedef struct EhbpfSymFrame {
   // The demangled name. Never null.
   const char *function;
-  // Null if unknown.
+  // The source file, or null if it is unknown.
   const char *file;
-  // 0 if unknown.
+  // The line, or 0 if it is unknown.
   uint32_t line;
   // Whether the function is inlined into the next frame.
   bool inlined;
 } EhbpfSymFrame;
 
-// A row of a range's line table, which holds until the next.
+// A row of a range's line table. It applies up to the offset of the next row.
 typedef struct EhbpfSymLine {
   // The distance from the start of the range.
   uint32_t offset;
-  // 0 if unknown.
+  // The line, or 0 if it is unknown.
   uint32_t line;
 } EhbpfSymLine;
 
@@ -80,16 +81,17 @@ typedef struct EhbpfSymRange {
   const char *call_file;
   // The line of the inlined call, or 0.
   uint32_t call_line;
-  // The lines of the addresses that no deeper range covers, by offset.
+  // The lines of the addresses that no deeper range covers, sorted by offset.
   const struct EhbpfSymLine *lines;
   size_t line_count;
 } EhbpfSymRange;
 
-// Gets a range, which lasts until it returns, and tells whether to go on.
+// A callback that receives one range, which is valid until the callback returns. It returns true
+// to go on, or false to stop.
 typedef bool (*EhbpfSymRangeVisitor)(void *context, const struct EhbpfSymRange *range);
 
-// Gets a return address less one and the frames there, innermost first, which last until it
-// returns. Tells whether to go on.
+// A callback that receives a return address minus one, and the frames there, innermost first. They
+// are valid until the callback returns. It returns true to go on, or false to stop.
 typedef bool (*EhbpfSymReturnPadVisitor)(void *context, uint64_t address, const struct EhbpfSymFrame *frames, size_t count);
 
 #ifdef __cplusplus
@@ -104,8 +106,9 @@ enum EhbpfSymStatus ehbpf_sym_open(const char *path,
                                    const struct EhbpfSymOptions *options,
                                    struct EhbpfSymSymbolizer **symbolizer);
 
-// Opens the binary that `fd` reads. The descriptor stays the caller's, and its offset is left
-// alone. `path` is where the file is or was, for finding debug files beside it; it may be null.
+// Opens the binary that `fd` refers to. The caller still owns the descriptor, and its offset is
+// not changed. `path` is where the file is or was, and is used to find debug files beside it; it
+// may be null.
 //
 // # Safety
 // Each pointer is null or valid, and strings end with a NUL.
@@ -120,8 +123,8 @@ enum EhbpfSymStatus ehbpf_sym_open_fd(int fd,
 // `symbolizer` is null, or is open and in no other call.
 void ehbpf_sym_close(struct EhbpfSymSymbolizer *symbolizer);
 
-// Gives the frames at an ELF address, innermost first; none if no function is known there.
-// They last until the next look-up with this symbolizer.
+// Looks up the frames at an ELF address, innermost first. `count` is set to 0 if no function is
+// known there. The frames are valid until the next look-up with this symbolizer.
 //
 // # Safety
 // Each pointer is null or valid.
@@ -130,7 +133,7 @@ enum EhbpfSymStatus ehbpf_sym_lookup(struct EhbpfSymSymbolizer *symbolizer,
                                      const struct EhbpfSymFrame **frames,
                                      size_t *count);
 
-// Visits every range. Those of a function come together, in depth-first pre-order.
+// Visits every range. The ranges of a function come together, in depth-first pre-order.
 //
 // # Safety
 // `symbolizer` is null or open. `visitor` returns normally: no `longjmp` and no exception.
@@ -146,26 +149,27 @@ enum EhbpfSymStatus ehbpf_sym_visit_return_pads(struct EhbpfSymSymbolizer *symbo
                                                 EhbpfSymReturnPadVisitor visitor,
                                                 void *context);
 
-// Writes a symbfile of all ranges to `fd`, which stays the caller's.
+// Writes a symbfile of all ranges to `fd`. The caller still owns the descriptor.
 //
 // # Safety
 // `symbolizer` is null or open.
 enum EhbpfSymStatus ehbpf_sym_write_ranges(struct EhbpfSymSymbolizer *symbolizer, int fd);
 
-// Writes a symbfile of all return pads to `fd`, which stays the caller's.
+// Writes a symbfile of all return pads to `fd`. The caller still owns the descriptor.
 //
 // # Safety
 // `symbolizer` is null or open.
 enum EhbpfSymStatus ehbpf_sym_write_return_pads(struct EhbpfSymSymbolizer *symbolizer, int fd);
 
-// The next warning, such as of a debug file that was skipped, or null if there is none. It lasts
-// until the next call of this function with this symbolizer.
+// Returns the next warning, such as one about a skipped debug file, or null if there is none. The
+// string is valid until the next call of this function with this symbolizer.
 //
 // # Safety
 // `symbolizer` is null or open.
 const char *ehbpf_sym_next_warning(struct EhbpfSymSymbolizer *symbolizer);
 
-// The message of this thread's last failed call. It is never null, and lasts until the next one.
+// Returns the message of this thread's last failed call. It is never null, and is valid until the
+// next call on this thread fails.
 const char *ehbpf_sym_last_error(void);
 
 #ifdef __cplusplus

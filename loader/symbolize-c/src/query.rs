@@ -1,4 +1,4 @@
-//! What a symbolizer can be asked.
+//! The functions that query an open symbolizer.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::fs::File;
@@ -6,16 +6,17 @@ use std::fs::File;
 use ehbpf_symbolize::Records;
 
 use crate::arguments::{duplicate, store};
-use crate::open::{enter, Symbolizer};
+use crate::open::{lock, Symbolizer};
 use crate::records::{c_string, Arena, Frame, Range};
-use crate::status::{guard, Failure, Status};
+use crate::status::{catch_errors, CallError, Status};
 
-/// Gets a range, which lasts until it returns, and tells whether to go on.
+/// A callback that receives one range, which is valid until the callback returns. It returns true
+/// to go on, or false to stop.
 pub type RangeVisitor =
     Option<unsafe extern "C" fn(context: *mut c_void, range: *const Range) -> bool>;
 
-/// Gets a return address less one and the frames there, innermost first, which last until it
-/// returns. Tells whether to go on.
+/// A callback that receives a return address minus one, and the frames there, innermost first. They
+/// are valid until the callback returns. It returns true to go on, or false to stop.
 pub type ReturnPadVisitor = Option<
     unsafe extern "C" fn(
         context: *mut c_void,
@@ -25,8 +26,8 @@ pub type ReturnPadVisitor = Option<
     ) -> bool,
 >;
 
-/// Gives the frames at an ELF address, innermost first; none if no function is known there.
-/// They last until the next look-up with this symbolizer.
+/// Looks up the frames at an ELF address, innermost first. `count` is set to 0 if no function is
+/// known there. The frames are valid until the next look-up with this symbolizer.
 ///
 /// # Safety
 /// Each pointer is null or valid.
@@ -37,17 +38,17 @@ pub unsafe extern "C" fn ehbpf_sym_lookup(
     frames: *mut *const Frame,
     count: *mut usize,
 ) -> Status {
-    // SAFETY: the caller vouches for the pointers.
-    guard(|| unsafe {
+    // SAFETY: the caller guarantees that the pointers are null or valid.
+    catch_errors(|| unsafe {
         store(count, 0)?;
-        let state = &mut *enter(symbolizer)?;
+        let state = &mut *lock(symbolizer)?;
         let found = state.arena.frames(&state.symbolizer.lookup(address));
         store(frames, found.as_ptr())?;
         store(count, found.len())
     })
 }
 
-/// Visits every range. Those of a function come together, in depth-first pre-order.
+/// Visits every range. The ranges of a function come together, in depth-first pre-order.
 ///
 /// # Safety
 /// `symbolizer` is null or open. `visitor` returns normally: no `longjmp` and no exception.
@@ -57,11 +58,11 @@ pub unsafe extern "C" fn ehbpf_sym_visit_ranges(
     visitor: RangeVisitor,
     context: *mut c_void,
 ) -> Status {
-    // SAFETY: the caller vouches for the symbolizer and the visitor.
-    guard(|| unsafe {
+    // SAFETY: the caller guarantees that the symbolizer and the visitor are null or valid.
+    catch_errors(|| unsafe {
         let (visitor, mut arena) = (required(visitor)?, Arena::default());
-        let symbolizer = &mut enter(symbolizer)?.symbolizer;
-        symbolizer.ranges(|range| go_on(visitor(context, &arena.range(&range))))
+        let symbolizer = &mut lock(symbolizer)?.symbolizer;
+        symbolizer.ranges(|range| continue_if(visitor(context, &arena.range(&range))))
     })
 }
 
@@ -75,27 +76,27 @@ pub unsafe extern "C" fn ehbpf_sym_visit_return_pads(
     visitor: ReturnPadVisitor,
     context: *mut c_void,
 ) -> Status {
-    // SAFETY: the caller vouches for the symbolizer and the visitor.
-    guard(|| unsafe {
+    // SAFETY: the caller guarantees that the symbolizer and the visitor are null or valid.
+    catch_errors(|| unsafe {
         let (visitor, mut arena) = (required(visitor)?, Arena::default());
-        enter(symbolizer)?.symbolizer.return_pads(|pad| {
+        lock(symbolizer)?.symbolizer.return_pads(|pad| {
             let frames = arena.frames(&pad.frames);
-            go_on(visitor(context, pad.address, frames.as_ptr(), frames.len()))
+            continue_if(visitor(context, pad.address, frames.as_ptr(), frames.len()))
         })
     })
 }
 
-/// Writes a symbfile of all ranges to `fd`, which stays the caller's.
+/// Writes a symbfile of all ranges to `fd`. The caller still owns the descriptor.
 ///
 /// # Safety
 /// `symbolizer` is null or open.
 #[no_mangle]
 pub unsafe extern "C" fn ehbpf_sym_write_ranges(symbolizer: *mut Symbolizer, fd: c_int) -> Status {
-    // SAFETY: the caller vouches for the symbolizer.
+    // SAFETY: the caller guarantees that the symbolizer is null or open.
     unsafe { write(symbolizer, Records::Ranges, fd) }
 }
 
-/// Writes a symbfile of all return pads to `fd`, which stays the caller's.
+/// Writes a symbfile of all return pads to `fd`. The caller still owns the descriptor.
 ///
 /// # Safety
 /// `symbolizer` is null or open.
@@ -104,21 +105,21 @@ pub unsafe extern "C" fn ehbpf_sym_write_return_pads(
     symbolizer: *mut Symbolizer,
     fd: c_int,
 ) -> Status {
-    // SAFETY: the caller vouches for the symbolizer.
+    // SAFETY: the caller guarantees that the symbolizer is null or open.
     unsafe { write(symbolizer, Records::ReturnPads, fd) }
 }
 
-/// The next warning, such as of a debug file that was skipped, or null if there is none. It lasts
-/// until the next call of this function with this symbolizer.
+/// Returns the next warning, such as one about a skipped debug file, or null if there is none. The
+/// string is valid until the next call of this function with this symbolizer.
 ///
 /// # Safety
 /// `symbolizer` is null or open.
 #[no_mangle]
 pub unsafe extern "C" fn ehbpf_sym_next_warning(symbolizer: *mut Symbolizer) -> *const c_char {
     let mut next = std::ptr::null();
-    guard(|| {
-        // SAFETY: the caller vouches for the symbolizer.
-        let state = &mut *unsafe { enter(symbolizer)? };
+    catch_errors(|| {
+        // SAFETY: the caller guarantees that the symbolizer is null or open.
+        let state = &mut *unsafe { lock(symbolizer)? };
         let new = state.symbolizer.take_warnings();
         state.warnings.extend(new.iter().map(|warning| c_string(&warning.to_string())));
         state.last_warning = state.warnings.pop_front();
@@ -129,21 +130,21 @@ pub unsafe extern "C" fn ehbpf_sym_next_warning(symbolizer: *mut Symbolizer) -> 
 }
 
 unsafe fn write(symbolizer: *mut Symbolizer, records: Records, fd: c_int) -> Status {
-    guard(|| {
-        // SAFETY: the caller vouches for the symbolizer.
-        let mut state = unsafe { enter(symbolizer)? };
+    catch_errors(|| {
+        // SAFETY: the caller guarantees that the symbolizer is null or open.
+        let mut state = unsafe { lock(symbolizer)? };
         let written = state.symbolizer.write_symbfile(records, File::from(duplicate(fd)?));
         let failure =
-            |error| Failure(Status::Io, format!("cannot write to descriptor {fd}: {error}"));
+            |error| CallError(Status::Io, format!("cannot write to descriptor {fd}: {error}"));
         written.map(drop).map_err(failure)
     })
 }
 
-fn required<T>(visitor: Option<T>) -> Result<T, Failure> {
-    visitor.ok_or_else(|| Failure::invalid("the visitor is null"))
+fn required<T>(visitor: Option<T>) -> Result<T, CallError> {
+    visitor.ok_or_else(|| CallError::invalid("the visitor is null"))
 }
 
-fn go_on(wanted: bool) -> Result<(), Failure> {
-    let stopped = || Failure(Status::Stopped, "the visitor stopped".into());
+fn continue_if(wanted: bool) -> Result<(), CallError> {
+    let stopped = || CallError(Status::Stopped, "the visitor stopped".into());
     wanted.then_some(()).ok_or_else(stopped)
 }

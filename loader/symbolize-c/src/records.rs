@@ -7,20 +7,20 @@ use std::ffi::{c_char, CString};
 pub struct Frame {
     /// The demangled name. Never null.
     pub function: *const c_char,
-    /// Null if unknown.
+    /// The source file, or null if it is unknown.
     pub file: *const c_char,
-    /// 0 if unknown.
+    /// The line, or 0 if it is unknown.
     pub line: u32,
     /// Whether the function is inlined into the next frame.
     pub inlined: bool,
 }
 
-/// A row of a range's line table, which holds until the next.
+/// A row of a range's line table. It applies up to the offset of the next row.
 #[repr(C)]
 pub struct Line {
     /// The distance from the start of the range.
     pub offset: u32,
-    /// 0 if unknown.
+    /// The line, or 0 if it is unknown.
     pub line: u32,
 }
 
@@ -39,12 +39,12 @@ pub struct Range {
     pub call_file: *const c_char,
     /// The line of the inlined call, or 0.
     pub call_line: u32,
-    /// The lines of the addresses that no deeper range covers, by offset.
+    /// The lines of the addresses that no deeper range covers, sorted by offset.
     pub lines: *const Line,
     pub line_count: usize,
 }
 
-/// Owns what the structures point to.
+/// Owns the strings and arrays that the structures given to C point to.
 #[derive(Default)]
 pub(crate) struct Arena {
     strings: Vec<CString>,

@@ -1,4 +1,4 @@
-//! Errors and panics, as codes with messages.
+//! Turns errors and panics into status codes, and keeps their messages.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, CString};
@@ -27,15 +27,15 @@ pub enum Status {
     Internal = 6,
 }
 
-pub(crate) struct Failure(pub Status, pub String);
+pub(crate) struct CallError(pub Status, pub String);
 
-impl Failure {
+impl CallError {
     pub fn invalid(message: &str) -> Self {
         Self(Status::InvalidArgument, message.to_owned())
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
         let status = match error.kind() {
             ErrorKind::NotFound => Status::NotFound,
@@ -50,7 +50,8 @@ thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-/// The message of this thread's last failed call. It is never null, and lasts until the next one.
+/// Returns the message of this thread's last failed call. It is never null, and is valid until the
+/// next call on this thread fails.
 #[no_mangle]
 pub extern "C" fn ehbpf_sym_last_error() -> *const c_char {
     let message = LAST_ERROR.try_with(|message| message.borrow().as_ptr());
@@ -58,14 +59,14 @@ pub extern "C" fn ehbpf_sym_last_error() -> *const c_char {
 }
 
 /// Runs the body of an API function, so that no panic reaches C.
-pub(crate) fn guard(body: impl FnOnce() -> Result<(), Failure>) -> Status {
-    let Failure(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
+pub(crate) fn catch_errors(body: impl FnOnce() -> Result<(), CallError>) -> Status {
+    let CallError(status, message) = match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => return Status::Ok,
         Ok(Err(failure)) => failure,
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied());
-            Failure(Status::Internal, format!("internal error: {}", text.unwrap_or("a panic")))
+            CallError(Status::Internal, format!("internal error: {}", text.unwrap_or("a panic")))
         }
     };
     let _ = LAST_ERROR.try_with(|last| last.replace(c_string(&message)));
@@ -78,7 +79,7 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_status() {
-        assert_eq!(guard(|| panic!("boom")), Status::Internal);
+        assert_eq!(catch_errors(|| panic!("boom")), Status::Internal);
         LAST_ERROR.with_borrow(|message| assert_eq!(message.to_bytes(), b"internal error: boom"));
     }
 }

@@ -1,20 +1,24 @@
-//! An ELF file to be symbolized, and where it lives.
+//! An ELF file to be symbolized, with the root and the path that its debug files are found by.
 
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::debug_files::Search;
-use crate::elf::{Elf, Source};
-use crate::error::{Error, ErrorKind, Warnings};
+use ehbpf_fs::Root;
+
+use ehbpf_elf::{FileOffset, abi};
+
+use crate::byte_source::ByteSource;
+use crate::debug_files::DebugFileSearch;
+use crate::elf_file::ElfFile;
+use crate::error::{Error, ErrorKind, WarningList};
 use crate::options::Options;
-use crate::root::Root;
 
 /// An executable or a shared library. Opening one reads only its headers; cloning is cheap.
 #[derive(Clone)]
 pub struct Binary {
-    pub(crate) elf: Arc<Elf>,
+    pub(crate) elf: Arc<ElfFile>,
     pub(crate) root: Root,
     /// The binary's path inside `root`, beside which debug files are looked for.
     pub(crate) location: PathBuf,
@@ -40,32 +44,33 @@ impl Binary {
     /// appears in messages, and debug files are looked for beside it.
     pub fn from_file(file: File, path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let source = Source::from_file(file).map_err(|e| Error::io(path, e))?;
+        let source = ByteSource::from_file(file).map_err(|e| Error::io(path, e))?;
         Self::new(source, path)
     }
 
     /// Reads an image in memory, such as the vDSO. `name` appears in messages.
     pub fn from_bytes(bytes: impl Into<Arc<[u8]>>, name: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::new(Source::from_bytes(bytes.into()), name.as_ref())
+        Self::new(ByteSource::Memory(bytes.into()), name.as_ref())
     }
 
-    fn new(source: Source, path: &Path) -> Result<Self, Error> {
-        let elf = Elf::parse(source, path)?;
-        if ![object::elf::ET_EXEC, object::elf::ET_DYN].contains(&elf.file_type) {
+    fn new(source: ByteSource, path: &Path) -> Result<Self, Error> {
+        let elf = ElfFile::parse(source, path)?;
+        if ![abi::ET_EXEC, abi::ET_DYN].contains(&elf.header().file_type) {
             let message = "an ELF file, but not an executable or a shared library";
             return Err(Error::new(ErrorKind::Malformed, path, message));
         }
         Ok(Self { elf: elf.into(), root: Root::host(), location: path.to_owned() })
     }
 
-    /// Says that the binary's path is one inside `root`.
+    /// Declares that the binary's path is inside `root`, so that debug files are looked for there
+    /// first.
     #[must_use]
     pub fn in_root(mut self, root: &Root) -> Self {
         self.root = root.clone();
         self
     }
 
-    /// The path that it was opened with.
+    /// The path that the binary was opened with.
     pub fn path(&self) -> &Path {
         &self.elf.path
     }
@@ -80,18 +85,19 @@ impl Binary {
         self.debug_file_and_warnings(options).0
     }
 
-    /// Also says why any other file was passed over.
+    /// Like [`Self::debug_file`], and also returns a warning for each candidate that was rejected.
     #[doc(hidden)]
     pub fn debug_file_and_warnings(&self, options: &Options) -> (Option<File>, Vec<Error>) {
-        let search = Search::new(self, options);
-        let warnings = &mut Warnings::default();
+        let search = DebugFileSearch::new(self, options);
+        let warnings = &mut WarningList::default();
         let found =
             search.debug_file(warnings).or_else(|| search.download(self.build_id()?, warnings));
-        let file = found.and_then(|found| found.elf.source.file()?.try_clone().ok());
+        let file = found.and_then(|found| found.elf.input().file()?.try_clone().ok());
         (file, warnings.take())
     }
 
-    /// The offsets of the parts of the file that its names are read from. They may overlap.
+    /// Returns the file offsets of the parts that the binary's names are read from. They may
+    /// overlap.
     #[doc(hidden)]
     pub fn name_sources(&self) -> Vec<std::ops::Range<u64>> {
         self.elf.name_sources()
@@ -99,10 +105,7 @@ impl Binary {
 
     /// The ELF address at which the byte at `file_offset` is loaded.
     pub fn address_of_offset(&self, file_offset: u64) -> Option<u64> {
-        self.elf.loads().find_map(|segment| {
-            let inside = file_offset.checked_sub(segment.offset)?;
-            (inside < segment.file_size).then(|| segment.addresses.start.wrapping_add(inside))
-        })
+        Some(self.elf.loads().address_of(FileOffset(file_offset))?.0)
     }
 }
 

@@ -3,33 +3,37 @@
 use std::io;
 use std::ops::Range;
 
-use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset, EndianSlice};
+use ehbpf_elf::{ElfAddress, FileOffset, abi};
+use gimli::{BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EhFrameOffset};
 use gimli::{CommonInformationEntry, Reader, RunTimeEndian, UnwindSection};
 
-use crate::elf::{Contents, Elf, Layout};
+use crate::byte_source::Slice;
+use crate::elf_file::ElfFile;
 use crate::error::malformed;
 
-/// A CIE is parsed again for each FDE. A real one is a few dozen bytes.
+/// The longest CIE that is accepted, because a CIE is parsed again for each of its FDEs. A real one
+/// has a few dozen bytes.
 const MAX_CIE_BYTES: usize = 4096;
 
-type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
-
 pub(crate) struct FunctionExtents {
-    layout: Layout,
+    endian: RunTimeEndian,
+    address_size: u8,
     eh_frame: Vec<u8>,
     address: u64,
-    /// The first address of each FDE and its offset, sorted.
+    /// For each FDE, the first address that it covers and its offset in the section. Sorted.
     fdes: Vec<(u64, usize)>,
-    /// Once it is compact: where each of those ends. The section is then gone.
+    /// The end address of each of `fdes`. It is set by [`Self::compact`], which also frees
+    /// `eh_frame`.
     ends: Option<Vec<u64>>,
-    /// The FDE that was parsed last, by its offset.
+    /// The offset and the addresses of the FDE that was parsed last.
     last: Option<(usize, Range<u64>)>,
 }
 
 impl FunctionExtents {
-    pub fn load(elf: &Elf) -> io::Result<Self> {
+    pub fn load(elf: &ElfFile) -> io::Result<Self> {
         let mut extents = Self {
-            layout: elf.layout,
+            endian: elf.endian(),
+            address_size: elf.format().address_size(),
             eh_frame: Vec::new(),
             address: 0,
             fdes: Vec::new(),
@@ -53,7 +57,7 @@ impl FunctionExtents {
         self.eh_frame.len() + size_of_val(self.fdes.as_slice()) + ends
     }
 
-    /// Parses every FDE now, and lets the section go.
+    /// Parses every FDE now, so that the section's bytes can be freed.
     pub fn compact(&mut self) {
         if self.ends.is_none() {
             let end = |&(start, offset)| self.parse(offset).map_or(start, |extent| extent.end);
@@ -63,18 +67,18 @@ impl FunctionExtents {
     }
 
     /// Takes the FDEs from the search table of `.eh_frame_hdr`, without parsing them.
-    fn read_header(&mut self, elf: &Elf) -> io::Result<()> {
-        let Some(segment) = elf.segment(object::elf::PT_GNU_EH_FRAME) else {
+    fn read_header(&mut self, elf: &ElfFile) -> io::Result<()> {
+        let Some(segment) = elf.segment(abi::PT_GNU_EH_FRAME) else {
             return Ok(());
         };
-        let bytes = elf.source.read_at(segment.offset, segment.file_size)?;
-        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.addresses.start);
-        let header = EhFrameHdr::new(&bytes, self.layout.gimli_endian())
-            .parse(&bases, self.layout.address_size())
+        let bytes = elf.read(FileOffset(segment.offset), segment.size)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.address);
+        let header = EhFrameHdr::new(&bytes, self.endian)
+            .parse(&bases, self.address_size)
             .map_err(malformed)?;
         if self.eh_frame.is_empty() {
             self.address = header.eh_frame_ptr().direct().map_err(malformed)?;
-            self.eh_frame = Contents::plain(elf.memory_from(self.address)?).into_bytes()?;
+            self.eh_frame = elf.contents_from(ElfAddress(self.address))?.into_bytes()?;
         }
         let Some(table) = header.table() else {
             return Ok(());
@@ -87,6 +91,7 @@ impl FunctionExtents {
         Ok(())
     }
 
+    /// Finds the FDEs by parsing the whole section, for a file with no usable search table.
     fn scan(&self) -> Vec<(u64, usize)> {
         let (section, bases) = self.section();
         let mut entries = section.entries(&bases);
@@ -109,19 +114,19 @@ impl FunctionExtents {
         offset: EhFrameOffset,
     ) -> gimli::Result<CommonInformationEntry<Slice<'a>>> {
         let rest = self.eh_frame.get(offset.0..).unwrap_or_default();
-        match Slice::new(rest, self.layout.gimli_endian()).read_initial_length()? {
+        match Slice::new(rest, self.endian).read_initial_length()? {
             (..=MAX_CIE_BYTES, _) => section.cie_from_offset(bases, offset),
             _ => Err(gimli::Error::UnsupportedOffset),
         }
     }
 
     fn section(&self) -> (EhFrame<Slice<'_>>, BaseAddresses) {
-        let mut section = EhFrame::new(&self.eh_frame, self.layout.gimli_endian());
-        section.set_address_size(self.layout.address_size());
+        let mut section = EhFrame::new(&self.eh_frame, self.endian);
+        section.set_address_size(self.address_size);
         (section, BaseAddresses::default().set_eh_frame(self.address))
     }
 
-    /// The extent of the FDE that covers `address`.
+    /// Returns the addresses of the FDE that covers `address`.
     pub fn find(&mut self, address: u64) -> Option<Range<u64>> {
         let index = self.count_up_to(address).checked_sub(1)?;
         let (start, offset) = self.fdes[index];
@@ -139,13 +144,15 @@ impl FunctionExtents {
         fde.ok().map(|fde| fde.initial_address()..fde.end_address())
     }
 
-    /// Where code that begins at `start` ends at the latest: with its FDE, or else at the next.
+    /// Returns the furthest that a function which begins at `start` can reach: the end of the FDE
+    /// that covers it, or else the start of the next FDE.
     pub fn limit(&mut self, start: u64) -> u64 {
         let own = self.find(start).map(|extent| extent.end);
         let next = || self.fdes.get(self.count_up_to(start)).map(|fde| fde.0);
         own.or_else(next).unwrap_or(u64::MAX)
     }
 
+    /// Returns the number of FDEs that start at or before `address`.
     fn count_up_to(&self, address: u64) -> usize {
         self.fdes.partition_point(|&(start, _)| start <= address)
     }

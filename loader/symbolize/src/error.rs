@@ -1,4 +1,4 @@
-//! Errors, which are also the warnings of operations that carry on.
+//! The error type, which also carries the warnings of operations that go on after a problem.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -41,7 +41,8 @@ impl Error {
         Self { kind, path: path.to_owned(), message: message.to_string() }
     }
 
-    pub(crate) fn io(path: &Path, error: io::Error) -> Self {
+    pub(crate) fn io(path: &Path, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
         let kind = match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => ErrorKind::NotFound,
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => ErrorKind::Malformed,
@@ -51,19 +52,20 @@ impl Error {
     }
 }
 
-/// An I/O error for bytes that make no sense. [`Error::io`] adds the file's name.
+/// Returns an I/O error for malformed input. [`Error::io`] later adds the file's name.
 pub(crate) fn malformed(cause: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
-/// Warnings that wait for the caller. Each is given once, and a hostile file can't pile them up.
+/// The warnings that the caller has yet to collect. Duplicates are dropped, and the total is
+/// limited so that a hostile file can't use up memory with them.
 #[derive(Default)]
-pub(crate) struct Warnings {
+pub(crate) struct WarningList {
     all: Vec<Error>,
     taken: usize,
 }
 
-impl Warnings {
+impl WarningList {
     const LIMIT: usize = 32;
 
     pub fn push(&mut self, warning: Error) {
@@ -72,15 +74,22 @@ impl Warnings {
         }
     }
 
-    /// The value, or a warning that `what` of the file at `path` is skipped.
-    pub fn check<T>(&mut self, path: &Path, what: &str, result: io::Result<T>) -> Option<T> {
+    /// Returns the value of `result`. If it is an error, adds a warning that the part `what` of the
+    /// file at `path` is skipped.
+    pub fn check<T>(
+        &mut self,
+        path: &Path,
+        what: &str,
+        result: Result<T, impl Into<io::Error>>,
+    ) -> Option<T> {
         let skip = |cause: io::Error| {
             let error = io::Error::new(cause.kind(), format!("skipping {what}: {cause}"));
             self.push(Error::io(path, error));
         };
-        result.map_err(skip).ok()
+        result.map_err(Into::into).map_err(skip).ok()
     }
 
+    /// Returns the warnings that have been added since the last call.
     pub fn take(&mut self) -> Vec<Error> {
         let new = self.all[self.taken..].to_vec();
         self.taken = self.all.len();

@@ -1,16 +1,17 @@
-//! Bulk extraction. It sweeps the code with the same look-up that answers single addresses, so
-//! the two can't disagree.
+//! Extracts all of a binary's ranges or return pads. It sweeps the code with the same look-up that
+//! answers single addresses, so the two can't disagree.
 
 use std::io;
 
-use crate::elf::Contents;
+use ehbpf_elf::ElfAddress;
+
 use crate::error::malformed;
-use crate::intervals::{Interval, Intervals};
-use crate::machine::Machine;
-use crate::range::{Range, RangeTree, ReturnPad};
+use crate::intervals::{AddressInterval, IntervalMap};
+use crate::machine::MachineSupport;
+use crate::range::{Range, RangeBuilder, ReturnPad};
 use crate::symbolizer::Symbolizer;
 
-/// The unit of the code that no DWARF unit covers.
+/// Stands in for a unit's offset where no DWARF unit covers the code.
 const NO_UNIT: u64 = u64::MAX;
 
 impl Symbolizer {
@@ -40,35 +41,37 @@ impl Symbolizer {
 
     fn return_addresses(&self, function: &Range) -> io::Result<Vec<u64>> {
         let elf = &self.search.binary.elf;
-        let machine = Machine::of(elf)
+        let machine = MachineSupport::of(elf)
             .ok_or_else(|| malformed("only x86-64 and aarch64 code can be disassembled"))?;
         let code = elf
-            .memory_from(function.address)
+            .contents_from(ElfAddress(function.address))
             .map_err(|_| malformed("the code is not in this file"))?;
-        let code = Contents::plain(code).read_up_to(0, function.length.into())?;
+        let code = code.read_up_to(0, function.length.into())?;
         Ok((machine.return_addresses)(&code, function.address))
     }
 
-    /// Gives the ranges of each function to `visit`, a unit at a time.
+    /// Passes the ranges of each function to `visit`, and finishes one DWARF unit before it starts
+    /// the next.
     fn sweep<E>(
         &mut self,
         mut visit: impl FnMut(&mut Self, Vec<Range>) -> Result<(), E>,
     ) -> Result<(), E> {
         let units = self.unit_coverage();
-        let code = self.search.binary.elf.code().iter().map(|range| Interval {
+        let code = self.search.binary.elf.code().iter().map(|range| AddressInterval {
             start: range.start,
             end: range.end,
             value: NO_UNIT,
         });
         let mut layers = Vec::from_iter(code.chain(units));
-        // A range's length has 32 bits, and a corrupt size must not make billions of them.
+        // A range's length has 32 bits. Without this cut, a corrupt size would give billions of
+        // ranges.
         for layer in &mut layers {
             layer.end = layer.end.min(layer.start.saturating_add(u32::MAX.into()));
         }
-        let mut pieces = Vec::from_iter(Intervals::paint(&layers).iter().copied());
+        let mut pieces = Vec::from_iter(IntervalMap::from_layers(&layers).iter().copied());
         drop(layers);
         pieces.sort_by_key(|piece| piece.value);
-        let mut tree = RangeTree::default();
+        let mut tree = RangeBuilder::default();
         let mut finish = |this: &mut Self, function: Vec<Range>| {
             if !function.is_empty() {
                 visit(this, function)?;

@@ -1,8 +1,8 @@
-//! The answer to a look-up.
+//! The frames that a look-up returns.
 
 use std::sync::Arc;
 
-/// The most frames that one address may have.
+/// The most frames that one address may have: its function, and the calls inlined into it.
 pub(crate) const MAX_INLINE_DEPTH: usize = 1024;
 
 /// One function on the stack at an address.
@@ -27,7 +27,7 @@ pub(crate) struct InlineStack {
 }
 
 impl Frame {
-    /// A frame of which only the function is known.
+    /// Returns a frame with a function name, but no file or line.
     #[doc(hidden)]
     pub fn named(function: Arc<str>) -> Self {
         Self { function, file: None, line: None, inlined: false }

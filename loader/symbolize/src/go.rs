@@ -1,37 +1,39 @@
-//! Go's `.gopclntab`, which stripping leaves in place.
+//! Names for Go code from `.gopclntab`, which stripping leaves in place.
 
 use std::io;
 
-use ehbpf_gopclntab::{Location, Positions, Table};
+use ehbpf_elf::{Section, abi};
+use ehbpf_gopclntab::{GoFunction, PcLineTable, SourcePositions, TableLocation, has_go_sections};
 
-use crate::elf::Elf;
+use crate::elf_file::ElfFile;
 use crate::error::malformed;
 use crate::frame::{Frame, InlineStack};
 use crate::inspect::{Symbol, SymbolKind};
 
-/// A damaged table can give every function one long name.
+/// The length at which a listed name is cut. A damaged table can give every function one long name.
 const MAX_NAME: usize = 1024;
 
 pub(crate) struct GoTable {
+    /// The file's bytes, without its code and debug information.
     image: Vec<u8>,
-    location: Location,
+    location: TableLocation,
     /// The start of each function, sorted.
     starts: Vec<u64>,
-    /// The start and the positions of the function that was looked up last.
-    positions: Option<(u64, Positions)>,
+    /// The start address and the decoded tables of the function that was looked up last.
+    positions: Option<(u64, SourcePositions)>,
 }
 
 impl GoTable {
-    pub fn load(elf: &Elf) -> io::Result<Option<Self>> {
-        let is_go = Location::telltale_sections().any(|name| elf.section(name).is_some());
-        if !is_go && !elf.sections.is_empty() {
+    /// Returns `None` if the file is not a Go binary.
+    pub fn load(elf: &ElfFile) -> io::Result<Option<Self>> {
+        if !has_go_sections(elf) && !elf.sections().is_empty() {
             return Ok(None);
         }
-        let image = elf.data_image()?;
-        let Some(location) = Location::find(&image).map_err(malformed)? else {
+        let image = read_data(elf)?;
+        let Some(location) = TableLocation::find(&image).map_err(malformed)? else {
             return Ok(None);
         };
-        let table = Table::at(&image, &location).map_err(malformed)?;
+        let table = PcLineTable::at(&image, &location).map_err(malformed)?;
         let mut starts: Vec<_> = table.functions().map(|f| f.start()).collect();
         starts.sort_unstable();
         Ok(Some(Self { image, location, starts, positions: None }))
@@ -43,8 +45,8 @@ impl GoTable {
 
     pub fn symbols(&self) -> Vec<Symbol> {
         let functions =
-            Table::at(&self.image, &self.location).into_iter().flat_map(|t| t.functions());
-        let symbol = |function: ehbpf_gopclntab::Function<'_>| Symbol {
+            PcLineTable::at(&self.image, &self.location).into_iter().flat_map(|t| t.functions());
+        let symbol = |function: GoFunction<'_>| Symbol {
             name: String::from_utf8_lossy(&function.name()[..function.name().len().min(MAX_NAME)])
                 .into(),
             version: None,
@@ -56,14 +58,15 @@ impl GoTable {
         functions.map(symbol).collect()
     }
 
-    /// The frames at `address`. Lowers `until` to where the answer may change.
+    /// Returns the frames at `address`. Lowers `until` to the next address at which they may
+    /// differ.
     pub fn find(&mut self, address: u64, until: &mut u64) -> Option<InlineStack> {
         let next = self.starts.get(self.starts.partition_point(|&start| start <= address));
         *until = next.map_or(*until, |&next| next.min(*until));
-        let function = Table::at(&self.image, &self.location).ok()?.function_at(address)?;
+        let function = PcLineTable::at(&self.image, &self.location).ok()?.function_at(address)?;
         *until = function.end().min(*until);
         self.positions.take_if(|(start, _)| *start != function.start());
-        let decode = || (function.start(), Positions::of(&function));
+        let decode = || (function.start(), SourcePositions::of(&function));
         let (_, positions) = self.positions.get_or_insert_with(decode);
         *until = positions.next_change(address).map_or(*until, |end| end.min(*until));
         let text = |bytes| String::from_utf8_lossy(bytes).into();
@@ -77,4 +80,14 @@ impl GoTable {
         frames.last_mut()?.inlined = false;
         Some(InlineStack { frames, function_start: function.start() })
     }
+}
+
+/// Reads the whole file, but leaves its code and debug information as zeros, which take no memory.
+fn read_data(elf: &ElfFile) -> io::Result<Vec<u8>> {
+    let is_data = |section: &Section| {
+        section.kind != abi::SHT_PROGBITS
+            || section.flags.contains(abi::SHF_ALLOC) && !section.is_executable()
+    };
+    let skipped = elf.sections().iter().filter(|section| !is_data(section));
+    elf.input().read_around(skipped.map(Section::offsets).collect())
 }

@@ -1,31 +1,35 @@
 //! A map from address ranges to values.
+//!
+//! The `rangemap` crate is not used, because this map is built once and then only searched, for
+//! which a sorted vector is smaller and faster than a tree.
 
 use std::collections::BinaryHeap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Interval<T> {
+pub(crate) struct AddressInterval<T> {
     pub start: u64,
     pub end: u64,
     pub value: T,
 }
 
-/// Sorted ranges that don't overlap.
-pub(crate) struct Intervals<T>(Vec<Interval<T>>);
+/// A map from addresses to values, kept as sorted ranges that don't overlap.
+pub(crate) struct IntervalMap<T>(Vec<AddressInterval<T>>);
 
-impl<T> Default for Intervals<T> {
+impl<T> Default for IntervalMap<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T: Copy> Intervals<T> {
-    /// Lays each range over those before it: where they overlap, the later one shows.
-    pub fn paint(layers: &[Interval<T>]) -> Self {
+impl<T: Copy> IntervalMap<T> {
+    /// Builds the map from ranges that may overlap. Where they do, the one that is later in
+    /// `layers` wins.
+    pub fn from_layers(layers: &[AddressInterval<T>]) -> Self {
         let mut by_start: Vec<(u64, usize)> = layers.iter().map(|l| l.start).zip(0..).collect();
         by_start.sort_unstable();
         let mut waiting = by_start.into_iter().peekable();
         let mut open = BinaryHeap::new();
-        let mut painted: Vec<Interval<T>> = Vec::with_capacity(layers.len());
+        let mut flattened: Vec<AddressInterval<T>> = Vec::with_capacity(layers.len());
         let (mut start, mut previous) = (0, None);
         loop {
             while let Some((_, layer)) = waiting.next_if(|&(next, _)| next <= start) {
@@ -39,22 +43,23 @@ impl<T: Copy> Intervals<T> {
                 (None, None) => break,
                 (None, Some(next)) => next,
                 (Some(top), _) => {
-                    let Interval { end, value, .. } = layers[top];
+                    let AddressInterval { end, value, .. } = layers[top];
                     let end = end.min(next.unwrap_or(end));
-                    match painted.last_mut() {
+                    match flattened.last_mut() {
                         Some(last) if previous == Some(top) => last.end = end,
-                        _ => painted.push(Interval { start, end, value }),
+                        _ => flattened.push(AddressInterval { start, end, value }),
                     }
                     previous = Some(top);
                     end
                 }
             };
         }
-        painted.shrink_to_fit();
-        Self(painted)
+        flattened.shrink_to_fit();
+        Self(flattened)
     }
 
-    /// The value at `address`. Lowers `until` to where the answer changes.
+    /// Returns the value at `address`. Lowers `until` to the next address at which the answer
+    /// changes.
     pub fn find(&self, address: u64, until: &mut u64) -> Option<T> {
         let next = self.0.get(self.0.partition_point(|i| i.end <= address))?;
         let inside = next.start <= address;
@@ -62,7 +67,7 @@ impl<T: Copy> Intervals<T> {
         inside.then_some(next.value)
     }
 
-    pub fn iter(&self) -> std::slice::Iter<'_, Interval<T>> {
+    pub fn iter(&self) -> std::slice::Iter<'_, AddressInterval<T>> {
         self.0.iter()
     }
 
@@ -76,7 +81,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn agrees_with_painting_each_address() {
+    fn agrees_with_a_search_of_all_layers() {
         let mut state = 1u64;
         let mut random = |limit| {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
@@ -84,16 +89,17 @@ mod tests {
         };
         for _ in 0..500 {
             let layers: Vec<_> = (0..random(12))
-                .map(|value| Interval { start: random(40), end: random(40), value })
+                .map(|value| AddressInterval { start: random(40), end: random(40), value })
                 .collect();
             let topmost = |address| {
-                let covers = |layer: &&Interval<u64>| (layer.start..layer.end).contains(&address);
+                let covers =
+                    |layer: &&AddressInterval<u64>| (layer.start..layer.end).contains(&address);
                 layers.iter().rfind(covers).map(|layer| layer.value)
             };
-            let painted = Intervals::paint(&layers);
+            let flattened = IntervalMap::from_layers(&layers);
             for address in 0..42 {
                 let mut until = 50;
-                assert_eq!(painted.find(address, &mut until), topmost(address));
+                assert_eq!(flattened.find(address, &mut until), topmost(address));
                 let change = (address..50).find(|&next| topmost(next) != topmost(address));
                 assert_eq!(until, change.unwrap_or(50));
             }

@@ -15,24 +15,23 @@
 //! and a damaged part costs only the names that it holds.
 
 #![warn(missing_docs)]
-// A hash table has a random order, and what we write must be the same in every run.
+// Iterating over a hash table gives a random order, but our output must be the same in every run.
 #![warn(clippy::iter_over_hash_type)]
 
 mod aarch64;
 mod binary;
 mod bindings;
+mod byte_source;
 mod debug_files;
 mod demangle;
-mod draft;
 mod dwarf;
 mod eh_frame;
-mod elf;
+mod elf_file;
 mod error;
 mod extract;
 mod frame;
+mod function_symbols;
 mod go;
-#[doc(hidden)]
-pub mod https;
 mod inspect;
 mod intervals;
 mod jit;
@@ -43,12 +42,8 @@ mod machine;
 mod options;
 mod plt;
 mod range;
-mod root;
 mod symbfile;
-mod symbol_table;
 mod symbolizer;
-#[doc(hidden)]
-pub mod way;
 mod x86_64;
 
 pub use binary::Binary;
@@ -59,9 +54,8 @@ pub use debug_files::Debuginfod;
 pub use debug_files::{Download, SYSTEM_DIRECTORY};
 pub use demangle::demangle;
 #[doc(hidden)]
-pub use draft::Draft;
-#[doc(hidden)]
-pub use dwarf::{Integer, Signature, Type};
+pub use dwarf::{Integer, Signature, ValueType};
+pub use ehbpf_fs::Root;
 pub use error::{Error, ErrorKind};
 pub use frame::Frame;
 #[doc(hidden)]
@@ -72,8 +66,5 @@ pub use jit::{JitDump, PerfMap};
 pub use kernel::{Kallsyms, Vmlinux, kernel_build_id};
 pub use options::Options;
 pub use range::{Line, Range, ReturnPad};
-pub use root::Root;
-#[doc(hidden)]
-pub use root::descriptor_path;
 pub use symbfile::{Records, Symbfile};
 pub use symbolizer::Symbolizer;

@@ -4,41 +4,47 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ehbpf_elf::SymbolTable;
+
+use crate::byte_source::ByteSource;
 use crate::demangle::demangle;
 use crate::eh_frame::FunctionExtents;
-use crate::elf::{Dynamic, DynamicSymbols, Elf};
-use crate::error::{Warnings, malformed};
-use crate::intervals::Intervals;
-use crate::machine::Machine;
-use crate::plt::{self, Stub, Target};
-use crate::symbol_table::SymbolTable;
+use crate::elf_file::ElfFile;
+use crate::error::{WarningList, malformed};
+use crate::function_symbols::FunctionSymbols;
+use crate::intervals::IntervalMap;
+use crate::machine::MachineSupport;
+use crate::plt::{self, PltStub, StubTarget};
 
 pub(crate) struct LinkerNames {
-    elf: Arc<Elf>,
-    symbols: SymbolTable,
-    /// Where stubs may be. Relocations are read only for an address in one of these.
+    elf: Arc<ElfFile>,
+    symbols: FunctionSymbols,
+    /// The addresses at which PLT stubs may be. Relocations are read only when a look-up falls in
+    /// one of these.
     stub_regions: Vec<Range<u64>>,
-    stubs: Option<Intervals<Stub>>,
-    imports: Option<Option<DynamicSymbols>>,
+    stubs: Option<IntervalMap<PltStub>>,
+    /// `.dynsym`. Here and in `extents`, the outer `None` means not read yet, and the inner means
+    /// damaged.
+    imports: Option<Option<SymbolTable<ByteSource>>>,
     extents: Option<Option<FunctionExtents>>,
 }
 
-pub(crate) struct Function {
+pub(crate) struct LinkerFunction {
     pub name: Arc<str>,
     pub start: u64,
 }
 
 impl LinkerNames {
-    /// `others` are files with more symbols for `elf`.
-    pub fn load(elf: &Arc<Elf>, others: &[&Elf], warnings: &mut Warnings) -> Self {
-        let stub_regions = match Machine::of(elf) {
-            Some(_) if elf.sections.is_empty() => elf.code().to_vec(),
+    /// Reads the symbols of `elf`, and of the files in `others`, which hold more symbols for it.
+    pub fn load(elf: &Arc<ElfFile>, others: &[&ElfFile], warnings: &mut WarningList) -> Self {
+        let stub_regions = match MachineSupport::of(elf) {
+            Some(_) if elf.sections().is_empty() => elf.code().to_vec(),
             Some(_) => plt::sections(elf),
             None => Vec::new(),
         };
         Self {
             elf: elf.clone(),
-            symbols: SymbolTable::load(elf, others, warnings),
+            symbols: FunctionSymbols::load(elf, others, warnings),
             stub_regions,
             stubs: None,
             imports: None,
@@ -55,13 +61,14 @@ impl LinkerNames {
         self.symbols.held_bytes() + extents.sum::<usize>()
     }
 
-    /// The function at `address`. Lowers `until` to where the answer may change.
+    /// Returns the function at `address`. Lowers `until` to the next address at which the answer
+    /// may change.
     pub fn find(
         &mut self,
         address: u64,
         until: &mut u64,
-        warnings: &mut Warnings,
-    ) -> Option<Function> {
+        warnings: &mut WarningList,
+    ) -> Option<LinkerFunction> {
         self.symbol(address, until, warnings).or_else(|| self.stub(address, until, warnings))
     }
 
@@ -69,23 +76,29 @@ impl LinkerNames {
         &mut self,
         address: u64,
         until: &mut u64,
-        warnings: &mut Warnings,
-    ) -> Option<Function> {
+        warnings: &mut WarningList,
+    ) -> Option<LinkerFunction> {
         let hit = self.symbols.find(address, until)?;
         if !hit.has_size
             && let Some(extents) = self.extents(warnings)
         {
-            // What follows a symbol with no size may be a function whose symbol was stripped.
+            // The code after a symbol with no size may be another function, whose symbol was
+            // stripped.
             let limit = extents.limit(hit.start);
             if address >= limit {
                 return None;
             }
             *until = limit.min(*until);
         }
-        Some(Function { name: self.symbols.name(hit)?, start: hit.start })
+        Some(LinkerFunction { name: self.symbols.name(hit)?, start: hit.start })
     }
 
-    fn stub(&mut self, address: u64, until: &mut u64, warnings: &mut Warnings) -> Option<Function> {
+    fn stub(
+        &mut self,
+        address: u64,
+        until: &mut u64,
+        warnings: &mut WarningList,
+    ) -> Option<LinkerFunction> {
         if !self.stub_regions.iter().any(|r| r.contains(&address)) {
             let starts = self.stub_regions.iter().map(|region| region.start);
             *until = starts.filter(|&start| start > address).fold(*until, u64::min);
@@ -96,41 +109,40 @@ impl LinkerNames {
             let stubs = warnings.check(&elf.path, "the PLT", plt::stubs(elf));
             stubs.unwrap_or_default()
         });
-        let Stub { start, target } = stubs.find(address, until)?;
+        let PltStub { start, target } = stubs.find(address, until)?;
         let name = match target {
-            Target::Symbol(index) => {
+            StubTarget::Symbol(index) => {
                 let imports = self.imports.get_or_insert_with(|| {
-                    let tables = Dynamic::parse(elf).and_then(|dynamic| dynamic.symbols());
-                    warnings.check(&elf.path, "a PLT stub", tables)
+                    warnings.check(&elf.path, "a PLT stub", elf.dynamic_symbols())
                 });
-                let name = imported_name(elf, imports.as_ref()?, index);
+                let name = imported_name(imports.as_ref()?, index);
                 let name = warnings.check(&elf.path, "a PLT stub", name)?;
                 demangle(&name).into()
             }
-            Target::Resolver(resolver) => {
+            StubTarget::Resolver(resolver) => {
                 let hit = self.symbols.find(resolver, &mut { u64::MAX });
                 self.symbols.name(hit.filter(|hit| hit.start == resolver)?)?
             }
         };
         let name = format!("{name}@plt").into();
-        Some(Function { name, start })
+        Some(LinkerFunction { name, start })
     }
 
     pub fn forget_names(&mut self) {
         self.symbols.forget_names();
     }
 
-    pub fn extents(&mut self, warnings: &mut Warnings) -> Option<&mut FunctionExtents> {
+    pub fn extents(&mut self, warnings: &mut WarningList) -> Option<&mut FunctionExtents> {
         let elf = &self.elf;
         let load = || warnings.check(&elf.path, ".eh_frame", FunctionExtents::load(elf));
         self.extents.get_or_insert_with(load).as_mut()
     }
 }
 
-fn imported_name(elf: &Elf, tables: &DynamicSymbols, index: u32) -> io::Result<String> {
-    let size = elf.layout.symbol_size();
-    let bytes = tables.symbols.read(u64::from(index) * size, size)?;
-    let symbol = elf.layout.symbols(&bytes).pop().filter(|s| s.name != 0);
-    let symbol = symbol.ok_or_else(|| malformed("its symbol has no name"))?;
-    tables.strings.string(symbol.name.into())
+fn imported_name(symbols: &SymbolTable<ByteSource>, index: u32) -> io::Result<String> {
+    let symbol = symbols.get(index)?;
+    if symbol.name == 0 {
+        return Err(malformed("its symbol has no name"));
+    }
+    Ok(symbols.name(&symbol)?)
 }

@@ -1,40 +1,42 @@
-//! The machines whose code we can read.
+//! The architecture-specific functions and constants, chosen by a file's machine.
 
 use std::ops::Range;
 
-use object::elf::{self, RelocationType};
+use ehbpf_elf::abi::{self, RelocationType};
 
-use crate::elf::Elf;
-use crate::plt::Reference;
+use crate::elf_file::ElfFile;
+use crate::plt::StubOperand;
 use crate::{aarch64, x86_64};
 
-/// Reads some code, given its address.
-type Decoder<T> = fn(&[u8], u64) -> Vec<T>;
+/// A function that decodes machine code, given the code and its address.
+type CodeScanner<T> = fn(&[u8], u64) -> Vec<T>;
 
-pub(crate) struct Machine {
-    pub return_addresses: Decoder<u64>,
-    /// In order. Of two that overlap, the later one counts.
-    pub stubs: Decoder<(Range<u64>, Reference)>,
+pub(crate) struct MachineSupport {
+    /// Finds the address after each call instruction.
+    pub return_addresses: CodeScanner<u64>,
+    /// Finds the PLT stubs, in order of address. Where two overlap, the later one counts.
+    pub stubs: CodeScanner<(Range<u64>, StubOperand)>,
     /// The relocations that bind a slot of the GOT to a symbol.
     pub imports: [RelocationType; 2],
-    /// The one that binds it to what a resolver returns.
+    /// The relocation that binds a slot of the GOT to what an IFUNC resolver returns.
     pub indirect: RelocationType,
 }
 
-impl Machine {
-    pub fn of(elf: &Elf) -> Option<Self> {
-        Some(match elf.machine {
-            elf::EM_X86_64 => Self {
+impl MachineSupport {
+    /// Returns `None` for a machine whose code we can't decode.
+    pub fn of(elf: &ElfFile) -> Option<Self> {
+        Some(match elf.header().machine {
+            abi::EM_X86_64 => Self {
                 return_addresses: x86_64::calls::return_addresses,
                 stubs: x86_64::plt::decode,
-                imports: [elf::R_X86_64_JUMP_SLOT, elf::R_X86_64_GLOB_DAT],
-                indirect: elf::R_X86_64_IRELATIVE,
+                imports: [abi::R_X86_64_JUMP_SLOT, abi::R_X86_64_GLOB_DAT],
+                indirect: abi::R_X86_64_IRELATIVE,
             },
-            elf::EM_AARCH64 => Self {
+            abi::EM_AARCH64 => Self {
                 return_addresses: aarch64::calls::return_addresses,
                 stubs: aarch64::plt::decode,
-                imports: [elf::R_AARCH64_JUMP_SLOT, elf::R_AARCH64_GLOB_DAT],
-                indirect: elf::R_AARCH64_IRELATIVE,
+                imports: [abi::R_AARCH64_JUMP_SLOT, abi::R_AARCH64_GLOB_DAT],
+                indirect: abi::R_AARCH64_IRELATIVE,
             },
             _ => return None,
         })

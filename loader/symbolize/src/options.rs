@@ -1,4 +1,4 @@
-//! What to look up, and where.
+//! The options of a symbolizer: how much detail it gives, and where it looks for debug files.
 
 use std::path::PathBuf;
 

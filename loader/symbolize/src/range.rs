@@ -1,12 +1,14 @@
-//! What bulk extraction gives, and how it is built from look-ups at rising addresses.
+//! The ranges and return pads that bulk extraction returns, and the builder that makes ranges from
+//! look-ups at ascending addresses.
 
 use std::sync::Arc;
 
 use crate::frame::{Frame, InlineStack};
 
-/// A function with more ranges and lines than this is given in pieces.
+/// The most ranges and lines that are held for one function. A larger function is returned in
+/// pieces.
 const MAX_PENDING: usize = 1 << 20;
-/// So much of their names counts as one more.
+/// This many bytes of a range's names count as one more range towards [`MAX_PENDING`].
 const NAME_BYTES: usize = 256;
 
 /// Consecutive addresses of one function, or of one inlined call.
@@ -31,7 +33,7 @@ pub struct Range {
     pub lines: Vec<Line>,
 }
 
-/// A row of a [`Range`]'s line table, which holds until the next.
+/// A row of a [`Range`]'s line table. It applies up to the offset of the next row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Line {
@@ -45,31 +47,31 @@ pub struct Line {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReturnPad {
-    /// The return address less one, which lies in the call instruction.
+    /// The return address minus one, which lies in the call instruction.
     pub address: u64,
     /// The frames at that address, innermost first.
     pub frames: Vec<Frame>,
 }
 
-/// The ranges of one function, in depth-first pre-order.
+/// Builds the ranges of one function, in depth-first pre-order.
 #[derive(Default)]
-pub(crate) struct RangeTree {
+pub(crate) struct RangeBuilder {
     ranges: Vec<Range>,
     /// The ranges that cover the last address added, outermost first.
-    open: Vec<Open>,
+    open: Vec<OpenRange>,
     function_start: u64,
     end: u64,
     size: usize,
 }
 
-struct Open {
+struct OpenRange {
     index: usize,
     has_own_code: bool,
 }
 
-impl RangeTree {
-    /// Adds addresses that all have the same frames, and at most `u32::MAX` of them. If they
-    /// can't belong to the same function as those before, gives that function's ranges.
+impl RangeBuilder {
+    /// Adds the addresses `start..end`, which all have the frames in `stack` and number at most
+    /// `u32::MAX`. If they begin a new function, returns the ranges of the previous one.
     pub fn add(&mut self, start: u64, end: u64, stack: &InlineStack) -> Vec<Range> {
         let depth = self.continued_depth(start, end, stack);
         let finished = if depth == 0 { self.take() } else { Vec::new() };
@@ -77,7 +79,7 @@ impl RangeTree {
         let frames = &stack.frames;
         for (index, frame) in frames.iter().enumerate().rev().skip(depth) {
             let caller = frames.get(index + 1);
-            self.open.push(Open { index: self.ranges.len(), has_own_code: false });
+            self.open.push(OpenRange { index: self.ranges.len(), has_own_code: false });
             self.ranges.push(Range {
                 address: start,
                 length: 0,
@@ -109,7 +111,7 @@ impl RangeTree {
         finished
     }
 
-    /// How many of the open ranges go on into these addresses.
+    /// Returns how many of the open ranges, from the outermost, extend into `start..end`.
     fn continued_depth(&self, start: u64, end: u64, stack: &InlineStack) -> usize {
         let fits = |top: &Range| u32::try_from(end - top.address).is_ok();
         if (start, stack.function_start) != (self.end, self.function_start)
@@ -119,7 +121,7 @@ impl RangeTree {
             return 0;
         }
         let frames = stack.frames.iter().enumerate().rev();
-        let continues = |(open, (index, frame)): &(&Open, (usize, &Frame))| {
+        let continues = |(open, (index, frame)): &(&OpenRange, (usize, &Frame))| {
             let (range, caller) = (&self.ranges[open.index], stack.frames.get(index + 1));
             // A line table has no files, so code from another file needs a range of its own.
             let same_file = *index > 0 || !open.has_own_code || range.file == frame.file;
@@ -130,6 +132,7 @@ impl RangeTree {
         self.open.iter().zip(frames).take_while(continues).count()
     }
 
+    /// Returns the ranges so far, and starts again.
     pub fn take(&mut self) -> Vec<Range> {
         std::mem::take(self).ranges
     }

@@ -1,25 +1,27 @@
 //! Look-ups in one binary, over all of its sources of names.
 
 use crate::binary::Binary;
-use crate::debug_files::{Found, Search, mini_debug_info};
+use crate::debug_files::{DebugFileSearch, FoundFile, mini_debug_info};
 use crate::dwarf::{Dwarf, Signature};
-use crate::error::{Error, Warnings};
+use crate::error::{Error, WarningList};
 use crate::frame::{Frame, InlineStack};
 use crate::go::GoTable;
-use crate::intervals::Interval;
-use crate::linker_names::{Function, LinkerNames};
+use crate::intervals::AddressInterval;
+use crate::linker_names::{LinkerFunction, LinkerNames};
 use crate::options::Options;
 
 /// Names the addresses of one binary. Each source is read when a look-up first needs it.
 ///
-/// Addresses are the ELF file's own. Look a return address up one byte back, so that it falls in
-/// the call instruction.
+/// Addresses are ELF addresses, as the file's own symbols give them. To look up a return address,
+/// subtract one first, so that it falls in the call instruction.
 pub struct Symbolizer {
-    pub(crate) search: Search,
-    pub(crate) warnings: Warnings,
+    pub(crate) search: DebugFileSearch,
+    pub(crate) warnings: WarningList,
     linker_names: LinkerNames,
-    dwarf_file: Option<Found>,
+    /// The file with DWARF, until a look-up first needs it and loads it into `dwarf`.
+    dwarf_file: Option<FoundFile>,
     dwarf: Option<Dwarf>,
+    /// Go's table. The outer `None` means that it has not been looked for yet.
     go: Option<Option<GoTable>>,
 }
 
@@ -27,8 +29,8 @@ impl Symbolizer {
     /// Finds the binary's debug file and reads the symbols. Whatever is missing or damaged is
     /// skipped, with a warning.
     pub fn new(binary: Binary, options: &Options) -> Self {
-        let mut warnings = Warnings::default();
-        let (search, elf) = (Search::new(&binary, options), &binary.elf);
+        let mut warnings = WarningList::default();
+        let (search, elf) = (DebugFileSearch::new(&binary, options), &binary.elf);
         if let Some(error) = &elf.section_error {
             warnings.push(error.clone());
         }
@@ -60,26 +62,27 @@ impl Symbolizer {
         }
     }
 
-    /// The frames at `address`, innermost first. None if no function is known to cover it.
+    /// Returns the frames at `address`, innermost first. The list is empty if no function is known
+    /// to cover it.
     pub fn lookup(&mut self, address: u64) -> Vec<Frame> {
         self.find(address, &mut { u64::MAX }).frames
     }
 
-    /// The end of the FDE that covers `address`.
+    /// Returns the end of the FDE that covers `address`.
     #[doc(hidden)]
     pub fn function_end(&mut self, address: u64) -> Option<u64> {
         Some(self.linker_names.extents(&mut self.warnings)?.find(address)?.end)
     }
 
-    /// Also gives an address up to which the frames stay the same.
+    /// Like [`Self::lookup`], and also returns an address up to which the frames stay the same.
     #[doc(hidden)]
     pub fn lookup_run(&mut self, address: u64) -> (Vec<Frame>, u64) {
         let mut until = u64::MAX;
         (self.find(address, &mut until).frames, until)
     }
 
-    /// The start of the function that covers `address`, named or not: that of its FDE, or else
-    /// of its symbol.
+    /// Returns the start of the function that covers `address`, even if it has no name. That is the
+    /// start of its FDE, or else of its symbol.
     pub fn function_start(&mut self, address: u64) -> Option<u64> {
         let (names, warnings) = (&mut self.linker_names, &mut self.warnings);
         let extent = names.extents(warnings).and_then(|extents| extents.find(address));
@@ -89,38 +92,42 @@ impl Symbolizer {
         })
     }
 
-    /// What DWARF says of the function that covers `address`.
+    /// Returns the parameter and result types that DWARF gives for the function at `address`.
     #[doc(hidden)]
     pub fn signature(&mut self, address: u64) -> Option<Signature> {
         self.load_dwarf();
         self.dwarf.as_mut()?.signature(address, &mut self.warnings)
     }
 
-    /// About how much memory it holds, which grows as look-ups read more.
+    /// Estimates the memory that the symbolizer holds, which grows as look-ups read more of the
+    /// file.
     #[doc(hidden)]
     pub fn held_bytes(&self) -> usize {
         self.linker_names.held_bytes() + self.debug_bytes()
     }
 
-    /// The part of that which it would seldom read without [`Options::inlines`].
+    /// Returns the part of [`Self::held_bytes`] that is DWARF or Go's table. Those are seldom read
+    /// without [`Options::inlines`].
     #[doc(hidden)]
     pub fn debug_bytes(&self) -> usize {
         let go = self.go.iter().flatten().map(GoTable::held_bytes).sum::<usize>();
         self.dwarf.as_ref().map_or(0, Dwarf::held_bytes) + go
     }
 
-    /// Spends some time once to hold less memory, for a symbolizer that is kept long.
+    /// Does some work now in order to hold less memory. Use it for a symbolizer that is kept for
+    /// long.
     #[doc(hidden)]
     pub fn compact(&mut self) {
         self.linker_names.compact();
     }
 
-    /// The warnings since the last call.
+    /// Returns the warnings that have come up since the last call.
     pub fn take_warnings(&mut self) -> Vec<Error> {
         self.warnings.take()
     }
 
-    /// The frames at `address`. Lowers `until` to where the answer may change.
+    /// Returns the frames at `address`. Lowers `until` to the next address at which they may
+    /// differ.
     pub(crate) fn find(&mut self, address: u64, until: &mut u64) -> InlineStack {
         let symbol = self.linker_names.find(address, until, &mut self.warnings);
         let inlines = self.search.options.inlines;
@@ -138,10 +145,11 @@ impl Symbolizer {
         })
     }
 
+    /// Looks `address` up in DWARF, and then in Go's table.
     fn find_with_lines(
         &mut self,
         address: u64,
-        symbol: Option<&Function>,
+        symbol: Option<&LinkerFunction>,
         until: &mut u64,
     ) -> Option<InlineStack> {
         let complete = |mut stack: InlineStack| {
@@ -169,8 +177,8 @@ impl Symbolizer {
         }
     }
 
-    /// The addresses that each DWARF unit covers, with a number for the unit.
-    pub(crate) fn unit_coverage(&mut self) -> Vec<Interval<u64>> {
+    /// Returns the address ranges that each DWARF unit covers, each with the unit's offset.
+    pub(crate) fn unit_coverage(&mut self) -> Vec<AddressInterval<u64>> {
         self.load_dwarf();
         let dwarf = self.dwarf.as_mut();
         dwarf.map_or(Vec::new(), |dwarf| dwarf.coverage(&mut self.warnings))

@@ -81,7 +81,8 @@ fn a_section_that_claims_all_memory_gives_few_ranges() {
     let shop = Workshop::new();
     shop.run("gcc -o program $SRC/exports.c");
     let mut bytes = std::fs::read(shop.path("program")).unwrap();
-    // Its offset equals its address, is the last such word in the file, and precedes its size.
+    // In the header of `.fini`, the offset equals the address and is followed by the size. It is
+    // the last word with that value in the file.
     let fini = shop.address("program", "_fini").to_le_bytes();
     let offset = bytes.windows(8).rposition(|word| word == fini).unwrap();
     bytes[offset + 8..][..8].fill(0x7f);

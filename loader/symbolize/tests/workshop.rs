@@ -81,13 +81,13 @@ pub fn describe(frames: &[Frame]) -> String {
     Vec::from_iter(described).join(" < ")
 }
 
-/// Whether the tool is installed. In CI it must be.
+/// Returns whether the tool is installed. In CI, a missing tool fails the test.
 pub fn has_tool(name: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     can_run(std::env::split_paths(&path).any(|directory| directory.join(name).exists()), name)
 }
 
-/// Gives `has_it`, and if that is false says what the test that is skipped needs. In CI, fails.
+/// Returns `has_it`. If that is false, reports what the skipped test needs, and fails in CI.
 pub fn can_run(has_it: bool, needed: &str) -> bool {
     if !has_it {
         ehbpf_skip::skip(format_args!("it needs {needed}"));

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use ehbpf_gopclntab::Function;
+use ehbpf_gopclntab::GoFunction;
 
 use super::Aarch64;
 use super::decode::{instruction_at, instructions};
@@ -36,7 +36,7 @@ pub enum Shape {
 impl GoConventions for Aarch64 {
     type Shape = Shape;
 
-    fn shapes(program: &Program, function: &Function, mut visit: impl FnMut(Range<u64>, Shape)) {
+    fn shapes(program: &Program, function: &GoFunction, mut visit: impl FnMut(Range<u64>, Shape)) {
         // Assembly may keep its return address anywhere, so its stack heights aren't enough.
         if function.is_assembly() {
             return;

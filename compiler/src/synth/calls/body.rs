@@ -114,7 +114,7 @@ impl<'a, S: InstructionSet> Explorer<'a, S> {
 
     /// If a PLT stub is at `address`, returns the GOT slot that it jumps through.
     fn stub_slot(&self, address: u64) -> Option<u64> {
-        let sections = &self.program.image.sections;
+        let sections = self.program.image.sections();
         let mut stubs = [".plt", ".plt.sec", ".plt.got", ".iplt"].into_iter();
         let holds = |name| {
             self.program.image.section(name).is_some_and(|plt| plt.addresses().contains(&address))

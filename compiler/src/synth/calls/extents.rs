@@ -63,12 +63,11 @@ impl Extents {
     }
 
     fn add_go(&mut self, image: &Image) {
-        let mut names = image.sections.iter().map(|section| section.name.as_str());
-        if image.headers.go_build_id.is_none() && !names.any(ehbpf_gopclntab::is_go_section) {
+        if !image.is_go() {
             return;
         }
         let Ok(bytes) = image.loaded_bytes() else { return };
-        let Ok(Some(table)) = ehbpf_gopclntab::Table::parse(&bytes) else { return };
+        let Ok(Some(table)) = ehbpf_gopclntab::PcLineTable::parse(&bytes) else { return };
         // C functions that Go's internal linker included are listed too, but have no stack heights.
         for function in table.functions().filter(|f| f.stack_heights().next().is_some()) {
             let language = if function.is_assembly() { Language::GoAssembly } else { Language::Go };

@@ -4,7 +4,7 @@ mod rules;
 
 use std::ops::Range;
 
-use ehbpf_gopclntab::Table;
+use ehbpf_gopclntab::PcLineTable;
 
 use super::program::Program;
 use crate::compile::CallFrames;
@@ -22,12 +22,11 @@ pub struct GoCode {
 
 /// Returns the rules for a binary's Go code, or `None` if it has no Go table that we can read.
 pub fn read<S: GoConventions>(image: &Image) -> Option<GoCode> {
-    let mut names = image.sections.iter().map(|section| section.name.as_str());
-    if image.headers.go_build_id.is_none() && !names.any(ehbpf_gopclntab::is_go_section) {
+    if !image.is_go() {
         return None;
     }
     let bytes = image.loaded_bytes().ok()?;
-    let table = Table::parse(&bytes).ok()??;
+    let table = PcLineTable::parse(&bytes).ok()??;
     let none = CallFrames::default();
     let program = Program::new(image, &none, image.headers.code());
     let mut rules = GoRules::<S>::new(&program);

@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::ops::Range;
 
-use ehbpf_gopclntab::Function;
+use ehbpf_gopclntab::GoFunction;
 use foldhash::HashMap;
 
 use crate::rows::{Rows, RuleId};
@@ -22,7 +22,7 @@ pub trait GoConventions: InstructionSet {
 
     /// Calls `visit` with each range of a function and its shape, in order, based on the stack
     /// heights.
-    fn shapes(program: &Program, function: &Function, visit: impl FnMut(Range<u64>, Self::Shape));
+    fn shapes(program: &Program, function: &GoFunction, visit: impl FnMut(Range<u64>, Self::Shape));
 
     fn frame(shape: Self::Shape) -> Frame;
 
@@ -58,7 +58,7 @@ pub enum RuntimeRole {
 }
 
 impl RuntimeRole {
-    fn of(function: &Function) -> Self {
+    fn of(function: &GoFunction) -> Self {
         match function.name() {
             // Go's own tracebacks end here, but a signal frame follows.
             b"runtime.sigtramp" => Self::Plain,
@@ -96,7 +96,7 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
     }
 
     /// Adds a function's rules. Functions must be added in order of address.
-    pub fn add(&mut self, function: &Function) {
+    pub fn add(&mut self, function: &GoFunction) {
         let kind = RuntimeRole::of(function);
         let range = function.start()..function.end();
         if kind == RuntimeRole::Outermost {
@@ -121,7 +121,7 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
         self.rows
     }
 
-    fn add_heights(&mut self, function: &Function, kind: RuntimeRole) {
+    fn add_heights(&mut self, function: &GoFunction, kind: RuntimeRole) {
         S::shapes(self.program, function, |range, shape| {
             let rule = self.by_shape.entry((shape, kind)).or_insert_with(|| {
                 let mut frame = S::frame(shape);

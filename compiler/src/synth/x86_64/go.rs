@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ehbpf_gopclntab::Function;
+use ehbpf_gopclntab::GoFunction;
 use iced_x86::{Instruction, Mnemonic, OpKind};
 
 use super::decode::{Instructions, general};
@@ -25,7 +25,7 @@ pub struct Shape {
 impl GoConventions for X86_64 {
     type Shape = Shape;
 
-    fn shapes(program: &Program, function: &Function, mut visit: impl FnMut(Range<u64>, Shape)) {
+    fn shapes(program: &Program, function: &GoFunction, mut visit: impl FnMut(Range<u64>, Shape)) {
         let mut has_frame = false;
         for (mut range, height) in function.stack_heights() {
             if height < 0 || !program.spend(1) {

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ehbpf_symbolize::https;
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, parse_pem};
 
 use super::headers::read_small_file;
@@ -40,7 +39,7 @@ impl Client {
     pub(super) fn agent(&self, scheme: &str) -> ureq::Agent {
         // The system's certificates take memory, and a plain URL has no use for them.
         let none = || (scheme != "https").then(|| RootCerts::new_with_certs(&[]));
-        https::client(self.roots.clone().or_else(none), self.identity.clone())
+        ehbpf_https::client(self.roots.clone().or_else(none), self.identity.clone())
             .timeout_global(Some(self.timeout))
             .max_idle_age(MAX_IDLE)
             .http_status_as_error(false)

@@ -8,7 +8,6 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use ehbpf_symbolize::https;
 use ureq::http::header::RETRY_AFTER;
 use ureq::http::{HeaderMap, StatusCode, Uri};
 
@@ -104,7 +103,7 @@ impl Endpoint {
         if let Some(headers) = request.headers_mut() {
             headers.extend(secrets.clone());
         }
-        let response = https::call(|| request.send(body))
+        let response = ehbpf_https::call(|| request.send(body))
             .and_then(|response| response.map_err(ureq::Error::into_io))
             .map_err(|error| Answer::Failed(format!("no answer from {origin}: {error}")))?;
         let (head, body) = response.into_parts();

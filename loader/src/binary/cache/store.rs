@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
 use ehbpf_compiler::{Artifact, ArtifactKey, Error};
-use ehbpf_symbolize::Draft;
+use ehbpf_fs::AtomicFile;
 use foldhash::HashMap;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, statat, unlinkat};
 
@@ -119,10 +119,11 @@ impl Store {
         if bytes.len() as u64 > limit {
             return Ok(None);
         }
-        let mut draft = Draft::new(self.directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
+        let mut draft =
+            AtomicFile::new(self.directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
         // The checksum catches what a crash leaves, so there is no need to wait for the disk.
         draft.file().write_all(&bytes)?;
-        draft.publish(name.as_ref())?;
+        draft.persist(name.as_ref())?;
         self.index(artifact.keys().0, name.clone().into());
 
         let mut state = self.state();

@@ -6,8 +6,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use ehbpf_symbolize::descriptor_path;
-use ehbpf_symbolize::way::{self, Step};
+use ehbpf_fs::descriptor_path;
+use ehbpf_fs::path_resolution::{self, PathStep};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
@@ -41,19 +41,22 @@ impl From<Errno> for Refusal {
 impl Trusted {
     /// Checks each directory and symbolic link on the way too.
     pub fn open_directory(&self, path: &Path, missing: Missing) -> Result<File, Refusal> {
-        let (directory, reached) = way::walk(&std::path::absolute(path)?, |step| match step {
-            Step::Missing(_, _) if missing == Missing::Fail => Ok(()),
-            Step::Missing(parent, name) => Ok(way::make_directory(parent, name, 0o700)?),
-            Step::Link(link, path, _) => self.check_owner(&link.metadata()?, path),
-            Step::EndOfLink(_) => Ok(()),
-            Step::Directory(found, path) => {
-                let metadata = found.metadata()?;
-                self.check_owner(&metadata, path)?;
-                // In a sticky directory nobody can replace the next name, whose owner we check.
-                let is_sticky = Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX);
-                if is_sticky { Ok(()) } else { check_mode(found, &metadata, path) }
-            }
-        })?;
+        let (directory, reached) =
+            path_resolution::walk(&std::path::absolute(path)?, |step| match step {
+                PathStep::Missing(_, _) if missing == Missing::Fail => Ok(()),
+                PathStep::Missing(parent, name) => {
+                    Ok(path_resolution::make_directory(parent, name, 0o700)?)
+                }
+                PathStep::Link(link, path, _) => self.check_owner(&link.metadata()?, path),
+                PathStep::EndOfLink(_) => Ok(()),
+                PathStep::Directory(found, path) => {
+                    let metadata = found.metadata()?;
+                    self.check_owner(&metadata, path)?;
+                    // In a sticky directory nobody can replace the next name, whose owner we check.
+                    let is_sticky = Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX);
+                    if is_sticky { Ok(()) } else { check_mode(found, &metadata, path) }
+                }
+            })?;
         check_mode(&directory, &directory.metadata()?, &reached)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(openat(&directory, ".", flags, Mode::empty())?.into())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -114,8 +114,7 @@ impl Files {
         }
         let mut places = Places::processes(&[pid]);
         places.options = options.clone();
-        let mut magic = [0; 4];
-        let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG;
+        let is_elf = ehbpf_elf::has_magic(&file);
         let mut survey = match ProbedFile::new(file, path.clone(), &root_of(tid)) {
             Ok(file) => Survey::of(&Arc::new(file), &places),
             Err(error) => {

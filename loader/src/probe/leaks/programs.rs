@@ -9,8 +9,8 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use ehbpf_compiler::elf::Headers;
+use ehbpf_fs::{Root, descriptor_path};
 use ehbpf_runtime::layout::Action;
-use ehbpf_symbolize::{Root, descriptor_path};
 
 use crate::binary::libraries::{Needs, script_interpreter};
 use crate::process::open::root_of;

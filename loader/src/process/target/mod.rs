@@ -5,7 +5,7 @@ mod command;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -65,9 +65,8 @@ impl Target {
         let file = Root::host()
             .open_file(&path)
             .with_context(|| format!("can't open --exe {}", path.display()))?;
-        let mut magic = [0; 4];
         ensure!(
-            file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG,
+            ehbpf_elf::has_magic(&file),
             "--exe {} is not an ELF program; for a script, name its interpreter",
             path.display()
         );

@@ -1,4 +1,7 @@
-//! A debuginfod client that shares its cache and its variables with elfutils' client.
+//! A debuginfod client that shares its cache and its environment variables with elfutils' client.
+//!
+//! The protocol is one GET request. The rest of this file keeps the cache safe when we run under
+//! sudo, which is why no client crate is used.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,26 +12,27 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
+use ehbpf_fs::path_resolution::{self, ForeignLinks};
+use ehbpf_fs::{AtomicFile, Root};
 use rustix::fs::{Dir, Mode, OFlags};
 
-use super::http::Response;
+use super::http::ResponseBody;
 use super::links;
-use crate::draft::Draft;
-use crate::elf::{Elf, Source};
-use crate::error::{Error, ErrorKind, Warnings};
-use crate::root::Root;
-use crate::way::{self, ForeignLinks};
+use crate::byte_source::ByteSource;
+use crate::elf_file::ElfFile;
+use crate::error::{Error, ErrorKind, WarningList};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
-/// A server that doesn't answer is passed over for this long, so that it costs one timeout and
-/// not one for each binary.
-const SILENT_SERVER_REST: Duration = Duration::from_mins(10);
-/// In the cache's directory for a build ID.
-const FILE: &str = "debuginfo";
+/// How long a server that didn't answer is skipped, so that it costs one timeout and not one for
+/// each binary.
+const RETRY_DELAY: Duration = Duration::from_mins(10);
+/// The name of the debug file in the cache's directory for its build ID.
+const CACHE_FILE_NAME: &str = "debuginfo";
 const DEFAULT_MISS_SECONDS: u64 = 600;
 const DEFAULT_MAX_BYTES: u64 = 16 << 30;
 
-/// Servers that give debug files by build ID. Clones share what they learn of the servers.
+/// A client of servers that provide debug files by build ID. Clones share the record of which
+/// servers are not answering.
 #[derive(Clone)]
 pub struct Debuginfod {
     servers: Arc<Mutex<Vec<Server>>>,
@@ -38,25 +42,25 @@ pub struct Debuginfod {
     progress: Arc<dyn Fn(&Download) + Send + Sync>,
 }
 
-/// A server's URL, and when it last gave no answer.
+/// A server's URL, and the time at which it last failed to answer.
 type Server = (String, Option<Instant>);
 
 /// How far a download has come.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Download<'a> {
-    /// What is being fetched.
+    /// The URL that is being fetched.
     pub url: &'a str,
-    /// The bytes so far. It is zero in the first report.
+    /// The number of bytes received so far. It is zero in the first report.
     pub received: u64,
-    /// The size, if the server told it.
+    /// The size of the file, if the server sent it.
     pub total: Option<u64>,
-    /// Whether this is the last report, be it of success or not.
+    /// Whether this is the last report. The download may have succeeded or failed.
     pub is_finished: bool,
 }
 
 impl Debuginfod {
-    /// A client of the servers at `urls`, which keeps its files in `cache`.
+    /// Creates a client of the servers at `urls`, which keeps its files in the directory `cache`.
     pub fn new(urls: impl IntoIterator<Item = impl AsRef<str>>, cache: impl Into<PathBuf>) -> Self {
         let normal = |url: &str| {
             let scheme = if url.contains("://") { "" } else { "http://" };
@@ -72,8 +76,8 @@ impl Debuginfod {
         }
     }
 
-    /// The client that `DEBUGINFOD_URLS` asks for, if any. It also heeds `DEBUGINFOD_CACHE_PATH`,
-    /// `DEBUGINFOD_TIMEOUT` and `DEBUGINFOD_MAXSIZE`.
+    /// Creates a client of the servers in `DEBUGINFOD_URLS`, or returns `None` if that lists none.
+    /// It also reads `DEBUGINFOD_CACHE_PATH`, `DEBUGINFOD_TIMEOUT` and `DEBUGINFOD_MAXSIZE`.
     pub fn from_env() -> Option<Self> {
         let urls = env::var("DEBUGINFOD_URLS").ok()?;
         // Words such as `ima:enforcing` are directives to elfutils.
@@ -88,7 +92,7 @@ impl Debuginfod {
             .or_else(|| Some(env::home_dir()?.join(".cache/debuginfod_client")))?;
         let limit = |name| {
             let number: i64 = env::var(name).ok()?.trim().parse().ok()?;
-            // To elfutils, zero or less means that there is none.
+            // To elfutils, zero or less means that there is no limit.
             Some(if number > 0 { number as u64 } else { u64::MAX })
         };
         let mut client = Self::new(urls, cache);
@@ -97,7 +101,8 @@ impl Debuginfod {
         Some(client)
     }
 
-    /// Gives a server up when it sends less than 100 KiB in this time; 90 s by default.
+    /// Sets the time in which a server must send each 100 KiB, or else be given up. The default is
+    /// 90 s.
     #[doc(hidden)]
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
@@ -105,7 +110,7 @@ impl Debuginfod {
         self
     }
 
-    /// Reports each download as it goes.
+    /// Sets a function that is called repeatedly with the progress of each download.
     #[doc(hidden)]
     #[must_use]
     pub fn with_progress(mut self, report: impl Fn(&Download) + Send + Sync + 'static) -> Self {
@@ -113,24 +118,29 @@ impl Debuginfod {
         self
     }
 
-    /// The path of the debug file with this build ID in the cache, after fetching it if need be.
-    /// `None` if no server has it.
+    /// Returns the path in the cache of the debug file with this build ID, and downloads the file
+    /// first if it isn't there. Returns `None` if no server has it.
     pub fn fetch(&self, build_id: &[u8]) -> Result<Option<PathBuf>, Error> {
-        let mut failures = Warnings::default();
+        let mut failures = WarningList::default();
         match (self.debug_file(build_id, &mut failures), failures.take().pop()) {
             (None, Some(failure)) => Err(failure),
             (path, _) => Ok(path),
         }
     }
 
-    pub(crate) fn debug_file(&self, build_id: &[u8], warnings: &mut Warnings) -> Option<PathBuf> {
+    pub(crate) fn debug_file(
+        &self,
+        build_id: &[u8],
+        warnings: &mut WarningList,
+    ) -> Option<PathBuf> {
         let id = Some(hex::encode(build_id)).filter(|id| (2..=128).contains(&id.len()))?;
-        let path = self.cache.join(&id).join(FILE);
-        // An empty file records a miss.
+        let path = self.cache.join(&id).join(CACHE_FILE_NAME);
+        // An empty file in the cache records that no server had this build ID.
         match fs::metadata(&path) {
             Ok(miss) if miss.len() == 0 && self.is_recent(&miss) => return None,
             Ok(file)
-                if file.len() > 0 && verify(Elf::open(&Root::host(), &path), build_id).is_ok() =>
+                if file.len() > 0
+                    && verify(ElfFile::open(&Root::host(), &path), build_id).is_ok() =>
             {
                 return Some(path);
             }
@@ -140,11 +150,11 @@ impl Debuginfod {
         let asked = servers().clone();
         let (mut misses, mut has_failed) = (0, false);
         for (index, (server, failed)) in asked.iter().enumerate() {
-            if failed.is_some_and(|then| then.elapsed() < SILENT_SERVER_REST) {
+            if failed.is_some_and(|then| then.elapsed() < RETRY_DELAY) {
                 continue;
             }
             let url = format!("{server}/buildid/{id}/debuginfo");
-            let fetched = match Response::get(&url, self.timeout) {
+            let fetched = match ResponseBody::get(&url, self.timeout) {
                 Ok(Ok(response)) => self.store(response, &url, &path, build_id),
                 Ok(Err(404)) => {
                     misses += 1;
@@ -169,12 +179,14 @@ impl Debuginfod {
             has_failed = true;
         }
         if misses > 0 && !has_failed {
-            let recorded = draft_beside(&path).and_then(|mut empty| empty.publish(FILE.as_ref()));
+            let recorded = create_cache_file(&path)
+                .and_then(|mut empty| empty.persist(CACHE_FILE_NAME.as_ref()));
             warnings.check(&path, "the debuginfod cache", recorded);
         }
         None
     }
 
+    /// Returns whether a recorded miss is still too new for the servers to be asked again.
     fn is_recent(&self, miss: &fs::Metadata) -> bool {
         let setting =
             Root::host().open_file(self.cache.join("cache_miss_s")).and_then(io::read_to_string);
@@ -183,28 +195,29 @@ impl Debuginfod {
         age.unwrap_or_default() < Duration::from_secs(seconds.unwrap_or(DEFAULT_MISS_SECONDS))
     }
 
-    /// A file enters the cache only when it is whole and has the right ID.
+    /// Downloads a file into the cache. It appears there only if it is complete and has the right
+    /// build ID.
     fn store(
         &self,
-        mut response: Response,
+        mut response: ResponseBody,
         url: &str,
         path: &Path,
         build_id: &[u8],
     ) -> Result<(), Error> {
-        let mut draft = draft_beside(path).map_err(|error| Error::io(path, error))?;
+        let mut entry = create_cache_file(path).map_err(|error| Error::io(path, error))?;
         let mut download = Download { url, received: 0, total: response.size, is_finished: false };
-        let copied = self.copy(&mut response, draft.file(), &mut download);
+        let copied = self.copy(&mut response, entry.file(), &mut download);
         download.is_finished = true;
         (self.progress)(&download);
-        let source = copied.and_then(|()| Source::from_file(draft.file().try_clone()?));
+        let source = copied.and_then(|()| ByteSource::from_file(entry.file().try_clone()?));
         let source = source.map_err(|error| Error::new(ErrorKind::Io, url.as_ref(), error))?;
-        verify(Elf::parse(source, url.as_ref()), build_id)?;
-        draft.publish(FILE.as_ref()).map_err(|error| Error::io(path, error))
+        verify(ElfFile::parse(source, url.as_ref()), build_id)?;
+        entry.persist(CACHE_FILE_NAME.as_ref()).map_err(|error| Error::io(path, error))
     }
 
     fn copy(
         &self,
-        response: &mut Response,
+        response: &mut ResponseBody,
         mut file: &File,
         download: &mut Download,
     ) -> io::Result<()> {
@@ -225,28 +238,31 @@ impl Debuginfod {
     }
 }
 
-fn verify(elf: Result<Elf, Error>, build_id: &[u8]) -> Result<(), Error> {
+fn verify(elf: Result<ElfFile, Error>, build_id: &[u8]) -> Result<(), Error> {
     let elf = elf?;
     links::require_supplement_id(&elf, build_id)?;
     elf.section_error.map_or(Ok(()), Err)
 }
 
-/// Creates what is missing of its directory. Under sudo the cache may be the user's, so what is
-/// added to it goes to its owner if we have the right to arrange that.
-fn draft_beside(path: &Path) -> io::Result<Draft> {
+/// Starts a new file in the directory of `path`, and creates that directory if it is missing.
+///
+/// Under sudo the cache may be the user's. So each new file and directory is given to the owner of
+/// its parent, if we have the right to do that.
+fn create_cache_file(path: &Path) -> io::Result<AtomicFile> {
     let directory =
         ForeignLinks::default().open_to_write(path.parent().unwrap_or(path), |parent, name| {
-            way::make_directory(parent, name, 0o777)?;
-            let made = way::open_in(parent, name, OFlags::DIRECTORY)?;
-            // One with more than `.` and `..` has been moved here meanwhile.
+            path_resolution::make_directory(parent, name, 0o777)?;
+            let made = path_resolution::open_in(parent, name, OFlags::DIRECTORY)?;
+            // If the directory isn't empty, it is not the one that we made: somebody has swapped
+            // it.
             if Dir::read_from(&made)?.nth(2).is_none() {
                 give_to_owner(parent, made);
             }
             Ok(())
         })?;
-    let draft = Draft::new(directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
-    give_to_owner(&directory, draft.file());
-    Ok(draft)
+    let entry = AtomicFile::new(directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
+    give_to_owner(&directory, entry.file());
+    Ok(entry)
 }
 
 fn give_to_owner(directory: &File, added: impl AsFd) {

@@ -1,4 +1,4 @@
-//! Finding the files that hold a binary's debug information.
+//! Finds the files that hold a binary's debug information.
 
 mod debuginfod;
 mod http;
@@ -10,37 +10,40 @@ use std::sync::Arc;
 pub use debuginfod::{Debuginfod, Download};
 pub(crate) use links::mini_debug_info;
 
+use ehbpf_fs::Root;
+
 use crate::binary::Binary;
-use crate::elf::Elf;
-use crate::error::{Error, ErrorKind, Warnings};
+use crate::elf_file::ElfFile;
+use crate::error::{Error, ErrorKind, WarningList};
 use crate::options::Options;
-use crate::root::Root;
 
 /// Where the system keeps debug files.
 pub const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
 
-/// A file, and the root that the paths in it are resolved in.
-pub(crate) struct Found {
-    pub elf: Arc<Elf>,
+/// A file that was found, with the root in which the paths that it mentions are resolved.
+pub(crate) struct FoundFile {
+    pub elf: Arc<ElfFile>,
     root: Root,
     path: PathBuf,
 }
 
+/// The search for one binary's debug files.
 #[derive(Clone)]
-pub(crate) struct Search {
+pub(crate) struct DebugFileSearch {
     pub binary: Binary,
     pub options: Options,
 }
 
-type Candidate = (Root, PathBuf);
+/// A root, and a path in it at which a debug file may be.
+type CandidatePath = (Root, PathBuf);
 
-impl Search {
+impl DebugFileSearch {
     pub fn new(binary: &Binary, options: &Options) -> Self {
         Self { binary: binary.clone(), options: options.clone() }
     }
 
-    pub fn own_file(&self) -> Found {
-        Found {
+    pub fn own_file(&self) -> FoundFile {
+        FoundFile {
             elf: self.binary.elf.clone(),
             root: self.binary.root.clone(),
             path: self.binary.location.clone(),
@@ -51,19 +54,20 @@ impl Search {
         self.binary.location.parent().unwrap_or(Path::new(""))
     }
 
-    /// The binary's directory on the host, as a root of its own, if the binary is in another root
-    /// and there too. No other path that a container chooses is followed on the host.
+    /// Opens the binary's directory on the host as a root of its own, if the binary is in a
+    /// container and the same file has the same path on the host. No other path that a container
+    /// chooses is followed on the host.
     fn shared_directory(&self) -> Option<Root> {
         let Binary { elf, root, location } = &self.binary;
-        let (name, file) = (location.file_name().filter(|_| !root.is_host())?, elf.source.file()?);
+        let (name, file) = (location.file_name().filter(|_| !root.is_host())?, elf.input().file()?);
         Root::open(self.directory())
             .ok()
             .filter(|directory| directory.leads_to(name.as_ref(), file))
     }
 
-    /// Where a file with this build ID or bare name may be: in the binary's root, on the host,
-    /// then in each debug directory.
-    fn candidates(&self, build_id: Option<&[u8]>, name: Option<&Path>) -> Vec<Candidate> {
+    /// Lists the paths at which a file with this build ID or file name may be: first in the
+    /// binary's root, then on the host, then in each debug directory.
+    fn candidates(&self, build_id: Option<&[u8]>, name: Option<&Path>) -> Vec<CandidatePath> {
         let by_id = build_id.map(build_id_path);
         let name = name.and_then(Path::file_name);
         let own = self.directory();
@@ -91,8 +95,8 @@ impl Search {
         candidates
     }
 
-    /// The separate debug file, by build ID or `.gnu_debuglink`.
-    pub fn debug_file(&self, warnings: &mut Warnings) -> Option<Found> {
+    /// Finds the separate debug file, by build ID or by `.gnu_debuglink`.
+    pub fn debug_file(&self, warnings: &mut WarningList) -> Option<FoundFile> {
         let elf = &self.binary.elf;
         let link = warnings.check(&elf.path, ".gnu_debuglink", links::debug_link(elf)).flatten();
         let id = self.binary.build_id();
@@ -105,10 +109,11 @@ impl Search {
                     .extend([path.with_added_extension("debug"), path].map(|p| (Root::host(), p)));
             }
         }
-        // A link often has the binary's own name.
+        // `.gnu_debuglink` often gives the binary's own name, and the binary is not its own debug
+        // file.
         let own = &self.binary.location;
         candidates.retain(|(_, path)| path != own && Some(path.as_os_str()) != own.file_name());
-        first(candidates, warnings, |found, _| {
+        first_accepted(candidates, warnings, |found, _| {
             match (id, &found.elf.build_id, &link) {
                 (Some(id), Some(_), _) | (Some(id), _, None) => require_build_id(&found.elf, id)?,
                 (_, _, link) => links::require_crc(&found.elf, link.as_ref().map(|link| link.1))?,
@@ -124,18 +129,20 @@ impl Search {
         })
     }
 
-    pub fn download(&self, build_id: &[u8], warnings: &mut Warnings) -> Option<Found> {
+    /// Fetches the file with this build ID by debuginfod, if that is enabled.
+    pub fn download(&self, build_id: &[u8], warnings: &mut WarningList) -> Option<FoundFile> {
         let path = self.options.debuginfod.as_ref()?.debug_file(build_id, warnings)?;
-        let elf = Elf::open(&Root::host(), &path).map_err(|error| warnings.push(error));
-        Some(Found {
+        let elf = ElfFile::open(&Root::host(), &path).map_err(|error| warnings.push(error));
+        Some(FoundFile {
             elf: elf.ok()?.into(),
-            // The paths in it are the build machine's, as are those in the binary.
+            // The paths in a downloaded file are the build machine's, so resolve them as the
+            // binary's are.
             ..self.own_file()
         })
     }
 
-    /// The file that dwz shared between `file` and others.
-    pub fn supplement(&self, file: &Found, warnings: &mut Warnings) -> Option<Found> {
+    /// Finds the supplementary file into which dwz moved what `file` shares with other files.
+    pub fn supplement(&self, file: &FoundFile, warnings: &mut WarningList) -> Option<FoundFile> {
         let link = links::supplement_link(&file.elf);
         let (path, id) = warnings.check(&file.elf.path, "the link to a dwz file", link)??;
         // A relative link starts from where the file really is, not from its `.build-id` link.
@@ -148,7 +155,7 @@ impl Search {
             }
         }
         candidates.extend(self.candidates(Some(&id), Some(&path)));
-        let found = first(candidates, warnings, |found, _| {
+        let found = first_accepted(candidates, warnings, |found, _| {
             links::require_supplement_id(&found.elf, &id).map(|()| found)
         });
         let found = found.or_else(|| self.download(&id, warnings));
@@ -159,21 +166,22 @@ impl Search {
         found
     }
 
-    /// Every `BINARY.dwp`. A unit is only taken from one if its ID is right.
-    pub fn packages(&self, warnings: &mut Warnings) -> Vec<Arc<Elf>> {
+    /// Finds every DWARF package named `BINARY.dwp`. They are not checked here, because a unit is
+    /// only taken from a package that has its ID.
+    pub fn packages(&self, warnings: &mut WarningList) -> Vec<Arc<ElfFile>> {
         let name = self.binary.location.with_added_extension("dwp");
         let candidates = self.candidates(None, Some(&name)).into_iter();
-        let open = |candidate| first([candidate], warnings, |found, _| Ok(found.elf));
+        let open = |candidate| first_accepted([candidate], warnings, |found, _| Ok(found.elf));
         candidates.filter_map(open).collect()
     }
 
-    /// What `accept` makes of the first `.dwo` file that it takes.
+    /// Passes each candidate for the `.dwo` file `name` to `accept`, and returns the first success.
     pub fn split_file<T>(
         &self,
         compilation_directory: &Path,
         name: &Path,
-        warnings: &mut Warnings,
-        mut accept: impl FnMut(&Elf, &mut Warnings) -> Result<T, Error>,
+        warnings: &mut WarningList,
+        mut accept: impl FnMut(&ElfFile, &mut WarningList) -> Result<T, Error>,
     ) -> Option<T> {
         let as_built = [compilation_directory.join(name), name.to_owned()];
         let as_built = as_built.map(|path| (self.binary.root.clone(), self.directory().join(path)));
@@ -181,19 +189,20 @@ impl Search {
         let shared = below.and_then(|below| Some((self.shared_directory()?, below.to_owned())));
         let candidates =
             as_built.into_iter().chain(shared).chain(self.candidates(None, Some(name)));
-        first(candidates, warnings, |found, warnings| accept(&found.elf, warnings))
+        first_accepted(candidates, warnings, |found, warnings| accept(&found.elf, warnings))
     }
 }
 
-/// Tries each candidate in turn. One that exists and is not accepted gets a warning.
-pub(crate) fn first<T>(
-    candidates: impl IntoIterator<Item = Candidate>,
-    warnings: &mut Warnings,
-    mut accept: impl FnMut(Found, &mut Warnings) -> Result<T, Error>,
+/// Opens each candidate in turn, and returns the first success of `accept`. A file that exists but
+/// is not accepted gets a warning.
+pub(crate) fn first_accepted<T>(
+    candidates: impl IntoIterator<Item = CandidatePath>,
+    warnings: &mut WarningList,
+    mut accept: impl FnMut(FoundFile, &mut WarningList) -> Result<T, Error>,
 ) -> Option<T> {
     candidates.into_iter().find_map(|(root, path)| {
-        let elf = Elf::open(&root, &path).map(Arc::new);
-        match elf.and_then(|elf| accept(Found { elf, root, path }, warnings)) {
+        let elf = ElfFile::open(&root, &path).map(Arc::new);
+        match elf.and_then(|elf| accept(FoundFile { elf, root, path }, warnings)) {
             Ok(accepted) => return Some(accepted),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => warnings.push(error),
@@ -202,7 +211,7 @@ pub(crate) fn first<T>(
     })
 }
 
-pub(crate) fn require_build_id(elf: &Elf, wanted: &[u8]) -> Result<(), Error> {
+pub(crate) fn require_build_id(elf: &ElfFile, wanted: &[u8]) -> Result<(), Error> {
     let own = match elf.build_id.as_deref() {
         Some(own) if own == wanted => return Ok(()),
         Some(own) => hex::encode(own),

@@ -1,11 +1,11 @@
-//! From linker names to the names that people write.
+//! Demangles C++ and Rust symbols.
 
 mod cpp;
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-use crate::limits::MAX_NAME_BYTES;
+use ehbpf_elf::limits::MAX_NAME_BYTES;
 
 /// Demangles a C++ or Rust symbol, leaving out parameters, return type, hash and clone suffix.
 /// Any other name only loses what a linker appended: `@VERSION`, `.llvm.HASH` and Go's `.abi0`.
@@ -18,7 +18,7 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
     symbol.strip_suffix(".abi0").unwrap_or(symbol).into()
 }
 
-/// The demangled name, if `symbol` is a mangled one.
+/// Returns the demangled name, or `None` if `symbol` is not a mangled name that we can read.
 pub(crate) fn demangle_mangled(symbol: &str) -> Option<String> {
     let is_mangled = symbol.starts_with("_Z") || symbol.starts_with("_R");
     is_mangled.then(|| rust(symbol).or_else(|| cpp::demangle(symbol)))?
@@ -40,16 +40,17 @@ fn rust(symbol: &str) -> Option<String> {
         ends.find(|&end| symbol.as_bytes().get(end - 1) == Some(&b'E'))?
     };
     let demangled = rustc_demangle::try_demangle(&symbol[..end]).ok()?;
-    let mut name = Bounded::default();
+    let mut name = BoundedString::default();
     write!(name, "{demangled:#}").ok()?;
     Some(name.0)
 }
 
-/// Back references let a short symbol stand for an exponentially long name.
+/// A string that refuses to grow past [`MAX_NAME_BYTES`]. Back references let a short symbol stand
+/// for an exponentially long name.
 #[derive(Default)]
-struct Bounded(String);
+struct BoundedString(String);
 
-impl Write for Bounded {
+impl Write for BoundedString {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         if self.0.len() + text.len() > MAX_NAME_BYTES {
             return Err(fmt::Error);
@@ -67,13 +68,13 @@ mod tests {
         let doubled = (0..34).map(|at| char::from_digit(at + 1, 36).unwrap().to_ascii_uppercase());
         let doubled = String::from_iter(doubled.map(|at| format!("S_IS{at}_S{at}_E")));
         for symbol in [
-            // A parser that steps back reads each level twice.
+            // A backtracking parser would read each level of this twice.
             format!("_Z1aI{}!", "L1aI".repeat(40)),
             format!("_Z1aI{}iE", "P".repeat(60_000)),
             format!("_ZN{}E", "1a".repeat(30_000)),
             format!("_Z1aI1bS_IiE{doubled}E"),
             "_Z1aIS9_E".into(),
-            // These are valid, and we have no true text for them.
+            // These are valid, but we can't print them correctly.
             "_ZW3mod1fIS_1AEvv".into(),
             "_ZN2CvcvOT_IRiEEv".into(),
             "_Z3valIJXadixL_Z3arrELl1EEEEvv".into(),

@@ -6,23 +6,25 @@ use gimli::{Abbreviations, DebugAbbrev, DebugAbbrevOffset, Reader};
 
 use super::Slice;
 use crate::error::malformed;
-use crate::limits::Budget;
+use crate::limits::ReadBudget;
 
-/// An attribute can take no bytes, so an entry of one byte costs as much as it has of them.
+/// The most attributes in one abbreviation. An attribute can take no bytes, so without a limit an
+/// entry of one byte could take any amount of time to read.
 const MAX_ATTRIBUTES: usize = 256;
-/// The shortest abbreviation has 5 bytes, and takes over 100 once it is parsed.
+/// The most bytes of memory that each byte of a table takes once it is parsed. The shortest
+/// abbreviation has 5 bytes, and takes over 100.
 const EXPANSION: usize = 24;
 
-/// The table at `offset`, and at most how many bytes it takes. Every unit may name the same one,
-/// so its length is charged to `budget`.
+/// Parses the table at `offset`, and returns it with an upper bound on its size in memory. Every
+/// unit may refer to the same table, so its length is charged to `budget`.
 pub(super) fn parse(
     section: Slice,
     offset: usize,
-    budget: &mut Budget,
+    budget: &mut ReadBudget,
 ) -> io::Result<(Abbreviations, usize)> {
     let mut rest = section;
     rest.skip(offset).map_err(malformed)?;
-    // Stepping over a table costs too.
+    // Even skipping a table takes time, so don't look further than the budget allows.
     rest.truncate(rest.len().min(budget.left())).map_err(malformed)?;
     let (before, most) = (rest.len(), most_attributes(&mut rest));
     let length = before - rest.len();
@@ -34,11 +36,12 @@ pub(super) fn parse(
     Ok((table.map_err(malformed)?, length * EXPANSION))
 }
 
-/// Steps over a table, of which gimli tells neither this nor the length.
+/// Skips a table, and returns the most attributes that one of its abbreviations has. gimli reports
+/// neither that nor the table's length.
 fn most_attributes(table: &mut Slice) -> gimli::Result<usize> {
     let mut most = 0;
     while !table.is_empty() && table.read_uleb128()? != 0 {
-        // The tag, and whether it has children.
+        // Skip the tag, and the flag that says whether the entry has children.
         table.skip_leb128()?;
         table.skip(1)?;
         for count in 1.. {

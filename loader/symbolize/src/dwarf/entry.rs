@@ -1,13 +1,13 @@
 //! The attributes of a debugging information entry that naming needs.
 
+use ehbpf_elf::limits::truncate_name;
 use gimli::{Abbreviation, AttributeValue, EntriesRaw};
 
 use super::Slice;
-use crate::limits;
 
-/// A string, or where it is.
+/// The value of a string attribute: the string itself, or its offset or index in a string section.
 #[derive(Clone)]
-pub(super) enum Text {
+pub(super) enum StringValue {
     Inline(Box<str>),
     Offset(u64),
     Index(u64),
@@ -16,7 +16,7 @@ pub(super) enum Text {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Address {
+pub(super) enum AddressValue {
     Direct(u64),
     Index(usize),
     /// A value of `DW_AT_high_pc` that is the distance from `DW_AT_low_pc`.
@@ -29,38 +29,45 @@ pub(super) enum RangeList {
     Index(usize),
 }
 
-/// The offset of another entry, by what it counts from.
+/// A reference to another entry. The case says what the offset counts from.
 #[derive(Clone, Copy)]
-pub(super) enum Reference {
+pub(super) enum EntryReference {
     Unit(u64),
     Section(u64),
     Supplement(u64),
 }
 
+/// The offset of an entry in `.debug_info`, either of the file itself or of its dwz supplement.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct EntryLocation {
+    pub offset: u64,
+    pub in_supplement: bool,
+}
+
 #[derive(Default)]
-pub(super) struct Entry {
-    pub name: Option<Text>,
-    pub linkage_name: Option<Text>,
-    /// The abstract instance or the declaration.
-    pub origin: Option<Reference>,
-    pub low: Option<Address>,
-    pub high: Option<Address>,
+pub(super) struct DebugEntry {
+    pub name: Option<StringValue>,
+    pub linkage_name: Option<StringValue>,
+    /// The entry's abstract instance or declaration, which may hold its name.
+    pub origin: Option<EntryReference>,
+    pub low: Option<AddressValue>,
+    pub high: Option<AddressValue>,
     pub ranges: Option<RangeList>,
     pub call_file: Option<u64>,
     pub call_line: Option<u64>,
     pub line_program: Option<u64>,
-    pub directory: Option<Text>,
-    pub split_name: Option<Text>,
+    pub directory: Option<StringValue>,
+    pub split_name: Option<StringValue>,
     pub split_id: Option<u64>,
     pub string_offsets_base: Option<u64>,
     pub address_base: Option<usize>,
     pub ranges_base: Option<usize>,
 }
 
-impl Text {
+impl StringValue {
     pub fn from_value(value: AttributeValue<Slice>) -> Option<Self> {
         Some(match value {
-            AttributeValue::String(text) => Self::Inline(limits::name(&text).into()),
+            AttributeValue::String(text) => Self::Inline(truncate_name(&text).into()),
             AttributeValue::DebugStrRef(offset) => Self::Offset(offset.0 as u64),
             AttributeValue::DebugStrOffsetsIndex(index) => Self::Index(index.0 as u64),
             AttributeValue::DebugLineStrRef(offset) => Self::LineOffset(offset.0 as u64),
@@ -70,7 +77,7 @@ impl Text {
     }
 }
 
-impl Entry {
+impl DebugEntry {
     pub fn read(
         entries: &mut EntriesRaw<Slice>,
         abbreviation: &Abbreviation,
@@ -81,9 +88,9 @@ impl Entry {
             let number = || value.udata_value().or(value.offset_value().map(|o| o as u64));
             let offset = || number().map(|offset| offset as usize);
             match specification.name() {
-                gimli::DW_AT_name => entry.name = Text::from_value(value),
+                gimli::DW_AT_name => entry.name = StringValue::from_value(value),
                 gimli::DW_AT_linkage_name | gimli::DW_AT_MIPS_linkage_name => {
-                    entry.linkage_name = Text::from_value(value);
+                    entry.linkage_name = StringValue::from_value(value);
                 }
                 gimli::DW_AT_abstract_origin | gimli::DW_AT_specification => {
                     entry.origin = reference(value);
@@ -101,9 +108,9 @@ impl Entry {
                 gimli::DW_AT_call_file => entry.call_file = number(),
                 gimli::DW_AT_call_line => entry.call_line = number(),
                 gimli::DW_AT_stmt_list => entry.line_program = number(),
-                gimli::DW_AT_comp_dir => entry.directory = Text::from_value(value),
+                gimli::DW_AT_comp_dir => entry.directory = StringValue::from_value(value),
                 gimli::DW_AT_dwo_name | gimli::DW_AT_GNU_dwo_name => {
-                    entry.split_name = Text::from_value(value);
+                    entry.split_name = StringValue::from_value(value);
                 }
                 gimli::DW_AT_GNU_dwo_id => entry.split_id = number(),
                 gimli::DW_AT_str_offsets_base => entry.string_offsets_base = number(),
@@ -120,19 +127,21 @@ impl Entry {
     }
 }
 
-fn address(value: AttributeValue<Slice>) -> Option<Address> {
+fn address(value: AttributeValue<Slice>) -> Option<AddressValue> {
     match value {
-        AttributeValue::Addr(address) => Some(Address::Direct(address)),
-        AttributeValue::DebugAddrIndex(index) => Some(Address::Index(index.0)),
-        _ => value.udata_value().map(Address::Length),
+        AttributeValue::Addr(address) => Some(AddressValue::Direct(address)),
+        AttributeValue::DebugAddrIndex(index) => Some(AddressValue::Index(index.0)),
+        _ => value.udata_value().map(AddressValue::Length),
     }
 }
 
-pub(super) fn reference(value: AttributeValue<Slice>) -> Option<Reference> {
+pub(super) fn reference(value: AttributeValue<Slice>) -> Option<EntryReference> {
     match value {
-        AttributeValue::UnitRef(offset) => Some(Reference::Unit(offset.0 as u64)),
-        AttributeValue::DebugInfoRef(offset) => Some(Reference::Section(offset.0 as u64)),
-        AttributeValue::DebugInfoRefSup(offset) => Some(Reference::Supplement(offset.0 as u64)),
+        AttributeValue::UnitRef(offset) => Some(EntryReference::Unit(offset.0 as u64)),
+        AttributeValue::DebugInfoRef(offset) => Some(EntryReference::Section(offset.0 as u64)),
+        AttributeValue::DebugInfoRefSup(offset) => {
+            Some(EntryReference::Supplement(offset.0 as u64))
+        }
         _ => None,
     }
 }

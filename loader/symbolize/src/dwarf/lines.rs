@@ -5,45 +5,46 @@ use std::sync::Arc;
 
 use gimli::{DebugLine, DebugLineOffset, LineProgramHeader};
 
-use super::entry::Text;
-use super::sections::Sections;
-use super::unit::Unit;
-use super::{Code, Slice};
+use super::entry::StringValue;
+use super::sections::DwarfSections;
+use super::unit::DwarfUnit;
+use super::{CodeRanges, Slice};
 use crate::error::malformed;
-use crate::limits::Budget;
+use crate::limits::ReadBudget;
 
 pub(super) const NO_FILE: u32 = u32::MAX;
 
 #[derive(Default)]
-pub(super) struct Lines {
-    /// By address. A row with [`NO_FILE`] ends a sequence.
-    rows: Vec<Row>,
+pub(super) struct LineTable {
+    /// The rows, sorted by address. A row with [`NO_FILE`] ends a sequence.
+    rows: Vec<LineRow>,
     compilation_directory: String,
-    directories: Vec<Option<Text>>,
-    files: Vec<File>,
+    directories: Vec<Option<StringValue>>,
+    files: Vec<SourceFile>,
 }
 
 #[derive(Clone, Copy)]
-struct Row {
+struct LineRow {
     address: u64,
     file: u32,
     line: u32,
 }
 
-/// A unit lists every header that it includes, and few of them have code.
-enum File {
+/// A file of the line table. Its path is built on first use, because a unit lists every header that
+/// it includes and few of those have code.
+enum SourceFile {
     Unknown,
-    Listed { directory: u32, name: Text },
+    Listed { directory: u32, name: StringValue },
     Resolved(Arc<str>),
 }
 
-impl Lines {
+impl LineTable {
     pub fn parse(
-        unit: &Unit,
-        sections: &Sections,
-        supplement: Option<&Sections>,
-        code: &Code,
-        budget: &mut Budget,
+        unit: &DwarfUnit,
+        sections: &DwarfSections,
+        supplement: Option<&DwarfSections>,
+        code: &CodeRanges,
+        budget: &mut ReadBudget,
     ) -> io::Result<Self> {
         let Some(offset) = unit.root.line_program else {
             return Ok(Self::default());
@@ -58,7 +59,7 @@ impl Lines {
             None,
         );
         let mut program = program.map_err(malformed)?.rows();
-        let (mut sequences, mut sequence) = (Vec::new(), Vec::<Row>::new());
+        let (mut sequences, mut sequence) = (Vec::new(), Vec::<LineRow>::new());
         while let Some((_, row)) = program.next_row().map_err(malformed)? {
             let (address, is_end) = (row.address(), row.end_sequence());
             let file = u32::try_from(row.file_index()).ok().filter(|_| !is_end);
@@ -67,7 +68,7 @@ impl Lines {
             // Of several rows at one address the last counts.
             sequence.pop_if(|last| last.address == address);
             if sequence.last().is_none_or(|last| is_end || (last.file, last.line) != (file, line)) {
-                sequence.push(Row { address, file, line });
+                sequence.push(LineRow { address, file, line });
             }
             if is_end {
                 if code.has(sequence[0].address) {
@@ -77,7 +78,7 @@ impl Lines {
             }
         }
         sequences.sort_by_key(|sequence| sequence[0].address);
-        let mut rows: Vec<Row> = Vec::with_capacity(sequences.iter().map(Vec::len).sum());
+        let mut rows: Vec<LineRow> = Vec::with_capacity(sequences.iter().map(Vec::len).sum());
         for sequence in sequences {
             if rows.last().is_none_or(|end| end.address <= sequence[0].address) {
                 rows.extend(sequence);
@@ -94,7 +95,8 @@ impl Lines {
         })
     }
 
-    /// The file and line at `address`. Lowers `until` to where the answer changes.
+    /// Returns the file index and the line at `address`. Lowers `until` to the next address at
+    /// which they change.
     pub fn find(&self, address: u64, until: &mut u64) -> Option<(u32, u32)> {
         let (before, after) =
             self.rows.split_at(self.rows.partition_point(|r| r.address <= address));
@@ -106,25 +108,26 @@ impl Lines {
     pub fn path(
         &mut self,
         file: u32,
-        sections: &Sections,
-        supplement: Option<&Sections>,
+        sections: &DwarfSections,
+        supplement: Option<&DwarfSections>,
     ) -> Option<Arc<str>> {
         let file = self.files.get_mut(file as usize)?;
-        if let File::Listed { directory, name } = file {
-            let text = |text: &Text| sections.text(text, supplement).ok();
-            // In DWARF 5, directory 0 is the compilation's own.
+        if let SourceFile::Listed { directory, name } = file {
+            let text = |text: &StringValue| sections.text(text, supplement).ok();
+            // In DWARF 5, directory 0 is the compilation directory, which must not be put before
+            // itself.
             let is_own = *directory == 0 && matches!(self.directories.first(), Some(Some(_)));
             let listed = self.directories.get(*directory as usize);
             let directory = listed.and_then(|listed| text(listed.as_ref()?)).unwrap_or_default();
             let is_repeated = is_own && directory == self.compilation_directory;
             let base = if is_repeated { "" } else { &self.compilation_directory };
             *file = match text(name).filter(|name| !name.is_empty()) {
-                Some(name) => File::Resolved(join([base, &directory, &name]).into()),
-                None => File::Unknown,
+                Some(name) => SourceFile::Resolved(join([base, &directory, &name]).into()),
+                None => SourceFile::Unknown,
             };
         }
         match file {
-            File::Resolved(path) => Some(path.clone()),
+            SourceFile::Resolved(path) => Some(path.clone()),
             _ => None,
         }
     }
@@ -134,20 +137,23 @@ impl Lines {
     }
 }
 
-/// The directories and files, numbered as rows number them: from 1 before DWARF 5.
-fn paths(header: &LineProgramHeader<Slice>) -> (Vec<Option<Text>>, Vec<File>) {
+/// Returns the directories and the files, at the indexes that rows use. Before DWARF 5, those start
+/// at 1.
+fn paths(header: &LineProgramHeader<Slice>) -> (Vec<Option<StringValue>>, Vec<SourceFile>) {
     let unused = usize::from(header.version() < 5);
-    let directories = header.include_directories().iter().map(|&d| Text::from_value(d));
-    let files = header.file_names().iter().map(|file| match Text::from_value(file.path_name()) {
-        Some(name) => File::Listed { directory: file.directory_index() as u32, name },
-        None => File::Unknown,
-    });
+    let directories = header.include_directories().iter().map(|&d| StringValue::from_value(d));
+    let files =
+        header.file_names().iter().map(|file| match StringValue::from_value(file.path_name()) {
+            Some(name) => SourceFile::Listed { directory: file.directory_index() as u32, name },
+            None => SourceFile::Unknown,
+        });
     (
         (0..unused).map(|_| None).chain(directories).collect(),
-        (0..unused).map(|_| File::Unknown).chain(files).collect(),
+        (0..unused).map(|_| SourceFile::Unknown).chain(files).collect(),
     )
 }
 
+/// Joins the parts of a path. An absolute part replaces those before it.
 fn join(parts: [&str; 3]) -> String {
     let mut path = String::new();
     for part in parts.into_iter().filter(|part| !part.is_empty()) {

@@ -1,5 +1,5 @@
-//! DWARF 2 to 5, read one unit at a time. A unit is boiled down to its scopes and lines when an
-//! address first falls in it, and a name is fetched when a frame first needs it.
+//! Reads DWARF 2 to 5, one unit at a time. A unit's scopes and lines are parsed when an address
+//! first falls in it, and a name is read when a frame first needs it.
 //!
 //! The `addr2line` crate is not used, since it needs whole sections in memory and sets no limits on them.
 
@@ -21,40 +21,41 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use crate::debug_files::{Found, Search};
-use crate::error::Warnings;
+use crate::byte_source::Slice;
+use crate::debug_files::{DebugFileSearch, FoundFile};
+use crate::error::WarningList;
 use crate::frame::{Frame, InlineStack};
-use crate::intervals::Interval;
-use crate::limits::Budget;
-use crate::symbol_table::containing;
+use crate::function_symbols::containing;
+use crate::intervals::AddressInterval;
+use crate::limits::ReadBudget;
 use index::UnitIndex;
-use info::Info;
-use lines::Lines;
-use names::Names;
+use info::DebugInfo;
+use lines::LineTable;
+use names::NameCache;
 use scopes::Scopes;
-use sections::Sections;
-pub use signature::{Integer, Signature, Type};
+use sections::DwarfSections;
+pub use signature::{Integer, Signature, ValueType};
 use split::SplitUnits;
 
-type Slice<'a> = gimli::EndianSlice<'a, gimli::RunTimeEndian>;
-
-/// Past this, the parsed units are dropped and parsed again as needed.
+/// When the parsed units take more memory than this, they are dropped, and parsed again as needed.
 const CACHE_BYTES: usize = 256 << 20;
-/// Entries can share the bytes of a name, so those from this length on are counted as they are given.
+/// Names of at least this length count towards [`CACHE_BYTES`] each time that they are returned.
+/// Many entries can share the bytes of one long name in the file, but each gets its own copy in
+/// memory.
 const LONG_NAME_BYTES: usize = 4 << 10;
 
 pub(crate) struct Dwarf {
-    info: Info,
+    info: DebugInfo,
     /// The file that dwz moved shared entries and strings to.
-    supplement: Option<Info>,
+    supplement: Option<DebugInfo>,
     split_units: SplitUnits,
-    code: Code,
+    code: CodeRanges,
     index: UnitIndex,
     units: HashMap<u64, ParsedUnit>,
-    /// For the first reading of all units, which may share their lines and ranges.
-    budget: Budget,
-    /// The units that were read within it.
-    afforded: HashSet<u64>,
+    /// The budget for parsing each unit for the first time. Units may share their lines and ranges.
+    budget: ReadBudget,
+    /// The units that have been charged to `budget`. Parsing one of them again is not charged.
+    charged_units: HashSet<u64>,
     cached_bytes: usize,
     long_name_bytes: usize,
 }
@@ -62,32 +63,34 @@ pub(crate) struct Dwarf {
 #[derive(Default)]
 struct ParsedUnit {
     scopes: Scopes,
-    lines: Lines,
-    names: Names,
+    lines: LineTable,
+    names: NameCache,
     /// The split unit that the scopes came from.
-    split: Option<Info>,
+    split: Option<DebugInfo>,
 }
 
-/// Where the binary's code is. DWARF also describes functions that the linker dropped.
-struct Code(Vec<Range<u64>>);
+/// The sorted addresses of the binary's code. They filter out the functions that the linker
+/// dropped, which DWARF still describes.
+struct CodeRanges(Vec<Range<u64>>);
 
-impl Code {
+impl CodeRanges {
     fn has(&self, address: u64) -> bool {
         address != 0 && containing(&self.0, address).is_some()
     }
 }
 
 impl Dwarf {
-    pub fn load(file: &Found, search: &Search, warnings: &mut Warnings) -> Self {
-        let info = Info::new(Sections::load(&file.elf, "", warnings));
+    pub fn load(file: &FoundFile, search: &DebugFileSearch, warnings: &mut WarningList) -> Self {
+        let info = DebugInfo::new(DwarfSections::load(&file.elf, "", warnings));
         let supplement = search.supplement(file, warnings);
-        let code = Code(search.binary.elf.code().to_vec());
+        let code = CodeRanges(search.binary.elf.code().to_vec());
         Self {
             index: UnitIndex::from_aranges(&file.elf, &code, warnings),
             budget: info.sections.budget(),
-            afforded: HashSet::default(),
+            charged_units: HashSet::default(),
             info,
-            supplement: supplement.map(|found| Info::new(Sections::load(&found.elf, "", warnings))),
+            supplement: supplement
+                .map(|found| DebugInfo::new(DwarfSections::load(&found.elf, "", warnings))),
             split_units: SplitUnits::new(search.clone()),
             code,
             units: HashMap::default(),
@@ -97,19 +100,22 @@ impl Dwarf {
     }
 
     pub fn held_bytes(&self) -> usize {
-        let supplement = self.supplement.as_ref().map_or(0, Info::held_bytes);
+        let supplement = self.supplement.as_ref().map_or(0, DebugInfo::held_bytes);
         // Spare capacity and the names that have been fetched about double a parsed unit.
         2 * self.cached_bytes + self.info.held_bytes() + supplement
     }
 
-    /// The frames at `address`. Lowers `until` to where the answer may change. A frame whose name
-    /// is unknown has an empty one. The outermost is `symbol`, if there is one.
+    /// Returns the frames at `address`. Lowers `until` to the next address at which they may
+    /// differ.
+    ///
+    /// `symbol` is the name of the symbol at that address, if any, and names the outermost frame. A
+    /// frame whose name is unknown gets an empty one.
     pub fn find(
         &mut self,
         address: u64,
         symbol: Option<&Arc<str>>,
         until: &mut u64,
-        warnings: &mut Warnings,
+        warnings: &mut WarningList,
     ) -> Option<InlineStack> {
         let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;
         self.load_unit(offset, warnings);
@@ -141,7 +147,8 @@ impl Dwarf {
         }
         let info = unit.split.as_mut().unwrap_or(&mut self.info);
         for (frame, entry) in stack.frames.iter_mut().zip(entries) {
-            // A symbol is the more familiar name, unless it is a compiler's: `parse.constprop.0`.
+            // Prefer the symbol's name, unless it names a clone that the compiler made, such as
+            // `parse.constprop.0`.
             let symbol = symbol.filter(|_| !frame.inlined);
             let entry = entry.filter(|_| symbol.is_none_or(|name| is_clone(name)));
             let name = entry.and_then(|entry| {
@@ -155,8 +162,8 @@ impl Dwarf {
         Some(stack)
     }
 
-    /// The signature of the function that has code at `address`.
-    pub fn signature(&mut self, address: u64, warnings: &mut Warnings) -> Option<Signature> {
+    /// Returns the signature of the function that has code at `address`.
+    pub fn signature(&mut self, address: u64, warnings: &mut WarningList) -> Option<Signature> {
         let until = &mut { u64::MAX };
         let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;
         self.load_unit(offset, warnings);
@@ -165,10 +172,11 @@ impl Dwarf {
         let function =
             std::iter::successors(innermost, |&scope| unit.scopes.caller(scope)).last()?;
         let own = unit.split.as_mut().unwrap_or(&mut self.info);
-        signature::Files { own, supplement: self.supplement.as_mut() }.signature(function.entry)
+        signature::TypeReader { own, supplement: self.supplement.as_mut() }
+            .signature(function.entry)
     }
 
-    fn load_unit(&mut self, offset: u64, warnings: &mut Warnings) {
+    fn load_unit(&mut self, offset: u64, warnings: &mut WarningList) {
         if self.long_name_bytes > CACHE_BYTES {
             self.forget_units();
         }
@@ -187,22 +195,23 @@ impl Dwarf {
         }
     }
 
-    fn parse(&mut self, offset: u64, warnings: &mut Warnings) -> io::Result<ParsedUnit> {
+    fn parse(&mut self, offset: u64, warnings: &mut WarningList) -> io::Result<ParsedUnit> {
         let again = &mut self.info.sections.budget();
-        let budget = if self.afforded.contains(&offset) { again } else { &mut self.budget };
-        // Before the work that would show it.
+        let budget = if self.charged_units.contains(&offset) { again } else { &mut self.budget };
+        // If the budget is already used up, fail before doing any work.
         budget.spend(0)?;
         let unit = self.info.unit(offset, budget)?;
         let sections = &self.info.sections;
         let supplement = self.supplement.as_ref().map(|info| &info.sections);
-        let lines = Lines::parse(&unit, sections, supplement, &self.code, budget);
+        let lines = LineTable::parse(&unit, sections, supplement, &self.code, budget);
         let split = self.split_units.find(&unit, sections, budget, warnings);
         let scopes = match &split {
             Some((info, unit)) => Scopes::parse(unit, &info.sections, &self.code, budget),
             None => Scopes::parse(&unit, sections, &self.code, budget),
         };
-        self.afforded.extend((!budget.is_spent()).then_some(offset));
-        // Without scopes, the lines of inlined code would be put down to the wrong function.
+        self.charged_units.extend((!budget.is_spent()).then_some(offset));
+        // If the split unit is missing there are no scopes, and the lines of inlined code would be
+        // attributed to the wrong function.
         if split.is_none()
             && unit.root.split_id.is_some()
             && scopes.as_ref().is_ok_and(Scopes::is_empty)
@@ -212,13 +221,13 @@ impl Dwarf {
         Ok(ParsedUnit {
             scopes: scopes?,
             lines: self.info.check(offset, lines, warnings).unwrap_or_default(),
-            names: Names::default(),
+            names: NameCache::default(),
             split: split.map(|(info, _)| info),
         })
     }
 
-    /// The addresses that each unit covers, with the unit's offset, sorted by address.
-    pub fn coverage(&mut self, warnings: &mut Warnings) -> Vec<Interval<u64>> {
+    /// Returns the addresses that each unit covers, with the unit's offset, sorted by address.
+    pub fn coverage(&mut self, warnings: &mut WarningList) -> Vec<AddressInterval<u64>> {
         let all = self.index.complete(&mut self.info, &self.code, warnings);
         all.iter().copied().collect()
     }
@@ -229,7 +238,8 @@ impl Dwarf {
     }
 }
 
-/// Whether this is a C name with a suffix. A `.` in a demangled name is something else.
+/// Returns whether `symbol` is a C name with a compiler's suffix, such as `.cold`. In a demangled
+/// name, a `.` means something else.
 fn is_clone(symbol: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
     symbol.contains('.') && symbol.chars().all(is_plain)

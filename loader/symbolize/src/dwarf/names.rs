@@ -1,37 +1,36 @@
-//! The name of a function's entry, which is often held by another entry.
+//! Finds the name of a function's entry, which is often held by another entry that it refers to.
 
 use std::io;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::entry::Reference;
-use super::info::Info;
+use super::entry::{EntryLocation, EntryReference};
+use super::info::DebugInfo;
 use crate::demangle::demangle_mangled;
 
-/// From an inlined call to its abstract instance, and on to a declaration, takes two.
+/// The most references that are followed. It takes two to get from an inlined call to its abstract
+/// instance, and on to a declaration.
 const MAX_HOPS: usize = 16;
 
-/// The names found for one unit, by the entries that were passed on the way to them.
+/// The names that have been found for one unit. Each is cached under every entry that was visited
+/// on the way to it.
 #[derive(Default)]
-pub(super) struct Names(HashMap<Place, Option<Arc<str>>>);
+pub(super) struct NameCache(HashMap<EntryLocation, Option<Arc<str>>>);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Place {
-    offset: u64,
-    in_supplement: bool,
-}
-
-impl Names {
-    /// A mangled linkage name is best, as it has the scope. Any other is an assembler label, such
-    /// as glibc's `__GI_abort`, and the name in the source is better.
+impl NameCache {
+    /// Returns the name of the function whose entry is at the offset `entry`.
+    ///
+    /// A mangled linkage name is preferred, because it includes the scope. A linkage name that
+    /// isn't mangled is an assembler label, such as glibc's `__GI_abort`, so the name in the source
+    /// is used.
     pub fn of(
         &mut self,
         entry: u64,
-        info: &mut Info,
-        mut supplement: Option<&mut Info>,
+        info: &mut DebugInfo,
+        mut supplement: Option<&mut DebugInfo>,
     ) -> io::Result<Option<Arc<str>>> {
-        let mut place = Place { offset: entry, in_supplement: false };
+        let mut place = EntryLocation { offset: entry, in_supplement: false };
         let (mut passed, mut best) = (Vec::new(), None);
         while passed.len() < MAX_HOPS {
             if let Some(known) = self.0.get(&place) {
@@ -55,12 +54,12 @@ impl Names {
             let name = entry.name.map(text).transpose()?.or(linkage_name);
             best = name.filter(|name| !name.is_empty()).map(Arc::from).or(best);
             match entry.origin {
-                Some(Reference::Unit(offset)) => {
+                Some(EntryReference::Unit(offset)) => {
                     place.offset = unit.extent.start.saturating_add(offset)
                 }
-                Some(Reference::Section(offset)) => place.offset = offset,
-                Some(Reference::Supplement(offset)) => {
-                    place = Place { offset, in_supplement: true }
+                Some(EntryReference::Section(offset)) => place.offset = offset,
+                Some(EntryReference::Supplement(offset)) => {
+                    place = EntryLocation { offset, in_supplement: true }
                 }
                 None => break,
             }

@@ -2,38 +2,40 @@
 
 use std::io;
 
-use super::Code;
-use super::entry::Entry;
+use super::CodeRanges;
+use super::entry::DebugEntry;
 use super::lines::NO_FILE;
-use super::sections::Sections;
-use super::unit::{MAX_RANGES, Unit};
+use super::sections::DwarfSections;
+use super::unit::{DwarfUnit, MAX_RANGES};
 use crate::error::malformed;
 use crate::frame::MAX_INLINE_DEPTH;
-use crate::intervals::{Interval, Intervals};
-use crate::limits::Budget;
+use crate::intervals::{AddressInterval, IntervalMap};
+use crate::limits::ReadBudget;
 
 #[derive(Default)]
 pub(super) struct Scopes {
-    scopes: Vec<Scope>,
-    innermost: Intervals<u32>,
+    scopes: Vec<FunctionScope>,
+    innermost: IntervalMap<u32>,
 }
 
+/// A function that has code, or an inlined call.
 #[derive(Clone, Copy)]
-pub(super) struct Scope {
-    /// The offset of its entry in the section.
+pub(super) struct FunctionScope {
+    /// The offset of the scope's entry in `.debug_info`.
     pub entry: u64,
     pub start: u64,
     pub call_file: u32,
     pub call_line: u32,
+    /// For an inlined call, the index of the scope that it is inlined into.
     caller: Option<u32>,
 }
 
 impl Scopes {
     pub fn parse(
-        unit: &Unit,
-        sections: &Sections,
-        code: &Code,
-        budget: &mut Budget,
+        unit: &DwarfUnit,
+        sections: &DwarfSections,
+        code: &CodeRanges,
+        budget: &mut ReadBudget,
     ) -> io::Result<Self> {
         let bytes = sections.info.read(unit.first_entry, unit.extent.end - unit.first_entry)?;
         let mut entries = unit.entries(sections.slice(&bytes), unit.first_entry);
@@ -67,7 +69,7 @@ impl Scopes {
                 enclosing.push((depth, None));
                 continue;
             }
-            let entry = Entry::read(&mut entries, abbreviation).map_err(malformed)?;
+            let entry = DebugEntry::read(&mut entries, abbreviation).map_err(malformed)?;
             ranges.clear();
             unit.ranges(sections, &entry, &mut ranges, budget)?;
             room = room.checked_sub(ranges.len()).ok_or_else(|| malformed("too many ranges"))?;
@@ -77,14 +79,14 @@ impl Scopes {
             enclosing.push((depth, is_kept.then_some(value)));
             if is_kept {
                 let narrow = |number: Option<u64>| u32::try_from(number?).ok();
-                scopes.push(Scope {
+                scopes.push(FunctionScope {
                     entry: offset,
                     start: ranges.first().map_or(0, |range| range.start),
                     call_file: narrow(entry.call_file).unwrap_or(NO_FILE),
                     call_line: narrow(entry.call_line).unwrap_or(0),
                     caller,
                 });
-                layers.extend(ranges.iter().map(|range| Interval {
+                layers.extend(ranges.iter().map(|range| AddressInterval {
                     start: range.start,
                     end: range.end,
                     value,
@@ -92,16 +94,17 @@ impl Scopes {
             }
         }
         scopes.shrink_to_fit();
-        let innermost = Intervals::paint(&layers);
+        let innermost = IntervalMap::from_layers(&layers);
         Ok(Self { scopes, innermost })
     }
 
-    /// The innermost scope at `address`. Lowers `until` to where the answer changes.
-    pub fn find(&self, address: u64, until: &mut u64) -> Option<Scope> {
+    /// Returns the innermost scope at `address`. Lowers `until` to the next address at which it
+    /// changes.
+    pub fn find(&self, address: u64, until: &mut u64) -> Option<FunctionScope> {
         Some(self.scopes[self.innermost.find(address, until)? as usize])
     }
 
-    pub fn caller(&self, scope: Scope) -> Option<Scope> {
+    pub fn caller(&self, scope: FunctionScope) -> Option<FunctionScope> {
         Some(self.scopes[scope.caller? as usize])
     }
 

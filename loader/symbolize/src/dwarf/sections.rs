@@ -7,43 +7,44 @@ use std::sync::{Arc, OnceLock};
 use gimli::{Reader, RunTimeEndian};
 
 use super::Slice;
-use super::entry::Text;
-use crate::elf::{Contents, Elf};
-use crate::error::{Warnings, malformed};
-use crate::limits::Budget;
+use super::entry::StringValue;
+use crate::byte_source::SectionData;
+use crate::elf_file::ElfFile;
+use crate::error::{WarningList, malformed};
+use crate::limits::ReadBudget;
 
 #[derive(Clone)]
-pub(super) struct Sections {
+pub(super) struct DwarfSections {
     pub path: PathBuf,
     pub endian: RunTimeEndian,
-    pub info: Contents,
-    pub line: Contents,
-    pub strings: Contents,
-    pub line_strings: Contents,
-    pub string_offsets: Contents,
-    pub abbreviations: Whole,
-    pub addresses: Whole,
-    pub ranges: Whole,
-    pub range_lists: Whole,
+    pub info: SectionData,
+    pub line: SectionData,
+    pub strings: SectionData,
+    pub line_strings: SectionData,
+    pub string_offsets: SectionData,
+    pub abbreviations: WholeSection,
+    pub addresses: WholeSection,
+    pub ranges: WholeSection,
+    pub range_lists: WholeSection,
 }
 
-/// A small section whose parts don't tell their length, so it is read whole at its first use.
+/// A small section that is read whole at its first use, because its parts don't state their length.
 #[derive(Clone)]
-pub(super) struct Whole {
-    pub contents: Contents,
+pub(super) struct WholeSection {
+    pub contents: SectionData,
     bytes: Arc<OnceLock<Vec<u8>>>,
 }
 
-impl From<Contents> for Whole {
-    fn from(contents: Contents) -> Self {
+impl From<SectionData> for WholeSection {
+    fn from(contents: SectionData) -> Self {
         let bytes = Arc::default();
         Self { contents, bytes }
     }
 }
 
-impl Sections {
-    /// `suffix` is `.dwo` in a split file.
-    pub fn load(elf: &Elf, suffix: &str, warnings: &mut Warnings) -> Self {
+impl DwarfSections {
+    /// Finds the file's DWARF sections. `suffix` ends their names, and is `.dwo` in a split file.
+    pub fn load(elf: &ElfFile, suffix: &str, warnings: &mut WarningList) -> Self {
         let mut section = |name| {
             let name = format!(".debug_{name}{suffix}");
             let contents = warnings.check(&elf.path, &name, elf.contents_named(&name));
@@ -51,7 +52,7 @@ impl Sections {
         };
         Self {
             path: elf.path.clone(),
-            endian: elf.layout.gimli_endian(),
+            endian: elf.endian(),
             info: section("info"),
             line: section("line"),
             strings: section("str"),
@@ -68,16 +69,17 @@ impl Sections {
         let parts =
             [&self.info, &self.line, &self.strings, &self.line_strings, &self.string_offsets];
         let wholes = [&self.abbreviations, &self.addresses, &self.ranges, &self.range_lists];
-        let of_whole =
-            |whole: &Whole| whole.contents.held_bytes() + whole.bytes.get().map_or(0, Vec::len);
-        parts.map(Contents::held_bytes).into_iter().chain(wholes.map(of_whole)).sum()
+        let of_whole = |whole: &WholeSection| {
+            whole.contents.held_bytes() + whole.bytes.get().map_or(0, Vec::len)
+        };
+        parts.map(SectionData::held_bytes).into_iter().chain(wholes.map(of_whole)).sum()
     }
 
-    /// For one pass over the units, or over the entries of one.
-    pub fn budget(&self) -> Budget {
+    /// Returns a budget for one pass over the units, or over the entries of one unit.
+    pub fn budget(&self) -> ReadBudget {
         let shared = [&self.abbreviations, &self.ranges, &self.range_lists];
         let sizes = shared.map(|whole| whole.contents.len());
-        Budget::of(
+        ReadBudget::of(
             sizes.into_iter().chain([self.line.len()]).fold(self.info.len(), u64::saturating_add),
         )
     }
@@ -86,27 +88,31 @@ impl Sections {
         Slice::new(bytes, self.endian)
     }
 
-    /// A section that can't be read is empty, so that whatever points into it fails.
-    pub fn whole<'a>(&self, section: &'a Whole) -> Slice<'a> {
+    /// Returns a section's bytes. A section that can't be read is empty, so that whatever points
+    /// into it fails.
+    pub fn whole<'a>(&self, section: &'a WholeSection) -> Slice<'a> {
         let read = || section.contents.clone().into_bytes().unwrap_or_default();
         self.slice(section.bytes.get_or_init(read))
     }
 
-    /// A string that is not given by index, which only its unit can resolve.
-    pub fn text(&self, text: &Text, supplement: Option<&Self>) -> io::Result<String> {
+    /// Reads a string attribute. It fails for a string that is given by index, which only its unit
+    /// can resolve.
+    pub fn text(&self, text: &StringValue, supplement: Option<&Self>) -> io::Result<String> {
         match (text, supplement) {
-            (Text::Inline(text), _) => Ok(text.to_string()),
-            (Text::Offset(offset), _) => self.strings.string(*offset),
-            (Text::LineOffset(offset), _) => self.line_strings.string(*offset),
-            (Text::SupplementOffset(offset), Some(other)) => other.strings.string(*offset),
-            // The missing file has had its warning.
-            (Text::SupplementOffset(_), None) => Ok(String::new()),
-            (Text::Index(_), _) => Err(malformed("a string index outside a unit")),
+            (StringValue::Inline(text), _) => Ok(text.to_string()),
+            (StringValue::Offset(offset), _) => Ok(self.strings.string(*offset)?),
+            (StringValue::LineOffset(offset), _) => Ok(self.line_strings.string(*offset)?),
+            (StringValue::SupplementOffset(offset), Some(other)) => {
+                Ok(other.strings.string(*offset)?)
+            }
+            // A warning has already said that the supplementary file is missing.
+            (StringValue::SupplementOffset(_), None) => Ok(String::new()),
+            (StringValue::Index(_), _) => Err(malformed("a string index outside a unit")),
         }
     }
 
-    /// The size of the unit or line program at `offset`, with its length field.
-    pub fn record_size(&self, section: &Contents, offset: u64) -> io::Result<u64> {
+    /// Returns the size of the unit or line program at `offset`, including its length field.
+    pub fn record_size(&self, section: &SectionData, offset: u64) -> io::Result<u64> {
         let bytes = section.read_up_to(offset, 12)?;
         let (length, format) = self.slice(&bytes).read_initial_length().map_err(malformed)?;
         let size = (length as u64).saturating_add(format.initial_length_size().into());

@@ -1,12 +1,14 @@
-//! The types of a function's parameters and result, in as much detail as reading them takes.
+//! The types of a function's parameters and result, in the detail that a tracer needs to read their
+//! values.
 
 use gimli::{Abbreviation, DwAte, DwTag, EntriesRaw};
 
 use super::Slice;
-use super::entry::{Reference, reference};
-use super::info::Info;
+use super::entry::{EntryLocation, EntryReference, reference};
+use super::info::DebugInfo;
 
-/// From an entry to the one that describes it, or from a type to the one that it names.
+/// The most references that are followed from an entry to its origin, or from a type to its
+/// underlying type.
 const MAX_HOPS: usize = 16;
 const MAX_PARAMETERS: usize = 64;
 /// The most bytes in a function's entry, with all that is nested in it.
@@ -15,20 +17,21 @@ const MAX_FUNCTION_BYTES: u64 = 2 << 20;
 #[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Signature {
-    /// As many of them as are known, from the first.
-    pub parameters: Vec<Type>,
-    /// `None` if it has none, or its types were left out. In Go, the first result.
-    pub result: Option<Type>,
-    /// Whether the compiler wrote its types at all, which it doesn't for assembly or with `-g1`.
+    /// The types of the parameters, in order. The list ends early if the rest are unknown.
+    pub parameters: Vec<ValueType>,
+    /// The type of the result, or in Go of the first result. It is `None` if the function returns
+    /// nothing, or if DWARF has no types for it.
+    pub result: Option<ValueType>,
+    /// Whether DWARF has types for the function at all. It has none for assembly, or with `-g1`.
     pub has_types: bool,
 }
 
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Type {
-    /// Also a pointer, an enumeration or a boolean.
+pub enum ValueType {
+    /// An integer, a pointer, an enumeration or a boolean.
     Integer(Integer),
-    /// One that fits a register.
+    /// A floating-point number that fits in a register.
     Float,
     Other,
 }
@@ -36,50 +39,47 @@ pub enum Type {
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Integer {
-    /// 1, 2, 4 or 8.
+    /// The size, which is 1, 2, 4 or 8.
     pub bytes: u8,
     pub is_signed: bool,
 }
 
-impl Type {
+impl ValueType {
     pub fn integer(self) -> Option<Integer> {
         if let Self::Integer(integer) = self { Some(integer) } else { None }
     }
 }
 
-/// Where an entry is.
+/// The attributes of an entry that matter for its type.
 #[derive(Clone, Copy)]
-struct Place {
-    offset: u64,
-    in_supplement: bool,
-}
-
-/// The attributes of an entry that bear on a type.
-#[derive(Clone, Copy)]
-struct Node {
+struct TypedEntry {
     tag: DwTag,
-    origin: Option<Place>,
-    /// The inner `None` is a type that can't be found, such as one in a type unit.
-    type_entry: Option<Option<Place>>,
+    origin: Option<EntryLocation>,
+    /// The entry that `DW_AT_type` refers to. The inner `None` is a type that can't be found, such
+    /// as one in a type unit.
+    type_entry: Option<Option<EntryLocation>>,
     bytes: Option<u64>,
     encoding: Option<DwAte>,
-    /// Go lists a function's results among its parameters.
+    /// Whether this is a result. Go lists a function's results among its parameters.
     is_result: bool,
-    /// The compiler has changed how the function is called.
+    /// Whether the compiler has given the function a calling convention other than the normal one.
     is_unconventional: bool,
     is_prototyped: bool,
 }
 
-pub(super) struct Files<'a> {
-    pub own: &'a mut Info,
-    pub supplement: Option<&'a mut Info>,
+/// Follows references to types, in a file and in its dwz supplement.
+pub(super) struct TypeReader<'a> {
+    pub own: &'a mut DebugInfo,
+    pub supplement: Option<&'a mut DebugInfo>,
 }
 
-impl Files<'_> {
-    /// The signature of the function whose entry is at `offset`. `None` if its DWARF is damaged.
+impl TypeReader<'_> {
+    /// Returns the signature of the function whose entry is at `offset`, or `None` if its DWARF is
+    /// damaged.
     pub fn signature(&mut self, offset: u64) -> Option<Signature> {
-        let (function, mut listed) = self.read(Place { offset, in_supplement: false })?;
-        // An instance may leave out or reorder the parameters that it doesn't use.
+        let (function, mut listed) = self.read(EntryLocation { offset, in_supplement: false })?;
+        // A concrete instance may omit or reorder its unused parameters, so compare it with its
+        // origin.
         let declared = function.origin.and_then(|origin| self.read(origin));
         let is_prototyped =
             function.is_prototyped || declared.as_ref().is_some_and(|(node, _)| node.is_prototyped);
@@ -91,16 +91,18 @@ impl Files<'_> {
         for parameter in listed {
             match self.described(parameter) {
                 Some(described) if described.is_result => result = result.or(Some(described)),
-                described => parameters.push(described.map_or(Type::Other, |d| self.type_of(d))),
+                described => {
+                    parameters.push(described.map_or(ValueType::Other, |d| self.type_of(d)))
+                }
             }
         }
         let has_types =
-            is_prototyped || parameters.iter().any(|&parameter| parameter != Type::Other);
+            is_prototyped || parameters.iter().any(|&parameter| parameter != ValueType::Other);
         Some(Signature { parameters, result: result.map(|result| self.type_of(result)), has_types })
     }
 
-    /// The entry itself if it has a type, or else the first of its origins that does.
-    fn described(&mut self, mut node: Node) -> Option<Node> {
+    /// Returns the entry itself if it has a type, or else the first of its origins that has one.
+    fn described(&mut self, mut node: TypedEntry) -> Option<TypedEntry> {
         for _ in 0..MAX_HOPS {
             if node.type_entry.is_some() {
                 return Some(node);
@@ -110,7 +112,7 @@ impl Files<'_> {
         None
     }
 
-    fn type_of(&mut self, mut node: Node) -> Type {
+    fn type_of(&mut self, mut node: TypedEntry) -> ValueType {
         for _ in 0..MAX_HOPS {
             let Some((next, _)) = node.type_entry.flatten().and_then(|place| self.read(place))
             else {
@@ -125,7 +127,7 @@ impl Files<'_> {
                 gimli::DW_TAG_pointer_type
                 | gimli::DW_TAG_reference_type
                 | gimli::DW_TAG_rvalue_reference_type => {
-                    return Type::Integer(Integer { bytes: 8, is_signed: false });
+                    return ValueType::Integer(Integer { bytes: 8, is_signed: false });
                 }
                 gimli::DW_TAG_typedef
                 | gimli::DW_TAG_const_type
@@ -136,15 +138,15 @@ impl Files<'_> {
                 _ => break,
             }
         }
-        Type::Other
+        ValueType::Other
     }
 
-    /// An entry, and its parameters if it is a function's.
-    fn read(&mut self, place: Place) -> Option<(Node, Vec<Node>)> {
+    /// Reads an entry, and also its parameters if it is a function.
+    fn read(&mut self, place: EntryLocation) -> Option<(TypedEntry, Vec<TypedEntry>)> {
         let info = if place.in_supplement { self.supplement.as_mut()? } else { &mut self.own };
         let unit = info.unit_around(place.offset).ok()?;
         let left = unit.extent.end.checked_sub(place.offset)?;
-        let start = Place { offset: unit.extent.start, ..place };
+        let start = EntryLocation { offset: unit.extent.start, ..place };
         let mut window = 512;
         while place.offset >= unit.first_entry && window <= MAX_FUNCTION_BYTES {
             let bytes = info.sections.info.read(place.offset, window.min(left)).ok()?;
@@ -158,9 +160,9 @@ impl Files<'_> {
     }
 }
 
-fn base_type(node: Node) -> Type {
-    let Some(bytes @ (1 | 2 | 4 | 8)) = node.bytes else { return Type::Other };
-    let integer = |is_signed| Type::Integer(Integer { bytes: bytes as u8, is_signed });
+fn base_type(node: TypedEntry) -> ValueType {
+    let Some(bytes @ (1 | 2 | 4 | 8)) = node.bytes else { return ValueType::Other };
+    let integer = |is_signed| ValueType::Integer(Integer { bytes: bytes as u8, is_signed });
     match node.encoding {
         // Only an enumeration has no encoding.
         None | Some(gimli::DW_ATE_signed | gimli::DW_ATE_signed_char) => integer(true),
@@ -171,16 +173,16 @@ fn base_type(node: Node) -> Type {
             | gimli::DW_ATE_address
             | gimli::DW_ATE_UTF,
         ) => integer(false),
-        Some(gimli::DW_ATE_float) => Type::Float,
-        Some(_) => Type::Other,
+        Some(gimli::DW_ATE_float) => ValueType::Float,
+        Some(_) => ValueType::Other,
     }
 }
 
-/// `unit` is where the entries' unit starts.
+/// Reads the next entry, and its parameters if it is a function. `unit` is the start of their unit.
 fn read_with_parameters(
     entries: &mut EntriesRaw<Slice>,
-    unit: Place,
-) -> gimli::Result<Option<(Node, Vec<Node>)>> {
+    unit: EntryLocation,
+) -> gimli::Result<Option<(TypedEntry, Vec<TypedEntry>)>> {
     let Some(abbreviation) = entries.read_abbreviation()? else { return Ok(None) };
     let (node, mut parameters) = (read_node(entries, abbreviation, unit)?, Vec::new());
     while node.tag == gimli::DW_TAG_subprogram
@@ -190,7 +192,7 @@ fn read_with_parameters(
         let is_child = entries.next_depth() == 1;
         let Some(abbreviation) = entries.read_abbreviation()? else { continue };
         match abbreviation.tag() {
-            // A pack has no type, so nothing is known from there on.
+            // A parameter pack has no type, so the parameters from there on are unknown.
             gimli::DW_TAG_formal_parameter | gimli::DW_TAG_GNU_formal_parameter_pack
                 if is_child =>
             {
@@ -205,12 +207,12 @@ fn read_with_parameters(
 fn read_node(
     entries: &mut EntriesRaw<Slice>,
     abbreviation: &Abbreviation,
-    unit: Place,
-) -> gimli::Result<Node> {
+    unit: EntryLocation,
+) -> gimli::Result<TypedEntry> {
     let (origin, type_entry, bytes, encoding, is_result, is_unconventional, is_prototyped) =
         Default::default();
     let tag = abbreviation.tag();
-    let mut node = Node {
+    let mut node = TypedEntry {
         tag,
         origin,
         type_entry,
@@ -223,9 +225,11 @@ fn read_node(
     for &specification in abbreviation.attributes() {
         let value = entries.read_attribute(specification)?.raw_value();
         let place = reference(value).map(|reference| match reference {
-            Reference::Unit(offset) => Place { offset: unit.offset.saturating_add(offset), ..unit },
-            Reference::Section(offset) => Place { offset, ..unit },
-            Reference::Supplement(offset) => Place { offset, in_supplement: true },
+            EntryReference::Unit(offset) => {
+                EntryLocation { offset: unit.offset.saturating_add(offset), ..unit }
+            }
+            EntryReference::Section(offset) => EntryLocation { offset, ..unit },
+            EntryReference::Supplement(offset) => EntryLocation { offset, in_supplement: true },
         });
         match specification.name() {
             gimli::DW_AT_abstract_origin | gimli::DW_AT_specification => node.origin = place,

@@ -6,37 +6,39 @@ use std::ops::Range;
 use gimli::{Abbreviations, DebugAddr, DebugAddrBase};
 use gimli::{Encoding, EntriesRaw, RangeLists, Reader, UnitOffset};
 
-use super::entry::{Address, Entry, RangeList, Text};
-use super::sections::Sections;
+use super::entry::{AddressValue, DebugEntry, RangeList, StringValue};
+use super::sections::DwarfSections;
 use super::{Slice, abbreviations};
 use crate::error::malformed;
-use crate::limits::Budget;
+use crate::limits::ReadBudget;
 
 const MAX_ENTRY_BYTES: u64 = 2 << 20;
-/// Entries can share a range list, so a small unit can claim any number of ranges.
+/// The most address ranges in one unit. Entries can share a range list, so a small unit can claim
+/// any number.
 pub(super) const MAX_RANGES: usize = 1 << 23;
 
-pub(super) struct Unit {
-    /// The unit's place in `.debug_info`.
+pub(super) struct DwarfUnit {
+    /// The offsets that the unit spans in `.debug_info`.
     pub extent: Range<u64>,
     pub first_entry: u64,
     pub encoding: Encoding,
-    pub root: Entry,
+    pub root: DebugEntry,
     pub base_address: u64,
-    /// What the offsets of range lists count from, in the split units of DWARF 4.
+    /// The base that is added to the offsets of range lists. Only the split units of DWARF 4 have
+    /// one.
     pub ranges_offset: usize,
     pub held_bytes: usize,
     abbreviations: Abbreviations,
 }
 
-struct Header {
+struct UnitHeader {
     encoding: Encoding,
     abbreviations: usize,
     split_id: Option<u64>,
 }
 
-/// gimli's own parser wants the whole unit in memory.
-fn parse_header(input: &mut Slice) -> gimli::Result<Header> {
+/// Parses a unit header. gimli's parser is not used, because it needs the whole unit in memory.
+fn parse_header(input: &mut Slice) -> gimli::Result<UnitHeader> {
     let (_, format) = input.read_initial_length()?;
     let version = input.read_u16()?;
     let (abbreviations, address_size);
@@ -63,11 +65,15 @@ fn parse_header(input: &mut Slice) -> gimli::Result<Header> {
         _ => return Err(gimli::Error::UnknownVersion(version.into())),
     }
     let encoding = Encoding { format, version, address_size };
-    Ok(Header { encoding, abbreviations, split_id })
+    Ok(UnitHeader { encoding, abbreviations, split_id })
 }
 
-impl Unit {
-    pub fn parse(sections: &Sections, offset: u64, budget: &mut Budget) -> io::Result<Self> {
+impl DwarfUnit {
+    pub fn parse(
+        sections: &DwarfSections,
+        offset: u64,
+        budget: &mut ReadBudget,
+    ) -> io::Result<Self> {
         let size = sections.record_size(&sections.info, offset)?;
         let bytes = sections.info.read(offset, size.min(64))?;
         let mut input = sections.slice(&bytes);
@@ -79,7 +85,7 @@ impl Unit {
             extent: offset..offset + size,
             first_entry: offset + (bytes.len() - input.len()) as u64,
             encoding: header.encoding,
-            root: Entry::default(),
+            root: DebugEntry::default(),
             base_address: 0,
             ranges_offset: 0,
             held_bytes,
@@ -87,19 +93,20 @@ impl Unit {
         };
         unit.root = unit.entry(sections, unit.first_entry)?;
         unit.root.split_id = header.split_id.or(unit.root.split_id);
-        // A split unit's addresses are its skeleton's.
+        // This fails for a split unit, which gets its base address from its skeleton later.
         let low = unit.root.low.and_then(|low| unit.address(sections, low).ok());
         unit.base_address = low.unwrap_or(0);
         Ok(unit)
     }
 
-    /// A reader of `bytes`, which are at `offset` in the section, as are the offsets that it gives.
+    /// Returns a reader of the entries in `bytes`, which start at `offset` in the section. The
+    /// offsets that the reader reports count from the start of the section too.
     pub fn entries<'a>(&self, bytes: Slice<'a>, offset: u64) -> EntriesRaw<'_, Slice<'a>> {
         EntriesRaw::new(bytes, self.encoding, &self.abbreviations, UnitOffset(offset as usize))
     }
 
     /// Reads the one entry at `offset` in the section.
-    pub fn entry(&self, sections: &Sections, offset: u64) -> io::Result<Entry> {
+    pub fn entry(&self, sections: &DwarfSections, offset: u64) -> io::Result<DebugEntry> {
         if !(self.first_entry..self.extent.end).contains(&offset) {
             return Err(malformed("a reference leads out of its unit"));
         }
@@ -108,7 +115,8 @@ impl Unit {
             let bytes = sections.info.read(offset, window.min(self.extent.end - offset))?;
             let mut entries = self.entries(sections.slice(&bytes), offset);
             let entry = entries.read_abbreviation().and_then(|abbreviation| {
-                abbreviation.map_or(Ok(Entry::default()), |a| Entry::read(&mut entries, a))
+                abbreviation
+                    .map_or(Ok(DebugEntry::default()), |a| DebugEntry::read(&mut entries, a))
             });
             match entry {
                 Err(gimli::Error::UnexpectedEof(_)) if window < MAX_ENTRY_BYTES => window *= 8,
@@ -119,32 +127,33 @@ impl Unit {
 
     pub fn text(
         &self,
-        text: &Text,
-        sections: &Sections,
-        supplement: Option<&Sections>,
+        text: &StringValue,
+        sections: &DwarfSections,
+        supplement: Option<&DwarfSections>,
     ) -> io::Result<String> {
-        let &Text::Index(index) = text else {
+        let &StringValue::Index(index) = text else {
             return sections.text(text, supplement);
         };
         let format = self.encoding.format;
         let size = u64::from(format.word_size());
-        // A split unit has no base: its table starts after the section's header, if any.
+        // A split unit has no `DW_AT_str_offsets_base`. Its table starts after the section's
+        // header, which only DWARF 5 has.
         let header = if self.encoding.version >= 5 { 2 * size } else { 0 };
         let base = self.root.string_offsets_base.unwrap_or(header);
         let bytes =
             sections.string_offsets.read(base.saturating_add(index.saturating_mul(size)), size)?;
         let offset = sections.slice(&bytes).read_offset(format).map_err(malformed)?;
-        sections.strings.string(offset as u64)
+        Ok(sections.strings.string(offset as u64)?)
     }
 
     fn address_base(&self) -> DebugAddrBase {
         DebugAddrBase(self.root.address_base.unwrap_or(0))
     }
 
-    fn address(&self, sections: &Sections, address: Address) -> gimli::Result<u64> {
+    fn address(&self, sections: &DwarfSections, address: AddressValue) -> gimli::Result<u64> {
         match address {
-            Address::Direct(address) | Address::Length(address) => Ok(address),
-            Address::Index(index) => DebugAddr::from(sections.whole(&sections.addresses))
+            AddressValue::Direct(address) | AddressValue::Length(address) => Ok(address),
+            AddressValue::Index(index) => DebugAddr::from(sections.whole(&sections.addresses))
                 .get_address(
                     self.encoding.address_size,
                     self.address_base(),
@@ -156,10 +165,10 @@ impl Unit {
     /// Appends the address ranges of `entry`.
     pub fn ranges(
         &self,
-        sections: &Sections,
-        entry: &Entry,
+        sections: &DwarfSections,
+        entry: &DebugEntry,
         ranges: &mut Vec<Range<u64>>,
-        budget: &mut Budget,
+        budget: &mut ReadBudget,
     ) -> io::Result<()> {
         let mut read = 0;
         let result = self.read_ranges(sections, entry, ranges, &mut read);
@@ -167,11 +176,12 @@ impl Unit {
         result.map_err(malformed)
     }
 
-    /// Counts the list's entries in `read`, since it may have any number that give no range.
+    /// Appends the address ranges of `entry`, and adds the number of list entries to `read`. A list
+    /// may have any number of entries that give no range, and they cost time too.
     fn read_ranges(
         &self,
-        sections: &Sections,
-        entry: &Entry,
+        sections: &DwarfSections,
+        entry: &DebugEntry,
         ranges: &mut Vec<Range<u64>>,
         read: &mut usize,
     ) -> gimli::Result<()> {
@@ -179,7 +189,7 @@ impl Unit {
             if let (Some(low), Some(high)) = (entry.low, entry.high) {
                 let start = self.address(sections, low)?;
                 ranges.push(match high {
-                    Address::Length(length) => start..start.saturating_add(length),
+                    AddressValue::Length(length) => start..start.saturating_add(length),
                     high => start..self.address(sections, high)?,
                 });
             }
@@ -199,7 +209,7 @@ impl Unit {
                 let implied =
                     gimli::DebugRngListsBase::default_for_encoding_and_file(self.encoding, split);
                 let base = self.root.ranges_base.map_or(implied, gimli::DebugRngListsBase);
-                // gimli multiplies the index unchecked.
+                // Clamp the index, because gimli multiplies it without checking for overflow.
                 let index = gimli::DebugRngListsIndex(index.min(section.len()));
                 lists.get_offset(self.encoding, base, index)?
             }

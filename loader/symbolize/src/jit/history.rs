@@ -1,4 +1,5 @@
-//! Which of a sequence of ranges last held an address, at any point in the sequence.
+//! Finds which of a sequence of ranges was the last to cover an address, at any point in the
+//! sequence.
 
 use std::io;
 use std::iter::successors;
@@ -6,16 +7,16 @@ use std::ops::Range;
 
 use crate::limits;
 
-/// A segment tree, so that a look-up is quick however the ranges overlap. Its leaves are the
-/// stretches between `bounds`, and node `n` has the children `2n` and `2n + 1`.
+/// A segment tree, which keeps a look-up fast however the ranges overlap. Its leaves are the
+/// intervals between consecutive `bounds`, and node `n` has the children `2n` and `2n + 1`.
 #[derive(Default)]
-pub(super) struct History {
+pub(super) struct RangeHistory {
     bounds: Vec<u64>,
-    /// Each node that a range fills, with the range's number. Sorted.
+    /// Sorted pairs of a node and the index of a range that covers all of that node.
     filled: Vec<(u32, u32)>,
 }
 
-impl History {
+impl RangeHistory {
     pub fn new(ranges: impl Iterator<Item = Range<u64>> + Clone) -> io::Result<Self> {
         let mut bounds = Vec::from_iter(ranges.clone().flat_map(|range| [range.start, range.end]));
         bounds.sort_unstable();
@@ -35,7 +36,7 @@ impl History {
         Ok(Self { bounds, filled })
     }
 
-    /// The number of the last of the first `count` ranges that holds `address`.
+    /// Returns the index of the last range that holds `address`, among the first `count` ranges.
     pub fn last_at(&self, address: u64, count: usize) -> Option<usize> {
         let stretch = self.bounds.partition_point(|&at| at <= address).checked_sub(1)?;
         let leaf = (self.bounds.len() + stretch) as u32;
@@ -57,7 +58,7 @@ mod tests {
         for count in 0..40 {
             let range = |number: u64| number * count * 7 % 31..(number * number + count) % 37;
             let ranges = Vec::from_iter((0..count).map(range));
-            let history = History::new(ranges.iter().cloned()).unwrap();
+            let history = RangeHistory::new(ranges.iter().cloned()).unwrap();
             for (address, count) in (0..40).flat_map(|a| (0..=ranges.len()).map(move |c| (a, c))) {
                 let expected = ranges[..count].iter().rposition(|range| range.contains(&address));
                 assert_eq!(history.last_at(address, count), expected);

@@ -10,12 +10,12 @@ pub use perf_map::PerfMap;
 use std::fs::File;
 use std::io;
 
-use crate::elf::Source;
+use crate::byte_source::ByteSource;
 use crate::limits;
 
-/// The file as far as it is written now. A FIFO or a device is refused.
-fn snapshot(file: File) -> io::Result<Source> {
-    let source = Source::from_file(file)?;
+/// Returns the part of the file that has been written so far. A FIFO or a device is refused.
+fn snapshot(file: File) -> io::Result<ByteSource> {
+    let source = ByteSource::from_file(file)?;
     limits::check_file(source.len())?;
     Ok(source)
 }

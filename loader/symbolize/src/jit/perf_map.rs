@@ -4,16 +4,19 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+use ehbpf_elf::limits::MAX_NAME_BYTES;
+
 use crate::error::{Error, malformed};
-use crate::intervals::{Interval, Intervals};
-use crate::limits::{self, MAX_NAME_BYTES};
+use crate::intervals::{AddressInterval, IntervalMap};
+use crate::limits;
 
 const MAX_LINE_BYTES: u64 = MAX_NAME_BYTES as u64;
 
 /// The functions that a runtime listed in its perf map. Where they overlap, the later one wins.
 pub struct PerfMap {
     names: String,
-    functions: Intervals<(u32, u32)>,
+    /// Maps an address to the start and the end of its name in `names`.
+    functions: IntervalMap<(u32, u32)>,
 }
 
 impl PerfMap {
@@ -21,7 +24,7 @@ impl PerfMap {
     /// `path` appears in messages.
     pub fn from_file(file: File, path: impl AsRef<Path>) -> Result<Self, Error> {
         super::snapshot(file)
-            .and_then(|source| Self::parse(BufReader::with_capacity(64 << 10, source)))
+            .and_then(|source| Self::parse(BufReader::with_capacity(64 << 10, source.reader(0))))
             .map_err(|error| Error::io(path.as_ref(), error))
     }
 
@@ -38,7 +41,7 @@ impl PerfMap {
             if let Some((start, size, name)) = parse_line(text) {
                 let value = (names.len() as u32, (names.len() + name.len()) as u32);
                 let end = start.saturating_add(size);
-                functions.push(Interval { start, end, value });
+                functions.push(AddressInterval { start, end, value });
                 names.push_str(name);
             }
             limits::check_held(names.len() + size_of_val(functions.as_slice()))?;
@@ -47,7 +50,7 @@ impl PerfMap {
         if has_text && functions.is_empty() {
             return Err(malformed("not a perf map: no line is `START SIZE NAME`"));
         }
-        let functions = Intervals::paint(&functions);
+        let functions = IntervalMap::from_layers(&functions);
         Ok(Self { names, functions })
     }
 

@@ -5,31 +5,34 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use crate::error::Error;
-use crate::symbol_table::{Standing, familiarity};
+use crate::function_symbols::{SymbolRank, name_preference};
 
 const PATH: &str = "/proc/kallsyms";
 
-/// The list has no sizes, so a function is taken to reach the next symbol, but no further than this.
+/// The most that one function may span. The list has no sizes, so a function is otherwise taken to
+/// reach the next symbol.
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 
-/// `_text` is among the first few, which are all at one address.
+/// How many functions [`Kallsyms::load_head`] reads. `_text` is among the first few, which all have
+/// the same address.
 const HEAD_FUNCTIONS: usize = 32;
 
 /// The functions of the running kernel, its modules and its BPF programs.
 #[derive(Default)]
 pub struct Kallsyms {
     names: String,
-    symbols: Vec<Symbol>,
+    symbols: Vec<KallsymsEntry>,
     text: Option<u64>,
     text_end: Option<u64>,
 }
 
-struct Symbol {
+struct KallsymsEntry {
     address: u64,
     name: u32,
-    /// Zero for data and end markers, which only end the function before them.
+    /// The length of the name. It is zero for data and for end markers, which are kept only because
+    /// they end the function before them.
     length: u16,
-    standing: Standing,
+    rank: SymbolRank,
 }
 
 impl Kallsyms {
@@ -81,28 +84,28 @@ impl Kallsyms {
         } else if name == b"_etext" {
             self.text_end = Some(address);
         }
-        let (name, standing) = match (kind, name) {
-            (_, b"_etext" | b"_einittext") => ("", Standing::Untyped),
+        let (name, rank) = match (kind, name) {
+            (_, b"_etext" | b"_einittext") => ("", SymbolRank::Untyped),
             (_, b"_text" | b"_stext" | b"_sinittext") => {
-                (str::from_utf8(name).ok()?, Standing::Untyped)
+                (str::from_utf8(name).ok()?, SymbolRank::Untyped)
             }
-            (b'T', _) => (str::from_utf8(name).ok()?, Standing::Global),
-            (b'W' | b'w', _) => (str::from_utf8(name).ok()?, Standing::Weak),
-            (b't', _) => (str::from_utf8(name).ok()?, Standing::Local),
-            _ => ("", Standing::Untyped),
+            (b'T', _) => (str::from_utf8(name).ok()?, SymbolRank::Global),
+            (b'W' | b'w', _) => (str::from_utf8(name).ok()?, SymbolRank::Weak),
+            (b't', _) => (str::from_utf8(name).ok()?, SymbolRank::Local),
+            _ => ("", SymbolRank::Untyped),
         };
-        self.symbols.push(Symbol {
+        self.symbols.push(KallsymsEntry {
             address,
             name: self.names.len().try_into().ok()?,
             length: name.len().try_into().ok()?,
-            standing,
+            rank,
         });
         self.names.push_str(name);
         Some(())
     }
 
-    /// Whether every address was zero, as when `kernel.kptr_restrict` or a lack of `CAP_SYSLOG`
-    /// hides them.
+    /// Returns whether every address was zero, as it is when `kernel.kptr_restrict` or a lack of
+    /// `CAP_SYSLOG` hides them.
     pub fn is_hidden(&self) -> bool {
         self.symbols.is_empty()
     }
@@ -128,7 +131,7 @@ impl Kallsyms {
         let aliases = before.iter().rev().take_while(|s| s.address == start);
         let named = aliases.filter(|symbol| symbol.length > 0).map(|symbol| {
             let name = &self.names[symbol.name as usize..][..symbol.length.into()];
-            (familiarity(name, symbol.standing), name)
+            (name_preference(name, symbol.rank), name)
         });
         named.min().map(|(_, name)| name)
     }

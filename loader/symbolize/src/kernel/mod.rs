@@ -3,14 +3,15 @@
 mod kallsyms;
 mod vmlinux;
 
+use ehbpf_elf::{BuildIds, RecordFormat};
+
 pub use kallsyms::Kallsyms;
 pub use vmlinux::Vmlinux;
 
-use crate::elf::Layout;
-
-/// The build ID of the running kernel. Empty if it has none.
+/// Returns the build ID of the running kernel, which is empty if the kernel has none.
 pub fn kernel_build_id() -> Vec<u8> {
     let notes = std::fs::read("/sys/kernel/notes").unwrap_or_default();
-    let native = Layout { is_64: true, endian: object::Endianness::default() };
-    native.build_id(&notes, 4).unwrap_or_default()
+    let mut ids = BuildIds::default();
+    ids.add_from_notes(RecordFormat::NATIVE, &notes, 4);
+    ids.gnu.unwrap_or_default()
 }

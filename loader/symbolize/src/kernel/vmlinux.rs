@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use crate::binary::Binary;
 use crate::debug_files::{SYSTEM_DIRECTORY, build_id_path, require_build_id};
-use crate::elf::Elf;
-use crate::error::{Error, ErrorKind, Warnings};
+use crate::elf_file::ElfFile;
+use crate::error::{Error, ErrorKind, WarningList};
 use crate::frame::Frame;
 use crate::options::Options;
 use crate::symbolizer::Symbolizer;
 
-/// A `vmlinux`, placed where KASLR put the kernel that was profiled.
+/// A `vmlinux` file, with the offset by which KASLR had moved the profiled kernel.
 pub struct Vmlinux {
     symbolizer: Symbolizer,
     slide: u64,
@@ -58,7 +58,7 @@ impl Vmlinux {
         let trees = trees.chain(options.debug_dirs.iter().map(PathBuf::as_path));
         trees.flat_map(|tree| candidates(tree, build_id)).find_map(open).or_else(|| {
             let debuginfod = options.debuginfod.as_ref()?;
-            open(debuginfod.debug_file(build_id, &mut Warnings::default())?)
+            open(debuginfod.debug_file(build_id, &mut WarningList::default())?)
         })
     }
 
@@ -67,13 +67,14 @@ impl Vmlinux {
         self.symbolizer.lookup(address.wrapping_sub(self.slide))
     }
 
-    /// The warnings since the last call.
+    /// Returns the warnings that have come up since the last call.
     pub fn take_warnings(&mut self) -> Vec<Error> {
         self.symbolizer.take_warnings()
     }
 }
 
-/// The profiled kernel need not be the running one, so every release is tried.
+/// Lists the paths under `tree` at which an image may be. Every installed release is listed,
+/// because the profiled kernel need not be the running one.
 fn candidates(tree: &Path, build_id: &[u8]) -> Vec<PathBuf> {
     let list = |directory: &str| {
         let entries = tree.join(directory).read_dir().into_iter().flatten().flatten();
@@ -91,13 +92,16 @@ fn candidates(tree: &Path, build_id: &[u8]) -> Vec<PathBuf> {
     paths
 }
 
-fn text_address(elf: &Elf) -> Option<u64> {
-    let Some(section) = elf.section_of_kind(object::elf::SHT_SYMTAB) else {
+/// Returns the ELF address of `_text`. In an image with no symbols, that is the start of the code.
+fn text_address(elf: &ElfFile) -> Option<u64> {
+    let Some(symbols) = elf.symtab().ok()? else {
         return Some(elf.code().first()?.start);
     };
-    let names = elf.linked_contents(section).ok()?.into_bytes().ok()?;
-    let symbols = elf.layout.symbols(&elf.contents(section).ok()?.into_bytes().ok()?);
+    let (names, mut address) = (symbols.strings.clone().into_bytes().ok()?, None);
     let is_text =
         |name: u32| names.get(name as usize..).is_some_and(|name| name.starts_with(b"_text\0"));
-    Some(symbols.iter().find(|symbol| is_text(symbol.name))?.address)
+    symbols
+        .for_each(|symbol| address = address.or(is_text(symbol.name).then_some(symbol.address)))
+        .ok()?;
+    address
 }

@@ -1,4 +1,5 @@
-//! The records' wire format. Of two fields that say the same in different ways, one is present.
+//! The wire format of the records. Where two fields can give the same value, such as an address and
+//! its delta, a record has only one of them.
 
 pub(super) const HEADER: u64 = 1;
 pub(super) const RANGE: u64 = 2;
@@ -6,7 +7,7 @@ pub(super) const RETURN_PAD: u64 = 3;
 pub(super) const STRING_TABLE: u64 = 4;
 
 #[derive(prost::Message)]
-pub(super) struct Range {
+pub(super) struct RangeRecord {
     #[prost(sint64, optional, tag = "1")]
     pub address_delta: Option<i64>,
     #[prost(uint64, optional, tag = "12")]
@@ -30,20 +31,21 @@ pub(super) struct Range {
     #[prost(uint32, tag = "7")]
     pub depth: u32,
     #[prost(message, optional, tag = "8")]
-    pub line_table: Option<LineTable>,
+    pub line_table: Option<LineColumns>,
 }
 
 #[derive(prost::Message)]
-pub(super) struct LineTable {
+pub(super) struct LineColumns {
     #[prost(uint32, repeated, tag = "1")]
     pub offset_deltas: Vec<u32>,
     #[prost(uint32, repeated, tag = "2")]
     pub lines: Vec<u32>,
 }
 
-/// The columns are outermost first.
+/// The frames at one return address. The three lists are parallel, and start with the outermost
+/// frame.
 #[derive(prost::Message)]
-pub(super) struct ReturnPad {
+pub(super) struct ReturnPadRecord {
     #[prost(sint64, optional, tag = "1")]
     pub address_delta: Option<i64>,
     #[prost(uint64, optional, tag = "5")]
@@ -57,7 +59,7 @@ pub(super) struct ReturnPad {
 }
 
 #[derive(prost::Message)]
-pub(super) struct StringTable {
+pub(super) struct StringTableRecord {
     #[prost(string, repeated, tag = "1")]
     pub strings: Vec<String>,
 }

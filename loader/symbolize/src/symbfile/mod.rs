@@ -1,5 +1,5 @@
-//! The symbfile format of the OpenTelemetry eBPF profiler: a magic word, then protobuf records,
-//! each after its length and type.
+//! The symbfile format of the OpenTelemetry eBPF profiler: a magic word, and then protobuf records,
+//! each preceded by its length and its type.
 
 mod messages;
 mod read;
@@ -11,5 +11,6 @@ pub use write::Records;
 const MAGIC: &[u8; 8] = b"symbfile";
 const MAX_RECORD_BYTES: u64 = 16 << 20;
 
-/// The format has no field for a build ID, so it travels as a string that no record refers to.
+/// The start of the string that holds the build ID. The format has no field for that, so it is
+/// stored as a string that no record refers to.
 const BUILD_ID_PREFIX: &str = "ehbpf-build-id-v1:";

@@ -1,10 +1,11 @@
-//! Reading a symbfile, and looking addresses up in it.
+//! Reads a symbfile, and looks addresses up in it.
 
 use std::cmp::Reverse;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use ehbpf_fs::Root;
 use foldhash::{HashMap, HashSet};
 use prost::Message;
 
@@ -12,22 +13,21 @@ use super::{BUILD_ID_PREFIX, MAGIC, MAX_RECORD_BYTES, messages};
 use crate::demangle::demangle_mangled;
 use crate::error::{Error, malformed};
 use crate::frame::{Frame, MAX_INLINE_DEPTH};
-use crate::intervals::{Interval, Intervals};
+use crate::intervals::{AddressInterval, IntervalMap};
 use crate::limits;
 use crate::range::Line;
-use crate::root::Root;
 
 /// The ranges and return pads of a symbfile, which stand in for a binary.
 #[derive(Default)]
 pub struct Symbfile {
     build_id: Option<Vec<u8>>,
-    nodes: Vec<Node>,
-    innermost: Intervals<u32>,
+    nodes: Vec<StoredRange>,
+    innermost: IntervalMap<u32>,
     return_pads: HashMap<u64, Box<[Frame]>>,
 }
 
 /// A range, with the index of the one that it is inlined into.
-struct Node {
+struct StoredRange {
     address: u64,
     function: Arc<str>,
     file: Option<Arc<str>>,
@@ -48,11 +48,11 @@ impl Symbfile {
 
     /// Reads a symbfile from a stream. `name` appears in messages.
     pub fn from_reader(input: impl Read, name: impl AsRef<Path>) -> Result<Self, Error> {
-        let parsed = Parser::default().parse(&mut BufReader::new(input));
+        let parsed = SymbfileParser::default().parse(&mut BufReader::new(input));
         parsed.map_err(|error| Error::io(name.as_ref(), error))
     }
 
-    /// Whether the file at `path` begins as a symbfile does.
+    /// Returns whether the file at `path` starts with a symbfile's magic word.
     #[doc(hidden)]
     pub fn is_at(path: impl AsRef<Path>) -> bool {
         Root::host().open_file(path).is_ok_and(|mut file| has_magic(&mut file))
@@ -63,8 +63,8 @@ impl Symbfile {
         self.build_id.as_deref()
     }
 
-    /// The frames at an ELF address, innermost first. A return pad answers only for its own
-    /// address, which is the return address less one.
+    /// Returns the frames at an ELF address, innermost first. A return pad matches only its own
+    /// address, which is the return address minus one.
     pub fn lookup(&self, address: u64) -> Vec<Frame> {
         if let Some(frames) = self.return_pads.get(&address) {
             return frames.to_vec();
@@ -103,20 +103,20 @@ fn has_magic(input: &mut dyn Read) -> bool {
 }
 
 #[derive(Default)]
-struct Parser {
+struct SymbfileParser {
     file: Symbfile,
     table: Vec<Arc<str>>,
     strings: HashSet<Arc<str>>,
     /// The bytes in `strings`, which demangling can make far longer than they were.
     held_bytes: usize,
     previous_address: Option<u64>,
-    /// The last range of each depth.
+    /// The index of the latest range at each depth.
     open: Vec<u32>,
-    /// Each range, after the index of its outermost caller.
-    layers: Vec<(u32, Interval<u32>)>,
+    /// The addresses of each range, with the index of its outermost caller.
+    layers: Vec<(u32, AddressInterval<u32>)>,
 }
 
-impl Parser {
+impl SymbfileParser {
     fn parse(mut self, input: &mut dyn BufRead) -> io::Result<Symbfile> {
         if !has_magic(input) {
             return Err(malformed("not a symbfile"));
@@ -129,7 +129,7 @@ impl Parser {
                 messages::RANGE => self.range(decode(&payload)?),
                 messages::RETURN_PAD => self.return_pad(decode(&payload)?),
                 messages::STRING_TABLE => self.string_table(decode(&payload)?),
-                // Types that were added later.
+                // Skip the types of record that later versions of the format may add.
                 _ => Ok(()),
             });
             added.map_err(|error| match error.kind() {
@@ -137,14 +137,15 @@ impl Parser {
                 kind => io::Error::new(kind, format!("record {number}: {error}")),
             })?;
         }
-        // Sources are written in order of rank, so of two functions at an address the first wins.
+        // A writer puts its best source of names first, so of two functions at an address the first
+        // wins.
         self.layers.sort_by_key(|&(outermost, _)| Reverse(outermost));
         let layers = Vec::from_iter(self.layers.into_iter().map(|(_, layer)| layer));
-        self.file.innermost = Intervals::paint(&layers);
+        self.file.innermost = IntervalMap::from_layers(&layers);
         Ok(self.file)
     }
 
-    fn string_table(&mut self, table: messages::StringTable) -> io::Result<()> {
+    fn string_table(&mut self, table: messages::StringTableRecord) -> io::Result<()> {
         let id = table.strings.first().and_then(|first| first.strip_prefix(BUILD_ID_PREFIX));
         if let Some(digits) = id {
             self.file.build_id = hex::decode(digits).ok();
@@ -185,7 +186,7 @@ impl Parser {
         self.previous_address.ok_or_else(|| malformed("it has no address"))
     }
 
-    fn range(&mut self, range: messages::Range) -> io::Result<()> {
+    fn range(&mut self, range: messages::RangeRecord) -> io::Result<()> {
         let start = self.address(range.address, range.address_delta)?;
         let depth = range.depth as usize;
         check_frames(depth + 1)?;
@@ -203,7 +204,7 @@ impl Parser {
             Line { offset, line }
         });
         let function = self.string(range.function, range.function_index)?;
-        let node = Node {
+        let node = StoredRange {
             address: start,
             function: function.ok_or_else(|| malformed("it has no function"))?,
             file: self.string(range.file, range.file_index)?,
@@ -216,11 +217,11 @@ impl Parser {
         let end = start.saturating_add(range.length);
         self.file.nodes.push(node);
         self.open.push(value);
-        self.layers.push((self.open[0], Interval { start, end, value }));
+        self.layers.push((self.open[0], AddressInterval { start, end, value }));
         Ok(())
     }
 
-    fn return_pad(&mut self, pad: messages::ReturnPad) -> io::Result<()> {
+    fn return_pad(&mut self, pad: messages::ReturnPadRecord) -> io::Result<()> {
         let address = self.address(pad.address, pad.address_delta)?;
         let count = pad.function_indexes.len();
         check_frames(count)?;
@@ -249,7 +250,7 @@ fn decode<M: Message + Default>(payload: &[u8]) -> io::Result<M> {
     M::decode(payload).map_err(malformed)
 }
 
-/// Reads a record's payload and gives its type.
+/// Reads a record's payload, and returns the record's type.
 fn read_record(input: &mut dyn Read, payload: &mut Vec<u8>) -> io::Result<u64> {
     let (length, kind) = (read_varint(input)?, read_varint(input)?);
     if length > MAX_RECORD_BYTES {
@@ -260,6 +261,8 @@ fn read_record(input: &mut dyn Read, payload: &mut Vec<u8>) -> io::Result<u64> {
     Ok(kind)
 }
 
+/// Reads a protobuf varint. prost's decoder is not used, because it needs a buffer and this is a
+/// stream.
 fn read_varint(input: &mut dyn Read) -> io::Result<u64> {
     let (mut value, mut byte) = (0, [0]);
     for shift in (0..64).step_by(7) {
@@ -269,5 +272,5 @@ fn read_varint(input: &mut dyn Read) -> io::Result<u64> {
             return Ok(value);
         }
     }
-    Err(malformed("a number has no end"))
+    Err(malformed("a varint is longer than 10 bytes"))
 }

@@ -1,4 +1,4 @@
-//! Writing a symbfile as a stream.
+//! Writes a symbfile as a stream.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use crate::error::malformed;
 use crate::range::{Range, ReturnPad};
 use crate::symbolizer::Symbolizer;
 
-/// Records wait for their string table, which must precede them, until they take this much.
+/// The size of a batch. A string table must precede the records that use it, so records are held
+/// back until they and their strings take this much.
 const BATCH_BYTES: usize = 1 << 20;
 
 /// The kind of record that a symbfile is to hold.
@@ -26,9 +27,9 @@ pub enum Records {
 }
 
 impl Symbolizer {
-    /// Writes the binary's ranges or return pads as a symbfile, and tells how many there were.
+    /// Writes the binary's ranges or return pads as a symbfile, and returns how many it wrote.
     pub fn write_symbfile(&mut self, records: Records, mut output: impl Write) -> io::Result<u64> {
-        let mut writer = Writer::new(&mut output, self.search.binary.build_id())?;
+        let mut writer = SymbfileWriter::new(&mut output, self.search.binary.build_id())?;
         match records {
             Records::Ranges => self.ranges(|range| writer.range(&range))?,
             Records::ReturnPads => self.return_pads(|pad| writer.return_pad(&pad))?,
@@ -38,17 +39,17 @@ impl Symbolizer {
     }
 }
 
-struct Writer<'a> {
+struct SymbfileWriter<'a> {
     output: &'a mut dyn Write,
     indexes: HashMap<Arc<str>, u32>,
-    table: messages::StringTable,
+    table: messages::StringTableRecord,
     string_bytes: usize,
     batch: Vec<u8>,
     previous_address: Option<u64>,
     count: u64,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> SymbfileWriter<'a> {
     fn new(output: &'a mut dyn Write, build_id: Option<&[u8]>) -> io::Result<Self> {
         let mut header = MAGIC.to_vec();
         append(&mut header, messages::HEADER, &())?;
@@ -56,7 +57,7 @@ impl<'a> Writer<'a> {
         let mut writer = Self {
             output,
             indexes: HashMap::default(),
-            table: messages::StringTable::default(),
+            table: messages::StringTableRecord::default(),
             string_bytes: 0,
             batch: Vec::new(),
             previous_address: None,
@@ -80,12 +81,14 @@ impl<'a> Writer<'a> {
         index
     }
 
-    /// An unknown file is an empty one: where a call file is absent, readers assume the caller's.
+    /// Returns the index of a file's name. An unknown file is written as an empty string, because
+    /// readers take a missing call file to be the caller's file.
     fn file_index(&mut self, file: &Option<Arc<str>>) -> u32 {
         self.index(&file.clone().unwrap_or_default())
     }
 
-    /// The address as a delta, or else as it is.
+    /// Returns the two address fields of a record: the delta from the previous address if that
+    /// fits, or else the absolute address.
     fn address(&mut self, address: u64) -> (Option<i64>, Option<u64>) {
         let previous = self.previous_address.replace(address);
         let delta = previous.and_then(|previous| address.checked_signed_diff(previous));
@@ -94,14 +97,14 @@ impl<'a> Writer<'a> {
 
     fn range(&mut self, range: &Range) -> io::Result<()> {
         let (address_delta, address) = self.address(range.address);
-        let mut line_table = messages::LineTable::default();
+        let mut line_table = messages::LineColumns::default();
         let mut previous = 0;
         for row in &range.lines {
             line_table.offset_deltas.push(row.offset - previous);
             line_table.lines.push(row.line);
             previous = row.offset;
         }
-        let message = messages::Range {
+        let message = messages::RangeRecord {
             address_delta,
             address,
             length: range.length.into(),
@@ -117,7 +120,7 @@ impl<'a> Writer<'a> {
     }
 
     fn return_pad(&mut self, pad: &ReturnPad) -> io::Result<()> {
-        let mut message = messages::ReturnPad::default();
+        let mut message = messages::ReturnPadRecord::default();
         (message.address_delta, message.address) = self.address(pad.address);
         for frame in pad.frames.iter().rev() {
             message.function_indexes.push(self.index(&frame.function));

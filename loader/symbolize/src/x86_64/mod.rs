@@ -1,4 +1,4 @@
-//! What is particular to x86-64 machine code.
+//! Decodes the x86-64 instructions that the symbolizer needs.
 
 pub(crate) mod calls;
 pub(crate) mod plt;

@@ -1,10 +1,11 @@
-//! The grammar of expressions. Nearly all are in the signature of the function around a lambda,
-//! which isn't shown. So only literals, addresses and plain operators have a text.
+//! The grammar of expressions. Nearly all expressions are in the signature of the function around a
+//! lambda, which isn't printed. So most are only skipped, and just literals, addresses and plain
+//! operators can be printed.
 
 use super::parser::Parser;
-use super::{Dialect, Id, Node};
+use super::{Dialect, NameNode, NodeId};
 
-/// An operator's sign, and how many operands it has.
+/// Returns the sign of the operator with this code, and its number of operands.
 pub(super) fn operator(code: &str) -> Option<(&'static str, usize)> {
     #[rustfmt::skip]
     const ALL: [(&str, &str, usize); 50] = [
@@ -24,7 +25,7 @@ pub(super) fn operator(code: &str) -> Option<(&'static str, usize)> {
 }
 
 impl Parser<'_> {
-    pub fn expression(&mut self) -> Option<Id> {
+    pub fn expression(&mut self) -> Option<NodeId> {
         self.nested(|parser| {
             parser.eat("gs");
             match parser.peek() {
@@ -39,7 +40,7 @@ impl Parser<'_> {
         })
     }
 
-    fn literal(&mut self) -> Option<Id> {
+    fn literal(&mut self) -> Option<NodeId> {
         self.expect("L")?;
         if self.eat("_Z") || self.eat("Z") {
             return self.encoding();
@@ -55,26 +56,26 @@ impl Parser<'_> {
             ([b'b', ..], "1") => self.text("true"),
             ([b'D', b'n', _], _) => self.text("nullptr"),
             ([b'i', ..], _) => value,
-            // These are the number's bits.
+            // A floating-point literal is mangled as its bits in hex.
             ([b'f' | b'd' | b'e' | b'g', ..], _) => {
                 let parts = vec![self.between("(", kind, ")"), self.between("[", value, "]")];
-                self.add(Node::Phrase(parts))
+                self.add(NameNode::Phrase(parts))
             }
             _ => {
                 let cast = self.between("(", kind, ")");
-                self.add(Node::Phrase(vec![cast, value]))
+                self.add(NameNode::Phrase(vec![cast, value]))
             }
         })
     }
 
-    fn operation(&mut self) -> Option<Id> {
+    fn operation(&mut self) -> Option<NodeId> {
         let code = self.take(2)?;
         match code {
             "sr" => return self.member_of_scope(),
             "tl" => {
                 let (kind, members) = (self.type_()?, self.list("E", Self::expression)?);
                 let members = self.between("{", members, "}");
-                return Some(self.add(Node::Phrase(vec![kind, members])));
+                return Some(self.add(NameNode::Phrase(vec![kind, members])));
             }
             "di" => self.identifier().and(self.expression()).map(drop),
             "fL" if self.peek()[0].is_ascii_digit() => {
@@ -100,21 +101,21 @@ impl Parser<'_> {
             "tr" => Some(()),
             _ => return self.plain_operation(code),
         }?;
-        Some(self.add(Node::Unprintable))
+        Some(self.add(NameNode::Unprintable))
     }
 
-    fn plain_operation(&mut self, code: &str) -> Option<Id> {
+    fn plain_operation(&mut self, code: &str) -> Option<NodeId> {
         let (sign, count) = operator(code)?;
-        // It marks `++` and `--` as prefixes.
+        // An underscore marks `++` and `--` as prefix operators.
         self.eat("_");
-        let operands: Option<Vec<Id>> = (0..count).map(|_| self.expression()).collect();
+        let operands: Option<Vec<NodeId>> = (0..count).map(|_| self.expression()).collect();
         let node = match operands?[..] {
             [only] => return Some(self.between(sign, only, "")),
             [left, right] => {
                 let [left, right] = [left, right].map(|side| self.between("(", side, ")"));
-                Node::Phrase(vec![left, self.text(sign), right])
+                NameNode::Phrase(vec![left, self.text(sign), right])
             }
-            _ => Node::Unprintable,
+            _ => NameNode::Unprintable,
         };
         Some(self.add(node))
     }
@@ -124,8 +125,9 @@ impl Parser<'_> {
         if self.eat("T") { Some(()) } else { self.position(10).map(drop) }
     }
 
-    /// What follows `sr`. gcc writes a type and a name; clang may write names up to an `E`, and one more.
-    fn member_of_scope(&mut self) -> Option<Id> {
+    /// Parses a member of a dependent scope, which follows the code `sr`. gcc writes a type and a
+    /// name. clang may instead write several names up to an `E`, and then one more.
+    fn member_of_scope(&mut self) -> Option<NodeId> {
         let mut scope = None;
         if self.dialect == Dialect::Clang && self.peek()[0].is_ascii_digit() {
             while !self.eat("E") {
@@ -137,7 +139,7 @@ impl Parser<'_> {
         self.unresolved_name(scope)
     }
 
-    fn unresolved_name(&mut self, scope: Option<Id>) -> Option<Id> {
+    fn unresolved_name(&mut self, scope: Option<NodeId>) -> Option<NodeId> {
         if self.eat("dn") && !self.peek()[0].is_ascii_digit() {
             return self.type_();
         }

@@ -1,7 +1,7 @@
-//! C++ names, as the Itanium ABI mangles them. A function's own signature is never read.
+//! Demangles C++ names, as the Itanium ABI mangles them. A function's own signature is never read.
 //!
-//! The parser never steps back, so its time is linear. The crate `cpp_demangle` does, with no
-//! limit on its work, so that a crafted name of a few hundred bytes hangs it.
+//! The parser never backtracks, so it takes linear time. The `cpp_demangle` crate backtracks with
+//! no limit on its work, so a crafted name of a few hundred bytes hangs it.
 
 mod expressions;
 mod names;
@@ -9,53 +9,55 @@ mod parser;
 mod print;
 mod types;
 
-/// How deep the parser's calls may nest, and the printer's.
+/// The limit on recursion, in the parser and in the printer.
 const MAX_DEPTH: usize = 192;
 
-/// Compilers write a member of a dependent scope in ways that only the rest of the name tells apart.
+/// The compiler whose mangling is assumed. clang and gcc mangle a member of a dependent scope
+/// differently, and only a failure to parse the rest of the name tells the two apart.
 #[derive(Clone, Copy, PartialEq)]
 enum Dialect {
     Clang,
     Gcc,
 }
 
-/// An index of a [`Node`]. Substitutions share nodes, and a node refers only to earlier ones.
-type Id = usize;
+/// An index of a [`NameNode`]. Substitutions share nodes, and a node refers only to earlier ones.
+type NodeId = usize;
 
-enum Node<'a> {
+enum NameNode<'a> {
     Text(&'a str),
     Number(usize),
-    /// One after the other.
-    Phrase(Vec<Id>),
-    /// With commas between them. A pack of template arguments is one too.
-    List(Vec<Id>),
+    /// Nodes that are printed one after the other.
+    Phrase(Vec<NodeId>),
+    /// Nodes that are printed with commas between them. A pack of template arguments is such a list
+    /// too.
+    List(Vec<NodeId>),
     /// A scope, and a name in it.
-    Scoped(Id, Id),
+    Scoped(NodeId, NodeId),
     /// A name, and its ABI tag.
-    Tagged(Id, &'a str),
+    Tagged(NodeId, &'a str),
     /// A name, and its list of arguments.
-    Template(Id, Id),
-    /// A constructor or destructor of a class, and what comes before the class's name.
-    Structor(Id, &'a str),
+    Template(NodeId, NodeId),
+    /// A constructor or destructor: its class, and the prefix to print before the class's name.
+    Structor(NodeId, &'a str),
     /// The operator that converts to a type.
-    Conversion(Id),
+    Conversion(NodeId),
     /// A lambda's list of parameters, and its number.
-    Lambda(Id, usize),
+    Lambda(NodeId, usize),
     /// A template parameter, by position.
     Parameter(usize),
     /// A type, and a qualifier.
-    Qualified(Id, &'a str),
+    Qualified(NodeId, &'a str),
     /// What is pointed or referred to, and the sign: `*`, `&` or `Class::*`.
-    Indirect(Id, Id),
-    /// The result, the list of parameters, and the qualifiers.
-    Function(Id, Id, Id),
-    /// The element, and the length.
-    Array(Id, Id),
-    /// Read, but with no text. A name that needs it stays mangled.
+    Indirect(NodeId, NodeId),
+    /// A function type: its result, its list of parameters, and its qualifiers.
+    Function(NodeId, NodeId, NodeId),
+    /// An array type: its element type, and its length.
+    Array(NodeId, NodeId),
+    /// Something that is parsed but can't be printed. A name that would show it stays mangled.
     Unprintable,
 }
 
-/// `symbol` begins with `_Z`.
+/// Demangles a symbol that begins with `_Z`.
 pub(super) fn demangle(symbol: &str) -> Option<String> {
     let rest = symbol.strip_prefix("_Z")?;
     let read_as = |dialect| {
@@ -63,6 +65,6 @@ pub(super) fn demangle(symbol: &str) -> Option<String> {
         let name = parser.symbol()?;
         print::print(&parser.nodes, name)
     };
-    // They differ only after `sr`.
+    // The dialects differ only in what follows the code `sr`.
     read_as(Dialect::Clang).or_else(|| rest.contains("sr").then(|| read_as(Dialect::Gcc))?)
 }

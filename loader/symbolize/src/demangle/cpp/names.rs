@@ -1,9 +1,10 @@
 //! The grammar of names.
 
 use super::parser::Parser;
-use super::{Id, Node};
+use super::{NameNode, NodeId};
 
-/// A code, and the words before the type that follows it.
+/// The special names that are followed by a type: each one's code, and the words to print before
+/// the type.
 const OF_A_TYPE: [(&str, &str); 4] = [
     ("TV", "vtable for "),
     ("TT", "VTT for "),
@@ -19,7 +20,8 @@ const OF_A_NAME: [(&str, &str); 6] = [
     ("GTn", "non-transaction clone for "),
 ];
 const OF_STREAMS: &str = "char, std::char_traits<char>";
-/// A code, its name in `std`, and the template and arguments that it is short for, if it is.
+/// The standard abbreviations: each one's code, its name in `std`, and, if that name is an alias,
+/// the template and the arguments that it stands for.
 const STANDARD: [(&str, &str, Option<[&str; 2]>); 6] = [
     ("Sa", "allocator", None),
     ("Sb", "basic_string", None),
@@ -30,8 +32,8 @@ const STANDARD: [(&str, &str, Option<[&str; 2]>); 6] = [
 ];
 
 impl Parser<'_> {
-    /// All that follows `_Z`, up to the signature.
-    pub fn symbol(&mut self) -> Option<Id> {
+    /// Parses what follows `_Z`, up to the signature.
+    pub fn symbol(&mut self) -> Option<NodeId> {
         let (words, subject) = if let [b'T', b'h' | b'v' | b'c', _] = self.peek() {
             (self.thunk()?, self.name()?)
         } else if let Some((_, words)) = OF_A_TYPE.iter().find(|(code, _)| self.eat(code)) {
@@ -42,14 +44,15 @@ impl Parser<'_> {
             let whole = self.type_()?;
             self.digits().and(self.expect("_"))?;
             let parts = vec![self.type_()?, self.text("-in-"), whole];
-            ("construction vtable for ", self.add(Node::Phrase(parts)))
+            ("construction vtable for ", self.add(NameNode::Phrase(parts)))
         } else {
             return self.name();
         };
         Some(self.between(words, subject, ""))
     }
 
-    /// Passes its offsets, each `hN_` or `vN_N_`, and gives its kind in c++filt's words.
+    /// Skips a thunk's offsets, each `hN_` or `vN_N_`, and returns the kind of thunk in c++filt's
+    /// words.
     fn thunk(&mut self) -> Option<&'static str> {
         let (kind, offsets) = match self.take(1).map(|_| self.peek()[0])? {
             b'h' => ("non-virtual thunk to ", 1),
@@ -66,8 +69,9 @@ impl Parser<'_> {
         Some(kind)
     }
 
-    /// A function or variable within another name, up to and past its `E`. Gives only its name.
-    pub fn encoding(&mut self) -> Option<Id> {
+    /// Parses a function or variable inside another name, including its closing `E`. Returns only
+    /// its name.
+    pub fn encoding(&mut self) -> Option<NodeId> {
         self.within(false, |parser| {
             let name = parser.symbol()?;
             if parser.eat("Ua9enable_ifI") {
@@ -78,7 +82,7 @@ impl Parser<'_> {
         })
     }
 
-    pub fn name(&mut self) -> Option<Id> {
+    pub fn name(&mut self) -> Option<NodeId> {
         self.nested(|parser| match parser.peek() {
             [b'N', ..] => parser.nested_name(),
             [b'Z', ..] => parser.local_name(),
@@ -95,7 +99,7 @@ impl Parser<'_> {
         })
     }
 
-    fn nested_name(&mut self) -> Option<Id> {
+    fn nested_name(&mut self) -> Option<NodeId> {
         self.expect("N")?;
         self.take_while(|byte| b"rVKROH".contains(byte))?;
         let mut scope = None;
@@ -110,19 +114,19 @@ impl Parser<'_> {
                 _ => self.name_in(scope)?,
             });
             self.substitutions.extend(scope.filter(|_| !is_substitution && self.peek()[0] != b'E'));
-            // It marks the member in whose initializer a lambda is.
+            // An `M` marks the member whose initializer contains a lambda.
             self.eat("M");
         }
         scope
     }
 
-    fn local_name(&mut self) -> Option<Id> {
+    fn local_name(&mut self) -> Option<NodeId> {
         self.expect("Z")?;
         let mut scope = self.encoding()?;
         if let [b'd', b'_' | b'0'..=b'9', _] = self.peek() {
             self.take(1)?;
             let argument = self.numbered("{default arg#")?;
-            scope = self.add(Node::Scoped(scope, argument));
+            scope = self.add(NameNode::Scoped(scope, argument));
         }
         let name = match self.peek() {
             [b's', second, _] if second != b's' => {
@@ -131,7 +135,7 @@ impl Parser<'_> {
             _ => self.name()?,
         };
         self.discriminator();
-        Some(self.add(Node::Scoped(scope, name)))
+        Some(self.add(NameNode::Scoped(scope, name)))
     }
 
     fn discriminator(&mut self) -> Option<()> {
@@ -142,18 +146,18 @@ impl Parser<'_> {
         }
     }
 
-    fn numbered(&mut self, words: &'static str) -> Option<Id> {
-        let number = Node::Number(self.position(10)? + 1);
+    fn numbered(&mut self, words: &'static str) -> Option<NodeId> {
+        let number = NameNode::Number(self.position(10)? + 1);
         let number = self.add(number);
         Some(self.between(words, number, "}"))
     }
 
-    /// One component, with its tags.
-    pub fn name_in(&mut self, scope: Option<Id>) -> Option<Id> {
-        // A C++20 module is left out.
+    /// Parses one component of a name in `scope`, with its ABI tags.
+    pub fn name_in(&mut self, scope: Option<NodeId>) -> Option<NodeId> {
+        // The name of a C++20 module is skipped, and not printed.
         while self.eat("W") {
             self.eat("P");
-            let module = self.identifier().map(|_| self.add(Node::Unprintable))?;
+            let module = self.identifier().map(|_| self.add(NameNode::Unprintable))?;
             self.substitutions.push(module);
         }
         self.eat("F");
@@ -165,17 +169,17 @@ impl Parser<'_> {
             },
             [b'C', b'I', _] => {
                 self.take(3).and(self.type_())?;
-                self.add(Node::Structor(scope?, ""))
+                self.add(NameNode::Structor(scope?, ""))
             }
             [kind @ (b'C' | b'D'), b'0'..=b'5', _] => {
                 self.take(2)?;
-                self.add(Node::Structor(scope?, if kind == b'D' { "~" } else { "" }))
+                self.add(NameNode::Structor(scope?, if kind == b'D' { "~" } else { "" }))
             }
             [b'U', b't', _] => self.take(2).and(self.numbered("{unnamed type#"))?,
             [b'U', b'l', _] => {
                 self.take(2)?;
                 let parameters = self.list("E", Self::type_or_constraint)?;
-                let lambda = Node::Lambda(parameters, self.position(10)? + 1);
+                let lambda = NameNode::Lambda(parameters, self.position(10)? + 1);
                 self.add(lambda)
             }
             _ => self.operator_name()?,
@@ -184,17 +188,17 @@ impl Parser<'_> {
             self.discriminator();
         }
         while self.eat("B") {
-            let tagged = Node::Tagged(name, self.identifier()?);
+            let tagged = NameNode::Tagged(name, self.identifier()?);
             name = self.add(tagged);
         }
-        Some(scope.map_or(name, |scope| self.add(Node::Scoped(scope, name))))
+        Some(scope.map_or(name, |scope| self.add(NameNode::Scoped(scope, name))))
     }
 
-    fn operator_name(&mut self) -> Option<Id> {
+    fn operator_name(&mut self) -> Option<NodeId> {
         let (words, name) = match self.take(2)? {
             "cv" => {
                 let target = self.within(true, Self::type_)?;
-                return Some(self.add(Node::Conversion(target)));
+                return Some(self.add(NameNode::Conversion(target)));
             }
             "li" => ("operator\"\" ", self.identifier()?),
             code => ("operator", super::expressions::operator(code)?.0),
@@ -203,14 +207,16 @@ impl Parser<'_> {
         Some(self.between(words, name, ""))
     }
 
-    pub fn substitution(&mut self) -> Option<Id> {
+    pub fn substitution(&mut self) -> Option<NodeId> {
         if let Some(&(_, name, in_full)) = STANDARD.iter().find(|(code, ..)| self.eat(code)) {
             let is_of_structor = matches!(self.peek(), [b'C' | b'D', b'0'..=b'5', _]);
             let name = match in_full.filter(|_| is_of_structor) {
-                Some([name, arguments]) => Node::Template(self.text(name), self.text(arguments)),
-                None => Node::Text(name),
+                Some([name, arguments]) => {
+                    NameNode::Template(self.text(name), self.text(arguments))
+                }
+                None => NameNode::Text(name),
             };
-            let name = Node::Scoped(self.text("std"), self.add(name));
+            let name = NameNode::Scoped(self.text("std"), self.add(name));
             return Some(self.add(name));
         }
         self.expect("S")?;
@@ -218,25 +224,25 @@ impl Parser<'_> {
         self.substitutions.get(position).copied()
     }
 
-    pub fn parameter(&mut self) -> Option<Id> {
+    pub fn parameter(&mut self) -> Option<NodeId> {
         self.expect("T")?;
         if self.eat("L") {
             self.position(10)?;
         }
-        let parameter = Node::Parameter(self.position(10)?);
+        let parameter = NameNode::Parameter(self.position(10)?);
         Some(self.add(parameter))
     }
 
-    /// `name` and its template arguments, if any follow.
-    pub fn with_arguments(&mut self, name: Id) -> Option<Id> {
+    /// Parses any template arguments that follow, and applies them to `name`.
+    pub fn with_arguments(&mut self, name: NodeId) -> Option<NodeId> {
         if !self.eat("I") {
             return Some(name);
         }
         let arguments = self.within(false, |parser| parser.list("E", Self::argument))?;
-        Some(self.add(Node::Template(name, arguments)))
+        Some(self.add(NameNode::Template(name, arguments)))
     }
 
-    pub fn argument(&mut self) -> Option<Id> {
+    pub fn argument(&mut self) -> Option<NodeId> {
         self.nested(|parser| match parser.peek()[0] {
             b'L' => parser.expression(),
             b'X' => parser.take(1).and(parser.expression()).filter(|_| parser.eat("E")),

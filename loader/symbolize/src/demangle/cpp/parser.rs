@@ -1,14 +1,15 @@
 //! The parser's state, and its tokens.
 
-use super::{Dialect, Id, MAX_DEPTH, Node};
+use super::{Dialect, MAX_DEPTH, NameNode, NodeId};
 
 pub(super) struct Parser<'a> {
     pub rest: &'a str,
     pub dialect: Dialect,
-    pub nodes: Vec<Node<'a>>,
+    pub nodes: Vec<NameNode<'a>>,
     /// What `S_`, `S0_` and so on stand for.
-    pub substitutions: Vec<Id>,
-    /// In the type of a conversion operator, arguments after a parameter are the operator's.
+    pub substitutions: Vec<NodeId>,
+    /// Whether the type of a conversion operator is being parsed. There, template arguments that
+    /// follow a template parameter belong to the operator and not to the parameter.
     pub is_in_conversion: bool,
     depth: usize,
 }
@@ -19,29 +20,30 @@ impl<'a> Parser<'a> {
         Self { rest, dialect, nodes, substitutions, is_in_conversion: false, depth: 0 }
     }
 
-    pub fn add(&mut self, node: Node<'a>) -> Id {
+    pub fn add(&mut self, node: NameNode<'a>) -> NodeId {
         self.nodes.push(node);
         self.nodes.len() - 1
     }
 
-    pub fn text(&mut self, text: &'a str) -> Id {
-        self.add(Node::Text(text))
+    pub fn text(&mut self, text: &'a str) -> NodeId {
+        self.add(NameNode::Text(text))
     }
 
-    pub fn between(&mut self, before: &'a str, node: Id, after: &'a str) -> Id {
+    pub fn between(&mut self, before: &'a str, node: NodeId, after: &'a str) -> NodeId {
         let parts = vec![self.text(before), node, self.text(after)];
-        self.add(Node::Phrase(parts))
+        self.add(NameNode::Phrase(parts))
     }
 
-    /// Every cycle of calls passes through this.
-    pub fn nested(&mut self, parse: fn(&mut Self) -> Option<Id>) -> Option<Id> {
+    /// Calls `parse`, unless the recursion is too deep. Every recursive call must go through this.
+    pub fn nested(&mut self, parse: fn(&mut Self) -> Option<NodeId>) -> Option<NodeId> {
         self.depth += 1;
         let node = if self.depth < MAX_DEPTH { parse(self) } else { None };
         self.depth -= 1;
         node
     }
 
-    /// Parses with `is_in_conversion` set so, and puts it back.
+    /// Calls `parse` with `is_in_conversion` set to the given value, and then restores the old
+    /// value.
     pub fn within<T>(&mut self, is_in_conversion: bool, parse: fn(&mut Self) -> T) -> T {
         let before = std::mem::replace(&mut self.is_in_conversion, is_in_conversion);
         let parsed = parse(self);
@@ -49,7 +51,7 @@ impl<'a> Parser<'a> {
         parsed
     }
 
-    /// The next three bytes, with zeros past the end.
+    /// Returns the next three bytes, with zeros past the end.
     pub fn peek(&self) -> [u8; 3] {
         [0, 1, 2].map(|at| self.rest.as_bytes().get(at).copied().unwrap_or(0))
     }
@@ -77,7 +79,7 @@ impl<'a> Parser<'a> {
         self.take_while(u8::is_ascii_digit)
     }
 
-    /// `_` is the first, `0_` the second.
+    /// Parses an index in base `radix`, where `_` means 0 and `0_` means 1.
     pub fn position(&mut self, radix: u32) -> Option<usize> {
         let digits = self.take_while(|byte| byte.is_ascii_digit() || byte.is_ascii_uppercase())?;
         self.expect("_")?;
@@ -87,18 +89,18 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// `LENGTH NAME`.
+    /// Parses a decimal length, and an identifier of that length.
     pub fn identifier(&mut self) -> Option<&'a str> {
         let length = self.digits()?.parse().ok().filter(|&length| length > 0)?;
         self.take(length)
     }
 
-    /// Up to and past `end`.
-    pub fn list(&mut self, end: &str, item: fn(&mut Self) -> Option<Id>) -> Option<Id> {
+    /// Parses items up to the token `end`, and consumes that token.
+    pub fn list(&mut self, end: &str, item: fn(&mut Self) -> Option<NodeId>) -> Option<NodeId> {
         let mut items = Vec::new();
         while !self.eat(end) {
             items.push(item(self)?);
         }
-        Some(self.add(Node::List(items)))
+        Some(self.add(NameNode::List(items)))
     }
 }

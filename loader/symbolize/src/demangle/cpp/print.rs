@@ -1,12 +1,14 @@
-//! From nodes to text.
+//! Prints a parsed name.
 
-use super::{Id, MAX_DEPTH, Node};
-use crate::limits::MAX_NAME_BYTES;
+use ehbpf_elf::limits::MAX_NAME_BYTES;
 
-/// Shared nodes let a short symbol stand for an exponentially large tree, which may have no text.
+use super::{MAX_DEPTH, NameNode, NodeId};
+
+/// The most nodes that are visited. Shared nodes let a short symbol stand for an exponentially
+/// large tree, and since the tree may print as nothing, a limit on the output is not enough.
 const MAX_STEPS: usize = 4 * MAX_NAME_BYTES;
 
-pub(super) fn print(nodes: &[Node], name: Id) -> Option<String> {
+pub(super) fn print(nodes: &[NameNode], name: NodeId) -> Option<String> {
     let text = String::with_capacity(128);
     let mut printer = Printer { nodes, text, arguments: None, depth: 0, steps: 0 };
     printer.whole(name)?;
@@ -14,16 +16,17 @@ pub(super) fn print(nodes: &[Node], name: Id) -> Option<String> {
 }
 
 struct Printer<'a> {
-    nodes: &'a [Node<'a>],
+    nodes: &'a [NameNode<'a>],
     text: String,
-    /// What parameters stand for, in a conversion operator. In a lambda they are `auto`.
-    arguments: Option<&'a [Id]>,
+    /// The arguments that template parameters stand for in a conversion operator. In a lambda,
+    /// parameters print as `auto`.
+    arguments: Option<&'a [NodeId]>,
     depth: usize,
     steps: usize,
 }
 
 impl<'a> Printer<'a> {
-    fn node(&mut self, id: Id) -> Option<&'a Node<'a>> {
+    fn node(&mut self, id: NodeId) -> Option<&'a NameNode<'a>> {
         self.steps += 1;
         (self.steps < MAX_STEPS && self.depth < MAX_DEPTH).then(|| &self.nodes[id])
     }
@@ -32,44 +35,48 @@ impl<'a> Printer<'a> {
         (self.text.len() + text.len() <= MAX_NAME_BYTES).then(|| self.text.push_str(text))
     }
 
-    fn whole(&mut self, id: Id) -> Option<()> {
+    fn whole(&mut self, id: NodeId) -> Option<()> {
         self.left(id)?;
         self.right(id)
     }
 
-    /// All of it, but for what follows the declarator in the type of a function or an array.
-    fn left(&mut self, id: Id) -> Option<()> {
+    /// Prints a node, except for the part of a function or array type that follows the declarator.
+    fn left(&mut self, id: NodeId) -> Option<()> {
         self.depth += 1;
         match *self.node(id)? {
-            Node::Text(text) => self.put(text)?,
-            Node::Number(number) => self.put(&number.to_string())?,
-            Node::Phrase(ref parts) => parts.iter().try_for_each(|&part| self.whole(part))?,
-            Node::List(ref items) => self.list(items)?,
-            Node::Scoped(scope, name) => {
+            NameNode::Text(text) => self.put(text)?,
+            NameNode::Number(number) => self.put(&number.to_string())?,
+            NameNode::Phrase(ref parts) => parts.iter().try_for_each(|&part| self.whole(part))?,
+            NameNode::List(ref items) => self.list(items)?,
+            NameNode::Scoped(scope, name) => {
                 self.followed_by(scope, "::").and_then(|()| self.whole(name))?
             }
-            Node::Tagged(name, tag) => self.followed_by(name, &format!("[abi:{tag}]"))?,
-            Node::Template(name, arguments) => self.template(name, arguments)?,
-            Node::Structor(class, sign) => {
+            NameNode::Tagged(name, tag) => self.followed_by(name, &format!("[abi:{tag}]"))?,
+            NameNode::Template(name, arguments) => self.template(name, arguments)?,
+            NameNode::Structor(class, sign) => {
                 let name = self.last_component(class)?;
                 self.put(sign).and_then(|()| self.whole(name))?
             }
-            Node::Conversion(target) => self.put("operator ").and_then(|()| self.whole(target))?,
-            Node::Lambda(parameters, number) => {
+            NameNode::Conversion(target) => {
+                self.put("operator ").and_then(|()| self.whole(target))?
+            }
+            NameNode::Lambda(parameters, number) => {
                 let outer = self.arguments.take();
                 self.put("{lambda")?;
                 self.parameters(parameters)?;
                 self.arguments = outer;
                 self.put(&format!("#{number}}}"))?
             }
-            Node::Parameter(position) => match self.arguments.take() {
+            NameNode::Parameter(position) => match self.arguments.take() {
                 Some(arguments) => {
                     let argument = *arguments.get(position)?;
-                    // These would merge with what is around the parameter.
+                    // These types would have to be merged with the declarator around the parameter.
                     match *self.unqualified(argument)? {
-                        Node::List(_) | Node::Function(..) | Node::Array(..) => return None,
-                        Node::Indirect(_, sign)
-                            if matches!(self.nodes[sign], Node::Text("&" | "&&")) =>
+                        NameNode::List(_) | NameNode::Function(..) | NameNode::Array(..) => {
+                            return None;
+                        }
+                        NameNode::Indirect(_, sign)
+                            if matches!(self.nodes[sign], NameNode::Text("&" | "&&")) =>
                         {
                             return None;
                         }
@@ -79,46 +86,46 @@ impl<'a> Printer<'a> {
                 }
                 None => self.put(&format!("auto:{}", position + 1))?,
             },
-            Node::Qualified(inner, word) => {
+            NameNode::Qualified(inner, word) => {
                 self.left(inner)?;
                 self.put(" ").and_then(|()| self.put(word))?
             }
-            Node::Indirect(target, sign) => {
+            NameNode::Indirect(target, sign) => {
                 self.left(target)?;
-                let is_of_member = !matches!(self.nodes[sign], Node::Text(_));
+                let is_of_member = !matches!(self.nodes[sign], NameNode::Text(_));
                 match self.unqualified(target)? {
-                    Node::Function(..) => self.put("(")?,
-                    Node::Array(..) => self.put(" (")?,
+                    NameNode::Function(..) => self.put("(")?,
+                    NameNode::Array(..) => self.put(" (")?,
                     _ if is_of_member => self.put(" ")?,
                     _ => {}
                 }
                 self.whole(sign)?
             }
-            Node::Function(result, ..) => self.left(result).and_then(|()| self.put(" "))?,
-            Node::Array(element, _) => self.left(element)?,
-            Node::Unprintable => return None,
+            NameNode::Function(result, ..) => self.left(result).and_then(|()| self.put(" "))?,
+            NameNode::Array(element, _) => self.left(element)?,
+            NameNode::Unprintable => return None,
         }
         self.depth -= 1;
         Some(())
     }
 
-    /// The rest.
-    fn right(&mut self, id: Id) -> Option<()> {
+    /// Prints the part of a node that [`Self::left`] leaves out.
+    fn right(&mut self, id: NodeId) -> Option<()> {
         self.depth += 1;
         match *self.node(id)? {
-            Node::Qualified(inner, _) => self.right(inner)?,
-            Node::Indirect(target, _) => {
-                if let Node::Function(..) | Node::Array(..) = self.unqualified(target)? {
+            NameNode::Qualified(inner, _) => self.right(inner)?,
+            NameNode::Indirect(target, _) => {
+                if let NameNode::Function(..) | NameNode::Array(..) = self.unqualified(target)? {
                     self.put(")")?;
                 }
                 self.right(target)?
             }
-            Node::Function(result, parameters, qualifiers) => {
+            NameNode::Function(result, parameters, qualifiers) => {
                 self.parameters(parameters)?;
                 self.whole(qualifiers)?;
                 self.right(result)?
             }
-            Node::Array(element, length) => {
+            NameNode::Array(element, length) => {
                 self.put(if self.text.ends_with(']') { "[" } else { " [" })?;
                 self.followed_by(length, "]")?;
                 self.right(element)?
@@ -129,13 +136,13 @@ impl<'a> Printer<'a> {
         Some(())
     }
 
-    fn followed_by(&mut self, id: Id, after: &str) -> Option<()> {
+    fn followed_by(&mut self, id: NodeId, after: &str) -> Option<()> {
         self.whole(id)?;
         self.put(after)
     }
 
-    /// An empty pack takes no comma.
-    fn list(&mut self, items: &[Id]) -> Option<()> {
+    /// Prints the items with commas between them. An empty pack gets no comma.
+    fn list(&mut self, items: &[NodeId]) -> Option<()> {
         let start = self.text.len();
         for &item in items {
             let before = self.text.len();
@@ -149,7 +156,7 @@ impl<'a> Printer<'a> {
         Some(())
     }
 
-    fn parameters(&mut self, list: Id) -> Option<()> {
+    fn parameters(&mut self, list: NodeId) -> Option<()> {
         self.put("(")?;
         let start = self.text.len();
         self.whole(list)?;
@@ -159,9 +166,9 @@ impl<'a> Printer<'a> {
         self.put(")")
     }
 
-    fn template(&mut self, name: Id, arguments: Id) -> Option<()> {
+    fn template(&mut self, name: NodeId, arguments: NodeId) -> Option<()> {
         let (outer, last) = (self.arguments, self.last_component(name)?);
-        if let (Node::Conversion(_), Node::List(items)) =
+        if let (NameNode::Conversion(_), NameNode::List(items)) =
             (&self.nodes[last], &self.nodes[arguments])
         {
             self.arguments = Some(items);
@@ -173,17 +180,18 @@ impl<'a> Printer<'a> {
         self.put(if self.text.ends_with('>') { " >" } else { ">" })
     }
 
-    fn last_component(&mut self, mut id: Id) -> Option<Id> {
-        while let Node::Scoped(_, inner) | Node::Tagged(inner, _) | Node::Template(inner, _) =
-            *self.node(id)?
+    fn last_component(&mut self, mut id: NodeId) -> Option<NodeId> {
+        while let NameNode::Scoped(_, inner)
+        | NameNode::Tagged(inner, _)
+        | NameNode::Template(inner, _) = *self.node(id)?
         {
             id = inner;
         }
         Some(id)
     }
 
-    fn unqualified(&mut self, mut id: Id) -> Option<&'a Node<'a>> {
-        while let Node::Qualified(inner, _) = *self.node(id)? {
+    fn unqualified(&mut self, mut id: NodeId) -> Option<&'a NameNode<'a>> {
+        while let NameNode::Qualified(inner, _) = *self.node(id)? {
             id = inner;
         }
         Some(&self.nodes[id])

@@ -1,7 +1,7 @@
 //! The grammar of types.
 
 use super::parser::Parser;
-use super::{Id, Node};
+use super::{NameNode, NodeId};
 
 fn built_in(code: &[u8]) -> Option<&'static str> {
     Some(match code {
@@ -41,7 +41,7 @@ fn built_in(code: &[u8]) -> Option<&'static str> {
 }
 
 impl<'a> Parser<'a> {
-    pub fn type_(&mut self) -> Option<Id> {
+    pub fn type_(&mut self) -> Option<NodeId> {
         let next = self.peek();
         let length = if next[0] == b'D' { 2 } else { 1 };
         if let Some(name) = built_in(&next[..length]) {
@@ -62,8 +62,9 @@ impl<'a> Parser<'a> {
         Some(node)
     }
 
-    /// C++20's constraints and declarations of template parameters give an empty list.
-    pub fn type_or_constraint(&mut self) -> Option<Id> {
+    /// Parses a type. A C++20 constraint or declaration of a template parameter is parsed as an
+    /// empty list.
+    pub fn type_or_constraint(&mut self) -> Option<NodeId> {
         match self.peek() {
             [b'Q', ..] => self.take(1).and(self.expression())?,
             [b'T', b'y' | b'p', _] => self.take(2).map(|_| 0)?,
@@ -72,11 +73,11 @@ impl<'a> Parser<'a> {
             [b'T', b't', _] => self.take(2).and(self.list("E", Self::argument))?,
             _ => return self.type_(),
         };
-        Some(self.add(Node::List(Vec::new())))
+        Some(self.add(NameNode::List(Vec::new())))
     }
 
-    /// One that a later substitution may stand for.
-    fn new_type(&mut self) -> Option<Id> {
+    /// Parses a type that a later substitution may refer to.
+    fn new_type(&mut self) -> Option<NodeId> {
         let node = match self.peek() {
             [b'r' | b'V' | b'K' | b'F', ..] | [b'D', b'o' | b'O' | b'w' | b'x', _] => {
                 return self.qualified_type();
@@ -84,23 +85,23 @@ impl<'a> Parser<'a> {
             [b'P', ..] => self.indirect("*")?,
             [b'R', ..] => self.indirect("&")?,
             [b'O', ..] => self.indirect("&&")?,
-            [b'C', ..] => Node::Qualified(self.take(1).and(self.type_())?, "_Complex"),
-            [b'G', ..] => Node::Qualified(self.take(1).and(self.type_())?, "_Imaginary"),
+            [b'C', ..] => NameNode::Qualified(self.take(1).and(self.type_())?, "_Complex"),
+            [b'G', ..] => NameNode::Qualified(self.take(1).and(self.type_())?, "_Imaginary"),
             [b'M', ..] => {
                 let class = self.take(1).and(self.type_())?;
-                Node::Indirect(self.type_()?, self.between("", class, "::*"))
+                NameNode::Indirect(self.type_()?, self.between("", class, "::*"))
             }
             [b'A', ..] => {
                 let length = self.take(1).and(self.length())?;
-                Node::Array(self.type_()?, length)
+                NameNode::Array(self.type_()?, length)
             }
             [b'D', b'v', _] => {
                 self.take(2).map(|_| self.eat("_"))?;
                 let length = self.length()?;
-                Node::Phrase(vec![self.type_()?, self.between(" __vector(", length, ")")])
+                NameNode::Phrase(vec![self.type_()?, self.between(" __vector(", length, ")")])
             }
             [b'D', b'p', _] => {
-                Node::Phrase(vec![self.take(2).and(self.type_())?, self.text("...")])
+                NameNode::Phrase(vec![self.take(2).and(self.type_())?, self.text("...")])
             }
             [b'D', b't' | b'T', _] => return self.decltype(),
             [b'T', b's' | b'u' | b'e', _] => return self.take(2).and(self.name()),
@@ -118,14 +119,14 @@ impl<'a> Parser<'a> {
             }
             [b'U', b'0'..=b'9', _] => {
                 let qualifier = self.take(1).and(self.identifier())?;
-                Node::Qualified(self.type_()?, qualifier)
+                NameNode::Qualified(self.type_()?, qualifier)
             }
             _ => return self.name(),
         };
         Some(self.add(node))
     }
 
-    fn sized_float(&mut self) -> Option<Id> {
+    fn sized_float(&mut self) -> Option<NodeId> {
         let bits = self.take(2).and(self.digits()).map(|bits| self.text(bits))?;
         Some(match self.take(1)? {
             "b" => self.text("std::bfloat16_t"),
@@ -134,12 +135,12 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn indirect(&mut self, sign: &'a str) -> Option<Node<'a>> {
-        Some(Node::Indirect(self.take(1).and(self.type_())?, self.text(sign)))
+    fn indirect(&mut self, sign: &'a str) -> Option<NameNode<'a>> {
+        Some(NameNode::Indirect(self.take(1).and(self.type_())?, self.text(sign)))
     }
 
     /// Parses the length of an array or a vector.
-    fn length(&mut self) -> Option<Id> {
+    fn length(&mut self) -> Option<NodeId> {
         let length = match self.peek()[0] {
             b'0'..=b'9' | b'_' => self.digits().map(|digits| self.text(digits))?,
             _ => self.expression()?,
@@ -147,13 +148,14 @@ impl<'a> Parser<'a> {
         self.eat("_").then_some(length)
     }
 
-    pub fn decltype(&mut self) -> Option<Id> {
+    pub fn decltype(&mut self) -> Option<NodeId> {
         let operand = self.take(2).and(self.expression())?;
         self.eat("E").then(|| self.between("decltype (", operand, ")"))
     }
 
-    /// The qualifiers of a function are part of it, and make no second substitution.
-    fn qualified_type(&mut self) -> Option<Id> {
+    /// Parses a type with qualifiers. Those of a function are a part of its type, and don't add a
+    /// second substitution.
+    fn qualified_type(&mut self) -> Option<NodeId> {
         let all = [("r", "restrict"), ("V", "volatile"), ("K", "const")];
         let mut words =
             Vec::from_iter(all.iter().filter(|(code, _)| self.eat(code)).map(|it| it.1));
@@ -161,7 +163,7 @@ impl<'a> Parser<'a> {
         if !matches!(self.peek(), [b'F', ..] | [b'D', b'o' | b'O' | b'w' | b'x', _]) {
             let inner = self.type_()?;
             return Some(
-                words.iter().fold(inner, |inner, word| self.add(Node::Qualified(inner, word))),
+                words.iter().fold(inner, |inner, word| self.add(NameNode::Qualified(inner, word))),
             );
         }
         if self.eat("DO") {
@@ -183,8 +185,8 @@ impl<'a> Parser<'a> {
         words.extend(never_throws.then_some("noexcept"));
         let nothing = self.text("");
         let qualifiers =
-            words.iter().fold(nothing, |all, word| self.add(Node::Qualified(all, word)));
-        let parameters = self.add(Node::List(parameters));
-        Some(self.add(Node::Function(result, parameters, qualifiers)))
+            words.iter().fold(nothing, |all, word| self.add(NameNode::Qualified(all, word)));
+        let parameters = self.add(NameNode::List(parameters));
+        Some(self.add(NameNode::Function(result, parameters, qualifiers)))
     }
 }

@@ -1,44 +1,50 @@
-//! Opening files that belong to somebody else.
+//! Opens files inside a root directory whose contents are untrusted.
+//!
+//! The kernel does the confining, by `openat2`. The `cap-std` crate is not used, because it refuses
+//! absolute symbolic links, which a container's files need to have resolved inside the root.
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-/// procfs, sysfs, debugfs and tracefs. Reading one of their regular files may consume a log or
-/// drive a device.
+use crate::descriptor::{descriptor_path, regular_file_size};
+
+/// The magic numbers of procfs, sysfs, debugfs and tracefs. Their files look regular, but reading
+/// one may consume a log or drive a device.
 const KERNEL_FILE_SYSTEMS: [u64; 4] = [0x9fa0, 0x6265_6572, 0x6462_6720, 0x7472_6163];
 
 /// A directory that paths are resolved in as if it were `/`, such as a container's root.
 #[derive(Clone, Debug)]
-pub struct Root(Place);
+pub struct Root(RootKind);
 
 #[derive(Clone, Debug)]
-enum Place {
+enum RootKind {
     Host,
     Directory(Arc<OwnedFd>),
     Unknown,
 }
 
 impl Root {
-    /// The calling process's own view: its root, and its working directory for relative paths.
+    /// Returns the calling process's own root. Relative paths start at its working directory.
     pub fn host() -> Self {
-        Self(Place::Host)
+        Self(RootKind::Host)
     }
 
-    /// That of a process which is gone, and may have been in a container. Nothing is found in it.
+    /// Returns a root in which no file is found. It stands for the root of a process that has
+    /// exited, and that may have been in a container.
     #[doc(hidden)]
     pub fn unknown() -> Self {
-        Self(Place::Unknown)
+        Self(RootKind::Unknown)
     }
 
-    /// Opens `directory`, such as `/proc/PID/root`. The root outlives that process.
+    /// Opens `directory`, such as `/proc/PID/root`. The root stays usable after that process exits.
     pub fn open(directory: impl AsRef<Path>) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(rustix::fs::open(directory.as_ref(), flags, Mode::empty())?.into())
@@ -50,15 +56,16 @@ impl Root {
         self.open_regular(path.as_ref(), OFlags::empty())
     }
 
-    /// Like [`Self::open_file`], but it refuses a symbolic link: for a name that anybody could have
-    /// taken.
+    /// Like [`Self::open_file`], but refuses a path that ends in a symbolic link. Use it for a name
+    /// that any user could have created, such as one in `/tmp`.
     #[doc(hidden)]
-    pub fn open_file_itself(&self, path: impl AsRef<Path>) -> io::Result<File> {
+    pub fn open_file_nofollow(&self, path: impl AsRef<Path>) -> io::Result<File> {
         self.open_regular(path.as_ref(), OFlags::NOFOLLOW)
     }
 
-    /// Whether `path` leads to this very file. It is not opened.
-    pub(crate) fn leads_to(&self, path: &Path, file: &File) -> bool {
+    /// Returns whether `path` leads to the same inode as `file`, without opening it for reading.
+    #[doc(hidden)]
+    pub fn leads_to(&self, path: &Path, file: &File) -> bool {
         let identity = |status: rustix::fs::Stat| (status.st_dev, status.st_ino);
         let found = self.open_with(path, OFlags::PATH).and_then(rustix::fs::fstat).map(identity);
         found.is_ok() && found == rustix::fs::fstat(file).map(identity)
@@ -66,22 +73,22 @@ impl Root {
 
     fn open_regular(&self, path: &Path, following: OFlags) -> io::Result<File> {
         let handle = self.open_with(path, OFlags::PATH | following)?;
-        require_regular(&handle)?;
+        regular_file_size(&handle)?;
         if KERNEL_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&handle)?.f_type as u64)) {
             return Err(io::Error::other("not a regular file, but one of the kernel's"));
         }
         // Reopening the handle leaves no moment in which the path can be swapped for a device.
-        // Without `NONBLOCK`, a lease on the file would hold us up.
+        // Without `NONBLOCK`, a lease on the file would block the call.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
         let file = match Self::host().open_with(&descriptor_path(&handle), flags) {
             Err(Errno::NOENT) => self.open_with(path, flags | following)?,
             reopened => reopened?,
         };
-        require_regular(&file)?;
+        regular_file_size(&file)?;
         Ok(file.into())
     }
 
-    /// The names in a directory.
+    /// Lists the names in a directory.
     #[doc(hidden)]
     pub fn list(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
         let entries = rustix::fs::Dir::new(self.open_with(directory, OFlags::DIRECTORY)?)?;
@@ -90,12 +97,13 @@ impl Root {
         Ok(entries.map_while(Result::ok).map(name).collect())
     }
 
+    /// Returns whether this is the calling process's own root.
     #[doc(hidden)]
     pub fn is_host(&self) -> bool {
-        matches!(self.0, Place::Host)
+        matches!(self.0, RootKind::Host)
     }
 
-    /// `path`, or what it leads to if it is a symbolic link.
+    /// Follows symbolic links in the last component of `path`, and returns the path that they end at.
     #[doc(hidden)]
     pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
         let mut path = path.to_owned();
@@ -112,9 +120,9 @@ impl Root {
     fn open_with(&self, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
         let flags = flags | OFlags::CLOEXEC;
         let directory = match &self.0 {
-            Place::Host => return rustix::fs::open(path, flags, Mode::empty()),
-            Place::Directory(directory) => directory,
-            Place::Unknown => return Err(Errno::NOENT),
+            RootKind::Host => return rustix::fs::open(path, flags, Mode::empty()),
+            RootKind::Directory(directory) => directory,
+            RootKind::Unknown => return Err(Errno::NOENT),
         };
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
         // The kernel asks for a retry when a rename or a mount races with `..`.
@@ -130,22 +138,6 @@ impl Root {
 
 impl From<OwnedFd> for Root {
     fn from(directory: OwnedFd) -> Self {
-        Self(Place::Directory(Arc::new(directory)))
-    }
-}
-
-/// A path that leads to an open file, whatever has become of its name.
-pub fn descriptor_path(file: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
-}
-
-/// The size of a regular file, or an error for anything else.
-pub(crate) fn require_regular(file: impl AsFd) -> io::Result<u64> {
-    let status = rustix::fs::fstat(file)?;
-    match FileType::from_raw_mode(status.st_mode) {
-        FileType::RegularFile => Ok(status.st_size as u64),
-        FileType::Directory => Err(Errno::ISDIR.into()),
-        FileType::Symlink => Err(io::Error::other("a symbolic link, which is not followed")),
-        _ => Err(io::Error::other("not a regular file")),
+        Self(RootKind::Directory(Arc::new(directory)))
     }
 }

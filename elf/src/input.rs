@@ -5,10 +5,20 @@ use std::io;
 
 /// A file that can be read in parts, so that a large one needn't be held or mapped whole.
 pub trait Input {
-    /// The length in bytes.
+    /// Returns the length of the file in bytes.
     fn size(&self) -> io::Result<u64>;
-    /// Exactly `len` bytes from `offset` on.
+    /// Reads exactly `len` bytes, starting at `offset`.
     fn bytes_at(&self, offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>>;
+}
+
+impl Input for &dyn Input {
+    fn size(&self) -> io::Result<u64> {
+        (**self).size()
+    }
+
+    fn bytes_at(&self, offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>> {
+        (**self).bytes_at(offset, len)
+    }
 }
 
 impl Input for &[u8] {
@@ -50,25 +60,4 @@ impl Input for std::fs::File {
         std::os::unix::fs::FileExt::read_exact_at(self, &mut bytes, offset)?;
         Ok(Cow::Owned(bytes))
     }
-}
-
-/// The most that is read or decompressed in one piece.
-pub(crate) const MAX_READ: u64 = 512 << 20;
-
-/// Reads a part of the file, after holding its claimed size against the file's.
-pub(crate) fn read<'a>(
-    input: &'a dyn Input,
-    offset: u64,
-    len: u64,
-    what: &'static str,
-) -> Result<Cow<'a, [u8]>, crate::Error> {
-    let size = input.size()?;
-    if offset.checked_add(len).is_none_or(|end| end > size) {
-        return Err(crate::Error::Truncated(what));
-    }
-    if len > MAX_READ {
-        let limit = MAX_READ;
-        return Err(crate::Error::TooLarge { what, limit });
-    }
-    Ok(input.bytes_at(offset, len as usize)?)
 }

@@ -1,4 +1,7 @@
 //! The HTTP client that all of ehbpf uses: rustls, with cryptography that builds no C.
+//!
+//! This is a part of `ehbpf`, and has no stable interface of its own.
+#![warn(missing_docs)]
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,10 +11,11 @@ use ureq::config::ConfigBuilder;
 use ureq::tls::{Certificate, ClientCert, RootCerts, TlsConfig};
 use ureq::typestate::AgentScope;
 
-/// How the cryptography's panic begins on a CPU that lacks an instruction which it needs.
+/// The start of the message with which graviola panics if the CPU lacks an instruction that it needs.
 const CPU_ASSERTION: &str = "graviola requires ";
 
-/// Trusts `roots`, or else what the system does.
+/// Starts the configuration of a client. It trusts `roots`, or the system's certificates if that
+/// is `None`, and presents `identity` to servers that ask for a client certificate.
 pub fn client(roots: Option<RootCerts>, identity: Option<ClientCert>) -> ConfigBuilder<AgentScope> {
     static SYSTEM: LazyLock<RootCerts> = LazyLock::new(|| {
         let system = rustls_native_certs::load_native_certs().certs;
@@ -26,7 +30,8 @@ pub fn client(roots: Option<RootCerts>, identity: Option<ClientCert>) -> ConfigB
         .user_agent(concat!("ehbpf/", env!("CARGO_PKG_VERSION")))
 }
 
-/// Makes a request, and turns a panic in it into an error.
+/// Runs `request`, and turns a panic in it into an error. Every request must be made through this
+/// function, because a panic is the only way in which graviola reports a CPU that is too old.
 pub fn call<T>(request: impl FnOnce() -> T) -> io::Result<T> {
     catch_unwind(AssertUnwindSafe(request)).map_err(|panic| {
         let formatted = panic.downcast_ref::<String>().map(String::as_str);
