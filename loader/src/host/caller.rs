@@ -1,4 +1,4 @@
-//! The user behind `sudo`, and file operations with no more than their rights.
+//! The user who ran `sudo`, and how to do file operations with only that user's permissions.
 
 use std::{env, fs, io, panic, thread};
 
@@ -10,16 +10,16 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 pub struct Caller {
     pub uid: u32,
     pub gid: u32,
-    /// Includes `gid`.
+    /// All of the user's groups, including `gid`.
     pub groups: Vec<u32>,
 }
 
 impl Caller {
-    /// `None` unless we are root and sudo says that somebody else asked.
+    /// Returns the user who ran sudo, or `None` unless we are root and that user is not.
     pub fn from_sudo() -> Option<Self> {
         let id = |name| {
             let id = env::var(name).ok()?.parse::<u32>().ok()?;
-            // To the kernel, -1 means "leave as it is".
+            // The kernel takes an id of -1 to mean "leave it unchanged".
             (id != u32::MAX).then_some(id)
         };
         let uid = id("SUDO_UID").filter(|&uid| uid != 0 && geteuid().is_root())?;
@@ -35,8 +35,8 @@ impl Caller {
         Some(Self { uid, gid, groups })
     }
 
-    /// Runs `work` on a thread that has the caller's rights, so that the kernel does the checks
-    /// and what it creates is theirs.
+    /// Runs `work` on a thread that has the caller's uid and groups. The kernel then checks the
+    /// caller's permissions, and the caller owns any file that is created.
     pub fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         let groups: Vec<Gid> = self.groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
         let as_caller = || {
@@ -52,8 +52,8 @@ impl Caller {
     }
 }
 
-/// Asks `id`, which also knows the groups that come from LDAP and the like. `getgrouplist`
-/// would not work in a static build.
+/// Returns the user's groups according to `id`, which also knows those from LDAP and the like.
+/// `getgrouplist` would not work in a static build.
 fn directory_groups(user: &str) -> Option<Vec<u32>> {
     let mut id = std::process::Command::new("/usr/bin/id");
     let output = id.args(["-G", "--", user]).output().ok()?;

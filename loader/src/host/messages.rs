@@ -1,7 +1,7 @@
-//! What we say on standard error.
+//! Messages to the user on standard error.
 //!
-//! A recording must go on emptying its rings while nobody reads that. So its messages are held
-//! back until there is room for them.
+//! A recording must keep draining its ring buffers even while nobody reads standard error. So its
+//! messages are buffered until they can be written without blocking.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -16,13 +16,13 @@ use rustix::pipe::PIPE_BUF;
 
 use crate::host::text::terminal_safe;
 
-/// Makes way for other text on a terminal.
+/// Erases the terminal's current line, so that other text can be written there.
 pub const ERASE_LINE: &str = "\r\x1b[K";
 const MORE_DESCRIPTORS: &str = "; raise the limit on descriptors with `ulimit -n`";
 const MAX_HELD_BYTES: usize = 1 << 20;
-/// For a terminal that is busy with another's write.
+/// How long a message waits for a terminal that is busy with another process's write.
 const MOMENT: Duration = Duration::from_millis(100);
-/// How long the last messages wait once a signal has told us to end.
+/// How long [`flush`] waits for a reader once a signal has told us to exit.
 const LAST_TIMEOUT: Duration = Duration::from_secs(2);
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
@@ -31,13 +31,14 @@ static HELD: Mutex<Held> =
 
 struct Held {
     bytes: VecDeque<u8>,
-    /// Messages that found `bytes` full.
+    /// How many messages were dropped because `bytes` was full.
     left_out: u64,
-    /// `None` until [`never_wait`].
+    /// Whether a signal has told us to exit. This is `None` until [`start_buffering`] is called.
     signalled: Option<Arc<AtomicBool>>,
 }
 
-/// The text may hold anything, and nobody need be listening.
+/// Prints a message on standard error. Control characters are escaped, and write errors are
+/// ignored.
 pub fn say(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(terminal_safe).collect();
     let text = format!("ehbpf: {}\n", lines.join("\n"));
@@ -61,12 +62,12 @@ pub fn warn(message: impl Display) {
     say(format_args!("warning: {text}{}", if lacks_remedy { MORE_DESCRIPTORS } else { "" }));
 }
 
-/// Does `work`, and says `message` if that takes long enough for a person to wonder.
+/// Runs `work`, and prints `message` if that takes long enough for a person to wonder.
 pub fn say_if_slow<T>(message: Option<&str>, work: impl FnOnce() -> T) -> T {
     let Some(message) = message else { return work() };
     let (done, is_done) = mpsc::channel::<()>();
     thread::scope(|scope| {
-        // With no thread to spare, the wait only goes unexplained.
+        // If no thread can be started, the only loss is the message.
         let _ = thread::Builder::new().spawn_scoped(scope, move || {
             if is_done.recv_timeout(LONG_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
                 say(message);
@@ -77,16 +78,17 @@ pub fn say_if_slow<T>(message: Option<&str>, work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Says why a command has failed.
+/// Prints the error that a command failed with.
 pub fn fail(error: &anyhow::Error) {
     say(format_args!("error: {}", describe(error)));
 }
 
-/// An error with its causes, as the command and the library both give it.
+/// Formats an error with its causes, in the same way for the command and for the library.
 pub fn describe(error: &anyhow::Error) -> String {
     let (text, cause) = (format!("{error:#}"), no_descriptors());
     let mend = |line: &str| match line.split_once(&cause) {
-        // Any call that makes a descriptor may meet the limit, and its usual advice is then wrong.
+        // Any call that opens a descriptor may fail with `EMFILE`, and the remedy that usually
+        // comes with that call's errors is then wrong.
         Some((what, _)) => format!("{what}{cause}{MORE_DESCRIPTORS}"),
         None => line.to_owned(),
     };
@@ -97,18 +99,18 @@ fn no_descriptors() -> String {
     io::Error::from(rustix::io::Errno::MFILE).to_string()
 }
 
-/// From now on no message waits for a reader, and [`flush`] is due before we exit. The flag is to
-/// be set when a signal tells us to end.
+/// Makes all later messages non-blocking, so [`flush`] must be called before we exit. Returns a
+/// flag that the caller must set when a signal tells us to exit.
 pub fn never_wait() -> Arc<AtomicBool> {
     held().signalled.get_or_insert_default().clone()
 }
 
-/// Writes as much of what is held back as there is room for now.
+/// Writes as much of the buffered text as it can without blocking.
 pub fn catch_up() {
     held().write(Duration::ZERO);
 }
 
-/// Waits until all that is held back has been written, but not for long after a signal.
+/// Waits until all buffered text has been written. After a signal, it gives up on a stalled reader.
 pub fn flush() {
     let mut held = held();
     while !held.write(LAST_TIMEOUT) {
@@ -118,7 +120,8 @@ pub fn flush() {
     }
 }
 
-/// Whether a short write would go through, or fail, without waiting.
+/// Waits up to `timeout` for standard error, and returns whether a short write would now finish, or
+/// fail, without blocking.
 pub fn has_room_within(timeout: Duration) -> bool {
     let stream = io::stderr();
     let mut watched = [PollFd::new(&stream, PollFlags::OUT)];
@@ -130,7 +133,7 @@ fn held() -> MutexGuard<'static, Held> {
 }
 
 impl Held {
-    /// Says whether all is written.
+    /// Writes the buffered text, and returns whether all of it was written.
     fn write(&mut self, timeout: Duration) -> bool {
         while !self.bytes.is_empty() {
             if !has_room_within(timeout) {

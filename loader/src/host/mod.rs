@@ -1,5 +1,5 @@
-//! The machine and the user: system calls, facts about the kernel, the caller under `sudo`, and what
-//! is said on standard error.
+//! The host machine and its user: system calls, facts about the kernel, the user who ran `sudo`,
+//! and messages on standard error.
 
 mod caller;
 pub mod kernel;

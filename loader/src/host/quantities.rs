@@ -1,8 +1,10 @@
-//! Durations and sizes as people type them.
+//! Parses durations and sizes as people type them.
+//!
+//! `humantime` is not used for durations because it refuses a bare number of seconds, such as `30`.
 
 use std::time::Duration;
 
-/// `30`, `30s`, `500ms`, `1.5m`, `2h`.
+/// Parses a duration such as `30`, `30s`, `500ms`, `1.5m` or `2h`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let (number, unit) = split(text).ok_or("expected a time such as 30, 30s, 500ms or 2m")?;
     let seconds = match &*unit {
@@ -17,7 +19,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     Duration::try_from_secs_f64(number * seconds).map_err(|_| "the time is too long".to_owned())
 }
 
-/// `65536`, `512K`, `64M`, `64MB`, `1GiB`. Every unit is a power of 1,024.
+/// Parses a size such as `65536`, `512K`, `64M`, `64MB` or `1GiB`. Every unit is a power of 1,024.
 pub fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = split(text).ok_or("expected a size such as 64M or 1G")?;
     let shift = match unit.trim_end_matches('b').trim_end_matches('i') {

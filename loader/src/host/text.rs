@@ -1,8 +1,9 @@
-//! Text from outside, made fit to show, and numbers as people read them.
+//! Makes untrusted text safe to display, and formats numbers for people.
 
 use std::fmt::Write;
 
-/// Any bytes as one line that can't command a terminal: what isn't printable is escaped.
+/// Converts any bytes to one line that is safe to print on a terminal, by escaping whatever isn't
+/// printable.
 pub fn terminal_safe(bytes: impl AsRef<[u8]>) -> String {
     let mut safe = String::new();
     for chunk in bytes.as_ref().utf8_chunks() {
@@ -20,17 +21,19 @@ pub fn terminal_safe(bytes: impl AsRef<[u8]>) -> String {
     safe
 }
 
-/// The text with a space for each control character.
+/// Returns the text with each control character replaced by a space.
 pub fn printable(text: &str) -> String {
     if is_plain(text) { text.to_owned() } else { text.replace(is_control, " ") }
 }
 
-/// Whether it is all printable ASCII, as nearly every name is. It has no branch for each byte.
+/// Returns whether the text is all printable ASCII, as nearly every name is. For speed, it does not
+/// branch on each byte.
 fn is_plain(text: &str) -> bool {
     text.bytes().fold(true, |is_plain, byte| is_plain & matches!(byte, b' '..=b'~'))
 }
 
-/// Also what breaks a line, reorders its neighbours, or is forbidden in XML.
+/// Returns whether this is a control character. That includes those that break a line, reorder
+/// their neighbours, or are forbidden in XML.
 fn is_control(character: char) -> bool {
     character.is_control()
         || matches!(
@@ -39,7 +42,7 @@ fn is_control(character: char) -> bool {
         )
 }
 
-/// `1,234,567`.
+/// Formats a number with thousands separators: `1,234,567`.
 pub fn with_commas(number: u64) -> String {
     match number {
         0..1000 => number.to_string(),

@@ -1,4 +1,5 @@
-//! The sink for warnings. A driver makes one, and gives a clone to each part that may warn.
+//! Collects warnings. Each command makes one [`Warnings`], and gives a clone to each part that may
+//! warn.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,14 +10,14 @@ use super::messages::warn;
 
 /// A busy machine could make warnings without end, and nobody reads more than this many.
 const MAX_KEPT: usize = 1000;
-/// When this many different warnings have been given, each may be given again.
+/// After this many different warnings, all are forgotten, and so each may be reported again.
 const MAX_REMEMBERED: usize = 10_000;
 const LOG_PERIOD: Duration = Duration::from_hours(1);
 const MAX_LOGGED_IN_A_PERIOD: usize = 100;
 
 /// Collects warnings from any thread, and drops repeats. Clones share the warnings.
 ///
-/// A warning is kept until [`Self::take`], unless the sink is a log.
+/// A warning is kept until [`Self::take`] returns it. A *log* prints each warning at once instead.
 #[derive(Clone, Default)]
 pub struct Warnings(Arc<Mutex<State>>);
 
@@ -24,7 +25,7 @@ pub struct Warnings(Arc<Mutex<State>>);
 struct State {
     seen: HashSet<String>,
     kept: Vec<String>,
-    /// When the log's present period began. `None` if the sink is not a log.
+    /// When the log's current rate-limiting period began, or `None` if this is not a log.
     period_start: Option<Instant>,
 }
 

@@ -1,7 +1,7 @@
 //! Struct offsets, tracepoint signatures and functions' ids from the running kernel's BTF.
 //!
-//! General BTF crates build every one of the kernel's 150,000 types, which would be most of our
-//! start-up time. This only notes where each type starts.
+//! aya's BTF parser builds every one of the kernel's 150,000 types, which would be most of our
+//! start-up time. This one only indexes where each type starts.
 
 use std::iter;
 
@@ -12,19 +12,20 @@ use foldhash::HashSet;
 const MAGIC: u16 = 0xeb9f;
 const TYPE_BYTES: usize = 12;
 const MEMBER_BYTES: usize = 12;
-/// With typedefs, on one type. The kernel itself resolves no more.
+/// The most qualifiers and typedefs that are followed on one type. The kernel has the same limit.
 const MAX_QUALIFIERS: usize = 32;
 
 pub struct Btf<'a> {
     types: &'a [u8],
     strings: &'a [u8],
-    /// Where each type starts in `types`. The first is type 1.
+    /// The offset of each type in `types`. The first entry is for type id 1.
     starts: Vec<u32>,
     /// The structs and typedefs.
     named: Vec<Type>,
-    /// The name and the id of each function.
+    /// The name's offset in `strings`, and the type id, of each function.
     functions: Vec<(u32, u32)>,
-    /// A kind that is newer than we are has an unknown length, and so hides the types after it.
+    /// Whether parsing stopped at a BTF kind that we don't know. Its length is unknown, so the
+    /// types after it can't be found.
     is_partial: bool,
 }
 
@@ -61,7 +62,7 @@ impl<'a> Btf<'a> {
         Ok(Self { is_partial: start < types.len(), ..btf })
     }
 
-    /// The offset in bits in a struct of a field such as `thread.fsbase`.
+    /// Returns the bit offset in `structure` of a field such as `thread.fsbase`.
     pub fn bit_offset(&self, structure: &str, path: &str) -> Result<u32> {
         let start = (0, self.named(BtfKind::Struct, structure)?);
         let found = path.split('.').try_fold(start, |(bits, within), name| {
@@ -95,7 +96,7 @@ impl<'a> Btf<'a> {
         if self.is_partial { ", up to a type of an unknown kind; try a newer ehbpf" } else { "" }
     }
 
-    /// A member's offset in bits and its type, looking into anonymous members too.
+    /// Returns a member's bit offset and its type. Anonymous structs and unions are searched too.
     fn member(&self, outermost: Type, name: &str) -> Option<(u32, Type)> {
         let (mut waiting, mut seen) = (vec![(0, outermost)], HashSet::default());
         while let Some((base, within)) = waiting.pop() {
@@ -115,7 +116,7 @@ impl<'a> Btf<'a> {
         None
     }
 
-    /// The name, the offset in bits and the type of each.
+    /// Returns the name, the bit offset and the type of each member of a struct or union.
     fn members(&self, within: Type) -> impl Iterator<Item = (u32, u32, Type)> {
         let mask = if within.has_bitfields { 0xff_ffff } else { u32::MAX };
         (0..within.entries).filter_map(move |index| {
@@ -177,7 +178,8 @@ mod tests {
 
     const STRUCT: u32 = (BtfKind::Struct as u32) << 24;
 
-    /// Name 1 is `a`, and name 3 is `b`.
+    /// Returns a BTF blob with these types. In its string table, offset 1 is `a` and offset 3 is
+    /// `b`.
     fn with_types(types: &[u32]) -> Vec<u8> {
         let length = size_of_val(types) as u32;
         let header = [MAGIC.into(), 24, 0, length, length, 5];

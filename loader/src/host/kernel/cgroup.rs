@@ -28,7 +28,8 @@ fn mount_point() -> Result<PathBuf> {
     )
 }
 
-/// The directory of a cgroup, given as a directory or as `/proc/PID/cgroup` writes it.
+/// Returns a cgroup's directory. `path` is that directory, or a path as `/proc/PID/cgroup` gives
+/// it.
 pub fn by_path(path: &Path) -> Result<PathBuf> {
     if is_cgroup(path) {
         return Ok(path.to_owned());
@@ -42,7 +43,7 @@ pub fn by_path(path: &Path) -> Result<PathBuf> {
     Ok(directory)
 }
 
-/// The directory of the container whose id starts like this.
+/// Returns the cgroup directory of the container whose id starts with `id`.
 pub fn by_container(id: &str) -> Result<PathBuf> {
     // Kubernetes prints `containerd://ID`.
     let prefix = id.rsplit("://").next().unwrap_or(id).to_ascii_lowercase();
@@ -50,11 +51,11 @@ pub fn by_container(id: &str) -> Result<PathBuf> {
     let mut found: Vec<PathBuf> = Vec::new();
     walk(&mount_point()?, &mut |directory| {
         let name = directory.file_name().unwrap_or_default().to_string_lossy();
-        // A name that is not a long hexadecimal id, as LXC gives them, must be given whole.
+        // LXC gives containers names, not long hexadecimal ids. A name must match in full.
         let last_word = name.trim_end_matches(".scope").rsplit(['-', '.']).next();
         let is_named = container_id(&name).is_some_and(|id| id.starts_with(&prefix))
             || last_word == Some(&prefix);
-        // podman and CRI-O keep a container's monitor in a cgroup beside it.
+        // podman and CRI-O put a container's monitor, conmon, in a cgroup with the same id.
         let matches = is_named && !name.contains("conmon");
         if matches && !found.iter().any(|outer| directory.starts_with(outer)) {
             found.push(directory.to_owned());
@@ -71,15 +72,16 @@ pub fn by_container(id: &str) -> Result<PathBuf> {
     }
 }
 
-/// The container id in a cgroup's name or path.
+/// Returns the container id in a cgroup's name or path.
 pub fn container_id(cgroup: &str) -> Option<&str> {
     cgroup
         .rsplit(|c: char| !c.is_ascii_hexdigit())
         .find(|digits| digits.len() == CONTAINER_ID_DIGITS)
 }
 
-/// The unit that a cgroup belongs to: the first part of its path that is no slice. What is below
-/// that is the unit's own, except in a user's manager, which has units again.
+/// Returns the systemd unit that a cgroup belongs to: the first component of its path that is not a
+/// slice. Deeper cgroups belong to that unit too, except under a user's manager (`user@.service`),
+/// which has units of its own.
 pub fn systemd_unit(cgroup: &str) -> Option<&str> {
     const KINDS: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
     let parts = cgroup.split('/').filter(|part| !part.is_empty() && !part.ends_with(".slice"));
@@ -88,7 +90,7 @@ pub fn systemd_unit(cgroup: &str) -> Option<&str> {
     units.next().filter(|_| unit.starts_with("user@")).or(Some(unit))
 }
 
-/// Every cgroup's path within the hierarchy, by its id.
+/// Returns a map from each cgroup's id to its path within the hierarchy.
 pub fn paths_by_id() -> HashMap<u64, PathBuf> {
     let mut paths = HashMap::default();
     if let Ok(root) = mount_point() {
@@ -102,7 +104,7 @@ pub fn paths_by_id() -> HashMap<u64, PathBuf> {
     paths
 }
 
-/// The processes in a cgroup and in those below it.
+/// Returns the processes in a cgroup and in its descendants.
 pub fn pids(cgroup: &Path) -> Vec<u32> {
     let mut pids = Vec::new();
     walk(cgroup, &mut |directory| {
@@ -112,14 +114,14 @@ pub fn pids(cgroup: &Path) -> Vec<u32> {
     pids
 }
 
-/// The CPU time that a cgroup and those below it have ever used.
+/// Returns the total CPU time that a cgroup and its descendants have used.
 pub fn cpu_time_ns(cgroup: &Path) -> Option<u64> {
     let text = fs::read_to_string(cgroup.join("cpu.stat")).ok()?;
     let microseconds = text.lines().find_map(|line| line.strip_prefix("usage_usec "))?;
     microseconds.parse::<u64>().ok()?.checked_mul(1000)
 }
 
-/// Visits a directory before those below it.
+/// Calls `visit` for `root` and each directory below it, parents first.
 fn walk(root: &Path, visit: &mut dyn FnMut(&Path)) {
     let mut waiting = vec![root.to_owned()];
     while let Some(directory) = waiting.pop() {

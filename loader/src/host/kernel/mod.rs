@@ -1,4 +1,5 @@
-//! The running kernel: whether it will do, its CPUs, its cgroups, its mounts and its structs.
+//! Facts about the running kernel: whether it is supported, and its CPUs, cgroups, mounts and
+//! struct layouts.
 
 pub(crate) mod btf;
 pub mod cgroup;
@@ -17,10 +18,11 @@ pub use types::{Function, Types, layout, types};
 pub use version::Version;
 
 const OLDEST: Version = Version(6, 1, 0);
-/// The inode number of the first PID namespace.
+/// The inode number of the initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
-/// Refuses, with the remedy, what would otherwise fail later with a bare error number.
+/// Checks the kernel's version, our capabilities and `/proc`. Each error here gives a remedy, where
+/// a later failure would give only an error number.
 pub fn check_requirements() -> Result<()> {
     check_release(&rustix::system::uname().release().to_string_lossy())?;
     ensure!(
@@ -51,26 +53,26 @@ pub fn check_release(release: &str) -> Result<()> {
     Ok(())
 }
 
-/// Ours, unless it is the machine's own.
+/// Opens our PID namespace, or returns `None` if that is the initial one.
 pub fn nested_pid_namespace() -> Option<File> {
     // A kernel without PID namespaces has no such file.
     let own = File::open("/proc/self/ns/pid").ok();
     own.filter(|file| file.metadata().is_ok_and(|file| file.ino() != INITIAL_PID_NAMESPACE))
 }
 
-/// A number in `/proc/sys/kernel`.
+/// Reads a numeric sysctl from `/proc/sys/kernel`.
 pub fn setting(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }
 
-/// How many threads the machine has now, or 0 if `/proc` doesn't say.
+/// Returns how many threads the machine has now, or 0 if `/proc` doesn't say.
 pub fn thread_count() -> u32 {
     let text = fs::read_to_string("/proc/loadavg").unwrap_or_default();
     let after_slash = text.split_once('/').and_then(|(_, rest)| rest.split(' ').next());
     after_slash.and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-/// One more than the highest number that a CPU can have.
+/// Returns one more than the highest number that a CPU can have.
 pub fn possible_cpus() -> Result<u32> {
     let count = aya::util::nr_cpus()
         .map_err(|(path, error)| anyhow::anyhow!("can't read {path}: {error}"))?;

@@ -1,14 +1,16 @@
-//! The capabilities that stand in for root, and what to say when one is missing.
+//! The capabilities that we need when we aren't root, and the remedy to suggest when one is
+//! missing.
 
 use rustix::thread::{CapabilitySet as Set, capabilities};
 
 use super::setting;
 
-/// To load our programs and attach them.
+/// The capabilities needed to load and attach our BPF programs.
 pub const RECORD: Set = Set::BPF.union(Set::PERFMON);
-/// To read the mappings and the files of other users' processes.
+/// The capabilities needed to read the mappings and the files of other users' processes.
 pub const OTHER_USERS: Set = Set::SYS_PTRACE.union(Set::DAC_READ_SEARCH);
-/// All that a user may have been told to give us. A command that we start gets none of them.
+/// Every capability that we may advise a user to grant us. A command that we start gets none of
+/// them.
 pub const ALL: Set = RECORD
     .union(OTHER_USERS)
     .union(Set::CHECKPOINT_RESTORE)
@@ -18,7 +20,7 @@ pub const ALL: Set = RECORD
     .union(Set::SYS_ADMIN)
     .union(Set::SYS_NICE);
 
-/// The kernel takes the first of a pair in place of the second.
+/// In each pair, the kernel accepts the first capability in place of any of the second set.
 const STAND_INS: [(Set, Set); 2] = [
     (Set::SYS_ADMIN, RECORD.union(Set::CHECKPOINT_RESTORE)),
     (Set::DAC_OVERRIDE, Set::DAC_READ_SEARCH),
@@ -34,7 +36,7 @@ pub fn missing(needed: Set) -> Set {
     implied.fold(needed - held, |missing, (_, narrower)| missing - narrower)
 }
 
-/// As in `CAP_BPF, CAP_PERFMON and CAP_SYSLOG`.
+/// Formats a set of capabilities as a list: `CAP_BPF, CAP_PERFMON and CAP_SYSLOG`.
 pub fn names(set: Set) -> String {
     let mut names: Vec<String> = set.iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
     names.sort();
@@ -42,7 +44,7 @@ pub fn names(set: Set) -> String {
     if names.is_empty() { last } else { format!("{} and {last}", names.join(", ")) }
 }
 
-/// What to do when the kernel has refused something that takes these capabilities.
+/// Returns the remedy for a refused operation that needs these capabilities.
 pub fn remedy(needed: Set) -> String {
     let missing = missing(needed);
     if missing.is_empty() {
@@ -58,8 +60,8 @@ pub fn remedy(needed: Set) -> String {
     }
 }
 
-/// The remedy when `perf_event_open` is refused. Debian and Ubuntu add levels at which `CAP_PERFMON`
-/// won't do.
+/// Returns the remedy for a refused `perf_event_open`. Debian and Ubuntu add levels of
+/// `perf_event_paranoid` at which `CAP_PERFMON` is not enough.
 pub fn perf_remedy() -> String {
     match setting("perf_event_paranoid") {
         Some(level @ 3..) if !held().contains(Set::SYS_ADMIN) => format!(
@@ -71,12 +73,12 @@ pub fn perf_remedy() -> String {
     }
 }
 
-/// The remedy when perf's rings are refused, since they count as locked memory.
+/// Returns the remedy for a refused perf ring buffer, which counts as locked memory.
 pub fn locked_memory_remedy() -> String {
     format!("raise `ulimit -l` or kernel.perf_event_mlock_kb, or {}", remedy(Set::IPC_LOCK))
 }
 
-/// What to do when the kernel hides its addresses.
+/// Returns the remedy for a kernel that hides its symbols' addresses.
 pub fn kernel_names_remedy() -> String {
     match setting("kptr_restrict") {
         Some(2..) => "show them with `sudo sysctl kernel.kptr_restrict=1`".to_owned(),

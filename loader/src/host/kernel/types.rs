@@ -13,7 +13,8 @@ use crate::host::sys::memory::Constant;
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
-/// One of these returns after each change to a mapping of code. The first is for all but `mremap`.
+/// One of these kernel functions returns after each change to an executable mapping. The first
+/// covers every change except `mremap`.
 const MAP_FUNCTIONS: [&CStr; 3] = [
     c"perf_event_mmap",
     c"copy_vma",
@@ -22,15 +23,16 @@ const MAP_FUNCTIONS: [&CStr; 3] = [
 
 pub struct Types {
     pub layout: KernelLayout,
-    /// The id of the function that stands for task iterators.
+    /// The BTF id of `bpf_iter_task`, which a task iterator attaches to.
     pub task_iterator: u32,
-    /// Empty if the tracepoint `mmap_lock_released` is cheap.
+    /// The functions to hook for new mappings. It is empty if the tracepoint `mmap_lock_released`
+    /// is cheap enough to use instead.
     pub map_functions: Vec<Function>,
 }
 
 pub struct Function {
     pub name: &'static CStr,
-    /// `None` if BTF leaves it out.
+    /// The function's BTF id, or `None` if the kernel's BTF leaves it out.
     pub id: Option<u32>,
 }
 
@@ -43,7 +45,7 @@ pub fn types() -> Result<&'static Types> {
     if let Some(types) = TYPES.get() {
         return Ok(types);
     }
-    // Linux 6.16 and later let it be mapped, which spares a copy of several megabytes.
+    // From Linux 6.16 the file can be mapped, which saves copying several megabytes.
     let mapped = Constant::map(BTF_PATH).ok();
     let bytes = match &mapped {
         Some(mapped) => Ok(Cow::Borrowed(mapped.bytes())),

@@ -1,4 +1,7 @@
-//! Which of Linux's own releases a kernel is built from.
+//! The upstream Linux version that a distribution's kernel is built from.
+//!
+//! aya's `KernelVersion` only reads the running kernel. This one parses any strings, so that each
+//! distribution's format can be tested.
 
 use std::{fmt, fs};
 
@@ -15,14 +18,15 @@ impl Version {
         )
     }
 
-    /// Debian and Ubuntu end each release's number in 0, and give the real one elsewhere.
+    /// Returns the upstream version. Debian and Ubuntu always put a patch level of 0 in `release`,
+    /// and give the real one in `build` and in `signature`, respectively.
     pub fn upstream(release: &str, build: &str, signature: &str) -> Option<Self> {
         let debian = build.split_once("Debian ").and_then(|(_, rest)| Self::parse(rest));
         let ubuntu = signature.split_whitespace().last().and_then(Self::parse);
         debian.or(ubuntu).or_else(|| Self::parse(release))
     }
 
-    /// The two or three numbers that the text starts with.
+    /// Parses the two or three dotted numbers that the text starts with.
     pub(super) fn parse(text: &str) -> Option<Self> {
         let dotted = text.split(|c: char| c != '.' && !c.is_ascii_digit()).next()?;
         let mut numbers = dotted.split('.').map(|digits| digits.parse().ok());

@@ -10,7 +10,8 @@ use aya_obj::generated::{BPF_F_SLEEPABLE, bpf_attach_type, bpf_attr, bpf_cmd, bp
 
 use super::{adopt, checked};
 
-/// The kernel keeps the end of a longer log from 6.4 on, and the beginning before that.
+/// The size of the buffer for the verifier's log. Of a longer log, Linux 6.4 and later keep the
+/// end, and older kernels keep the beginning.
 const LOG_BYTES: usize = 64 << 20;
 const INSTRUCTION_BYTES: usize = 8;
 const FUNC_INFO_BYTES: usize = 8;
@@ -27,12 +28,12 @@ pub struct ProgramImage<'a> {
     pub target: Option<TracingTarget>,
 }
 
-/// Where a tracing program will be attached, which the verifier must know. Each case has the id of
-/// a function in the kernel's BTF.
+/// Where a tracing program will be attached, which the verifier must know. Each variant holds the
+/// id of a function in the kernel's BTF.
 #[derive(Clone, Copy, Debug)]
 pub enum TracingTarget {
     FunctionExit(u32),
-    /// The program may sleep.
+    /// An iterator, whose program may sleep.
     Iterator(u32),
 }
 
@@ -40,7 +41,8 @@ pub enum TracingTarget {
 #[derive(Clone, Copy, Debug)]
 pub struct ProgramInfo {
     pub verified_instructions: u32,
-    /// Zero unless run-time statistics are on, like `runs`.
+    /// The total time that the program has run. Like `runs`, it is zero unless run-time statistics
+    /// are on.
     pub run_time: Duration,
     pub runs: u64,
 }
@@ -53,7 +55,7 @@ fn blank() -> bpf_attr {
 /// # Safety
 /// Each address in `attr` points to live memory of the size that `command` expects.
 unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<libc::c_long> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the addresses in `attr` are valid.
     checked(unsafe { libc::syscall(libc::SYS_bpf, command as u32, attr, size_of::<bpf_attr>()) })
 }
 
@@ -61,7 +63,7 @@ unsafe fn bpf(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<libc::c_long>
 /// As for [`bpf`], and `command` returns a descriptor.
 unsafe fn open(command: bpf_cmd, attr: &mut bpf_attr) -> io::Result<OwnedFd> {
     loop {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the addresses in `attr` are valid.
         match unsafe { bpf(command, attr) } {
             // The verifier gives up when a signal arrives.
             Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => {}
@@ -83,7 +85,7 @@ pub fn load_program(image: &ProgramImage<'_>) -> io::Result<OwnedFd> {
     load_with_log(image, &mut [])
 }
 
-/// Loads the program again to hear what the verifier says of it.
+/// Loads the program again with logging on, and returns the verifier's log.
 pub fn verifier_log(image: &ProgramImage<'_>) -> String {
     let mut log = vec![0; LOG_BYTES];
     // Only the log is wanted.
@@ -145,7 +147,7 @@ pub fn program_info(program: BorrowedFd<'_>) -> io::Result<ProgramInfo> {
     })
 }
 
-/// Has the kernel time every BPF program for as long as the descriptor is open.
+/// Makes the kernel time every BPF program, until the returned descriptor is closed.
 pub fn enable_run_time_statistics() -> io::Result<OwnedFd> {
     // SAFETY: the command takes no address.
     unsafe { open(bpf_cmd::BPF_ENABLE_STATS, &mut blank()) }
@@ -174,7 +176,8 @@ pub fn attach_function_exit(program: BorrowedFd<'_>) -> io::Result<OwnedFd> {
 pub struct TaskIterator(OwnedFd);
 
 impl TaskIterator {
-    /// The program is for one thread or, with `None`, for every thread in our PID namespace.
+    /// Links an iterator program to the thread `tid` or, with `None`, to every thread in our PID
+    /// namespace.
     pub fn new(program: BorrowedFd<'_>, tid: Option<u32>) -> io::Result<Self> {
         // The `task` case of `union bpf_iter_link_info`: a tid, a pid and a pidfd.
         let tasks = [tid.unwrap_or(0), 0, 0];
@@ -188,7 +191,7 @@ impl TaskIterator {
         unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attr) }.map(Self)
     }
 
-    /// Runs the program for each task, and gives what it wrote.
+    /// Runs the program for each task, and returns what it wrote.
     pub fn run(&self) -> io::Result<Vec<u8>> {
         let mut attr = blank();
         attr.iter_create.link_fd = self.0.as_raw_fd() as u32;
@@ -197,7 +200,7 @@ impl TaskIterator {
         let mut bytes = Vec::new();
         loop {
             match output.read_to_end(&mut bytes) {
-                // The kernel takes a break after a million tasks with no output.
+                // The kernel returns `EAGAIN` after a million tasks with no output.
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 result => return result.map(|_| bytes),
             }
@@ -205,7 +208,8 @@ impl TaskIterator {
     }
 }
 
-/// The program runs until the link is closed, and gets `cookie` from `bpf_get_attach_cookie`.
+/// Attaches a program to a perf event until the returned link is closed. The program gets `cookie`
+/// from `bpf_get_attach_cookie`.
 pub fn link_perf_event(
     program: BorrowedFd<'_>,
     event: BorrowedFd<'_>,
@@ -220,7 +224,7 @@ pub fn link_perf_event(
     unsafe { open(bpf_cmd::BPF_LINK_CREATE, &mut attr) }
 }
 
-/// Runs a raw tracepoint program once, on this thread, and gives its result.
+/// Runs a raw tracepoint program once, on this thread, and returns its result.
 pub fn run_raw_tracepoint(program: BorrowedFd<'_>, arguments: &[u64]) -> io::Result<u32> {
     let mut attr = blank();
     attr.test.prog_fd = program.as_raw_fd() as u32;

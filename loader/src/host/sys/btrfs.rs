@@ -1,4 +1,5 @@
-//! Searches the trees of a btrfs file system. It needs `CAP_SYS_ADMIN`.
+//! Searches the trees of a btrfs file system with `BTRFS_IOC_TREE_SEARCH`, which needs
+//! `CAP_SYS_ADMIN`.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -8,7 +9,7 @@ use zerocopy::{FromBytes, FromZeros};
 
 const TREE_SEARCH: libc::Ioctl = 0xd000_9411_u32 as libc::Ioctl;
 
-/// `btrfs_ioctl_search_args`.
+/// The kernel's `btrfs_ioctl_search_args`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Search {
@@ -24,7 +25,7 @@ struct Search {
 
 const _: () = assert!(size_of::<Search>() == 4096);
 
-/// `btrfs_ioctl_search_header`.
+/// The kernel's `btrfs_ioctl_search_header`.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Header {
@@ -41,8 +42,8 @@ pub struct Item {
     pub bytes: Vec<u8>,
 }
 
-/// The first items of these objects in a tree, as many as fit in a page, by object and then by
-/// kind. `file` is any on that file system.
+/// Returns the first items of these objects in a tree, as many as fit in a page, sorted by object
+/// and then by kind. `file` is any file on the file system.
 pub fn items(
     file: BorrowedFd<'_>,
     tree: u64,

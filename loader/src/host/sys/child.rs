@@ -1,4 +1,4 @@
-//! What a command's process does between `fork` and `exec`.
+//! Sets up the profiled command's process, between `fork` and `exec`.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -9,15 +9,15 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use super::checked;
 
-/// Has the command start with this limit on descriptors, rather than our raised one.
+/// Makes the command start with this `RLIMIT_NOFILE`, rather than with our raised one.
 pub fn limit_descriptors(command: &mut Command, limit: Rlimit) {
     let restore = move || Ok(setrlimit(Resource::Nofile, limit)?);
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(restore) };
 }
 
-/// Keeps these capabilities from the command, unless it runs as root. They leave the ambient set
-/// with the others.
+/// Drops these capabilities from the command, unless it runs as root. The kernel then removes them
+/// from the ambient set too.
 pub fn withhold(command: &mut Command, ours: CapabilitySet) {
     let give_up = move || -> io::Result<()> {
         if geteuid().is_root() {
@@ -33,7 +33,8 @@ pub fn withhold(command: &mut Command, ours: CapabilitySet) {
     unsafe { command.pre_exec(give_up) };
 }
 
-/// Has the command run as another user. Unlike `Command::uid`, this keeps their groups.
+/// Makes the command run as another user. Unlike `Command::uid`, this keeps that user's
+/// supplementary groups.
 pub fn run_as(command: &mut Command, uid: u32, gid: u32, groups: Vec<u32>) {
     let switch = move || -> io::Result<()> {
         // SAFETY: the pointer and the length are those of `groups`.

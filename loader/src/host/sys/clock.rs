@@ -1,4 +1,4 @@
-//! The clock that BPF and perf's records use.
+//! The kernel's monotonic clock, which BPF and perf's records use.
 
 use std::sync::LazyLock;
 
@@ -6,7 +6,8 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub const SECOND_NS: i64 = 1_000_000_000;
 
-/// A time namespace shifts our clock, but not the kernel's.
+/// The offset of our time namespace. It shifts the clock that we read, but not the one that BPF
+/// reads.
 static OWN_OFFSET: LazyLock<i64> = LazyLock::new(|| offset_ns("self").unwrap_or(0));
 
 pub fn monotonic_ns() -> u64 {
@@ -14,7 +15,8 @@ pub fn monotonic_ns() -> u64 {
     (now.tv_sec * SECOND_NS + now.tv_nsec - *OWN_OFFSET) as u64
 }
 
-/// How far the monotonic clock of a process in `/proc` is ahead of the kernel's.
+/// Returns how far a process's monotonic clock is ahead of the kernel's. `process` is its name in
+/// `/proc`: a pid, or `self`.
 pub fn offset_ns(process: impl std::fmt::Display) -> Option<i64> {
     let text = std::fs::read_to_string(format!("/proc/{process}/timens_offsets")).ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix("monotonic"))?;

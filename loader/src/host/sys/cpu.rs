@@ -1,7 +1,7 @@
-//! What only the CPU can tell.
+//! Facts that come from the CPU itself, and not from the kernel.
 
-/// The bits of a return address that pointer authentication overwrites. They depend on how many
-/// bits the running kernel gives an address, and there are none on a CPU without the feature.
+/// Returns the bits of a return address that pointer authentication overwrites. They depend on the
+/// running kernel's virtual address size, and there are none on a CPU without the feature.
 #[cfg(target_arch = "aarch64")]
 pub fn pointer_auth_mask() -> u64 {
     // Bit 55 is clear in user space, and stripping copies it over the signature.
@@ -14,7 +14,7 @@ pub fn pointer_auth_mask() -> u64 {
     EVERY_BIT_SET ^ stripped
 }
 
-/// x86-64 signs no return address.
+/// Returns 0, since x86-64 does not sign return addresses.
 #[cfg(target_arch = "x86_64")]
 pub fn pointer_auth_mask() -> u64 {
     0

@@ -1,4 +1,4 @@
-//! A thread's table of descriptors.
+//! Gives a thread its own table of file descriptors.
 
 use std::io;
 
@@ -7,7 +7,8 @@ use super::checked;
 /// Gives the calling thread a table of its own, with only the standard streams in it. The thread
 /// must use no other descriptor that it did not open itself.
 pub fn leave_shared_table() -> io::Result<()> {
-    // A signal's handler would write to its pipe by a number that means something else here.
+    // Signals are blocked, since a handler would write to its pipe by a descriptor number that
+    // means something else in this table.
     // SAFETY: the set is made of integers, and outlives the calls.
     unsafe {
         let mut all = std::mem::zeroed();

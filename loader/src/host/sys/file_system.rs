@@ -1,4 +1,4 @@
-//! The kinds of file system that are treated apart.
+//! The kinds of file system that need special treatment.
 
 use std::os::fd::AsFd;
 use std::path::Path;

@@ -1,6 +1,7 @@
 //! Keeps glibc's allocator from holding on to memory, in a process that runs for months.
 
-/// Has all threads share one heap, and large blocks go back to the system when they are freed.
+/// Makes all threads share one malloc arena, and returns large blocks to the system when they are
+/// freed.
 pub fn be_frugal() {
     // SAFETY: these only set numbers, under the allocator's own lock.
     #[cfg(target_env = "gnu")]
@@ -11,7 +12,7 @@ pub fn be_frugal() {
     }
 }
 
-/// Gives the free pages in the heap back.
+/// Returns the heap's free pages to the system.
 pub fn trim() {
     // SAFETY: it touches no block that is in use.
     #[cfg(target_env = "gnu")]

@@ -1,4 +1,4 @@
-//! Has perf describe a file, as it would to us if a target mapped it.
+//! Gets the `MMAP2` record that perf would send if a target mapped a given file.
 
 use std::io;
 use std::mem::offset_of;
@@ -13,7 +13,7 @@ use super::perf::{Event, software};
 /// Enough for a record with the longest path.
 const DATA_PAGES: usize = 2;
 
-/// Maps the file for a moment, and gives perf's record of that.
+/// Maps the file for a moment, and returns perf's record of that mapping.
 pub fn of(file: BorrowedFd<'_>) -> io::Result<Vec<u8>> {
     let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
     attr.sample_type = perf_event_sample_format::PERF_SAMPLE_TIME as u64;

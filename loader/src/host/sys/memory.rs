@@ -12,8 +12,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use zerocopy::{FromBytes, IntoBytes};
 
-/// A BPF array or a perf ring. The kernel changes it at any time, so it is only ever seen as
-/// atomic words.
+/// A mapped BPF array or perf ring buffer. The kernel may change it at any time, so it is only
+/// accessed as atomic words.
 pub struct SharedMemory {
     start: NonNull<AtomicU64>,
     words: usize,
@@ -39,12 +39,12 @@ impl SharedMemory {
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.words) }
     }
 
-    /// The word at a byte offset.
+    /// Returns the word at a byte offset.
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         &self.words()[offset / 8]
     }
 
-    /// A copy of the struct at an aligned offset, whose size is a whole number of words.
+    /// Returns a copy of the struct at an aligned offset. Its size must be a whole number of words.
     pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> T {
         let mut value = T::new_zeroed();
         let words = &self.words()[offset / 8..][..size_of::<T>() / 8];
@@ -72,7 +72,8 @@ impl Drop for SharedMemory {
     }
 }
 
-/// A mapping of a file that can't be read or written, for the kernel to tell which file that is.
+/// A `PROT_NONE` mapping of a file. It exists only so that the kernel can tell us how it identifies
+/// that file.
 pub struct Window(*mut std::ffi::c_void);
 
 impl Window {
@@ -95,7 +96,8 @@ impl Drop for Window {
     }
 }
 
-/// Copies a part of our own memory. `/proc/self/mem` is root's if our file has capabilities.
+/// Copies a part of our own memory. It can't use `/proc/self/mem`, which only root may open if our
+/// executable has file capabilities.
 pub fn copy_own(addresses: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
     let copy = File::from(memfd_create("copy", MemfdFlags::CLOEXEC)?);
     let mut bytes = vec![0; (addresses.end - addresses.start) as usize];
@@ -106,22 +108,23 @@ pub fn copy_own(addresses: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Has one of our own mappings of a file's code be read from the file again, without the
-/// breakpoints that uprobes have put in it.
+/// Discards the pages of one of our own mappings of a file's code. They are then read from the file
+/// again, without the breakpoints that uprobes have put in them.
 pub fn restore_code(addresses: &std::ops::Range<u64>) -> io::Result<()> {
     let (start, bytes) = (addresses.start as _, (addresses.end - addresses.start) as usize);
-    // SAFETY: we never write to code, so its pages come back as we know them.
+    // SAFETY: we never write to code, so the pages come back with the contents that we expect.
     Ok(unsafe { rustix::mm::madvise(start, bytes, rustix::mm::Advice::LinuxDontNeed) }?)
 }
 
-/// A file of the kernel's that never changes, such as its BTF.
+/// A read-only mapping of a sysfs file that never changes, such as the kernel's BTF.
 pub struct Constant {
     start: NonNull<u8>,
     bytes: usize,
 }
 
 impl Constant {
-    /// Refuses a file outside sysfs, which somebody could change or cut short under us.
+    /// Maps the file. It refuses one outside sysfs, which somebody could change or truncate while
+    /// it is mapped.
     pub fn map(path: &str) -> io::Result<Self> {
         let file = File::open(path)?;
         if !super::FileSystem::Sys.holds(&file) {

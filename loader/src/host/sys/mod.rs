@@ -1,4 +1,5 @@
-//! The raw system calls. All of the loader's `unsafe` is here; dropping a value detaches it.
+//! The raw system calls. All of the loader's `unsafe` is here. Whatever they attach is detached
+//! when its value is dropped.
 #![allow(unsafe_code)]
 
 pub mod bpf;
@@ -26,17 +27,18 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use clock::monotonic_ns;
 pub use file_system::FileSystem;
 
-/// The nice value of a thread that reads rings, and does little else.
+/// The nice value of a thread that reads ring buffers and does little else.
 pub const URGENT: i32 = -15;
 
-/// Sleeps until a descriptor is readable, and says whether one is.
+/// Sleeps until a descriptor is readable or `timeout` has passed. Returns whether one is readable.
 pub fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: Duration) -> bool {
     let mut watched: Vec<_> =
         descriptors.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
     poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()).is_ok_and(|ready| ready > 0)
 }
 
-/// Sets the calling thread's nice value, if it may. Threads that it starts don't take one below 0.
+/// Sets the calling thread's nice value, if that is permitted. The threads that it starts don't
+/// inherit a negative value.
 pub fn set_nice(nice: i32) {
     let parameters = libc::sched_param { sched_priority: 0 };
     // SAFETY: `parameters` outlives the call.
@@ -48,8 +50,8 @@ pub fn set_nice(nice: i32) {
     }
 }
 
-/// Gives the calling thread the nice value [`URGENT`], unless the user has chosen one. Says whether
-/// it tried.
+/// Gives the calling thread the nice value [`READER_NICE`], unless the user has chosen one. Returns
+/// whether it tried to.
 pub fn make_urgent() -> bool {
     let is_default = rustix::process::getpriority_process(None) == Ok(0);
     if is_default {
@@ -65,6 +67,6 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
 /// # Safety
 /// `descriptor` was just returned by a system call, and nothing else owns it.
 unsafe fn adopt(descriptor: libc::c_long) -> OwnedFd {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that nothing else owns the descriptor.
     unsafe { OwnedFd::from_raw_fd(descriptor as i32) }
 }

@@ -1,4 +1,7 @@
-//! `perf_event_open(2)`: the CPUs' clocks, the rings of side-band records, and kretprobes.
+//! `perf_event_open(2)`: CPU clock events, ring buffers of side-band records, and kretprobes.
+//!
+//! aya opens perf events only for the programs that it loads and for their output, and offers no
+//! side-band records.
 
 use std::ffi::CStr;
 use std::mem::{offset_of, size_of, zeroed};
@@ -19,7 +22,7 @@ const DISABLE: libc::Ioctl = 0x2401;
 const SET_OUTPUT: libc::Ioctl = 0x2405;
 const SET_BPF: libc::Ioctl = 0x4004_2408;
 
-/// An MMAP2 record with the longest path, and the record of a loss before it.
+/// The size of an `MMAP2` record with the longest path, plus a `LOST` record before it.
 const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 256;
 
 /// The `pid` of an event that watches whatever runs on its CPU.
@@ -28,7 +31,7 @@ const KPROBE_TYPE: &str = "/sys/bus/event_source/devices/kprobe/type";
 /// The bit of a kprobe's `config` that puts it on the function's return.
 const AT_RETURN: u64 = 1;
 
-/// Whether a clock runs its program while its CPU has nothing to do.
+/// Whether a clock event also runs its program while its CPU is idle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Idle {
     Sampled,
@@ -39,7 +42,7 @@ pub enum Idle {
 pub struct Event(OwnedFd);
 
 impl Event {
-    /// An event that ticks every `period_ns` on a CPU, whichever task is there.
+    /// Opens an event that fires every `period_ns` on a CPU, whichever task is running there.
     pub fn cpu_timer(cpu: u32, period_ns: u64, idle: Idle) -> io::Result<Self> {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK);
         attr.__bindgen_anon_1.sample_period = period_ns;
@@ -52,13 +55,14 @@ impl Event {
         self.control(SET_BPF, program.as_raw_fd())
     }
 
-    /// Sends the event's records to its CPU's ring. A timer that runs a program has none, unless
-    /// the kernel throttles it.
+    /// Sends the event's records to its CPU's ring buffer. A timer that runs a program writes a
+    /// record only when the kernel throttles it.
     pub fn report_to(&self, ring: &Ring) -> io::Result<()> {
         self.control(SET_OUTPUT, ring.owner.0.as_raw_fd())
     }
 
-    /// An event that tells `ring` of executable mappings, forks, execs and names on its CPU.
+    /// Opens an event that reports the executable mappings, forks, execs and name changes on a CPU
+    /// to that CPU's `ring`.
     pub fn side_band(ring: &Ring) -> io::Result<Self> {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.set_mmap(1);
@@ -70,8 +74,8 @@ impl Event {
         event.report_to(ring).map(|()| event)
     }
 
-    /// An event that runs `program` on every CPU when a kernel function returns. It need not be
-    /// enabled.
+    /// Opens a kretprobe that runs `program` whenever a kernel function returns, on any CPU. It
+    /// need not be enabled.
     pub fn kernel_return(function: &CStr, program: BorrowedFd<'_>) -> io::Result<Self> {
         let mut attr = software(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.type_ = fs::read_to_string(KPROBE_TYPE)?.trim().parse().map_err(io::Error::other)?;
@@ -120,7 +124,8 @@ pub(super) fn software(event: perf_sw_ids) -> perf_event_attr {
     attr
 }
 
-/// A software event whose records end in the time on BPF's clock.
+/// Returns the attributes of a software event whose records end in a timestamp, on the same clock
+/// as BPF's.
 fn timed(event: perf_sw_ids) -> perf_event_attr {
     let mut attr = software(event);
     attr.sample_type = perf_event_sample_format::PERF_SAMPLE_TIME as u64;
@@ -130,16 +135,18 @@ fn timed(event: perf_sw_ids) -> perf_event_attr {
     attr
 }
 
-/// One CPU's ring of side-band records.
+/// One CPU's perf ring buffer of side-band records.
 pub struct Ring {
-    /// An idle event on this thread. Unlike a CPU's event, it can be opened while the CPU is off line.
+    /// The dummy event on this thread that owns the buffer. Unlike a CPU-wide event, it can be
+    /// opened while the CPU is offline.
     owner: Event,
     memory: SharedMemory,
     cpu: u32,
 }
 
 impl Ring {
-    /// `bytes` is a power of two, and at least a page. It becomes readable once it holds `watermark`.
+    /// Creates a ring of `bytes`, which must be a power of two and at least a page. It becomes
+    /// readable once it holds `watermark` bytes.
     pub fn new(cpu: u32, bytes: usize, watermark: usize) -> io::Result<Self> {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.set_watermark(1);
@@ -160,9 +167,9 @@ impl Ring {
         self.cpu
     }
 
-    /// Appends the waiting records to `bytes`. If any may have been dropped, it gives how many of
-    /// those bytes came before the first loss. The kernel's own record of a loss comes only with
-    /// the next record, which may be never.
+    /// Appends the waiting records to `bytes`. If any records may have been dropped, returns how
+    /// many of those bytes came before the first loss. The kernel's own `LOST` record is no use
+    /// here: it is written only with the next record, which may never come.
     pub fn drain(&self, bytes: &mut Vec<u8>) -> Option<usize> {
         let data = &self.memory.words()[rustix::param::page_size() / 8..];
         let head = self.memory.word(offset_of!(perf_event_mmap_page, data_head));

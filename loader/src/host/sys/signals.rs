@@ -1,4 +1,4 @@
-//! Notes when signals arrive, however long it is until we look.
+//! Records the times at which signals arrive, which may be long before we check for them.
 
 use std::io;
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::monotonic_ns;
 
-/// Times on the monotonic clock, or 0 before any signal.
+/// When the first and the last signal arrived, on the monotonic clock. Both are 0 before any
+/// signal.
 #[derive(Default)]
 pub struct Arrivals {
     pub first: AtomicU64,

@@ -1,4 +1,4 @@
-//! Tidies the terminal at once when a signal comes.
+//! Restores the terminal from a signal handler, before the signal takes its default action.
 
 use std::io;
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use signal_hook::low_level::{emulate_default_handler, register};
 
-/// From now on, `signal` first writes `text` to standard error if `is_due`, which it clears.
+/// Installs a handler for `signal`. If `is_due` is set, the handler clears it and writes `text` to
+/// standard error. It then takes the signal's default action.
 pub fn write_before_signal(signal: i32, text: String, is_due: Arc<AtomicBool>) -> io::Result<()> {
     let handler = move || {
         if is_due.swap(false, Ordering::SeqCst) {

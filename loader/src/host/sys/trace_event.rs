@@ -1,5 +1,5 @@
-//! perf events on the events of tracefs. They count nothing: they say in which processes a uprobe's
-//! breakpoints are set, and give a program something to be linked to.
+//! Opens perf events on tracefs events. They count nothing: they select the processes in which a
+//! uprobe's breakpoints are set, and give a BPF program something to be linked to.
 
 use std::io;
 
@@ -17,27 +17,29 @@ pub enum Scope {
     NextCommand,
 }
 
-/// An idle event on the calling thread, which its children don't inherit. While a child has all
-/// of its parent's events, the kernel may swap the two sets, and with them whose uprobes they are.
+/// Opens a dummy event on the calling thread, which its children don't inherit. While a child has
+/// copies of all its parent's events, the kernel may swap the two sets at a context switch, and
+/// with them the process that each uprobe applies to.
 pub fn own() -> io::Result<Event> {
     Event::open_raw(&software(perf_sw_ids::PERF_COUNT_SW_DUMMY), 0, None)
 }
 
-/// An event that the scope's new threads and processes inherit.
+/// Opens an event that the scope's new threads and processes inherit.
 pub fn inherited(id: u64, scope: Scope) -> io::Result<Event> {
     open(tracepoint(id), scope, true)
 }
 
-/// An inherited event of which each task keeps its own copy. Otherwise a parent and a child may swap
-/// theirs, to save time at a context switch. Before Linux 6.12 this is `InvalidInput`.
+/// Like [`inherited`], but each task keeps its own copy of the event. Otherwise the kernel may swap
+/// a parent's copy with a child's, to save time at a context switch. Before Linux 6.12 this fails
+/// with `InvalidInput`.
 pub fn unswapped(id: u64, scope: Scope) -> io::Result<Event> {
     use perf_event_sample_format::{PERF_SAMPLE_READ, PERF_SAMPLE_TID};
     let sample_type = PERF_SAMPLE_READ as u64 | PERF_SAMPLE_TID as u64;
     open(perf_event_attr { sample_type, ..tracepoint(id) }, scope, true)
 }
 
-/// An event that nobody inherits. A program is linked to such a one, since on Linux 6.12 an
-/// inherited copy has the program too, and the first task to exit with one detaches it.
+/// Opens an event that no task inherits. Programs are linked to these events, because on Linux 6.12
+/// an inherited copy shares the program, and the first task that exits with a copy detaches it.
 pub fn alone(id: u64, scope: Scope) -> io::Result<Event> {
     open(tracepoint(id), scope, false)
 }
