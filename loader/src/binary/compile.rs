@@ -1,4 +1,5 @@
-//! Compiles binaries on other threads, so that neither sampling nor a small binary waits for a large one.
+//! Compiles binaries on other threads, so that neither sampling nor a small binary waits for a
+//! large one.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -15,7 +16,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::cache::Cache;
 use super::{Binary, BinaryId, Contents, Lease, Pace};
 
-/// A file this large may take a second. Large and small ones each have their own threads.
+/// A file this large may take a second to compile. Large and small files have separate threads.
 const LARGE_BYTES: u64 = 8 << 20;
 const SMALL_THREADS: usize = 2;
 
@@ -23,7 +24,8 @@ type Finished = (Lease, Result<Artifact, String>);
 
 pub struct Compiler {
     cache: Arc<Cache>,
-    /// Where `.debug_frame` may be. A table never waits for a server.
+    /// Where to look for a debug file with `.debug_frame`. It has no debuginfod client, so that a
+    /// table never waits for a server.
     debug_files: Options,
     large_threads: usize,
     requested: HashSet<BinaryId>,
@@ -31,7 +33,8 @@ pub struct Compiler {
     running: Vec<Lease>,
     finished: (Sender<Finished>, Receiver<Finished>),
     wake: Arc<OwnedFd>,
-    /// By the size of their tables. Containers each have their own copy of one library.
+    /// The live artifacts, keyed by the size of their tables. Identical ones are shared, since each
+    /// container has its own copy of the same library.
     artifacts: HashMap<usize, Vec<Weak<Artifact>>>,
 }
 
@@ -62,7 +65,7 @@ impl Compiler {
 
     /// Returns the binaries whose compile has ended since the last call, in success or failure.
     pub fn take_finished(&mut self) -> Vec<Lease> {
-        // It fails if nothing has finished.
+        // This resets the eventfd. The read fails if nothing has finished.
         let _ = rustix::io::read(&self.wake, &mut [0; 8]);
         let mut binaries = Vec::new();
         while let Ok((binary, result)) = self.finished.1.try_recv() {
@@ -83,7 +86,7 @@ impl Compiler {
         self.running.len() + self.waiting.len()
     }
 
-    /// Returns a descriptor that is readable when [`Self::take_finished`] has something.
+    /// Returns a descriptor that is readable when [`Self::take_finished`] has binaries to return.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
     }
@@ -133,7 +136,7 @@ impl Compiler {
                 // These fail only if the recording is over.
                 let _ = finished.send((binary, result));
                 let _ = rustix::io::write(&wake, &1u64.to_ne_bytes());
-                // The table comes first, since samples wait for it.
+                // The digest is computed after the table is sent, since samples wait for the table.
                 contents.as_deref().and_then(Contents::name_digest);
             };
             if std::thread::Builder::new()

@@ -18,7 +18,8 @@ use super::stamp::Stamp;
 use super::{FileId, any_build_id};
 
 pub enum Contents {
-    /// `root` is that of the first process that mapped it and was still there to be asked.
+    /// An open file. `root` is the root directory of the first process that mapped it and still
+    /// existed when we looked.
     File {
         file: File,
         version: Version,
@@ -29,16 +30,16 @@ pub enum Contents {
     Vdso(Vec<u8>),
 }
 
-/// Tells a file from any other, and from itself after a write.
+/// Identifies a file and the state of its contents: it changes when the file is written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Version {
     file: FileId,
     size: u64,
     modified: (i64, i64),
-    /// This also moves when the file gains or loses a link, or changes its mode.
+    /// The ctime, which also changes when the file gains or loses a link, or changes its mode.
     changed: (i64, i64),
-    /// A hash of its first and last page, for a copy that brings its own time, as `cp -p` does.
-    /// They hold the headers, the build ID and the end of the symbols.
+    /// A hash of the first and last page, which hold the headers, the build ID and the end of the
+    /// symbols. It detects an overwrite that preserves the mtime, as `cp -p` does.
     ends: u64,
 }
 
@@ -50,7 +51,7 @@ impl Version {
     pub(super) fn of(file: &File, metadata: &Metadata) -> Self {
         let mut pages = [[0; 4096]; 2];
         for (page, offset) in pages.iter_mut().zip([0, metadata.size().saturating_sub(4096)]) {
-            // What can't be read stays zero, and is no ELF file.
+            // A page that can't be read stays zero, which matches no ELF file.
             let _ = file.read_at(page, offset);
         }
         Self {
@@ -63,13 +64,13 @@ impl Version {
     }
 }
 
-/// A hasher whose key is the same throughout a run, and unknown to whoever makes a file.
+/// Returns a hasher whose key is the same throughout a run, and unknown to whoever makes a file.
 pub(super) fn hasher() -> SeedableRandomState {
     SeedableRandomState::with_seed(0, SharedSeed::global_random())
 }
 
 impl Contents {
-    /// `metadata` is from just now.
+    /// Wraps an open file. `metadata` must have just been read from it.
     pub fn of_file(file: File, metadata: &Metadata) -> Self {
         let (stamp, version) = (Stamp::of(&file, metadata), Version::of(&file, metadata));
         Self::File { file, version, stamp, root: OnceLock::new(), names: Box::default() }
@@ -82,7 +83,7 @@ impl Contents {
         }
     }
 
-    /// Keeps the root that `find` gives, if it has none yet.
+    /// Stores the root directory that `find` returns, unless one is stored already.
     pub fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
         if let Self::File { root, .. } = self
             && root.get().is_none()
@@ -92,7 +93,8 @@ impl Contents {
         }
     }
 
-    /// For its names and its debug file. `path` is where its process saw it.
+    /// Opens the binary for the symbolizer, which reads its names and finds its debug file. `path`
+    /// is the path that its process saw.
     pub fn open(&self, path: &Path) -> Result<ehbpf_symbolize::Binary> {
         Ok(match self {
             Self::File { file, root, .. } => {
@@ -103,7 +105,7 @@ impl Contents {
         })
     }
 
-    /// The file's present version, if that is not the one that was mapped.
+    /// Returns the file's current version, if that differs from the one that was mapped.
     fn later_version(&self) -> io::Result<Option<Version>> {
         let Self::File { file, version, stamp, .. } = self else { return Ok(None) };
         let metadata = file.metadata()?;
@@ -113,15 +115,15 @@ impl Contents {
         Ok(Some(Version::of(file, &metadata)).filter(|now| now != version))
     }
 
-    /// Whether nothing at all has been done to the file.
+    /// Returns whether both the file's contents and its metadata are unchanged.
     pub fn is_untouched(&self) -> bool {
         matches!(self.later_version(), Ok(None))
     }
 
-    /// Whether it still holds what was mapped.
+    /// Returns whether the file still holds the bytes that were mapped.
     pub fn is_intact(&self) -> bool {
         let Self::File { file, version, names, .. } = self else { return true };
-        // A writer can set the time of modification back, and then only the names give it away.
+        // A writer can set the mtime back, and then only the name digest shows the change.
         let is_same = |now: Version| {
             Version { changed: version.changed, ..now } == *version
                 && names.fits(file, now) != Some(false)
@@ -129,7 +131,8 @@ impl Contents {
         self.later_version().is_ok_and(|now| now.is_none_or(is_same))
     }
 
-    /// Whether its names are still those of the file that was mapped, as after `touch`.
+    /// Returns whether the file still has the symbols and debug information that it had when it was
+    /// mapped. That can be so even if its mtime has changed, as after `touch`.
     pub fn keeps_names(&self) -> bool {
         let Self::File { file, version, names, .. } = self else { return true };
         let is_same = |now: Version| {
@@ -139,14 +142,15 @@ impl Contents {
         self.later_version().is_ok_and(|now| now.is_none_or(is_same))
     }
 
-    /// A hash that two files share only if they have the same names. The first call reads the file,
-    /// and is best made soon: [`Self::keeps_names`] needs it to have been made before any write.
+    /// Returns a hash that two files share only if they have the same names. The first call reads
+    /// the file, and should come early: [`Self::keeps_names`] can only use a hash from before any
+    /// write.
     pub fn name_digest(&self) -> Option<u64> {
         let Self::File { file, names, .. } = self else { return None };
         names.take(file, || self.is_intact())
     }
 
-    /// Whether the file has this build ID now. An empty one stands for none.
+    /// Returns whether the file has this build ID now. An empty `wanted` matches a file with none.
     pub fn has_build_id(&self, wanted: &[u8]) -> bool {
         let Self::File { file, .. } = self else { return false };
         Headers::read(file).is_ok_and(|now| any_build_id(&now).unwrap_or_default() == wanted)

@@ -15,7 +15,8 @@ impl FileId {
         Self { device: metadata.dev(), inode: metadata.ino() }
     }
 
-    /// Returns `None` for inode 0, which the kernel gives for memory that no file backs.
+    /// Returns the id with these numbers, or `None` for inode 0, which the kernel gives for
+    /// anonymous memory.
     pub fn new(major: u32, minor: u32, inode: u64) -> Option<Self> {
         (inode != 0).then(|| Self { device: rustix::fs::makedev(major, minor), inode })
     }

@@ -12,14 +12,15 @@ use ehbpf_elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
 use ehbpf_symbolize::Root;
 
 const MAX_FILES: usize = 256;
-/// That one file names.
+/// The most library directories that are taken from one file's `DT_RUNPATH` or `DT_RPATH`.
 const MAX_DIRECTORIES: usize = 64;
-/// As much as the kernel reads.
+/// How much of a script's `#!` line the kernel reads.
 const SCRIPT_LINE_BYTES: usize = 256;
 const SYSTEM_DIRECTORIES: [&str; 5] =
     ["/usr/local/lib", "/lib64", "/usr/lib64", "/usr/lib", "/lib"];
 
-/// The program, a script's interpreter, the loader, and the libraries that they name.
+/// Returns the program, its interpreter if it is a script, the dynamic loader, and all the
+/// libraries that they need.
 pub fn with_libraries(program: &Path) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = program.canonicalize().into_iter().collect();
     let mut next = 0;
@@ -51,7 +52,7 @@ fn needed_by(path: &Path) -> Option<Vec<PathBuf>> {
     Some(names.iter().filter_map(find).collect())
 }
 
-/// The program that the first line of a script names.
+/// Returns the interpreter that a script's `#!` line names.
 pub fn script_interpreter(file: &File) -> Option<PathBuf> {
     let mut start = [0; SCRIPT_LINE_BYTES];
     file.read_at(&mut start, 0).ok()?;
@@ -62,13 +63,14 @@ pub fn script_interpreter(file: &File) -> Option<PathBuf> {
 
 /// What a file asks of the dynamic loader.
 pub struct Needs {
-    /// The loader, and libraries.
+    /// The dynamic loader's path, if there is one, and then the `DT_NEEDED` libraries.
     pub names: Vec<OsString>,
     pub directories: Vec<String>,
 }
 
 impl Needs {
-    /// As the loader does, since a file needs no section headers.
+    /// Reads the dynamic segment by way of the program headers, as the loader does, since a file
+    /// need not have section headers.
     pub fn read(file: File) -> Option<Self> {
         let elf = open_loadable(&file).ok()?;
         let loader = elf.interpreter().map(OsString::from_vec);
@@ -88,7 +90,7 @@ impl Needs {
     }
 }
 
-/// Where any program's libraries are looked for, in order.
+/// Returns the directories that are searched for any program's libraries, in order.
 pub fn system_directories() -> Vec<PathBuf> {
     let listed = std::env::var_os("LD_LIBRARY_PATH");
     let mut directories: Vec<PathBuf> = listed.iter().flat_map(std::env::split_paths).collect();

@@ -29,7 +29,7 @@ pub use lease::Lease;
 pub use pace::Pace;
 pub use registry::Binaries;
 
-/// The warning for [`ehbpf_compiler::Summary::is_cut_short`].
+/// The warning to give when [`ehbpf_compiler::Summary::is_cut_short`] is set.
 pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our analysis, so some may \
     have no rules; build it with -fasynchronous-unwind-tables";
 
@@ -38,24 +38,24 @@ pub struct BinaryId(u64);
 
 pub struct Binary {
     pub id: BinaryId,
-    /// As the first process that mapped it saw it.
+    /// The path as seen by the first process that mapped the binary.
     pub path: PathBuf,
-    /// `None` if it couldn't be opened.
+    /// The binary's bytes, or `None` if its file couldn't be opened.
     pub contents: Option<Arc<Contents>>,
     headers: Option<Headers>,
-    /// Once it is compiled: the artifact, or why there is none.
+    /// The artifact, or why there is none. It is unset until compiling has ended.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
     leases: AtomicUsize,
 }
 
-/// GNU's, or else Go's.
+/// Returns the GNU build ID, or else the Go one.
 fn any_build_id(headers: &Headers) -> Option<&[u8]> {
     (headers.build_id.as_deref()).or(headers.go_build_id.as_deref())
 }
 
 impl Binary {
     /// Returns each ELF address at which a mapping of `length` bytes from `offset` may begin. Two
-    /// segments can share a page, and the one that a loader maps first comes first.
+    /// segments can share a page, so there may be several, in the order that a loader maps them.
     pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
         let headers = self.headers.iter();
         headers.flat_map(|it| it.segments.mapping_addresses(offset, length)).collect()
@@ -95,7 +95,7 @@ impl Binary {
         self.compiled.get()
     }
 
-    /// The warning that is due if it was compiled, and not all of it could be.
+    /// Returns a warning if compiling the binary has ended, and failed in whole or in part.
     pub fn fault(&self) -> Option<String> {
         let path = self.path.display();
         match self.compiled()? {
@@ -116,8 +116,8 @@ impl Binary {
         }
     }
 
-    /// The offsets of its code in the file, and what to add to one for its ELF address. `None`
-    /// unless that is the same for all.
+    /// Returns the file offsets that the executable segments span, and what to add to such an
+    /// offset to get its ELF address. Returns `None` if that amount differs between segments.
     pub fn code(&self) -> Option<(Range<FileOffset>, u64)> {
         let mut segments =
             self.headers.as_ref()?.segments.iter().filter(|segment| segment.executable);
@@ -130,7 +130,7 @@ impl Binary {
         Some((FileOffset(offsets.start)..FileOffset(offsets.end), shift))
     }
 
-    /// Empty if it has none.
+    /// Returns the build ID, which is empty if the binary has none.
     pub fn build_id(&self) -> &[u8] {
         let id = self.headers.as_ref().and_then(any_build_id);
         id.unwrap_or_default()

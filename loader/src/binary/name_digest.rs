@@ -1,6 +1,7 @@
-//! Tells whether a file that has been touched still has the names that it had.
+//! Detects whether a file whose metadata has changed still has the same symbols and debug
+//! information.
 //!
-//! A build ID can't: `objcopy` keeps it, and a linker takes any that it is given.
+//! A build ID can't show that: `objcopy` keeps it, and a linker accepts any that it is given.
 
 use std::fs::File;
 use std::hash::{BuildHasher, Hasher};
@@ -22,13 +23,14 @@ pub struct NameDigest {
 }
 
 impl NameDigest {
-    /// Reads the file, the first time. `is_intact` says afterwards whether that was in time.
+    /// Returns the digest, which the first call computes. It is discarded unless `is_intact` then
+    /// confirms that the file had not been written to.
     pub(super) fn take(&self, file: &File, is_intact: impl FnOnce() -> bool) -> Option<u64> {
         *self.original.get_or_init(|| digest(file).filter(|_| is_intact()))
     }
 
-    /// Whether the file, which is at version `now`, has its original names. `None` if no digest
-    /// was taken of those.
+    /// Returns whether the file, which is at version `now`, has its original names. Returns `None`
+    /// if no digest of those was computed.
     pub(super) fn fits(&self, file: &File, now: Version) -> Option<bool> {
         let original = (*self.original.get()?)?;
         let mut compared = self.compared.lock().unwrap_or_else(PoisonError::into_inner);

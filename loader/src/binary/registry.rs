@@ -19,9 +19,11 @@ const MAX_IDLE: usize = 64;
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     File(FileId),
-    /// A file that couldn't be opened. Its inode is not held, so the number may go to another file.
+    /// A file that couldn't be opened. Nothing holds its inode open, so another file may reuse the
+    /// number, and the path is part of the key too.
     Missing(FileId, PathBuf),
-    /// A binary that no file's identity leads to: a vDSO, or a file that has since been rewritten.
+    /// A binary that can't be looked up by file id: a vDSO, or a file that has since been
+    /// rewritten.
     Unlisted(BinaryId),
 }
 
@@ -36,7 +38,8 @@ struct Entry {
 #[derive(Default)]
 pub struct Binaries {
     entries: HashMap<Key, Entry>,
-    /// Whether ELF files of other architectures count as binaries. They can be named, but not unwound.
+    /// Whether ELF files of other architectures count as binaries. They can be symbolized, but not
+    /// unwound.
     accepts_foreign: bool,
 }
 
@@ -71,15 +74,15 @@ impl Binaries {
         None
     }
 
-    /// Has the next look-up of this file open it again. Leases on the old binary stay valid.
+    /// Makes the next look-up of this file open it again. Leases on the old binary stay valid.
     pub fn unlist(&mut self, id: FileId) {
         if let Some(entry) = self.entries.remove(&Key::File(id)) {
             self.entries.insert(Key::Unlisted(entry.binary.id), entry);
         }
     }
 
-    /// Returns the binary of a file that has just been opened, or `None` if it is not an ELF file that
-    /// we can use. `mapped_from` is where a mapping of it starts, if it has one.
+    /// Returns the binary of a file that has just been opened, or `None` if it is not an ELF file
+    /// that we can use. `mapped_from` is the file offset of its mapping, if it is mapped.
     pub fn add(
         &mut self,
         file: File,
@@ -92,12 +95,13 @@ impl Binaries {
             return Some(known);
         }
         let contents = Contents::of_file(file, metadata);
-        // A file that has shrunk below its mapping was no JIT's.
+        // A file that ends before its mapping starts is a truncated binary, not JIT code.
         let is_cut = mapped_from.is_some_and(|offset| metadata.size() <= offset.0);
         let headers = match Headers::read(contents.file()?) {
             Err(Error::NotElf) if is_cut => Err("it has been truncated".to_owned()),
             Err(Error::NotElf) => return None,
-            // BPF marks the samples of a foreign process without looking at its code.
+            // BPF marks the samples of a process of another architecture as incomplete, without
+            // looking at its code.
             Err(Error::Machine(_)) if !self.accepts_foreign => return None,
             headers => headers.map_err(|error| error.to_string()),
         };
@@ -126,7 +130,8 @@ impl Binaries {
         Lease::new(self.entries.entry(key).or_insert_with(new).binary.clone())
     }
 
-    /// Evicts the binaries that this many sweeps in a row have found with no lease, and returns them.
+    /// Evicts the binaries that this many sweeps in a row have found with no lease, and returns
+    /// them.
     pub fn sweep(&mut self, max_idle_sweeps: u32) -> Vec<BinaryId> {
         let counts = self.entries.values_mut().map(|entry| {
             entry.idle_sweeps = if entry.binary.is_leased() { 0 } else { entry.idle_sweeps + 1 };

@@ -1,4 +1,4 @@
-//! Tells from its metadata alone that a file has not been touched.
+//! Proves from its `stat` data alone that a file has not changed.
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
@@ -9,10 +9,11 @@ use zerocopy::{Immutable, IntoBytes};
 
 use crate::host::sys::FileSystem;
 
-/// A write in the same tick of a filesystem's clock as the one before leaves its times as they were.
+/// The coarsest resolution of any file system's timestamps. A second write within one tick leaves a
+/// file's times unchanged.
 pub const COARSEST_TICK: Duration = Duration::from_secs(2);
 
-/// Every write moves the time of a file's last change, and no user can set that back.
+/// A file's identity, size and ctime. Every write updates the ctime, and no user can set that back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Stamp {
@@ -23,8 +24,8 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    /// `metadata` is from just now, and the contents are yet to be read.
-    /// `None` where it would prove nothing.
+    /// Returns the file's fingerprint, or `None` if a later write might not change it. `metadata`
+    /// must have just been read, and the contents must be read afterwards.
     pub fn of(file: &File, metadata: &Metadata) -> Option<Self> {
         let stamp = Self::unchecked(metadata);
         let settled = UNIX_EPOCH.elapsed().ok()?.checked_sub(COARSEST_TICK)?;

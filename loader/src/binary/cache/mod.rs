@@ -24,7 +24,7 @@ use trust::{Missing, Refusal, Trusted};
 /// Where root's cache is when the environment still describes the user who ran sudo.
 const ROOT_CACHE: &str = "/root/.cache/ehbpf";
 
-/// How large the cache may grow unless the user says otherwise.
+/// The cache's size limit, unless the user gives another.
 pub const DEFAULT_SIZE: &str = "1G";
 
 /// Where artifacts are looked for and kept.
@@ -32,7 +32,7 @@ pub const DEFAULT_SIZE: &str = "1G";
 pub struct CacheOptions {
     /// Directories of artifacts that are searched first, and never written to.
     pub artifacts: Vec<PathBuf>,
-    /// The cache's directory, in place of `$XDG_CACHE_HOME/ehbpf`.
+    /// The cache's directory, if it is not `$XDG_CACHE_HOME/ehbpf`.
     pub directory: Option<PathBuf>,
     pub no_cache: bool,
     pub max_bytes: u64,
@@ -45,7 +45,8 @@ impl Default for CacheOptions {
     }
 }
 
-/// The places that artifacts are kept in. Threads may share it, and so may runs.
+/// The cache's directory and those of `--artifacts`. Several threads, and several processes, may
+/// use them at once.
 pub struct Cache {
     given: Vec<Store>,
     own: Option<Store>,
@@ -54,15 +55,16 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Fails only if a directory of `--artifacts` can't be read. One that can't be trusted, and any
-    /// trouble with the cache, is a warning.
+    /// Opens the directories. It fails only if a directory of `--artifacts` can't be read. An
+    /// untrusted directory, or any trouble with the cache, is only a warning.
     pub fn open(
         options: &CacheOptions,
         caller: Option<&Caller>,
         warnings: &Warnings,
     ) -> Result<Self> {
         let mut cache = Self::with(None, options, warnings);
-        // `sudo ehbpf compile -o DIR` writes as the caller, and the caller chose to name DIR.
+        // The user who ran sudo is trusted too: `sudo ehbpf compile -o DIR` writes as that user,
+        // who also chose DIR.
         let trusted =
             Trusted([geteuid().as_raw()].into_iter().chain(caller.map(|c| c.uid)).collect());
         for path in &options.artifacts {
@@ -89,7 +91,8 @@ impl Cache {
         Ok(cache)
     }
 
-    /// The cache alone, for filling it.
+    /// Opens only the cache, in order to fill it. Unlike [`Self::open`], it fails if the cache
+    /// can't be used.
     pub fn required(options: &CacheOptions, caller: Option<&Caller>) -> Result<Self> {
         Ok(Self::with(Some(own_store(options, caller)?), options, &Warnings::default()))
     }
@@ -98,7 +101,8 @@ impl Cache {
         Self { given: Vec::new(), own, limit: options.max_bytes, warnings: warnings.clone() }
     }
 
-    /// The artifact of a binary. It may lack chunks. An error is the binary's.
+    /// Returns a binary's artifact, which may lack chunks. It compiles the binary if no artifact is
+    /// stored. An error always comes from the binary, and never from the cache.
     pub fn artifact(&self, elf: &File, debug_file: Option<&File>) -> Result<Artifact, Error> {
         if let Some(artifact) = self.find(elf, debug_file)? {
             return Ok(artifact);
@@ -115,7 +119,8 @@ impl Cache {
         }
     }
 
-    /// Puts an artifact in the cache, and says where. `None` if there is no cache or no room in it.
+    /// Puts an artifact in the cache, and returns its path. Returns `None` if there is no cache, or
+    /// no room in it.
     pub fn insert(&self, artifact: &Artifact) -> Result<Option<PathBuf>> {
         let Some(store) = &self.own else {
             return Ok(None);
@@ -124,7 +129,7 @@ impl Cache {
         inserted.with_context(|| format!("cannot write to the cache '{}'", store.path.display()))
     }
 
-    /// Where the cache is, if there is one.
+    /// Returns the cache's directory, if there is a cache.
     pub fn directory(&self) -> Option<&Path> {
         self.own.as_ref().map(|store| &*store.path)
     }
@@ -156,7 +161,8 @@ impl Cache {
         };
         for name in store.candidates(key) {
             match store.load(&name) {
-                // This compiler may do better, and its artifact may get another name.
+                // Another version of the compiler made this artifact. Ours may do better, and its
+                // artifact may get another name, so the old file is removed.
                 Ok(Some((found, _))) if !found.is_current() => store.remove(&name),
                 Ok(Some((found, file))) if matches(&found, &file)? => {
                     store::mark_used(&file);

@@ -1,7 +1,8 @@
-//! Remembers which files a cached artifact was last found to match, so that they aren't hashed again.
+//! Remembers which files a cached artifact was last found to match, so that they aren't hashed
+//! again.
 //!
-//! The seal is an extended attribute of the artifact, and so goes when that does. Where it can't be
-//! kept or doesn't fit, the files are hashed.
+//! The marker is an extended attribute of the artifact's file, and so is deleted with it. If it
+//! can't be stored, or no longer matches, the files are hashed.
 
 use std::fs::File;
 

@@ -18,10 +18,10 @@ use super::trust::{Missing, Refusal, Trusted};
 
 const ENDING: &str = ".ehbpf";
 const MAX_ARTIFACT_BYTES: u64 = 2 << 30;
-/// A file's time of last use is kept to within this, to spare the disk.
+/// A file's time of last use is updated only this often, to save disk writes.
 const USE_RESOLUTION: Duration = Duration::from_secs(600);
 
-/// The name under which an artifact is found without being opened.
+/// Returns the file name under which an artifact can be found without opening it.
 pub fn file_name(artifact: &Artifact) -> String {
     let (key, content) = artifact.keys();
     format!("{key}-{content}{ENDING}")
@@ -53,7 +53,7 @@ pub struct Store {
 #[derive(Default)]
 struct State {
     names: HashMap<ArtifactKey, Vec<OsString>>,
-    /// The size of the directory when it was last measured, and what we have written since.
+    /// The size of the directory when it was last measured, plus what we have written since.
     bytes: Option<u64>,
 }
 
@@ -69,7 +69,8 @@ impl Store {
         Ok(store)
     }
 
-    /// Also finds the artifacts that were given names of their own. Returns those that can't be used.
+    /// Indexes the artifacts whose file names don't give their keys, by reading their headers.
+    /// Returns those that can't be used.
     pub fn index_by_content(&self) -> io::Result<Vec<(PathBuf, anyhow::Error)>> {
         let mut unusable = Vec::new();
         for (name, kind) in self.list()? {
@@ -98,12 +99,13 @@ impl Store {
         Ok(unusable)
     }
 
-    /// The files that may hold the artifact of a binary with this key.
+    /// Returns the files that may hold the artifact of a binary with this key.
     pub fn candidates(&self, key: ArtifactKey) -> Vec<OsString> {
         self.state().names.get(&key).cloned().unwrap_or_default()
     }
 
-    /// `None` if the file has gone: another run may have evicted it.
+    /// Reads an artifact. Returns `None` if the file is gone, since another run may have evicted
+    /// it.
     pub fn load(&self, name: &OsStr) -> Result<Option<(Artifact, File)>> {
         match self.trusted.open_file(&self.directory, name, &self.path.join(name)) {
             Err(Refusal::Io(error)) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -112,8 +114,8 @@ impl Store {
         }
     }
 
-    /// Adds an artifact, whole or not at all, and keeps the directory within `limit` bytes.
-    /// Returns its path, or `None` if it is itself over the limit.
+    /// Adds an artifact atomically, and keeps the directory within `limit` bytes. Returns its path,
+    /// or `None` if the artifact alone is over the limit.
     pub fn insert(&self, artifact: &Artifact, limit: u64) -> io::Result<Option<PathBuf>> {
         let (name, bytes) = (file_name(artifact), artifact.to_bytes());
         if bytes.len() as u64 > limit {
@@ -121,7 +123,7 @@ impl Store {
         }
         let mut draft =
             AtomicFile::new(self.directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
-        // The checksum catches what a crash leaves, so there is no need to wait for the disk.
+        // There is no `fsync`, since the checksum detects a file that a crash has left incomplete.
         draft.file().write_all(&bytes)?;
         draft.persist(name.as_ref())?;
         self.index(artifact.keys().0, name.clone().into());
@@ -135,11 +137,12 @@ impl Store {
     }
 
     pub fn remove(&self, name: &OsStr) {
-        // Another run may have been first.
+        // Another run may have removed it already.
         let _ = unlinkat(&self.directory, name, AtFlags::empty());
     }
 
-    /// Removes our least recently used files while there are too many. Returns the size of the rest.
+    /// If the artifacts exceed `limit` bytes, removes the least recently used. Returns the size of
+    /// the rest.
     fn evict(&self, limit: u64, newest: &OsStr) -> io::Result<u64> {
         let mut files = Vec::new();
         for (name, _) in self.list()? {
@@ -196,7 +199,7 @@ impl Store {
 pub fn mark_used(file: &File) {
     let age = file.metadata().and_then(|m| m.modified()).map(|time| time.elapsed());
     if matches!(age, Ok(Ok(age)) if age > USE_RESOLUTION) {
-        // A cache that can't be written is still of use.
+        // A failure is ignored, since a read-only cache is still useful.
         let _ = file.set_modified(SystemTime::now());
     }
 }

@@ -19,7 +19,7 @@ fn scratch() -> TempDir {
     tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir().unwrap()
 }
 
-/// `/bin/true`, with `tag` bytes appended so that each tag has an artifact of its own.
+/// Returns `/bin/true`, with `tag` bytes appended so that each tag has an artifact of its own.
 fn binary(tag: usize) -> Vec<u8> {
     [fs::read("/bin/true").unwrap(), vec![0; tag]].concat()
 }
@@ -47,7 +47,7 @@ fn holds(args: &CacheOptions, elf: &[u8]) -> bool {
         .is_some()
 }
 
-/// Where the 8 of the first CIE's `DW_CFA_def_cfa rsp, 8; DW_CFA_offset rip` is.
+/// Returns the position of the 8 in the first CIE's `DW_CFA_def_cfa rsp, 8; DW_CFA_offset rip`.
 fn first_cfa_offset(elf: &[u8]) -> usize {
     elf.windows(4).position(|bytes| bytes == [0x0c, 7, 8, 0x90]).unwrap() + 2
 }
@@ -185,7 +185,7 @@ fn what_others_own_is_not_used() {
         lchown(path, Some(0), None).unwrap();
     }
 
-    // Under sudo the caller's own `--artifacts` count, but the caller's cache doesn't.
+    // Under sudo, the caller's own `--artifacts` are trusted, but the caller's cache is not.
     chown(&directory, Some(OTHER_USER), None).unwrap();
     args.artifacts.push(directory);
     let caller = Caller { uid: OTHER_USER, gid: OTHER_USER, groups: vec![OTHER_USER] };

@@ -1,4 +1,5 @@
-//! Opens only what no other user could have written. Artifacts carry BPF that root will load.
+//! Opens only files that no other user could have written, since artifacts carry BPF that root will
+//! load.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -11,7 +12,7 @@ use ehbpf_fs::path_resolution::{self, PathStep};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 
-/// The users whose files are believed: root, and these.
+/// The uids whose files are trusted, besides root.
 #[derive(Clone, Debug)]
 pub struct Trusted(pub Vec<u32>);
 
@@ -39,7 +40,7 @@ impl From<Errno> for Refusal {
 }
 
 impl Trusted {
-    /// Checks each directory and symbolic link on the way too.
+    /// Opens a trusted directory. Each directory and symbolic link on its path is checked too.
     pub fn open_directory(&self, path: &Path, missing: Missing) -> Result<File, Refusal> {
         let (directory, reached) =
             path_resolution::walk(&std::path::absolute(path)?, |step| match step {
@@ -62,7 +63,8 @@ impl Trusted {
         Ok(openat(&directory, ".", flags, Mode::empty())?.into())
     }
 
-    /// Opens a regular file, not through a symbolic link. `path` names it in a refusal.
+    /// Opens a trusted regular file, without following a symbolic link. `path` is only for error
+    /// messages.
     pub fn open_file(&self, directory: &File, name: &OsStr, path: &Path) -> Result<File, Refusal> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = match openat(directory, name, flags, Mode::empty()) {
@@ -94,9 +96,10 @@ fn check_mode(file: &File, metadata: &Metadata, path: &Path) -> Result<(), Refus
     Ok(())
 }
 
-/// Ubuntu and Fedora give each user a group of their own, and let it write all that they create.
+/// Returns whether the file's group contains only its owner. Ubuntu and Fedora give each user such
+/// a group, and make new files group-writable.
 fn group_is_owner(file: &File, metadata: &Metadata) -> bool {
-    // With an access control list, the group's bits stand for everybody on it.
+    // With an access control list, the group's permission bits apply to everybody on the list.
     let link = descriptor_path(file);
     let list = rustix::fs::getxattr(link, "system.posix_acl_access", &mut [0u8; 0][..]);
     let table = |path| fs::read_to_string(path).unwrap_or_default();
