@@ -26,8 +26,8 @@ pub enum MappedCode {
 }
 
 impl Mapping {
-    /// Returns the mapping of `binary` that `region` describes. If the region could be any of several
-    /// segments, it is the one that agrees with a mapping in `space`, or else the first.
+    /// Returns the mapping of `binary` that `region` describes. If the region could be any of
+    /// several segments, it is the one that agrees with a mapping in `space`, or else the first.
     pub fn of_binary(binary: Lease, region: &Region, space: &AddressSpace) -> Self {
         let (start, addresses) = (region.addresses.start, region.addresses.clone());
         let candidates = binary.mapping_addresses(region.offset, region.length());
@@ -43,7 +43,7 @@ impl Mapping {
         Self { addresses, code: MappedCode::Binary { binary, bias } }
     }
 
-    /// Returns `None` for JIT code.
+    /// Returns the mapped binary, or `None` for JIT code.
     pub fn binary(&self) -> Option<&Lease> {
         match &self.code {
             MappedCode::Binary { binary, .. } => Some(binary),
@@ -93,7 +93,8 @@ impl AddressSpace {
         self.0.get(next).filter(|mapping| mapping.addresses.start <= address)
     }
 
-    /// Whether each binary's code in `other` is here too, and none is here in place of a JIT's.
+    /// Returns whether this space has each of `other`'s binaries at the same addresses, and has no
+    /// binary where `other` has JIT code.
     pub fn has_binaries_of(&self, other: &Self) -> bool {
         let is_here = |mapping: &Mapping| {
             let MappedCode::Binary { binary, bias } = &mapping.code else {
@@ -116,7 +117,8 @@ impl AddressSpace {
     /// Adds a mapping, which replaces those parts of others that it overlaps.
     pub fn insert(&mut self, mut new: Mapping) {
         if matches!(new.code, MappedCode::Jit) {
-            // A JIT maps its code page by page, and again and again.
+            // A JIT maps its code page by page, and repeatedly, so adjacent JIT mappings are
+            // merged.
             let Range { start, end } = new.addresses;
             let touching =
                 RuntimeAddress(start.0.saturating_sub(1))..RuntimeAddress(end.0.saturating_add(1));
@@ -165,7 +167,8 @@ mod tests {
         Mapping { addresses: RuntimeAddress(addresses.start)..RuntimeAddress(addresses.end), code }
     }
 
-    /// Each mapping is a range and a bias, where 0 stands for JIT code.
+    /// Returns what is mapped after these insertions. Each mapping is a range and a bias, where a
+    /// bias of 0 stands for JIT code.
     fn after(inserted: &[(Range<u64>, u64)]) -> Vec<(Range<u64>, u64)> {
         let mut space = AddressSpace::default();
         for (addresses, bias) in inserted.iter().cloned() {

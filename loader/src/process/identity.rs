@@ -1,4 +1,4 @@
-//! Whether a file is the one in a record, where `stat` can't tell.
+//! Decides whether a file is the one that a perf record describes, where `stat` can't tell.
 //!
 //! On overlayfs and btrfs, `stat` gives another device than the kernel's records do. On btrfs,
 //! all subvolumes also share the device of the records, though each numbers its own inodes.
@@ -11,7 +11,7 @@ use super::records::{self, Change};
 use super::region::Region;
 use crate::host::sys::{FileSystem, btrfs, mapping_record};
 
-// The numbers of btrfs's format on disk.
+// Constants of btrfs's on-disk format.
 const TREE_OF_ROOTS: u64 = 1;
 const TOP_SUBVOLUME: u64 = 5;
 const FIRST_SUBVOLUME: u64 = 256;
@@ -20,10 +20,11 @@ const INODE_ITEM: u32 = 1;
 const LINK_ITEMS: [u32; 2] = [12, 13];
 const EXTENT_ITEM: u32 = 108;
 const ROOT_ITEM: u32 = 132;
-/// Where an inode's item has its size, and its time of modification.
+/// The bytes of an inode item that hold the size and the mtime.
 const SIZE_AND_TIME: [std::ops::Range<usize>; 2] = [16..24, 136..148];
 
-/// Whether the kernel would describe a mapping of `file` as it has described `region`'s file.
+/// Returns whether the kernel would describe a mapping of `file` as it has described `region`'s
+/// file.
 pub(super) fn fits_record(file: &File, region: &Region) -> io::Result<bool> {
     let bytes = mapping_record::of(file.as_fd())?;
     Ok(records::parse(&bytes).any(|(_, change)| match change {
@@ -36,9 +37,10 @@ pub(super) fn fits_record(file: &File, region: &Region) -> io::Result<bool> {
     }))
 }
 
-/// Whether the subvolumes of `file`'s file system have different files with this inode number and
-/// name, so that a record may be of any of them. A snapshot's unchanged copy is the same file.
-/// Without the right to search them, it says no, and the inode's generation has to do.
+/// Returns whether several btrfs subvolumes of `file`'s file system have different files with this
+/// inode number and name, so that a record may mean any of them. A snapshot's unchanged copy counts
+/// as the same file. Without permission to search the subvolumes it returns false, and only the
+/// inode's generation tells the files apart.
 pub(super) fn is_ambiguous(file: &File, inode: u64, name: &[u8]) -> bool {
     if !FileSystem::Btrfs.holds(file) {
         return false;
@@ -54,8 +56,8 @@ pub(super) fn is_ambiguous(file: &File, inode: u64, name: &[u8]) -> bool {
     namesakes.next().is_some_and(|first| namesakes.any(|other| other != first))
 }
 
-/// What a snapshot has in common with its original. An inode's item is written late, so the
-/// places of its data count too.
+/// Returns bytes that a snapshot's copy of a file shares with its original. btrfs writes the inode
+/// item late, so the file's extents are included too.
 fn fingerprint(items: &[btrfs::Item]) -> Vec<u8> {
     let inode = items.iter().filter(|item| item.kind == INODE_ITEM);
     let inode = inode.flat_map(|item| SIZE_AND_TIME.map(|field| item.bytes.get(field))).flatten();

@@ -22,13 +22,14 @@ pub struct JitFiles {
     /// The path is in the process's own root, and has the pid that the process knows itself by.
     map_path: String,
     map: Option<Arc<File>>,
-    /// Anybody can write to `/tmp`, so a perf map is trusted only if it is root's or one of these users'.
+    /// Anybody can write to `/tmp`, so a perf map is trusted only if it is root's or one of these
+    /// users'.
     users: Vec<u32>,
-    /// The jitdump file that the process has mapped as a marker, or why it couldn't be opened.
+    /// The jitdump file that the process has mapped to announce it, or why that couldn't be opened.
     dump: Option<(PathBuf, Result<Arc<File>, String>)>,
 }
 
-/// The identity, size and time of each of a JIT's files. It changes whenever they do.
+/// The identity, size and mtime of each of a JIT's files. It changes whenever they do.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct JitVersion([Option<(FileId, u64, i64, i64)>; 2]);
 
@@ -40,8 +41,8 @@ impl JitVersion {
 }
 
 impl JitFiles {
-    /// Opens what files there are so far. Call it early: once the process is gone, so are its root and
-    /// its own pid.
+    /// Opens the files that exist so far. Call it early: once the process has exited, its root
+    /// directory and its pid in its own namespace can't be read.
     pub fn open(pid: u32) -> Self {
         let own_pid = procfs::status(pid, "NSpid").last().copied().unwrap_or(pid);
         let mut files = Self {
@@ -60,7 +61,7 @@ impl JitFiles {
         files
     }
 
-    /// Opens the mapping's file if it is a jitdump's marker.
+    /// Opens the mapping's file if it is a jitdump, which a runtime maps to announce it.
     pub fn note_mapping(&mut self, tid: u32, region: &Region) {
         let Some(id) = region.file.filter(|_| is_jitdump_marker(region)) else {
             return;
@@ -73,8 +74,8 @@ impl JitFiles {
         }
     }
 
-    /// Opens the perf map if it is new or has been replaced. A container's `/tmp` goes away with it, so
-    /// this is due from time to time while the process runs.
+    /// Opens the perf map if it is new or has been replaced. A container's `/tmp` disappears with
+    /// the container, so call this from time to time while the process runs.
     pub fn look_for_map(&mut self) {
         if self.map.as_ref().is_none_or(|map| map.metadata().is_ok_and(|map| map.nlink() == 0)) {
             let found = self.root.open_file_nofollow(&self.map_path).map(Arc::new);
@@ -103,8 +104,8 @@ impl JitFiles {
         Ok(Some((file, path)))
     }
 
-    /// Returns the perf map and its path. A process with a jitdump needs none. An error is a warning's
-    /// text.
+    /// Returns the perf map and its path. A process with a jitdump needs none. An error is a
+    /// warning's text.
     pub fn map(&self) -> Result<Option<(File, &Path)>, String> {
         if self.has_dump() && self.map.is_none() {
             return Ok(None);

@@ -20,7 +20,8 @@ type AliasKey = (FileId, Option<u64>, Vec<u8>);
 struct Alias {
     /// The file's id as `stat` gives it.
     id: FileId,
-    /// When the file was last found to be the only one that fits its key, on the monotonic clock.
+    /// When the file was last confirmed to be the only one that matches its key, on the monotonic
+    /// clock.
     checked: u64,
 }
 
@@ -30,7 +31,7 @@ pub struct MappedFiles {
     /// How many mappings of files have had each [`outcome`].
     pub outcomes: BTreeMap<&'static str, u64>,
     /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
-    /// one. The aliases serve when a process is gone before its file could be opened.
+    /// one. These aliases find an open binary when its process exits before we can open the file.
     aliases: HashMap<AliasKey, Alias>,
     vdso: Option<Lease>,
 }
@@ -40,7 +41,7 @@ impl MappedFiles {
         Self { binaries, ..Self::default() }
     }
 
-    /// Returns what thread `tid` mapped into `space` at `time`. It returns `None` for the kernel's own
+    /// Returns what thread `tid` mapped into `space` at `time`. Returns `None` for the kernel's own
     /// page at the top of memory, and for its pages for uprobes, which no rule can unwind.
     pub fn mapping(
         &mut self,
@@ -54,7 +55,7 @@ impl MappedFiles {
         }
         let binary = match region.file {
             None if region.is_vdso() => Some(self.vdso()),
-            // A jitdump file may still be empty, and would then pass for a truncated binary.
+            // A jitdump file may still be empty, and would then be mistaken for a truncated binary.
             Some(_) if open::is_jitdump_marker(region) => None,
             Some(id) if !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name)) => {
                 let (binary, outcome) = self.binary(tid, time, region, id);
@@ -87,7 +88,8 @@ impl MappedFiles {
         evicted
     }
 
-    /// Returns the region's binary, unless its file is no ELF file that we can use, and the [`outcome`].
+    /// Returns the region's binary, or `None` if its file is not a usable ELF file, and the
+    /// [`outcome`].
     fn binary(
         &mut self,
         tid: u32,

@@ -1,9 +1,9 @@
 //! Processes: which of them are the target, and what each has mapped where, and when.
 //!
-//! [`MappedFiles`] turns the kernel's description of a mapping into a [`Mapping`] of a binary or of
-//! JIT code, and an [`AddressSpace`] of those turns an address into a [`StackFrame`]. [`Processes`]
-//! keeps the spaces current from perf's records. [`PolledProcess`] does so from `/proc`, for callers
-//! that have no records.
+//! [`MappedFiles`] turns the kernel's description of a mapping into a [`CodeMapping`] of a binary
+//! or of JIT code, and an [`AddressSpace`] of those turns an address into a [`StackFrame`].
+//! [`Processes`] keeps the spaces current from perf's records. [`PolledProcess`] does so from
+//! `/proc`, for callers that have no records.
 
 mod address;
 mod address_space;

@@ -1,4 +1,4 @@
-//! Finds the very file that a process mapped, whatever has happened to its path since.
+//! Opens the exact file that a process mapped, even if its path has since been deleted or replaced.
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
@@ -58,7 +58,7 @@ pub(super) fn in_our_root(
     Ok(Some((file, metadata)))
 }
 
-/// Fails if another file than `file` fits the kernel's record of a mapping just as well.
+/// Fails if some file other than `file` matches the kernel's record of a mapping equally well.
 pub(super) fn require_unambiguous(file: &File, region: &Region, id: FileId) -> io::Result<()> {
     match identity::is_ambiguous(file, id.inode, file_name(&region.path)) {
         true => Err(io::Error::other(AMBIGUOUS)),
@@ -66,7 +66,7 @@ pub(super) fn require_unambiguous(file: &File, region: &Region, id: FileId) -> i
     }
 }
 
-/// Opens a mapping's file by way of `/proc`, which needs its process to be there still.
+/// Opens a mapping's file through `/proc`, which works only while its process exists.
 pub(super) fn through_process(
     tid: u32,
     time: u64,
@@ -76,10 +76,12 @@ pub(super) fn through_process(
     let path = Path::new(OsStr::from_bytes(&region.path));
     let addresses = &region.addresses;
     let ways: [&dyn Fn() -> io::Result<OwnedFd>; 3] = [
-        // Reaches deleted files too, but needs CAP_CHECKPOINT_RESTORE and the mapping's present bounds.
+        // This reaches deleted files too, but needs `CAP_CHECKPOINT_RESTORE` and the mapping's
+        // current bounds.
         &|| locate(format!("/proc/{tid}/map_files/{:x}-{:x}", addresses.start, addresses.end)),
         &|| {
-            // The program may have a library's inode number, in another layer or subvolume.
+            // The executable may have the same inode number as a library in another layer or
+            // subvolume, so its name or device must match too.
             let program = locate(format!("/proc/{tid}/exe"))?;
             let link = std::fs::read_link(descriptor_path(&program))?;
             let is_it = file_name(link.as_os_str().as_bytes()) == file_name(&region.path)
@@ -108,12 +110,14 @@ pub(super) fn through_process(
     Err(cause)
 }
 
-/// Where the paths that a thread's files hold are followed. A container gains nothing by exiting.
+/// Returns the root directory in which to resolve the paths that a thread's files contain. If that
+/// is unknown, it does not fall back to ours, so a container can't reach the host's files by
+/// exiting.
 pub fn root_of(tid: u32) -> Root {
     known_root(tid).unwrap_or_else(Root::unknown)
 }
 
-/// A thread's root directory, unless the thread is gone or closed to us.
+/// Returns a thread's root directory, or `None` if the thread is gone or we may not look.
 pub fn known_root(tid: u32) -> Option<Root> {
     let identity = |path: &str| {
         let root = rustix::fs::statx(
@@ -132,20 +136,21 @@ fn root(tid: u32) -> io::Result<OwnedFd> {
     locate(format!("/proc/{tid}/root"))
 }
 
-/// The path without the kernel's remark that the file is gone. A living file may have such a name.
+/// Returns the mapping's path without the kernel's ` (deleted)` suffix. The suffix stays if the
+/// file is still linked, since it is then part of the real name.
 pub fn display_path(region: &Region, file: Option<&Metadata>) -> PathBuf {
     let is_linked = file.is_some_and(|file| file.nlink() > 0);
     let path = region.path.strip_suffix(DELETED).filter(|_| !is_linked).unwrap_or(&region.path);
     OsStr::from_bytes(path).into()
 }
 
-/// Whether a runtime made this mapping only to announce its jitdump file.
+/// Returns whether a runtime made this mapping only to announce its jitdump file.
 pub fn is_jitdump_marker(region: &Region) -> bool {
     let path = region.path.strip_suffix(DELETED).unwrap_or(&region.path);
     path.ends_with(b".dump") && ehbpf_symbolize::JitDump::is_marker(OsStr::from_bytes(path))
 }
 
-/// Follows a path without opening what is there, which may be a device or a FIFO.
+/// Resolves a path with `O_PATH`, so as not to open what may be a device or a FIFO.
 fn locate(path: impl AsRef<Path>) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
 }
@@ -155,11 +160,12 @@ fn file_name(path: &[u8]) -> &[u8] {
     path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }
 
-/// Opens `found` unless `stat` shows that it is not the file `id` as that was at `time`.
+/// Opens `found`, unless `stat` shows that it is not the file that had this `id` at `time`.
 fn open_if_alike(found: File, id: FileId, time: u64) -> io::Result<Option<(File, Metadata)>> {
     let metadata = found.metadata()?;
     let is_same = (metadata.dev(), metadata.ino()) == (id.device, id.inode) || {
-        // On these, `stat` and the kernel's records give different devices for one file.
+        // On overlayfs and btrfs, `stat` and the kernel's records give different devices for the
+        // same file.
         let system = rustix::fs::fstatfs(&found)?;
         let stacked = FileSystem::Overlay.is(&system) || FileSystem::Btrfs.is(&system);
         stacked && (metadata.ino() ^ id.inode) & INODE_MASK == 0
@@ -170,7 +176,8 @@ fn open_if_alike(found: File, id: FileId, time: u64) -> io::Result<Option<(File,
     Ok(Some((Root::host().open_file(descriptor_path(&found))?, metadata)))
 }
 
-/// A new file often gets the inode number of the one that it replaces.
+/// Returns whether the file was written after `time`. That detects a replacement, which often gets
+/// the inode number of the old file.
 fn written_since(metadata: &Metadata, time: u64) -> bool {
     let age = Duration::from_nanos(crate::host::sys::monotonic_ns().saturating_sub(time));
     let mapped = SystemTime::now()
@@ -178,7 +185,7 @@ fn written_since(metadata: &Metadata, time: u64) -> bool {
         .unwrap_or_default()
         .saturating_sub(age);
     let mapped = (mapped.as_secs() as i64, i64::from(mapped.subsec_nanos()));
-    // Anybody can set the first, and `chmod` moves the second.
+    // Both times must be later: anybody can set the mtime, and `chmod` updates the ctime.
     (metadata.mtime(), metadata.mtime_nsec()) > mapped
         && (metadata.ctime(), metadata.ctime_nsec()) > mapped
 }

@@ -1,11 +1,11 @@
-//! What came of opening the file behind a mapping.
+//! The outcomes of opening a mapping's file, as the agent's metrics name them.
 
 use std::io;
 
 pub const OPENED: &str = "opened";
-/// The file is no ELF file for this machine, and is taken for a JIT's.
+/// The file is not an ELF file for this machine, so it is treated as JIT code.
 pub const NOT_ELF: &str = "not-elf";
-/// The file was deleted or replaced, or went with its process's root.
+/// The file was deleted or replaced, or disappeared with its process's root directory.
 const GONE: &str = "gone";
 const DENIED: &str = "denied";
 const NO_DESCRIPTORS: &str = "no-descriptors";

@@ -74,8 +74,8 @@ impl PolledProcess {
         })
     }
 
-    /// Begins a batch of addresses, which may be newer than what is known of the process. Returns the
-    /// binaries that are no longer mapped.
+    /// Begins a batch of addresses, which may be newer than what is known of the process. Returns
+    /// the binaries that are no longer mapped.
     pub fn start_batch(&mut self) -> Vec<BinaryId> {
         self.checked = Checked::default();
         self.files.sweep(1)
@@ -125,8 +125,8 @@ impl PolledProcess {
         self.known_region(address).cloned()
     }
 
-    /// Returns whether this very file is mapped at exactly the addresses of `region`. It returns `None`
-    /// if there is no such mapping, or we may not look.
+    /// Returns whether this very file is mapped at exactly the addresses of `region`. It returns
+    /// `None` if there is no such mapping, or we may not look.
     fn is_mapped(&self, binary: &Binary, region: &Region) -> Option<bool> {
         let (tid, start, end) = (self.tid, region.addresses.start, region.addresses.end);
         let own = metadata(binary)?;
@@ -134,7 +134,7 @@ impl PolledProcess {
         Some(FileId::of(&mapped) == FileId::of(&own))
     }
 
-    /// Keeps what is known if the process has exited.
+    /// Reads the mappings from `/proc` again. If the process has exited, the old ones are kept.
     fn read_regions(&mut self) {
         let read = procfs::regions(self.pid).ok().filter(|(_, regions)| !regions.is_empty());
         let read = read.filter(|_| procfs::start_time(self.pid) == self.start_time);
@@ -199,8 +199,8 @@ impl PolledProcess {
     }
 }
 
-/// Returns whether the file may have been written to. A deletion alone doesn't count, since the file
-/// could not be opened again.
+/// Returns whether the file may have been written to. A deletion alone doesn't count, since the
+/// file could not be opened again.
 fn is_outdated(binary: &Binary) -> bool {
     let is_deleted = || metadata(binary).is_some_and(|file| file.nlink() == 0);
     let is_current = |it: &Contents| it.is_untouched() || is_deleted() && it.is_intact();

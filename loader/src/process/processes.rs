@@ -1,7 +1,7 @@
 //! The mappings of many processes as time goes on.
 //!
-//! The model is fed perf's records in the order of their times. It is asked about a sample only once
-//! every earlier record has been applied, so it answers for the sample's own moment.
+//! The model is fed perf's records in time order. It is asked about a sample only once every
+//! earlier record has been applied, so it answers for the sample's own moment.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,23 +13,27 @@ use super::records::Change;
 use super::region::Region;
 use super::{AddressSpace, MappedFiles, Mapping, RuntimeAddress, exists, procfs};
 
-/// `munmap` sends no record, so the model only grows. Past this many new mappings it is read anew.
+/// `munmap` sends no record, so the model only grows. After this many new mappings, a process is
+/// read from `/proc` again.
 const MAPPINGS_BETWEEN_READS: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Process {
     /// The main thread's name.
     pub name: Arc<[u8]>,
-    /// As the latest sample had it. Before any, it is read from `/proc` when it is first wanted.
+    /// The command line that came with the latest sample. Before any sample, it is read from
+    /// `/proc` when it is first needed.
     pub command_line: Option<Arc<[u8]>>,
-    /// `None` when something may have happened that we weren't told of.
+    /// The mappings, or `None` if they may have changed without a record reaching us.
     space: Option<AddressSpace>,
     /// Before this time other code may have been at the addresses in `space`.
     valid_from: u64,
-    /// The generation that `space` was read from `/proc` in, which it fits even before `valid_from`.
+    /// The generation in which `space` was read from `/proc`. It is valid for that generation even
+    /// before `valid_from`.
     read_in: Option<u64>,
     mappings_when_read: usize,
-    /// Kept until the next sweep, for samples that are still on their way.
+    /// Whether the process has exited. It is kept until the next sweep, for samples that are still
+    /// in the ring buffer.
     exited: bool,
 }
 
@@ -80,17 +84,17 @@ impl Processes {
         self.by_pid.entry(pid).or_default().command_line = Some(text);
     }
 
-    /// Whether the model has followed every change to this process.
+    /// Returns whether the model has followed every change to this process.
     pub fn is_tracked(&self, pid: u32) -> bool {
         self.by_pid.get(&pid).is_some_and(|process| process.space.is_some())
     }
 
-    /// A process's mappings as they are now.
+    /// Returns a process's current mappings, if they are known.
     pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
         self.by_pid.get(&pid)?.space.as_ref()
     }
 
-    /// The mappings that a thread had at `time`, in this generation, if they are known.
+    /// Returns the mappings that a process had at `time`, in this generation, if they are known.
     pub fn space_at(&self, pid: u32, time: u64, generation: u64) -> Option<&AddressSpace> {
         let process = self.by_pid.get(&pid)?;
         process
@@ -102,7 +106,7 @@ impl Processes {
     pub fn apply(&mut self, time: u64, change: &Change) {
         let Some(pid) = change.pid() else { return };
         if self.by_pid.get(&pid).is_some_and(|process| time < process.valid_from) {
-            // `/proc` has been read since.
+            // `/proc` was read after this change, so the model already includes it.
             return;
         }
         let sighted = time > self.blind_until;
@@ -157,7 +161,8 @@ impl Processes {
         space.insert(mapping);
     }
 
-    /// The processes that may be keeping many binaries in use which they have unmapped.
+    /// Returns the processes that have gained many mappings since they were last read. They may be
+    /// holding leases on binaries that they have unmapped.
     pub fn overgrown(&self) -> Vec<u32> {
         let has_grown = |process: &Process| {
             let limit = process.mappings_when_read + MAPPINGS_BETWEEN_READS;
@@ -167,9 +172,9 @@ impl Processes {
         self.by_pid.iter().filter(|(_, process)| has_grown(process)).map(|(&pid, _)| pid).collect()
     }
 
-    /// The processes with a file that couldn't be opened from its record, whose thread may have been
-    /// gone by then. `/proc` is a second way to the file, and each process is given here until it has
-    /// been read.
+    /// Returns the processes with a file that couldn't be opened from its record, perhaps because
+    /// the mapping thread had exited. Reading `/proc` is a second chance to open the file, so a
+    /// process is returned only until it has been read.
     pub fn with_missing_files(&self) -> Vec<u32> {
         let is_missing =
             |mapping: &Mapping| mapping.binary().is_some_and(|it| it.contents.is_none());
@@ -183,8 +188,8 @@ impl Processes {
         unread.filter(|(_, process)| has_one(process)).map(|(&pid, _)| pid).collect()
     }
 
-    /// Takes a process's mappings from `/proc`. They are kept only if `generation` gives the same
-    /// before and after, since a file of many pages is not read in one instant.
+    /// Reads a process's mappings from `/proc`. A long `maps` file is not read atomically, so they
+    /// are kept only if `generation` returns the same value before and after.
     pub fn read(&mut self, pid: u32, generation: impl Fn() -> Option<u64>) -> std::io::Result<()> {
         let (read_in, time) = (generation(), crate::host::sys::monotonic_ns());
         let (tid, regions) = procfs::regions(pid)?;
@@ -212,14 +217,15 @@ impl Processes {
         Ok(())
     }
 
-    /// `mremap` moved these addresses, and didn't say where to.
+    /// Forgets a process's mappings if `mremap` has moved code from these addresses, since the
+    /// notice doesn't say where to.
     pub fn remapped(&mut self, pid: u32, addresses: &Range<RuntimeAddress>) {
         if let Some(process) = self.by_pid.get_mut(&pid) {
             process.space.take_if(|space| !space.overlapping(addresses).is_empty());
         }
     }
 
-    /// Records may be missing from now until `until`, so nothing is known of any process.
+    /// Forgets every process's mappings, because records may be missing from now until `until`.
     pub fn lose_track(&mut self, until: u64) {
         self.blind_until = self.blind_until.max(until);
         for process in self.by_pid.values_mut() {
@@ -227,7 +233,7 @@ impl Processes {
         }
     }
 
-    /// Forgets the processes that had exited by the last sweep, and gives their pids.
+    /// Forgets the processes that had exited by the last sweep, and returns their pids.
     pub fn sweep(&mut self) -> Vec<u32> {
         let forgotten = self.by_pid.extract_if(|&pid, process| {
             let exited = !exists(pid);

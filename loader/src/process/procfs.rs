@@ -1,4 +1,6 @@
-//! What `/proc` says of processes. Any of them may exit between two reads.
+//! Reads facts about processes from `/proc`. A process may exit between any two reads.
+//!
+//! The `procfs` crate is not used because it needs `maps` to be UTF-8, and a path may be any bytes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,8 +23,8 @@ fn numbered_entries(directory: &str) -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// A process's executable mappings, and a thread whose `/proc` entries show them: those of a
-/// main thread that has exited are empty.
+/// Returns the id of a thread whose `/proc` entries show the process's mappings, and the executable
+/// ones among those. The main thread's entries are empty once it has exited.
 pub fn regions(pid: u32) -> io::Result<(u32, Vec<Region>)> {
     let read = |tid| {
         fs::read(format!("/proc/{tid}/maps"))
@@ -37,14 +39,14 @@ pub fn regions(pid: u32) -> io::Result<(u32, Vec<Region>)> {
     Ok(others.find(|(_, regions)| !regions.is_empty()).unwrap_or(main))
 }
 
-/// The main thread's name.
+/// Returns the main thread's name.
 pub fn name(pid: u32) -> Option<Vec<u8>> {
     let mut name = fs::read(format!("/proc/{pid}/comm")).ok()?;
     name.pop();
     Some(name)
 }
 
-/// The arguments, joined by spaces. `None` while the process is still in `exec`, or gone.
+/// Returns the arguments, joined by spaces, or `None` if the process is gone or is still in `exec`.
 pub fn command_line(pid: u32) -> Option<Arc<[u8]>> {
     use io::Read;
     let mut text = Vec::new();
@@ -56,13 +58,13 @@ pub fn command_line(pid: u32) -> Option<Arc<[u8]>> {
     join_arguments(&text)
 }
 
-/// Puts spaces between arguments that each end in a NUL. `None` if there are none.
+/// Joins NUL-terminated arguments with spaces. Returns `None` if there are none.
 pub fn join_arguments(text: &[u8]) -> Option<Arc<[u8]>> {
     let end = text.iter().rposition(|&byte| byte != 0)?;
     Some(text[..=end].iter().map(|&byte| if byte == 0 { b' ' } else { byte }).collect())
 }
 
-/// The numbers on one line of `/proc/PID/status`, such as `Tgid` or `NSpid`.
+/// Returns the numbers on one line of `/proc/PID/status`, such as `Tgid` or `NSpid`.
 pub fn status(pid: u32, field: &str) -> Vec<u32> {
     let text = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let text = String::from_utf8_lossy(&text);
@@ -70,7 +72,7 @@ pub fn status(pid: u32, field: &str) -> Vec<u32> {
     line.unwrap_or_default().split_whitespace().filter_map(|number| number.parse().ok()).collect()
 }
 
-/// The pids in `roots`, and those of all that descend from them now.
+/// Returns the pids in `roots`, and those of all their current descendants.
 pub fn with_descendants(roots: &[u32]) -> Vec<u32> {
     let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
     for pid in pids().into_iter().filter(|pid| !roots.contains(pid)) {
@@ -91,15 +93,16 @@ fn parent(pid: u32) -> Option<u32> {
     stat_field(pid, 4)
 }
 
-/// In clock ticks since boot. With the pid, it names a process for good.
+/// Returns when a process started, in clock ticks since boot. With the pid, that identifies the
+/// process even after the pid is reused.
 pub fn start_time(pid: u32) -> Option<u64> {
     stat_field(pid, 22)
 }
 
-/// A field of `/proc/PID/stat`, numbered as in proc(5).
+/// Returns a field of `/proc/PID/stat`, numbered as in proc(5).
 fn stat_field<T: std::str::FromStr>(pid: u32, number: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name, in brackets, may hold anything.
+    // The name is in parentheses, and may itself contain spaces and parentheses.
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     std::str::from_utf8(after_name).ok()?.split_whitespace().nth(number - 3)?.parse().ok()
 }

@@ -34,12 +34,13 @@ pub enum Change {
         parent: u32,
         child: u32,
     },
-    /// The kernel has stopped a clock for a while, since it ticked too often.
+    /// The kernel has throttled a clock event, because it fired too often.
     Throttled,
 }
 
 impl Change {
-    /// The process that changes. `None` too for one outside our PID namespace.
+    /// Returns the process that has changed, or `None` if there is none or it is outside our PID
+    /// namespace.
     pub fn pid(&self) -> Option<u32> {
         match *self {
             Self::Mapped { pid, .. } | Self::Exec { pid, .. } | Self::Renamed { pid, .. } => {
@@ -76,7 +77,7 @@ struct Mmap2 {
     flags: u32,
 }
 
-/// The changes in a ring's bytes, each with its time.
+/// Parses the records from a perf ring buffer, and returns each change with its time.
 pub fn parse(mut bytes: &[u8]) -> impl Iterator<Item = (u64, Change)> {
     let records = std::iter::from_fn(move || {
         let (header, _) = Header::read_from_prefix(bytes).ok()?;

@@ -15,7 +15,7 @@ pub struct Region {
     pub file: Option<FileId>,
     /// Tells the file from others that have had its inode number. Only perf's records have it.
     pub inode_generation: Option<u64>,
-    /// May be any bytes, and may no longer lead to the file.
+    /// The path may contain any bytes, and may no longer lead to the file.
     pub path: Vec<u8>,
 }
 
@@ -29,7 +29,7 @@ impl Region {
     }
 }
 
-/// The executable mappings in the text of `/proc/PID/maps`.
+/// Returns the executable mappings in the text of `/proc/PID/maps`.
 pub fn parse_maps(text: &[u8]) -> impl Iterator<Item = Region> {
     text.split(|&byte| byte == b'\n').filter_map(parse_line)
 }

@@ -1,4 +1,4 @@
-//! Starts the profiled command, and sees it out.
+//! Starts the profiled command, and interprets its exit status.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
@@ -17,9 +17,9 @@ use crate::host::sys::child;
 pub struct Command {
     /// The program, then its arguments.
     pub words: Vec<OsString>,
-    /// Who it runs as, if not as us.
+    /// The user to run the command as, or `None` to run it as ourselves.
     pub caller: Option<Caller>,
-    /// Whether ours is in use, so that it must write to standard error.
+    /// Whether our results take standard output, so that the command's must go to standard error.
     pub takes_stdout: bool,
 }
 
@@ -36,7 +36,7 @@ pub enum StartError {
 }
 
 impl StartError {
-    /// As a shell has them.
+    /// Returns the exit status that a shell gives for this error.
     pub fn status(&self) -> u8 {
         match self {
             Self::NotRunnable(..) => 126,
@@ -71,7 +71,7 @@ impl Command {
         })
     }
 
-    /// The files that it will most likely run.
+    /// Returns the program and the libraries that the command will most likely map.
     pub fn binaries(&self) -> Vec<PathBuf> {
         find_program(&self.words[0])
             .map(|program| crate::binary::libraries::with_libraries(&program))
@@ -83,7 +83,7 @@ impl Command {
     }
 }
 
-/// The file that a shell would run for this name.
+/// Returns the file that a shell would run for this name.
 pub fn find_program(name: &OsStr) -> Option<PathBuf> {
     if name.as_encoded_bytes().contains(&b'/') {
         return Some(PathBuf::from(name)).filter(|path| path.exists());
@@ -94,7 +94,7 @@ pub fn find_program(name: &OsStr) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|directory| directory.join(name)).find(is_program)
 }
 
-/// The variables that sudo has set to root's.
+/// Returns the caller's own values of the environment variables that sudo has set to root's.
 fn callers_environment(caller: &Caller) -> Vec<(&'static str, OsString)> {
     let user = env::var_os("SUDO_USER");
     let home = env::var_os("SUDO_HOME").or_else(|| {
@@ -107,7 +107,7 @@ fn callers_environment(caller: &Caller) -> Vec<(&'static str, OsString)> {
     variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-/// The status that a shell would give.
+/// Returns the exit status that a shell would report.
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8
 }

@@ -21,7 +21,7 @@ use crate::host::sys::wait;
 
 pub enum Target {
     Command(Command),
-    /// Pids, and a descriptor of each process.
+    /// The pids, and a pidfd for each process.
     Processes(Vec<u32>, Vec<OwnedFd>),
     Executable(PathBuf, File),
     /// The cgroup's directory.
@@ -30,7 +30,7 @@ pub enum Target {
 }
 
 impl Target {
-    /// A thread's id stands for its process.
+    /// Returns a target of these running processes. A thread's id stands for its process.
     pub fn processes(ids: &[u32]) -> Result<Self> {
         let mut processes = std::collections::BTreeMap::new();
         for &id in ids {
@@ -73,19 +73,20 @@ impl Target {
         Ok(Self::Executable(path, file))
     }
 
-    /// Our results go to standard output, so a command's own must not.
+    /// Redirects a command's standard output to standard error, because our results go to standard
+    /// output.
     pub fn withhold_stdout(&mut self) {
         if let Self::Command(command) = self {
             command.takes_stdout = true;
         }
     }
 
-    /// Whether any process may turn out to be the target's, whatever its parent.
+    /// Returns whether any process may turn out to belong to the target, whatever its parent.
     pub fn is_system_wide(&self) -> bool {
         !matches!(self, Self::Command(_) | Self::Processes(..))
     }
 
-    /// The processes of a system-wide target that run now.
+    /// Returns the running processes of a system-wide target.
     pub fn present_pids(&self) -> Vec<u32> {
         match self {
             Self::Cgroup(directory) => crate::host::kernel::cgroup::pids(directory),
@@ -93,7 +94,8 @@ impl Target {
         }
     }
 
-    /// Keeps the pids that are the target's, out of some that its events have told of.
+    /// Returns those of `pids` that belong to the target. The pids come from the target's own
+    /// events.
     pub fn among(&self, mut pids: Vec<u32>) -> Vec<u32> {
         match self {
             Self::Executable(_, file) => {
