@@ -1,4 +1,4 @@
-//! Hands out ranges of a BPF array.
+//! Allocates byte ranges within a BPF array.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,10 +6,10 @@ use std::ops::Range;
 /// Ranges start on a cache line, so that a small one takes no more lines than it must.
 const ALIGNMENT: usize = 64;
 
-/// First fit, over free ranges that merge with their neighbours.
+/// A first-fit allocator, whose free ranges merge with their neighbours.
 #[derive(Default)]
 pub struct Allocator {
-    /// From start to end.
+    /// Maps the start of each free range to its end.
     free: BTreeMap<usize, usize>,
 }
 

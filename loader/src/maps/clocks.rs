@@ -1,13 +1,16 @@
-//! The CPUs' clocks, whose ticks fall at times that have nothing to do with the target's.
+//! The sampling clock of each CPU. Its ticks must not be correlated with anything that the target
+//! does.
 //!
-//! - A thread's own timer would start a whole period away and die with it, so that short threads got
-//!   no samples. So the timers are the CPUs'.
+//! - A per-thread timer would first fire a whole period after the thread starts, so short-lived
+//!   threads would get no samples. So the timers are per CPU.
 //! - One timer with a fixed period would keep in step with a program that has a timer too. A tick
-//!   also ends any timeout that is within its slack, and the woken thread would then have a whole
-//!   period with no tick. So a clock is many slower timers, each with a random period and phase.
+//!   also expires any timeout that is within its timer slack, and the woken thread would then run
+//!   for a whole period with no tick. So a clock is made of many slower timers, each with a random
+//!   period and phase.
 //!
-//! What is left of that second bias can't be had with perf's timers. The kernel ends a timeout at
-//! the last tick within its slack, so there is never a tick from the wake-up to the slack's end.
+//! Some of that second bias can't be removed with perf's timers. The kernel expires a timeout at
+//! the last tick within its slack, so there is never a tick between the wake-up and the slack's
+//! end.
 
 use std::cmp::Reverse;
 use std::hash::{BuildHasher, RandomState};
@@ -22,20 +25,21 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::host::sys::perf::{Event, Idle, Ring};
 
-/// The timers' period is about this, which is many times the usual slack of a timeout. The last
+/// The approximate period of each timer, which is many times the usual slack of a timeout. The last
 /// timer starts up to this long after the first.
 const TIMER_PERIOD_NS: u64 = 50_000_000;
-/// With this many, a tick is 97% as likely just after another as at any other time.
+/// The most timers on one CPU. With this many, a tick is 97% as likely just after another as at any
+/// other time.
 const MAX_TIMERS: u64 = 32;
 const MIN_TIMERS: u64 = 2;
-/// On all CPUs together.
+/// The most timers on all CPUs together.
 const MAX_EVENTS: u64 = 4096;
-/// The timers leave these descriptors for other uses, and half of the rest.
+/// How many descriptors are reserved for other uses. The timers take at most half of the rest.
 const OTHER_DESCRIPTORS: u64 = 128;
-/// How far a timer's period may be from the mean, as a share of that.
+/// How far a timer's rate may be from the mean, as a fraction of the mean.
 const SPREAD: f64 = 0.25;
 
-/// How many timers each CPU should have for this mean time between ticks.
+/// Returns how many timers each CPU should have for this mean time between ticks.
 pub fn timers_per_cpu(tick_ns: u64, cpus: u32) -> u32 {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let events = (descriptors.saturating_sub(OTHER_DESCRIPTORS) / 2).min(MAX_EVENTS);
@@ -54,7 +58,7 @@ struct Timers {
 
 struct Timer {
     event: Event,
-    /// How long it is to have run when all are started.
+    /// The timer's phase: how long it should have been running by the time that all are started.
     age: Duration,
 }
 
@@ -65,8 +69,8 @@ pub struct Clocks {
 }
 
 impl Starting {
-    /// A timer first ticks a whole period after it is enabled, so giving each its phase takes that
-    /// long. It is done while the programs are being loaded.
+    /// Starts the timers on a new thread. A timer first fires a whole period after it is enabled,
+    /// so giving each its phase takes that long. The BPF programs can be loaded meanwhile.
     pub fn new(clock: Clock, idle: Idle, cpus: Vec<u32>) -> io::Result<Self> {
         let mut timers = Timers { clock, idle, by_cpu: HashMap::default() };
         let start = move || {
@@ -76,7 +80,8 @@ impl Starting {
         thread::Builder::new().name("ehbpf-clocks".into()).spawn(start).map(Self)
     }
 
-    /// From now on, a tick is as likely at any moment as at any other, and runs `program`.
+    /// Waits until all timers have started, and attaches `program` to them. From then on, a tick is
+    /// equally likely at any moment.
     pub fn finish(self, program: OwnedFd, rings: &[Ring]) -> io::Result<Clocks> {
         let timers = self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         let clocks = Clocks { timers, program };
@@ -86,7 +91,7 @@ impl Starting {
 }
 
 impl Clocks {
-    /// Gives a CPU new timers, since its old ones don't come back on line with it.
+    /// Opens new timers for a CPU that has come back online, since its old ones stay stopped.
     pub fn revive(&mut self, ring: &Ring) -> io::Result<()> {
         self.timers.open(ring.cpu())?;
         self.connect(ring)?;
@@ -106,11 +111,12 @@ impl Timers {
         self.by_cpu.get(&cpu).map_or(&[], Vec::as_slice)
     }
 
-    /// Opens a CPU's timers, unless it is off line.
+    /// Opens a CPU's timers, unless it is offline.
     fn open(&mut self, cpu: u32) -> io::Result<()> {
         self.by_cpu.remove(&cpu);
         let open = |(index, period_ns): (u32, u64)| {
-            // Each has its own part of the range of phases, which keeps their first ticks apart.
+            // Each timer draws its phase from its own slice of the period, which keeps their first
+            // ticks apart.
             let phase = (f64::from(index) + random()) / f64::from(self.clock.timers);
             let age = Duration::from_nanos(period_ns).mul_f64(phase);
             Event::cpu_timer(cpu, period_ns, self.idle).map(|event| Timer { event, age })
@@ -123,7 +129,8 @@ impl Timers {
         Ok(())
     }
 
-    /// When this returns, each timer is at a random point of its period.
+    /// Enables the timers one by one, so that each is at a random point of its period when this
+    /// returns.
     fn enable_in_turn(&self) -> io::Result<()> {
         let mut timers = Vec::from_iter(self.by_cpu.values().flatten());
         timers.sort_unstable_by_key(|timer| Reverse(timer.age));
@@ -137,14 +144,14 @@ impl Timers {
     }
 }
 
-/// Random periods whose rates add up to the clock's.
+/// Returns random periods whose rates add up to the clock's rate.
 fn periods_ns(clock: Clock) -> Vec<u64> {
     let rates = Vec::from_iter((0..clock.timers).map(|_| 1.0 + SPREAD * (2.0 * random() - 1.0)));
     let all: f64 = rates.iter().sum();
     rates.iter().map(|rate| (clock.tick_ns() as f64 * all / rate).round() as u64).collect()
 }
 
-/// From 0 to 1.
+/// Returns a random number from 0 to 1.
 fn random() -> f64 {
     RandomState::new().hash_one(0) as f64 / u64::MAX as f64
 }

@@ -1,4 +1,5 @@
-//! The kernel's counts of stacks. BPF uses one half of the array while the other is emptied.
+//! The sample count of each stack, as BPF keeps it. BPF counts in one half of the array while user
+//! space empties the other.
 
 use std::mem::{offset_of, size_of};
 use std::sync::atomic::Ordering;
@@ -35,12 +36,12 @@ impl Counts {
         })
     }
 
-    /// How many stacks fit before new ones begin to find their slots taken.
+    /// Returns how many stacks fit before new ones begin to find their slots taken.
     pub fn capacity(&self) -> usize {
         self.slots / 2
     }
 
-    /// Each stack's hash and samples so far. BPF goes on counting.
+    /// Returns each stack's hash and its samples so far, without resetting them.
     pub fn peek(&self) -> impl Iterator<Item = (u64, u64)> {
         let read = |memory: &SharedMemory, at| memory.word(at).load(Ordering::Relaxed);
         let start = read(&self.directory, offset_of!(Control, active_counts)) as usize;
@@ -52,7 +53,8 @@ impl Counts {
         })
     }
 
-    /// Takes each stack's hash and count. BPF starts afresh, and sends each stack once more.
+    /// Returns each stack's hash and count, and resets them. BPF then sends each stack again when
+    /// it next sees it.
     pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, Sum)> {
         let half = self.half_bytes;
         let active = self.directory.word(offset_of!(Control, active_counts));
@@ -77,7 +79,7 @@ impl Counts {
             .collect()
     }
 
-    /// By probe, the hits that BPF could put under no stack.
+    /// Returns, for each probe, the hits for which BPF had no room to record a stack.
     pub fn unattributed(&self) -> impl Iterator<Item = Sum> {
         (0..MAX_PROBES).map(|probe| {
             let sum = offset_of!(Control, unattributed) + probe * size_of::<Sum>();

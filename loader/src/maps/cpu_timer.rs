@@ -21,15 +21,17 @@ impl CpuTimer {
         TaskIterator::new(find(&programs, MEASURE_CPU_TIME), None).map(Self).context(FAILURE)
     }
 
-    /// Notes how much each present thread has used so far. The recording must have started.
+    /// Records how much CPU time each existing thread has used so far. The recording must have
+    /// started.
     pub fn start(&self) -> Result<()> {
         self.0.run().map(drop).context(FAILURE)
     }
 
-    /// The nanoseconds used since the start.
+    /// Returns the nanoseconds of CPU time used since [`Self::start`].
     pub fn stop(&self, unwinder: &KernelUnwinder) -> Result<u64> {
         self.0.run().context(FAILURE)?;
-        // The iterator doesn't see a thread that has exited, but whose task is yet to be freed.
+        // The iterator skips a thread that has exited but whose task is not yet freed, so the hook
+        // for freed tasks is run by hand for each thread that is left.
         let threads: HashMap<MapData, u64, u64> = unwinder.maps.typed(Map::CpuTimes)?;
         for task in Vec::from_iter(threads.keys().flatten()) {
             run_raw_tracepoint(find(&unwinder.programs, Hook::Free.program()), &[task])

@@ -1,4 +1,8 @@
-//! Tells BPF which code is where: the mappings of each generation, and where each binary's table is.
+//! The directory tells BPF which code is where: the mappings of each generation, and the offset of
+//! each binary's table.
+//!
+//! A *generation* is a number for one state of a process's mappings. BPF gives the process a new
+//! one when they change.
 
 use std::mem::{offset_of, size_of};
 use std::ops::Range;
@@ -36,7 +40,8 @@ pub struct Directory {
 
 struct Published {
     space: AddressSpace,
-    /// `None` once it is withdrawn. Stacks of this generation may still be in the ring.
+    /// Where the mappings are in the array, or `None` once they are withdrawn. The entry stays for
+    /// one more sweep, since stacks of this generation may still be in the ring buffer.
     range: Option<Range<usize>>,
 }
 
@@ -61,20 +66,21 @@ impl Directory {
         })
     }
 
-    /// `None` for a process that BPF has not met.
+    /// Returns a process's current generation, or `None` if BPF has not seen the process.
     pub fn generation(&self, pid: u32) -> Option<u64> {
         let space: Space = transmute!(self.spaces.get(&pid, 0).ok()?);
         Some(space.generation)
     }
 
-    /// Has BPF follow a process even before its first sample.
+    /// Makes BPF follow a process even before its first sample.
     pub fn follow(&mut self, pid: u32) {
         if self.generation(pid).is_none() {
             self.start_generation(pid, ONLY_IF_ABSENT);
         }
     }
 
-    /// Moves a process that BPF follows on from the mappings that it has been given.
+    /// Starts a new generation for a process that BPF follows, so that BPF stops using the mappings
+    /// that were published for it.
     pub fn advance(&mut self, pid: u32) {
         self.start_generation(pid, ONLY_IF_PRESENT);
         self.announce_change();
@@ -85,7 +91,8 @@ impl Directory {
             self.memory.word(offset_of!(Control, generations)).fetch_add(1, Ordering::SeqCst) + 1;
         let space: [u8; size_of::<Space>()] =
             transmute!(Space { generation, has_unpublished_code: 0 });
-        // The condition failed, or the map is full and its samples will be finished here.
+        // This fails if the condition doesn't hold, or if the map is full. In that case user space
+        // unwinds the process's samples.
         let _ = self.spaces.insert(pid, space, condition);
     }
 
@@ -97,7 +104,8 @@ impl Directory {
         self.published.get(&generation).map(|published| &published.space)
     }
 
-    /// Gives BPF a generation's mappings, if there is room. If not, its samples go on coming as snapshots.
+    /// Gives BPF a generation's mappings, if there is room. If not, that generation's samples keep
+    /// arriving as snapshots.
     pub fn publish(&mut self, generation: u64, space: &AddressSpace) {
         let is_published =
             self.published.get(&generation).is_some_and(|published| published.range.is_some());
@@ -141,7 +149,8 @@ impl Directory {
         })
     }
 
-    /// Where a binary's entry is. A new one says that its table is pending.
+    /// Returns the offset of a binary's entry, or `None` if there is no room for one. A new entry
+    /// says that its table is pending.
     pub fn entry(&mut self, binary: BinaryId) -> Option<usize> {
         if let Some(range) = self.binaries.get(&binary) {
             return Some(range.start);
@@ -155,12 +164,12 @@ impl Directory {
         Some(range.start)
     }
 
-    /// Like [`Self::entry`], but makes none.
+    /// Like [`Self::entry`], but never creates an entry.
     pub fn known_entry(&self, binary: BinaryId) -> Option<usize> {
         self.binaries.get(&binary).map(|range| range.start)
     }
 
-    /// `table` is what [`layout::BinaryEntry::table`] holds. Says whether there was room.
+    /// Sets a binary's [`layout::BinaryEntry::table`]. Returns whether its entry found room.
     pub fn set_table(&mut self, binary: BinaryId, table: u64) -> bool {
         let entry = self.entry(binary);
         entry
@@ -172,7 +181,7 @@ impl Directory {
             .is_some()
     }
 
-    /// Drops a binary that is in no published layout.
+    /// Withdraws a binary's entry. No published mapping may still refer to it.
     pub fn remove(&mut self, binary: BinaryId) {
         self.withdrawn.extend(self.binaries.remove(&binary));
     }
@@ -185,13 +194,14 @@ impl Directory {
         size_of_val(self.memory.words()) - self.allocator.free_bytes()
     }
 
-    /// Whether a sweep should come before its time.
+    /// Returns whether the directory is so full that a sweep should come early.
     pub fn is_filling_up(&self) -> bool {
         self.allocator.free_bytes() < self.memory.words().len() * 8 / 4
             || self.published.len() > self.max_layouts * 3 / 4
     }
 
-    /// Withdraws the generations that no process is in, and forgets those withdrawn last time.
+    /// Withdraws the generations that no process is in, and forgets those that the last sweep
+    /// withdrew.
     pub fn sweep(&mut self) {
         let entries: Vec<_> = self.spaces.iter().flatten().collect();
         let mut live = HashSet::default();
@@ -200,7 +210,7 @@ impl Directory {
             if process::exists(pid) {
                 live.insert(space.generation);
             } else {
-                // We began to follow it after its exit.
+                // We began to follow this process after it exited, so BPF never removed it.
                 let _ = self.spaces.remove(&pid);
             }
         }
@@ -218,26 +228,27 @@ impl Directory {
         self.announce_change();
     }
 
-    /// Makes withdrawn ranges free. No program may be running that began before they were withdrawn.
+    /// Frees the withdrawn ranges. No BPF program that started before they were withdrawn may still
+    /// be running.
     pub fn reclaim(&mut self) {
         self.withdrawn.drain(..).for_each(|range| self.allocator.release(range));
     }
 
-    /// Has the stacks with JIT frames of these processes, and of no others, sent again and again,
-    /// each time with the time.
+    /// Sets the processes whose stacks with JIT frames BPF sends repeatedly, each time with a
+    /// timestamp. Other processes' stacks are only counted after the first time.
     pub fn time_jit_stacks(&self, pids: impl Iterator<Item = u32>) {
         let mut words = [0u64; TIMED_JIT_BITS / 64];
         for bit in pids.map(|pid| pid as usize % TIMED_JIT_BITS) {
             words[bit / 64] |= 1 << (bit % 64);
         }
-        // A store would take the cache lines from every CPU that samples.
+        // A needless store would invalidate these cache lines on every CPU that samples.
         if self.memory.read::<[u64; TIMED_JIT_BITS / 64]>(offset_of!(Control, timed_jits)) != words
         {
             self.memory.write(offset_of!(Control, timed_jits), words.as_bytes());
         }
     }
 
-    /// Waits and CPU time count from this time on the monotonic clock.
+    /// Sets the time, on the monotonic clock, from which waits and CPU time are counted.
     pub fn set_started(&self, time: u64) {
         self.memory.word(offset_of!(Control, started)).store(time, Ordering::SeqCst);
     }

@@ -1,4 +1,5 @@
-//! Tells BPF which file each table is for, so that it can do without a process's mappings.
+//! Tells BPF which file each table belongs to, so that it can unwind a process whose mappings have
+//! not been published.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
@@ -14,8 +15,9 @@ use crate::binary::{Binary, Contents};
 use crate::host::sys::bpf::run_raw_tracepoint;
 use crate::host::sys::memory::Window;
 
-/// The look-up fails while another of our threads is changing our mappings, or waits to. On a busy
-/// machine that one may need milliseconds to get a CPU, and a yield doesn't give it ours.
+/// How often BPF's look-up of our mapping is tried. It fails while another of our threads is
+/// changing our mappings, or is waiting to. On a busy machine that thread may need milliseconds to
+/// get a CPU, and yielding doesn't give it ours.
 const ATTEMPTS: usize = 2000;
 const PAUSE: Duration = Duration::from_micros(100);
 
@@ -26,8 +28,9 @@ impl Files {
         maps.typed(Map::Files).map(Self)
     }
 
-    /// `program` is the runtime's `ADD_FILE`, and `entry` the binary's in the directory. Without
-    /// this, its frames only wait for the mappings, so a failure is no error.
+    /// Adds a binary's file to the map. `program` is the runtime's `ADD_FILE`, and `entry` is the
+    /// binary's offset in the directory. A failure is not an error: the binary's frames then only
+    /// have to wait for published mappings.
     pub fn add(&mut self, program: BorrowedFd<'_>, binary: &Binary, entry: usize) -> Option<()> {
         let contents = binary.contents.as_deref()?;
         let Contents::File { file, .. } = contents else { return None };
@@ -42,7 +45,7 @@ impl Files {
             }
             std::thread::sleep(PAUSE);
         }
-        // The key is of the file as it is now.
+        // The key describes the file as it is now, so it is wrong if the file has been rewritten.
         if !contents.is_intact() {
             self.remove(&[entry]);
         }

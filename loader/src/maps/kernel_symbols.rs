@@ -1,6 +1,7 @@
-//! Names for the running kernel's addresses.
+//! Looks up the names of the running kernel's addresses.
 //!
-//! The kernel takes about 60 ms to list all of its symbols, and a few microseconds to name one.
+//! Reading all of `/proc/kallsyms` takes about 60 ms, whereas a BPF program can have the kernel
+//! name one address in a few microseconds. So the list is only the fallback.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -25,18 +26,19 @@ enum Source {
     List(Kallsyms),
 }
 
-/// A function's name, which is mangled if it is in Rust, and addresses that share it.
+/// A kernel function's name, and addresses that have this name. A Rust function's name is mangled.
 #[derive(Debug, PartialEq, Eq)]
 pub struct KernelSymbol {
     pub name: String,
     pub addresses: Range<u64>,
-    /// Whether it is known to lie outside the kernel's own image.
+    /// Whether the function is known to lie outside the kernel's own image.
     pub is_in_module: bool,
 }
 
 impl KernelSymbols {
     pub fn open() -> Result<Self> {
-        // BPF would answer all the same, but whoever hid the addresses meant them to stay unknown.
+        // The BPF look-up would work even so, but whoever hid the addresses meant them to stay
+        // unknown.
         let head = Kallsyms::load_head()?;
         ensure!(
             !head.is_hidden(),
@@ -50,12 +52,12 @@ impl KernelSymbols {
         Ok(Self { text: head.text_address().unwrap_or_default(), source })
     }
 
-    /// The address of `_text`, or 0 if the kernel doesn't list it.
+    /// Returns the address of `_text`, or 0 if the kernel doesn't list it.
     pub fn text_address(&self) -> u64 {
         self.text
     }
 
-    /// Whether it also knows the modules and BPF programs that are loaded later.
+    /// Returns whether look-ups also find the modules and BPF programs that are loaded later.
     pub fn stays_current(&self) -> bool {
         matches!(self.source, Source::Kernel(_))
     }
@@ -94,7 +96,7 @@ impl Enquiry {
     fn ask(&mut self, address: u64) -> Option<KernelSymbol> {
         let length = run_raw_tracepoint(self.program.as_fd(), &[address]).ok()? as usize;
         let answer = self.answer.get(&0, 0).ok()?;
-        // The length counts the final NUL. An error is a length past the end.
+        // The length includes the final NUL. An error code reads as a length past the buffer's end.
         parse(str::from_utf8(answer.get(..length.checked_sub(1)?)?).ok()?, address)
     }
 }

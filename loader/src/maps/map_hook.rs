@@ -1,4 +1,5 @@
-//! Puts the program that notices new mappings of code where it costs other processes least.
+//! Attaches the BPF program that detects new executable mappings, at the hook that costs other
+//! processes least.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -15,7 +16,7 @@ use crate::host::kernel::{self, Function};
 use crate::host::sys::bpf::{TracingTarget, attach_function_exit, attach_raw_tracepoint};
 use crate::host::sys::perf::Event;
 
-/// Dropping it detaches the programs.
+/// The attached programs. Dropping this detaches them.
 #[derive(Default)]
 pub struct MapHook {
     pub programs: Vec<Program>,
@@ -53,8 +54,9 @@ impl MapHook {
         let mut hook = Self::default();
         hook.add_exits(config, maps, functions)?;
         if config.filter == Filter::Followed {
-            // The program wakes us, and we may then preempt it. The kernel skips it on that CPU
-            // until it resumes, so a copy that wakes nobody stands in. The last one attached runs first.
+            // The program wakes us, and we may then preempt it. The kernel skips the program on
+            // that CPU until it resumes, so a second copy that wakes nobody covers that time. The
+            // last one attached runs first.
             let silent = Config { filter: Filter::None, ..config.clone() };
             hook.add_exits(&silent, maps, &functions[..1])?;
         }

@@ -18,7 +18,7 @@ impl Maps {
         Map::ALL.iter().map(|&map| create(&map.definition(config))).collect::<Result<_>>().map(Self)
     }
 
-    /// Puts a new map of the size that `config` now gives in the place of the old, which it returns.
+    /// Replaces a map with a new one of the size that `config` now gives, and returns the old one.
     pub fn recreate(&mut self, map: Map, config: &Config) -> Result<MapData> {
         Ok(self.replace(map, create(&map.definition(config))?))
     }
@@ -31,12 +31,12 @@ impl Maps {
         self.0[map as usize].fd().as_fd()
     }
 
-    /// The descriptor of the map that a program refers to by this name.
+    /// Returns the descriptor of the map that a program refers to by this name.
     pub fn named(&self, name: &str) -> Option<BorrowedFd<'_>> {
         Map::ALL.into_iter().find(|map| map.name() == name).map(|map| self.descriptor(map))
     }
 
-    /// One of aya's typed handles to a map.
+    /// Returns one of aya's typed handles to a map.
     pub fn typed<T: TryFrom<aya::maps::Map, Error = aya::maps::MapError>>(
         &self,
         map: Map,
@@ -45,7 +45,7 @@ impl Maps {
         Ok(aya::maps::Map::from_map_data(data)?.try_into()?)
     }
 
-    /// The value of a one-entry array.
+    /// Maps the value of a one-entry array into our memory.
     pub fn memory(&self, map: Map, config: &Config) -> Result<SharedMemory> {
         let bytes = map.definition(config).value_size as usize;
         SharedMemory::map(self.descriptor(map), bytes)

@@ -14,7 +14,7 @@ use crate::host::sys::memory::SharedMemory;
 
 #[derive(Clone)]
 pub struct Members {
-    /// `None` for a target that BPF knows by its cgroup, or that is the whole machine.
+    /// The bitmap, or `None` if the target is a cgroup or the whole machine.
     bits: Option<Arc<SharedMemory>>,
     directory: Arc<SharedMemory>,
     is_inherited: bool,
@@ -30,8 +30,8 @@ impl Members {
         })
     }
 
-    /// Whether a process can join the target only by being forked from a member. No other process
-    /// is then of any interest.
+    /// Returns whether a process can join the target only by being forked from a member. No other
+    /// process is then of any interest.
     pub fn is_inherited(&self) -> bool {
         self.is_inherited
     }
@@ -40,7 +40,7 @@ impl Members {
         self.place(pid).is_some_and(|(word, bit)| word.load(Ordering::SeqCst) & bit != 0)
     }
 
-    /// Says whether the process is new to the bitmap.
+    /// Adds a process, and returns whether it was not already a member.
     pub fn add(&self, pid: u32) -> bool {
         self.place(pid).is_some_and(|(word, bit)| word.fetch_or(bit, Ordering::SeqCst) & bit == 0)
     }
@@ -50,12 +50,12 @@ impl Members {
         Some((&bits.words()[pid as usize / 64], 1 << (pid % 64)))
     }
 
-    /// Makes a member of the child that `spawn` starts. It is sampled from its `exec` on.
+    /// Calls `spawn`, and makes its child a member. The child is sampled from its `exec` on.
     pub fn launch(&self, spawn: impl FnOnce() -> Result<Child>) -> Result<Child> {
         let launching = self.directory.word(offset_of!(Control, launching));
         launching.store(Control::AWAITS_FORK, Ordering::SeqCst);
         let child = spawn();
-        // The hooks have done this already, unless the kernel skipped them.
+        // The BPF hooks have done this already, unless the kernel skipped them.
         if let Ok(child) = &child {
             self.add(child.id());
             let command = self.directory.word(offset_of!(Control, command));
@@ -65,7 +65,7 @@ impl Members {
         child
     }
 
-    /// When the command was last sent SIGINT, on the monotonic clock, or 0.
+    /// Returns when the command was last sent SIGINT, on the monotonic clock, or 0 if it never was.
     pub fn command_interrupted(&self) -> u64 {
         self.directory.word(offset_of!(Control, interrupted)).load(Ordering::SeqCst)
     }

@@ -1,4 +1,5 @@
-//! What stacks are still owed when a recording ends.
+//! The weights that BPF has not yet credited to their stacks when a recording ends: unfinished
+//! waits and unfreed blocks.
 
 use std::ops::Range;
 
@@ -11,8 +12,8 @@ use zerocopy::transmute;
 
 use super::{Maps, Waits};
 
-/// Each stack's hash and a weight: the time of a thread that is still off CPU at the end of
-/// `recording`, or the size of a block that hasn't been freed.
+/// Returns pairs of a stack's hash and a weight. The weight is the microseconds of a wait that is
+/// unfinished at the end of `recording`, or the size of a block that hasn't been freed.
 pub fn read(maps: &Maps, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
     let waits = Waits::new(maps)?;
     let blocks: HashMap<MapData, [u8; size_of::<BlockKey>()], [u8; size_of::<HeapBlock>()]> =

@@ -1,4 +1,5 @@
-//! Each CPU's perf events: its clock, and the side band that reports forks, execs and mappings.
+//! Each CPU's perf events: its sampling clock, and the side-band event that reports forks, execs
+//! and mappings.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,24 +16,25 @@ use crate::host::kernel::{self, privileges};
 use crate::host::sys::perf::{Event, Ring};
 
 const RING_BYTES: usize = 256 << 10;
-/// For a CPU that is off line now, and most likely stays so.
+/// The ring's size for a CPU that is offline now, and will most likely stay so.
 const SPARE_RING_BYTES: usize = 64 << 10;
 const _: () = assert!(suits_any_page(RING_BYTES) && suits_any_page(SPARE_RING_BYTES));
 
 pub struct PerfEvents {
     clocks: Option<Clocks>,
     records: SideBand,
-    /// By CPU.
+    /// The side-band event of each CPU, keyed by CPU number.
     side_bands: HashMap<u32, Event>,
     pub bytes_read: u64,
-    /// Whether the kernel has ever stopped a clock for ticking too often.
+    /// Whether the kernel has ever throttled a clock event.
     pub was_throttled: bool,
 }
 
 impl PerfEvents {
     pub fn new(members: Members, pace: Pace) -> Result<Self> {
-        // A mapped file is best opened before it goes away, so the first record wakes us. If the
-        // target is only a few of the machine's processes, BPF wakes us for theirs.
+        // A mapped file should be opened before it can be deleted, so by default the first record
+        // wakes us. If the target is only a few of the machine's processes, BPF wakes us for their
+        // records instead. A continuous recording leaves records for its next sweep.
         let is_lazy = members.is_inherited() || pace == Pace::Continuous;
         let rings = open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?;
         Ok(Self {
@@ -44,7 +46,7 @@ impl PerfEvents {
         })
     }
 
-    /// Has the clocks run `program`.
+    /// Waits for the clocks to start, and attaches `program` to them.
     pub fn set_clocks(&mut self, clocks: Starting, program: OwnedFd) -> Result<()> {
         self.clocks = Some(clocks.finish(program, self.records.rings()).map_err(explain)?);
         Ok(())
@@ -54,12 +56,13 @@ impl PerfEvents {
         self.clocks = None;
     }
 
-    /// Starts the side band on each CPU that is on line.
+    /// Starts the side-band event on each CPU that is online.
     pub fn watch_cpus(&mut self) -> Result<()> {
         (0..self.records.rings().len() as u32).try_for_each(|cpu| self.watch_cpu(cpu))
     }
 
-    /// A CPU's events don't come back with it, so this is due whenever it may have come on line.
+    /// Reopens a CPU's events. They stay stopped when a CPU comes back online, so call this
+    /// whenever it may have.
     pub fn revive_cpu(&mut self, cpu: u32) -> Result<()> {
         self.watch_cpu(cpu)?;
         let Some((clocks, ring)) = self.clocks.as_mut().zip(self.records.rings().get(cpu as usize))
@@ -94,7 +97,8 @@ impl PerfEvents {
     }
 }
 
-/// A ring of side-band records for each CPU. `watermark` says, from its size, how many bytes wake us.
+/// Opens a ring of side-band records for each CPU. Given a ring's size, `watermark` returns how
+/// many bytes in it wake us.
 pub fn open_rings(watermark: impl Fn(usize) -> usize) -> Result<Vec<Ring>> {
     let online = kernel::online_cpus()?;
     let ring = |cpu| {

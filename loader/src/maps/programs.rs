@@ -1,4 +1,4 @@
-//! Takes a module of IR through the back end and the verifier.
+//! Compiles a module of IR to BPF, and loads its programs into the kernel.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -25,7 +25,7 @@ pub struct Program {
     pub descriptor: OwnedFd,
 }
 
-/// Loads each program of a module. `map` gives a map's descriptor by its name.
+/// Loads each program of a module. `map` returns the descriptor of the map with a given name.
 pub fn load<'a>(
     module: &Module,
     map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
@@ -41,7 +41,8 @@ pub fn load_object<'a>(
     load_for(None, object, map)
 }
 
-/// Like [`load_object`]. Tracing programs need a `target`, and no others have one.
+/// Like [`load_object`], with an attach target. Tracing programs need a `target`, and no others may
+/// have one.
 pub fn load_for<'a>(
     target: Option<TracingTarget>,
     object: &[u8],
@@ -68,7 +69,8 @@ pub fn load_for<'a>(
 
 fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error {
     let name = image.name;
-    // The verifier has passed it by then, and has a log that would look like a rejection's.
+    // `EMFILE` comes after the verifier has accepted the program, and its log would be mistaken for
+    // a rejection.
     if error.raw_os_error() == Some(libc::EMFILE) {
         return anyhow!("can't load the BPF program {name}: {error}");
     }
@@ -80,7 +82,7 @@ fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error 
             privileges::remedy(privileges::RECORD)
         );
     }
-    // A helper that every kernel has is taken away only by lockdown.
+    // Every kernel has this helper, so only lockdown can make it unavailable.
     let is_withheld = |line: &&str| {
         ["unknown func bpf_probe_read", "cannot use helper bpf_probe_read"]
             .iter()

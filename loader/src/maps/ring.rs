@@ -1,4 +1,4 @@
-//! Reads BPF's ring: new stacks, snapshots and notices.
+//! Reads the BPF ring buffer: new stacks, snapshots and notices.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub enum Sampled {
         kernel: Vec<RuntimeAddress>,
     },
     Repeat(SampleHeader),
-    /// A weight for a stack or snapshot that came before.
+    /// A weight to add to a stack or snapshot that was sent earlier.
     Credit(SampleHeader),
     Snapshot(Box<Snapshot>),
     /// A new thread, which waits for its first CPU and has no stack yet.
@@ -61,7 +61,7 @@ pub struct BpfRing {
     pub bytes_read: u64,
 }
 
-/// What a slot of scratch space has sent ahead of its next sample.
+/// The records that one slot of BPF's scratch space has sent ahead of its next sample.
 #[derive(Default)]
 struct Slot {
     pieces: Pieces,
@@ -70,7 +70,7 @@ struct Slot {
     command_line: Option<(u32, Arc<[u8]>)>,
 }
 
-/// The snapshot that is being sent.
+/// The parts of a snapshot that have arrived so far.
 #[derive(Default)]
 struct Pieces {
     time: u64,
@@ -83,7 +83,8 @@ impl BpfRing {
         Self { ring, slots: HashMap::default(), bytes_read: 0 }
     }
 
-    /// Takes what has been sent, up to a little past `horizon`: BPF may never stop sending.
+    /// Returns the waiting messages. It stops a little past the time `horizon`, since BPF may never
+    /// stop sending.
     pub fn drain(&mut self, horizon: u64) -> Vec<Message> {
         const SLACK_NS: u64 = 10_000_000;
         let mut messages = Vec::new();
@@ -139,7 +140,8 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
             let (piece, bytes) = Piece::read_from_prefix(record).ok()?;
             let pieces = &mut slots.entry(piece.slot).or_default().pieces;
             if pieces.time != piece.time {
-                // The end of the last one found no room.
+                // The previous snapshot's final record didn't fit in the ring, so its pieces are
+                // dropped.
                 *pieces = Pieces { time: piece.time, ..Pieces::default() };
             }
             if piece.kind == kind::PIECE {
@@ -174,9 +176,11 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
     Some(Message::Sampled(sampled, text))
 }
 
-/// What `/proc` would show of this memory, which begins with `length` bytes of arguments.
+/// Returns the command line that `/proc` would show for this memory, which begins with `length`
+/// bytes of arguments.
 fn command_line(memory: &[u8], length: usize) -> Option<Arc<[u8]>> {
-    // A title that is longer than the arguments has overwritten their last NUL, and ends at the next.
+    // A process title that is longer than the arguments has overwritten their last NUL, and ends at
+    // the next NUL.
     let is_title = memory.len() > length;
     join_arguments(if is_title { memory.split(|&byte| byte == 0).next()? } else { memory })
 }

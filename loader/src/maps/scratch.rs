@@ -1,4 +1,4 @@
-//! What user space reads of each slot of scratch space.
+//! Reads the counters that BPF keeps in each slot of its scratch space.
 
 use std::mem::offset_of;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -25,8 +25,8 @@ impl Scratch {
         })
     }
 
-    /// Returns once every sample that had begun has ended, which takes microseconds unless one
-    /// has been preempted.
+    /// Waits until every sample that BPF has begun has ended. That takes microseconds, unless the
+    /// program has been preempted.
     pub fn wait_for_samples(&self) {
         fence(Ordering::SeqCst);
         for activity in self.each(offset_of!(SlotCounters, activity)) {
@@ -45,12 +45,12 @@ impl Scratch {
         self.sum(offset_of!(SlotCounters, frames_by_code))
     }
 
-    /// The periods of the clock that the samples stand for, lost ones included.
+    /// Returns how many clock periods the samples stand for, lost samples included.
     pub fn periods(&self) -> u64 {
         self.sum(offset_of!(SlotCounters, periods))
     }
 
-    /// The periods that had no walk of their own.
+    /// Returns how many of those periods had no stack walk of their own.
     pub fn skipped(&self) -> u64 {
         self.sum(offset_of!(SlotCounters, skipped))
     }

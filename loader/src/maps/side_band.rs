@@ -1,8 +1,8 @@
 //! Reads perf's records of forks, execs and mappings from every CPU's ring.
 //!
-//! Every process on the machine writes to those rings. If only a few are the target's, a thread of
-//! its own clears the others' records away. Otherwise they would crowd the target's out whenever
-//! the recording is busy for a moment, as it is while it sets a probe.
+//! Every process on the machine writes to those rings. If the target is only a few processes, a
+//! dedicated thread discards the others' records. Otherwise they would crowd out the target's
+//! whenever the recording is busy for a moment, as it is while it sets a probe.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,9 +17,10 @@ use crate::host::sys::perf::Ring;
 use crate::host::sys::{make_urgent, monotonic_ns, wait};
 use crate::process::records::{self, Change};
 
-/// No pid is given out twice in this time.
+/// A pid is not reused within this time, so a fork record this recent still describes its child.
 const FRESH_FORK_NS: u64 = 100_000_000;
-/// With this many of the target's records waiting, the rings are left to overflow.
+/// When this many of the target's records are waiting, the thread stops reading and lets the rings
+/// overflow.
 const MAX_BACKLOG: usize = 1 << 17;
 
 #[derive(Default)]
@@ -28,20 +29,21 @@ pub struct Drained {
     /// Spans of time in which records may have been dropped.
     pub gaps: Vec<(u64, u64)>,
     pub bytes: u64,
-    /// Whether the kernel has stopped a clock for ticking too often.
+    /// Whether the kernel has throttled a clock event.
     pub was_throttled: bool,
 }
 
 pub struct SideBand {
     shared: Arc<Shared>,
-    /// The thread that clears away other processes' records, and what tells it to end.
+    /// The eventfd that tells the filtering thread to exit, and that thread. It discards other
+    /// processes' records.
     filter: Option<(Arc<OwnedFd>, JoinHandle<()>)>,
 }
 
 struct Shared {
     rings: Vec<Ring>,
     members: Members,
-    /// Whoever reads the rings holds this lock.
+    /// The records that have been read but not yet taken. Whoever reads the rings holds this lock.
     backlog: Mutex<Drained>,
 }
 
@@ -58,18 +60,18 @@ impl SideBand {
         Ok(Self { shared, filter: Some((stop, thread)) })
     }
 
-    /// By CPU.
+    /// Returns the rings, indexed by CPU.
     pub fn rings(&self) -> &[Ring] {
         &self.shared.rings
     }
 
-    /// The rings that the caller should wait on. With a filter there are none, since BPF tells of
-    /// the target's records.
+    /// Returns the rings that the caller should poll. With a filtering thread there are none, since
+    /// BPF then wakes the caller for the target's records.
     pub fn unfiltered_rings(&self) -> &[Ring] {
         if self.filter.is_some() { &[] } else { self.rings() }
     }
 
-    /// Takes all the records so far that may be the target's.
+    /// Returns all the records so far that may be the target's.
     pub fn drain(&self) -> Drained {
         let mut backlog = self.shared.lock();
         self.shared.read_into(&mut backlog);
@@ -80,7 +82,8 @@ impl SideBand {
 impl Drop for SideBand {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.filter.take() {
-            // A write fails only if the counter is full, and a panic has been printed already.
+            // The write fails only if the eventfd is full, and the thread's panic would have been
+            // printed already.
             let _ = rustix::io::write(&stop, &1u64.to_ne_bytes());
             let _ = thread.join();
         }
@@ -128,8 +131,8 @@ impl Shared {
         let Change::Forked { parent, child } = *change else {
             return change.pid().is_some_and(|pid| self.members.contains(pid));
         };
-        // This record comes before the hook that adds the child. From Linux 7.0 that hook is also
-        // skipped while another task is preempted in it.
+        // The fork record comes before the BPF hook that adds the child, so we add it here too.
+        // From Linux 7.0 that hook is also skipped while another task is preempted in it.
         let is_inherited = self.members.contains(parent);
         if is_inherited && monotonic_ns().saturating_sub(time) < FRESH_FORK_NS {
             self.members.add(child);

@@ -1,4 +1,4 @@
-//! How large the maps start out.
+//! The initial sizes of the BPF maps.
 
 use anyhow::{Result, ensure};
 use ehbpf_elf::PAGE_SIZES;
@@ -6,7 +6,8 @@ use ehbpf_runtime::{Config, MapSizes};
 
 const MIB: u32 = 1 << 20;
 
-/// A ring this small takes one snapshot of a shallow stack.
+/// The least that [`fit`] shrinks the maps to. A ring this small holds one snapshot of a shallow
+/// stack.
 const SMALLEST: MapSizes = MapSizes {
     processes: 256,
     directory_bytes: 64 << 10,
@@ -20,7 +21,7 @@ const SMALLEST: MapSizes = MapSizes {
 
 const _: () = assert!(suits_any_page(SMALLEST.ring_bytes as usize));
 
-/// Whether every kernel takes a ring of this size, BPF's or perf's.
+/// Returns whether this size is valid for a BPF or perf ring buffer with any page size.
 pub const fn suits_any_page(ring_bytes: usize) -> bool {
     ring_bytes.is_power_of_two() && ring_bytes as u64 >= PAGE_SIZES[PAGE_SIZES.len() - 1]
 }
@@ -28,14 +29,14 @@ pub const fn suits_any_page(ring_bytes: usize) -> bool {
 /// How many chunks the `code` engine has room for.
 pub const CHUNKS: u32 = 512;
 
-/// How many argument specs there is room for where there are probes.
+/// How many argument specs there is room for in a recording with probes.
 pub const SPECS: u32 = 1024;
 
-/// A probe can be hit thousands of times while a library that was just loaded is being compiled,
-/// and each hit is then a snapshot.
+/// The ring's size in a recording with probes. A probe can be hit thousands of times while a newly
+/// loaded library is being compiled, and each hit is then a snapshot.
 pub const PROBE_RING_BYTES: u32 = 32 * MIB;
 
-/// For a command, or a few processes.
+/// Returns the sizes for a command, or for a few processes.
 pub fn usual(cpus: u32) -> MapSizes {
     scaled(cpus, 1)
 }
@@ -44,7 +45,8 @@ pub fn system_wide(cpus: u32) -> MapSizes {
     scaled(cpus, 4)
 }
 
-/// Creating a map costs about a millisecond a MiB, so only the tables leave room to grow.
+/// Returns the sizes for `scale` times the usual load. Creating a map costs about a millisecond a
+/// MiB, so the tables start small and grow on demand.
 fn scaled(cpus: u32, scale: u32) -> MapSizes {
     MapSizes {
         processes: 8192 * scale,
@@ -59,12 +61,14 @@ fn scaled(cpus: u32, scale: u32) -> MapSizes {
     }
 }
 
-/// For a recording that runs for ever: its rate is low, and its counts are taken often.
+/// Returns smaller sizes for a continuous recording, whose rate is low and whose counts are taken
+/// often.
 pub fn continuous(usual: MapSizes) -> MapSizes {
     MapSizes { count_slots: usual.count_slots / 4, ring_bytes: usual.ring_bytes / 4, ..usual }
 }
 
-/// Halves the maps until they take half of `ceiling`, which leaves the rest for tables.
+/// Halves the maps until they take at most half of `ceiling`, which leaves the rest for tables to
+/// grow into.
 pub fn fit(config: &mut Config, ceiling: u64) -> Result<()> {
     while config.map_bytes() > ceiling / 2 {
         let (sizes, halve) = (config.sizes, |size: u32, smallest| (size / 2).max(smallest));

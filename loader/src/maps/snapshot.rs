@@ -30,8 +30,9 @@ pub struct Returns {
 }
 
 impl Returns {
-    /// Returns the word that was at `address` before any uretprobe replaced it with `word`. A function
-    /// keeps its return address at or below the stack pointer that it began with.
+    /// Given the `word` that was read at `address`, returns what was there before any uretprobe
+    /// replaced it. A function keeps its return address at or below the stack pointer that it began
+    /// with.
     pub fn undo(&self, word: u64, address: u64) -> u64 {
         let untagged = |pointer: u64| pointer & !Arch::HOST.tag_mask();
         let above =

@@ -1,4 +1,5 @@
-//! The map of argument specs, and who has which of its ids.
+//! The BPF map of argument specs, each of which says how to read a probe's arguments, and the
+//! allocation of its ids.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,14 +10,15 @@ use zerocopy::IntoBytes;
 
 use crate::host::sys::memory::SharedMemory;
 
-/// Clones share the map.
+/// A handle to the map of specs. Clones share the map.
 #[derive(Clone)]
 pub struct Specs(Arc<Shared>);
 
 struct Shared {
     memory: SharedMemory,
     capacity: u32,
-    /// An id waits as long as it can for its next use: a program may still be reading its spec.
+    /// The free ids, oldest first. An id is reused as late as possible, since a BPF program may
+    /// still be reading its old spec.
     free: Mutex<VecDeque<u32>>,
 }
 
@@ -27,7 +29,8 @@ pub struct SpecSlot {
 }
 
 impl Specs {
-    /// `memory` is that of `Map::Specs`, which has room for `count`. Id 0 means no spec.
+    /// Wraps the memory of `Map::Specs`, which has room for `count` specs. Id 0 is reserved to mean
+    /// no spec.
     pub fn new(memory: SharedMemory, count: u32) -> Self {
         let free = Mutex::new((1..count).collect());
         Self(Arc::new(Shared { memory, capacity: count.saturating_sub(1), free }))

@@ -1,4 +1,4 @@
-//! Keeps each table once in the kernel's array of tables.
+//! Stores unwind tables in their BPF array, with one copy of each distinct table.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ pub struct Tables {
     memory: SharedMemory,
     bytes: usize,
     allocator: Allocator,
-    /// Binaries with the same table share one artifact.
+    /// The table of each binary. Binaries with the same table share one artifact, and so one entry.
     placed: HashMap<BinaryId, Arc<Placed>>,
 }
 
@@ -29,7 +29,7 @@ impl Tables {
         Self { memory, bytes, allocator: Allocator::new(0..bytes), placed: HashMap::default() }
     }
 
-    /// Gives the table's offset, or `None` if there is no room.
+    /// Stores a binary's table, and returns its offset, or `None` if there is no room.
     pub fn add(&mut self, binary: BinaryId, artifact: &Arc<Artifact>) -> Option<usize> {
         let placed =
             match self.placed.values().find(|placed| Arc::ptr_eq(&placed.artifact, artifact)) {
@@ -46,7 +46,8 @@ impl Tables {
         Some(offset)
     }
 
-    /// No program may be running that can still find the binary.
+    /// Frees a binary's table, unless another binary shares it. No running BPF program may still be
+    /// able to find the binary.
     pub fn remove(&mut self, binary: BinaryId) {
         if let Some(placed) = self.placed.remove(&binary).and_then(Arc::into_inner) {
             self.allocator.release(placed.range);
@@ -64,7 +65,7 @@ impl Tables {
         }
     }
 
-    /// Goes on in an array that [`Self::copy_to`] has filled.
+    /// Switches to a larger array that [`Self::copy_to`] has filled.
     pub fn move_to(&mut self, memory: SharedMemory, bytes: usize) {
         self.allocator.release(self.bytes..bytes);
         (self.memory, self.bytes) = (memory, bytes);

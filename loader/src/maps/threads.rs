@@ -52,7 +52,7 @@ impl Threads {
         Ok(threads.filter(|thread| thread.state & EXITED == 0).collect())
     }
 
-    /// `None` if the thread is gone.
+    /// Reads a thread's saved state. Returns `None` if the thread is gone.
     pub fn open(&mut self, listed: &Thread) -> Result<Option<OpenThread<'_>>> {
         let open = || {
             let iterator = TaskIterator::new(find(&self.programs, READ_THREAD), Some(listed.tid))?;
@@ -90,7 +90,8 @@ pub struct Memory<'a> {
     reading: &'a SharedMemory,
     switches: u64,
     pages: HashMap<u64, Option<Box<[u8; PAGE]>>>,
-    /// The thread has run since it was opened, so nothing that was read of it can be trusted.
+    /// Whether the thread has run since it was opened. If so, nothing that was read from it can be
+    /// trusted.
     pub has_moved: bool,
 }
 
@@ -107,7 +108,8 @@ impl Memory<'_> {
     }
 
     fn page(&mut self, address: u64) -> Option<&[u8; PAGE]> {
-        // The address 0 would ask for the registers again.
+        // Page 0 is never read, since the BPF program takes address 0 as a request for the
+        // registers.
         if !self.pages.contains_key(&address) && address != 0 && !self.has_moved {
             match run(&self.iterator, self.reading, address) {
                 Ok(thread) => self.keep_page(&thread),
@@ -128,7 +130,7 @@ impl Memory<'_> {
     }
 }
 
-/// Fills the [`ThreadQuery`] for this address, and gives the thread as it was afterwards.
+/// Fills the [`ThreadQuery`] for this address, and returns the thread's state afterwards.
 fn run(iterator: &TaskIterator, reading: &SharedMemory, address: u64) -> std::io::Result<Thread> {
     reading.word(offset_of!(ThreadQuery, address)).store(address, Ordering::SeqCst);
     reading.word(offset_of!(ThreadQuery, thread.task)).store(0, Ordering::SeqCst);

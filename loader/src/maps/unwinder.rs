@@ -35,7 +35,7 @@ pub struct KernelUnwinder {
     pub directory: Directory,
     pub scratch: Scratch,
     pub members: Members,
-    /// Only under the `code` engine.
+    /// The loader of chunks, which exists only under the `code` engine.
     pub chunks: Option<Chunks>,
     /// The most that the maps have taken at once.
     pub peak_map_bytes: u64,
@@ -52,7 +52,8 @@ pub struct KernelUnwinder {
 }
 
 impl KernelUnwinder {
-    /// `ceiling` is the most that the maps may ever take.
+    /// Creates the maps, loads the programs and attaches the hooks. `ceiling` is the most memory
+    /// that the maps may ever take.
     pub fn load(mut config: Config, ceiling: u64, warnings: &Warnings) -> Result<Self> {
         sizes::fit(&mut config, ceiling)?;
         let maps = Maps::create(&config)?;
@@ -94,7 +95,7 @@ impl KernelUnwinder {
         })
     }
 
-    /// The program to attach to a trigger.
+    /// Returns the program to attach to a trigger.
     pub fn entry(&self, trigger: Trigger) -> BorrowedFd<'_> {
         find(&self.programs, trigger.entry())
     }
@@ -120,7 +121,8 @@ impl KernelUnwinder {
             .context("can't give BPF the cgroup")
     }
 
-    /// Lets BPF unwind through a binary whose compiling has ended. Says whether there was room.
+    /// Lets BPF unwind through a binary that has finished compiling. Returns whether there was room
+    /// for its table.
     pub fn add(&mut self, binary: &Binary) -> Result<bool> {
         let table = match binary.compiled() {
             Some(Ok(artifact)) => {
@@ -141,20 +143,22 @@ impl KernelUnwinder {
         Ok(is_placed)
     }
 
-    /// Whether [`Self::add`] is likely to need a larger array, and a new walker with it.
+    /// Returns whether [`Self::add`] is likely to need a larger array of tables, which means
+    /// loading new walker programs.
     pub fn must_grow_for(&self, binary: &Binary) -> bool {
         let free = self.config.sizes.tables_bytes as usize - self.tables.used_bytes();
         matches!(binary.compiled(), Some(Ok(artifact)) if artifact.table().as_bytes().len() > free)
     }
 
-    /// Moves the tables to an array with room for `more` bytes, and the walker with them.
+    /// Moves the tables to an array with room for `more` bytes, and reloads the walkers to use it.
+    /// Returns whether the array could grow.
     fn grow(&mut self, more: usize) -> Result<bool> {
         let mut config = self.config.clone();
         let bytes = (u64::from(config.sizes.tables_bytes) + more as u64).next_power_of_two();
         config.sizes.tables_bytes = bytes as u32;
         let with_both = self.config.map_bytes() + Map::Tables.bytes(&config);
-        // The verifier takes no offset that reaches the limit.
-        // Nor can somebody else's program be given a new map.
+        // The verifier accepts only offsets below `MAX_TABLE_BYTES`. And with a portable object,
+        // the user's own program can't be given a new map.
         if bytes >= MAX_TABLE_BYTES || with_both > self.ceiling || config.is_portable {
             return Ok(false);
         }
@@ -172,7 +176,7 @@ impl KernelUnwinder {
         Ok(true)
     }
 
-    /// Frees the room of what is no longer in use, these binaries included.
+    /// Removes these binaries, and frees the memory of all that has been withdrawn.
     pub fn reclaim(&mut self, binaries: &[BinaryId]) {
         let entries = binaries.iter().filter_map(|&binary| self.directory.known_entry(binary));
         self.files.remove(&entries.collect::<Vec<_>>());
@@ -193,7 +197,7 @@ impl KernelUnwinder {
         }
     }
 
-    /// What the maps can hold now, and the memory that they take.
+    /// Returns the maps' current capacities, and the memory that they take.
     pub fn map_sizes(&self) -> (MapUse, u64) {
         let sizes = &self.config.sizes;
         let room = MapUse {
@@ -219,7 +223,7 @@ impl KernelUnwinder {
         self.counts.take(&self.scratch)
     }
 
-    /// See [`Counts::unplaced`].
+    /// See [`Counts::unattributed`].
     pub fn unattributed(&self) -> impl Iterator<Item = layout::Sum> {
         self.counts.unattributed()
     }
@@ -240,7 +244,7 @@ fn load(module: &Module, maps: &Maps) -> Result<Vec<Program>> {
     programs::load(module, |name| maps.named(name))
 }
 
-/// None is installed unless all are loaded.
+/// Loads the walker of each trigger, and installs them. None is installed unless all have loaded.
 fn start_walkers(config: &Config, maps: &Maps) -> Result<Vec<Program>> {
     let mut walkers = Vec::new();
     for &trigger in &config.triggers {

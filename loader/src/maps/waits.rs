@@ -9,7 +9,7 @@ use zerocopy::transmute;
 use super::Maps;
 use super::directory::ONLY_IF_ABSENT;
 
-/// By the address of a thread's task.
+/// The wait of each thread that is off CPU, keyed by the address of its `task_struct`.
 pub struct Waits(HashMap<MapData, u64, [u8; size_of::<Blocked>()]>);
 
 impl Waits {
@@ -21,8 +21,8 @@ impl Waits {
         self.0.get(&task, 0).ok().map(|wait| transmute!(wait))
     }
 
-    /// Adds a wait that began before the recording. It fails if BPF knows of a later wait of that
-    /// thread, or if the map is full.
+    /// Adds a wait that began before the recording. Returns false if BPF has already recorded a
+    /// later wait of that thread, or if the map is full.
     pub fn add(&mut self, task: u64, hash: u64) -> bool {
         let wait: [u8; size_of::<Blocked>()] = transmute!(Blocked { hash, since: 0 });
         self.0.insert(task, wait, ONLY_IF_ABSENT).is_ok()

@@ -1,4 +1,5 @@
-//! The chunks that are in the kernel: their places in the program array, and the routes to them.
+//! The chunks that are loaded in the kernel: their slots in the program array, and the routes from
+//! pages of code to those slots.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -14,9 +15,11 @@ use crate::binary::BinaryId;
 use crate::host::sys::bpf::set_slot;
 use crate::maps::Maps;
 
-/// The kernel keeps an instruction twice, and its machine code.
+/// The estimated memory for each instruction. The kernel keeps two copies of it, plus its machine
+/// code.
 const BYTES_PER_INSTRUCTION: u64 = 24;
-/// The driver, and the pages that each function is rounded up to.
+/// The estimated fixed memory for each chunk: its driver, and the rounding of each function up to
+/// whole pages.
 const BYTES_PER_CHUNK: u64 = 128 << 10;
 const NO_ROOM: &str = "there is no room for more chunks; raise --max-map-memory";
 
@@ -67,7 +70,8 @@ impl Installed {
         Ok(())
     }
 
-    /// `entry` is the binary's place in the directory, and `ticket` what `program` was linked with.
+    /// Installs a loaded chunk, and routes its pages to it. `entry` is the binary's offset in the
+    /// directory, and `ticket` is the number that `program` was linked with.
     pub fn add(
         &mut self,
         binary: BinaryId,
@@ -82,7 +86,7 @@ impl Installed {
         let key = |page| transmute!(RouteKey { binary: entry as u64, page });
         let routes: Vec<Key> = page_numbers(chunk.pages()).map(key).collect();
         let route: [u8; size_of::<Route>()] = transmute!(Route { slot, ticket });
-        // A page that is left without a route is only walked by the table.
+        // If a route can't be added, the table walker still unwinds that page.
         let added = routes.iter().try_for_each(|key| self.routes.insert(key, route, 0));
         self.chunks.push(Placed { binary, slot, routes, bytes: bytes(chunk) });
         added.ok().context(NO_ROOM)
@@ -90,7 +94,7 @@ impl Installed {
 
     pub fn remove(&mut self, binary: BinaryId) {
         for placed in self.chunks.extract_if(.., |placed| placed.binary == binary) {
-            // These fail only for what was never added.
+            // These fail only for a route that was never added.
             placed.routes.iter().for_each(|key| drop(self.routes.remove(key)));
             let _ = set_slot(self.programs.as_fd(), placed.slot, None);
             self.free_slots.push(placed.slot);

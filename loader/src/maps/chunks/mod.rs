@@ -1,5 +1,5 @@
-//! The `code` engine's side in user space: loads the chunks that stacks pass through, on a thread
-//! of its own. Until a chunk is there, the table walker takes its frames.
+//! The user-space side of the `code` engine. A background thread loads the chunks that stacks pass
+//! through. Until a chunk is loaded, the table walker unwinds its frames.
 
 mod installed;
 mod worker;
@@ -22,13 +22,13 @@ use worker::Demand;
 
 pub struct Chunks {
     shared: Arc<Shared>,
-    /// Until the thread starts, at the first demand.
+    /// The linker is kept here until the first request starts the thread, which takes it.
     linker: Option<Linker>,
 }
 
 struct Shared {
     state: Mutex<State>,
-    /// Signalled when there is more demand, or none will come.
+    /// Signalled when there is a new request, or when the thread should exit.
     changed: Condvar,
     warnings: Warnings,
 }
@@ -45,7 +45,7 @@ struct State {
 pub struct ChunkCosts {
     /// The most kernel memory that chunks have taken at once, by estimate.
     pub peak_bytes: u64,
-    /// The verifier's count for the chunk that it worked hardest on.
+    /// The most instructions that the verifier processed for any one chunk.
     pub verified_instructions: Option<u32>,
 }
 
@@ -56,7 +56,7 @@ impl Shared {
 }
 
 impl Chunks {
-    /// `allowance` is the most kernel memory that chunks may take.
+    /// Creates the loader. `allowance` is the most kernel memory that chunks may take.
     pub(crate) fn new(
         config: &Config,
         maps: &Maps,
@@ -77,7 +77,8 @@ impl Chunks {
         Ok(Self { shared, linker: Some(Linker::new(config, maps)?) })
     }
 
-    /// Asks for the chunks of a stack's frames. `entry` gives a binary's place in the directory.
+    /// Requests the chunks for a stack's frames. `entry` returns a binary's offset in the
+    /// directory.
     pub(crate) fn want<'a>(
         &mut self,
         frames: impl Iterator<Item = StackFrame<'a>>,
@@ -109,7 +110,7 @@ impl Chunks {
         }
     }
 
-    /// Drops a binary's chunks. This must come before its place in the directory is used again.
+    /// Drops a binary's chunks. This must come before its entry in the directory is reused.
     pub(crate) fn remove(&self, binary: BinaryId) {
         let mut state = self.shared.lock();
         state.demands.remove(&binary);
@@ -122,7 +123,7 @@ impl Chunks {
 }
 
 impl Drop for Chunks {
-    /// The thread isn't waited for: it may be a second from the end of a load.
+    /// Tells the thread to exit, but doesn't wait for it: its current load may take another second.
     fn drop(&mut self) {
         self.shared.lock().is_over = true;
         self.shared.changed.notify_one();

@@ -1,4 +1,5 @@
-//! The thread that compiles and loads chunks, those that promise most first.
+//! The thread that compiles and loads chunks. It starts with those that unwind the most frames for
+//! their cost.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,15 +19,15 @@ use crate::host::sys::bpf::program_info;
 use crate::maps::Maps;
 use crate::maps::programs;
 
-/// About as much of a table as one chunk holds.
+/// Roughly how much of a table one chunk covers.
 const TABLE_BYTES_PER_CHUNK: usize = 192 << 10;
 
-/// What stacks have asked of one binary.
+/// The pages of one binary that sampled stacks have passed through.
 pub struct Demand {
     source: Arc<Source>,
-    /// How many frames were seen in each page that isn't settled.
+    /// How many frames were seen in each page that is not in `done_pages`.
     frames: HashMap<u64, u64>,
-    /// Pages whose chunk is loaded or has failed, and pages that have none.
+    /// The pages that need no more work: their chunk is loaded or has failed, or they have none.
     settled: HashSet<u64>,
 }
 
@@ -34,7 +35,7 @@ pub struct Demand {
 struct Source {
     id: BinaryId,
     path: PathBuf,
-    /// The binary's place in the directory.
+    /// The binary's offset in the directory.
     entry: usize,
     artifact: Arc<Artifact>,
     contents: Option<Arc<Contents>>,
@@ -43,7 +44,7 @@ struct Source {
 }
 
 impl Demand {
-    /// `None` unless the binary has a table.
+    /// Returns an empty demand for a binary, or `None` if the binary has no table.
     pub fn new(binary: &Binary, entry: usize) -> Option<Self> {
         let source = Source {
             id: binary.id,
@@ -60,7 +61,7 @@ impl Demand {
         })
     }
 
-    /// Counts a frame, and says whether that leaves something to do.
+    /// Counts a frame in this page, and returns whether the page still needs its chunk.
     pub fn add(&mut self, page: u64) -> bool {
         let is_open = !self.settled.contains(&page);
         if is_open {
@@ -69,13 +70,14 @@ impl Demand {
         is_open
     }
 
-    /// Frames to gain for the time that a load takes.
+    /// Returns the waiting frames divided by the size of a chunk, which estimates the gain for the
+    /// time that a load takes.
     fn promise(&self) -> f64 {
         let bytes = self.source.artifact.table().as_bytes().len().min(TABLE_BYTES_PER_CHUNK);
         self.frames.values().sum::<u64>() as f64 / bytes as f64
     }
 
-    /// Settles the pages of the chunk that has most frames, and gives its index.
+    /// Returns the index of the chunk with the most frames, and marks its pages as done.
     fn take_hottest(&mut self, chunks: &[Vec<Range<u64>>]) -> Option<usize> {
         let frames = |pages: &[_]| {
             page_numbers(pages).filter_map(|page| self.frames.get(&page)).sum::<u64>()
@@ -119,7 +121,7 @@ impl Source {
     }
 }
 
-/// Gives a chunk its driver and its maps.
+/// Links a chunk with its driver and its maps, and loads it.
 pub struct Linker {
     config: Config,
     maps: Vec<(Map, OwnedFd)>,
@@ -127,7 +129,7 @@ pub struct Linker {
 
 impl Linker {
     pub fn new(config: &Config, maps: &Maps) -> Result<Self> {
-        // The array of tables must be free to go when a larger one replaces it.
+        // The array of tables is not held open, so that it is freed when a larger one replaces it.
         let used = Map::ALL.into_iter().filter(|&map| map != Map::Tables);
         let maps = used
             .map(|map| Ok((map, maps.descriptor(map).try_clone_to_owned()?)))
@@ -171,7 +173,8 @@ fn wait_for_demand(shared: &Shared) -> Option<Arc<Source>> {
     None
 }
 
-/// The lock is free during each slow step, so the binary may be removed at any of them.
+/// Compiles and installs a binary's hottest chunk. The lock is released during each slow step, so
+/// the binary may be removed at any of them.
 fn load_hottest(shared: &Shared, linker: &Linker, source: &Source, ticket: u32) -> Result<()> {
     let pages = source.pages();
     let hottest =
