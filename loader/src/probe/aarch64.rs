@@ -1,4 +1,4 @@
-//! aarch64: operands, the calling conventions, and the instructions.
+//! Probes on aarch64: USDT operands, calling conventions, and instruction decoding.
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
@@ -42,7 +42,7 @@ fn register(name: &str) -> Option<ContextField> {
     Some(ContextField::new(8 * number, bytes))
 }
 
-/// `CONSTANT`, `REGISTER`, `[BASE, OFFSET]` or `[BASE, INDEX, EXTENSION SHIFT]`.
+/// Parses `CONSTANT`, `REGISTER`, `[BASE, OFFSET]` or `[BASE, INDEX, EXTENSION SHIFT]`.
 fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
     let mut argument = Argument::default();
     let Some(inside) = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) else {
@@ -130,7 +130,8 @@ fn references(code: &[u8], start: u64) -> Vec<Reference> {
     found
 }
 
-/// The check runs from `ldr x16, [x28, #GUARD]` to `b.ls`, and writes no argument.
+/// Returns the address after a Go function's stack check. The check runs from
+/// `ldr x16, [x28, #GUARD]` to `b.ls`, and changes no argument.
 fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
     const LONGEST: usize = 8;
     let words = code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
@@ -143,7 +144,8 @@ fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
 #[derive(PartialEq)]
 enum Probed {
     Taken,
-    /// Refused, but the next instruction has the same arguments, stack and return address.
+    /// The kernel refuses the probe, but the next instruction sees the same arguments, stack and
+    /// return address.
     Next,
     Refused,
 }
@@ -162,12 +164,13 @@ fn probed(word: u32) -> Probed {
         match word >> 5 & 0x7f {
             // nop, xpaclri, the hints that sign, and bti
             0 | 7 | 8 | 10 | 24..=27 | 32 | 34 | 36 | 38 => Probed::Taken,
-            // Those that authenticate x30.
+            // The hints that authenticate x30.
             28..=31 => Probed::Refused,
             _ => Probed::Next,
         }
     } else if is(0x1800_0000, 0x3b00_0000) {
-        // The load of a literal. No convention has an argument that we read in x12 to x17.
+        // A load of a literal. It is harmless in x12 to x17, which hold no argument that we read in
+        // any convention.
         let is_vector_or_prefetch = is(1 << 26, 1 << 26) || is(3 << 30, 3 << 30);
         let is_harmless = is_vector_or_prefetch || (12..=17).contains(&(word & 0x1f));
         if is_harmless { Probed::Next } else { Probed::Refused }
@@ -175,11 +178,11 @@ fn probed(word: u32) -> Probed {
         // msr
         Probed::Next
     } else if is_exclusive(word)
-        // svc, brk and their kin
+        // svc, brk and the other instructions that raise an exception
         || is(0xd400_0000, 0xff00_0000)
         // A branch or a return that authenticates.
         || is(0xd600_0800, 0xfe00_0800)
-        // A step of `cpy` or `set`.
+        // One instruction of a `cpy` or `set` sequence.
         || is(0x1900_0400, 0x3b20_0c00)
     {
         Probed::Refused
@@ -188,15 +191,16 @@ fn probed(word: u32) -> Probed {
     }
 }
 
-/// `ldxr`, `stxr` and their kin, among which the kernel counts `casp`.
+/// Returns whether this is an exclusive load or store, such as `ldxr` or `stxr`. The kernel counts
+/// `casp` as one too.
 fn is_exclusive(word: u32) -> bool {
     word & 0x3f80_0000 == 0x0800_0000
 }
 
-/// Whether the code starts between an exclusive load and its store. The kernel takes a probe there,
-/// whose trap makes the store fail, and the target then tries again for ever.
+/// Returns whether the code starts between an exclusive load and its store. The kernel accepts a
+/// probe there, but the trap makes the store fail, and the target then retries for ever.
 fn is_in_exclusive_pair(code: impl Iterator<Item = u32>) -> bool {
-    /// Arm promises progress only to a pair within 128 bytes.
+    /// Arm guarantees forward progress only for a pair within 128 bytes.
     const MAX_INSTRUCTIONS: usize = 32;
     const LOADS: u32 = 1 << 22;
     let is_casp = |word: u32| word & 0xbfa0_7c00 == 0x0820_7c00;

@@ -1,4 +1,5 @@
-//! Which of a probe's arguments are wanted, and the assembler's notation for where they are.
+//! Selects the wanted arguments of a probe, and parses the assembler notation that says where they
+//! are.
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
@@ -8,13 +9,14 @@ use super::Kind;
 use super::machine::InstructionSet;
 use super::weight::{Value, Weight};
 
-/// What a [`Point`](super::Point)'s spec holds. Fewer arguments can mean fewer points.
+/// Which arguments a [`Point`](super::Point)'s spec holds. With fewer arguments, more sites can
+/// share one point.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Arguments {
     None,
-    /// This one, as argument 0.
+    /// Only the weight, which becomes argument 0.
     Weight(Weight),
-    /// At a return, argument 0 is the result.
+    /// All of the arguments. At a return, argument 0 is the result.
     All,
 }
 
@@ -35,7 +37,7 @@ impl Arguments {
         }
     }
 
-    /// The spec of the wanted ones among `all`.
+    /// Returns the spec that reads the wanted arguments among `all`.
     pub(super) fn select(&self, all: &[Argument]) -> Result<Option<Spec>> {
         let weight = match self {
             Self::None => return Ok(None),
@@ -51,11 +53,11 @@ impl Arguments {
     }
 }
 
-/// What an operand's symbols mean.
+/// What is needed to resolve the symbols in an operand.
 pub(super) struct Linkage<'a> {
     /// The ELF address of the probe.
     pub pc: u64,
-    /// The file runs at its ELF addresses.
+    /// Whether the file is always loaded at its ELF addresses.
     pub is_fixed: bool,
     pub address_of: &'a dyn Fn(&str) -> Result<u64>,
 }
@@ -64,7 +66,8 @@ impl Linkage<'_> {
     pub const NONE: Linkage<'static> =
         Linkage { pc: 0, is_fixed: true, address_of: &|name| bail!("no symbol '{name}'") };
 
-    /// A sum such as `8+table-0x10`, and whether it holds a symbol's ELF address.
+    /// Evaluates a sum such as `8+table-0x10`. Returns its value, and whether that includes a
+    /// symbol's ELF address.
     pub fn sum(&self, text: &str) -> Result<(u64, bool)> {
         let (mut total, mut has_symbol, mut rest) = (0u64, false, text.trim());
         ensure!(!rest.is_empty(), "a number is missing");
@@ -107,7 +110,8 @@ pub(super) fn split(text: &str) -> impl Iterator<Item = &str> {
     text.split(is_gap).filter(|word| !word.is_empty() && *word != ":")
 }
 
-/// Each is `SIZE@OPERAND`. A negative size is signed, and one that ends in `f` a float.
+/// Parses arguments of the form `SIZE@OPERAND`. A negative size means a signed value, and a size
+/// that ends in `f` means a float.
 pub(super) fn parse(text: &str, arch: Arch, linkage: &Linkage<'_>) -> Result<Vec<Argument>> {
     let words: Vec<&str> = split(text).take(MAX_ARGUMENTS + 1).collect();
     ensure!(words.len() <= MAX_ARGUMENTS, "there are more than {MAX_ARGUMENTS}");
@@ -140,7 +144,7 @@ mod tests {
         },
     };
 
-    /// Tests on a kernel see only its own machine's syntax.
+    /// The tests that run on a kernel cover only that machine's syntax, so this covers both.
     #[test]
     fn the_syntax_is_the_file_s() {
         let text = "-4@[x2, w3, sxtw 2] 2@[sp, #-8] 8@[x0, #:lo12:table+4] 1@-7";

@@ -1,4 +1,4 @@
-//! A point with a program on it.
+//! A probe point whose kernel event is defined, with the BPF programs to run there.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,19 +17,19 @@ use crate::host::sys::trace_event::{self, Scope};
 use crate::maps::{SpecSlot, Specs};
 use crate::process::procfs;
 
-/// The kernel's own "not supported", for which libc has no name.
+/// The kernel's internal "not supported" error, for which libc has no name.
 const ENOTSUPP: i32 = 524;
-/// A target that never stops starting threads has new ones in every pass. By then they are the
-/// children of threads that are watched.
+/// The most passes over a target's threads. A target that keeps starting threads has new ones in
+/// every pass, but by the last pass they are the children of watched threads.
 const MAX_PASSES: usize = 8;
-/// The anchors of processes that have exited are first looked for when there are this many.
+/// When there are this many anchors, those of processes that have exited are first pruned.
 const MIN_ANCHORS_TO_PRUNE: usize = 16;
 
-/// Whether this kernel has been found to need them: see [`Armed::follow`].
+/// Whether this kernel has been found to need anchors. See [`Armed::follow`].
 static NEEDS_ANCHORS: AtomicBool = AtomicBool::new(false);
 
-/// Dropping it detaches the programs, lowers the semaphores, removes the event and frees the spec,
-/// in the order of the fields.
+/// The kernel resources of one point. Dropping it detaches the programs, lowers the semaphores,
+/// removes the event and frees the spec, in the order of the fields.
 pub struct Armed {
     links: Vec<OwnedFd>,
     events: Vec<Event>,
@@ -47,7 +47,8 @@ pub struct Armed {
 }
 
 impl Armed {
-    /// Defines the event. Nothing is probed until [`watch`](Self::watch) says whom.
+    /// Defines the point's event. Nothing is probed until [`watch`](Self::watch) selects some
+    /// tasks.
     pub fn new(point: &Point, specs: &Specs, program: BorrowedFd<'_>, cookie: u32) -> Result<Self> {
         let spec = point.spec.as_ref().map(|spec| specs.insert(spec)).transpose()?;
         let cookie = usdt::cookie(spec.as_ref().map_or(0, |spec| spec.id), cookie);
@@ -79,8 +80,8 @@ impl Armed {
         })
     }
 
-    /// Sets the breakpoints in these tasks too. One call with `Scope::Machine` covers the machine.
-    /// A kprobe or a tracepoint runs the program in every task, from the first call on.
+    /// Sets the breakpoints in these tasks too. One call with `TaskScope::Machine` covers the
+    /// machine. A kprobe or a tracepoint runs the program in every task, from the first call on.
     pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
         self.link(scope)?;
         if !self.is_in_kernel && !matches!(scope, Scope::Machine) {
@@ -106,7 +107,8 @@ impl Armed {
         self.threads.open(tids, move |tid| inherited(id, Scope::Thread(tid)))
     }
 
-    /// The kernel keeps a program with the trace event, and runs it for all that open it.
+    /// Links the programs that have no link yet. One link is enough: the kernel keeps a program
+    /// with the trace event, and runs it for every perf event that is opened on that.
     fn link(&mut self, scope: Scope) -> io::Result<()> {
         while let Some(program) = self.programs.first() {
             let event = trace_event::alone(self.id, scope).map_err(explain)?;
@@ -117,10 +119,11 @@ impl Armed {
         Ok(())
     }
 
-    /// To be called as soon as a watched task has started a process.
+    /// Keeps the breakpoints in a new process. Call it as soon as a watched task has started one.
     ///
-    /// A process has the breakpoints while some event names one of its threads. Before Linux 6.12,
-    /// a child can exit with its parent's inherited event, so each process gets one more, its *anchor*.
+    /// A process has the breakpoints while some perf event targets one of its threads. Before Linux
+    /// 6.12 the kernel may swap a parent's inherited event with a child's, which then exits with
+    /// it. So each process gets one more event that is never inherited, its *anchor*.
     pub fn follow(&mut self, pid: u32) {
         if !self.is_inherited || !NEEDS_ANCHORS.load(Ordering::Relaxed) {
             return;
@@ -131,15 +134,15 @@ impl Armed {
         }
         self.anchors_until_pruning -= 1;
         let id = self.id;
-        // Without its anchor, the process still has the event that it inherited.
+        // If this fails, the process still has the event that it inherited.
         let _ = self.anchors.open(&[pid], move |pid| trace_event::alone(id, Scope::Thread(pid)));
     }
 }
 
 /// Sets the breakpoints in these processes, and in all that descend from them, now or later.
 pub(super) fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> {
-    // A thread that is started by a watched one has inherited its events. Any other, started
-    // while we were busy, turns up in the next pass.
+    // A thread that a watched thread starts inherits its events. Any other thread that starts while
+    // we are busy is found by the next pass.
     let (mut seen_threads, mut seen_processes) = (HashSet::default(), HashSet::default());
     for _ in 0..if armed.is_empty() { 0 } else { MAX_PASSES } {
         let mut pids = procfs::with_descendants(roots);

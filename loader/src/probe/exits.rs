@@ -1,5 +1,5 @@
-//! Where the calls of some functions end: at their own returns, or at those of the functions that
-//! they jump to, in the same file or in another.
+//! Finds where the calls of some functions end: at their own returns, or at those of the functions
+//! that they tail-call, in the same file or in another.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -19,34 +19,34 @@ const MAX_FOLLOWED: usize = 4000;
 /// The most files in which an import is looked for.
 const MAX_LIBRARIES: usize = 1024;
 
-/// A function that was asked for, or that one of those reaches by tail calls. The addresses are its
-/// ELF file's own.
+/// A function that was asked for, or that one of those reaches by tail calls. All addresses are ELF
+/// addresses in its own file.
 pub struct Function {
     pub file: Arc<ProbedFile>,
     pub start: u64,
-    /// Where a probe sees it entered, with its arguments and stack as the caller left them. `None` if
-    /// the kernel can't probe that.
+    /// Where to probe its entry, with the arguments and stack as the caller left them. It is `None`
+    /// if the kernel can't probe that.
     pub entry: Option<u64>,
-    /// The function's return instructions. The kernel can probe each.
+    /// The function's return instructions that the kernel can probe.
     pub returns: Vec<u64>,
     pub tail_calls: Vec<TailCall>,
-    /// Some of its calls may end where no probe can see it.
+    /// Whether some of its calls may end where no probe can see them.
     pub has_unseen_exit: bool,
     pub language: Language,
 }
 
 pub struct TailCall {
-    /// The jump. `None` if the kernel can't probe it.
+    /// The address of the jump, or `None` if the kernel can't probe it.
     pub jump: Option<u64>,
     /// Where a probe sees that a conditional jump was not taken.
     pub otherwise: Option<u64>,
-    /// The functions that it may lead to, as indexes into the list. None of them is one that never
-    /// returns.
+    /// The functions that the jump may lead to, as indexes into the list that [`follow`] returns.
+    /// Functions that never return are left out.
     pub callees: Vec<usize>,
 }
 
-/// The functions at `starts` of `file`, in that order and each once, and after them every other
-/// that they reach by tail calls.
+/// Returns the functions at `starts` in `file`, in that order and each once, followed by every
+/// other function that they reach by tail calls.
 pub fn follow(file: &Arc<ProbedFile>, starts: &[u64], places: &Places) -> Result<Vec<Function>> {
     let (found, indexes, libraries) = Default::default();
     let files = vec![file.clone()];
@@ -68,16 +68,17 @@ type Place = (usize, u64);
 struct Search<'a> {
     places: &'a Places,
     files: Vec<Arc<ProbedFile>>,
-    /// Whether `files` has all that may define an import.
+    /// Whether the libraries that may define an import have been added to `files`.
     libraries: bool,
-    /// `None` until the function has been analyzed.
+    /// Each function found so far. Its details are `None` until it has been analyzed.
     found: Vec<(Place, Option<Function>)>,
     indexes: BTreeMap<Place, usize>,
     limit: usize,
 }
 
 impl Search<'_> {
-    /// `None` if there are too many functions already.
+    /// Returns a function's index in `found`, and adds it if it is new. Returns `None` if there are
+    /// too many functions already.
     fn index(&mut self, place: Place) -> Option<usize> {
         if !self.indexes.contains_key(&place) && self.found.len() < self.limit {
             self.indexes.insert(place, self.found.len());
@@ -86,7 +87,7 @@ impl Search<'_> {
         self.indexes.get(&place).copied()
     }
 
-    /// Analyzes the functions of one file that are waiting for it.
+    /// Analyzes all the functions of one file that have been found but not yet analyzed.
     fn analyze(&mut self, number: usize) -> Result<()> {
         let file = self.files[number].clone();
         let mut functions = Functions::read(&file, &self.places.options);
@@ -136,8 +137,8 @@ impl Search<'_> {
         Ok(())
     }
 
-    /// The functions that each slot may lead to. Which of several files an import comes from depends
-    /// on how the process was started, so it is followed into all that have it.
+    /// Returns the functions that each GOT slot may point to. Which file an import comes from
+    /// depends on how the process was started, so it is followed into every file that exports it.
     fn bind(
         &mut self,
         number: usize,
@@ -158,7 +159,7 @@ impl Search<'_> {
                     continue;
                 }
             };
-            // A pointer to the middle of something is no function.
+            // A pointer that is not to the start of a function is ignored.
             let starts = starts.into_iter().filter(|&start| functions.is_function(start));
             bound.insert(slot, starts.map(|start| (number, start)).collect());
         }
@@ -186,8 +187,8 @@ impl Search<'_> {
         bound
     }
 
-    /// Adds the files that the target uses, and those that the probed one needs: it may be a library
-    /// that is loaded later.
+    /// Adds the files that the target uses. It also adds those that the probed file needs, since
+    /// that may be a library that the target loads later.
     fn find_libraries(&mut self) {
         if std::mem::replace(&mut self.libraries, true) {
             return;
@@ -220,8 +221,8 @@ fn exits(file: &ProbedFile, named: &[Range<u64>], starts: &[u64]) -> Result<BTre
         .map_err(|error| anyhow!("can't find the returns in {}: {error}", file.path.display()))
 }
 
-/// Leaves out the tail calls that lead to no return, such as those of `abort` or of a cold part that
-/// throws, and the functions that only they reach. The first `asked` functions stay.
+/// Removes the tail calls that lead to no return, such as those to `abort` or to a cold part that
+/// throws, and the functions that only they reach. The first `asked` functions always stay.
 fn without_dead_ends(mut functions: Vec<Function>, asked: usize) -> Vec<Function> {
     let mut callers = vec![Vec::new(); functions.len()];
     for (caller, function) in functions.iter().enumerate() {

@@ -13,7 +13,7 @@ use super::machine::InstructionSet;
 
 pub struct ProbedFile {
     pub file: File,
-    /// Inside `root`. It may no longer lead to the file.
+    /// The path inside `root`. It may no longer lead to the file.
     pub path: PathBuf,
     pub root: Root,
     pub(crate) binary: Binary,
@@ -32,7 +32,7 @@ impl ProbedFile {
         InstructionSet::of(self.arch)
     }
 
-    /// The kernel names a place in a binary by its offset in the file.
+    /// Returns the file offset of an address, which is how the kernel identifies a uprobe's place.
     pub(super) fn offset(&self, address: ElfAddress) -> Result<FileOffset> {
         let offset = self.binary.offset_of_address(address.0).map(FileOffset);
         offset.with_context(|| format!("{} has no bytes at {address:#x}", self.path.display()))

@@ -1,4 +1,4 @@
-//! From a FUNCTION to the addresses at which it is entered.
+//! Resolves the FUNCTION of a probe to the addresses at which that function is entered.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -13,9 +13,9 @@ use super::names::{check_limit, glob_matches, is_glob, suggest};
 
 /// The most functions of one file that a probe may match.
 const MAX_FUNCTIONS: usize = 1000;
-/// As much of a function as is decoded.
+/// The most code of one function that is decoded.
 const MAX_CODE_BYTES: u64 = 1 << 20;
-/// As much code as can bear on whether its first instruction can be probed.
+/// The most code after an instruction that can affect whether it can be probed.
 const NEARBY_CODE_BYTES: u64 = 128;
 /// How many of the functions that an IFUNC's resolver calls are read too.
 const MAX_SELECTORS: usize = 8;
@@ -36,7 +36,8 @@ impl<'a> Functions<'a> {
         Self { file, symbols, symbolizer, is_go: file.binary.is_go(), warnings: Vec::new() }
     }
 
-    /// The starts of the functions: sorted, and never empty.
+    /// Returns the start addresses of the functions that match `wanted`. They are sorted, and there
+    /// is at least one.
     pub fn starts(&mut self, wanted: &str) -> Result<Vec<u64>> {
         let Some(digits) = wanted.strip_prefix("0x") else {
             return Ok(Vec::from_iter(self.named(wanted)?));
@@ -47,7 +48,8 @@ impl<'a> Functions<'a> {
         Ok(vec![start])
     }
 
-    /// Where the probes go: sorted, and never empty.
+    /// Returns the addresses at which to probe `wanted`. They are sorted, and there is at least
+    /// one.
     pub fn find(&mut self, wanted: &str) -> Result<Vec<u64>> {
         let entries = match wanted.strip_prefix("0x") {
             Some(digits) => BTreeSet::from([self.instruction_at(digits)?]),
@@ -67,33 +69,33 @@ impl<'a> Functions<'a> {
         Ok(addresses)
     }
 
-    /// The code of each function that has a name. It is empty where the size is not known.
+    /// Returns the address range of each named function. A range is empty if the size is not known.
     pub fn extents(&self) -> Vec<Range<u64>> {
         let functions = self.symbols.iter().filter(|symbol| symbol.kind != SymbolKind::Label);
         functions.map(|symbol| symbol.address..symbol.address.saturating_add(symbol.size)).collect()
     }
 
-    /// Where the probe goes that stands for one on the instruction at `address`.
+    /// Returns where to put a probe that is equivalent to one on the instruction at `address`.
     pub fn probe_address(&mut self, address: u64) -> Option<u64> {
         let code = self.code(address);
         self.file.instruction_set().probe_address(&code, address)
     }
 
-    /// Whether the kernel can probe the very instruction at `address`.
+    /// Returns whether the kernel can probe exactly the instruction at `address`.
     pub fn can_probe(&self, address: u64) -> bool {
         let code = self.file.binary.read(address, NEARBY_CODE_BYTES);
         (self.file.instruction_set().first_probeable)(&code, address) == Some(address)
     }
 
-    /// The start of the function whose entry a probe at `address` stands for.
+    /// If a probe at `address` marks a function's entry, returns that function's start.
     pub fn entered_at(&mut self, address: u64) -> Option<u64> {
         let start = self.symbolizer.function_start(address)?;
         let entry = self.once_a_call(start);
         (address == start || self.probe_address(entry) == Some(address)).then_some(start)
     }
 
-    /// The first instruction that runs once in each call. Go starts a function again after it has
-    /// grown the stack there, or yielded.
+    /// Returns the first instruction that runs exactly once in each call. Go restarts a function
+    /// after its stack check has grown the stack or yielded.
     fn once_a_call(&self, start: u64) -> u64 {
         let code = self.is_go.then(|| self.file.binary.read(start, NEARBY_CODE_BYTES));
         code.and_then(|code| (self.file.instruction_set().after_stack_check)(&code, start))
@@ -104,8 +106,8 @@ impl<'a> Functions<'a> {
         self.symbolizer.signature(start)
     }
 
-    /// Whether the function may take other arguments than its source says: it is a compiler's
-    /// clone, or an instance of a generic Go function.
+    /// Returns whether the function may take other arguments than its source says, because it is a
+    /// compiler's clone or an instance of a generic Go function.
     pub fn is_rearranged(&self, start: u64) -> bool {
         let marks = [".constprop.", ".isra.", ".part.", ".specialized.", ".argprom", "[go.shape."];
         let mut names = self.symbols.iter().filter(|symbol| symbol.address == start);
@@ -122,7 +124,8 @@ impl<'a> Functions<'a> {
         Ok(address)
     }
 
-    /// A breakpoint inside an instruction, or in data, would corrupt the target.
+    /// Parses an address, and checks that an instruction starts there. A breakpoint inside an
+    /// instruction, or in data, would corrupt the target.
     fn instruction_at(&mut self, digits: &str) -> Result<u64> {
         let address = self.code_address(digits)?;
         let Some(start) = self.symbolizer.function_start(address).filter(|&start| start != address)
@@ -156,7 +159,7 @@ impl<'a> Functions<'a> {
         let matches: BTreeSet<u64> = matches.iter().map(|symbol| symbol.address).collect();
         check_limit(matches.len(), MAX_FUNCTIONS, "functions")?;
 
-        // A resolver may have an ordinary name too, which a glob then matches.
+        // An IFUNC's resolver may have an ordinary name too, which a glob then matches.
         let resolvers = self.symbols.iter().filter(|symbol| symbol.kind == SymbolKind::Indirect);
         let resolvers: BTreeSet<u64> = resolvers.map(|symbol| symbol.address).collect();
         let mut entries = &matches - &resolvers;
@@ -175,7 +178,8 @@ impl<'a> Functions<'a> {
             Some((name, version)) => (name, Some(version.trim_start_matches('@'))),
             None => (wanted, None),
         };
-        // Demangling is slow, and a mangled name spells out each identifier but a few of `std`.
+        // Demangling is slow, so only symbols that contain the last identifier are demangled. A
+        // mangled name spells out every identifier, except operators and a few in `std`.
         let last = name.rsplit("::").next().filter(|last| {
             let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_';
             last.chars().all(is_plain) && !name.starts_with("std::") && !name.contains("operator")
@@ -190,7 +194,8 @@ impl<'a> Functions<'a> {
         if version.is_some() {
             matches.retain(|symbol| symbol.version.as_deref() == version);
         } else if matches.iter().any(|symbol| !symbol.is_obsolete) {
-            // An old version mostly calls the current one, and would count each call twice.
+            // An old version of a symbol mostly calls the current one, so each call would count
+            // twice.
             matches.retain(|symbol| !symbol.is_obsolete);
         }
         matches
@@ -200,7 +205,8 @@ impl<'a> Functions<'a> {
         self.symbols.iter().filter(|symbol| is_entry(symbol))
     }
 
-    /// Every function whose address the resolver can return. It is read, never run.
+    /// Returns every function whose address an IFUNC's resolver can return. The resolver is
+    /// disassembled, and never run.
     pub fn implementations(&mut self, resolver: u64) -> BTreeSet<u64> {
         let (mut selectors, mut next) = (vec![resolver], 0);
         let (mut found, mut loads) = (BTreeSet::new(), BTreeSet::new());
@@ -218,7 +224,7 @@ impl<'a> Functions<'a> {
                 }
             }
             next += 1;
-            // What else it calls only tests the CPU.
+            // Once implementations are found, the resolver's other callees only test the CPU.
             if !found.is_empty() {
                 break;
             }
@@ -233,7 +239,7 @@ impl<'a> Functions<'a> {
             && self.symbolizer.function_start(address) == Some(address)
     }
 
-    /// From `start` to the end of its function.
+    /// Returns the code from `start` to the end of its function.
     fn code(&mut self, start: u64) -> Vec<u8> {
         let by_symbol = || {
             let sized = self.symbols.iter().find(|s| s.address == start && s.size > 0);
@@ -244,7 +250,8 @@ impl<'a> Functions<'a> {
     }
 }
 
-/// Whether a compiler split this piece off a function, as it does `parse.cold` or `parse.part.0`.
+/// Returns whether a compiler split this piece off a function, as with `parse.cold` or
+/// `parse.part.0`.
 fn is_part(name: &str, suffix: &str) -> bool {
     let is_number = |word: &str| word.bytes().all(|byte| byte.is_ascii_digit());
     let mut words = name.split('.').skip(1).skip_while(|&word| word != suffix);
@@ -255,7 +262,8 @@ fn is_entry(symbol: &Symbol) -> bool {
     !is_part(&symbol.name, "cold") && !is_part(&symbol.name, "part")
 }
 
-/// The name in the source: a clone such as `parse.isra.0` is called in place of `parse`.
+/// Returns the symbol's name in the source code. A clone such as `parse.isra.0` is called in place
+/// of `parse`, and so gets that name.
 fn source_name(symbol: &Symbol) -> Cow<'_, str> {
     let clones = [".constprop.", ".isra.", ".lto_priv.", ".__uniq.", ".specialized."];
     let end = clones.iter().filter_map(|suffix| symbol.name.find(suffix)).min();

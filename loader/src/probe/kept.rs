@@ -1,8 +1,9 @@
 //! Keeps any number of perf events open, whatever `ulimit -n` is.
 //!
-//! Only an event on a thread gives that thread's children their breakpoints, so a target that is
-//! already running needs one for each thread. The limit on descriptors is for each table of them. So
-//! all but a few events are opened and held by *keepers*: threads that each have a table of their own.
+//! A thread's children get breakpoints only from an event on that thread, so a target that is
+//! already running needs an event for each thread. `RLIMIT_NOFILE` applies to each descriptor table
+//! separately. So all but a few events are opened and held by *keepers*: threads that each have
+//! their own table.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,15 +21,15 @@ const KEEPER_STACK_BYTES: usize = 256 << 10;
 
 static SHARED: AtomicUsize = AtomicUsize::new(0);
 
-/// By thread id.
+/// Perf events, keyed by thread id.
 type Table = HashMap<u32, Event>;
 
-/// Every event has been closed by the time that this is dropped.
+/// A perf event for each of some threads. Dropping this closes every event before it returns.
 #[derive(Default)]
 pub struct KeptEvents {
     shared: Table,
     keepers: Vec<Keeper>,
-    /// The keepers before this one have no room.
+    /// The index of the first keeper that may have room for more events.
     first_with_room: usize,
 }
 
@@ -62,7 +63,8 @@ impl KeptEvents {
         Ok(())
     }
 
-    /// Closes the events of the other threads, and gives the number of those that are left.
+    /// Closes the events of the threads that `is_wanted` rejects, and returns how many events are
+    /// left.
     pub fn retain(&mut self, is_wanted: fn(u32) -> bool) -> usize {
         let retain = move |table: &mut Table| {
             table.retain(|&tid, _| is_wanted(tid));
@@ -81,7 +83,8 @@ impl Drop for KeptEvents {
     }
 }
 
-/// Gives how many of the threads were dealt with before the descriptors ran out.
+/// Opens an event for each thread. Returns how many threads were handled before the descriptors ran
+/// out.
 fn fill(
     table: &mut Table,
     tids: &[u32],
@@ -98,7 +101,8 @@ fn fill(
     Ok(tids.len())
 }
 
-/// A job must neither bring a descriptor nor take one away: the numbers mean nothing in another table.
+/// Work for a keeper. It must neither capture a descriptor nor return one, since the numbers mean
+/// nothing in another table.
 type Job = Box<dyn FnOnce(&mut Table) + Send>;
 
 struct Keeper {

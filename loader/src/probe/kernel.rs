@@ -1,4 +1,4 @@
-//! The kernel's own sites: tracepoints, and functions for kprobes.
+//! Finds probe sites in the kernel: tracepoints, and functions for kprobes.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -63,7 +63,8 @@ pub fn field_spec(format: &str, arguments: &Arguments) -> Result<Option<Spec>> {
     }
 }
 
-/// From `field:size_t count; offset:32; size:8; signed:0;`. An array or a string has no argument.
+/// Parses a line such as `field:size_t count; offset:32; size:8; signed:0;`. An array or a string
+/// gets a name, but no argument.
 fn field(line: &str) -> Option<(&str, Option<Argument>)> {
     let value = |key| line.split(';').find_map(|part| part.trim().strip_prefix(key));
     let declaration = value("field:")?;
@@ -78,8 +79,8 @@ fn field(line: &str) -> Option<(&str, Option<Argument>)> {
     (!name.starts_with("common_")).then_some((name, is_number.then_some(argument)))
 }
 
-/// The size and sign of a type of less than 8 bytes. The format of a system call's tracepoint gives
-/// every argument as 8 unsigned bytes: the whole register.
+/// Returns the size and signedness of a C type of less than 8 bytes. The format of a system call's
+/// tracepoint describes every argument as 8 unsigned bytes: the whole register.
 fn narrow_type(name: &str) -> Option<(u8, u8)> {
     match name.strip_prefix("const ").unwrap_or(name) {
         "int" | "s32" | "__s32" | "pid_t" | "clockid_t" | "timer_t" | "mqd_t" | "key_t"
@@ -106,7 +107,7 @@ pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
         symbols.lines().filter_map(|line| {
             let (address, rest) = line.split_once(' ')?;
             let name = rest.strip_prefix(['t', 'T', 'w', 'W'])?.trim_start().split('\t').next()?;
-            // Padding before a function, and parts of one.
+            // Skip the padding before a function, and the cold parts of one.
             let is_entry = !name.starts_with("__pfx_") && !name.starts_with("__cfi_");
             (is_entry && !name.contains(".cold")).then_some((name, address))
         })
@@ -123,7 +124,7 @@ pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
         let nearest = suggest(wanted, functions().map(|(name, _)| name));
         bail!("the kernel has no function '{wanted}'{nearest}");
     }
-    // The kernel would refuse the others.
+    // A glob matches only traceable functions, since the kernel would refuse the others.
     if is_glob(wanted)
         && let Ok(list) = tracefs.read("available_filter_functions")
     {
@@ -134,7 +135,8 @@ pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
     check_limit(matches.values().map(Vec::len).sum(), MAX_MATCHES, "functions")?;
     let mut sites = Vec::new();
     for (name, addresses) in matches {
-        // A name that several functions have can't say which. Their addresses may be hidden.
+        // A name that several functions share is ambiguous, so their addresses are used, unless the
+        // kernel hides those.
         if addresses.len() > 1 && addresses[0] != addresses[1] {
             sites.extend(addresses.iter().map(|address| format!("0x{address}")));
         } else {

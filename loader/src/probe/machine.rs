@@ -7,17 +7,19 @@ use ehbpf_runtime::layout::Argument;
 use super::arguments::{Linkage, parse};
 use super::{Kind, aarch64, x86_64};
 
-/// Each `&[u8]` is the code of a function, and the address that follows it is where it starts.
+/// The operations that depend on the instruction set. Each `&[u8]` parameter is a function's code,
+/// and the parameter after it is the address at which that code starts.
 pub(super) struct InstructionSet {
-    /// Leaves the argument's size and sign for the caller.
+    /// Parses a USDT operand. The caller fills in the argument's size and sign.
     pub operand: fn(&str, &Linkage<'_>) -> Result<Argument>,
     pub convention: Convention,
     pub references: fn(&[u8], u64) -> Vec<Reference>,
-    /// Whether an instruction starts at the last address.
+    /// Returns whether an instruction starts at the address in the last parameter.
     pub starts_instruction: fn(&[u8], u64, u64) -> bool,
-    /// The first instruction that the kernel can probe, if those before it change no argument.
+    /// Returns the first instruction that the kernel can probe, provided that those before it
+    /// change no argument.
     pub first_probeable: fn(&[u8], u64) -> Option<u64>,
-    /// The instruction after the check for room on the stack with which a Go function starts.
+    /// Returns the instruction after the stack check with which a Go function starts.
     pub after_stack_check: fn(&[u8], u64) -> Option<u64>,
 }
 
@@ -28,7 +30,7 @@ pub(super) enum Reference {
     Branch(u64),
 }
 
-/// Where a function's integer arguments and result are, as a USDT note would say it.
+/// Where a function's integer arguments and result are, in the notation of a USDT note.
 pub(super) struct Convention {
     pub arguments: &'static str,
     pub go_arguments: &'static str,
@@ -44,7 +46,8 @@ impl InstructionSet {
         }
     }
 
-    /// Where to put the probe that stands for one at `start`. `None` if nowhere is safe.
+    /// Returns where to put a probe that is equivalent to one at `start`, or `None` if nowhere is
+    /// safe.
     pub fn probe_address(&self, code: &[u8], start: u64) -> Option<u64> {
         let address = (self.first_probeable)(code, start)?;
         let skips_start = |reference: &Reference| match *reference {
@@ -56,7 +59,7 @@ impl InstructionSet {
     }
 }
 
-/// Whose calling convention a function has.
+/// Which calling convention a function uses.
 #[derive(Clone, Copy)]
 pub(super) enum Language {
     C,

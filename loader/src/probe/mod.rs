@@ -1,7 +1,7 @@
-//! From a probe's text to an armed kernel event.
+//! Turns a probe's text into kernel events that have BPF programs attached.
 //!
-//! A [`Probe`] is what the user wrote. `resolve` finds its sites and groups them into
-//! [`Point`]s, and changes nothing. Each point is then [`Armed`] with a program.
+//! A [`Probe`] is what the user wrote. `resolve` finds its sites and groups them into [`Point`]s,
+//! without changing anything. Each point is then [`Armed`] with a program.
 
 mod aarch64;
 mod arguments;
@@ -49,9 +49,10 @@ pub(crate) use {functions::Functions, kernel::field_spec, names::glob_matches, t
 pub enum Kind {
     /// A function's first instruction, or the one at an address.
     Entry,
-    /// A uretprobe. Its points are steps.
+    /// A uretprobe. It resolves to points of the kind `Step`.
     Return,
-    /// An instruction that a call passes on the way to its return.
+    /// An instruction that a call executes on the way to its return, such as its entry or a tail
+    /// call.
     Step(CallStep),
     Usdt,
     Kprobe,
@@ -72,14 +73,14 @@ impl Kind {
     }
 }
 
-/// One kernel event: the sites of a probe that read their arguments alike.
+/// One kernel event: those sites of a probe that read their arguments in the same way.
 #[derive(Clone)]
 pub struct Point {
-    /// The index of its probe.
+    /// The index of the probe that this point belongs to.
     pub probe: usize,
     pub kind: Kind,
     pub sites: Vec<Site>,
-    /// `None` if no argument is wanted, or none can be read.
+    /// How to read the arguments, or `None` if no argument is wanted or none can be read.
     pub spec: Option<Spec>,
 }
 
@@ -90,14 +91,14 @@ pub enum Site {
         offset: FileOffset,
         semaphore: Option<FileOffset>,
     },
-    /// As `kprobe_events` takes it.
+    /// A kernel function's name or address, in the syntax of `kprobe_events`.
     KernelFunction(String),
     /// The tracepoint with this id.
     Tracepoint(u64),
 }
 
 impl Point {
-    /// The binaries that it is in, each once.
+    /// Returns the binaries that the point's sites are in, each once.
     pub fn files(&self) -> Vec<&ProbedFile> {
         let mut files: Vec<&ProbedFile> = Vec::new();
         for site in &self.sites {

@@ -1,21 +1,24 @@
-//! Matching a name that the user typed against those that there are.
+//! Matches a name that the user typed against the names that exist, and suggests near misses.
+//!
+//! The `glob` crate is made for paths, and refuses a pattern such as `operator[]*`.
 
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 
 const SUGGESTIONS: usize = 5;
-/// An edit distance takes time by the product of the lengths.
+/// Longer names are never suggested, since an edit distance takes time in proportion to the product
+/// of the lengths.
 const LONGEST_COMPARED: usize = 256;
 
 pub fn is_glob(pattern: &str) -> bool {
     pattern.contains(['*', '?', '['])
 }
 
-/// `*`, `?`, and sets such as `[a-z]` or `[!_]`.
+/// Returns whether `name` matches a pattern with `*`, `?`, and sets such as `[a-z]` or `[!_]`.
 pub fn glob_matches(pattern: &str, name: &str) -> bool {
     let (mut pattern, mut name) = (pattern.as_bytes(), name.as_bytes());
-    // Only the last star ever needs to take more.
+    // On a mismatch, only the latest star ever needs to match more characters.
     let mut star = None;
     loop {
         if let [b'*', rest @ ..] = pattern {
@@ -34,7 +37,7 @@ pub fn glob_matches(pattern: &str, name: &str) -> bool {
     }
 }
 
-/// The rest of the pattern, if its first item matches.
+/// Returns the rest of the pattern, if its first item matches `byte`.
 fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     let (&first, rest) = pattern.split_first()?;
     let end = || rest.iter().position(|&byte| byte == b']').filter(|&end| end > 0);
@@ -55,9 +58,9 @@ pub fn check_limit(matches: usize, limit: usize, noun: &str) -> Result<()> {
     Ok(())
 }
 
-/// "; did you mean A or B?", or nothing if no name is near.
+/// Returns "; did you mean A or B?", or an empty string if no name is close to `wanted`.
 pub fn suggest(wanted: &str, names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    // A parameter list is no part of a name.
+    // Ignore any parameter list that the user typed.
     let wanted = wanted.split('(').next().unwrap_or(wanted).trim_matches('*').to_lowercase();
     let reach = (wanted.len() / 3).clamp(1, 6);
     let mut nearest = BTreeSet::new();

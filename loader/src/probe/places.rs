@@ -1,4 +1,4 @@
-//! From a probe's PATH to the files that it means.
+//! Resolves the PATH of a probe to files, as the target sees them.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -24,10 +24,10 @@ const MAX_CACHE_BYTES: u64 = 16 << 20;
 const PROGRAM_DIRECTORIES: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
-/// Where the target's files are.
+/// The target's root directories, and the files that it uses in each.
 pub struct Places {
     views: Vec<View>,
-    /// Where their debug files are.
+    /// Where to look for those files' debug files.
     pub options: Options,
 }
 
@@ -40,12 +40,12 @@ struct View {
 
 struct Used {
     path: PathBuf,
-    /// A thread that maps it.
+    /// A thread that maps the file, and its mapping.
     mapping: Option<(u32, Region)>,
 }
 
 impl Places {
-    /// Returns where a target's files are. `options` says where their debug files are.
+    /// Lists a target's files. `options` says where to look for their debug files.
     pub(crate) fn of_target(target: &Target, options: Options) -> Self {
         let places = match target {
             Target::Command(command) => {
@@ -60,13 +60,13 @@ impl Places {
         Self { options, ..places }
     }
 
-    /// Our own root, for a target of which nothing is known.
+    /// Returns only our own root directory, for a target of which nothing is known.
     pub fn host() -> Self {
         let view = View { root: Root::host(), identity: None, used: Vec::new() };
         Self { views: vec![view], options: Options::default() }
     }
 
-    /// For a program that is yet to run in our own root.
+    /// Lists the files of a program that is yet to run in our own root.
     pub fn program(program: &Path) -> Self {
         let mut places = Self::host();
         let used = with_libraries(program).into_iter().map(|path| Used { path, mapping: None });
@@ -74,7 +74,7 @@ impl Places {
         places
     }
 
-    /// The roots of these processes, and what they map now.
+    /// Lists the root directories of these processes, and the files that they map now.
     pub fn processes(pids: &[u32]) -> Self {
         let (mut views, mut seen) = (Vec::<View>::new(), HashSet::new());
         for (tid, regions) in pids.iter().filter_map(|&pid| procfs::regions(pid).ok()) {
@@ -95,7 +95,8 @@ impl Places {
         if views.is_empty() { Self::host() } else { Self { views, options: Options::default() } }
     }
 
-    /// Each different file once, and at least one.
+    /// Returns the files that a path or a short name refers to. Each appears once, and there is at
+    /// least one.
     pub fn find(&self, path: &Path) -> Result<Vec<ProbedFile>> {
         let is_short = !path.as_os_str().as_bytes().contains(&b'/');
         let (mut files, mut cause) = (Vec::new(), None);
@@ -106,7 +107,8 @@ impl Places {
             }
         }
         if files.is_empty() {
-            // A container's file may be named from outside. One of ours would never be hit.
+            // The user may name a container's file by its path on the host. But a host file that
+            // the target doesn't map is refused, since its probe would never be hit.
             let is_meant = |file: &ProbedFile| {
                 let id = file.file.metadata().ok().map(|file| FileId::of(&file));
                 let mut mappings =
@@ -140,8 +142,8 @@ impl Places {
         Ok(each_once(files))
     }
 
-    /// The files that the target is known to use, then the C library that any child of it may, and
-    /// the number of the former.
+    /// Returns the files that the target is known to use, followed by the C library that its
+    /// children may use. The number says how many are of the first kind.
     pub fn used_and_libc(&self) -> (Vec<ProbedFile>, usize) {
         let mut files =
             each_once(self.views.iter().flat_map(|view| view.used_files(|_| true)).collect());
@@ -158,7 +160,7 @@ fn each_once(mut files: Vec<ProbedFile>) -> Vec<ProbedFile> {
 }
 
 impl View {
-    /// What is there now, and what was there when the target mapped it.
+    /// Returns the file that is at `path` now, and any that was there when the target mapped it.
     fn by_path(&self, path: &Path) -> Result<Vec<ProbedFile>> {
         let present = open(&self.root, path);
         let real = present.as_ref().map_or(path, |file| &file.path);
@@ -176,7 +178,8 @@ impl View {
         let mut library = OsStr::new("lib").to_owned();
         library.push(name);
         let names = [name, &library];
-        // `server` must not mean `server.so` too, where the target has both.
+        // An exact match wins: if the target has both `server` and `server.so`, `server` means only
+        // the first.
         let exact = self.used_files(|path| path.file_name() == Some(name));
         let versioned = names.map(|name| self.used_files(|path| is_named(path, name)));
         if let Some(files) = [exact].into_iter().chain(versioned).find(|files| !files.is_empty()) {
@@ -214,7 +217,7 @@ impl View {
         self.used.iter().filter(|used| is_wanted(&used.path)).filter_map(open).collect()
     }
 
-    /// The libraries that the target may load later.
+    /// Returns the libraries that the target may load later.
     fn installed(&self) -> Vec<PathBuf> {
         let mut directories: Vec<PathBuf> =
             self.used.iter().filter_map(|used| Some(used.path.parent()?.to_owned())).collect();
@@ -231,7 +234,7 @@ impl View {
     }
 }
 
-/// Every format of the dynamic loader's cache ends with its paths, as C strings.
+/// Returns the paths in `ld.so.cache`. Every format of that file ends with them, as C strings.
 fn cached_libraries(root: &Root) -> io::Result<Vec<PathBuf>> {
     let mut bytes = Vec::new();
     root.open_file("/etc/ld.so.cache")?.take(MAX_CACHE_BYTES).read_to_end(&mut bytes)?;
@@ -239,7 +242,8 @@ fn cached_libraries(root: &Root) -> io::Result<Vec<PathBuf>> {
     Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
-/// `libc` names `libc.so.6` and `libc-2.31.so`, and `python3` names `python3.11`.
+/// Returns whether `name` is a short name for this file: `libc` for `libc.so.6` or `libc-2.31.so`,
+/// and `python3` for `python3.11`.
 fn is_named(path: &Path, name: &OsStr) -> bool {
     let own = path.file_name().unwrap_or_default().as_bytes();
     // musl's C library is its dynamic loader.

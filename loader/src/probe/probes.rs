@@ -10,16 +10,17 @@ use crate::host::sys::trace_event::{self, Scope};
 use crate::maps::KernelUnwinder;
 use crate::process::region::Region;
 
-/// With no probe, each method does nothing. Dropping it removes the probes.
+/// The armed probes. Dropping this removes them. If there are none, each method does nothing.
 #[derive(Default)]
 pub struct Probes {
     armed: Vec<Armed>,
-    /// Set under `--leaks`. Its events take the place of `armed`, and more are added while it runs.
+    /// This is set under `--leaks`. Its events take the place of `armed`, and more are added during
+    /// the recording.
     leaks: Option<Leaks>,
 }
 
 impl Probes {
-    /// Defines the events. No breakpoint is set until a method says where.
+    /// Defines the events. No breakpoint is set until another method selects the tasks.
     pub fn arm(unwinder: &KernelUnwinder, points: &[(Point, Cookie)]) -> Result<Self> {
         let arm = |(point, cookie): &(Point, Cookie)| {
             let mut triggers = unwinder.config().triggers.iter();
@@ -41,8 +42,9 @@ impl Probes {
         &mut self,
         start: impl FnOnce() -> Result<T> + Send,
     ) -> Result<T> {
-        // A uprobe is set in the process of each thread that has its event. So the one that the
-        // command inherits from ends at once, and the kernel then takes them out of ours.
+        // A uprobe is set in the process of every thread that has its event. So the command
+        // inherits from a short-lived thread, and when that exits the kernel takes the breakpoints
+        // out of our own process.
         let launch = || {
             let _own = trace_event::own().context("can't set the probes")?;
             self.watch(Scope::NextCommand)?;
@@ -71,7 +73,8 @@ impl Probes {
             .context("can't set the probes")
     }
 
-    /// Keeps the probes in a process of the target that has just begun, or begun a program.
+    /// Keeps the probes in a process of the target that has just been forked, or has just called
+    /// exec.
     pub fn follow(&mut self, pid: u32) {
         self.with_armed(|armed| armed.iter_mut().for_each(|armed| armed.follow(pid)));
     }
@@ -83,17 +86,18 @@ impl Probes {
         }
     }
 
-    /// Thread `tid` of the target mapped code at `time`, on the monotonic clock.
+    /// Notes that thread `tid` of the target mapped code at `time`, on the monotonic clock.
     pub(crate) fn mapped(&mut self, pid: u32, tid: u32, time: u64, region: &Region) {
         self.leaks.iter().for_each(|leaks| leaks.mapped(pid, tid, time, region));
     }
 
-    /// BPF can unwind through every file that [`Self::mapped`] has been told of.
+    /// Notes that BPF can now unwind through every file that [`Self::mapped`] has been told of.
     pub(crate) fn tables_are_loaded(&self) {
         self.leaks.iter().for_each(Leaks::tables_are_loaded);
     }
 
-    /// Takes the breakpoints out of the target. Under `--leaks`, returns what the probes may have missed.
+    /// Takes the breakpoints out of the target. Under `--leaks`, returns what the probes may have
+    /// missed.
     pub(crate) fn remove(&mut self, warnings: &Warnings) -> Option<LeakGaps> {
         self.armed.clear();
         self.leaks.take().map(|leaks| leaks.finish(warnings))

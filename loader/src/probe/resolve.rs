@@ -21,14 +21,15 @@ const MAX_USDT_SITES: usize = 10_000;
 
 #[derive(Default)]
 pub struct Resolved {
-    /// In the order of their probes. Each probe has at least one.
+    /// The points, in the order of their probes. Each probe has at least one.
     pub points: Vec<Point>,
     pub warnings: Vec<String>,
 }
 
 pub(super) type Sites = Vec<(Site, Option<Spec>)>;
 
-/// An error names the probe. Only kernel probes need privileges here.
+/// Finds the points of each probe. An error names the probe that caused it. Only kernel probes need
+/// privileges here.
 pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Result<Resolved> {
     let mut resolved = Resolved::default();
     for (index, probe) in probes.iter().enumerate() {
@@ -36,7 +37,7 @@ pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Resu
         let sites = search.sites(probe).with_context(|| probe.to_string())?;
         let mut groups: IndexMap<_, Vec<Site>> = IndexMap::new();
         for (site, kind, spec) in sites {
-            // Each tracepoint is an event already.
+            // Each tracepoint is already an event of its own, so tracepoints are never grouped.
             let tracepoint = if let Site::Tracepoint(id) = site { Some(id) } else { None };
             groups.entry((kind, spec, tracepoint)).or_default().push(site);
         }
@@ -79,7 +80,8 @@ impl Search<'_> {
         Ok(sites.into_iter().map(|(site, spec)| (site, self.kind, spec)).collect())
     }
 
-    /// Searches each of the files that a path means. Some may lack what the others have.
+    /// Calls `find` for each file that `path` refers to. A failure in some files is only a warning,
+    /// since they may lack what the others have.
     fn in_files<T>(
         &mut self,
         path: &Path,

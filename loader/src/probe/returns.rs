@@ -1,4 +1,4 @@
-//! The uprobes that make up a uretprobe: one on each step that a call takes to its return.
+//! Implements a uretprobe as plain uprobes: one on each step that a call takes to its return.
 
 use std::sync::Arc;
 
@@ -12,14 +12,14 @@ use super::exits::{self, Function};
 use super::{Places, ProbedFile, Site};
 use crate::binary::FileId;
 
-/// What happens at each instruction. Two events at one address would run in no known order, so an
-/// instruction gets one, for all that happens there.
+/// The steps that happen at each instruction. Two events at one address would run in an unknown
+/// order, so each instruction gets one event for all its steps.
 #[derive(Default)]
 pub struct Steps(IndexMap<(FileId, FileOffset), (Site, CallStep, Option<Spec>)>);
 
 impl Steps {
-    /// Adds the calls of the functions at `starts`, which are all different. `specs` say how to read
-    /// their results. Gives the number of them that can't be probed.
+    /// Adds the steps of the functions at `starts`, which must all be different. `specs` say how to
+    /// read their results. Returns how many of the functions can't be probed.
     pub fn add(
         &mut self,
         file: &Arc<ProbedFile>,
@@ -75,10 +75,11 @@ impl Steps {
     }
 }
 
-/// Each different step takes an event of its own, so what changes nothing is left out.
+/// Removes the flags that have no effect, since each distinct step needs an event of its own.
 fn simplest(step: CallStep) -> CallStep {
     let others = step.without(CallStep::STAYS);
     let step = if others.without(CallStep::IN_GO) == CallStep::NONE { step } else { others };
-    // A function's cold part sees the function's own loop as a jump to another.
+    // A jump to the function's own start is also found as a tail call of its cold part, but it is
+    // only a loop.
     if step.has(CallStep::LOOPS) { step.without(CallStep::JUMPS) } else { step }
 }

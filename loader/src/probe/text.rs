@@ -1,4 +1,4 @@
-//! A probe as it is written.
+//! Parses and prints the text of a probe.
 
 use std::fmt;
 use std::path::{Path, PathBuf};

@@ -1,8 +1,8 @@
-//! Events of our own in tracefs.
+//! Defines our own probe events in tracefs.
 //!
-//! perf can make a uprobe with no name, but such an event can't be inherited: the target's `fork`
-//! would fail. One that is defined here can. It outlives us if we are killed, though it then does
-//! nothing, so its name says whose it is and a later run removes it.
+//! perf can create an anonymous uprobe, but such an event can't be inherited: the target's `fork`
+//! would fail. An event that is defined in tracefs can. If we are killed, the definition stays
+//! behind, though it does nothing. So its name identifies our process, and a later run removes it.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -26,7 +26,8 @@ use crate::process::procfs;
 
 const USUAL_PLACE: &str = "/sys/kernel/tracing";
 const GROUP_PREFIX: &str = "ehbpf_";
-/// A child between `fork` and `exec` holds our events for a moment.
+/// How often to try to remove a busy event. A child holds our events open for a moment between
+/// `fork` and `exec`.
 const REMOVAL_TRIES: u32 = 20;
 
 /// A file that lists the probes of one kind.
@@ -47,15 +48,15 @@ pub const KPROBES: List = List {
 
 pub struct Tracefs(OwnedFd);
 
-/// An event, which is removed on drop. Its perf events must be closed first.
+/// The definition of an event, which is removed on drop. Its perf events must be closed first.
 pub struct Definition {
     list: File,
-    /// `GROUP/EVENT`.
+    /// The event's name, as `GROUP/EVENT`.
     name: String,
 }
 
 impl Tracefs {
-    /// If it isn't mounted, or only to be read, we get a mount that nobody else sees.
+    /// Opens tracefs. If it isn't mounted, or is read-only, this makes a private mount.
     pub fn open() -> Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let usual = rustix::fs::open(USUAL_PLACE, flags, Mode::empty()).ok();
@@ -86,12 +87,12 @@ impl Tracefs {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// The id of the event `GROUP/EVENT`.
+    /// Returns the id of the event `GROUP/EVENT`.
     pub fn id(&self, event: &str) -> Result<u64> {
         Ok(self.read(&format!("events/{event}/id"))?.trim().parse()?)
     }
 
-    /// Opens a list to add to it. Truncating it would remove everybody's probes.
+    /// Opens a list of probes for appending. Truncating it would remove everybody's probes.
     pub fn require(&self, list: List) -> Result<File> {
         match self.file(list.file, OFlags::WRONLY | OFlags::APPEND) {
             Err(Errno::NOENT) => bail!(list.lack),
@@ -101,7 +102,8 @@ impl Tracefs {
         }
     }
 
-    /// The id of the point's event, and its definition unless the kernel had it already.
+    /// Defines the point's event. Returns its id, and its definition unless it is a tracepoint,
+    /// which exists already.
     pub fn define(&self, point: &Point) -> Result<(u64, Option<Definition>)> {
         static EVENTS: AtomicU64 = AtomicU64::new(0);
         static TIDIED: Once = Once::new();
@@ -127,14 +129,16 @@ impl Tracefs {
                 Site::Tracepoint(_) => bail!("a tracepoint is an event by itself"),
             };
             match event.list.write_all(format!("p:{} {place}\n", event.name).as_bytes()) {
-                // Two containers' files can be one file of their image.
+                // A duplicate is no error: two containers' files can be the same file of their
+                // image.
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
                     refusals.push((title, error));
                 }
                 _ => {}
             }
         }
-        // Nothing that we can read says which kernel functions of a glob are off limits.
+        // Some kprobes of a glob may be refused, since we can't tell beforehand which functions are
+        // off limits.
         let is_tolerable = point.kind == Kind::Kprobe && refusals.len() < point.sites.len();
         if let Some((title, error)) = refusals.into_iter().next().filter(|_| !is_tolerable) {
             bail!("the kernel refuses a probe at {title}: {error}");
@@ -142,7 +146,7 @@ impl Tracefs {
         Ok((self.id(&event.name)?, Some(event)))
     }
 
-    /// Removes the events of processes of our own PID namespace that are gone.
+    /// Removes the events that exited ehbpf processes of our own PID namespace have left behind.
     fn remove_leftovers(&self) {
         for list in [UPROBES, KPROBES] {
             let (Ok(text), Ok(mut file)) = (self.read(list.file), self.require(list)) else {
@@ -177,7 +181,8 @@ fn namespace_prefix() -> String {
     format!("{GROUP_PREFIX}{namespace}_")
 }
 
-/// `ehbpf_NAMESPACE_PID_START`, if there is such a process.
+/// Returns a process's event group, `ehbpf_NAMESPACE_PID_START`, or `None` if there is no such
+/// process.
 fn group_of(pid: u32) -> Option<String> {
     Some(format!("{}{pid}_{}", namespace_prefix(), procfs::start_time(pid)?))
 }

@@ -1,4 +1,5 @@
-//! The size and sign of a function's argument or result: as stated, from DWARF, or from its code.
+//! Finds the size and sign of a function's argument or result: from the user, from DWARF, or from
+//! the function's code.
 
 use anyhow::{Result, anyhow};
 use ehbpf_compiler::synth::calls::{self, ValueWidth};
@@ -16,7 +17,8 @@ use super::{Arguments, Kind, ProbedFile};
 /// Every convention passes at least this many floats in registers.
 const FLOAT_REGISTERS: usize = 8;
 
-/// A spec for each of `starts`. One of `None` is a place inside a function, where nothing is known.
+/// Returns a spec for each of `starts`. A start of `None` is a probe inside a function, where no
+/// type is known.
 pub fn specs(
     file: &ProbedFile,
     functions: &mut Functions<'_>,
@@ -31,7 +33,8 @@ pub fn specs(
         return Ok(vec![spec; starts.len()]);
     };
     let argument = spec.arguments[0];
-    // The functions whose result is known to be no integer, so that its register holds anything.
+    // The functions that are known not to return an integer, so that the result register holds
+    // garbage.
     let mut without_value = HashSet::default();
     let declare = |&start: &Option<u64>| {
         let signature = functions.signature(start?)?;
@@ -77,15 +80,17 @@ pub fn specs(
     Ok(starts.iter().zip(declared).map(spec).collect())
 }
 
-/// Code may show how many bytes a value has, but never its sign. So a value that may be a negative
-/// one of fewer bytes than its register is in doubt.
+/// Returns the spec for a value of undeclared type. Code may show how many bytes a value has, but
+/// never its sign. So the spec marks as doubtful the values that would be negative in a narrower
+/// type.
 pub fn undeclared_spec(argument: Argument, width: Option<ValueWidth>) -> Spec {
     let unsigned = |bytes| with_type(argument, Integer { bytes, is_signed: false });
     let negative_ints = AmbiguousRange { start: 1 << 31, length: 1 << 31 };
     let (argument, ambiguous) = match width {
         Some(ValueWidth::Boolean) => (unsigned(1), AmbiguousRange::default()),
         Some(ValueWidth::Half) => (unsigned(4), negative_ints),
-        // A compiler may work on an `int` with 64-bit instructions, so error codes stay in doubt.
+        // A compiler may handle an `int` with 64-bit instructions, so small negative `int`s, such
+        // as error codes, stay doubtful.
         Some(ValueWidth::Whole) => {
             (argument, AmbiguousRange { start: u32::MAX << 16, length: 1 << 16 })
         }
@@ -94,8 +99,8 @@ pub fn undeclared_spec(argument: Argument, width: Option<ValueWidth>) -> Spec {
     Spec { ambiguous, ..Spec::new(&[argument]) }
 }
 
-/// The type of the parameter in the place of integer argument `number`. `None` after a struct, since
-/// the places of the later ones then depend on its fields.
+/// Returns the type of the parameter that is passed as integer argument `number`. Returns `None`
+/// after a struct parameter, since the registers of later ones depend on its fields.
 fn parameter(signature: &Signature, number: usize, arch: Arch, by: Language) -> Option<Integer> {
     // On x86-64, the address for a large result is a hidden first argument.
     if signature.result == Some(ValueType::Other)
@@ -116,7 +121,7 @@ fn parameter(signature: &Signature, number: usize, arch: Arch, by: Language) -> 
     None
 }
 
-/// The register that an argument is in.
+/// Returns the register that an argument is in, if it is in one.
 fn register(arch: Arch, argument: Argument) -> Option<Register> {
     let holds = |&register: &Register| register_offset(arch, register) == argument.base.offset;
     (0..arch.pc().0).map(Register).find(holds).filter(|_| argument.place == 0)

@@ -26,7 +26,7 @@ impl From<ProbeCounts> for Uncounted {
 }
 
 impl Uncounted {
-    /// The lines of the closing summary, each after a newline.
+    /// Returns the lines for the closing summary, each preceded by a newline.
     pub fn remarks(&self) -> String {
         let remarks = [
             (

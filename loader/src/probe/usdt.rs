@@ -13,7 +13,7 @@ use super::arguments::{self, Linkage};
 
 const NOTE_TYPE: u32 = 3;
 
-/// One call site of a probe. The addresses are the ELF file's own.
+/// One call site of a probe. The addresses are ELF addresses.
 pub struct Note {
     pub provider: String,
     pub name: String,
@@ -30,7 +30,7 @@ impl Note {
 
 pub struct Notes<'a> {
     pub sites: Vec<Note>,
-    /// About the notes that were passed over.
+    /// Warnings about the notes that were skipped.
     pub warnings: Vec<String>,
     file: &'a ProbedFile,
     options: &'a Options,
@@ -61,7 +61,7 @@ impl<'a> Notes<'a> {
         Ok(Self { sites, warnings, file, options, symbols: OnceCell::new() })
     }
 
-    /// Where a site's arguments are.
+    /// Parses where a site's arguments are.
     pub fn arguments(&self, site: &Note) -> Result<Vec<Argument>> {
         let linkage = Linkage {
             pc: site.address,
@@ -86,7 +86,7 @@ impl<'a> Notes<'a> {
         Ok(first.address)
     }
 
-    /// The offset of a site's semaphore in the file.
+    /// Returns the file offset of a site's semaphore, if it has one.
     pub(super) fn semaphore_offset(&self, site: &Note) -> Result<Option<FileOffset>> {
         let offset =
             site.semaphore.map(|address| self.file.offset(ElfAddress(address))).transpose();
@@ -94,7 +94,8 @@ impl<'a> Notes<'a> {
     }
 }
 
-/// A tool that moves a linked file's code moves `.stapsdt.base` too, but leaves the notes alone.
+/// Parses one note. A tool that moves a linked file's code moves `.stapsdt.base` too, but leaves
+/// the notes alone, so their addresses are adjusted by as much.
 fn parse(note: &[u8], actual_base: Option<u64>) -> Option<Note> {
     let (words, text) = note.split_at_checked(24)?;
     let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);

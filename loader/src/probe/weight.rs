@@ -1,4 +1,4 @@
-//! `--weight` as it is written: a value, and perhaps its type.
+//! Parses and prints `--weight`: a value, and optionally its type.
 
 use std::fmt;
 use std::str::FromStr;
@@ -24,7 +24,7 @@ pub enum Value {
 const TYPES: [&str; 8] = ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64"];
 
 impl Weight {
-    /// `argument` as the stated type. It is never read past its own size.
+    /// Returns `argument` with the stated type. It is never read past its own size.
     pub(super) fn retype(&self, argument: Argument) -> Argument {
         self.stated_type.map_or(argument, |stated| with_type(argument, stated))
     }
@@ -32,7 +32,7 @@ impl Weight {
 
 pub(super) fn with_type(argument: Argument, integer: Integer) -> Argument {
     let (bytes, is_signed) = (integer.bytes.min(argument.bytes), integer.is_signed.into());
-    // A wider type holds any value of a narrower one.
+    // If the stated type is wider, the argument's own type is kept, since its values all fit.
     if bytes < integer.bytes { argument } else { Argument { bytes, is_signed, ..argument } }
 }
 

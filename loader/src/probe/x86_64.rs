@@ -1,4 +1,4 @@
-//! x86-64: operands in AT&T syntax, the calling conventions, and the instructions.
+//! Probes on x86-64: USDT operands in AT&T syntax, calling conventions, and instruction decoding.
 
 use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
@@ -26,7 +26,7 @@ const CONVENTION: Convention = Convention {
     result: "-8@%rax",
 };
 
-/// The names of 8, 4, 2 and 1 bytes of a register, and of its second byte.
+/// Each register's names for its low 8, 4, 2 and 1 bytes, and for its second byte.
 const NAMES: [(Register, &str); 17] = [
     (RAX, "rax eax ax al ah"),
     (RBX, "rbx ebx bx bl bh"),
@@ -57,7 +57,7 @@ fn register(text: &str) -> Result<ContextField> {
     found.with_context(|| format!("{text} is not a general register"))
 }
 
-/// `$CONSTANT`, `%REGISTER` or `DISPLACEMENT(%BASE,%INDEX,SCALE)`.
+/// Parses `$CONSTANT`, `%REGISTER` or `DISPLACEMENT(%BASE,%INDEX,SCALE)`.
 fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
     ensure!(!text.contains(':'), "thread-local memory can't be read");
     let mut argument = Argument::default();
@@ -119,9 +119,9 @@ fn starts_instruction(code: &[u8], start: u64, address: u64) -> bool {
     decode(code, start).any(|instruction| instruction.ip() == address)
 }
 
-/// The kernel refuses a probe on an instruction that is locked or has the prefix of an old segment,
-/// as `notrack` and padding do. It takes a VEX or EVEX one for the old instruction of the same
-/// opcode, and so refuses it or runs it wrongly.
+/// Returns the first instruction that the kernel can probe. The kernel refuses one with a `lock`
+/// prefix or a legacy segment prefix, as `notrack` and padding have. It mistakes a VEX or EVEX
+/// instruction for the legacy one with the same opcode, and so refuses it or runs it wrongly.
 fn first_probeable(code: &[u8], start: u64) -> Option<u64> {
     use iced_x86::Register::{CS, DS, ES, SS};
     for instruction in decode(code, start) {
@@ -132,7 +132,8 @@ fn first_probeable(code: &[u8], start: u64) -> Option<u64> {
         if !is_awkward {
             return Some(instruction.ip());
         }
-        // Any instruction may have such a prefix, a jump and a push too.
+        // Any instruction may have a segment prefix, even a jump or a push, so only a `nop` is safe
+        // to skip.
         let may_change_registers = match has_old_segment {
             true => instruction.mnemonic() != iced_x86::Mnemonic::Nop,
             false => instruction.op0_register().is_gpr(),
@@ -144,7 +145,8 @@ fn first_probeable(code: &[u8], start: u64) -> Option<u64> {
     None
 }
 
-/// The check ends in `cmp %rsp or %r12, GUARD(%r14); jbe`, and writes no register but r12.
+/// Returns the address after a Go function's stack check. The check ends in
+/// `cmp %rsp or %r12, GUARD(%r14); jbe`, and writes no register but r12.
 fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
     use iced_x86::Mnemonic::{Cmp, Jb, Jbe};
     use iced_x86::Register::{R12, R14};
@@ -156,7 +158,8 @@ fn after_stack_check(code: &[u8], start: u64) -> Option<u64> {
     rest.next().filter(|branch| branch.mnemonic() == Jbe).map(|branch| branch.next_ip())
 }
 
-/// BMI's instructions have opcodes that the kernel steps over unchanged.
+/// Returns whether the kernel can probe this VEX instruction. BMI instructions have opcodes that it
+/// single-steps unchanged.
 fn is_safe_vex(instruction: &Instruction) -> bool {
     use iced_x86::Mnemonic::*;
     let is_bmi = matches!(

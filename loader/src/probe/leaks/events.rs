@@ -21,7 +21,8 @@ use crate::probe::{self, Armed, Kind, Point};
 use crate::process::procfs;
 
 pub struct Events {
-    /// This lock is never held for long: the thread that reads the rings needs it for each new process.
+    /// This lock is never held for long: the thread that reads the rings needs it for each new
+    /// process.
     armed: Mutex<Table>,
     sites: Mutex<HashMap<MapData, [u8; size_of::<SiteKey>()], u64>>,
     walker: OwnedFd,
@@ -29,7 +30,7 @@ pub struct Events {
     last_cookie: AtomicU64,
 }
 
-/// The two lists go together.
+/// The armed events, and the sites of each, at the same index.
 #[derive(Default)]
 struct Table {
     armed: Vec<Armed>,
@@ -58,7 +59,8 @@ impl Events {
         work(&mut locked(&self.armed).armed)
     }
 
-    /// Makes an event for each file of those sites that have none, and has `watch` set them.
+    /// Defines an event in each file for those of `sites` that are new, and calls `watch` to set
+    /// their breakpoints.
     pub fn add(
         &self,
         sites: &[Site],
@@ -81,7 +83,8 @@ impl Events {
             new.contents.push(Contents { file, cookie, sites });
         }
         watch(&mut new.armed)?;
-        // The code may be running. No block may be noted before its return and its `free` can be.
+        // The code may already be running, so the allocating sites are enabled last. No block may
+        // be recorded before its return and its `free` can be.
         for allocates in [false, true] {
             for &Contents { cookie: event, ref sites, .. } in &new.contents {
                 for &(offset, signature) in sites {
@@ -99,7 +102,8 @@ impl Events {
         Ok(())
     }
 
-    /// Several allocators may lead to one return. Of two sites at one instruction, the first is kept.
+    /// Groups the sites that have no probe yet by file. Several allocators may share a return, so
+    /// of two sites at one instruction, only the first is kept.
     fn new_sites_by_file<'a>(&self, sites: &'a [Site]) -> Result<Vec<(FileId, Vec<&'a Site>)>> {
         let mut by_file: Vec<(FileId, Vec<&Site>)> = Vec::new();
         let (table, mut taken) = (locked(&self.armed), BTreeSet::new());
@@ -120,10 +124,10 @@ impl Events {
         Ok(by_file)
     }
 
-    /// Takes the breakpoints out of our own process, where events on the whole machine set them too.
+    /// Takes the breakpoints out of our own process, where machine-wide events set them too.
     ///
-    /// They would make our every `malloc` trap. And on older kernels, such as 6.1, a held thread has a
-    /// lock that each uprobe on its CPU needs, so we could not answer it.
+    /// They would make every `malloc` of ours trap. And on older kernels, such as 6.1, a held
+    /// thread holds a lock that each uprobe on its CPU needs, so we could not release that thread.
     pub fn spare_ourselves(&self) {
         // On overlayfs, `stat` and `/proc` agree only on the low half of an inode's number.
         let inode = |file: FileId| file.inode as u32;
@@ -131,7 +135,7 @@ impl Events {
             BTreeSet::from_iter(locked(&self.armed).contents.iter().map(|it| inode(it.file)));
         for region in procfs::regions(std::process::id()).unwrap_or_default().1 {
             if region.file.is_some_and(|file| probed.contains(&inode(file))) {
-                // Only locked memory refuses.
+                // This fails only for locked memory.
                 let _ = restore_code(&(region.addresses.start.0..region.addresses.end.0));
             }
         }
@@ -146,7 +150,7 @@ impl Events {
         };
         while let Some((_armed, Contents { cookie: event, sites, .. })) = take() {
             for (offset, _) in sites {
-                // It can only be missing already.
+                // This fails only if the entry is already gone.
                 let _ =
                     locked(&self.sites).remove(&transmute!(SiteKey { event, offset: offset.0 }));
             }

@@ -1,4 +1,4 @@
-//! Looks into each file that the target runs, once, and probes what it finds.
+//! Analyzes each file that the target runs, once, and probes any allocator in it.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -27,9 +27,10 @@ use crate::process::procfs;
 use crate::process::region::Region;
 
 /// Each event makes the target's `fork` slower. So when this many programs have probes, those that
-/// no longer run lose them, but for the latest half.
+/// no longer run lose them, except for the most recent half.
 const MAX_PROBED_PROGRAMS: usize = 32;
-/// A walk over the keys of a map starts again whenever its place is deleted.
+/// The most keys to read from a BPF map. Iteration restarts whenever its current key is deleted, so
+/// it might never end.
 const MAX_KEYS_READ: usize = 1 << 20;
 
 /// A file that a thread of the target has mapped, or is about to.
@@ -40,23 +41,24 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// `None` if it can't be opened. The recording warns of that if a stack is in it.
+    /// Opens a mapped file. Returns `None` if that fails, which the recording warns of if a stack
+    /// is in the file.
     pub fn mapped(tid: u32, time: u64, region: &Region) -> Option<Self> {
         let (file, metadata) = mapped_file(tid, time, region, region.file?).ok()?;
         Some(Self { path: display_path(region, Some(&metadata)), file, metadata })
     }
 }
 
-/// What is known of a file that has been looked into.
+/// What is known of a file that has been examined.
 #[derive(Clone, Copy)]
 pub struct Known {
-    /// The file's size and the time of its last write. A program may be built again under the same
-    /// inode.
+    /// The file's size and mtime, since a program may be rebuilt under the same inode.
     version: (u64, i64, i64),
     /// When its probes were all set, on the monotonic clock.
     pub since: u64,
     pub has_allocator: bool,
-    /// The file has the very probes that hold a thread, so no other hold came before it ran.
+    /// Whether the probes that hold a thread are in this file itself, so that no other file's hold
+    /// came before it ran.
     pub has_own_holds: bool,
     is_probed_program: bool,
 }
@@ -64,9 +66,9 @@ pub struct Known {
 pub struct Files {
     pub events: Events,
     known: Mutex<HashMap<FileId, Known>>,
-    /// Why the leaks of each of these are unknown.
+    /// The files whose leaks are unknown, each with the reason.
     blind_spots: Mutex<BTreeMap<PathBuf, String>>,
-    /// The target's processes. `None` if the probes are set in the whole machine.
+    /// The BPF map of the target's processes, or `None` if the probes are set in the whole machine.
     members: Option<aya::maps::HashMap<MapData, u32, [u8; size_of::<Space>()]>>,
     /// This lock is held while a file is examined, so that other threads that need the file wait.
     options: Mutex<Options>,
@@ -75,7 +77,7 @@ pub struct Files {
 
 impl Files {
     pub fn new(unwinder: &KernelUnwinder, mut options: Options) -> Result<Self> {
-        // No thread of the target is kept waiting for a server.
+        // Never use debuginfod, so that no thread of the target waits for a server.
         options.debuginfod = None;
         let is_followed = unwinder.config().filter == Filter::Followed;
         Ok(Self {
@@ -88,20 +90,22 @@ impl Files {
         })
     }
 
-    /// For a file that was found before the recording. Its events are set with all the others.
+    /// Adds a file that was analyzed before the recording. Its breakpoints are set later, with all
+    /// the others.
     pub fn add_first(&self, metadata: &Metadata, path: &Path, survey: &Survey) -> Result<()> {
         self.events.add(&survey.sites, |_| Ok(()))?;
         self.note(metadata, path.to_owned(), survey, 0);
         Ok(())
     }
 
-    /// What is known of a file already. It never waits for slow work.
+    /// Returns what is already known of a file. It never waits for a file to be examined.
     pub fn known(&self, metadata: &Metadata) -> Option<Known> {
         let known = locked(&self.known).get(&FileId::of(metadata)).copied();
         known.filter(|known| known.version == version(metadata))
     }
 
-    /// Returns once every process of the target has the file's probes. `tid` is a thread of `pid`.
+    /// Examines a file, and returns once every process of the target has its probes. `tid` is a
+    /// thread of `pid`.
     pub fn examine(&self, pid: u32, tid: u32, candidate: Candidate) -> Known {
         let Candidate { file, metadata, path } = candidate;
         let options = locked(&self.options);
@@ -147,7 +151,7 @@ impl Files {
         known
     }
 
-    /// Otherwise they are set in the whole machine.
+    /// Returns whether the probes are set in the target's own tasks, and not in the whole machine.
     pub fn are_probes_inherited(&self) -> bool {
         self.members.is_some()
     }
@@ -159,7 +163,8 @@ impl Files {
         }
     }
 
-    /// BPF knows a process whose parent has exited too.
+    /// Returns the target's processes. They come from BPF, which also knows those whose parent has
+    /// exited.
     fn pids(&self) -> Vec<u32> {
         let Some(members) = &self.members else { return procfs::pids() };
         let pids = members.keys().take(MAX_KEYS_READ).map_while(Result::ok);
@@ -174,7 +179,8 @@ impl Files {
         }
         programs.sort_by_key(|(_, known)| known.since);
         programs.truncate(programs.len() - MAX_PROBED_PROGRAMS / 2);
-        // Those of a main thread that has exited are closed, but the other threads' are not.
+        // The `exe` link of a main thread that has exited can't be read, but those of the other
+        // threads can.
         let program = |pid| {
             let program = |tid| std::fs::metadata(format!("/proc/{tid}/exe")).ok();
             program(pid).or_else(|| procfs::threads(pid).into_iter().find_map(program))
@@ -187,7 +193,7 @@ impl Files {
         }
     }
 
-    /// From now on, files are looked into only to say what was missed.
+    /// Stops setting probes. From now on, files are examined only to report what was missed.
     pub fn stop_probing(&self) {
         self.is_over.store(true, Ordering::Relaxed);
     }

@@ -1,8 +1,10 @@
-//! Answers the threads that BPF holds because they are about to run new code.
+//! Releases the threads that BPF holds because they are about to run new code, once that code is
+//! probed.
 //!
-//! A held thread spins in the kernel. That costs CPU time, and holds up whoever removes a uprobe,
-//! who in turn keeps us from setting one. So a thread that must wait for slow work is stopped by
-//! ptrace and let out of BPF. If ptrace is refused, as it is under a debugger, the thread spins on.
+//! A held thread spins in the kernel. That costs CPU time, and blocks whoever removes a uprobe, who
+//! in turn blocks us from setting one. So a thread that must wait for slow work is stopped by
+//! ptrace and released from BPF. If ptrace is refused, as it is under a debugger, the thread keeps
+//! spinning.
 
 use std::mem::offset_of;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,7 +31,8 @@ use crate::process::{RuntimeAddress, procfs};
 /// How many processes' mappings are remembered from one hold to the next.
 const REMEMBERED_PROCESSES: usize = 256;
 
-/// When a process was last held until all that it had mapped was probed, on the monotonic clock.
+/// When a process was last held until all its mappings were probed: in the dynamic loader, and at
+/// `_start`. The times are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
 pub struct Held {
     pub at_load: u64,
@@ -38,13 +41,14 @@ pub struct Held {
 
 pub struct Holds {
     control: SharedMemory,
-    /// By pid.
+    /// The last holds of each process, keyed by pid.
     held: Mutex<HashMap<u32, Held>>,
-    /// By [`Hold::process`], the mappings that need no second look: a `dlopen` adds only a few.
+    /// The mappings that have been examined, keyed by [`Hold::process`]. They are skipped at the
+    /// next hold, since a `dlopen` adds only a few.
     settled: Mutex<HashMap<u64, HashSet<(RuntimeAddress, FileId)>>>,
 }
 
-/// What a thread waits for.
+/// The work that must be done before a held thread may continue.
 struct Work {
     hold: Hold,
     action: Action,
@@ -67,7 +71,8 @@ impl Holds {
         Ok(Self { control, held: Mutex::default(), settled: Mutex::default() })
     }
 
-    /// Runs until `stop` is readable, and then until every thread has been let go.
+    /// Handles holds until `stop` is readable, and then waits until every held thread has been
+    /// released.
     pub fn serve(
         &self,
         mut ring: RingBuf<MapData>,
@@ -88,7 +93,8 @@ impl Holds {
                     self.conclude(&work, self.answer(&hold));
                     continue;
                 }
-                // The thread that stops one of the target's must exit to let that go.
+                // Each slow hold gets its own thread, since a ptrace stop ends only when the thread
+                // that made it exits.
                 let worker = move || self.work_slowly(work, files, tables);
                 if std::thread::Builder::new().spawn_scoped(scope, worker).is_err() {
                     self.answer(&hold);
@@ -127,7 +133,8 @@ impl Holds {
         let hold = work.hold;
         self.word(offset_of!(LeakControl, deadline))
             .fetch_max(monotonic_ns() + LONGEST_HOLD_NS, Ordering::Relaxed);
-        // A thread that has gone on may be in a system call, which a stop would interrupt.
+        // A thread that is no longer held may be in a system call, which a ptrace stop would
+        // interrupt.
         let is_stopped = self.is_waiting(&hold) && ptrace::stop_until_thread_exit(hold.tid).is_ok();
         let was_in_time = is_stopped.then(|| self.answer(&hold));
         for candidate in std::mem::take(&mut work.candidates) {
@@ -137,7 +144,7 @@ impl Holds {
         self.conclude(&work, was_in_time.unwrap_or_else(|| self.answer(&hold)));
     }
 
-    /// Lets the thread out of BPF, and says whether it was still there.
+    /// Releases the thread from BPF, and returns whether it was still waiting there.
     fn answer(&self, hold: &Hold) -> bool {
         let is_waiting = self.is_waiting(hold);
         let offset = offset_of!(LeakControl, answers) + hold.ticket as usize % ANSWERS * 8;
@@ -145,8 +152,8 @@ impl Holds {
         is_waiting
     }
 
-    /// Whether the thread is sure to be still waiting in BPF, which it is if no thread has given up
-    /// since its hold began.
+    /// Returns whether the thread is sure to be still waiting in BPF, which it is if no thread has
+    /// timed out since its hold began.
     fn is_waiting(&self, hold: &Hold) -> bool {
         self.word(offset_of!(LeakControl, unanswered)).load(Ordering::Acquire) == hold.unanswered
     }

@@ -1,8 +1,10 @@
-//! The probes of `--leaks`, which follow the target into each allocator that it comes to run.
+//! The probes of `--leaks`, which are set in each allocator that the target runs, even one that it
+//! loads later.
 //!
 //! The files that are known beforehand are probed at the start. After that, BPF *holds* a thread
-//! whenever it is about to run new code: in the dynamic loader, and before `exec`. It goes on once any
-//! allocator in that code has its probes. The kernel's records of mappings show what no hold did.
+//! whenever it is about to run new code: in the dynamic loader, and before `exec`. The thread
+//! continues once any allocator in that code has its probes. The kernel's records of mappings
+//! reveal any code that was loaded without a hold.
 
 mod events;
 mod files;
@@ -42,15 +44,17 @@ const EARLY: &str = "its allocator ran before it had probes";
 const PRIVILEGED: &str = "the kernel takes the probes out of a program that changes its user, and \
     out of its children; trace with --cgroup or --exe";
 
-/// What is found in the files that the target is known to use. Finding it changes nothing.
+/// The allocators in the files that the target is known to use. Finding them sets no probe.
 pub struct Allocators {
     surveys: Vec<(Metadata, PathBuf, Survey)>,
-    /// How many of them the recording compiles before it starts.
+    /// How many of the files the target is known to use. They come first, and the recording
+    /// compiles them before it starts.
     used: usize,
     options: Options,
 }
 
-/// What `--leaks` could not see, as `--stats` writes it. `docs/reference/leaks.md` says what each field means.
+/// What `--leaks` could not see, as `--stats` writes it. `docs/reference/leaks.md` says what each
+/// field means.
 #[derive(Default, Serialize)]
 pub struct LeakGaps {
     unseen_allocations: u64,
@@ -58,8 +62,8 @@ pub struct LeakGaps {
 }
 
 impl Allocators {
-    /// The C library and its dynamic loader are probed even if the target has yet to use them, for
-    /// the children of a program that has no probe on `execve`.
+    /// Analyzes the target's files. The C library and its dynamic loader are included even if the
+    /// target has yet to use them, for the children of a program that has no probe on `execve`.
     pub fn find(places: &Places) -> Self {
         let (mut files, used) = places.used_and_libc();
         let loaders = files[used..].iter().filter_map(|libc| programs::dynamic_loader(&libc.file));
@@ -76,7 +80,8 @@ impl Allocators {
 
 pub(super) struct Leaks {
     shared: Arc<Shared>,
-    /// The threads end when these two are dropped.
+    /// A pipe to the `holds` thread and a channel to the `mappings` thread. Dropping them ends the
+    /// threads.
     inputs: Option<(OwnedFd, mpsc::Sender<Mapping>)>,
     threads: Vec<JoinHandle<()>>,
     _release: OwnedFd,
@@ -89,7 +94,7 @@ struct Shared {
     doubts: Mutex<Vec<Doubt>>,
 }
 
-/// A file that a process may have run with no probes, unless it was held after `time`.
+/// A file that a process may have run without probes, unless the process was held after `time`.
 struct Doubt {
     pid: u32,
     time: u64,
@@ -101,7 +106,7 @@ struct Doubt {
 enum Cause {
     /// The file was mapped before its allocator had probes.
     Early { has_own_holds: bool },
-    /// The file is a program that may change who its process runs as.
+    /// The file is a program that may change its process's user or group.
     Privileged,
 }
 
@@ -127,7 +132,8 @@ impl Leaks {
         shared.tables.expect(used.map(|(metadata, ..)| FileId::of(metadata)));
         shared.tables.all_are_loaded();
         if unwinder.config().filter != Filter::Followed {
-            // A file is then compiled only once a stack is in it.
+            // In a system-wide recording a file is compiled only once a stack is in it, so a held
+            // thread must not wait for tables.
             shared.tables.turn_off();
         }
 
@@ -156,7 +162,8 @@ impl Leaks {
         self.shared.files.events.with_armed(work)
     }
 
-    /// To be called once the first events have been set in the whole machine.
+    /// Takes the breakpoints out of our own process. Call it once the first events have been set in
+    /// the whole machine.
     pub fn spare_ourselves(&self) {
         self.shared.files.events.spare_ourselves();
     }
@@ -177,7 +184,7 @@ impl Leaks {
     pub fn mapped(&self, pid: u32, tid: u32, time: u64, region: &Region) {
         if let (Some((_, mappings)), Some(file)) = (&self.inputs, region.file) {
             self.shared.tables.expect([file]);
-            // The thread ends before us only by a panic.
+            // This fails only if the thread has panicked.
             let _ = mappings.send(Mapping { pid, tid, time, region: region.clone() });
         }
     }
@@ -231,13 +238,14 @@ impl Drop for Leaks {
 }
 
 impl Shared {
-    /// Probes a file that may have come in with no hold, as by a bare `execve` system call.
+    /// Probes a file that may have been mapped without a hold, as after a raw `execve` system call,
+    /// and records what may have been missed.
     fn check(&self, &Mapping { pid, tid, time, ref region }: &Mapping) {
         let Some(candidate) = Candidate::mapped(tid, time, region) else { return };
         let (path, known) = (candidate.path.clone(), self.files.known(&candidate.metadata));
         let mode = candidate.metadata.mode();
         let known = known.unwrap_or_else(|| self.files.examine(pid, tid, candidate));
-        // It is set-user-ID or set-group-ID, or others may run it but not read it.
+        // The file is set-user-ID or set-group-ID, or others may execute it but not read it.
         let is_privileged = mode & 0o6000 != 0 || mode & 0o005 == 0o001;
         let cause = if is_privileged && self.files.are_probes_inherited() {
             Cause::Privileged
@@ -256,7 +264,8 @@ fn load(unwinder: &KernelUnwinder, module: &Module) -> Result<OwnedFd> {
     Ok(programs.into_iter().next().context("the module has no program")?.descriptor)
 }
 
-/// No lock here guards anything that a panic could leave half done.
+/// Locks a mutex, and ignores poisoning: no lock here guards anything that a panic could leave
+/// inconsistent.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,7 @@
-//! The files that a thread's call of `execve`, or of one of its kin, is about to run.
+//! Finds the files that a thread's call of `execve`, or of a similar function, is about to run.
 //!
-//! The path is followed as the kernel most likely will. A wrong guess only makes the probes late.
+//! The path is resolved as the kernel most likely will resolve it. A wrong guess only makes the
+//! probes late.
 
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
@@ -15,10 +16,12 @@ use ehbpf_runtime::layout::Action;
 use crate::binary::libraries::{Needs, script_interpreter};
 use crate::process::open::root_of;
 
-/// The kernel follows four scripts to a program, and that to its dynamic loader.
+/// The kernel follows up to four scripts to a program, and then loads that program's dynamic
+/// loader.
 const MAX_FILES: usize = 6;
 
-/// The program and its dynamic loader, each with its path. `arguments` is the call's first two.
+/// Returns the program and its dynamic loader, each with its path. `arguments` holds the call's
+/// first two arguments.
 pub fn about_to_run(tid: u32, action: Action, arguments: [u64; 2]) -> Vec<(File, PathBuf)> {
     let [first, second] = arguments;
     let mut next = match action {
@@ -45,7 +48,7 @@ pub fn about_to_run(tid: u32, action: Action, arguments: [u64; 2]) -> Vec<(File,
     files
 }
 
-/// A string in the thread's memory, which ends at a zero byte or after `length` bytes.
+/// Reads a path from the thread's memory. It ends at a zero byte or after `length` bytes.
 fn path_at(tid: u32, address: u64, length: u64) -> Option<PathBuf> {
     let mut bytes = vec![0; length.min(libc::PATH_MAX as u64) as usize];
     let read = File::open(format!("/proc/{tid}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
@@ -54,7 +57,8 @@ fn path_at(tid: u32, address: u64, length: u64) -> Option<PathBuf> {
     Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()).into())
 }
 
-/// `base` is the entry in the thread's `/proc` directory at which a relative path starts.
+/// Opens `path` as thread `tid` would. `base` is the entry of its `/proc` directory, such as `cwd`,
+/// at which a relative path starts.
 fn open(tid: u32, base: &str, path: &Path) -> Option<(File, PathBuf)> {
     let (root, own) = (root_of(tid), PathBuf::from(format!("/proc/{tid}")));
     let descriptor = |prefix| path.strip_prefix(prefix).ok()?.to_str()?.parse::<u32>().ok();

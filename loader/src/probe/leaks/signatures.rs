@@ -15,7 +15,8 @@ const NONE: AllocatorSignature = AllocatorSignature {
     flags: 0,
 };
 
-// Each is named for its arguments. Those that follow, such as an alignment, don't matter.
+// Each signature is named for its leading arguments. Later ones, such as an alignment, don't
+// matter.
 const SIZE: AllocatorSignature = AllocatorSignature { action: Action::Allocate, size: 1, ..NONE };
 const COUNT_SIZE: AllocatorSignature = AllocatorSignature { count: 1, size: 2, ..SIZE };
 const ALIGNMENT_SIZE: AllocatorSignature = AllocatorSignature { size: 2, ..SIZE };
@@ -30,10 +31,11 @@ const fn throwing(signature: AllocatorSignature) -> AllocatorSignature {
     AllocatorSignature { flags: AllocatorSignature::MAY_THROW, ..signature }
 }
 
-/// Names without their family's prefix, apart by spaces.
+/// Each signature with its functions' names, which are separated by spaces and lack their family's
+/// prefix.
 type Table = &'static [(AllocatorSignature, &'static str)];
 
-/// The C library's, which every family may have.
+/// The C library's functions, which every family may have.
 const STANDARD: Table = &[
     (SIZE, "malloc valloc pvalloc"),
     (COUNT_SIZE, "calloc"),
@@ -63,7 +65,8 @@ const TCMALLOC: Table = &[
     (OLD, "deletearray_sized_aligned delete_aligned_nothrow deletearray_aligned_nothrow"),
 ];
 
-/// Each of those that allocate may have a twin with `heap_` before its name, and a heap first.
+/// mimalloc's functions. Each that allocates may also have a `heap_` variant, whose first argument
+/// is a heap.
 const MIMALLOC: Table = &[
     (SIZE, "zalloc malloc_small zalloc_small new_nothrow new_aligned_nothrow"),
     (SIZE, "malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at"),
@@ -87,15 +90,18 @@ const MIMALLOC: Table = &[
 
 const SANITIZER: Table = &[(TEXT, "strdup strndup __strdup __strndup")];
 
-/// jemalloc may be built with any prefix. Others than these are found by its own entry points.
+/// jemalloc's usual prefixes. It may be built with any other, which is found from the names of its
+/// own entry points.
 const JEMALLOC_PREFIXES: [&str; 3] = ["", "je_", "_rjem_"];
-/// `sdallocx` comes first, since it ends as `dallocx` does.
+/// The entry points that reveal jemalloc's prefix. `sdallocx` comes first, since it ends in
+/// `dallocx`.
 const JEMALLOC_ENDINGS: [&str; 3] = ["sdallocx", "dallocx", "mallocx"];
 
-/// The entry points that a file has. `names` is all of its functions, and `address` gives where one is.
+/// Returns the allocator entry points in a file. `names` is all of its functions, and `address`
+/// returns where one is.
 ///
-/// A family counts only if the file can both allocate and free by it: anybody may call a function
-/// `mi_new`, and a lone `malloc` only passes its calls on.
+/// A family counts only if the file has both an allocating and a freeing function of it: anybody
+/// may name a function `mi_new`, and a lone `malloc` is only a wrapper.
 pub fn entry_points<'a>(
     names: impl Iterator<Item = &'a str>,
     address: impl Fn(&str) -> Option<u64>,
@@ -116,7 +122,7 @@ pub fn entry_points<'a>(
         found.extend(family(expand(prefix, &[STANDARD, JEMALLOC])));
     }
     found.extend(family(expand("__libc_", &[STANDARD])));
-    // A sanitizer's copies of strings come from its allocator with no call of `malloc`.
+    // A sanitizer's `strdup` takes memory from its allocator without calling `malloc`.
     if !found.is_empty() && has("__sanitizer_get_allocated_size") {
         found.extend(expand("", &[SANITIZER]).into_iter().filter(|(name, _)| has(name)));
     }
@@ -154,7 +160,7 @@ fn mimalloc() -> Vec<(String, AllocatorSignature)> {
     [expand("mi_", &[STANDARD, MIMALLOC]), twins].concat()
 }
 
-/// C++'s `new` and `delete`, plain and for arrays, with each set of further parameters.
+/// Returns C++'s `new` and `delete` operators, for objects and for arrays, in each overload.
 fn operators() -> Vec<(String, AllocatorSignature)> {
     const NOTHROW: &str = "RKSt9nothrow_t";
     let mut functions = Vec::new();

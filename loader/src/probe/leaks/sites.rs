@@ -1,4 +1,4 @@
-//! The instructions of one file that `--leaks` probes.
+//! Finds the instructions of one file that `--leaks` probes.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::FileExt;
@@ -19,7 +19,7 @@ use crate::probe::{Places, ProbedFile};
 
 /// The dynamic loaders of glibc and musl call this for a debugger, before any new code has run.
 const LOADER_HOOK: &str = "_dl_debug_state";
-/// Where a thread is held, because new code is about to run.
+/// The functions at which a thread is held, because new code is about to run.
 const HOLDS: [(&str, Action); 6] = [
     (LOADER_HOOK, Action::Load),
     ("execve", Action::Exec),
@@ -28,16 +28,16 @@ const HOLDS: [(&str, Action); 6] = [
     ("syscall.Exec", Action::GoExec),
     ("syscall.forkExec", Action::GoExec),
 ];
-/// `calloc` often ends by jumping to one of these, which return their first argument. The jump is
-/// probed in place of their returns, which would cost a trap for each of the program's own calls.
+/// `calloc` often ends by tail-calling one of these, which return their first argument. The jump is
+/// probed instead of their returns, which would trap on each of the program's own calls too.
 const FILLERS: [&str; 3] = ["memset", "memcpy", "memmove"];
-/// An allocator, a text that is always in it, and a function that it always has.
+/// Each allocator's name, a string that it always contains, and a function that it always has.
 const TELLTALES: [(&str, &str, &str); 3] = [
     ("jemalloc", "<jemalloc>: ", "sdallocx"),
     ("tcmalloc", "src/tcmalloc.cc", "tc_free"),
     ("mimalloc", "mimalloc: error: ", "mi_free"),
 ];
-/// How much of a stripped program is searched for those texts, and how much at once.
+/// How much of a stripped program is searched for those strings.
 const MAX_SEARCHED_BYTES: u64 = 1 << 30;
 const PIECE_BYTES: u64 = 1 << 20;
 
@@ -45,17 +45,18 @@ const REMEDY: &str = "give its symbols with --debug-dir";
 
 #[derive(Clone)]
 pub struct Site {
-    /// A call may return in another file than it began in.
+    /// The file that the instruction is in. A call may return in another file than the one that it
+    /// began in.
     pub file: Arc<ProbedFile>,
     pub offset: FileOffset,
     pub signature: AllocatorSignature,
 }
 
-/// What a file means to `--leaks`.
+/// What `--leaks` has found in one file.
 #[derive(Clone, Default)]
 pub struct Survey {
     pub sites: Vec<Site>,
-    /// Why an allocator in it can't be seen.
+    /// Why an allocator in the file can't be probed, if one can't.
     pub blind_spot: Option<String>,
     pub is_program: bool,
 }
@@ -90,10 +91,11 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
         let hidden = headers.interpreter.and_then(|_| hidden_allocator(file, &headers, &by_name));
         hidden.map(|name| format!("it has {name} built in, and is stripped; {REMEDY}"))
     };
-    // Before glibc 2.32, the dynamic loader has a `malloc` for until there is a C library.
+    // Before glibc 2.32, the dynamic loader has a minimal `malloc` of its own, which it uses until
+    // the C library is loaded.
     let is_only_loader =
         address(LOADER_HOOK).is_some() && address("execve").or(address("main")).is_none();
-    // A stripped program may export its `malloc`, but not all that frees those blocks.
+    // A stripped program may export its `malloc`, but not every function that frees those blocks.
     if is_only_loader || blind_spot.is_some() {
         wanted.clear();
     }
@@ -117,7 +119,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
                 _ => BTreeSet::from([symbol.address]),
             };
             for address in addresses {
-                // Of a function's aliases, any one may be that by which it throws.
+                // A function may throw if any one of its aliases may.
                 let (_, known) = starts.entry(address).or_insert((name, *signature));
                 known.flags |= signature.flags & AllocatorSignature::MAY_THROW;
             }
@@ -153,7 +155,8 @@ fn functions_by_name(symbols: &[Symbol]) -> HashMap<&str, Vec<&Symbol>> {
     by_name
 }
 
-/// The sites at which calls of these functions end, and the functions whose calls may end elsewhere.
+/// Returns the sites at which calls of these functions end, and the functions whose calls may also
+/// end unseen.
 fn returns(
     file: &Arc<ProbedFile>,
     starts: &[u64],
@@ -195,7 +198,8 @@ fn returns(
     Ok((sites, unsure))
 }
 
-/// Whether each function is one of [`FILLERS`]. The first `asked` of them are not.
+/// Returns whether each function is one of [`MEMORY_FUNCTIONS`]. The first `asked` functions never
+/// count as one.
 fn fillers(functions: &[Function], asked: usize, places: &Places) -> Vec<bool> {
     let mut by_file = HashMap::new();
     let mut is_filler = |function: &Function| {
@@ -210,7 +214,8 @@ fn fillers(functions: &[Function], asked: usize, places: &Places) -> Vec<bool> {
     numbered.map(|(index, function)| index >= asked && is_filler(function)).collect()
 }
 
-/// The allocator that a stripped program has the messages of, but not the symbols.
+/// Returns the name of an allocator whose strings are in a stripped program, but whose symbols are
+/// not.
 fn hidden_allocator(
     file: &ProbedFile,
     headers: &Headers,

@@ -1,7 +1,7 @@
-//! Which of the target's files BPF can unwind through.
+//! Tracks which of the target's files have their unwind tables loaded.
 //!
-//! A program may allocate a million blocks in the time that its table takes to compile, which is far
-//! more stacks than can be sent to user space. So a thread that is held waits for that too.
+//! A program may allocate a million blocks while its table compiles, which is far more stacks than
+//! can be sent to user space. So a held thread also waits for its tables.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
@@ -11,7 +11,8 @@ use foldhash::HashSet;
 use super::locked;
 use crate::binary::FileId;
 
-/// The record of a mapping may have been lost.
+/// The longest wait for a table. It may never come, since the record of its mapping may have been
+/// lost.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -57,7 +58,7 @@ impl Tables {
         waited.unwrap_or_else(PoisonError::into_inner).0.loaded.extend(files);
     }
 
-    /// Nobody waits from now on.
+    /// Ends all waits, and makes later ones return at once.
     pub fn turn_off(&self) {
         locked(&self.state).is_off = true;
         self.changed.notify_all();
