@@ -13,7 +13,8 @@ const MAX_KEPT: usize = 4096;
 pub struct Cgroups(HashMap<u64, Arc<str>>);
 
 impl Cgroups {
-    /// Returns an empty path for the id 0, which means that BPF wasn't asked for cgroups.
+    /// Returns a cgroup's path. It is empty for the id 0, which means that BPF wasn't asked for
+    /// cgroups.
     pub fn path(&mut self, id: u64) -> Arc<str> {
         if id == 0 {
             return Arc::default();

@@ -1,4 +1,5 @@
-//! What the programs must know of the machine and the target, whoever takes the stacks.
+//! The facts about the machine and the target that the BPF programs need, both for our own
+//! recordings and for an embedded unwinder.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -10,7 +11,7 @@ use crate::host::{Warnings, kernel};
 use crate::maps::{KernelUnwinder, introspect};
 use crate::process::target::Target;
 
-/// The fields of [`Config`] that have these names.
+/// Each field is copied to the field of [`Config`] that has the same name.
 pub struct Environment {
     pub kernel: KernelLayout,
     pub page_bytes: u32,
@@ -43,7 +44,7 @@ impl Environment {
     }
 }
 
-/// `ceiling` is the most that the maps may ever take.
+/// Loads the unwinder for a target. `ceiling` is the most memory that the maps may ever take.
 pub fn load_unwinder(
     target: &Target,
     config: Config,

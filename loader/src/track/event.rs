@@ -13,8 +13,8 @@ pub enum Event {
     Stack(Box<Stack>),
     /// More samples of the stack that came before with this sample's hash.
     Repeat(SampleHeader),
-    /// A weight, such as a wait's length, for the stack with this hash. The stack may come later, if it
-    /// is a snapshot that waits for a table.
+    /// A weight, such as a wait's length, for the stack with this hash. The stack may come later,
+    /// if it is a snapshot that waits for a table.
     Credit {
         hash: u64,
         sum: Sum,
@@ -46,14 +46,15 @@ pub enum Event {
 /// A stack whose walk has ended.
 pub struct Stack {
     pub origin: StackOrigin,
-    /// The thread, the time, the hash and what the stack counts for.
+    /// The sample's thread, time and hash, and its count and weight.
     pub sample: SampleHeader,
     pub process: ProcessLabels,
     /// The address to look up for each kernel frame, innermost first.
     pub kernel: Vec<RuntimeAddress>,
     /// The address to look up for each user frame, innermost first.
     pub user: Vec<RuntimeAddress>,
-    /// The process's mappings at the sample's moment. [`AddressSpace::frame`] types a user frame.
+    /// The process's mappings at the sample's moment. [`AddressSpace::frame`] resolves a user
+    /// frame's address in them.
     pub space: AddressSpace,
     pub incomplete: Option<Incomplete>,
 }
@@ -64,7 +65,8 @@ pub enum StackOrigin {
     Bpf,
     /// User space walked it, from a snapshot.
     Snapshot,
-    /// User space walked a sample that BPF walked too, under `--cross-check`. It counts for nothing.
+    /// User space walked a sample that BPF walked too, under `--cross-check`. It is only compared,
+    /// and not counted.
     CrossCheck,
     /// User space walked a thread that was off its CPU.
     StillThread,

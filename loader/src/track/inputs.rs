@@ -29,8 +29,8 @@ impl Tracker {
     }
 
     /// Applies all that happened up to `horizon`, which must not be in the future. A sample and the
-    /// records before it are in different rings, so only an input that is older than the start of the
-    /// reading is sure to have its whole past.
+    /// records before it are in different rings, so only an input from before the reading began is
+    /// sure to have all its predecessors.
     pub(super) fn read_inputs_until(&mut self, horizon: u64) {
         let mut inputs = std::mem::take(&mut self.deferred);
         inputs.extend(self.ring.drain(horizon).into_iter().map(<(u64, Input)>::from));
@@ -107,8 +107,8 @@ impl Tracker {
         self.read_command_line(pid);
     }
 
-    /// A command line can be read only while its process lives, and once `exec` has got far enough. So
-    /// this is tried at each change of the process.
+    /// Reads a process's command line, if it is wanted. That works only while the process lives,
+    /// and once `exec` has got far enough, so it is tried at each change of the process.
     fn read_command_line(&mut self, pid: u32) {
         if self.unwinder.config().by_command_line {
             self.processes.read_command_line(pid);

@@ -44,9 +44,10 @@ use snapshots::Snapshots;
 use tracers::Tracers;
 
 /// A mapping's record comes a moment before BPF starts a generation for it, so a process that has
-/// changed is looked at again after this long.
+/// changed is checked again after this long.
 const SETTLING_TIME: Duration = Duration::from_millis(1);
-/// New stacks say which chunks to load, but wake nobody. So the ring is polled this often.
+/// New stacks show which chunks to load, but BPF sends them without waking us. So the ring is
+/// polled this often.
 const CHUNK_DEMAND_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Tracker {
@@ -60,11 +61,11 @@ pub struct Tracker {
     ring: BpfRing,
     /// What has happened since the driver last took the events.
     events: Vec<Event>,
-    /// Inputs that have been read, but are later than others that may not have been.
+    /// Inputs that have been read but not applied, because earlier ones may still be unread.
     deferred: Vec<(u64, Input)>,
     snapshots: Snapshots,
     cgroups: Cgroups,
-    /// Set only where stacks are taken at tracepoints.
+    /// This is set only if stacks are taken at tracepoints.
     tracers: Option<Tracers>,
     /// The target's directory, if the target is a cgroup.
     target_cgroup: Option<PathBuf>,
@@ -130,7 +131,7 @@ impl Tracker {
 
     /// Catches up with the kernel, and returns what has happened since the last round, in order.
     pub fn round(&mut self) -> Vec<Event> {
-        // A sweep frees what the one before it withdrew, so the rings must be read in between.
+        // A sweep frees what the previous sweep withdrew, so the rings must be read in between.
         let is_sweep_due = self.until_sweep().is_zero();
         self.read_inputs();
         // Tables go in before the mappings that refer to them, or BPF would find them pending.
@@ -165,8 +166,8 @@ impl Tracker {
 
     /// Ends one profile, so that each sample is either before the cut or after it.
     pub fn cut(&mut self) -> Cut {
-        // BPF chooses its half of the counts before it notes a sample's time. So a stack that it has
-        // sent by `time` is counted in the half that is taken here, and nowhere else.
+        // BPF chooses its half of the counts before it notes a sample's time. So a stack that it
+        // has sent by `time` is counted in the half that is taken here, and nowhere else.
         let time = monotonic_ns();
         let counts = self.unwinder.take_counts();
         self.read_inputs_until(time);
@@ -175,13 +176,14 @@ impl Tracker {
         Cut { time, events: std::mem::take(&mut self.events), counts }
     }
 
-    /// Notes that sampling is over. From now on, tables serve only the snapshots that wait for them.
+    /// Notes that sampling is over. From now on, tables serve only the snapshots that wait for
+    /// them.
     pub fn stop_loading_tables(&mut self) {
         self.has_stopped = true;
     }
 
-    /// Returns once every binary that has been requested is compiled and loaded. It reads no ring, so
-    /// it is for the time before any trigger is on.
+    /// Returns once every binary that has been requested is compiled and loaded. It reads no ring,
+    /// so it is for the time before any trigger is on.
     pub fn wait_for_tables(&mut self) {
         while !self.compiler.is_idle() {
             wait([self.compiler.descriptor()], Duration::MAX);

@@ -13,8 +13,8 @@ use crate::process::MappedFiles;
 use crate::process::target::Target;
 
 pub struct Preloader {
-    /// A lease on each binary so far. The tracker drops them, so a driver that wants the binaries never
-    /// to be evicted takes them first.
+    /// A lease on each binary so far. The tracker drops them, so a driver that wants the binaries
+    /// never to be evicted takes them first.
     pub leases: Vec<Lease>,
     pub(super) files: MappedFiles,
     pub(super) compiler: Compiler,
@@ -22,7 +22,7 @@ pub struct Preloader {
 }
 
 impl Preloader {
-    /// Starts on the target's program and libraries, if the target is a command.
+    /// Starts to compile the target's program and libraries, if the target is a command.
     pub fn new(
         target: &Target,
         pace: Pace,
@@ -38,14 +38,15 @@ impl Preloader {
         Ok(preloader)
     }
 
-    /// Ignores a file that can't be opened. A warning comes if a stack is ever in it.
+    /// Starts to compile the file at `path`. If it can't be opened, a warning comes only if a stack
+    /// is ever in it.
     pub fn add_path(&mut self, path: PathBuf) {
         if let Ok(file) = Root::host().open_file(&path) {
             self.add_file(file, path.canonicalize().unwrap_or(path), Root::host());
         }
     }
 
-    /// `path` is the file's path inside `root`.
+    /// Starts to compile an open file. `path` is its path inside `root`.
     pub fn add_file(&mut self, file: File, path: PathBuf, root: Root) {
         let metadata = file.metadata().ok();
         let binary = metadata.and_then(|it| self.files.binaries.add(file, &it, path, None));

@@ -22,8 +22,8 @@ impl Snapshots {
         Self { walker: Walker::new(max_depth as usize), waiting: Vec::new(), waiting_bytes: 0 }
     }
 
-    /// Fills in a stack's user frames, from a thread's registers and the words that `read` gives. If
-    /// the walk ends at a binary that isn't compiled yet, returns that binary.
+    /// Fills in a stack's user frames, from a thread's registers and the words that `read` gives.
+    /// If the walk ends at a binary that isn't compiled yet, returns that binary.
     pub fn walk(
         &mut self,
         stack: &mut Stack,
@@ -53,7 +53,8 @@ impl Snapshots {
         uncompiled
     }
 
-    /// Like [`Self::walk`]. The live stack has moved on, so a walk that leaves the snapshot ends there.
+    /// Like [`Self::walk`], but reads only the snapshot. The live stack has changed since, so a
+    /// walk that leaves the snapshot ends there.
     fn walk_snapshot(&mut self, stack: &mut Stack, snapshot: &Snapshot) -> Option<Lease> {
         let uncompiled = self.walk(stack, &snapshot.context, |address| snapshot.read(address));
         // If none of the stack could be read, a larger snapshot would not have helped.
@@ -88,7 +89,8 @@ impl Tracker {
         }
     }
 
-    /// `space` is `None` if the mappings of the snapshot's moment aren't known.
+    /// Walks a snapshot, or queues it until its tables are compiled. `space` is `None` if the
+    /// mappings of the snapshot's moment aren't known.
     pub(super) fn apply_snapshot(
         &mut self,
         mut snapshot: Box<Snapshot>,
@@ -109,8 +111,8 @@ impl Tracker {
 
     fn finish_or_wait(&mut self, snapshot: Box<Snapshot>, mut stack: Stack) {
         let uncompiled = self.snapshots.walk_snapshot(&mut stack, &snapshot);
-        // The last binary is requested even if it is unusable. BPF is then told so, and sends no more
-        // snapshots for it.
+        // The last binary is requested even if it is unusable. BPF is then told so, and sends no
+        // more snapshots for it.
         for binary in uncompiled.iter().chain(stack.outermost_binary()) {
             self.compiler.request(binary);
         }

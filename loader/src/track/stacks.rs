@@ -43,8 +43,8 @@ impl Tracker {
         }
     }
 
-    /// Returns a stack with no user frames yet. `kernel` is as BPF gives it: the pc, and then return
-    /// addresses.
+    /// Returns a stack with no user frames yet. `kernel` is as BPF gives it: the pc, and then
+    /// return addresses.
     pub(super) fn new_stack(
         &mut self,
         origin: StackOrigin,
@@ -64,7 +64,8 @@ impl Tracker {
         Stack { origin, sample, process, kernel, user, space, incomplete: None }
     }
 
-    /// Queues a stack's event. If a fault of its last binary may have cut it short, that is a warning.
+    /// Queues a stack's event, and warns if a fault in its last binary may have cut the stack
+    /// short.
     pub(super) fn emit(&mut self, stack: Stack) {
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
@@ -80,7 +81,8 @@ impl Tracker {
     ) -> Option<AddressSpace> {
         let space = self.unwinder.directory.published(sample.generation).cloned();
         let space = space.or_else(|| {
-            // BPF has found the files by itself, which is slower than with published mappings.
+            // BPF walked this stack by looking up files itself, which is slower than using
+            // published mappings.
             let space = (!user.is_empty()).then(|| self.space_of(sample))??;
             self.unwinder.directory.publish(sample.generation, &space);
             Some(space)
@@ -92,7 +94,8 @@ impl Tracker {
         Some(space)
     }
 
-    /// Returns the mappings to walk a snapshot by, and publishes them so that BPF can walk the next.
+    /// Returns the mappings to walk a snapshot by, and publishes them so that BPF can walk the
+    /// next.
     fn space_of_snapshot(&mut self, sample: &SampleHeader) -> Option<AddressSpace> {
         let space = self.space_of(sample);
         let directory = &mut self.unwinder.directory;

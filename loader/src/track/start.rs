@@ -10,7 +10,8 @@ use crate::process::target::{Command, Target};
 use crate::process::{AddressSpace, procfs};
 
 impl Tracker {
-    /// Gives the target's present processes, which are still to be adopted.
+    /// Starts the side-band events and the probes. Returns the target's existing processes, which
+    /// the caller must then [adopt](Self::adopt).
     pub fn watch(&mut self, target: &Target) -> Result<Vec<u32>> {
         self.perf_events.watch_cpus()?;
         if let Target::Cgroup(directory) = target {
@@ -30,8 +31,8 @@ impl Tracker {
         }
     }
 
-    /// Starts to follow a process that was there before us. Returns its mappings, unless it is a kernel
-    /// thread or has exited. The next round publishes them.
+    /// Starts to follow a process that was there before us. Returns its mappings, unless it is a
+    /// kernel thread or has exited. The next round publishes them.
     pub fn adopt(&mut self, pid: u32) -> Option<&AddressSpace> {
         self.unwinder.members.add(pid);
         if !self.processes.is_tracked(pid) {
@@ -44,10 +45,10 @@ impl Tracker {
         Some(space)
     }
 
-    /// Adds these processes and their descendants to the target, and gives the pids of all of them.
+    /// Adds these processes and their descendants to the target, and returns all their pids.
     fn add_members(&mut self, roots: &[u32]) -> Vec<u32> {
-        // BPF adds the child of a member. Any other that is forked while we are busy turns up in
-        // the next pass.
+        // BPF adds the children of members. Any other process that is forked while we are busy is
+        // found by the next pass.
         loop {
             let mut pids = procfs::with_descendants(roots);
             pids.retain(|&pid| pid != std::process::id() || roots.contains(&pid));
@@ -57,7 +58,7 @@ impl Tracker {
         }
     }
 
-    /// Starts the command, and follows it from its first instruction. [`Self::watch`] comes first.
+    /// Starts the command, and follows it from its first instruction. Call [`Self::watch`] first.
     pub fn start_command(&mut self, command: &Command, descriptor_limit: Rlimit) -> Result<Child> {
         let members = &self.unwinder.members;
         self.probes.start_command(|| members.launch(|| command.spawn(descriptor_limit)))

@@ -13,7 +13,8 @@ use crate::host::sys::monotonic_ns;
 use crate::maps::{OpenThread, Returns, ThreadContext, Threads};
 use crate::process::{RuntimeAddress, procfs};
 
-/// `/proc` gives no mappings while another thread keeps changing them, so it is tried this often.
+/// How many times to try to read a process's mappings, which fails while another thread keeps
+/// changing them.
 const READS_OF_MAPPINGS: usize = 4;
 
 /// A thread that didn't run while its stack was walked.
@@ -35,13 +36,13 @@ impl Tracker {
         Ok(listed)
     }
 
-    /// Walks a thread's stack, and returns `None` if the thread has run meanwhile. A round must come
-    /// between opening the thread and this, so that the mappings are as new as the registers.
+    /// Walks a thread's stack, and returns `None` if the thread has run meanwhile. A round must
+    /// come between opening the thread and this, so that the mappings are as new as the registers.
     pub fn walk_thread(&mut self, mut open: OpenThread<'_>) -> Option<StillThread> {
         let saved = &open.saved;
         let kernel = saved.kernel.into_iter().take(saved.kernel_frames as usize);
         let mut kernel = Vec::from_iter(kernel.map(RuntimeAddress));
-        // Even the first is a return address here, whereas a sample's is the pc.
+        // Even the innermost kernel frame is a return address here, whereas a sample's is the pc.
         kernel.iter_mut().take(1).for_each(|address| *address = address.previous());
         let reads = if saved.user_mode == SavedState::NATIVE { READS_OF_MAPPINGS } else { 0 };
         let space =
@@ -61,13 +62,14 @@ impl Tracker {
         (!open.memory.has_moved).then_some(StillThread { thread: open.thread, uncompiled, stack })
     }
 
-    /// Returns a stand-in for a thread of which no frame is known.
+    /// Returns an empty, incomplete stack for a thread of which no frame is known.
     pub fn thread_without_stack(&mut self, thread: Thread, reason: Incomplete) -> StillThread {
         let stack = Stack { incomplete: Some(reason), ..self.stack_of_thread(&thread, Vec::new()) };
         StillThread { thread, uncompiled: None, stack }
     }
 
-    /// Returns the thread's stack as an event. It has no samples, and `hash` can credit it later.
+    /// Returns the thread's stack as an event with no samples. A later credit can refer to it by
+    /// `hash`.
     pub fn report_thread(&mut self, still: StillThread, hash: u64) -> Vec<Event> {
         let sample = SampleHeader { hash, ..still.stack.sample };
         self.emit(Stack { sample, ..still.stack });

@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use crate::maps::KernelSymbols;
 use crate::process::RuntimeAddress;
 
-/// What the functions between a tracepoint and our own begin with, ours included.
+/// The name prefixes of the functions between a tracepoint and our BPF program, and of that program
+/// itself.
 const PREFIXES: [&str; 8] = [
     "bpf_prog_",
     "bpf_get_stack",
@@ -24,13 +25,14 @@ pub struct Tracers {
 }
 
 impl Tracers {
-    /// Returns `None` if no trigger is a tracepoint, or if the kernel's symbols are hidden.
+    /// Opens the kernel's symbols. Returns `None` if no trigger is a tracepoint, or if the symbols
+    /// are hidden.
     pub fn for_triggers(triggers: &[Trigger]) -> Option<Self> {
         triggers.iter().find(|trigger| matches!(trigger, Trigger::Tracepoint | Trigger::Switch))?;
         Some(Self { symbols: KernelSymbols::open().ok()?, known: HashMap::default() })
     }
 
-    /// How many of these frames, from the innermost, are a tracer's.
+    /// Returns how many of these frames, from the innermost, belong to the tracing machinery.
     pub fn count(&mut self, frames: &[RuntimeAddress]) -> usize {
         let is_tracer = |&&address: &&RuntimeAddress| {
             *self.known.entry(address).or_insert_with(|| {

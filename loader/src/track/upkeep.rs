@@ -10,7 +10,7 @@ use super::{Event, SETTLING_TIME, Tracker};
 use crate::binary::{Binary, Pace};
 use crate::host::sys::{monotonic_ns, wait};
 
-/// Between sweeps, while a map is filling up.
+/// The time between sweeps while a map is filling up.
 const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 /// How many sweeps it takes to free the table of a process that has just exited.
 const SWEEPS_TO_EVICT: u32 = 6;
@@ -37,8 +37,9 @@ impl Tracker {
             if published.has_binaries_of(self.processes.space(pid)?) {
                 return None;
             }
-            // The hook took an `mprotect` of a file for a JIT's doing. Or it didn't run: from
-            // Linux 7.0 it is skipped while another task is preempted in it.
+            // BPF should have started a new generation, but has not. Its hook mistook an `mprotect`
+            // of a file for a JIT's, or didn't run: from Linux 7.0 it is skipped while another task
+            // is preempted in it.
             directory.advance(pid);
             Some((pid, directory.generation(pid)?))
         };
@@ -57,8 +58,8 @@ impl Tracker {
         }
     }
 
-    /// Gives BPF the tables that have been compiled since the last round, and walks the snapshots that
-    /// waited for them.
+    /// Gives BPF the tables that have been compiled since the last round, and walks the snapshots
+    /// that waited for them.
     pub(super) fn load_tables(&mut self) {
         let mut compiled = self.compiler.take_finished();
         if compiled.is_empty() {
@@ -97,8 +98,9 @@ impl Tracker {
         false
     }
 
-    /// A new walker takes tens of milliseconds, in which snapshots of a large stack would fill the
-    /// ring. So we go on emptying it meanwhile.
+    /// Adds a binary's table. If the array must grow, loading the new walkers takes tens of
+    /// milliseconds, in which snapshots of a large stack would fill the ring. So the ring is
+    /// drained meanwhile.
     fn add_table(&mut self, binary: &Binary) -> Result<bool> {
         if !self.unwinder.must_grow_for(binary) {
             return self.unwinder.add(binary);
@@ -115,7 +117,7 @@ impl Tracker {
         })
     }
 
-    /// Zero once one is due.
+    /// Returns the time until the next sweep, which is zero once one is due.
     pub(super) fn until_sweep(&self) -> Duration {
         let is_hurried = self.hurried_sweeps > 0 || self.unwinder.directory.is_filling_up();
         let interval = if is_hurried { HURRIED_SWEEP_INTERVAL } else { self.pace.sweep_interval() };
@@ -132,7 +134,8 @@ impl Tracker {
         }
         for pid in outdated {
             self.read_process(pid);
-            // Its published mappings hold on to the binaries too.
+            // The process's published mappings hold leases on the binaries too, so they are
+            // replaced.
             self.unwinder.directory.advance(pid);
             self.changed.insert(pid, monotonic_ns());
         }
