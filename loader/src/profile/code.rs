@@ -4,18 +4,20 @@ use std::path::PathBuf;
 
 use super::{ModuleId, TextId};
 
-/// No real file's name is longer, and the name is copied for each address that has no symbol.
+/// The length that a module's short name is cut to, since it is copied for each address that has no
+/// symbol. No real file's name is longer.
 const MAX_FILE_NAME: usize = 255;
 
-/// Something that holds code.
+/// Something that holds code: an ELF file, the vDSO, the kernel, or a process's JIT code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Module {
     pub kind: ModuleKind,
     /// A file's path as its process saw it; for the other kinds, a name in brackets.
     pub path: PathBuf,
-    /// Empty if there is none.
+    /// The build ID, which is empty if there is none.
     pub build_id: Vec<u8>,
-    /// Tools that read pprof need it to find an address in the file.
+    /// The executable segment. Tools that read pprof need it to convert an address to a file
+    /// offset.
     pub code: Option<Segment>,
 }
 
@@ -29,16 +31,16 @@ pub struct Segment {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ModuleKind {
-    /// Addresses are the ELF file's own.
+    /// An ELF file, whose locations have ELF addresses.
     File,
-    /// Addresses are the ELF image's own.
+    /// The vDSO, whose locations have ELF addresses.
     Vdso,
-    /// Addresses are offsets from `_text`, or 0 for code outside the kernel's image.
+    /// The kernel. Addresses are offsets from `_text`, or 0 for code outside the kernel's image.
     Kernel,
-    /// Addresses are those of the process.
+    /// A process's JIT code, whose locations have runtime addresses.
     Jit { pid: u32 },
-    /// Code whose addresses we can't look up: that of another tool's profile, or of a file that
-    /// another with the same build ID has overwritten.
+    /// Code whose addresses we can't look up. It comes from another tool's profile, or from a file
+    /// that was overwritten by another with the same build ID.
     Foreign,
 }
 
@@ -63,7 +65,7 @@ impl Module {
         Self { kind, path: path.into(), build_id: build_id.to_vec(), code: None }
     }
 
-    /// The name that people know it by: `libc.so.6`, `vdso`.
+    /// Returns the name that people know the module by, such as `libc.so.6` or `vdso`.
     pub fn short_name(&self) -> String {
         if self.kind == ModuleKind::Kernel {
             return "kernel".to_owned();
@@ -81,25 +83,26 @@ impl Module {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Location {
     pub module: ModuleId,
-    /// For a return address, the byte before it.
+    /// The address to look up. For a caller's frame, it is the byte before the return address.
     pub address: u64,
 }
 
 /// What is known of the source of a location.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Names {
-    /// Innermost first: all but the last are inlined. Empty if the location has no name.
+    /// The frames, innermost first. All but the last are inlined. It is empty if the location has
+    /// no name.
     pub frames: Box<[SourceFrame]>,
-    /// Where the function starts, which stands in for a missing name.
+    /// The function's start address, which is shown if the function has no name.
     pub function_start: Option<u64>,
 }
 
-/// A function, and the place in it.
+/// A function, and a source position in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SourceFrame {
-    /// Demangled, with no parameter list.
+    /// The function's name, demangled and with no parameter list.
     pub function: TextId,
     pub file: Option<TextId>,
-    /// 0 if unknown.
+    /// The line, or 0 if it is unknown.
     pub line: u32,
 }

@@ -5,8 +5,8 @@ use cranelift_entity::EntityRef;
 use super::{ModuleId, Names, Profile, SourceFrame};
 
 impl Profile {
-    /// Returns a profile with no samples, and with only this module and its locations, and the module's
-    /// id in that profile.
+    /// Returns a profile with no samples, and with only this module and its locations, and the
+    /// module's id in that profile.
     pub fn excerpt(&self, module: ModuleId) -> (Self, ModuleId) {
         let mut excerpt = Self::new(self.unit.clone());
         let copy = excerpt.add_module(self[module].clone());
@@ -16,7 +16,7 @@ impl Profile {
         (excerpt, copy)
     }
 
-    /// Gives a module all that its [excerpt](Self::excerpt) has learned since it was made.
+    /// Copies the names that a module's [excerpt](Self::excerpt) has been given back to the module.
     pub fn copy_names(&mut self, module: ModuleId, excerpt: &Self) {
         self.modules[module] = excerpt[ModuleId::new(0)].clone();
         for (location, (named, _)) in

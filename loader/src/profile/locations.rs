@@ -1,4 +1,5 @@
-//! A profile's locations. Every frame of every new stack is looked up here, with cold caches.
+//! A profile's locations. Every frame of every new stack is looked up here while the CPU's caches
+//! are cold, so the tables are kept small.
 
 use std::ops::Index;
 
@@ -16,7 +17,8 @@ pub(super) struct Locations {
 #[derive(Clone, Debug, Default)]
 struct OfModule {
     in_order: Vec<LocationId>,
-    /// The locations with a low address and no variant, as in any file. An entry takes only eight bytes.
+    /// The locations that have a 32-bit address and no variant, as those of files do. An entry
+    /// takes only eight bytes.
     small: HashMap<u32, LocationId>,
     others: HashMap<(u64, u64), LocationId>,
 }
@@ -28,7 +30,8 @@ impl Locations {
         id
     }
 
-    /// `variant` tells apart the locations of one address. It is 0 where there is only one.
+    /// Interns a location. `variant` tells apart several locations with one address, and is
+    /// otherwise 0.
     pub fn intern(&mut self, location: Location, variant: u64) -> LocationId {
         let OfModule { in_order, small, others } = &mut self.by_module[location.module];
         let add = || {

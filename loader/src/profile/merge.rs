@@ -1,4 +1,4 @@
-//! One profile out of several, or out of a part of one.
+//! Merges profiles, or selected samples of them, into one.
 
 use std::time::Duration;
 
@@ -11,14 +11,16 @@ use super::{
 };
 
 impl Profile {
-    /// Whether the two count the same thing. Folded text may count anything.
+    /// Returns whether the two profiles count the same thing. Folded text has no unit, and so is
+    /// comparable with anything.
     pub fn is_comparable(&self, other: &Self) -> bool {
         let units = [&self.unit, &other.unit];
         let is_cpu = |profile: &Self| profile.period.is_some() || profile.unit == Unit::CPU_TIME;
         self.unit == other.unit || units.contains(&&Unit::UNSTATED) || is_cpu(self) && is_cpu(other)
     }
 
-    /// Whether the two measure CPU time, but a count of one is not a count of the other.
+    /// Returns whether both profiles measure CPU time, but one count stands for a different time in
+    /// each.
     pub fn differs_in_rate(&self, other: &Self) -> bool {
         let rate = |profile: &Self| match profile.unit == Unit::CPU_TIME {
             true => Some(Duration::from_nanos(1)),
@@ -27,7 +29,7 @@ impl Profile {
         rate(self).zip(rate(other)).is_some_and(|(a, b)| a != b)
     }
 
-    /// Turns samples into the time that they stand for.
+    /// Converts sample counts to nanoseconds of CPU time.
     pub fn count_cpu_time(&mut self) {
         let Some(period) = self.period.take() else {
             return;
@@ -71,14 +73,15 @@ impl Profile {
         }
     }
 
-    /// Leaves each location only its outermost frame.
+    /// Removes all but the outermost frame of each location.
     pub fn drop_inlined_frames(&mut self) {
         for names in self.names.values_mut() {
             names.frames = names.frames.last().copied().into_iter().collect();
         }
     }
 
-    /// Makes our time cover the other's, and returns how long after our start the other began.
+    /// Extends this profile's time span to cover the other's. Returns how many nanoseconds after
+    /// the new start the other began.
     fn extend_time(&mut self, other: &Self) -> u64 {
         self.start = self.start.or(other.start);
         let (Some(ours), Some(theirs)) = (self.start, other.start) else {
@@ -99,7 +102,7 @@ impl Profile {
     }
 }
 
-/// Remembers what each id of one profile became in the other.
+/// Copies samples from one profile to another, and remembers the new id of all that it has copied.
 struct Copier<'a> {
     from: &'a Profile,
     known_modules: HashMap<(Module, bool), ModuleId>,
@@ -163,8 +166,8 @@ impl Copier<'_> {
     }
 }
 
-/// What two modules have in common if they are the same code, which only a build ID shows. One
-/// that is yet to be named stays apart from one that has been.
+/// Returns a key that two modules share if they are the same code, or `None` for a file with no
+/// build ID to show that. A module that is yet to be named stays apart from one that has been.
 fn identity(profile: &Profile, id: ModuleId) -> Option<(Module, bool)> {
     let module = &profile[id];
     let is_known = !module.build_id.is_empty() || matches!(module.kind, ModuleKind::Jit { .. });

@@ -64,26 +64,26 @@ pub struct Stack {
     pub incomplete: Option<TextId>,
 }
 
-/// A stack and who ran it: the thing that has a value.
+/// A stack, and the labels of the thread that ran it. The profile holds a value for each sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sample {
     pub stack: StackId,
     /// The root frame that `--group-by` chose.
     pub root: Option<TextId>,
-    /// 0 if unknown.
+    /// The process's id, or 0 if it is unknown.
     pub pid: u32,
-    /// 0 if unknown, as when a process's threads are counted together.
+    /// The thread's id, or 0 if it is unknown, as when a process's threads are counted together.
     pub tid: u32,
     pub thread_name: Option<TextId>,
     pub container: Option<TextId>,
     /// The name of the process's main thread.
     pub process: Option<TextId>,
-    /// The path of its v2 cgroup.
+    /// The path of the process's v2 cgroup.
     pub cgroup: Option<TextId>,
 }
 
 impl Sample {
-    /// A sample of which only the stack is known.
+    /// Returns a sample that has this stack and no labels.
     pub fn of(stack: StackId) -> Self {
         Self {
             stack,
@@ -127,14 +127,16 @@ impl Profile {
         }
     }
 
-    /// Takes any bytes. What isn't UTF-8 becomes U+FFFD; each output escapes the rest.
+    /// Interns a text. Bytes that aren't UTF-8 become U+FFFD, and each output escapes what else it
+    /// must.
     pub fn text(&mut self, bytes: impl AsRef<[u8]>) -> TextId {
         let text = String::from_utf8_lossy(bytes.as_ref());
         let known = self.texts.find(&*text);
         known.unwrap_or_else(|| self.texts.intern(text.into()))
     }
 
-    /// Always a new module: two files with no build ID may have had the same path.
+    /// Adds a module. Modules are never deduplicated, since two files with no build ID may have had
+    /// the same path.
     pub fn add_module(&mut self, module: Module) -> ModuleId {
         self.modules.push(module)
     }
@@ -158,8 +160,8 @@ impl Profile {
         self.locations.set_address(location, address);
     }
 
-    /// Returns a location whose names are known already, as those of a saved profile are. One address
-    /// may come with different names, and is then several locations.
+    /// Returns a location whose names are known already, as those of a saved profile are. One
+    /// address may come with different names, and is then several locations.
     pub fn named_location(&mut self, module: ModuleId, address: u64, names: Names) -> LocationId {
         let mut variant = self.names_hasher.hash_one(&names);
         loop {
@@ -173,7 +175,8 @@ impl Profile {
         }
     }
 
-    /// `locations` are innermost first; `incomplete` is the reason's token.
+    /// Interns a stack. `locations` are innermost first, and `incomplete` is the token of the
+    /// reason why the walk ended early.
     pub fn stack(&mut self, locations: &[LocationId], incomplete: Option<&str>) -> StackId {
         let incomplete = incomplete.map(|reason| self.text(reason));
         self.marked_stack(locations, incomplete)
@@ -188,7 +191,8 @@ impl Profile {
         self.stacks.intern(Stack { locations: locations.into(), incomplete })
     }
 
-    /// A handle to add to. Outputs leave out a sample whose value is still 0.
+    /// Interns a sample, whose value starts at 0. Outputs leave out a sample whose value is still
+    /// 0.
     pub fn sample(&mut self, sample: Sample) -> SampleId {
         self.samples.intern(sample)
     }
@@ -197,7 +201,8 @@ impl Profile {
         self.values[sample] = self.values[sample].saturating_add(value);
     }
 
-    /// Like [`Self::add`], and keeps the time, in nanoseconds since the start. Any order will do.
+    /// Like [`Self::add`], but also keeps the time, in nanoseconds since the start. Times may come
+    /// in any order.
     pub fn add_at(&mut self, sample: SampleId, value: u64, time: u64) {
         self.add(sample, value);
         self.timeline.push(TimedValue { sample, time, value });
@@ -224,7 +229,7 @@ impl Profile {
         }
     }
 
-    /// Whether any of a module's locations has a name.
+    /// Returns whether any of a module's locations has a name.
     pub fn has_names(&self, module: ModuleId) -> bool {
         let mut locations = self.locations_in(module).iter();
         locations.any(|&location| !self.names[location].frames.is_empty())
@@ -238,23 +243,24 @@ impl Profile {
         self.locations.iter()
     }
 
-    /// A module's locations, in the order of their arrival.
+    /// Returns a module's locations, in the order that they were added.
     pub fn locations_in(&self, module: ModuleId) -> &[LocationId] {
         self.locations.in_module(module)
     }
 
-    /// The samples whose value isn't 0, with that value.
+    /// Returns the samples whose value isn't 0, each with that value.
     pub fn samples(&self) -> impl Iterator<Item = (SampleId, &Sample, u64)> {
         let all = self.samples.iter();
         all.map(|(id, sample)| (id, sample, self.values[id])).filter(|&(_, _, value)| value > 0)
     }
 
-    /// Empty unless times were kept.
+    /// Returns the values that were added with a time. It is empty unless times were kept.
     pub fn timeline(&self) -> &[TimedValue] {
         &self.timeline
     }
 
-    /// All that was counted, as sample, value and time: first the parts whose time is known.
+    /// Returns all that was counted, as sample, value and time. The parts whose time is known come
+    /// first.
     pub fn parts(&self) -> impl Iterator<Item = (SampleId, u64, Option<u64>)> {
         let mut untimed = self.values.clone();
         for event in &self.timeline {

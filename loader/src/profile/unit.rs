@@ -21,16 +21,16 @@ impl Unit {
     pub const LEAKED_BYTES: Self = Self::new("inuse_space", "bytes");
     pub const OFF_CPU: Self = Self::new("off_cpu", "microseconds");
     pub const WALL: Self = Self::new("wall", "microseconds");
-    /// What samples that were taken at different rates add up to.
+    /// CPU time, which samples are converted to when profiles with different rates are merged.
     pub const CPU_TIME: Self = Self::new("cpu", "nanoseconds");
-    /// Folded text doesn't say what it counts.
+    /// The unit of folded text, which doesn't say what it counts.
     pub const UNSTATED: Self = Self::new("counts", "count");
 
     const fn new(quantity: &'static str, measure: &'static str) -> Self {
         Self { quantity: Cow::Borrowed(quantity), measure: Cow::Borrowed(measure) }
     }
 
-    /// The word that follows a number: `samples`, `bytes`.
+    /// Returns the word that follows a number, such as `samples` or `bytes`.
     pub fn noun(&self) -> &str {
         if self.measure == "count" { &self.quantity } else { &self.measure }
     }

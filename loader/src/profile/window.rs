@@ -12,25 +12,26 @@ pub enum Moment {
     At(SystemTime),
 }
 
-/// Times since 1970; the end is not included.
+/// A range of times since the Unix epoch. The end is not included.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
     from: Duration,
     to: Duration,
 }
 
-/// How a profile lies in a window.
+/// How a profile overlaps a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlap {
     None,
-    /// All that is left of it is inside.
+    /// All the samples that remain in the profile are inside the window.
     Exact,
     /// The profile is partly inside, but its samples have no times, so it was left as it was.
     Inexact,
 }
 
 impl Window {
-    /// `start` is that of the earliest profile.
+    /// Resolves `--from` and `--to`. Relative times count from `start`, which is the start of the
+    /// earliest profile.
     pub fn new(
         from: Option<Moment>,
         to: Option<Moment>,
@@ -48,7 +49,7 @@ impl Window {
         Ok(Self { from, to })
     }
 
-    /// Whether it ends by `first` or starts after `last`.
+    /// Returns whether the window ends by `first` or starts after `last`.
     pub fn misses(self, first: SystemTime, last: SystemTime) -> bool {
         self.to <= since_1970(first) || self.from > since_1970(last)
     }
