@@ -1,4 +1,5 @@
-//! Values that come apart from their stacks: time off CPU, bytes not freed, and hits with no stack.
+//! Adds the values that arrive separately from their stacks: time off CPU, bytes not freed, and
+//! hits with no stack.
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::Sum;
@@ -6,7 +7,8 @@ use ehbpf_runtime::layout::Sum;
 use super::{Counter, KnownStack};
 
 impl Counter {
-    /// Adds to the stack or snapshot with this hash.
+    /// Adds `sum` to the stack with this hash, or keeps it for later if that stack has yet to
+    /// arrive.
     pub(super) fn credit(&mut self, hash: u64, sum: Sum, time: u64) {
         match self.find(hash) {
             Some(known) => self.count(known, sum, time),
@@ -14,7 +16,8 @@ impl Counter {
         }
     }
 
-    /// Adds the last weights, by hash, once every snapshot has been walked.
+    /// Adds the outstanding weights, each with its stack's hash, and the credits that were kept for
+    /// later. Every snapshot must have been walked.
     pub fn settle(&mut self, owed: Vec<(u64, u64)>, time: u64) {
         let owed = owed.into_iter().map(|(hash, weight)| (hash, Sum { samples: 0, weight }, time));
         for (hash, sum, time) in std::mem::take(&mut self.early_credits).into_iter().chain(owed) {
@@ -23,7 +26,7 @@ impl Counter {
         }
     }
 
-    /// By probe, what BPF had no room for.
+    /// Adds, for each probe, the hits for which BPF had no room to record a stack.
     pub fn add_unattributed(&mut self, sums: impl Iterator<Item = Sum>) {
         for (probe, sum) in sums.enumerate().filter(|(_, sum)| sum.samples > 0 || sum.weight > 0) {
             let known = self.without_stack(probe);

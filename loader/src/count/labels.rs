@@ -1,4 +1,4 @@
-//! Who a sample belongs to: its root frame, its thread, its process and its container.
+//! Labels each sample with its root frame, its thread, its process and its container.
 
 use ehbpf_runtime::layout::SampleHeader;
 use zerocopy::FromZeros;
@@ -24,7 +24,8 @@ pub enum GroupBy {
 /// Which labels the samples get.
 pub struct Labels {
     pub group_by: GroupBy,
-    /// Without pids, the samples of many short processes are merged, and take no more memory.
+    /// Whether samples keep their pids. Without them, the samples of many short processes are
+    /// merged, and take no more memory.
     pub keeps_pids: bool,
     pub keeps_tids: bool,
 }
@@ -63,7 +64,7 @@ impl Labels {
         profile.sample(labelled)
     }
 
-    /// Like [`Self::sample`], for hits of which BPF could not even keep the thread.
+    /// Like [`Self::sample`], for hits of which BPF could not even record the thread.
     pub(super) fn sample_of_unknown_thread(
         &self,
         profile: &mut Profile,

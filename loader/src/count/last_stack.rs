@@ -1,4 +1,4 @@
-//! The user frames of the last stack, whose outer ones the next stack mostly shares.
+//! Caches the user frames of the last stack, since the next stack mostly shares its outer frames.
 
 use crate::process::{AddressSpace, RuntimeAddress, SpaceId, StackFrame};
 use crate::profile::LocationId;
@@ -6,12 +6,14 @@ use crate::profile::LocationId;
 #[derive(Default)]
 pub struct LastStack {
     space: SpaceId,
-    /// Outermost first. It stops before JIT code, whose locations depend on the process and the time.
+    /// The frames, outermost first. The list stops before JIT code, whose locations depend on the
+    /// process and the time.
     frames: Vec<(RuntimeAddress, LocationId)>,
 }
 
 impl LastStack {
-    /// Appends the locations of `addresses`, innermost first as they are.
+    /// Appends the location of each of `addresses`, innermost first. It calls `locate` only for the
+    /// frames that the last stack doesn't share.
     pub fn locate<'a>(
         &mut self,
         space: &'a AddressSpace,

@@ -41,16 +41,16 @@ pub struct Counter {
     is_weighted: bool,
     /// Whether a stack may be credited with a weight at any later time.
     has_late_credits: bool,
-    /// The credits whose snapshot has yet to be walked: each hash, sum and time.
+    /// The hash, sum and time of each credit whose snapshot has yet to be walked.
     early_credits: Vec<(u64, Sum, u64)>,
-    /// The counts from the last cut whose stacks came after it.
+    /// The counts from the last cut whose stacks had not yet arrived.
     early_counts: Vec<(u64, Sum)>,
     /// The one frame of a thread that has yet to run.
     new_thread_frame: Option<LocationId>,
     /// The innermost frame of each probe's stacks, if there are several probes.
     probe_frames: Vec<LocationId>,
-    /// The stacks by hash: first those since BPF's counts were last taken, then the older ones. BPF may
-    /// count a stack that it sent at about that moment in either span.
+    /// The stacks by hash: first those since BPF's counts were last taken, then the older ones. BPF
+    /// may count a stack that it sent at about that moment in either span.
     known: [HashMap<u64, KnownStack>; 2],
     last_stack: LastStack,
 }
@@ -64,7 +64,8 @@ struct KnownStack {
 }
 
 impl Counter {
-    /// `profile` is empty. `probes` names the probes, if there are several.
+    /// Returns a counter that adds to the empty `profile`. `probes` names the probes, if there are
+    /// several.
     pub fn new(mut profile: Profile, labels: Labels, config: &Config, probes: &[String]) -> Self {
         Self {
             totals: Totals::default(),
@@ -120,8 +121,8 @@ impl Counter {
         retired
     }
 
-    /// Ends the present profile at `time`, and starts the next. The events up to then must have been
-    /// added, and `counts` must be all that BPF has counted of their stacks.
+    /// Ends the present profile at `time`, and starts the next. The events up to then must have
+    /// been added, and `counts` must be all that BPF has counted of their stacks.
     pub fn cut(&mut self, time: u64, counts: Vec<(u64, Sum)>) -> Unnamed {
         let (known, early) = counts.into_iter().partition(|&(hash, _)| self.find(hash).is_some());
         self.add_counts(known);

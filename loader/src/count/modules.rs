@@ -14,13 +14,14 @@ use crate::profile::{
 };
 
 /// A module is named once, when all its locations are known, so its file is held open until the
-/// profile ends. Past this many files that are held for nothing else, the oldest are retired.
+/// profile ends. When more than this many files are open only for that, the oldest are *retired*:
+/// named early, and closed.
 const MAX_IDLE_FILES: usize = 128;
 
 #[derive(Default)]
 pub struct Modules {
     by_binary: HashMap<BinaryId, ModuleId>,
-    /// A binary that was evicted and has come back finds its module here.
+    /// Finds the existing module of a binary that was evicted and then opened again.
     by_version: HashMap<Version, ModuleId>,
     /// The file of each module, oldest first.
     files: VecDeque<(ModuleId, Arc<Contents>)>,
@@ -111,8 +112,8 @@ impl Modules {
         self.jit_files.entry(pid).or_insert_with(|| JitFiles::open(pid))
     }
 
-    /// Retires the JIT code of a program that has ended. The next program with its pid may overwrite
-    /// its perf map.
+    /// Retires the JIT code of a program that has ended. The next program with its pid may
+    /// overwrite its perf map.
     pub fn end_program(&mut self, profile: &Profile, pid: u32) -> Option<Retired> {
         let (mut files, module) = (self.jit_files.remove(&pid)?, self.jit_modules.remove(&pid)?);
         Some(Retired::new(profile, module.id, jit_source(&mut files, module)))
@@ -145,11 +146,11 @@ impl Modules {
         retired
     }
 
-    /// Returns where the names of each module are, and forgets the modules. The next profile has none
-    /// of them yet.
+    /// Returns the source of each module's names, and forgets the modules, so that the next profile
+    /// starts with none.
     pub fn take_sources(&mut self) -> Vec<(ModuleId, NameSource)> {
         let Self { files, mut jit_files, jit_modules, kernel, .. } = std::mem::take(self);
-        // A snapshot that waited long for a table brings back a process that had been forgotten.
+        // A snapshot that waited long for a table may have added back a process that had exited.
         jit_files.retain(|pid, _| jit_modules.contains_key(pid) || process::exists(*pid));
         let jits = jit_modules.into_iter().filter_map(|(pid, module)| {
             Some((module.id, jit_source(jit_files.get_mut(&pid)?, module)))

@@ -9,12 +9,13 @@ pub struct Progress {
     pub lost: u64,
     /// Samples that wait for a table.
     pub waiting: u64,
-    /// Tables.
+    /// How many tables are being compiled.
     pub compiling: u64,
 }
 
 impl Counter {
-    /// `in_kernel` is each hash that BPF is counting, and its samples so far.
+    /// Returns the figures so far. `in_kernel` has each hash that BPF is counting, with its samples
+    /// so far.
     pub fn progress(&self, in_kernel: impl Iterator<Item = (u64, u64)>) -> Progress {
         let mut progress = Progress {
             whole: self.totals.complete,
@@ -23,7 +24,7 @@ impl Counter {
             ..Progress::default()
         };
         for (hash, samples) in in_kernel {
-            // An unknown one is still in the ring.
+            // The stack of an unknown hash is still in the ring buffer.
             match self.find(hash).map(|known| known.incomplete) {
                 Some(None) => progress.whole += samples,
                 Some(Some(_)) => progress.incomplete += samples,

@@ -1,4 +1,4 @@
-//! How many samples a recording has had, by what came of them.
+//! How many samples a recording has had, by outcome.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(Clone, Default, Serialize)]
 pub struct Totals {
     pub complete: u64,
-    /// The keys are the reasons' tokens.
+    /// The number of incomplete samples for each reason, keyed by the reason's token.
     pub incomplete: BTreeMap<&'static str, u64>,
     pub lost: u64,
     pub in_kernel: u64,

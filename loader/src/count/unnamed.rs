@@ -1,4 +1,4 @@
-//! What counting hands on to naming.
+//! A counted profile that is ready to be named, and the sources of its names.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ pub struct Unnamed {
     pub sources: Vec<(ModuleId, NameSource)>,
 }
 
-/// Where a module's names are. Each list has one entry for each of the module's locations, in order.
+/// Where a module's names are. Each list has one entry for each of the module's locations, in
+/// order.
 pub enum NameSource {
     File(Arc<Contents>),
     /// A JIT reuses addresses, so `times` says when each location ran, if the JIT keeps a history.
