@@ -1,5 +1,5 @@
-//! A thread that names retired modules while a recording goes on. Naming one can take seconds, in which
-//! the rings would overflow.
+//! A thread that names retired modules while a recording goes on. Naming one can take seconds, in
+//! which the rings would overflow.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
@@ -10,18 +10,19 @@ use super::ProfileSymbolizer;
 use crate::count::{Retired, Unnamed};
 use crate::profile::{ModuleId, Profile};
 
-/// Each module in the queue holds files open. When it is full, the recording waits: running out of
-/// descriptors would lose whole binaries.
+/// The most modules in the queue, each of which holds files open. When the queue is full the
+/// recording waits, since running out of descriptors would lose whole binaries.
 const MAX_QUEUED: usize = 64;
 
 pub struct Background {
     queue: SyncSender<(Unnamed, SyncSender<Profile>)>,
     thread: JoinHandle<ProfileSymbolizer>,
-    /// The retired modules of the present profile, and where each one's named excerpt will come.
+    /// The retired modules of the current profile, each with the channel on which its named excerpt
+    /// will arrive.
     submitted: Vec<(ModuleId, Receiver<Profile>)>,
 }
 
-/// A profile, some of whose modules are with the background thread.
+/// A profile, some of whose modules are being named by the background thread.
 pub struct PartlyNamed {
     pub unnamed: Unnamed,
     submitted: Vec<(ModuleId, Receiver<Profile>)>,

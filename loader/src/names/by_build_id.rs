@@ -1,4 +1,4 @@
-//! Finds the files of a build in directories where they may have any name.
+//! Indexes the files in some directories by build ID, so that they can be found under any name.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use ehbpf_symbolize::Binary;
 use foldhash::HashMap;
 
-/// Somebody may name `/`. The shallowest entries come first.
+/// The most directory entries to visit, since the user may name `/`. The shallowest entries come
+/// first.
 const MAX_ENTRIES: usize = 100_000;
 
 pub fn index(directories: &[PathBuf]) -> HashMap<Vec<u8>, Vec<PathBuf>> {
@@ -17,7 +18,7 @@ pub fn index(directories: &[PathBuf]) -> HashMap<Vec<u8>, Vec<PathBuf>> {
     while let Some(directory) = waiting.pop_front().filter(|_| budget > 0) {
         for entry in fs::read_dir(directory).into_iter().flatten().flatten().take(budget) {
             budget -= 1;
-            // Not through a link, which may lead in a circle.
+            // Symbolic links to directories are not followed, since they may form a cycle.
             if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 waiting.push_back(entry.path());
             } else if let Ok(binary) = Binary::open(entry.path())

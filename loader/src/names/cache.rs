@@ -1,5 +1,5 @@
-//! The symbolizers of the binaries that recent profiles had. Opening one costs more than naming a
-//! whole interval with it.
+//! Caches the symbolizers of the binaries in recent profiles. Opening one costs more than naming a
+//! whole interval's frames with it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,12 +12,14 @@ use crate::binary::{Contents, Version};
 use crate::host::Warnings;
 use crate::profile::Module;
 
-/// Each holds a few files open, which may have been deleted.
+/// The most symbolizers to keep. Each holds a few files open, which may have been deleted.
 const MAX_KEPT: usize = 256;
 const MAX_IDLE: Duration = Duration::from_mins(10);
-/// When memory is short, one that has been idle for this long goes before another is cut down.
+/// When memory is short, a symbolizer that has been idle for this long is evicted before any other
+/// loses its debug information.
 const SPARE_AFTER: Duration = Duration::from_mins(2);
-/// Nothing is cut down to save less than this share of the memory.
+/// A symbolizer loses its debug information only if that saves more than one part in this many of
+/// the memory limit.
 const WORTHWHILE_SHARE: u64 = 64;
 
 #[derive(Default)]
@@ -25,7 +27,8 @@ pub struct SymbolizerCache(HashMap<Key, Kept>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Key {
-    /// Containers each have a copy of one library. Files of one build ID can differ in their names.
+    /// Identical copies of a library, as in several containers, share this key. It includes the
+    /// name digest, since files with one build ID can differ in their names.
     Build {
         id: Vec<u8>,
         size: u64,
@@ -36,13 +39,14 @@ enum Key {
 }
 
 struct Kept {
-    /// `None` from when it is cut down until its next use.
+    /// This is `None` from when its debug information is dropped until its next use.
     symbolizer: Option<Symbolizer>,
     contents: Arc<Contents>,
     path: PathBuf,
     bytes: u64,
     used: Instant,
-    /// The binary's debug information took too much memory, so only its symbols are read.
+    /// Whether only the binary's symbols are read, because its debug information took too much
+    /// memory.
     is_cut_down: bool,
 }
 
@@ -61,8 +65,8 @@ impl Borrowed {
 }
 
 impl SymbolizerCache {
-    /// Takes out the symbolizer for a module's file, or opens one. Returns `None` if the file can't be
-    /// read or has been overwritten.
+    /// Takes out the symbolizer for a module's file, or opens one. Returns `None` if the file can't
+    /// be read or has been overwritten.
     pub fn take(
         &mut self,
         module: &Module,
@@ -103,7 +107,8 @@ impl SymbolizerCache {
         self.0.values().map(|kept| kept.bytes).sum()
     }
 
-    /// Frees memory until at most `bytes` are kept. It warns of each binary whose names will tell less from now on.
+    /// Frees memory until at most `bytes` are kept. It warns of each binary that loses its inlined
+    /// frames and lines.
     pub fn shrink_to(&mut self, bytes: u64, warnings: &Warnings) {
         while self.bytes() > bytes || self.0.len() > MAX_KEPT {
             let oldest = self.0.iter().min_by_key(|(_, kept)| kept.used);
@@ -111,7 +116,8 @@ impl SymbolizerCache {
                 break;
             };
             let is_spare = self.0.len() > MAX_KEPT || used.elapsed() > SPARE_AFTER;
-            // To close one that is in use would mean opening it again for every profile.
+            // A symbolizer that is in use is reduced to symbols, since evicting it would mean
+            // opening it again for every profile.
             let reducible = self
                 .0
                 .values_mut()
@@ -143,7 +149,7 @@ impl Kept {
         Some(Symbolizer::new(binary, &options))
     }
 
-    /// What it would save to cut it down.
+    /// Returns how many bytes it would save to drop the debug information.
     fn saving(&self) -> u64 {
         let whole = self.symbolizer.as_ref().filter(|_| !self.is_cut_down);
         whole.map_or(0, Symbolizer::debug_bytes) as u64

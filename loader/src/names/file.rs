@@ -38,7 +38,8 @@ impl ProfileSymbolizer {
         if !contents.keeps_names() {
             profile.clear_names(module);
             if contents.has_build_id(&profile[module].build_id) {
-                // Otherwise `report` would take the new file for this one.
+                // The new file has the same build ID, so `report` would otherwise mistake it for
+                // the old one.
                 profile.module_mut(module).kind = ModuleKind::Foreign;
             }
             warn(OVERWRITTEN);
@@ -74,9 +75,9 @@ impl ProfileSymbolizer {
     }
 
     fn name_with(&mut self, profile: &mut Profile, module: ModuleId, symbolizer: &mut Symbolizer) {
-        // Only a file can be named later.
+        // Only a file can be named later by `report`, so `--no-symbols` doesn't apply to the vDSO.
         let named_later = self.no_symbols && profile[module].kind == ModuleKind::File;
-        // Neighbours often have the same answer.
+        // Neighbouring addresses often have the same frames, which stay valid up to `until`.
         let (mut frames, mut until) = (Box::default(), 0);
         for location in by_address(profile, module) {
             let address = profile[location].address;
@@ -111,7 +112,7 @@ impl ProfileSymbolizer {
     }
 }
 
-/// From the first executable segment to the end of the last.
+/// Returns the addresses from the start of the first executable segment to the end of the last.
 pub fn code_segment(file: &File) -> Option<Segment> {
     let headers = Headers::read(file).ok()?;
     let mut code = headers.segments.iter().filter(|segment| segment.executable);

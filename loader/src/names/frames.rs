@@ -2,7 +2,8 @@
 
 use crate::profile::{LocationId, ModuleId, Profile, SourceFrame};
 
-/// Neighbours share the debug information that a look-up parses.
+/// Returns a module's locations sorted by address, since neighbours share the debug information
+/// that a look-up parses.
 pub fn by_address(profile: &Profile, module: ModuleId) -> Vec<LocationId> {
     let mut locations = profile.locations_in(module).to_vec();
     locations.sort_by_cached_key(|&location| profile[location].address);
@@ -32,7 +33,7 @@ pub fn intern_frames(
     frames.collect()
 }
 
-/// Keeps the old names if the new ones tell less.
+/// Sets a location's frames, unless its old ones are more detailed.
 pub fn improve_frames(profile: &mut Profile, location: LocationId, frames: Box<[SourceFrame]>) {
     let has_line = |frames: &[SourceFrame]| frames.iter().any(|frame| frame.line != 0);
     if has_line(&frames) || !frames.is_empty() && !has_line(&profile.names(location).frames) {

@@ -32,7 +32,8 @@ impl JitNames {
         Self { version, dump, clock_offset: files.clock_offset, map }
     }
 
-    /// Returns the function that was at `address` at `time` on the monotonic clock, or else the latest.
+    /// Returns the function that was at `address` at `time` on the monotonic clock, or else the
+    /// latest.
     pub fn lookup(
         &self,
         RuntimeAddress(address): RuntimeAddress,
@@ -43,8 +44,8 @@ impl JitNames {
         timed.or_else(|| Some(Frame::named(self.map.as_ref()?.lookup(address)?.into())))
     }
 
-    /// Names a module's locations, which ran at `times`. It does so even under `--no-symbols`, since
-    /// these names end with the process.
+    /// Names a module's locations, which ran at `times`. It does so even under `--no-symbols`,
+    /// since these names end with the process.
     pub fn name_module(&self, profile: &mut Profile, module: ModuleId, times: &[Option<u64>]) {
         for (location, &time) in profile.locations_in(module).to_vec().into_iter().zip(times) {
             let frame = self.lookup(RuntimeAddress(profile[location].address), time);
@@ -53,7 +54,8 @@ impl JitNames {
     }
 }
 
-/// The names of the JITs in one profile, so that the next reads only the files that have changed.
+/// Caches the names of the JITs in one profile, so that the next profile reads only the files that
+/// have changed.
 #[derive(Default)]
 pub struct JitCache(HashMap<JitVersion, JitNames>);
 

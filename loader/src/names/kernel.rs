@@ -16,15 +16,17 @@ impl ProfileSymbolizer {
         self.vmlinux_path.iter().try_for_each(|_| self.given_vmlinux(&kernel::build_id()).map(drop))
     }
 
-    /// The image from `--vmlinux`. It is placed at 0, so that it takes offsets from `_text`.
+    /// Opens the image from `--vmlinux`. It is placed at address 0, so that it is looked up by
+    /// offsets from `_text`.
     fn given_vmlinux(&self, build_id: &[u8]) -> Result<Option<Vmlinux>> {
         let build_id = Some(build_id).filter(|id| !id.is_empty());
         let open = |path| Vmlinux::open(path, build_id, 0, &self.options);
         self.vmlinux_path.as_ref().map(open).transpose().context("--vmlinux")
     }
 
-    /// Names the running kernel's locations, whose real `addresses` are given, and sets their offsets.
-    /// It does so even under `--no-symbols`, since these names can't be had after a reboot.
+    /// Names the running kernel's locations, whose real `addresses` are given, and sets their
+    /// offsets. It does so even under `--no-symbols`, since these names can't be had after a
+    /// reboot.
     pub(super) fn name_kernel(
         &mut self,
         profile: &mut Profile,
@@ -75,7 +77,8 @@ impl ProfileSymbolizer {
         if locations.is_empty() {
             return Ok(());
         }
-        // The image is too large for a process that runs for months to look for unasked.
+        // The agent doesn't search for an image unless it is given one, since that is too large to
+        // hold for months.
         let is_worth_finding = self.options.inlines
             && self.retained.is_none()
             && !build_id.is_empty()

@@ -1,9 +1,9 @@
 //! Gives every frame its names, from files, from the kernel and from JITs.
 //!
 //! [`ProfileSymbolizer`] names a whole profile, whether it was just recorded or is a saved one. It
-//! never runs on a thread that is reading the rings: a recording calls it once sampling has ended, the
-//! agent on a thread of its own, and `Background` for the modules that can't wait.
-//! `ProcessSymbolizer` names single addresses of a running process.
+//! never runs on a thread that is reading the rings. A recording calls it once sampling has ended,
+//! the agent calls it on a thread of its own, and `Background` calls it for the modules that can't
+//! wait. `ProcessSymbolizer` names single addresses of a running process.
 
 mod background;
 mod by_build_id;

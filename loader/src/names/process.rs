@@ -12,7 +12,7 @@ use crate::process::{PolledProcess, RuntimeAddress, StackFrame};
 pub struct ProcessSymbolizer {
     process: PolledProcess,
     options: Options,
-    /// `None` stands for a binary that can't be read.
+    /// The symbolizer of each binary, or `None` if the binary can't be read.
     symbolizers: HashMap<BinaryId, Option<Symbolizer>>,
     jit_names: Option<JitNames>,
     /// Whether the JIT's files have been checked for changes in the present batch.
@@ -40,7 +40,8 @@ impl ProcessSymbolizer {
         self.is_jit_current = false;
     }
 
-    /// Returns the functions at an address that was taken before the batch began, inlined ones first.
+    /// Returns the functions at an address that was taken before the batch began, inlined ones
+    /// first.
     pub fn lookup(&mut self, address: RuntimeAddress) -> Vec<Frame> {
         match self.process.frame(address) {
             StackFrame::Native { binary, address } => {

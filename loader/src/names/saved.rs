@@ -12,8 +12,8 @@ use super::{ProfileSymbolizer, by_build_id};
 use crate::profile::{Module, ModuleId, ModuleKind, Profile};
 
 impl ProfileSymbolizer {
-    /// Names a saved profile's files from what this machine has of the same builds. Those that
-    /// have names already are looked up again only if there are more places to look.
+    /// Names a saved profile's modules from this machine's copies of the same builds. A module that
+    /// already has names is looked up again only if there are more places to look.
     pub fn name_saved(&mut self, profile: &mut Profile) -> Result<()> {
         let used = profile.modules().filter(|&(id, _)| !profile.locations_in(id).is_empty());
         let (ids, mut files): (Vec<ModuleId>, Vec<&Module>) = used.unzip();
@@ -48,7 +48,7 @@ impl ProfileSymbolizer {
         Ok(())
     }
 
-    /// Says why, if the module is left with no names.
+    /// Names one module. Returns a warning if it is left with no names.
     fn name_saved_file(&mut self, profile: &mut Profile, id: ModuleId) -> Option<String> {
         let (module, has_names) = (&profile[id], profile.has_names(id));
         let may_learn = !self.options.debug_dirs.is_empty()
@@ -66,14 +66,15 @@ impl ProfileSymbolizer {
         None
     }
 
-    /// The module's own file, a copy of it, or its debug file.
+    /// Finds the module's own file, a copy of it, or its debug file. An error is a warning's text.
     fn find_binary(&mut self, profile: &Profile, id: ModuleId) -> Result<Binary, String> {
         let (module, has_names) = (&profile[id], profile.has_names(id));
         let path = module.path.display();
         let mut cause = "it is not on this machine";
         for candidate in self.candidates(module) {
             match Binary::open(&candidate) {
-                // It may have been rebuilt since, so the recorded names are the better guess.
+                // With no build ID, the file may have been rebuilt since, so the recorded names are
+                // the better guess.
                 Ok(binary)
                     if has_names && module.build_id.is_empty() && !self.has_news(&binary) => {}
                 Ok(binary) if has_build_id(&binary, &module.build_id) => {
@@ -105,7 +106,7 @@ impl ProfileSymbolizer {
         ))
     }
 
-    /// Whether a binary is in a `--debug-dir`, or has a debug file.
+    /// Returns whether a binary is in a `--debug-dir`, or has a debug file.
     fn has_news(&self, binary: &Binary) -> bool {
         let mut given = self.options.debug_dirs.iter();
         given.any(|directory| binary.path().starts_with(directory))
@@ -125,8 +126,8 @@ impl ProfileSymbolizer {
                 candidates.extend([path.with_added_extension("debug"), path]);
             }
         }
-        // The file itself has the most to tell, and leads to its debug file by build ID. With no
-        // build ID, what the user pointed to is the better guess.
+        // With a build ID, the original path comes first: that file has the most information, and
+        // leads to its debug file. With none, the user's directories are the better guess.
         let place = if id.is_empty() { candidates.len() } else { 0 };
         candidates.insert(place, module.path.clone());
         candidates
@@ -137,7 +138,8 @@ fn lacks_names(profile: &Profile, module: ModuleId) -> bool {
     profile.locations_in(module).iter().any(|&location| profile.names(location).frames.is_empty())
 }
 
-/// A profile knows a Go binary that has no GNU build ID by Go's own.
+/// Returns whether the binary has this build ID. A profile identifies a Go binary that has no GNU
+/// build ID by its Go build ID.
 fn has_build_id(binary: &Binary, wanted: &[u8]) -> bool {
     let go = || Headers::read(&Root::host().open_file(binary.path()).ok()?).ok()?.go_build_id;
     match binary.build_id() {

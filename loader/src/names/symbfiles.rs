@@ -1,4 +1,4 @@
-//! Which of the given symbfiles stand in for which module.
+//! Matches the files of `--symbfile` to the modules of a profile.
 
 use std::path::PathBuf;
 
@@ -11,13 +11,15 @@ pub struct Symbfiles(Vec<Entry>);
 struct Entry {
     path: PathBuf,
     symbfile: Symbfile,
-    /// The module that it is taken for, though neither a build ID nor a name says so.
+    /// The module that the symbfile is assumed to describe, though neither its build ID nor its
+    /// name says so.
     assumed_for: Option<PathBuf>,
     is_used: bool,
 }
 
 impl Entry {
-    /// A build ID decides. The format has none of its own, so else the file's name does.
+    /// Returns whether the symbfile describes this module. A build ID decides, but only our own
+    /// symbfiles have one. Otherwise the file's name decides.
     fn fits(&self, module: &Module) -> bool {
         if let Some(id) = self.symbfile.build_id() {
             return id == module.build_id;
@@ -46,8 +48,8 @@ impl Symbfiles {
         paths.iter().map(open).collect::<Result<_, _>>().map(Self)
     }
 
-    /// Takes a symbfile that says nothing of its binary for that of the one executable among
-    /// `modules`, if there is just one. Gives a warning for each.
+    /// If `modules` has exactly one executable, assumes that each symbfile with no build ID and no
+    /// matching name describes it. Returns a warning for each such symbfile.
     pub fn assume_executable(&mut self, modules: &[&Module]) -> Vec<String> {
         let executables = modules.iter().filter(|module| !module.short_name().contains(".so"));
         let [executable] = Vec::from_iter(executables)[..] else {
@@ -67,7 +69,7 @@ impl Symbfiles {
         self.0.iter_mut().filter(is_stray).map(assume).collect()
     }
 
-    /// A look-up in the symbfiles of `module`, if it has any.
+    /// Returns a function that looks an address up in the symbfiles of `module`, if it has any.
     pub fn of(&mut self, module: &Module) -> Option<impl Fn(u64) -> Vec<Frame> + use<'_>> {
         let mut fitting = Vec::new();
         for entry in self.0.iter_mut().filter(|entry| entry.fits(module)) {
@@ -80,7 +82,7 @@ impl Symbfiles {
         })
     }
 
-    /// Returns a warning for each symbfile that no module has fitted.
+    /// Returns a warning for each symbfile that has matched no module.
     pub fn unused(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter(|entry| !entry.is_used).map(|entry| {
             let cause = match entry.symbfile.build_id() {

@@ -14,10 +14,11 @@ use crate::host::Warnings;
 use crate::maps::KernelSymbols;
 use crate::profile::Profile;
 
-/// JIT names may take one part in this many of the memory that is kept from one profile to the next.
+/// JIT names may take one part in this many of the memory that is kept from one profile to the
+/// next.
 const JIT_SHARE: u64 = 4;
 
-/// Where names come from, and how much they tell.
+/// Where names come from, and how detailed they are.
 #[derive(Clone, Default)]
 pub struct NameOptions {
     /// Where debug files are, and whether inlined frames are wanted.
@@ -35,7 +36,7 @@ pub struct ProfileSymbolizer {
     pub(super) vmlinux_path: Option<PathBuf>,
     pub(super) symbfiles: Symbfiles,
     pub(super) warnings: Warnings,
-    /// Set if one profile of the running machine follows another.
+    /// This is set if a series of profiles of the running machine will be named, as in the agent.
     pub(super) retained: Option<Retained>,
 }
 
@@ -50,7 +51,7 @@ pub(super) struct Retained {
 }
 
 impl ProfileSymbolizer {
-    /// Fails if a file that the user named can't be read.
+    /// Creates the symbolizer. It fails if a file that the user named can't be read.
     pub fn new(options: &NameOptions, warnings: &Warnings) -> Result<Self> {
         let mut lookup = options.lookup.clone();
         lookup.inlines &= !options.no_symbols;
@@ -66,12 +67,13 @@ impl ProfileSymbolizer {
         })
     }
 
-    /// Keeps up to `max_bytes` of what it reads for one profile, to name the next.
+    /// Makes the symbolizer keep up to `max_bytes` of what it reads for one profile, to name the
+    /// next.
     pub(crate) fn retaining(self, max_bytes: u64) -> Self {
         Self { retained: Some(Retained { max_bytes, ..Retained::default() }), ..self }
     }
 
-    /// Returns about how much it keeps for the next profile.
+    /// Returns roughly how much memory is kept for the next profile.
     pub(crate) fn retained_bytes(&self) -> u64 {
         self.retained.as_ref().map_or(0, |retained| retained.files.bytes() + retained.jits.bytes())
     }
@@ -81,7 +83,7 @@ impl ProfileSymbolizer {
         self.name(partly_named.wait())
     }
 
-    /// Warns of each symbfile that has fitted no module. It is due after the last profile.
+    /// Warns of each symbfile that has matched no module. Call it after the last profile.
     pub fn warn_of_unused_symbfiles(&self) {
         self.warnings.extend(self.symbfiles.unused());
     }
