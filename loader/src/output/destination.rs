@@ -1,4 +1,4 @@
-//! Where bytes go: a file that is replaced whole or not at all, or a stream.
+//! The destination of an output: a file that is replaced atomically, or a stream.
 
 use std::ffi::OsStr;
 use std::fs::{Metadata, Permissions};
@@ -16,10 +16,10 @@ use super::outlet::{Outlet, resolve};
 use crate::host::Caller;
 use crate::host::text::terminal_safe;
 
-/// Before the umask.
+/// The mode of a new file, before the umask is applied.
 const NEW_FILE_MODE: Mode = Mode::from_raw_mode(0o666);
 
-/// A place that was found to be writable.
+/// An output path that has been checked to be writable.
 #[derive(Debug)]
 pub struct Destination {
     path: PathBuf,
@@ -30,7 +30,7 @@ pub struct Destination {
     outlet: Outlet,
 }
 
-/// Writes `path` whole or not at all. See [`Destination`] to check it ahead of time.
+/// Writes `path` atomically. See [`Destination`] to check it ahead of time.
 pub fn write_whole(
     path: &Path,
     caller: Option<&Caller>,
@@ -59,7 +59,7 @@ impl Destination {
         })
     }
 
-    /// Has the file that is replaced kept as `backup`, in the working directory.
+    /// Keeps the file that is replaced under the name `backup`, in the working directory.
     pub(super) fn keep_old_as(&mut self, backup: &'static str) {
         self.backup = Some(backup);
     }
@@ -70,7 +70,7 @@ impl Destination {
         self
     }
 
-    /// Lets only the file's owner read it too.
+    /// Lets only the file's owner read it or write to it.
     pub(super) fn only_for_owner(mut self) -> Self {
         self.withheld = Mode::RWXG | Mode::RWXO;
         self
@@ -92,7 +92,7 @@ impl Destination {
         self.is_stdout() && io::stdout().is_terminal()
     }
 
-    /// `fill` gets a buffered writer. A reader that went away is not an error.
+    /// Calls `fill` with a buffered writer to the destination. A broken pipe is not an error.
     pub fn write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         match self.try_write(fill) {
             Err(error) if error.kind() != ErrorKind::BrokenPipe => {
@@ -111,8 +111,8 @@ impl Destination {
                 buffered(act(caller, || open_in(place.directory()?, place.name(), flags))?, fill)
             }
             Outlet::File(place) => {
-                // The profiled command may have removed the directory and made it anew, so the
-                // draft of `prepare` was not kept.
+                // The profiled command may have removed the directory and made it anew, so this
+                // creates a new temporary file, and doesn't reuse that of `prepare`.
                 let mode = NEW_FILE_MODE - self.withheld;
                 let draft = act(caller, || AtomicFile::new(place.directory()?.into(), mode))?;
                 buffered(draft.file(), fill)?;
@@ -121,19 +121,20 @@ impl Destination {
         }
     }
 
-    /// The draft takes the place and the permissions of what has this name.
+    /// Renames the temporary file to `name`, with the permissions of the file that it replaces.
     fn publish(&self, mut draft: AtomicFile, name: &OsStr) -> io::Result<()> {
         draft.file().sync_data()?;
         let old = open_handle(draft.directory(), name).and_then(|old| old.metadata());
         if let Some(old) = old.ok().filter(Metadata::is_file) {
             let new = draft.file().metadata()?;
-            // Another user's file can only narrow what the umask allows.
+            // The mode of another user's file can only narrow what the umask allows.
             let allowed = if old.uid() == new.uid() { 0o777 } else { new.mode() & 0o777 };
             let mode = old.mode() & allowed & !self.withheld.bits();
             // Some file systems have no permissions to set.
             let _ = draft.file().set_permissions(Permissions::from_mode(mode));
             if let Some(backup) = self.backup {
-                // Losing the new profile would be worse than losing the one before it.
+                // A failed backup is ignored: losing the new profile would be worse than losing the
+                // previous one.
                 let _ = draft.back_up(name, backup.as_ref());
             }
         }

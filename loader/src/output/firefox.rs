@@ -15,12 +15,12 @@ use super::stand_ins::StandIns;
 use crate::host::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
-/// For a profile with no period.
+/// The sampling interval that is reported for a profile with no period.
 const NOMINAL_INTERVAL: Duration = Duration::from_millis(1);
-/// A weight has 31 bits, so a greater value takes several samples.
+/// A weight has 31 bits, so a greater value is split into several samples.
 const MAX_WEIGHT: u64 = i32::MAX as u64;
 const MAX_VALUE: u64 = MAX_WEIGHT << 12;
-/// The format repeats a name for each of its addresses and threads.
+/// The most text in a profile. The format repeats a name for each of its addresses and threads.
 const MAX_TEXT_BYTES: usize = 1 << 30;
 
 /// A sample, its value and its time.
@@ -36,7 +36,7 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         let sample = &profile[sample];
         threads.entry((sample.pid, sample.tid)).or_default().push(part);
     }
-    // A process's main thread comes first, and names it.
+    // A process's main thread comes first, and gives the process its name.
     threads.sort_by_key(|&(pid, tid), _| (pid, tid != pid, tid));
 
     threads
@@ -66,12 +66,13 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         .serialize(&mut serde_json::Serializer::with_formatter(out, builder.stand_ins))?)
 }
 
-/// The latest: `exec` and `prctl` change it.
+/// Returns the thread's latest name, since `exec` and `prctl` change it.
 fn thread_name(profile: &Profile, parts: &[Part]) -> Option<TextId> {
     parts.iter().rev().find_map(|&(id, _, _)| profile[id].thread_name.or(profile[id].root))
 }
 
-/// `None` for a location that the format knows only by its names.
+/// Returns a location's offset in its library, or `None` if the format can identify it only by its
+/// names.
 fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
     let (location, module) = (profile[id], &profile[profile[id].module]);
     let base = match (module.kind, module.code) {
@@ -83,7 +84,8 @@ fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
     (offset > 0 && offset < u32::MAX).then_some(offset)
 }
 
-/// How much is copied of names: a library's for each address, and all of them for each thread.
+/// Returns how many bytes of names the format would hold. It copies a library's name for each
+/// address, and every name for each thread.
 fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>>) -> usize {
     let modules = profile.modules().map(|(id, module)| (id, placeholder(module, 0).len()));
     let nameless = HashMap::from_iter(modules);
@@ -125,7 +127,7 @@ impl<'a> Builder<'a> {
             start.unwrap_or(UNIX_EPOCH).into(),
             profile.period.unwrap_or(NOMINAL_INTERVAL).into(),
         );
-        // Else the page would ask Mozilla's servers for names, and replace ours.
+        // Otherwise the Firefox Profiler would ask Mozilla's servers for names, and replace ours.
         out.set_symbolicated(true);
         let categories = [
             (Kind::User, "User", fx::CategoryColor::Orange),
@@ -186,7 +188,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Samples with no time are laid end to end, after those that have one.
+    /// Adds a thread's samples. Those with no time are laid end to end, after those that have one.
     fn add_samples(&mut self, thread: fx::ThreadHandle, parts: &[Part]) {
         let profile = self.profile;
         if profile.unit.measure == "bytes" {

@@ -9,7 +9,8 @@ use regex_lite::Regex;
 use super::label::{Kind, Label, Origin};
 use crate::profile::{LocationId, Profile, SampleId};
 
-/// A regular expression for one frame: for its name, or for its folded text with the suffix.
+/// A regular expression that is matched against one frame: against its name, or its folded text
+/// with the suffix.
 #[derive(Clone, Debug)]
 pub struct Focus(Regex);
 
@@ -22,7 +23,8 @@ impl FromStr for Focus {
 }
 
 impl Focus {
-    /// Which samples have a frame that matches. Their root and their incomplete mark count too.
+    /// Returns whether each sample has a frame that matches. The root frame and the `[incomplete]`
+    /// mark count as frames.
     pub fn select(&self, profile: &Profile) -> SecondaryMap<SampleId, bool> {
         let mut known = HashMap::default();
         let mut matches = |origin: Origin| {

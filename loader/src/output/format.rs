@@ -34,7 +34,8 @@ impl Format {
         (Self::Top, "top", "A table of functions (.txt)"),
     ];
 
-    /// Any ending may be followed by `.gz`.
+    /// Returns the format that a file name's ending stands for. Any ending may be followed by
+    /// `.gz`.
     pub(super) fn by_ending(path: &Path) -> Option<Self> {
         let name = lowercase(path);
         let names = [&*name, name.trim_end_matches(GZIP_ENDING)];
@@ -48,7 +49,7 @@ impl Format {
         endings.join(", ")
     }
 
-    /// Where it goes when no `-o` is given.
+    /// Returns where the format is written when no `-o` is given.
     pub(super) fn default_path(self) -> &'static Path {
         Path::new(match self {
             Self::Folded | Self::Top => "-",

@@ -6,7 +6,7 @@ use crate::host::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Label {
-    /// Free of control characters, and never empty.
+    /// The name, which has no control characters and is never empty.
     pub name: String,
     pub kind: Kind,
 }
@@ -22,7 +22,7 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    /// What ends the frame in folded text.
+    /// Returns the suffix of such a frame in folded text.
     pub fn suffix(self) -> &'static str {
         match self {
             Self::User | Self::Incomplete => "",
@@ -33,7 +33,7 @@ impl Kind {
     }
 }
 
-/// What stands for a kernel frame that has neither a name nor an offset.
+/// The label of a kernel frame that has neither a name nor an offset.
 pub(super) const SOMEWHERE_IN_KERNEL: &str = "[kernel]";
 const INCOMPLETE_PREFIX: &str = "[incomplete: ";
 
@@ -52,7 +52,7 @@ impl Label {
     }
 }
 
-/// What a label is made from: far cheaper to compare than its text.
+/// The ids that a label is made from. They are far cheaper to compare than its text.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Origin {
     Named(TextId, Kind),
@@ -62,7 +62,7 @@ pub(super) enum Origin {
 }
 
 impl Origin {
-    /// The origin of each of a location's frames, outermost first. There is at least one.
+    /// Returns the key of each of a location's frames, outermost first. There is at least one.
     pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {
@@ -96,7 +96,7 @@ impl Origin {
     }
 }
 
-/// What stands for a function with no name: `[libfoo.so.1+0x1a2b]`.
+/// Returns the label of a function with no name, such as `[libfoo.so.1+0x1a2b]`.
 pub(super) fn placeholder(module: &Module, address: u64) -> String {
     match (module.kind, address) {
         (ModuleKind::Kernel, NO_ADDRESS) => SOMEWHERE_IN_KERNEL.to_owned(),
@@ -104,7 +104,7 @@ pub(super) fn placeholder(module: &Module, address: u64) -> String {
     }
 }
 
-/// The address in a name that [`placeholder`] made.
+/// Returns the address in a name that [`placeholder`] made.
 pub(super) fn placeholder_address(module: &Module, name: &str) -> Option<u64> {
     if module.kind == ModuleKind::Kernel && name == SOMEWHERE_IN_KERNEL {
         return Some(NO_ADDRESS);
@@ -114,7 +114,7 @@ pub(super) fn placeholder_address(module: &Module, name: &str) -> Option<u64> {
     (printable(&placeholder(module, address)) == name).then_some(address)
 }
 
-/// The reason in a name that [`Label::incomplete`] made.
+/// Returns the reason in a name that [`FrameLabel::incomplete`] made.
 pub(super) fn incomplete_reason(name: &str) -> Option<&str> {
     name.strip_prefix(INCOMPLETE_PREFIX)?.strip_suffix(']')
 }

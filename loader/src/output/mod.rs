@@ -1,4 +1,4 @@
-//! From a profile to the files that people and tools read, and back.
+//! Writes a profile in each output format, and reads saved profiles back.
 
 mod destination;
 mod firefox;

@@ -1,4 +1,4 @@
-//! What an output's path leads to, and whether another user could have chosen that.
+//! Resolves an output's path, and checks that another user could not have redirected it.
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
@@ -17,20 +17,20 @@ pub enum Outlet {
     StandardOutput,
     /// A device, a FIFO or an inherited descriptor, which is written in place.
     Stream(Place),
-    /// A regular file, present or not.
+    /// A regular file, which need not exist yet.
     File(Place),
 }
 
 #[derive(Debug)]
 pub struct Place {
-    /// The path's last name is no symbolic link, unless it is in `/proc`.
+    /// The path's last component is not a symbolic link, unless it is in `/proc`.
     path: PathBuf,
-    /// The other users' links that led to `path`.
+    /// The symbolic links of other users that were followed to reach `path`.
     links: ForeignLinks,
 }
 
 impl Place {
-    /// The one that the path leads to now.
+    /// Opens the directory that the path's parent leads to now.
     pub fn directory(&self) -> io::Result<File> {
         self.links.clone().open_to_write(parent(&self.path), |_, _| Ok(()))
     }
@@ -65,7 +65,7 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
             continue;
         }
         links.check_destination(&directory)?;
-        // Where /dev/stdout and /dev/fd/N lead: an open file, whatever its name.
+        // /dev/stdout and /dev/fd/N lead into /proc, where a name stands for an open file.
         let is_open_file = path_resolution::is_in_proc(&directory);
         let is_ours =
             || parent(&path).canonicalize().ok() == Path::new("/proc/self/fd").canonicalize().ok();
@@ -87,13 +87,13 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
     Err(Errno::LOOP.into())
 }
 
-/// Creates what is missing of a directory for outputs.
+/// Creates a directory for outputs, and any missing parents.
 pub fn create_directory(path: &Path, mode: u32) -> io::Result<()> {
     let create = |parent: &File, name: &OsStr| path_resolution::make_directory(parent, name, mode);
     ForeignLinks::default().open_to_write(path, create).map(drop)
 }
 
-/// Deletes an output, by the same way as it is written.
+/// Deletes an output. Its path is checked in the same way as for a write.
 pub fn remove_file(path: &Path) -> io::Result<()> {
     let place = Place { path: path.to_owned(), links: ForeignLinks::default() };
     Ok(unlinkat(place.directory()?, place.name(), AtFlags::empty())?)
@@ -103,7 +103,8 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(path)
 }
 
-/// In a sticky directory such as /tmp, only an owner or root can rename over a file.
+/// Checks that we may replace the file. In a sticky directory such as /tmp, only root, or the owner
+/// of the file or of the directory, may rename over it.
 fn check_replaceable(directory: &Metadata, file: &Metadata) -> io::Result<()> {
     let sticky = Mode::from_raw_mode(directory.mode()).contains(Mode::SVTX);
     if sticky && ![0, directory.uid(), file.uid()].contains(&geteuid().as_raw()) {

@@ -1,4 +1,4 @@
-//! One profile in any of the formats, which share the work of naming its stacks.
+//! Renders one profile in any of the formats, which share the work of labelling its stacks.
 
 use std::cell::OnceCell;
 use std::io::{self, Write};

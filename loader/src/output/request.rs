@@ -20,13 +20,13 @@ const OLD_PROFILE: &str = "ehbpf.old.pb.gz";
 /// The outputs as the user gave them.
 #[derive(Clone, Debug, Default)]
 pub struct OutputRequest {
-    /// `-` is standard output. With no path, each format has a default.
+    /// The output paths, where `-` is standard output. With no path, each format has a default.
     pub paths: Vec<PathBuf>,
     /// The format of every output. With `None`, each path's ending decides.
     pub format: Option<Format>,
 }
 
-/// The arguments are wrong whatever the state of the machine.
+/// An error in the arguments, which would be wrong on any machine.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct UsageError(pub String);
@@ -35,12 +35,12 @@ pub struct UsageError(pub String);
 pub struct Outputs(Vec<(Destination, Format)>);
 
 impl OutputRequest {
-    /// Whether the user has left the outputs to the command.
+    /// Returns whether the user gave neither a path nor a format.
     pub fn is_empty(&self) -> bool {
         self.paths.is_empty() && self.format.is_none()
     }
 
-    /// Refuses an output that can't be written, by `caller` if there is one.
+    /// Checks that each output can be written, by `caller` if there is one, and chooses its format.
     pub fn prepare(&self, caller: Option<&Caller>) -> Result<Outputs> {
         let mut outputs = Vec::new();
         for path in &self.paths {
@@ -75,29 +75,30 @@ impl OutputRequest {
 }
 
 impl Outputs {
-    /// If so, a profiled command's own output must go to standard error.
+    /// Returns whether an output goes to standard output. If so, a profiled command's own output
+    /// must go to standard error.
     pub fn uses_stdout(&self) -> bool {
         self.0.iter().any(|(to, _)| to.is_stdout())
     }
 
-    /// Whether a format shows the time of each sample.
+    /// Returns whether any format shows the time of each sample.
     pub fn needs_timeline(&self) -> bool {
         self.0.iter().any(|&(_, format)| format == Format::Firefox)
     }
 
-    /// Whether a format shows the process and the container of each sample.
+    /// Returns whether any format shows the process and the container of each sample.
     pub fn needs_labels(&self) -> bool {
         let mut formats = self.0.iter().map(|&(_, format)| format);
         formats.any(|format| matches!(format, Format::Pprof | Format::Firefox))
     }
 
-    /// Whether one of them is this regular file.
+    /// Returns whether `other` is a regular file that is also one of the outputs.
     pub fn includes(&self, other: &Destination) -> bool {
         let place = |to: &Destination| std::path::absolute(to.path()).ok();
         other.is_file() && self.0.iter().any(|(to, _)| place(to) == place(other))
     }
 
-    /// The names of the regular files among them, fit for a terminal.
+    /// Returns the names of the outputs that are regular files, escaped for a terminal.
     pub fn files(&self) -> Vec<String> {
         let files = self.0.iter().filter(|(to, _)| to.is_file());
         files.map(|(to, _)| shown(to.path())).collect()
@@ -109,8 +110,8 @@ impl Outputs {
     }
 
     /// Like [`Self::write`], for a profile that exists nowhere else. If an output fails or its
-    /// reader stalls, the profile is saved where it can be. `is_safe` is called after a stall, once
-    /// that is done.
+    /// reader stalls, a copy is saved in a temporary directory. After a stall, `is_safe` is called
+    /// once that has been tried.
     pub fn write_or_rescue(
         &self,
         profile: &Profile,
@@ -128,7 +129,8 @@ impl Outputs {
         let ((written, was_cut_off), copy) = Turns::watch(write, on_stall);
         let copy = copy.flatten();
         let Err(error) = written else {
-            // We have said that the copy stays until the output is read.
+            // The warning said that the copy stays until the output has been read, so it is removed
+            // only then.
             copy.iter().filter(|_| !was_cut_off).for_each(|path| _ = std::fs::remove_file(path));
             return Ok(());
         };
@@ -138,7 +140,7 @@ impl Outputs {
         })
     }
 
-    /// Like [`Self::write`], with what changed since the baseline.
+    /// Like [`Self::write`], but writes what has changed since the baseline.
     pub fn write_comparison(&self, profile: &Profile, baseline: Baseline) -> Result<()> {
         if let Some((to, _)) = self.0.iter().find(|(_, format)| !format.can_compare()) {
             bail!(UsageError(format!(

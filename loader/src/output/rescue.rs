@@ -1,4 +1,4 @@
-//! Keeps a recording that can't be written where it was asked for.
+//! Saves a recording in a temporary directory when its output can't be written.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
@@ -13,12 +13,13 @@ use super::{Destination, pprof};
 use crate::host::Caller;
 use crate::profile::Profile;
 
-/// After `$TMPDIR`. They are often on different file systems.
+/// The directories to try after `$TMPDIR`. They are often on different file systems.
 const DIRECTORIES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "."];
-/// A reader that takes nothing for this long has stalled.
+/// A reader that reads nothing for this long has stalled.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// New paths with this ending, for what can't be written anywhere else.
+/// Returns a new path with this ending in each temporary directory, for a file that can't be
+/// written anywhere else.
 pub fn spare_paths(ending: &str) -> impl Iterator<Item = PathBuf> {
     // The directories are shared, so nobody must be able to guess a name.
     let name = move || format!("ehbpf-{:016x}{ending}", RandomState::new().hash_one(()));
@@ -26,7 +27,8 @@ pub fn spare_paths(ending: &str) -> impl Iterator<Item = PathBuf> {
     directories.map(move |directory| directory.join(name()))
 }
 
-/// Saves the profile as pprof in the first place that takes it.
+/// Saves the profile as pprof in the first temporary directory that accepts it, and returns its
+/// path.
 pub(super) fn save(profile: &Profile, caller: Option<&Caller>) -> Option<PathBuf> {
     let message = pprof::encode(profile);
     let write = |path: &Path| {
@@ -36,17 +38,17 @@ pub(super) fn save(profile: &Profile, caller: Option<&Caller>) -> Option<PathBuf
     spare_paths(".pb.gz").find(|path| write(path).is_ok())
 }
 
-/// How the streams that we write to are doing.
+/// Detects when the reader of an output stream stops reading.
 #[derive(Default)]
 pub(super) struct Turns {
-    /// Goes up by one each time that we turn from a stream to our own work, or back. So it is even
-    /// while we wait for the stream, as we do at first for a FIFO to be opened.
+    /// This is incremented whenever we switch between waiting for a stream and doing our own work.
+    /// So it is even while we wait, as we do at first for a FIFO to be opened.
     count: AtomicU64,
     was_cut_off: AtomicBool,
 }
 
 impl Turns {
-    /// Runs `work`, and beside it `on_stall` if a reader keeps it waiting.
+    /// Runs `work`. If a reader keeps it waiting, also runs `on_stall` on another thread.
     pub fn watch<T, S: Send>(
         work: impl FnOnce(&Self) -> T,
         on_stall: impl FnOnce() -> S + Send,
@@ -71,7 +73,7 @@ impl Turns {
         })
     }
 
-    /// Has `fill` write to `stream`. The time between its writes is our own.
+    /// Calls `fill` to write to `stream`. Only the time inside its writes counts as waiting.
     pub fn fill(
         &self,
         stream: &mut dyn Write,
@@ -84,7 +86,7 @@ impl Turns {
         filled.inspect_err(|_| self.was_cut_off.store(true, Ordering::Relaxed))
     }
 
-    /// Whether one of them has got less than all.
+    /// Returns whether a write failed, so that some output is incomplete.
     pub fn was_cut_off(&self) -> bool {
         self.was_cut_off.load(Ordering::Relaxed)
     }

@@ -11,11 +11,11 @@ use flate2::bufread::MultiGzDecoder;
 use super::{Format, folded, pprof};
 use crate::profile::Profile;
 
-/// In one stack, inlined ones included.
+/// The most frames in one stack, inlined ones included.
 pub(super) const MAX_FRAMES: usize = 1 << 20;
 const MAX_BYTES: u64 = 2 << 30;
-/// Beyond its first [`FREE_BYTES`], gzip may expand this much. Deep recursion on a timeline
-/// reaches about 150; a bomb about 1,000.
+/// How many times gzip data may expand, beyond its first [`FREE_BYTES`]. Deep recursion on a
+/// timeline reaches about 150, and a gzip bomb about 1,000.
 const MAX_EXPANSION: usize = 256;
 const FREE_BYTES: usize = 32 << 20;
 const STEP_BYTES: u64 = 1 << 20;
@@ -41,7 +41,7 @@ pub(crate) fn decode(mut bytes: Vec<u8>) -> Result<Profile> {
     parse(&bytes)
 }
 
-/// The files that a path stands for: itself, or the pprof and folded files of a directory.
+/// Returns the files that a path stands for: itself, or the pprof and folded files of a directory.
 pub fn profiles_in(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);
@@ -90,7 +90,7 @@ fn gunzip(compressed: &[u8]) -> Result<Vec<u8>> {
     }
 }
 
-/// Appends a step's worth, and says whether there was any.
+/// Appends up to [`STEP_BYTES`] of input, and returns whether there was any.
 fn read_more(input: &mut impl Read, bytes: &mut Vec<u8>) -> io::Result<bool> {
     let added = input.take(STEP_BYTES).read_to_end(bytes)?;
     check_size(bytes.len() as u64)?;
@@ -110,7 +110,8 @@ fn check_size(bytes: u64) -> io::Result<()> {
 fn parse(bytes: &[u8]) -> Result<Profile> {
     ensure!(!bytes.is_empty(), "it is empty");
     ensure!(!bytes.starts_with(b"PERFILE2"), "it is perf's own format; convert it to folded text");
-    // A pprof profile has an empty string, and so a NUL. So has UTF-16, which PowerShell saves.
+    // A pprof profile always has an empty string, and so a NUL byte. UTF-16 text, which PowerShell
+    // saves, has NULs too, but starts with a byte-order mark.
     let decode = || UTF_8.decode(bytes).0;
     if bytes.contains(&0) && Encoding::for_bom(bytes).is_none() {
         return pprof::decode(bytes).or_else(|error| folded::read(&decode()).map_err(|_| error));

@@ -1,4 +1,5 @@
-//! The time that an agent's file covers, as its name has it: `ehbpf-20260301T120000.250Z-15s.pb.gz`.
+//! The time span that an agent's file covers, as encoded in its name:
+//! `ehbpf-20260301T120000.250Z-15s.pb.gz`.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -13,10 +14,10 @@ pub struct Span {
 }
 
 impl Span {
-    /// A name gives it only to the nearest second.
+    /// The precision of the duration in a file name, which is rounded to the nearest second.
     const SLACK: Duration = Duration::from_secs(1);
 
-    /// `None` for any file that an agent wouldn't have named so.
+    /// Parses a file's name. Returns `None` unless an agent would have written exactly that name.
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?;
         let (time, seconds) = name.strip_prefix(PREFIX)?.strip_suffix(ENDING)?.split_once('-')?;
@@ -31,14 +32,14 @@ impl Span {
         (span.file_name() == name).then_some(span)
     }
 
-    /// Names sort by time.
+    /// Returns the file name for this span. Such names sort by time.
     pub fn file_name(self) -> String {
         let Self { start, duration } = self.rounded();
         let time = humantime::format_rfc3339_millis(start).to_string().replace(['-', ':'], "");
         format!("{PREFIX}{time}-{}{ENDING}", duration.as_secs())
     }
 
-    /// As its name has it.
+    /// Returns the span rounded as in its file name.
     pub fn rounded(self) -> Self {
         let millis = self.start.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
         Self {
@@ -47,7 +48,7 @@ impl Span {
         }
     }
 
-    /// No sample in the file is later than this.
+    /// Returns a time that no sample in the file is later than.
     pub fn latest(self) -> SystemTime {
         self.start + self.duration + Self::SLACK
     }

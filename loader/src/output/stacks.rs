@@ -15,7 +15,7 @@ use crate::profile::{Interner, LocationId, Profile, StackId, TextId};
 pub(super) struct LabelId(u32);
 entity_impl!(LabelId);
 
-/// The value in the profile, and in the one that it is compared with.
+/// A stack's value in the profile, and in the baseline that it is compared with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Values {
     pub new: u64,
@@ -31,9 +31,9 @@ impl std::ops::AddAssign for Values {
 
 #[derive(PartialEq, Eq, Hash)]
 pub(super) struct Path {
-    /// Outermost first, and never empty.
+    /// The frames' labels, outermost first. There is at least one.
     pub labels: Box<[LabelId]>,
-    /// Whether the first label is that of `--group-by`, and no function.
+    /// Whether the first label is the root frame of `--group-by`, and not a function.
     pub rooted: bool,
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Path {
 #[derive(Clone, Copy)]
 pub struct Baseline<'a> {
     pub profile: &'a Profile,
-    /// Compare counts, and not shares of each profile's total.
+    /// Whether to compare counts, rather than shares of each profile's total.
     pub absolute: bool,
 }
 
@@ -61,7 +61,7 @@ pub(super) struct NamedStacks {
 /// The labels of the locations of one profile.
 #[derive(Default)]
 struct Located {
-    /// Into `labels`; empty until the location is met.
+    /// The range of `labels` for each location. It is empty until the location is first seen.
     ranges: SecondaryMap<LocationId, Range<u32>>,
     labels: Vec<LabelId>,
     by_origin: HashMap<Origin, LabelId>,
@@ -89,12 +89,12 @@ impl NamedStacks {
         stacks
     }
 
-    /// The growth from old to new, on the scale of new values.
+    /// Returns the growth from old to new, on the scale of new values.
     pub fn change(&self, values: Values) -> f64 {
         values.new as f64 - values.old as f64 * self.old_scale.unwrap_or(0.0)
     }
 
-    /// The totals in a few words: `1,024 samples in 2.0 s`.
+    /// Returns the totals in a few words, such as `1,024 samples in 2.0 s`.
     pub fn summary(&self, profile: &Profile) -> String {
         let noun = printable(profile.unit.noun());
         let total = with_commas(self.total.new);
@@ -163,14 +163,14 @@ impl NamedStacks {
         located.ranges[location] = start..located.labels.len() as u32;
     }
 
-    /// Something of each label, in the order of their ids.
+    /// Applies `derive` to each label, and returns the results in the order of the labels' ids.
     pub fn per_label<T>(&self, derive: impl Fn(&Label) -> T) -> Vec<T> {
         let labels = self.labels.iter();
         labels.map(|(_, label)| derive(label)).collect()
     }
 }
 
-/// How many labels two paths begin with in common.
+/// Returns the length of the common prefix of two paths.
 pub(super) fn shared_prefix(a: &[LabelId], b: &[LabelId]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

@@ -1,6 +1,6 @@
-//! Short texts that stand in for names while a Firefox profile is built.
+//! Short tokens that replace names while a Firefox profile is built.
 //!
-//! The crate that builds one hashes its strings with no key, so crafted names could all collide.
+//! `fxprof-processed-profile` hashes its strings with no key, so crafted names could all collide.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use indexmap::IndexSet;
 use serde_json::ser::Formatter;
 
-/// As a [`Formatter`], it writes each name in the place of its stand-in.
+/// The name behind each token. As a JSON [`Formatter`], it writes each name in place of its token.
 pub(super) struct StandIns {
     /// The prefix is random, so no other text of a profile begins with it.
     prefix: String,
@@ -21,7 +21,7 @@ impl StandIns {
         Self { prefix, names: IndexSet::new() }
     }
 
-    /// Equal names have the same stand-in.
+    /// Returns the token for a name. Equal names get the same token.
     pub fn of(&mut self, name: String) -> String {
         let (index, _) = self.names.insert_full(name);
         format!("{}{index}", self.prefix)

@@ -8,7 +8,7 @@ use super::label::{Kind, Label, Origin};
 use crate::host::text::{printable, with_commas};
 use crate::profile::{LocationId, Profile, StackId};
 
-/// What each thread was doing, such as `sleeping`, by its id.
+/// What each thread was doing, such as `sleeping`, keyed by thread id.
 pub type ThreadStates = HashMap<u32, &'static str>;
 
 const IDS_PER_LINE: usize = 12;
@@ -24,14 +24,15 @@ struct Kin<'a> {
 
 type Group<'a> = BTreeMap<Kin<'a>, Vec<u32>>;
 
-/// The largest group comes first, and each stack begins with its innermost frame.
+/// Writes the listing. The largest group comes first, and each stack begins with its innermost
+/// frame.
 pub fn write_threads(
     profile: &Profile,
     states: &ThreadStates,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let mut texts: HashMap<StackId, usize> = HashMap::new();
-    // Stacks that differ only in their addresses read the same.
+    // Threads are grouped by text, since stacks that differ only in their addresses read the same.
     let mut groups: indexmap::IndexMap<String, Group<'_>> = Default::default();
     for (_, sample, _) in profile.samples() {
         let index = *texts.entry(sample.stack).or_insert_with(|| {
@@ -72,7 +73,7 @@ pub fn write_threads(
     Ok(())
 }
 
-/// One line for each frame.
+/// Returns a stack's text, with one line for each frame.
 fn frames(profile: &Profile, stack: StackId) -> String {
     let stack = &profile[stack];
     let mark = stack.incomplete.map(|reason| Label::incomplete(&profile[reason]).name);
@@ -80,7 +81,7 @@ fn frames(profile: &Profile, stack: StackId) -> String {
     frames.chain(mark).map(|frame| format!("    {frame}\n")).collect()
 }
 
-/// Innermost first.
+/// Returns the text of each of a location's frames, innermost first.
 fn frames_at(profile: &Profile, location: LocationId) -> Vec<String> {
     let module = printable(&profile[profile[location].module].short_name());
     let origins = Vec::from_iter(Origin::all(profile, location));

@@ -14,7 +14,7 @@ use crate::profile::Profile;
 struct Function {
     /// The values of the stacks that end in the function.
     own: Values,
-    /// The values of the stacks that hold the function, however often.
+    /// The values of the stacks that contain the function. A recursive stack counts once.
     total: Values,
     /// The number of the last stack that was added to `total`.
     last_path: Option<usize>,
@@ -81,7 +81,8 @@ fn write_name(stacks: &NamedStacks, id: LabelId, out: &mut dyn Write) -> io::Res
 fn functions(stacks: &NamedStacks) -> Vec<(LabelId, Function)> {
     let mut functions: SecondaryMap<LabelId, Function> = SecondaryMap::new();
     for (number, (path, &values)) in stacks.paths.iter().enumerate() {
-        // A stack with no frames goes to its root, so that the own values add up.
+        // A stack with no frames is counted under its root, so that the self values add up to the
+        // total.
         let skip = usize::from(path.rooted && path.labels.len() > 1);
         for &label in &path.labels[skip..] {
             let function = &mut functions[label];

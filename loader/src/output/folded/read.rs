@@ -1,4 +1,4 @@
-//! Folded text to a profile, however an editor or a shell saved it.
+//! Reads folded text into a profile, in whatever form an editor or a shell saved it.
 
 use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
@@ -17,9 +17,10 @@ const SHOWN_CHARACTERS: usize = 60;
 pub(in crate::output) fn read(text: &str) -> Result<Profile> {
     // Old Macs end lines with a CR alone.
     let line_end = if text.contains('\n') { '\n' } else { '\r' };
-    // Files that have been joined have a byte-order mark at the start of each.
+    // Concatenated files may have a byte-order mark at the start of each.
     let lines = || text.split(line_end).map(|line| line.trim_start_matches('\u{feff}').trim());
-    // Other tools begin a stack with a function. Only our mark shows that these begin with `comm`.
+    // Other tools begin a stack with a function. Only an `[incomplete]` mark in second place shows
+    // that the first frames are roots, such as `comm`.
     let second_is_mark = |line: &str| {
         let stack = split_count(line).map_or("", |(stack, _)| stack);
         stack.split(';').nth(1).and_then(incomplete_reason).is_some()
@@ -64,7 +65,7 @@ struct Reader<'a> {
     profile: Profile,
     rooted: bool,
     modules: HashMap<Kind, ModuleId>,
-    /// By the text of a function and of those that are inlined into it.
+    /// The locations so far, keyed by the text of a function and of those that are inlined into it.
     locations: HashMap<&'a str, LocationId>,
 }
 
@@ -101,13 +102,14 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// `group` is a function and those that are inlined into it.
+    /// Appends the location of `group`, which is the text of a function and of those that are
+    /// inlined into it.
     fn add_locations(&mut self, group: &'a str, locations: &mut Vec<LocationId>) {
         let outermost = group.split(';').next().unwrap_or(group);
         let mut kinds = [Kind::Kernel, Kind::Jit].into_iter();
         let kind = kinds.find(|kind| outermost.ends_with(kind.suffix()));
         if kind.is_some() && outermost != group {
-            // Our own frames of these kinds have no `_[i]`, so keep it as a part of the name.
+            // We never write `_[i]` after a kernel or JIT frame, so here it stays part of the name.
             group.rsplit(';').for_each(|frame| self.add_locations(frame, locations));
         } else if let Some(&known) = self.locations.get(group) {
             locations.push(known);

@@ -1,4 +1,4 @@
-//! Named stacks to folded text, sorted by bytes.
+//! Writes named stacks as folded text, sorted by bytes.
 
 use std::cmp::Ordering;
 use std::io::{self, Write};
@@ -8,10 +8,12 @@ use cranelift_entity::EntityRef;
 use crate::output::label::Label;
 use crate::output::stacks::{LabelId, NamedStacks, Values, shared_prefix};
 
-/// Each line spells out all its names, so a small profile can stand for enough text to fill a disk.
+/// The most text to write. Each line spells out all its names, so a small profile can expand enough
+/// to fill a disk.
 const MAX_BYTES: u64 = 8 << 30;
 
-/// A comparison has two counts a line, old then new, as `difffolded.pl` writes them.
+/// Writes one line for each stack. In a comparison a line has two counts, old and then new, as
+/// `difffolded.pl` writes them.
 pub(in crate::output) fn write(stacks: &NamedStacks, out: &mut dyn Write) -> io::Result<()> {
     let texts = stacks.per_label(Label::folded);
     let frames = stacks.paths.keys().flat_map(|path| &path.labels);
@@ -25,7 +27,7 @@ pub(in crate::output) fn write(stacks: &NamedStacks, out: &mut dyn Write) -> io:
     let mut lines: Vec<(&[LabelId], Values)> =
         paths.map(|(path, &values)| (&*path.labels, values)).collect();
     lines.sort_unstable_by(|a, b| compare(&texts, a.0, b.0));
-    // Different labels can have one text: `a;b` and `a:b`.
+    // Different labels can have the same folded text, as `a;b` and `a:b` do.
     lines.dedup_by(|next, kept| {
         let same = compare(&texts, next.0, kept.0).is_eq();
         if same {
@@ -49,7 +51,7 @@ pub(in crate::output) fn write(stacks: &NamedStacks, out: &mut dyn Write) -> io:
     Ok(())
 }
 
-/// Compares two stacks as their text would, without building it: it may be gigabytes in all.
+/// Compares two stacks by their text, without building that text, which may be gigabytes in all.
 fn compare(texts: &[String], a: &[LabelId], b: &[LabelId]) -> Ordering {
     let shared = shared_prefix(a, b);
     bytes(texts, &a[shared..]).cmp(bytes(texts, &b[shared..]))

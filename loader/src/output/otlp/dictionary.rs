@@ -1,4 +1,4 @@
-//! The tables that a request's profiles share: no entry twice, and none that nothing uses.
+//! Builds the tables that an OTLP request's profiles share, with no duplicate or unused entries.
 
 use std::hash::Hash;
 
@@ -17,10 +17,11 @@ pub(super) struct Dictionary<'a> {
     strings: Table<&'a str>,
     attributes: Table<Attribute>,
     stacks: Table<Stack>,
-    /// By pprof's id; 0 until it is used.
+    /// The index of each location, by its pprof id. It is 0 until the location is used.
     location_indexes: Vec<u32>,
     function_indexes: Vec<u32>,
-    /// By pprof's id: its index, and the attribute that says what kind its frames are.
+    /// For each pprof mapping id, the mapping's index and the attribute that gives its frames'
+    /// type.
     mapping_indexes: HashMap<u64, (u32, Option<u32>)>,
 }
 
@@ -41,7 +42,8 @@ impl<T: Default + Hash + Eq> Table<T> {
 }
 
 impl<'a> Dictionary<'a> {
-    /// `pprof` must be of our own writing, in which locations and functions count from 1.
+    /// Starts an empty dictionary. `pprof` must be one that we wrote, whose location and function
+    /// ids count up from 1.
     pub fn new(pprof: &'a pprof::Profile) -> Self {
         Self {
             pprof,
@@ -107,7 +109,7 @@ impl<'a> Dictionary<'a> {
         };
         let frame_type = match pprof.string(mapping.filename) {
             KERNEL_MAPPING => Some("kernel"),
-            // The conventions would have its language, which we don't know.
+            // The semantic conventions want the JIT's language here, which we don't know.
             name if name.starts_with(JIT_MAPPING) => None,
             _ => Some("native"),
         };
@@ -139,9 +141,10 @@ impl<'a> Dictionary<'a> {
     }
 }
 
-/// GNU's is any bytes, shown in hex. Go's is text: hashes in base64, with slashes between.
+/// Returns the attribute for a build ID. A GNU build ID is any bytes, shown in hex. A Go build ID
+/// is text: hashes in base64, separated by slashes.
 fn build_id(hex: &str) -> Option<(&'static str, Value)> {
-    /// Too many for GNU's to be text by chance.
+    /// A GNU build ID of this many bytes won't be all text by chance.
     const LEAST_GO_BYTES: usize = 32;
     let text = String::from_iter(hex::decode(hex).into_iter().flatten().map(char::from));
     let is_go = text.len() >= LEAST_GO_BYTES && text.bytes().all(|byte| byte.is_ascii_graphic());

@@ -20,7 +20,7 @@ pub(super) struct Dictionary {
     pub locations: Vec<Location>,
     #[prost(message, repeated, tag = "3")]
     pub functions: Vec<Function>,
-    /// We link no sample to a trace.
+    /// This holds only the zero entry, since we link no sample to a trace.
     #[prost(message, repeated, tag = "4")]
     pub links: Vec<()>,
     #[prost(string, repeated, tag = "5")]
@@ -135,7 +135,7 @@ pub(super) struct Mapping {
 
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 pub(super) struct Stack {
-    /// Innermost first.
+    /// The locations, innermost first.
     #[prost(uint32, repeated, tag = "1")]
     pub locations: Vec<u32>,
 }
@@ -146,7 +146,7 @@ pub(super) struct Location {
     pub mapping: u32,
     #[prost(uint64, tag = "2")]
     pub address: u64,
-    /// Innermost first.
+    /// The lines, innermost first.
     #[prost(message, repeated, tag = "3")]
     pub lines: Vec<Line>,
     #[prost(uint32, repeated, tag = "4")]
@@ -188,7 +188,7 @@ pub(super) struct Response {
 pub struct PartialSuccess {
     #[prost(int64, tag = "1")]
     pub rejected_profiles: i64,
-    /// With nothing rejected, a warning.
+    /// The reason for the rejection, or a warning if nothing was rejected.
     #[prost(string, tag = "2")]
     pub message: String,
 }

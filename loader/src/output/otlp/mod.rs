@@ -1,4 +1,5 @@
-//! OpenTelemetry's profiles. They are made from our pprof tables, so that the two always agree.
+//! Encodes OpenTelemetry's profiles. They are converted from our pprof tables, so that the two
+//! always agree.
 
 mod dictionary;
 mod message;
@@ -30,7 +31,8 @@ const OF_SAMPLES: [(&str, &str); 4] = [
 
 type Ordered<K, V> = IndexMap<K, V, foldhash::fast::RandomState>;
 
-/// An `ExportProfilesServiceRequest`. Each cgroup is a resource, and has `labels` too.
+/// Encodes an `ExportProfilesServiceRequest`. Each cgroup becomes a resource, which also gets
+/// `labels` as attributes.
 pub fn encode(tables: &Tables, labels: &[(String, String)]) -> Vec<u8> {
     let pprof = &tables.0;
     let mut dictionary = Dictionary::new(pprof);
@@ -71,7 +73,7 @@ pub fn encode(tables: &Tables, labels: &[(String, String)]) -> Vec<u8> {
             duration_nano: pprof.duration_nanos.unsigned_abs(),
             period_type: pprof.period_type.map(|kind| dictionary.value_type(&kind)),
             period: pprof.period,
-            // A receiver can tell a request that is sent again by this.
+            // The id lets a receiver recognize a request that is sent again.
             profile_id: [0, 1].map(|half| RandomState::new().hash_one(half).to_ne_bytes()).concat(),
         };
         let scope =
@@ -88,19 +90,19 @@ pub fn encode(tables: &Tables, labels: &[(String, String)]) -> Vec<u8> {
     message::Request { resource_profiles, dictionary: Some(dictionary.finish()) }.encode_to_vec()
 }
 
-/// The key that pprof has for one of OpenTelemetry's, if we set that one ourselves.
+/// Returns the pprof label key for an OpenTelemetry attribute, if it is one that we set ourselves.
 pub fn pprof_key(attribute: &str) -> Option<&'static str> {
     let mut keys = OF_RESOURCES.iter().chain(&OF_SAMPLES);
     keys.find(|&&(_, theirs)| theirs == attribute).map(|&(ours, _)| ours)
 }
 
-/// What the body of a `200 OK` has to say, if anything.
+/// Returns the rejection or warning in the body of a `200 OK`, if there is one.
 pub fn partial_success(body: &[u8]) -> Option<PartialSuccess> {
     let partial = message::Response::decode(body).ok()?.partial_success;
     partial.filter(|partial| *partial != PartialSuccess::default())
 }
 
-/// The message in the body of a failure.
+/// Returns the message in the body of an error response.
 pub fn failure_message(body: &[u8]) -> Option<String> {
     message::Status::decode(body).ok().map(|status| status.message)
 }

@@ -17,7 +17,7 @@ pub(in crate::output) struct Profile {
     pub location: Vec<Location>,
     #[prost(message, repeated, tag = "5")]
     pub function: Vec<Function>,
-    /// Bytes, because Go writes any.
+    /// The strings are bytes, because Go may write some that aren't UTF-8.
     #[prost(bytes = "vec", repeated, tag = "6")]
     pub string_table: Vec<Vec<u8>>,
     #[prost(int64, tag = "9")]
@@ -44,7 +44,7 @@ pub(in crate::output) struct ValueType {
 
 #[derive(Clone, PartialEq, Message)]
 pub(in crate::output) struct Sample {
-    /// Innermost first.
+    /// The locations, innermost first.
     #[prost(uint64, repeated, tag = "1")]
     pub location_id: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
@@ -97,7 +97,7 @@ pub(in crate::output) struct Location {
     pub mapping_id: u64,
     #[prost(uint64, tag = "3")]
     pub address: u64,
-    /// Innermost first.
+    /// The lines, innermost first.
     #[prost(message, repeated, tag = "4")]
     pub line: Vec<Line>,
 }

@@ -1,4 +1,5 @@
-//! pprof, which is also the format of our saved recordings. `docs/reference/outputs.md` has our conventions.
+//! pprof, which is also the format of our saved recordings. `docs/reference/outputs.md` has our
+//! conventions.
 
 pub(super) mod message;
 mod read;
@@ -9,16 +10,17 @@ pub(super) use read::decode;
 pub use tables::Tables;
 pub use write::encode;
 
-/// A comment of this and [`VERSION`] marks a profile as ours.
+/// A comment made of this prefix and [`VERSION`] marks a profile as ours.
 const VERSION_COMMENT: &str = "ehbpf format ";
 const VERSION: u32 = 1;
 const TITLE_COMMENT: &str = "title: ";
-/// The id follows of a mapping that came from another tool, and so has no ELF addresses.
+/// A comment made of this prefix and a mapping's id marks a mapping that came from another tool,
+/// and so has no ELF addresses.
 const FOREIGN_COMMENT: &str = "foreign mapping ";
 
 /// perf's name for a kernel mapping that starts at `_text`.
 pub(super) const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
-/// The pid and `]` follow.
+/// The start of a JIT mapping's name. The pid and `]` follow.
 pub(super) const JIT_MAPPING: &str = "[jit:";
 
 const NANOSECONDS: &str = "nanoseconds";
@@ -33,10 +35,10 @@ pub(crate) mod key {
     pub const PROCESS: &str = "process";
     pub const CGROUP: &str = "cgroup";
     pub const UNIT: &str = "systemd_unit";
-    /// Since the start of the profile.
+    /// The sample's time since the start of the profile.
     pub const TIME: &str = "time";
     pub const OF_SAMPLES: &[&str] =
         &[ROOT, PID, TID, THREAD, CONTAINER, PROCESS, CGROUP, UNIT, TIME];
-    /// An agent gives all of its samples this.
+    /// The label that an agent puts on all of its samples.
     pub const HOST: &str = "host";
 }

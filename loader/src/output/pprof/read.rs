@@ -1,4 +1,5 @@
-//! pprof to a profile: ours with all that it held, and other tools' by their names.
+//! Reads pprof into a profile. Our own files are read in full, and other tools' only for their
+//! names.
 
 use std::borrow::Cow;
 use std::time::{Duration, UNIX_EPOCH};
@@ -19,16 +20,20 @@ use crate::profile::{
     SourceFrame, TextId, Unit, is_kernel_address, kernel_offset,
 };
 
-// A field of two bytes takes up to 100 in memory, so their size and their number are bounded.
+// A two-byte field can take up to 100 bytes in memory, so the size and the number of fields are
+// bounded.
 const MAX_FIELD_BYTES: usize = 4 << 20;
 const MAX_TABLE_ENTRIES: usize = 1 << 23;
 const MAX_MAPPINGS: usize = 1 << 16;
-// A number stands for a string or for a list of frames, so those that are copied are bounded too.
+// One number can refer to a long string or list of frames, so whatever is copied for each reference
+// is bounded too.
 const MAX_SAMPLE_TYPES: usize = 256;
-/// The longest path or build ID of a mapping, unit, or name that isn't a function's.
+/// The longest string that is accepted as a mapping's path or build ID, a unit, or a name that
+/// isn't a function's.
 const MAX_SHORT_BYTES: usize = 8 << 10;
 const MAX_STACK_TEXT_BYTES: usize = 256 << 20;
-/// Beyond the first [`FREE_FRAMES`], in all stacks. A location takes at least a byte.
+/// The most frames in all stacks for each byte of input, beyond the first [`FREE_FRAMES`]. A
+/// reference to a location takes at least a byte.
 const MAX_FRAMES_PER_BYTE: usize = 64;
 const FREE_FRAMES: usize = 16 << 20;
 
@@ -72,7 +77,8 @@ pub(in crate::output) fn decode(bytes: &[u8]) -> Result<Profile> {
     Ok(decoder.profile)
 }
 
-/// Gives each top-level field, key and all, so that the samples are never in memory together.
+/// Calls `visit` with each top-level field, including its key, so that the samples are never all
+/// decoded at once.
 fn for_each_field(mut bytes: &[u8], mut visit: impl FnMut(u32, &[u8]) -> Result<()>) -> Result<()> {
     while !bytes.is_empty() {
         let start = bytes;
@@ -86,8 +92,8 @@ fn for_each_field(mut bytes: &[u8], mut visit: impl FnMut(u32, &[u8]) -> Result<
     Ok(())
 }
 
-/// What may be passed on of an address in a mapping that begins at `start`. ehbpf 0.1.0 and other
-/// tools wrote the kernel's real addresses.
+/// Returns an address, in a mapping that begins at `start`, in a form that doesn't reveal where the
+/// kernel is. ehbpf 0.1.0 and other tools wrote the kernel's real addresses.
 fn public_address(kind: ModuleKind, start: u64, address: u64) -> u64 {
     match kind {
         ModuleKind::Kernel => kernel_offset(start, address),
@@ -98,7 +104,7 @@ fn public_address(kind: ModuleKind, start: u64, address: u64) -> u64 {
 
 #[derive(Clone, Copy)]
 enum Place {
-    /// With the length of its frames as text.
+    /// A location in code, and the length of its frames as text.
     Code(LocationId, usize),
     /// The mark of an incomplete stack, and its reason.
     Mark(TextId),
@@ -215,7 +221,7 @@ impl<'a> Decoder<'a> {
 
     fn add_locations(&mut self) -> Result<()> {
         let tables = self.tables;
-        // Each module comes with the address at which its mapping starts.
+        // For each mapping id, the module and the address at which the mapping starts.
         let mut modules: HashMap<u64, (ModuleId, u64)> = HashMap::default();
         for mapping in &tables.mapping {
             let module = self.module(mapping)?;
@@ -270,7 +276,7 @@ impl<'a> Decoder<'a> {
         Ok(())
     }
 
-    /// Gives the number of its frames.
+    /// Adds a sample, and returns its number of frames.
     fn add_sample(&mut self, sample: &message::Sample) -> Result<usize> {
         ensure!(sample.value.len() == self.tables.sample_type.len(), DAMAGED);
         let Ok(value) = u64::try_from(sample.value[self.column]) else {

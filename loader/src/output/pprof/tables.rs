@@ -1,4 +1,4 @@
-//! A profile as pprof's tables, made once for all that an agent exports.
+//! A profile converted to pprof's tables. The agent converts each profile once, for all its sinks.
 
 use prost::Message;
 
@@ -15,7 +15,7 @@ impl Tables {
         Self(message::Profile { sample, ..tables })
     }
 
-    /// The protobuf message, with these labels too on each sample.
+    /// Returns the protobuf message, with `labels` added to each sample.
     pub fn encode(&self, labels: &[(String, String)]) -> Vec<u8> {
         if labels.is_empty() {
             return self.0.encode_to_vec();
@@ -39,7 +39,8 @@ impl Tables {
 }
 
 impl message::Profile {
-    /// A string of a profile that we wrote, in which all are UTF-8.
+    /// Returns a string from the table. The profile must be one that we wrote, whose strings are
+    /// all UTF-8.
     pub(in crate::output) fn string(&self, index: u64) -> &str {
         str::from_utf8(&self.string_table[index as usize]).unwrap_or_default()
     }

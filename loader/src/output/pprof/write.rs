@@ -1,4 +1,4 @@
-//! A profile to pprof.
+//! Writes a profile as pprof.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -17,7 +17,7 @@ use crate::host::text::printable;
 use crate::output::label::{Label, placeholder};
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, TextId, Unit};
 
-/// The protobuf message, not yet gzipped.
+/// Returns the protobuf message, not yet gzipped.
 pub fn encode(profile: &Profile) -> Vec<u8> {
     let mut bytes = Vec::new();
     // Concatenated messages merge, so the samples need not all be in memory twice.
@@ -29,7 +29,7 @@ pub fn encode(profile: &Profile) -> Vec<u8> {
     bytes
 }
 
-/// Hands each sample to `take`, and gives all the rest.
+/// Passes each sample to `take`, and returns the rest of the message.
 pub(super) fn convert(
     profile: &Profile,
     mut take: impl FnMut(message::Sample),
@@ -53,11 +53,11 @@ pub(super) fn convert(
 struct Encoder<'a> {
     profile: &'a Profile,
     strings: IndexSet<Vec<u8>, RandomState>,
-    /// Into `strings`; 0 until the text is used.
+    /// The index in `strings` of each text. It is 0 until the text is used.
     text_indexes: SecondaryMap<TextId, u64>,
-    /// Name and file.
+    /// The string indexes of each function's name and file.
     functions: IndexSet<(u64, u64), RandomState>,
-    /// 0 until a sample uses the location.
+    /// The pprof id of each location. It is 0 until a sample uses the location.
     location_ids: SecondaryMap<LocationId, u64>,
     /// The location that stands for each reason for an incomplete stack.
     mark_ids: HashMap<TextId, u64>,
@@ -176,14 +176,15 @@ impl Encoder<'_> {
         let past_last = addresses.clone().max().unwrap_or(0).saturating_add(1);
         let path = module.path.to_string_lossy().into_owned();
         let (name, start, limit, offset) = match (module.kind, module.code) {
-            // pprof takes a kernel that starts at 0 to have been moved there, if it has an end.
+            // pprof assumes that a kernel mapping which starts at 0 has been relocated there,
+            // provided that it has an end.
             (ModuleKind::Kernel, _) => (KERNEL_MAPPING.to_owned(), 0, past_last, 0),
             (ModuleKind::Jit { pid }, _) => {
                 let first = addresses.min().unwrap_or(0);
                 (format!("{JIT_MAPPING}{pid}]"), first, past_last, 0)
             }
             (_, Some(code)) => (path, code.start, code.end.max(past_last), code.file_offset),
-            // pprof takes the addresses of a mapping that spans all memory as the file's own.
+            // pprof treats the addresses in a mapping that spans all memory as ELF addresses.
             (_, None) => (path, 0, u64::MAX, 0),
         };
         let frames = || locations.iter().flat_map(|&id| &profile.names(id).frames);
@@ -202,7 +203,7 @@ impl Encoder<'_> {
         }
     }
 
-    /// pprof's tools print these as they are, so they hold no escape codes.
+    /// Interns a string. pprof's tools print strings unescaped, so control characters are replaced.
     fn string(&mut self, text: &str) -> u64 {
         let known = self.strings.get_index_of(text.as_bytes());
         known.unwrap_or_else(|| self.strings.insert_full(printable(text).into_bytes()).0) as u64
@@ -233,7 +234,7 @@ impl Encoder<'_> {
                 comment.push(self.string(&format!("{FOREIGN_COMMENT}{}", mapping_id(id))));
             }
         }
-        // pprof takes the first mapping for the main program.
+        // pprof assumes that the first mapping is the main program.
         let mut modules: Vec<_> = profile.modules().collect();
         modules.sort_by_key(|&(id, module)| {
             let is_library = module.short_name().contains(".so");

@@ -10,7 +10,7 @@ use super::{GEOMETRY, Geometry, Graph, escape, palette};
 /// A number is written in base 32, lowest digit first. Its last digit is from the first half of
 /// this alphabet, and the others are from the second.
 const DIGITS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-/// libxml2 refuses a text of more than 10 MB.
+/// The data is split into elements of this size, since libxml2 refuses a text of more than 10 MB.
 const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Serialize)]
@@ -23,7 +23,7 @@ struct Data<'a> {
     neutral_class: String,
     change_classes: Vec<String>,
     change_steps: &'a [f64],
-    /// Name, kind, module and class.
+    /// The name, kind, module and CSS class of each label.
     labels: Vec<(&'a str, &'a str, &'a str, String)>,
     frames: usize,
     digits: &'a str,

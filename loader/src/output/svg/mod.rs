@@ -1,4 +1,8 @@
-//! The flame graph: a picture that stands alone, and a script that redraws it from all the data.
+//! The flame graph: an SVG picture that needs no script, plus a script that redraws it from all the
+//! data.
+//!
+//! `inferno` is not used because its picture is its only data: the frames that are too narrow to
+//! draw can't be searched or zoomed into.
 
 mod data;
 mod palette;
@@ -14,19 +18,19 @@ use crate::host::text::{percent, printable, with_commas};
 use crate::profile::Profile;
 use tree::{Branch, Node};
 
-/// In pixels. The script gets a copy.
+/// The layout's dimensions, in pixels. The script gets a copy.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Geometry {
     margin: f64,
     header: f64,
     row: f64,
-    /// From the top of a frame to the base of its text.
+    /// The distance from the top of a frame to the baseline of its text.
     baseline: f64,
-    /// From the side of a frame to its text.
+    /// The distance from the side of a frame to its text.
     inset: f64,
     character: f64,
-    /// The narrowest frame that is drawn.
+    /// The width of the narrowest frame that is drawn.
     narrowest: f64,
 }
 
@@ -39,12 +43,13 @@ const GEOMETRY: Geometry = Geometry {
     character: 6.65,
     narrowest: 0.4,
 };
-/// With scripts on, the graph takes the window's width instead.
+/// The static picture's width. If scripts are enabled, the graph takes the window's width instead.
 const WIDTH: f64 = 1200.0;
 /// The picture holds only the widest frames, so that a browser opens it at once.
 const MAX_PICTURE_FRAMES: usize = 6000;
 const MAX_TITLE_CHARACTERS: usize = 64;
-/// The picture repeats a name for each frame. The script has it once, and whole.
+/// Tooltips are truncated, since the picture repeats a name for each frame. The script's data has
+/// each name once, in full.
 const MAX_TOOLTIP_CHARACTERS: usize = 4096;
 const LEGEND_ENTRY_WIDTH: f64 = 92.0;
 
@@ -115,7 +120,8 @@ struct Shape<'a> {
 }
 
 impl Graph<'_> {
-    /// A comparison gives both profiles room, so that what vanished is still to be seen.
+    /// Returns the value that a frame's width is proportional to. In a comparison it is the sum of
+    /// both profiles, so that what has vanished can still be seen.
     fn weight(&self, values: Values) -> f64 {
         values.new as f64 + values.old as f64 * self.stacks.old_scale.unwrap_or(0.0)
     }
@@ -126,7 +132,7 @@ impl Graph<'_> {
     }
 
     fn widest_nodes(&self) -> Vec<Node> {
-        // A caller sorts before its callees, so no frame is left in the air.
+        // A caller sorts before its callees, so truncating never keeps a frame without its caller.
         let trim = |nodes: &mut Vec<Node>| {
             nodes.sort_by(|a, b| {
                 let by_width = self.weight(b.values).total_cmp(&self.weight(a.values));
@@ -247,7 +253,7 @@ fn shorten(text: &str, characters: usize) -> String {
     text.chars().take(characters - 1).chain(['…']).collect()
 }
 
-/// For the content of an element.
+/// Escapes text for the content of an XML element.
 fn escape(text: &str) -> String {
     let mut text = printable(text);
     for (special, entity) in [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;")] {

@@ -32,7 +32,7 @@ const NEUTRAL: Family = Family { prefix: "n", legend: "unchanged", shades: &["#d
 pub(super) const KINDS: &[Family] = &[USER, INLINED, JIT, KERNEL, INCOMPLETE];
 pub(super) const CHANGES: &[Family] = &[SHRANK, NEUTRAL, GREW];
 
-/// The least `|new - old| / (new + old)` of each shade of [`GREW`] and [`SHRANK`].
+/// The least `|new - old| / (new + old)` for each shade of [`GREW`] and [`SHRANK`].
 pub(super) const CHANGE_STEPS: [f64; 4] = [0.02, 0.06, 0.15, 0.4];
 
 impl Family {
@@ -45,7 +45,7 @@ impl Family {
     }
 }
 
-/// For frames that are no function: `all`, and the roots of `--group-by`.
+/// Returns the class of the frames that are not functions: `all`, and the roots of `--group-by`.
 pub(super) fn neutral_class() -> String {
     NEUTRAL.class(0)
 }
@@ -60,14 +60,16 @@ pub(super) fn family(kind: Kind) -> Family {
     }
 }
 
-/// A name has the same shade in every graph.
+/// Returns a label's class. A name gets the same shade in every graph.
 pub(super) fn label_class(label: &Label) -> String {
-    // A name can have megabytes, and is hashed for each of its frames.
+    // Only the start is hashed, since a name can be megabytes long and is hashed for each of its
+    // frames.
     let start = &label.name[..label.name.floor_char_boundary(4096)];
     family(label.kind).class(crc32fast::hash(start.as_bytes()) as usize)
 }
 
-/// From the greatest fall to the greatest rise; the middle one is for no change.
+/// Returns the classes from the greatest fall to the greatest rise. The middle one is for no
+/// change.
 pub(super) fn change_classes() -> Vec<String> {
     let shades = 0..CHANGE_STEPS.len();
     let falls = shades.clone().rev().map(|shade| SHRANK.class(shade));
@@ -75,7 +77,7 @@ pub(super) fn change_classes() -> Vec<String> {
     falls.chain([neutral_class()]).chain(rises).collect()
 }
 
-/// The place in [`change_classes`] of a change between -1 and 1.
+/// Returns the index in [`change_classes`] for a change between -1 and 1.
 pub(super) fn change_place(change: f64) -> usize {
     let steps = CHANGE_STEPS.iter().filter(|&&step| change.abs() >= step);
     if change < 0.0 {

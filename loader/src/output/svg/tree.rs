@@ -5,7 +5,7 @@ use cranelift_entity::EntityRef;
 use crate::output::label::Kind;
 use crate::output::stacks::{LabelId, NamedStacks, Values, shared_prefix};
 
-/// One different stack, told by how it departs from the one to its left.
+/// One distinct stack, stored as its difference from the stack to its left.
 pub(super) struct Branch<'a> {
     /// How many frames it has in common with the branch before.
     pub shared: usize,
@@ -13,7 +13,8 @@ pub(super) struct Branch<'a> {
     pub values: Values,
 }
 
-/// The stacks from left to right: by name, then the incomplete ones, then a caller's own value.
+/// Returns the stacks from left to right. A caller's callees come first by name, then its
+/// incomplete stacks, and then its own value.
 pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
     let mut by_name: Vec<_> = stacks.labels.iter().collect();
     by_name.sort_unstable_by_key(|(_, label)| {
@@ -25,7 +26,8 @@ pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
     }
     let mut paths: Vec<_> =
         stacks.paths.iter().map(|(path, values)| (0, &*path.labels, values)).collect();
-    // One depth at a time, so that the frames that many stacks share are not compared again and again.
+    // Sort one depth at a time, so that the frames that many stacks share are not compared again
+    // and again.
     let mut groups = vec![(0, &mut paths[..])];
     while let Some((depth, group)) = groups.pop() {
         for (key, labels, _) in &mut *group {
@@ -48,12 +50,12 @@ pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
 #[derive(Clone, Copy)]
 pub(super) struct Node {
     pub label: LabelId,
-    /// 0 for the outermost frames.
+    /// The depth, which is 0 for the outermost frames.
     pub depth: usize,
-    /// The sum of all that is to its left.
+    /// The sum of all the stacks to the left of this node.
     pub left: Values,
     pub values: Values,
-    /// Whether an incomplete mark is among its callers.
+    /// Whether an `[incomplete]` mark is among the node's callers.
     pub adrift: bool,
 }
 
