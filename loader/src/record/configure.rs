@@ -1,4 +1,4 @@
-//! What the BPF programs of a recording are generated for.
+//! Builds the configuration from which a recording's BPF programs are generated.
 
 use std::time::Duration;
 
@@ -39,7 +39,8 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         cpus,
         max_depth: options.unwinding.max_depth,
         sizes: MapSizes {
-            // The maps of threads have a few entries for each process.
+            // The per-thread maps have only a few entries for each process, so a machine with many
+            // threads needs more.
             processes: usual.processes.max((kernel::thread_count() / 2).next_power_of_two()),
             chunks: if options.unwinding.engine == Engine::Code { sizes::CHUNKS } else { 0 },
             specs: if plan.points.is_empty() { 1 } else { sizes::SPECS },
@@ -61,8 +62,8 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
     })
 }
 
-/// No CPU gets more ticks than `perf_event_max_sample_rate` allows, at which the kernel would start
-/// to throttle. A clock that would be faster ticks only every few periods.
+/// Returns the clock for this period. No CPU gets more ticks than `perf_event_max_sample_rate`
+/// allows, since the kernel would throttle it. A faster clock ticks only once every few periods.
 fn clock(period: Duration, cpus: u32) -> Clock {
     const HEADROOM: f64 = 0.8;
     let limit = kernel::setting("perf_event_max_sample_rate").unwrap_or(i64::MAX).max(1) as f64;

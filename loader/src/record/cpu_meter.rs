@@ -1,4 +1,4 @@
-//! The CPU time that a target uses during a recording, to hold the samples against.
+//! Measures the CPU time that a target uses during a recording, to compare with its samples.
 
 use std::path::PathBuf;
 
@@ -38,7 +38,8 @@ impl CpuMeter {
         Ok(())
     }
 
-    /// The nanoseconds since the start. `None` if they aren't known, as for a cgroup that is gone.
+    /// Returns the nanoseconds used since the start, or `None` if that isn't known, as for a cgroup
+    /// that is gone.
     pub fn stop(&self, unwinder: &KernelUnwinder) -> Option<u64> {
         match self {
             Self::Threads(timer) => timer.stop(unwinder).ok(),

@@ -1,8 +1,8 @@
-//! Holds the samples of a clock against the CPU time that the target used.
+//! Compares the time that the samples stand for with the CPU time that the target used.
 
 use serde::Serialize;
 
-/// The share of the CPU time that the samples must stand for, but for chance.
+/// The share of the CPU time that the samples must account for, apart from random error.
 const ENOUGH: f64 = 0.9;
 /// How many standard deviations the number of samples may be short by chance.
 const DEVIATIONS: f64 = 4.0;
@@ -20,16 +20,17 @@ pub struct CpuTime {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Shortfall {
-    /// The ring had no room for them.
+    /// The ring buffer had no room for the samples.
     Lost,
-    /// The kernel stopped the clock for a while.
+    /// The kernel throttled the clock for a while.
     Throttled,
-    /// No tick of the clock fell in that time.
+    /// No tick of the clock fell in the missing time.
     MissedTicks,
 }
 
 impl Shortfall {
-    /// The arguments count periods of the clock.
+    /// Returns the cause of a shortfall, if there is one. `due`, `kept` and `lost` count periods of
+    /// the clock.
     pub fn find(due: f64, kept: u64, lost: u64, was_throttled: bool) -> Option<Self> {
         let is_short = |periods: u64| (periods as f64) < ENOUGH * due - DEVIATIONS * due.sqrt();
         is_short(kept).then(|| match (is_short(kept + lost), was_throttled) {

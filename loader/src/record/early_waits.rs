@@ -1,5 +1,5 @@
-//! The waits that began before a recording did. `sched_switch` never tells of a thread that stays
-//! blocked, so user space takes its stack and notes the wait in BPF's place.
+//! Records the waits that began before a recording did. `sched_switch` never fires for a thread
+//! that stays blocked, so user space takes its stack and adds the wait to BPF's map.
 
 use anyhow::Result;
 use ehbpf_runtime::Trigger;
@@ -13,13 +13,14 @@ use super::still_threads::ThreadState;
 use crate::maps::{Threads, Waits};
 use crate::track::Event;
 
-/// Each pass but the first finds only the threads that raced with the one before.
+/// The most passes over the threads. Each pass after the first finds only the threads that raced
+/// with the one before.
 const MAX_PASSES: usize = 4;
 
 /// A wait that user space has noted.
 struct Noted {
     hash: u64,
-    /// The thread's count of switches when its stack was taken.
+    /// The thread's count of context switches when its stack was taken.
     switches: u64,
 }
 
@@ -31,7 +32,7 @@ impl Session {
         let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(&unwinder.maps)?);
         let counts_runnable = unwinder.config().triggers.contains(&Trigger::PerfEvent);
         let is_waiting = |thread: &Thread| thread.state != 0 || counts_runnable;
-        // BPF's own hashes are odd.
+        // These hashes are even, so they can't collide with BPF's own, which are odd.
         let mut hashes = (2..).step_by(2);
         let mut listed = self.tracker.list_threads(&threads)?;
         let mut untracked = 0;
@@ -74,7 +75,8 @@ impl Session {
     }
 }
 
-/// BPF ends a wait when its thread comes back, but not one that was noted just after that.
+/// Removes the noted waits of the threads that have run since. BPF ends a wait when its thread runs
+/// again, but misses a wait that we added just after that.
 fn withdraw_ended(waits: &mut Waits, mut noted: HashMap<u64, Noted>, listed: &[Thread]) {
     for thread in listed.iter().filter(|thread| thread.is_on_cpu == 0) {
         if noted.get(&thread.task).is_some_and(|noted| noted.switches == thread.switches) {

@@ -22,18 +22,21 @@ use crate::process::target::shell_status;
 
 /// How long a command gets to act on SIGTERM.
 const TERMINATION_TIMEOUT: Duration = Duration::from_secs(3);
-/// Signals this close together are one: `timeout` sends its own to us and then to our whole group.
+/// Signals this close together count as one: `timeout` sends its signal to us and then to our whole
+/// process group.
 const SAME_SIGNAL_NS: u64 = 100_000_000;
 const GROUP_DELIVERY_NS: u64 = 10_000_000;
 
 pub struct Ending {
     signals: SignalDelivery<UnixStream, SignalOnly>,
     arrivals: Arc<Arrivals>,
-    /// A signal after this time tells us to stop waiting, even if it is the first.
+    /// A signal that arrives after this time tells us to stop waiting, even if it is the first
+    /// signal.
     interruptible_from: u64,
-    /// Once it is set, a signal ends us as it would any program.
+    /// Once this is set, a signal takes its default action and ends the process.
     is_released: Arc<AtomicBool>,
-    /// A descriptor for each target that still runs; `None` if the target can't exit.
+    /// A pidfd for each of the target's processes that still runs, or `None` if the target can't
+    /// exit.
     running: Option<Vec<OwnedFd>>,
     command: Option<Command>,
     cause: Option<Cause>,
@@ -42,7 +45,7 @@ pub struct Ending {
 struct Command {
     child: Child,
     members: Members,
-    /// `None` until it has been told to stop.
+    /// The signal that has told the command to stop, if any has.
     stopped_by: Option<Signal>,
 }
 
@@ -54,10 +57,11 @@ enum Cause {
 }
 
 impl Ending {
-    /// From now on, a signal waits for us to write what we have.
+    /// Installs the signal handlers. From now on, a signal stops the recording but lets us write
+    /// what we have.
     pub fn new() -> Result<Self> {
         let (read, write) = UnixStream::pair()?;
-        // Under nohup, a hang-up is to be ignored, by the command too.
+        // Under nohup, SIGHUP must stay ignored, by the command too.
         let signals = [SIGINT, SIGTERM, SIGHUP]
             .into_iter()
             .filter(|&signal| signal != SIGHUP || !is_ignored(signal));
@@ -80,7 +84,8 @@ impl Ending {
         })
     }
 
-    /// Gives the function to call when signals need wait no longer.
+    /// Returns a function that restores the signals' default actions. Call it once a signal could
+    /// no longer lose the profile.
     pub fn signal_release(&self) -> impl FnOnce() + Send + use<> {
         let is_released = self.is_released.clone();
         move || is_released.store(true, Ordering::SeqCst)
@@ -98,12 +103,12 @@ impl Ending {
         Ok(())
     }
 
-    /// Each of these becomes readable when [`Self::is_over`] may have changed.
+    /// Returns the descriptors that become readable when [`Self::is_over`] may have changed.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.running.iter().flatten().map(OwnedFd::as_fd).chain([self.signal_descriptor()])
     }
 
-    /// A descriptor that becomes readable when [`Self::is_interrupted`] may have changed.
+    /// Returns a descriptor that becomes readable when [`Self::is_interrupted`] may have changed.
     pub fn signal_descriptor(&self) -> BorrowedFd<'_> {
         self.signals.get_read().as_fd()
     }
@@ -125,7 +130,7 @@ impl Ending {
     }
 
     pub fn is_over(&mut self) -> bool {
-        // Every loop that follows a target comes by here.
+        // Every loop that follows a target calls this, so buffered messages are written here.
         messages::catch_up();
         if let Some(running) = &mut self.running {
             if wait(running.iter().map(OwnedFd::as_fd), Duration::ZERO) {
@@ -141,8 +146,8 @@ impl Ending {
         self.cause.is_some()
     }
 
-    /// Whether the user wants no more waiting: a signal has come that is not the one that ended
-    /// the recording, or that came before it began.
+    /// Returns whether the user wants no more waiting. That is so after any signal but the one that
+    /// stopped the recording, and after a signal that came before the recording began.
     pub fn is_interrupted(&mut self) -> bool {
         let is_starting = self.cause.is_none();
         self.is_over();
@@ -154,7 +159,7 @@ impl Ending {
         last > self.interruptible_from
     }
 
-    /// Sends SIGTERM to a command of ours that still runs, unless our Ctrl-C has reached it too.
+    /// Sends SIGTERM to our command if it still runs, unless the user's Ctrl-C has reached it too.
     pub fn stop_command(&mut self) {
         let Some(command) = self.command.as_mut().filter(|command| command.stopped_by.is_none())
         else {
@@ -177,7 +182,7 @@ impl Ending {
         }
     }
 
-    /// Our exit status, once a command has had time to stop.
+    /// Gives a command time to stop, and returns our exit status.
     pub fn status(mut self) -> u8 {
         self.stop_command();
         let Some(Command { mut child, stopped_by, .. }) = self.command.take() else {
@@ -202,7 +207,7 @@ impl Ending {
         }
     }
 
-    /// Says whether the command has exited.
+    /// Waits for the command, and returns whether it has exited.
     fn wait_for_exit(&mut self, timeout: Duration) -> bool {
         let began = Instant::now();
         loop {
@@ -217,7 +222,7 @@ impl Ending {
 }
 
 impl Drop for Ending {
-    /// Our own failure doesn't leave the command running.
+    /// Stops the command, so that our own failure doesn't leave it running.
     fn drop(&mut self) {
         self.stop_command();
     }

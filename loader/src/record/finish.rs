@@ -23,8 +23,8 @@ impl Session {
         (profile, stats)
     }
 
-    /// Counts all that is left. Returns the last profile, the thread that may still be naming parts of
-    /// it, and the figures.
+    /// Counts all that is left. Returns the last profile, the thread that may still be naming parts
+    /// of it, and the figures.
     pub fn finish_counting(mut self, ending: &mut Ending) -> (PartlyNamed, Background, Stats) {
         let events = self.tracker.take_counts();
         self.count(events);
@@ -47,7 +47,8 @@ impl Session {
         (self.names.attach(unnamed), self.names, stats)
     }
 
-    /// Returns `None` unless a clock took samples throughout the recording.
+    /// Compares the samples with the CPU time used. Returns `None` unless a clock took samples
+    /// throughout the recording.
     fn cpu_time(&self) -> Option<CpuTime> {
         let unwinder = &self.tracker.unwinder;
         let clock = unwinder.config().clock.filter(|_| self.wanted_threads.is_none())?;

@@ -1,4 +1,4 @@
-//! A recording that gives a profile each interval, for as long as it runs.
+//! A recording that produces a profile each interval, for as long as it runs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,11 +10,11 @@ use crate::count::Totals;
 use crate::maps::MapUse;
 use crate::names::PartlyNamed;
 
-/// How a recording stands. The counts are since its start.
+/// The state of a running recording. The counts are since its start.
 #[derive(Default)]
 pub struct Figures {
     pub totals: Totals,
-    /// How many mappings of files there have been, by what came of opening them.
+    /// How many files have been mapped, by the outcome of opening them.
     pub mappings: BTreeMap<&'static str, u64>,
     pub binaries: usize,
     pub map_use: MapUse,
@@ -39,8 +39,8 @@ impl Recording {
         }
     }
 
-    /// Like [`Self::run`], but gives each interval's profile to `take`, which must be quick: no ring is
-    /// read meanwhile. It also returns how long it sampled for.
+    /// Like [`Self::run`], but passes each interval's profile to `take`, which must be quick: no
+    /// ring is read meanwhile. It also returns how long sampling lasted.
     pub fn run_in_intervals(
         mut self,
         interval: Duration,
@@ -49,7 +49,7 @@ impl Recording {
     ) -> Result<(Stats, Duration, Ending)> {
         let (urgency, duration) = (Urgency::claim(), duration.unwrap_or(Duration::MAX));
         loop {
-            // Intervals that passed while we were stopped are not made up for.
+            // Intervals that passed while this process was suspended are skipped.
             let passed = self.started.elapsed().as_nanos() / interval.as_nanos();
             let end = Duration::from_nanos_u128(interval.as_nanos() * (passed + 1));
             self.follow_until(end.min(duration), None);

@@ -49,7 +49,7 @@ pub struct Recorded {
     pub stats: Stats,
     /// Empty unless the source is [`Source::Threads`].
     pub thread_states: ThreadStates,
-    /// This gives the exit status.
+    /// This supplies the exit status.
     pub ending: Ending,
 }
 
@@ -87,7 +87,8 @@ impl Recording {
         Recorded { profile, stats, thread_states: ThreadStates::default(), ending: self.ending }
     }
 
-    /// `end` counts from the start. It returns sooner if the recording is to end.
+    /// Follows the target until `end`, which counts from the recording's start, or until the
+    /// recording must stop.
     fn follow_until(&mut self, end: Duration, mut line: Option<StatusLine>) {
         while !self.ending.is_over() && self.started.elapsed() < end {
             let left = end.saturating_sub(self.started.elapsed());
@@ -100,7 +101,7 @@ impl Recording {
         }
     }
 
-    /// Gives how long it sampled for.
+    /// Stops sampling, and returns how long it lasted.
     fn stop(&mut self) -> Duration {
         let duration = self.started.elapsed();
         self.session.stop();
@@ -109,7 +110,7 @@ impl Recording {
     }
 }
 
-/// Gives the limit as it was.
+/// Raises the soft limit on descriptors to the hard limit, and returns the old limit.
 pub fn raise_descriptor_limit() -> Rlimit {
     // Each binary takes a descriptor, and each CPU a few.
     let descriptor_limit = getrlimit(Resource::Nofile);
@@ -120,13 +121,14 @@ pub fn raise_descriptor_limit() -> Rlimit {
     descriptor_limit
 }
 
-/// On a busy machine, the ring would fill and mapped files vanish while we wait our turn.
+/// Raises the thread's priority until it is dropped. Otherwise, on a busy machine, the ring would
+/// fill and mapped files would vanish while we wait for a CPU.
 struct Urgency;
 
 impl Urgency {
-    /// `None` if the user has chosen a nice value.
+    /// Raises the priority, or returns `None` if the user has chosen a nice value.
     fn claim() -> Option<Self> {
-        // Lazily, since dropping one resets the nice value.
+        // The value is made lazily, since dropping an unused one would reset the nice value.
         make_urgent().then(|| Self)
     }
 }

@@ -1,4 +1,4 @@
-//! What a recording is asked for.
+//! The options of a recording.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub struct Options {
     pub timeline: bool,
     /// Whether an output shows each sample's process and container.
     pub labels: bool,
-    /// Whether it goes on for ever, at a low rate.
+    /// Whether the recording runs indefinitely at a low rate, as the agent's does.
     pub continuous: bool,
     pub naming: NameOptions,
     pub warnings: Warnings,

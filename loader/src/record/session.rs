@@ -29,7 +29,8 @@ pub struct Session {
     pub counter: Counter,
     pub names: Background,
     pub warnings: Warnings,
-    /// Set for `stacks`, where each thread counts once: the threads that have no stack yet.
+    /// The threads that have no stack yet. This is set only for `stacks`, where each thread counts
+    /// once.
     pub wanted_threads: Option<HashSet<u32>>,
     /// When sampling began and ended, on the monotonic clock. Each is 0 until then.
     pub sampling: std::ops::Range<u64>,
@@ -83,15 +84,16 @@ impl Session {
         })
     }
 
-    /// Reads the processes that were there before us, and turns the triggers on. Returns the instant
-    /// that the samples' times count from.
+    /// Reads the processes that were there before us, and turns the triggers on. Returns the
+    /// instant that the samples' times count from.
     pub fn start(&mut self, pids: &[u32], ending: &mut Ending) -> Result<Instant> {
         for &pid in pids {
             self.tracker.adopt(pid);
         }
         self.round();
         if self.tracker.unwinder.config().finds_files() {
-            // A probe's hits may come too fast for snapshots.
+            // Wait for the tables first, since a probe's hits may come too fast to be sent as
+            // snapshots.
             self.wait_for_tables(ending, |tracker| tracker.compiler.is_idle());
         }
         if self.tracker.unwinder.config().triggers.contains(&Trigger::Switch) && !pids.is_empty() {
@@ -116,7 +118,8 @@ impl Session {
         self.sampling.end = monotonic_ns();
         self.used_ns = self.cpu_meter.stop(&self.tracker.unwinder);
         self.tracker.perf_events.stop_clocks();
-        // What a process has mapped can be opened only while it lives.
+        // Run a round now, since the files that a process has mapped can be opened only while it
+        // lives.
         self.round();
         self.tracker.stop_loading_tables();
     }
@@ -168,7 +171,8 @@ impl Session {
             })
     }
 
-    /// Returns once no snapshot waits for a table. If the user interrupts, the rest are `not-ready`.
+    /// Waits until no snapshot waits for a table. If the user interrupts, the rest are marked
+    /// `not-ready`.
     pub fn finish_snapshots(&mut self, ending: &mut Ending) {
         if !self.wait_for_tables(ending, |tracker| tracker.waiting_snapshots() == 0) {
             let events = self.tracker.abandon_snapshots();
@@ -188,8 +192,8 @@ impl Session {
     }
 }
 
-/// Returns what explains a slow start. Only a terminal gets it, since a script may take our first line
-/// to mean that the recording has begun.
+/// Returns the message that explains a slow start. Only a terminal gets it, since a script may take
+/// our first line to mean that the recording has begun.
 pub fn start_up_message() -> Option<&'static str> {
     let message = "waiting for unwind tables to compile before the recording can begin";
     rustix::termios::isatty(std::io::stderr()).then_some(message)

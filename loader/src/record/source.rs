@@ -1,4 +1,4 @@
-//! What makes a recording take a stack, and what that asks of the kernel.
+//! The events at which a recording takes a stack, and the triggers and probes that they need.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::profile::Unit;
 const RUNNING_THREADS_PERIOD: Duration = Duration::from_millis(5);
 
 pub enum Source {
-    /// A clock, this many times in a second of CPU time.
+    /// A clock that ticks `frequency` times for each second of CPU time.
     Cpu {
         frequency: u32,
     },
@@ -38,7 +38,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// What one stack is taken for.
+    /// Returns the word for what each stack counts, such as "sample" or "hit".
     pub fn noun(&self) -> &'static str {
         match self {
             Self::Cpu { .. } | Self::Wall { .. } => "sample",
@@ -54,12 +54,12 @@ pub struct Plan {
     pub triggers: Vec<Trigger>,
     pub weight: Option<SampleWeight>,
     pub unit: Unit,
-    /// The clock's, if there is one.
+    /// The clock's period, if there is a clock.
     pub period: Option<Duration>,
     pub points: Vec<(Point, Cookie)>,
-    /// Under `--leaks`, in place of `points`.
+    /// Under `--leaks`, the allocators are probed instead of `points`.
     pub allocators: Option<Allocators>,
-    /// The innermost frame of each probe's stacks. Empty unless there are several.
+    /// The innermost frame of each probe's stacks. It is empty unless there are several probes.
     pub probe_frames: Vec<String>,
 }
 
@@ -129,7 +129,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Puts the programs on the probes. Nobody is watched yet.
+    /// Defines the probes' events. No task is probed yet.
     pub fn arm(&self, unwinder: &KernelUnwinder) -> Result<Probes> {
         match &self.allocators {
             Some(allocators) => Probes::arm_allocators(unwinder, allocators),

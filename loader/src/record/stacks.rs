@@ -1,4 +1,5 @@
-//! Every thread's stack, once. A thread that stands still is read, and a running one is sampled.
+//! Takes every thread's stack once. A thread that is off CPU is read directly, and a running one is
+//! sampled.
 
 use std::time::{Duration, Instant};
 
@@ -13,12 +14,13 @@ use super::{Ending, Recorded, Recording};
 use crate::maps::Threads;
 use crate::output::ThreadStates;
 
-/// How long a running thread gets to meet a tick of the clock, or to stand still.
+/// How long to wait for a running thread to be sampled, or to leave its CPU.
 const SAMPLING_TIME: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 const RUNNING: &str = "running";
 
-/// The kernel's `TASK_*` bits, each ahead of those that it comes with.
+/// The kernel's `TASK_*` state bits. A bit comes before any others that are set along with it, so
+/// the first match is the most specific.
 const STATES: [(u32, &str); 7] = [
     (0x8000, "frozen"),
     (0x8, "stopped by a debugger"),
@@ -51,7 +53,7 @@ impl Session {
         loop {
             for thread in &left {
                 match self.read_thread(&mut threads, thread, ending)? {
-                    // A sample of it may have come meanwhile.
+                    // The thread may have been sampled meanwhile.
                     ThreadState::Still(still) if self.wanted().contains(&thread.tid) => {
                         states.insert(thread.tid, state(&still.thread));
                         self.add_thread(*still, 0);
@@ -91,7 +93,7 @@ impl Session {
     }
 }
 
-/// The name of the state of a thread that is not on a CPU.
+/// Returns the name of the state of a thread that is not on a CPU.
 fn state(thread: &Thread) -> &'static str {
     let known = STATES.iter().find(|(bit, _)| thread.state & bit != 0);
     known.map_or("waiting for a CPU", |(_, name)| name)

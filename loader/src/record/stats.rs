@@ -20,22 +20,23 @@ pub struct Stats {
     pub samples: u64,
     #[serde(flatten)]
     pub totals: Totals,
-    /// Set only if a clock took the samples.
+    /// This is set only if a clock took the samples.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_time: Option<CpuTime>,
     pub frames_by_code: u64,
     pub bytes_from_kernel: u64,
     pub map_bytes: u64,
     pub map_use: MapUse,
-    /// Set only under `--leaks`.
+    /// This is set only under `--leaks`.
     #[serde(flatten)]
     pub leak_gaps: Option<LeakGaps>,
-    /// The keys are the programs' names.
+    /// The verifier's instruction count for each program, keyed by the program's name.
     pub verified_instructions: BTreeMap<String, u32>,
-    /// The keys are the programs' names. It is empty unless the kernel's run-time statistics are on.
+    /// The run time of each program, keyed by its name. It is empty unless the kernel's run-time
+    /// statistics are on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub run_time: BTreeMap<String, RunTime>,
-    /// Set only in a trace of probes.
+    /// This is set only in a trace of probes.
     #[serde(flatten)]
     pub uncounted: Option<Uncounted>,
 }

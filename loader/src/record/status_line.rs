@@ -20,15 +20,16 @@ use crate::host::sys::terminal::write_before_signal;
 use crate::host::text::with_commas;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// Lets every row scroll, and takes a step down and back up, which leaves a row below the cursor.
+/// Resets the scrolling region, and moves the cursor down and back up, which ensures that there is
+/// a row below it.
 const MAKE_ROOM: &str = "\x1b7\x1b[r\x1b8\x1bD\x1b[A";
 const ERASE_BOTTOM_ROW: &str = "\x1b7\x1b[r\x1b[9999;1H\x1b[m\x1b[2K\x1b8";
 const ERASE_BELOW_CURSOR: &str = "\x1b7\x1b[m\x1b[E\x1b[J\x1b8";
-/// For a terminal that doesn't know its size.
+/// The width that is assumed for a terminal that doesn't know its size.
 const USUAL_COLUMNS: usize = 80;
 
 pub struct StatusLine {
-    /// What is counted.
+    /// The word for what is counted, such as "sample".
     noun: &'static str,
     place: Position,
     due: Instant,
@@ -38,12 +39,13 @@ pub struct StatusLine {
 #[derive(Clone, Copy)]
 enum Position {
     BottomRow,
-    /// Where the cursor is. It needs no size, but only we may be writing.
+    /// The cursor's own row. This works without the terminal's size, but only if nothing else
+    /// writes to it.
     AtCursor,
 }
 
 impl StatusLine {
-    /// `None` unless standard error is a terminal that can show one.
+    /// Returns a status line, or `None` unless standard error is a terminal that can show one.
     pub fn new(noun: &'static str, ending: &Ending) -> Option<Self> {
         if !isatty(io::stderr()) || std::env::var_os("TERM").is_some_and(|name| name == "dumb") {
             return None;
@@ -54,7 +56,7 @@ impl StatusLine {
             _ => Position::BottomRow,
         };
         let is_drawn = Arc::<AtomicBool>::default();
-        // The signals that end a recording in good order are not among these.
+        // SIGINT, SIGTERM and SIGHUP are not handled here, since they stop the recording cleanly.
         for signal in [SIGTSTP, SIGQUIT].into_iter().filter(|&signal| !is_ignored(signal)) {
             write_before_signal(signal, place.eraser().into(), is_drawn.clone()).ok()?;
         }
@@ -66,7 +68,7 @@ impl StatusLine {
         Some(Self { noun, place, due: Instant::now() + INTERVAL, is_drawn })
     }
 
-    /// How long until it is to be drawn again.
+    /// Returns the time until the line should be drawn again.
     pub fn timeout(&self) -> Duration {
         self.due.saturating_duration_since(Instant::now())
     }
@@ -76,7 +78,8 @@ impl StatusLine {
             return;
         }
         self.due = Instant::now() + INTERVAL;
-        // Not after Ctrl-S, when a write would keep us from the rings, nor in the midst of another's.
+        // Skip this update if the write would block and keep us from the rings: after Ctrl-S, or
+        // during another process's write.
         if !has_room_within(Duration::ZERO) {
             return;
         }
@@ -86,12 +89,12 @@ impl StatusLine {
             return self.erase();
         }
         let mut text = describe(self.noun, &progress(), elapsed);
-        // Short of the last column, where some terminals wrap.
+        // Stay out of the last column, where some terminals wrap.
         text.truncate(if columns == 0 { USUAL_COLUMNS } else { columns.into() } - 1);
         self.is_drawn.store(true, Ordering::SeqCst);
         write(&match self.place {
             Position::AtCursor => format!("{ERASE_LINE}{text}"),
-            // The region is set each time, since a command may have undone it.
+            // The scrolling region is set each time, since the command may have reset it.
             Position::BottomRow => format!(
                 "{MAKE_ROOM}\x1b7\x1b[1;{}r\x1b[{rows};1H\x1b[m\x1b[2K\x1b[7m{text}\x1b[m\x1b8",
                 rows - 1
@@ -121,17 +124,19 @@ impl Position {
     }
 }
 
-/// In one call, which the terminal keeps apart from other writers'. Nobody need be listening.
+/// Writes the text in one call, so that the terminal doesn't interleave it with other output.
+/// Errors are ignored.
 fn write(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// Rows and columns.
+/// Returns the terminal's rows and columns, which are 0 if unknown.
 fn size() -> (u16, u16) {
     tcgetwinsize(io::stderr()).map_or((0, 0), |size| (size.ws_row, size.ws_col))
 }
 
-/// Not from the background, nor while an editor, a pager or a prompt reads single keys.
+/// Returns whether we may draw. We may not from the background, nor while an editor, a pager or a
+/// prompt has the terminal in raw mode.
 fn is_ours_to_draw_on() -> bool {
     let is_behind = tcgetpgrp(io::stderr()).is_ok_and(|group| group != rustix::process::getpgrp());
     let modes = tcgetattr(io::stderr());

@@ -43,7 +43,8 @@ impl Session {
         }
     }
 
-    /// Adds a thread's stack to the profile with no samples. `hash` can credit it later.
+    /// Adds a thread's stack to the profile with no samples. A later credit can refer to it by
+    /// `hash`.
     pub fn add_thread(&mut self, still: StillThread, hash: u64) {
         let events = self.tracker.report_thread(still, hash);
         self.count(events);

@@ -1,4 +1,4 @@
-//! What is said when a recording ends.
+//! The summary that is printed when a recording ends.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -82,7 +82,7 @@ fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
     text
 }
 
-/// The lines that hold the samples against the CPU time, if that is known.
+/// Returns the lines that compare the samples with the CPU time used, if that is known.
 fn coverage(time: &CpuTime) -> Option<String> {
     let (used, sampled) = (time.used_ns?, time.sampled_ns);
     let mut text = format!(
@@ -108,7 +108,7 @@ fn coverage(time: &CpuTime) -> Option<String> {
     Some(text)
 }
 
-/// Rounded down to a tenth, so that only all is 100%.
+/// Returns a percentage, rounded down to a tenth so that 100% always means all.
 pub fn percentage(part: u64, all: u64) -> f64 {
     (part * 1000 / all.max(1)) as f64 / 10.0
 }
