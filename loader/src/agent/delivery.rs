@@ -1,4 +1,4 @@
-//! Sends one sink's profiles in order, and again when that may help.
+//! Sends one sink's profiles in order, and retries those that may yet succeed.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use crate::host::messages::say;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_mins(1);
-/// A longer `Retry-After` is more likely a mistake than a plan.
+/// The longest `Retry-After` that is honoured. A longer one is most likely a mistake.
 const MAX_ASKED_WAIT: Duration = Duration::from_hours(1);
 /// One profile that always fails mustn't hold up the rest for ever.
 const MAX_ATTEMPTS: u32 = 10;
@@ -19,16 +19,16 @@ struct Courier<'a> {
     sink: &'a Sink,
     queue: &'a Queue,
     log: Warnings,
-    /// Attempts in a row that have to be made again, whichever profiles they were for.
+    /// How many attempts in a row have needed a retry, across all profiles.
     failures: u32,
-    /// Until when we back off. When the agent is told to exit, that ends once.
+    /// When the current backoff ends. It is cut short once, when the agent is told to exit.
     backoff: Instant,
     is_closing: bool,
-    /// Until when the back end asked to be left alone.
+    /// When the back end's `Retry-After` ends.
     asked: Instant,
 }
 
-/// Never returns.
+/// Sends the queue's profiles to the sink. It never returns.
 pub fn run(sink: &Sink, queue: &Queue) {
     let (now, log) = (Instant::now(), Warnings::log());
     let mut courier =
@@ -71,17 +71,18 @@ impl Courier<'_> {
         Fate::GivenUp
     }
 
-    /// Gives the line for the log.
+    /// Schedules the next attempt, and returns the line for the log.
     fn back_off(&mut self, why: &str, asked: Option<Duration>) -> String {
         let now = Instant::now();
         self.asked = now + asked.unwrap_or_default().min(MAX_ASKED_WAIT);
-        // Even after `Retry-After: 0`, or a fleet would hammer a back end that is in trouble.
+        // Back off even after `Retry-After: 0`, or a fleet of agents would overload a back end that
+        // is in trouble.
         self.backoff = now + backoff(self.failures);
         self.failures = self.failures.saturating_add(1);
         format!("{why}; trying again")
     }
 
-    /// Says whether the turn comes before the agent exits.
+    /// Sleeps until the next attempt is due. Returns false if the agent must exit before then.
     fn wait_for_turn(&mut self) -> bool {
         self.queue.sleep_while_open(self.backoff.max(self.asked));
         let Some(deadline) = self.queue.deadline() else {
@@ -98,7 +99,8 @@ impl Courier<'_> {
     }
 }
 
-/// Doubles with each failure. Up to half is taken off at random, so that a fleet spreads out.
+/// Returns the delay before a retry, which doubles with each failure. Up to half is taken off at
+/// random, so that a fleet of agents spreads out.
 fn backoff(failures: u32) -> Duration {
     let whole = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(failures)).min(MAX_BACKOFF);
     let random = RandomState::new().hash_one(failures) as f64 / u64::MAX as f64;

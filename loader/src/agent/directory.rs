@@ -14,7 +14,8 @@ use super::sink::Parcel;
 use crate::host::Caller;
 use crate::output::{Destination, Span, create_directory, remove_file, spare_paths, write_whole};
 
-/// Profiles show what every process does, and where the kernel is in memory.
+/// The directory is closed to other users, since profiles show what every process does, and where
+/// the kernel is in memory.
 const MODE: u32 = 0o750;
 
 pub struct Retention {
@@ -26,15 +27,15 @@ pub struct Directory {
     path: PathBuf,
     caller: Option<Caller>,
     retention: Retention,
-    /// Ours, an earlier run's too, with their sizes. To list thousands each time would cost more
-    /// than all the profiling.
+    /// The size of each of our files, including those of earlier runs. Listing thousands of files
+    /// for each write would cost more than all the profiling.
     files: Mutex<BTreeMap<Span, u64>>,
-    /// Where the last profiles went, if they couldn't be written here.
+    /// The temporary directory for the last profiles, if they couldn't be written to `path`.
     spare: Mutex<Option<PathBuf>>,
 }
 
 impl Directory {
-    /// Creates it if need be, and checks that it can be written to.
+    /// Creates the directory if need be, and checks that it can be written to.
     pub fn open(path: &Path, caller: Option<Caller>, retention: Retention) -> Result<Self> {
         let (files, spare) = Default::default();
         let mut this = Self { path: path.to_owned(), caller, retention, files, spare };
@@ -44,11 +45,12 @@ impl Directory {
         Ok(this)
     }
 
-    /// Gives a warning if an old file can't be deleted.
+    /// Writes a profile, and deletes the files that are past retention. Returns a warning if one
+    /// can't be deleted.
     pub(super) fn write(&self, parcel: &Parcel) -> Result<Option<String>> {
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
         let (span, size) = (parcel.span.rounded(), parcel.body.len() as u64);
-        // First, so that a disk that we have filled takes the new one.
+        // Old files are deleted first, so that the new one fits on a disk that we have filled.
         let mut bytes = files.values().sum::<u64>() + size;
         let mut warning = None;
         while let Some(oldest) = files.first_entry() {
@@ -74,7 +76,7 @@ impl Directory {
         Ok(warning)
     }
 
-    /// Writes it to a temporary directory instead, and says which.
+    /// Writes a profile to a temporary directory instead, and returns that directory.
     pub(super) fn rescue(&self, parcel: &Parcel) -> Option<PathBuf> {
         let write = |directory: &PathBuf| {
             let path = directory.join(parcel.span.rounded().file_name());

@@ -7,12 +7,13 @@ use anyhow::{Result, ensure};
 use crate::output::pprof::key;
 use crate::output::{UsageError, otlp};
 
-/// Pyroscope's own limit is a little higher.
+/// The most bytes in a label. Pyroscope's own limit is a little higher.
 const MAX_BYTES: usize = 1024;
 
 pub struct Labels(Vec<(String, String)>);
 
-/// Reads `KEY=VALUE`. The key must suit every back end, and Prometheus once its dots are gone.
+/// Parses `KEY=VALUE`. The key must be valid for every back end, and for Prometheus once its dots
+/// are replaced.
 pub fn label(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as env=prod")?;
     let name = name.trim();
@@ -31,7 +32,7 @@ pub fn label(text: &str) -> Result<(String, String), String> {
     }
 }
 
-/// A key as Prometheus and Pyroscope have it.
+/// Returns a key as Prometheus and Pyroscope spell it, with `_` for each dot.
 pub fn plain(key: &str) -> String {
     key.replace('.', "_")
 }

@@ -42,7 +42,8 @@ use queue::{Fate, Queue};
 
 /// How far naming may fall behind, as when a debug file is being downloaded.
 const MAX_UNNAMED: Duration = Duration::from_mins(2);
-/// What it gives back is soon taken again, page by page, so it is not done often.
+/// How often the heap is trimmed. The freed memory is soon faulted in again, page by page, so this
+/// is not done often.
 const TRIM_INTERVAL: Duration = Duration::from_mins(1);
 
 pub struct Agent {
@@ -67,7 +68,7 @@ impl Agent {
                 .name("ehbpf-export".into())
                 .spawn(move || delivery::run(&sink, &queue))?;
         }
-        // One more for the last, which may come at any moment.
+        // One more slot is for the final profile, which may come at any moment.
         let room = MAX_UNNAMED.div_duration_f64(interval).ceil() as usize + 1;
         let (unnamed, profiles) = sync_channel(room);
         let shared = metrics.clone();
@@ -99,7 +100,8 @@ impl Agent {
         Ok(())
     }
 
-    /// Exports what is left, for at most `timeout`, and says what came of it all.
+    /// Exports what is left, for at most `timeout`, and prints how many profiles were exported and
+    /// dropped.
     pub fn flush(self, timeout: Duration) {
         let deadline = Instant::now() + timeout;
         self.metrics.queues.iter().for_each(|queue| queue.close_by(deadline));

@@ -1,4 +1,4 @@
-//! OTLP/HTTP, in binary protobuf.
+//! Exports profiles over OTLP/HTTP, in binary protobuf.
 
 use anyhow::Result;
 
@@ -17,7 +17,8 @@ const PROTOCOL: Protocol = Protocol {
 pub struct Otlp(Endpoint);
 
 impl Otlp {
-    /// The first of these that is set has the headers, as OpenTelemetry's own exporters do it.
+    /// The environment variables that may hold headers. The first that is set is used, as in
+    /// OpenTelemetry's own exporters.
     pub const VARIABLES: &[&str] =
         &["OTEL_EXPORTER_OTLP_PROFILES_HEADERS", "OTEL_EXPORTER_OTLP_HEADERS"];
 

@@ -1,4 +1,5 @@
-//! Pyroscope's `/ingest`, with pprof as the body. It makes series of the samples' own labels.
+//! Exports profiles to Pyroscope's `/ingest`, with pprof as the body. Pyroscope makes series from
+//! the samples' own labels.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -13,7 +14,7 @@ const PROTOCOL: Protocol = Protocol {
     option: "--pyroscope",
     path: "/ingest",
     headers: &[("content-type", "application/octet-stream")],
-    // Its API states no rule. This is that of Grafana's own client, Alloy.
+    // Pyroscope's API doesn't say what to retry. This is the rule of Grafana's own client, Alloy.
     is_retryable: |status| matches!(status, 408 | 429 | 500..),
     failure_message: |_| None,
 };
@@ -56,7 +57,8 @@ impl Pyroscope {
     }
 }
 
-/// `service{key=value,...}`. The syntax has no escapes, so what would end a part becomes `_`.
+/// Returns the series name, `service{key=value,...}`. The syntax has no escapes, so each delimiter
+/// in a value becomes `_`.
 fn series(labels: &Labels) -> String {
     let (mut service, mut pairs) = ("ehbpf".to_owned(), Vec::new());
     for (key, value) in labels.iter().map(|(key, value)| (plain(key), value)) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::sink::{Answer, Parcel};
 
-/// Every profile meets exactly one of these.
+/// What finally became of a profile. Each profile has exactly one outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Exported,
@@ -47,7 +47,8 @@ pub struct Count {
 pub struct Tally {
     pub fates: [Count; Fate::ALL.len()],
     pub answers: [u64; Answer::TOKENS.len()],
-    /// The profiles that have no fate yet: being named, waiting or being sent.
+    /// The profiles that have no outcome yet, because they are being named, are queued or are being
+    /// sent.
     pub pending: Count,
     pub waiting_bytes: u64,
 }
@@ -63,13 +64,13 @@ pub struct Queue {
 struct State {
     waiting: VecDeque<Parcel>,
     tally: Tally,
-    /// When the agent exits, once that is known.
+    /// When the agent will exit, once that is known.
     deadline: Option<Instant>,
 }
 
 impl Tally {
     fn settle(&mut self, count: Count, fate: Fate) {
-        // After the deadline, all that was pending has been settled already.
+        // After the deadline, every pending profile has already been counted as dropped.
         if count.profiles <= self.pending.profiles {
             self.pending.profiles -= count.profiles;
             self.pending.samples -= count.samples;
@@ -102,7 +103,7 @@ impl Queue {
         self.lock().tally.clone()
     }
 
-    /// A profile is on its way: [`Self::push`] or [`Self::cancel`] follows.
+    /// Counts a profile as pending. [`Self::push`] or [`Self::cancel`] must follow.
     pub fn expect(&self, samples: u64) {
         let pending = &mut self.lock().tally.pending;
         pending.profiles += 1;
@@ -113,7 +114,8 @@ impl Queue {
         self.settle(samples, Fate::NamingBehind);
     }
 
-    /// Drops the oldest to make room, and says how many. The newest always stays.
+    /// Queues a profile, and drops the oldest ones if there is no room. Returns how many it
+    /// dropped. The new profile is never dropped.
     pub fn push(&self, parcel: Parcel) -> usize {
         let state = &mut *self.lock();
         let before = state.waiting.len();
@@ -130,7 +132,7 @@ impl Queue {
         dropped
     }
 
-    /// Waits for the oldest. [`Self::settle`] follows.
+    /// Waits for a profile, and returns the oldest. [`Self::record_outcome`] must follow.
     pub fn pop(&self) -> Parcel {
         let mut state = self.lock();
         loop {
@@ -155,7 +157,7 @@ impl Queue {
         self.lock().deadline
     }
 
-    /// Sleeps until then, or until there is a deadline.
+    /// Sleeps until `until`, or until the agent is told to exit.
     pub fn sleep_while_open(&self, until: Instant) {
         drop(self.wait_while(until, |state| state.deadline.is_none()));
     }
@@ -165,7 +167,8 @@ impl Queue {
         self.changed.notify_all();
     }
 
-    /// What is still pending at the deadline counts as dropped.
+    /// Waits until no profile is pending. Any that is still pending at the deadline counts as
+    /// dropped.
     pub fn wait_until_empty(&self, deadline: Instant) {
         let tally = &mut self.wait_while(deadline, |state| state.tally.pending.profiles > 0).tally;
         tally.settle(tally.pending, Fate::Shutdown);

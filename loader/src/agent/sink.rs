@@ -1,4 +1,4 @@
-//! A place that profiles go to.
+//! The destinations that the agent exports profiles to.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -14,20 +14,20 @@ pub enum Sink {
     Directory(Directory),
 }
 
-/// A profile, ready for one sink.
+/// A profile, encoded for one sink.
 pub struct Parcel {
-    /// Gzipped.
+    /// The encoded profile, gzipped.
     pub body: Box<[u8]>,
     pub span: Span,
     pub samples: u64,
 }
 
-/// What came of one attempt to deliver a parcel. The texts are for the log.
+/// The result of one attempt to deliver a payload. The strings are for the log.
 pub enum Answer {
-    /// With the back end's warning, if it gave one.
+    /// The profile was accepted, perhaps with a warning from the back end.
     Accepted(Option<String>),
     PartlyAccepted(String),
-    /// To send it again would be no use.
+    /// The profile was refused, and a retry would not help.
     Refused(String),
     /// The back end asks us to try later, and may say when.
     Busy(String, Option<Duration>),
@@ -38,7 +38,7 @@ pub enum Answer {
 impl Answer {
     pub const TOKENS: [&str; 5] = ["accepted", "partly-accepted", "refused", "busy", "failed"];
 
-    /// Into [`Self::TOKENS`].
+    /// Returns this answer's index in [`Self::TOKENS`].
     pub fn index(&self) -> usize {
         match self {
             Self::Accepted(_) => 0,
@@ -62,7 +62,7 @@ impl Sink {
     pub(super) fn encode(&self, profile: &Profile, tables: &Tables, labels: &Labels) -> Parcel {
         let message = match self {
             Self::Otlp(_) => crate::output::otlp::encode(tables, labels),
-            // Its labels go in the URL.
+            // Pyroscope takes the agent's labels in the URL.
             Self::Pyroscope(_) => tables.encode(&[]),
             Self::Directory(_) => tables.encode(labels),
         };
@@ -82,7 +82,8 @@ impl Sink {
         }
     }
 
-    /// Keeps elsewhere, if it can, what couldn't be sent before the agent's exit.
+    /// Saves a profile that couldn't be written before the agent's exit in a temporary directory.
+    /// Only a directory sink does this.
     pub(super) fn rescue(&self, parcel: &Parcel) -> Option<Answer> {
         let Self::Directory(directory) = self else { return None };
         Some(Answer::Accepted(Some(format!(

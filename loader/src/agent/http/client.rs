@@ -1,4 +1,5 @@
-//! How connections to back ends are made: whom we trust, who we are, and how long we wait.
+//! Configures connections to back ends: the trusted certificates, our own certificate, and
+//! timeouts.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,14 +9,15 @@ use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, parse_p
 
 use super::headers::read_small_file;
 
-/// Longer than the usual interval, so that one connection serves them all.
+/// How long an idle connection is kept. It is longer than the usual interval, so that one
+/// connection serves every export.
 const MAX_IDLE: Duration = Duration::from_secs(55);
 
 /// The PEM files that TLS connections use.
 pub struct TlsFiles<'a> {
     /// The certificates to trust, in place of the system's.
     pub roots: Option<&'a Path>,
-    /// The certificate that we show, and its private key.
+    /// The client certificate, and its private key.
     pub identity: Option<(&'a Path, &'a Path)>,
 }
 
@@ -26,7 +28,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// `timeout` is for a whole request.
+    /// Loads the TLS files. `timeout` applies to a whole request.
     pub fn new(files: &TlsFiles<'_>, timeout: Duration) -> Result<Self> {
         let roots = files.roots.map(certificates).transpose().context("--tls-ca")?;
         let identity = files.identity.map(|(chain, key)| {
@@ -37,13 +39,13 @@ impl Client {
     }
 
     pub(super) fn agent(&self, scheme: &str) -> ureq::Agent {
-        // The system's certificates take memory, and a plain URL has no use for them.
+        // The system's certificates take memory, so they are not loaded for an `http://` URL.
         let none = || (scheme != "https").then(|| RootCerts::new_with_certs(&[]));
         ehbpf_https::client(self.roots.clone().or_else(none), self.identity.clone())
             .timeout_global(Some(self.timeout))
             .max_idle_age(MAX_IDLE)
             .http_status_as_error(false)
-            // Credentials go only where the user sent them.
+            // Redirects are not followed, so that credentials go only where the user sent them.
             .max_redirects(0)
             .build()
             .new_agent()

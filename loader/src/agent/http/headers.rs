@@ -1,4 +1,4 @@
-//! Headers that may hold secrets. No message repeats any part of them.
+//! HTTP headers that may hold secrets. No message ever quotes any part of them.
 
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -9,17 +9,20 @@ use percent_encoding::percent_decode;
 use ureq::http::{HeaderMap, HeaderName, HeaderValue};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
-/// A shorter word, such as a tenant's number, is no secret and is in every message.
+/// A shorter word, such as a tenant's number, is not redacted: it is no secret, and would match in
+/// every message.
 const MIN_SECRET_BYTES: usize = 4;
 
 pub struct Headers {
     fixed: HeaderMap,
-    /// Read for each request, so that a token can be replaced. A pipe can only be read once.
+    /// A file that is read again for each request, so that a token can be rotated. A pipe can only
+    /// be read once, so its headers go in `fixed`.
     file: Option<PathBuf>,
 }
 
 impl Headers {
-    /// Takes the headers from the first of `variables` that is set. Headers in `file` override them.
+    /// Takes the headers from the first of `variables` that is set. Headers in `file` override
+    /// them.
     pub fn new(variables: &[&str], file: Option<&Path>) -> Result<Self> {
         let set = |&name| Some((name, std::env::var_os(name).filter(|list| !list.is_empty())?));
         let mut fixed = match variables.iter().find_map(set) {
@@ -53,7 +56,7 @@ fn from_file(path: &Path) -> Result<HeaderMap> {
     from_lines(&read_small_file(path)?).with_context(|| path.display().to_string())
 }
 
-/// `Name: value` on each line, as `curl -H @FILE` takes them.
+/// Parses one `Name: value` on each line, as `curl -H @FILE` does.
 pub fn from_lines(text: &[u8]) -> Result<HeaderMap> {
     let (text, ..) = encoding_rs::UTF_8.decode(text);
     let lines = text.as_bytes().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).zip(1..);
@@ -66,7 +69,7 @@ pub fn from_lines(text: &[u8]) -> Result<HeaderMap> {
     Ok(headers)
 }
 
-/// `name=value,name=value`, with percent escapes in the values.
+/// Parses `name=value,name=value`, with percent escapes in the values.
 pub fn from_list(text: &[u8]) -> Result<HeaderMap> {
     let entries = text.split(|&byte| byte == b',').map(<[u8]>::trim_ascii).zip(1..);
     let mut headers = HeaderMap::new();
@@ -93,11 +96,11 @@ fn insert(headers: &mut HeaderMap, name: &[u8], value: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// The text without any word of these headers' values.
+/// Returns the text with each word of these headers' values replaced by `***`.
 pub(super) fn redact(text: &str, headers: &HeaderMap) -> String {
     let words = headers.values().flat_map(|value| value.as_bytes().split(u8::is_ascii_whitespace));
     let mut words: Vec<_> = words.filter(|word| word.len() >= MIN_SECRET_BYTES).collect();
-    // One may be a part of another.
+    // The longest word is replaced first, since one may contain another.
     words.sort_by_key(|word| std::cmp::Reverse(word.len()));
     let hide = |text: String, word| text.replace(&*String::from_utf8_lossy(word), "***");
     words.into_iter().fold(text.to_owned(), hide)

@@ -1,4 +1,4 @@
-//! What the back ends that are reached over HTTP have in common.
+//! The HTTP code that the OTLP and Pyroscope exporters share.
 
 mod client;
 pub mod headers;
@@ -20,26 +20,28 @@ use crate::host::text::terminal_safe;
 use crate::output::UsageError;
 
 const MAX_REPLY_BYTES: u64 = 64 << 10;
-/// A shorter part of a URL is no secret, and hiding it would garble a reply.
+/// A shorter part of a URL is not treated as a secret, since redacting it would garble a reply.
 const SHORTEST_TOKEN: usize = 5;
 const MAX_QUOTED_CHARACTERS: usize = 300;
 
 pub(super) struct Protocol {
     pub option: &'static str,
-    /// Added to a URL that doesn't end in it.
+    /// The path that is appended to a URL that doesn't already end in it.
     pub path: &'static str,
     pub headers: &'static [(&'static str, &'static str)],
     pub is_retryable: fn(u16) -> bool,
-    /// Finds it in a body that is not text.
+    /// Extracts the error message from a response body that is not text.
     pub failure_message: fn(&[u8]) -> Option<String>,
 }
 
 pub(super) struct Endpoint {
     protocol: &'static Protocol,
     url: String,
-    /// All of the URL that is logged: its path or query may hold a token.
+    /// The scheme, host and port. Only this part of the URL is logged, since its path or query may
+    /// hold a token.
     origin: String,
-    /// The parts of its path and query that the user gave, the longest first.
+    /// The parts of the path and query that the user gave, longest first. They are redacted from
+    /// replies.
     tokens: Vec<String>,
     headers: Headers,
     client: ureq::Agent,
@@ -92,7 +94,7 @@ impl Endpoint {
         Ok(Self { protocol, url, origin, tokens, headers, client: client.agent(scheme) })
     }
 
-    /// Gives the reply to a request that succeeded.
+    /// Sends a request. Returns the reply if it succeeded, or else the failed attempt's result.
     pub fn post(&self, query: &[(&str, String)], body: &[u8]) -> Result<Reply<'_>, Answer> {
         let origin = &self.origin;
         let secrets = self.headers.read().map_err(|error| Answer::Failed(format!("{error:#}")))?;
@@ -136,7 +138,8 @@ impl Endpoint {
 }
 
 impl Reply<'_> {
-    /// A line for the log. A server may repeat the credentials that it was sent.
+    /// Formats a reply's message for the log. It redacts credentials, since a server may echo those
+    /// that it was sent.
     pub fn quote(&self, deed: &str, message: &str) -> String {
         let message = headers::redact(message.trim(), &self.secrets);
         let message = self.tokens.iter().fold(message, |text, token| text.replace(token, "***"));
@@ -146,7 +149,7 @@ impl Reply<'_> {
     }
 }
 
-/// Seconds, or a date.
+/// Parses a `Retry-After` header, which is a number of seconds or a date.
 fn retry_after(value: &str) -> Option<Duration> {
     value.trim().parse().map(Duration::from_secs).ok().or_else(|| {
         let date = httpdate::parse_http_date(value).ok()?;

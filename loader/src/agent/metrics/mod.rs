@@ -20,7 +20,7 @@ use page::Page;
 pub struct Metrics {
     pub(super) labels: Labels,
     pub(super) queues: Vec<Arc<Queue>>,
-    /// As of the last interval's end.
+    /// The recording's figures at the end of the last interval.
     figures: Mutex<Arc<Figures>>,
     name_bytes: AtomicU64,
 }

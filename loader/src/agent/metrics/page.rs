@@ -1,4 +1,7 @@
-//! Prometheus's text format.
+//! Writes Prometheus's text format.
+//!
+//! The Prometheus client crates keep a registry of their own counters. Ours are already counted
+//! elsewhere, and only need printing.
 
 use std::fmt::{Display, Write};
 
@@ -7,12 +10,12 @@ use crate::host::text::printable;
 #[derive(Default)]
 pub struct Page {
     pub text: String,
-    /// That of the family being written.
+    /// The name of the metric family that is being written.
     name: String,
 }
 
 impl Page {
-    /// Starts a family. As is the custom, one whose name ends in `_total` is a counter.
+    /// Starts a metric family. By convention, one whose name ends in `_total` is a counter.
     pub fn family(&mut self, name: &str, help: &str) -> &mut Self {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         self.name = format!("ehbpf_{name}");

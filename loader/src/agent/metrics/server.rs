@@ -1,4 +1,7 @@
 //! Serves the metrics over HTTP, one request a connection.
+//!
+//! It answers only one path, which is not worth a server framework and its async runtime. `ureq` is
+//! only a client.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -10,7 +13,7 @@ use super::Metrics;
 
 pub const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9743);
-/// A client that stalls holds one of these for at most `PATIENCE`.
+/// The number of serving threads. A client that stalls holds one for at most `CLIENT_TIMEOUT`.
 const THREADS: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -21,7 +24,7 @@ pub enum Address {
     At(SocketAddr),
 }
 
-/// A port alone is on loopback.
+/// Parses `--metrics-addr`. A port with no host means the loopback address.
 pub fn address(text: &str) -> Result<Address, String> {
     if text == "off" {
         return Ok(Address::Off);
@@ -40,9 +43,9 @@ pub fn serve(listener: TcpListener, metrics: &Arc<Metrics>) -> io::Result<()> {
         Builder::new().name("ehbpf-metrics".into()).spawn(move || {
             for stream in listener.incoming() {
                 match stream {
-                    // A failure is the client's own.
+                    // A failed connection is the client's problem, so it is ignored.
                     Ok(stream) => drop(answer(stream, &metrics)),
-                    // Out of descriptors, most likely, which doesn't pass at once.
+                    // We are most likely out of descriptors, so an immediate retry would fail too.
                     Err(_) => std::thread::sleep(PATIENCE),
                 }
             }
@@ -70,11 +73,11 @@ fn answer(mut stream: TcpStream, metrics: &Metrics) -> io::Result<()> {
     stream.write_all(response.as_bytes())
 }
 
-/// All of it: to close with some unread would reset the connection.
+/// Reads the request's whole head. Closing a socket with unread data would reset the connection.
 fn read_head(stream: &mut TcpStream) -> io::Result<String> {
     let (deadline, mut head) = (Instant::now() + PATIENCE, String::new());
     while !head.contains("\r\n\r\n") && !head.contains("\n\n") {
-        // A timeout of zero is an error.
+        // Once the deadline has passed, the timeout is zero, which makes this fail.
         stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
         let mut block = [0; 2048];
         let length = stream.read(&mut block)?;
