@@ -1,4 +1,4 @@
-//! What the public API fails with.
+//! The error type of the public API.
 
 use std::fmt;
 
@@ -11,7 +11,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// The message too, since that is what `main` prints.
+/// This prints the same message as `Display`, since `Debug` is what a failed `main` prints.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)

@@ -6,12 +6,13 @@ use ehbpf_runtime::{Config, embed};
 
 use super::Error;
 
-/// The sizes of the maps. An object can't grow them, so it and its [`Unwinder`](super::Unwinder)
-/// must be given the same.
+/// The sizes of the maps. They are fixed in the object, so the object and its
+/// [`Unwinder`](super::Unwinder) must be given the same sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sizes {
-    /// The kernel memory for all binaries' tables, up to 256 MiB. It is rounded up to a power of two.
+    /// The kernel memory for all binaries' tables, up to 256 MiB. It is rounded up to a power of
+    /// two.
     pub table_bytes: u64,
     /// The most frames in a stack, skipped ones included, up to 4,096.
     pub max_depth: u32,
@@ -37,7 +38,8 @@ impl Sizes {
     }
 }
 
-/// What `ehbpf embed` writes. Generating it needs no privileges, so a build script can.
+/// The files that `ehbpf embed` writes. Generating them needs no privileges, so a build script can
+/// do it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Files {
@@ -48,7 +50,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// Fails if a size is out of range.
+    /// Generates the files for this machine's architecture. It fails if a size is out of range.
     pub fn generate(sizes: &Sizes) -> Result<Self, Error> {
         Self::generate_for(Arch::HOST, sizes)
     }

@@ -1,4 +1,5 @@
-//! Hands a follower's maps to other loaders, and tells their programs that the maps are filled.
+//! Pins a follower's maps for other loaders, and tells their programs that the maps are being kept
+//! up to date.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -13,7 +14,8 @@ use crate::host::sys::bpf::{attach_raw_tracepoint, run_raw_tracepoint};
 use crate::maps::programs::{self, Program};
 use crate::maps::{create_map, find};
 
-/// The maps count as filled for as long as both this and the thread that made it live.
+/// The pinned maps. They count as filled for as long as both this value and the thread that made it
+/// live.
 pub struct Filler {
     pub follower: Follower,
     pins: Pins,
@@ -48,9 +50,10 @@ impl Filler {
 }
 
 impl Drop for Filler {
-    /// Before the hooks go, without which a program could take a frame from a replaced mapping.
+    /// Marks the maps as no longer filled. This must come before the hooks are detached, or a
+    /// program could take a frame from a mapping that has been replaced.
     fn drop(&mut self) {
-        // It has run before, and nothing is left to do if it doesn't now.
+        // The program has run before, and there is no remedy if it fails now.
         let _ = self.set_filled(false);
     }
 }

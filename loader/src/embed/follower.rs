@@ -1,7 +1,7 @@
 //! Keeps the maps filled for somebody else's BPF program.
 //!
-//! That program sends no snapshot to say what it lacks. So each of the target's processes is published,
-//! and each of its binaries is compiled, without being asked for.
+//! That program sends no snapshots, so we never learn which tables it lacks. So each of the
+//! target's processes is published, and each of its binaries is compiled, in advance.
 
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
@@ -24,8 +24,8 @@ use crate::process::target::{Target, find_program};
 use crate::process::{self, procfs};
 use crate::track::{Environment, Event, Preloader, Tracker, load_unwinder};
 
-/// Some changes of mappings send no record: `mremap`, and BPF meeting a JIT's new code. The processes
-/// that may have them are polled this often.
+/// Some changes of mappings send no record: `mremap`, and BPF meeting a JIT's new code. The
+/// processes that may have them are polled this often.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Follower {
@@ -42,8 +42,8 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Returns once the target's present processes and `preload` are in the maps. `config` must be the
-    /// one that `ehbpf.bpf.o` was generated with.
+    /// Starts to follow the target, and returns once its existing processes and `preload` are in
+    /// the maps. `config` must be the one that `ehbpf.bpf.o` was generated with.
     pub fn start(
         target: Target,
         config: Config,
@@ -61,7 +61,7 @@ impl Follower {
             preloader.add_path(path);
         }
         let _preloaded = std::mem::take(&mut preloader.leases);
-        // The object has fixed all the other fields.
+        // All the other fields were fixed when the object was generated.
         let Environment { kernel, page_bytes, pointer_auth_mask, namespace, filter } =
             Environment::of(&target)?;
         let config = Config {
@@ -150,7 +150,7 @@ impl Follower {
         self.polled.extend(self.members.iter().filter(|&&pid| !processes.is_tracked(pid)));
     }
 
-    /// Has a process's binaries compiled, and its mappings published by the next round.
+    /// Requests the tables of a process's binaries. The next round publishes its mappings.
     fn adopt(&mut self, pid: u32) {
         let Some(space) = self.tracker.adopt(pid).cloned() else { return };
         if self.members.insert(pid) {

@@ -18,7 +18,8 @@ pub struct Names {
 }
 
 impl Names {
-    /// Debug files are looked for in the usual places, and on the servers in `DEBUGINFOD_URLS`.
+    /// Opens a running process. Debug files are looked for in the usual places, and on the servers
+    /// in `DEBUGINFOD_URLS`.
     pub fn open(pid: u32) -> Result<Self, Error> {
         let warnings = Warnings::default();
         let symbolizer =
@@ -26,7 +27,8 @@ impl Names {
         Ok(Self { symbolizer, warnings })
     }
 
-    /// Returns each address of a stack that was taken with no frame skipped, and its functions.
+    /// Returns each address of a stack with its functions. The stack must have been taken with no
+    /// frame skipped.
     ///
     /// The stack ends at its first zero. All but the first address are return addresses, so they
     /// are looked up one byte back, in the call.
@@ -38,12 +40,14 @@ impl Names {
         addresses.iter().take_while(|&&address| address != 0).enumerate().map(named).collect()
     }
 
-    /// Returns what has kept names from being found since the last call, such as an unreadable file.
+    /// Returns the problems since the last call that kept names from being found, such as an
+    /// unreadable file.
     pub fn take_warnings(&mut self) -> Vec<String> {
         self.warnings.take()
     }
 
-    /// Returns the functions at an address, inlined ones first. It is empty if the address has no name.
+    /// Returns the functions at an address, inlined ones first. It is empty if the address has no
+    /// name.
     pub fn lookup(&mut self, address: u64) -> Vec<Frame> {
         self.symbolizer.start_batch();
         self.symbolizer.lookup(RuntimeAddress(address))

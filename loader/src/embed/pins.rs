@@ -12,17 +12,17 @@ use ehbpf_fs::descriptor_path;
 use crate::host::kernel::mount;
 use crate::host::sys::FileSystem;
 
-/// Dropping it removes what it has made.
+/// A directory of pinned maps. Dropping it removes the pins and directories that it has made.
 pub struct Pins {
     directory: PathBuf,
-    /// Holds a named directory's lock, or keeps a private one in being.
+    /// This descriptor holds a named directory's lock, or keeps a private mount alive.
     _handle: OwnedFd,
     made_directories: Vec<PathBuf>,
     pinned: Vec<PathBuf>,
 }
 
 impl Pins {
-    /// On a file system of its own, which needs no mount point and leaves nothing behind.
+    /// Makes a private BPF file system, which needs no mount point and leaves nothing behind.
     pub fn private() -> Result<Self> {
         let root = mount::detached("bpf").map_err(|error| {
             anyhow!("can't make a BPF file system: {error}; run as root, or name a directory on one that is mounted")
@@ -31,7 +31,8 @@ impl Pins {
         Ok(Self { directory, _handle: root, made_directories: Vec::new(), pinned: Vec::new() })
     }
 
-    /// Makes the directory if need be, and refuses one that a live run has.
+    /// Opens and locks the directory, and creates it if need be. It fails if another running ehbpf
+    /// has the lock.
     pub fn at(directory: &Path) -> Result<Self> {
         let (shown, directory) = (directory.display(), std::path::absolute(directory)?);
         let missing = directory.ancestors().take_while(|path| !path.exists());
@@ -46,7 +47,7 @@ impl Pins {
         let handle = handle.with_context(|| {
             format!("can't make the directory {shown}, whose name may have no dot")
         })?;
-        // The kernel lets go of the lock however its holder ends.
+        // The kernel releases the lock even if its holder is killed.
         match handle.try_lock() {
             Err(TryLockError::WouldBlock) => bail!(
                 "another ehbpf keeps the maps in {shown} filled; stop it, or give another directory"
@@ -60,7 +61,8 @@ impl Pins {
         &self.directory
     }
 
-    /// Replaces what a dead run has left, or what a loader has made on finding nothing.
+    /// Pins a map. It replaces any pin that an earlier run has left, or that another loader has
+    /// created on finding none.
     pub fn pin(&mut self, name: &str, map: BorrowedFd<'_>) -> Result<()> {
         let path = self.directory.join(name);
         match fs::remove_file(&path) {
@@ -77,7 +79,7 @@ impl Pins {
 
 impl Drop for Pins {
     fn drop(&mut self) {
-        // Somebody may have removed them, or have pins of their own there.
+        // Errors are ignored: somebody may have removed these, or added pins of their own.
         self.pinned.iter().for_each(|path| _ = fs::remove_file(path));
         self.made_directories.iter().for_each(|path| _ = fs::remove_dir(path));
     }

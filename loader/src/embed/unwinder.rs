@@ -25,8 +25,8 @@ use crate::process::target;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Target {
-    /// The processes with these pids, with their threads and descendants. The caller's own pid may be
-    /// among them.
+    /// The processes with these pids, with their threads and descendants. The caller's own pid may
+    /// be among them.
     Processes(Vec<u32>),
     /// Every process that runs this file, now or later.
     Executable(PathBuf),
@@ -68,7 +68,8 @@ pub struct Unwinder {
 }
 
 impl Unwinder {
-    /// Returns once the stacks of the target's present processes can be taken. It needs root.
+    /// Starts the unwinder, and returns once the stacks of the target's existing processes can be
+    /// taken. It needs root.
     pub fn start(target: &Target, options: &Options) -> Result<Self, Error> {
         Self::spawn(target.clone(), options.clone()).map_err(Error)
     }
@@ -104,20 +105,21 @@ impl Unwinder {
         })
     }
 
-    /// Where the maps are pinned. Give it to aya as `default_map_pin_directory`, or to libbpf as
-    /// `pin_root_path`.
+    /// Returns the directory where the maps are pinned. Give it to aya as
+    /// `default_map_pin_directory`, or to libbpf as `pin_root_path`.
     pub fn pin_directory(&self) -> &Path {
         &self.pin_directory
     }
 
-    /// What has gone wrong since the last call without stopping it, such as a table with no room.
+    /// Returns the problems since the last call that did not stop the unwinder, such as a table
+    /// with no room.
     pub fn take_warnings(&self) -> Vec<String> {
         self.warnings.take()
     }
 }
 
 impl Drop for Unwinder {
-    /// A program that is still loaded gets `-EHBPF_ENOTATTACHED` from now on.
+    /// Stops the unwinder. A program that is still loaded gets `-EHBPF_ENOTATTACHED` from now on.
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
             // A child that has been forked may hold the descriptor too, so closing it isn't enough.

@@ -20,22 +20,23 @@ use crate::process::target::Target;
 pub struct UsdtProbe<'a> {
     /// The provider's name. Like `name`, it may be a glob.
     pub provider: &'a str,
-    /// As `ehbpf probes` lists it.
+    /// The probe's name, as `ehbpf probes` lists it.
     pub name: &'a str,
     /// A loaded uprobe program.
     pub program: BorrowedFd<'a>,
-    /// What `ehbpf_usdt_cookie` gives the program.
+    /// The value that `ehbpf_usdt_cookie` returns to the program.
     pub cookie: u32,
 }
 
 impl<'a> UsdtProbe<'a> {
-    /// See the fields.
+    /// Returns a probe with these fields.
     pub fn new(provider: &'a str, name: &'a str, program: BorrowedFd<'a>, cookie: u32) -> Self {
         Self { provider, name, program, cookie }
     }
 }
 
-/// Dropping it detaches the programs, lowers the probes' semaphores and frees their argument specs.
+/// A set of attached probes. Dropping it detaches the programs, lowers the probes' semaphores and
+/// frees their argument specs.
 #[must_use = "dropping it detaches the programs"]
 pub struct AttachedProbes {
     all: Arc<Attachments>,
@@ -45,12 +46,14 @@ pub struct AttachedProbes {
 impl Drop for AttachedProbes {
     fn drop(&mut self) {
         let points = self.all.lock().by_key.remove(&self.key);
-        // The kernel takes a while over each, and the unwinder's thread must not wait for that.
+        // The points are dropped outside the lock: the kernel is slow to remove each, and the
+        // unwinder's thread must not wait for that.
         drop(points);
     }
 }
 
-/// Every probe that is attached. The unwinder's thread tells each of the target's new processes.
+/// Every probe that is attached. The unwinder's thread tells each probe about the target's new
+/// processes.
 #[derive(Default)]
 pub(super) struct Attachments(Mutex<Points>);
 
@@ -72,7 +75,7 @@ impl Attachments {
 }
 
 impl Unwinder {
-    /// Attaches to every call site of each probe in `binary`, or on a failure to none.
+    /// Attaches to every call site of each probe in `binary`. If it fails, nothing stays attached.
     ///
     /// `binary` is a path in the target's root, or a library's short name. A call site whose
     /// arguments can't be understood is attached without them, with a
