@@ -92,7 +92,7 @@ struct ExportArgs {
     #[arg(long, value_name = "URL", group = "sinks")]
     otlp: Option<String>,
 
-    /// Headers for it, `Name: value` on each line; read again for each request
+    /// Headers for --otlp, `Name: value` on each line; read again for each request
     #[arg(long, value_name = "FILE", requires = "otlp")]
     otlp_headers_file: Option<PathBuf>,
 
@@ -100,7 +100,7 @@ struct ExportArgs {
     #[arg(long, value_name = "URL", group = "sinks")]
     pyroscope: Option<String>,
 
-    /// Headers for it, likewise
+    /// Headers for --pyroscope, `Name: value` on each line; read again for each request
     #[arg(long, value_name = "FILE", requires = "pyroscope")]
     pyroscope_headers_file: Option<PathBuf>,
 
@@ -225,7 +225,8 @@ fn sinks(args: &Args, labels: &Labels, caller: Option<&Caller>) -> Result<Vec<Si
     Ok(sinks)
 }
 
-/// Only an address that the user chose is worth failing for: a second agent finds ours taken.
+/// Binds the metrics address. A failure is fatal only if the user chose the address, since a second
+/// agent finds the default one taken.
 fn listen(address: Option<Address>) -> Result<Option<TcpListener>> {
     let bind = |address| {
         TcpListener::bind(address).with_context(|| format!("can't serve metrics at {address}"))

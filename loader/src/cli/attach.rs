@@ -64,7 +64,7 @@ fn attach(args: &Args) -> Result<ExitCode> {
     let mut target = args.target.find(caller)?;
     kernel::check_requirements()?;
     let descriptor_limit = raise_descriptor_limit();
-    // Before there are pins for a signal to leave behind.
+    // The signal handlers are installed first, so that a signal can't leave pins behind.
     let mut ending = Ending::new()?;
     if let Target::Processes(_, processes) = &mut target {
         ending.end_with_processes(std::mem::take(processes));
@@ -77,7 +77,7 @@ fn attach(args: &Args) -> Result<ExitCode> {
     if ending.is_over() {
         return Ok(ExitCode::SUCCESS);
     }
-    // Whoever has closed the pipe may still want the maps.
+    // A write error is ignored, since whoever has closed the pipe may still want the maps.
     let _ = writeln!(std::io::stdout(), "ready");
     if let Some(child) = follower.start_command(descriptor_limit)? {
         ending.end_with_child(child, follower.unwinder().members.clone())?;

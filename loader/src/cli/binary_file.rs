@@ -35,20 +35,22 @@ impl DebugArgs {
 
 pub struct BinaryFile {
     pub file: File,
-    /// `None` if it isn't ELF.
+    /// The binary for the symbolizer, or `None` if the file isn't ELF.
     pub binary: Option<Binary>,
     debug_file: Option<File>,
-    /// About debug files that were passed over.
+    /// Warnings about debug files that were skipped.
     pub warnings: Vec<String>,
 }
 
 impl BinaryFile {
-    /// Refuses what isn't a regular file, without waiting on it.
+    /// Opens a binary and finds its debug file. It refuses anything but a regular file, and never
+    /// blocks on a FIFO.
     pub fn open(path: &Path, options: &Options) -> io::Result<Self> {
         Self::open_below(None, path, options)
     }
 
-    /// `path` starts with `root`, a root file system in which debug files are looked for first.
+    /// Like [`Self::open`], for a `path` below `root`. That is a root file system, in which debug
+    /// files are looked for first.
     pub fn open_below(root: Option<&Path>, path: &Path, options: &Options) -> io::Result<Self> {
         let file = Root::host().open_file(path)?;
         let (root, inside) = match root.and_then(|root| Some((root, path.strip_prefix(root).ok()?)))
@@ -74,7 +76,7 @@ impl BinaryFile {
         compile_from(&self.file, self.debug_file())
     }
 
-    /// With chunks.
+    /// Compiles both the table and the chunks.
     pub fn compile(&self) -> Result<Artifact, Error> {
         let mut artifact = self.compile_table()?;
         artifact.generate_chunks(&self.file)?;

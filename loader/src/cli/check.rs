@@ -17,7 +17,7 @@ use crate::output::write_whole;
 
 const WRONG_CFI: u8 = 3;
 
-/// Hold a binary's table and BPF against its CFI, and its CFI against its code
+/// Check a binary's table and BPF against its CFI, and its CFI against its code
 #[derive(clap::Args)]
 #[command(
     after_help = "The exit status is 3 if a binary's own CFI is wrong, and 1 if ehbpf is or if a file can't be read.

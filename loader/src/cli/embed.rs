@@ -68,7 +68,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (caller, create) = (Caller::from_sudo(), || create_directory(&args.output, 0o777));
     act(caller.as_ref(), create)
         .with_context(|| format!("can't make the directory {}", args.output.display()))?;
-    // Both are checked first, since one is of no use with an older other.
+    // Both paths are checked before either is written, since a new object is useless with an old
+    // header, and vice versa.
     let prepare = |name| Destination::prepare(&args.output.join(name), caller.as_ref());
     for (file, bytes) in
         [(prepare("ehbpf.bpf.o")?, &object[..]), (prepare("ehbpf.h")?, header.as_bytes())]

@@ -53,7 +53,8 @@ fn render(root: &Command, command: &Command, out: &mut dyn Write) -> io::Result<
     // clap_mangen would run the examples together into one paragraph.
     let source = format!("{} {}", root.get_name(), root.get_version().unwrap_or_default());
     let page = Man::new(command.clone().after_help(None).after_long_help(None));
-    // An empty date would be dropped from the title's line, and the source taken for it.
+    // An empty date would be dropped from the title line, and the source would then be read as the
+    // date.
     page.date(" ").source(source).manual("User Commands").render(out)?;
 
     let closing = Closing::of(command);
@@ -81,7 +82,7 @@ struct Closing {
     examples: Vec<Example>,
 }
 
-/// An indented line below `Examples:`. Two spaces part it from its remark.
+/// An indented line below `Examples:`. Two spaces separate the command from its remark.
 struct Example {
     line: String,
     remark: String,
@@ -118,7 +119,7 @@ mod tests {
     use super::*;
     use crate::cli::definition;
 
-    /// The arguments of the `ehbpf` in a line of shell.
+    /// Returns the `ehbpf` command and its arguments from a line of shell.
     fn arguments(line: &str) -> Vec<String> {
         let words = shlex::split(line).unwrap_or_else(|| panic!("bad quotes: {line}"));
         let words = words.into_iter().skip_while(|word| word != "ehbpf");

@@ -70,7 +70,7 @@ enum Command {
     Manual(manual::Args),
 }
 
-/// Every command and option, as clap knows them.
+/// Returns clap's definition of every command and option.
 pub fn definition() -> clap::Command {
     Cli::command()
 }

@@ -44,7 +44,7 @@ struct Listed<'a> {
 pub fn run(args: &Args) -> Result<ExitCode> {
     args.debug.warn_of_missing_directories();
     let options = args.debug.options();
-    // Here a bare name is first of all a file in the working directory.
+    // For this command, a bare name means a file in the working directory, if there is one.
     let path = if args.binary.is_file() {
         PathBuf::from(".").join(&args.binary)
     } else {

@@ -111,7 +111,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         recording.run(args.duration)
     };
 
-    // A file comes before any stream, which may wait for its reader.
+    // Files are written before streams, since a stream may block on its reader.
     let write_stats = |is_file| {
         let to = stats_file.as_ref().filter(|to| to.is_file() == is_file);
         to.map_or(Ok(()), |to| to.write(|out| stats.write_json(out)))
@@ -119,7 +119,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let stats_written = write_stats(true);
     let written = match listing {
         Some(listing) => {
-            // A listing is easily taken again, so a signal needn't wait for its reader.
+            // A listing is easily taken again, so a signal may end us while we wait for its reader.
             ending.signal_release()();
             listing.write(|out| write_threads(&profile, &thread_states, out))
         }

@@ -67,7 +67,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut output = args.output.request();
     if output.paths.is_empty() {
-        // A recording's defaults would replace the very file that we read.
+        // The default is a table, since a recording's default outputs would replace the file that
+        // we read.
         output.format.get_or_insert(Format::Top);
     }
     let outputs = output.prepare(Caller::from_sudo().filter(|_| !args.as_root).as_ref())?;
@@ -124,7 +125,8 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
     let cutting = args.from.is_some() || args.to.is_some();
     let mut window = None;
     if cutting && files.len() > 1 {
-        // They may be too large to hold, so any but an agent's are read twice.
+        // The window needs the earliest start. The profiles may be too large to hold at once, so
+        // each is read twice, unless an agent's file name gives its start.
         let start = |path: &PathBuf| match Span::of_file(path) {
             Some(span) => Ok(Some(span.start)),
             None => Ok(read_profile(path)?.start),
@@ -199,7 +201,8 @@ fn moment(text: &str) -> Result<Moment, String> {
     moment.ok_or_else(|| expected.to_owned())
 }
 
-/// RFC 3339. The zone is not optional: the profile may be from another machine.
+/// Parses an RFC 3339 date, and applies its zone, since `humantime` takes only UTC. The zone is
+/// required, because the profile may be from another machine.
 fn date(text: &str) -> Option<SystemTime> {
     let utc = |text| humantime::parse_rfc3339_weak(text).ok();
     if text.ends_with('Z') {

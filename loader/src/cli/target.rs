@@ -11,7 +11,7 @@ use crate::host::kernel::cgroup;
 use crate::output::UsageError;
 use crate::process::target::{Command, StartError, Target};
 
-/// Statuses from here on are ours, not the command's.
+/// Our exit status when we fail while running a command. Lower statuses are the command's own.
 const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
@@ -48,7 +48,7 @@ impl TargetArgs {
         !self.command.is_empty()
     }
 
-    /// A command is to run as `caller`.
+    /// Resolves the target. If it is a command, it will run as `caller`.
     pub fn find(&self, caller: Option<Caller>) -> Result<Target> {
         Ok(match self {
             Self { all: true, .. } => Target::Machine,
@@ -62,7 +62,8 @@ impl TargetArgs {
         })
     }
 
-    /// With a command, the low exit statuses are its own, so our failure gets a high one.
+    /// Converts our failure to a high exit status if the target is a command, since the low
+    /// statuses are then the command's own.
     pub fn exit(&self, result: Result<ExitCode>) -> Result<ExitCode> {
         match result {
             Err(error) if self.is_command() && !error.is::<UsageError>() => {

@@ -35,7 +35,8 @@ pub fn engine() -> impl TypedValueParser<Value = Engine> {
     ])
 }
 
-/// Returns a parser of these names. Each choice is a value, its name, and its help, which may be empty.
+/// Returns a parser of these names. Each choice is a value, its name, and its help, which may be
+/// empty.
 fn one_of<T: Copy + Send + Sync>(
     choices: &'static [(T, &'static str, &'static str)],
 ) -> impl TypedValueParser<Value = T> {

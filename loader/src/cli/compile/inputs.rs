@@ -1,4 +1,4 @@
-//! The files that the arguments stand for.
+//! Expands the arguments of `compile` to a list of files.
 
 use std::fs::{self, Metadata};
 use std::io;
@@ -9,16 +9,17 @@ use foldhash::HashSet;
 
 pub struct Candidate {
     pub path: PathBuf,
-    /// Whether it was an argument, and not found in a directory.
+    /// Whether the file was itself an argument, rather than found in a directory.
     pub is_named: bool,
-    /// The argument that it was found in, if that is a root file system with debug files.
+    /// The directory argument that the file was found in, if that is a root file system with debug
+    /// files.
     pub root: Option<PathBuf>,
 }
 
-/// The files in a fixed order, and the paths that couldn't be read.
+/// Returns the files in a fixed order, and the paths that couldn't be read.
 ///
-/// In a directory each file counts once, and symbolic links are passed over: in a sysroot they
-/// point out of it, or at files that are there under their own names.
+/// In a directory, each file counts once and symbolic links are skipped: in a sysroot they point
+/// out of it, or at files that are there under their own names.
 pub fn expand(arguments: &[PathBuf]) -> (Vec<Candidate>, Vec<(PathBuf, io::Error)>) {
     let (mut files, mut unreadable) = (Vec::new(), Vec::new());
     let mut seen = HashSet::default();

@@ -146,7 +146,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::from(if totals.failed > 0 { FAILURE } else { 0 }))
 }
 
-/// Compiles on several threads, and hands over the results in the order of `files`.
+/// Compiles on several threads, and passes the results to `take` in the order of `files`.
 fn in_order(
     args: &Args,
     files: &[Candidate],

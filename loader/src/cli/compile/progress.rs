@@ -21,13 +21,13 @@ impl Progress {
     pub fn draw(&self, done: usize) {
         if self.is_shown {
             let bar = "#".repeat(WIDTH * done / self.total);
-            // Nobody need be listening.
+            // Write errors are ignored, since standard error may be closed.
             let _ =
                 write!(io::stderr(), "{ERASE_LINE}[{bar:WIDTH$}] {done} of {} files", self.total);
         }
     }
 
-    /// Makes way for other text.
+    /// Erases the bar, so that other text can be written.
     pub fn erase(&self) {
         if self.is_shown {
             let _ = io::stderr().write_all(ERASE_LINE.as_bytes());

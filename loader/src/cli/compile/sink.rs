@@ -18,7 +18,7 @@ pub enum Sink {
 }
 
 impl Sink {
-    /// Refuses a place that can't be written, before any work is done.
+    /// Checks that the output can be written, before any work is done.
     pub fn prepare(
         output: Option<&Path>,
         inputs: &[PathBuf],
@@ -63,7 +63,7 @@ impl Sink {
         matches!(self, Self::File(destination) if destination.is_stdout())
     }
 
-    /// Returns where the artifact now is.
+    /// Stores an artifact, and returns its path.
     pub fn put(&self, artifact: &Artifact) -> Result<Option<PathBuf>> {
         let fill = |out: &mut dyn std::io::Write| out.write_all(&artifact.to_bytes());
         match self {
@@ -83,7 +83,8 @@ impl Sink {
     }
 }
 
-/// A recording refuses an artifact that another user could have written.
+/// Prepares a file that only its owner can write, since a recording refuses an artifact that
+/// another user could have written.
 fn destination(path: &Path, caller: Option<&Caller>) -> Result<Destination> {
     Destination::prepare(path, caller).map(Destination::writable_only_by_owner)
 }

@@ -18,9 +18,10 @@ use crate::process::procfs;
 const BPFFS: &str = "/sys/fs/bpf";
 /// A recording takes a descriptor for each binary, and we ask for room for this many.
 const BINARIES: u64 = 256;
-/// Each CPU takes a ring, a side band and at least two timers.
+/// Each CPU takes a descriptor for its ring, one for its side-band event, and at least two for
+/// timers.
 const DESCRIPTORS_PER_CPU: u64 = 4;
-/// What `record` samples at unless told otherwise.
+/// The default frequency of `record`.
 const USUAL_FREQUENCY: i64 = crate::cli::record::FREQUENCY as i64;
 
 pub fn capabilities(_: &Args) -> Outcome {
@@ -39,11 +40,12 @@ pub fn capabilities(_: &Args) -> Outcome {
     })
 }
 
-/// The kernel decides as the file is opened, so nothing of another process is read.
+/// Checks that we may read other users' mappings. The kernel decides that on `open`, so nothing of
+/// another process is read.
 pub fn other_users(_: &Args) -> Outcome {
     let is_foreign = |&pid: &u32| {
         procfs::status(pid, "Uid").first().is_some_and(|&uid| uid != geteuid().as_raw())
-            // A kernel thread has no memory, and anybody may open its list.
+            // Kernel threads are skipped: they have no memory, so anybody may open their `maps`.
             && !procfs::status(pid, "VmSize").is_empty()
     };
     let foreign = procfs::pids().into_iter().filter(is_foreign);

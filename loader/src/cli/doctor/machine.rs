@@ -7,7 +7,8 @@ use super::{Args, Outcome, Problem, problem, trial};
 use crate::host::kernel::{self, Version, cgroup};
 use crate::maps::programs::Lockdown;
 
-/// Reading user memory from an interrupt could deadlock in these, up to the stable fixes.
+/// The kernel versions in which reading user memory from an interrupt can deadlock. Each range ends
+/// at the stable release with the fix.
 const FREEZING: [std::ops::Range<Version>; 2] =
     [Version(5, 19, 0)..Version(6, 1, 36), Version(6, 2, 0)..Version(6, 3, 10)];
 

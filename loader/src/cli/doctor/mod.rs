@@ -40,7 +40,7 @@ enum Problem {
         detail: String,
         remedy: String,
     },
-    /// Why the check says nothing.
+    /// The check could not be made, for this reason.
     Unknown(String),
 }
 
@@ -60,9 +60,9 @@ impl From<anyhow::Error> for Problem {
 
 struct Check {
     name: &'static str,
-    /// What is lost without it. `None` for all.
+    /// What is lost if the check fails, or `None` if nothing can be recorded then.
     costs: Option<&'static str>,
-    /// The checks whose failure it would only repeat.
+    /// The checks that this one depends on. It is skipped if one of them has failed.
     after: &'static [&'static str],
     run: fn(&Args) -> Outcome,
 }
@@ -128,7 +128,8 @@ struct Finding {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let mut findings = Vec::new();
-    // Those that went wrong, or were skipped for one that did, and the first cause of each.
+    // The checks that failed, or were skipped because another did, each with the check that first
+    // failed.
     let mut broken: Vec<(&str, &str)> = Vec::new();
     for check in CHECKS {
         let cause = broken.iter().find(|(name, _)| check.after.contains(name)).map(|pair| pair.1);

@@ -14,7 +14,8 @@ use crate::probe::tracefs::{KPROBES, Tracefs, UPROBES};
 const SHELL: &str = "/bin/sh";
 /// This loop ends by itself if we are killed, and spends no time starting other programs.
 const BUSY_LOOP: &str = "while kill -0 $PPID; do :; done";
-/// Slow enough for an emulated CPU, and long enough for a loaded one.
+/// The trial's arguments. The rate is low enough for an emulated CPU, and the duration long enough
+/// for a loaded one.
 const RECORD: &str = "record --no-cache --no-symbols -F 99 -d 500ms -o /dev/null --format folded";
 
 pub fn read_kernel_memory() -> Result<()> {
@@ -47,7 +48,8 @@ pub fn kprobes(_: &Args) -> Outcome {
     Ok("opened their list for writing".into())
 }
 
-/// The whole path, in a process of its own: every program, the hooks, the clock and a walk.
+/// Runs a real recording in a child process, which exercises every program, the hooks, the clock
+/// and a stack walk.
 pub fn recording(_: &Args) -> Outcome {
     if !std::path::Path::new(SHELL).exists() {
         return Err(Problem::Unknown(format!("there is no {SHELL} to record")));

@@ -1,4 +1,4 @@
-//! Addresses as people paste them.
+//! Parses addresses in the forms that people paste.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -7,12 +7,14 @@ use encoding_rs::{Decoder, UTF_8};
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const QUOTED_CHARACTERS: usize = 40;
 
-/// The addresses on one line, or a message that quotes the first word that is none.
+/// Returns the addresses on one line, or a message that quotes the first word that is not an
+/// address.
 pub fn parse(line: &str) -> Result<Vec<u64>, String> {
     let is_separator = |c: char| c.is_whitespace() || ",;\u{feff}\u{200b}\u{1a}".contains(c);
     let before_comment = line.split('#').next().unwrap_or_default();
     if line.trim_start().starts_with('#') && line.trim_start()[1..].starts_with(char::is_numeric) {
-        // A frame of a debugger's backtrace, which must not vanish as a comment would.
+        // This is a frame of a debugger's backtrace, such as `#0 0x1b`, and must not be skipped as
+        // a comment.
         return Err(complaint(line.trim()));
     }
     let words = before_comment.split(is_separator).filter(|word| !word.is_empty());
@@ -49,7 +51,7 @@ impl<R: Read> Lines<R> {
         !self.input.buffer().contains(&b'\n')
     }
 
-    /// The addresses on the next line, or a message with its number.
+    /// Returns the addresses on the next line, or an error message with the line's number.
     pub fn next(&mut self) -> io::Result<Option<Result<Vec<u64>, String>>> {
         let mut line = Vec::new();
         let size = self.input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)?;
@@ -63,7 +65,7 @@ impl<R: Read> Lines<R> {
         }
         let room = self.decoder.max_utf8_buffer_length(size).unwrap_or(size);
         let mut text = String::with_capacity(room);
-        // It has room for all, so none of the line is left over.
+        // `text` has room for the whole line, so no input is left over.
         let _ = self.decoder.decode_to_string(&line, &mut text, false);
         let addresses = parse(&text);
         Ok((size > 0).then(|| addresses.map_err(|message| format!("line {number}: {message}"))))

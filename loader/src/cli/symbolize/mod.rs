@@ -104,7 +104,7 @@ impl Session<'_> {
     fn answer_input(&mut self) -> Result<()> {
         let mut lines = addresses::Lines::new(BufReader::with_capacity(64 << 10, io::stdin()));
         loop {
-            // Whoever writes to us may wait for an answer first.
+            // Flush before blocking, since whoever writes to us may wait for an answer first.
             if lines.would_wait() {
                 self.output.flush()?;
                 if let Subject::Process(process) = &mut self.subject {
