@@ -15,7 +15,7 @@ use crate::process::region::parse_maps;
 use crate::process::{AddressSpace, MappedCode, Mapping, records};
 use crate::profile::Profile;
 
-/// The addresses that are taken for code, after the text of `/proc/PID/maps`.
+/// Parses the text of `/proc/PID/maps`, and returns the address ranges that count as code.
 pub fn mappings(text: &[u8]) -> Vec<Range<u64>> {
     let mut space = AddressSpace::default();
     for region in parse_maps(text) {
@@ -28,18 +28,18 @@ pub fn mappings(text: &[u8]) -> Vec<Range<u64>> {
         .collect()
 }
 
-/// How many changes there are in a ring of perf's side-band records.
+/// Returns how many changes there are in a ring of perf's side-band records.
 pub fn changes(ring: &[u8]) -> usize {
     records::parse(ring).count()
 }
 
-/// Whether this BTF has the field `b.c` of `struct a`, and the tracepoint `t`.
+/// Returns whether this BTF has the field `b.c` of `struct a`, and the tracepoint `t`.
 pub fn btf_has_both(bytes: &[u8]) -> bool {
     Btf::parse(bytes)
         .is_ok_and(|btf| btf.bit_offset("a", "b.c").is_ok() & btf.tracepoint_arguments("t").is_ok())
 }
 
-/// Whether a tracepoint with this format has a first argument that can be a weight.
+/// Returns whether a tracepoint with this format has a first argument that can be a weight.
 pub fn has_weight(format: &str) -> bool {
     let _ = probe::field_spec(format, &Arguments::All);
     "arg0".parse().is_ok_and(|first| probe::field_spec(format, &Arguments::Weight(first)).is_ok())
@@ -49,7 +49,8 @@ pub fn glob_matches(pattern: &str, name: &str) -> bool {
     probe::glob_matches(pattern, name)
 }
 
-/// How many HTTP headers it has, as a file and as a variable.
+/// Returns how many HTTP headers the text has, when it is parsed both as a file and as an
+/// environment variable.
 pub fn headers(text: &[u8]) -> usize {
     [headers::from_lines(text), headers::from_list(text)]
         .iter()
@@ -58,12 +59,12 @@ pub fn headers(text: &[u8]) -> usize {
         .sum()
 }
 
-/// How many files it names for the dynamic loader.
+/// Returns how many files an ELF file asks the dynamic loader for.
 pub fn needed_files(file: File) -> usize {
     Needs::read(file).map_or(0, |needs| needs.names.len())
 }
 
-/// How many places there are to probe its functions at, by name and by address.
+/// Returns how many probe sites are found in the file's functions, by name and by address.
 pub fn function_sites(file: &ProbedFile) -> usize {
     let mut functions = Functions::read(file, &Default::default());
     let mut find = |wanted: &str| functions.find(wanted).unwrap_or_default();
@@ -72,7 +73,8 @@ pub fn function_sites(file: &ProbedFile) -> usize {
     entries.len() + find("chosen").len() + find(&inside.unwrap_or_default()).len()
 }
 
-/// How many exits its functions have, and how many of their arguments and results have a type.
+/// Returns how many exits the file's functions have, plus how many of their arguments and results
+/// have a type.
 pub fn exits_and_types(file: &ProbedFile) -> usize {
     let mut functions = Functions::read(file, &Default::default());
     let starts = functions.starts("*").unwrap_or_default();
@@ -92,7 +94,8 @@ pub fn exits_and_types(file: &ProbedFile) -> usize {
     bound + exits.chain(typed).sum::<usize>()
 }
 
-/// Whether an OTLP back end has something to say in this body, as a success or as a failure.
+/// Returns whether this body holds an OTLP back end's message, as a partial success or as a
+/// failure.
 pub fn is_otlp_reply(body: &[u8]) -> bool {
     let failure = otlp::failure_message(body).filter(|message| !message.is_empty());
     otlp::partial_success(body).is_some() || failure.is_some()

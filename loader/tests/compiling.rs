@@ -6,7 +6,8 @@ use std::process::Command;
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// `wrong` pushes a register and doesn't say so, if `WRONG` is defined.
+/// A library whose function `wrong` pushes a register without saying so in its CFI. That function
+/// exists only if `WRONG` is defined.
 const LIBRARY: &str = "
     .globl right, wrong; .type right, @function; .type wrong, @function
     right: .cfi_startproc
@@ -27,7 +28,7 @@ struct Ran {
 }
 
 impl Shell {
-    /// A directory with `good.so` and `bad.so`.
+    /// Creates a directory with `good.so` and `bad.so`.
     fn new() -> Self {
         let shell = Self(TempDir::new().unwrap());
         fs::write(shell.0.path().join("f.s"), LIBRARY).unwrap();
@@ -128,7 +129,7 @@ fn a_tree_is_compiled_in_order_and_a_bad_file_costs_only_itself() {
     ] {
         assert!(ran.err.contains(part), "{part}: {}", ran.err);
     }
-    // The two have one build ID.
+    // The two libraries have the same build ID, and must still get an artifact each.
     assert_eq!(
         shell
             .ok("ehbpf compile -j1 good.so bad.so -o again >/dev/null; diff -r out again; ls out")

@@ -1,4 +1,5 @@
-//! The tests of the command that load no BPF. One binary, since each is slow to link.
+//! The tests of the command that load no BPF. They are one binary, since each binary is slow to
+//! link.
 
 mod compiling;
 mod limits;

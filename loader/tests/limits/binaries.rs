@@ -54,7 +54,7 @@ fn rows() {
 
 #[test]
 fn entries() {
-    // Each of these FDEs points at a place of its own for its CIE.
+    // Each of these FDEs has a different CIE pointer.
     for (count, cause) in [(8_000_001, "more FDEs than"), (250_001, "more CIEs than")] {
         let mut frames = EhFrame::new();
         frames.bytes.extend([4, 0, 0, 0, 5, 0, 0, 0].repeat(count));
@@ -93,7 +93,7 @@ fn the_length_and_the_steps_of_an_expression() {
 
 #[test]
 fn sections() {
-    // A count of 0 says that the true one is the size of the first section.
+    // An `e_shnum` of 0 means that the real count is the first section's `sh_size`.
     let mut elf = EhFrame::new().fde(CODE, 8, &[]).elf();
     elf[60..62].fill(0);
     let first = elf.len() - 3 * 64;

@@ -2,7 +2,8 @@
 
 use super::Input;
 
-/// Compiles a program that has the function `text` and nothing else. That must succeed, and may meet a limit.
+/// Compiles a program that has the function `text` and nothing else, which must succeed. Returns
+/// whether the analysis met a limit, or `None` if the test is skipped.
 #[track_caller]
 fn compile(machine: &str, text: &str) -> Option<bool> {
     let source = Input::of(

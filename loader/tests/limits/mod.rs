@@ -1,4 +1,5 @@
-//! Input past the main limits of `docs/reference/limits.md`, given to the command under caps on memory and CPU time.
+//! Input past the main limits of `docs/reference/limits.md`, given to the command under caps on
+//! memory and CPU time.
 
 mod binaries;
 mod code;
@@ -33,7 +34,8 @@ impl Input {
         Self { directory, file, mebibytes: 512 }
     }
 
-    /// A program with no C library, for this machine. `None` if the test is skipped for lack of its gcc.
+    /// Builds a program with no C library for `machine`. Returns `None` if the test is skipped for
+    /// lack of that machine's gcc.
     fn assembled(machine: &str, options: &[&str], source: &Path) -> Option<Self> {
         let (tool, input) = (format!("{machine}-linux-gnu-gcc"), Self::of(b""));
         let mut assemble = Command::new(&tool);
@@ -43,13 +45,14 @@ impl Input {
         Some(input)
     }
 
-    /// Makes it this long, with a hole that takes no room on the disk.
+    /// Extends the file to this length, with a hole that takes no room on the disk.
     fn grown_to(self, bytes: u64) -> Self {
         self.file.set_len(bytes).unwrap();
         self
     }
 
-    /// The status of `ehbpf ARGUMENTS`, which no signal may end, and all that it prints.
+    /// Runs `ehbpf ARGUMENTS`, and returns its status and all that it prints. It panics if a signal
+    /// ends the command.
     #[track_caller]
     fn run(&self, arguments: &str) -> (i32, String) {
         let output = Command::new("prlimit")
@@ -57,7 +60,7 @@ impl Input {
             .args(["--core=0", env!("CARGO_BIN_EXE_ehbpf")])
             .args(arguments.split(' '))
             .current_dir(&self.directory)
-            // Each thread's arena would count as 64 MiB.
+            // Each thread's malloc arena would count as 64 MiB against the limit on address space.
             .env("MALLOC_ARENA_MAX", "1")
             .env("XDG_CACHE_HOME", self.directory.path().join("cache"))
             .env_remove("SUDO_UID")

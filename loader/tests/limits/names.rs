@@ -1,4 +1,4 @@
-//! The limits of the symbolizer. A part that is past one costs only its own names.
+//! The limits of the symbolizer. A part of a file that exceeds one loses only its own names.
 
 use std::io::Write;
 use std::os::unix::fs::FileExt;
@@ -15,7 +15,8 @@ use super::handmade::{CODE, EhFrame, uleb};
 const SYMBOLIZE: &str = "symbolize input 1000";
 const SYMBOLS: &str = "symbols --ranges input -o output";
 const NO_FLAGS: SectionFlags = SectionFlags(0);
-/// A unit, a function and an inlined call, each with children, `low_pc` and a one-byte `high_pc`.
+/// The abbreviations of a unit, a function and an inlined call, each with children, `low_pc` and a
+/// one-byte `high_pc`.
 const ABBREVIATIONS: &[u8] = b"\x01\x11\x01\x11\x01\x12\x0b\0\0\
     \x02\x2e\x01\x11\x01\x12\x0b\x03\x08\0\0\x03\x1d\x01\x11\x01\x12\x0b\x03\x08\0\0";
 
@@ -108,7 +109,8 @@ fn tables_that_many_entries_share() {
     let file = sections.into_iter().fold(EhFrame::new(), with_section);
     Input::of(&file.elf_with(&[CODE], 20_000)).says(SYMBOLS, 0, CAUSE);
 
-    // Each function takes its name from one of two units, by turns, which are too large to be kept.
+    // Each function takes its name from one of two units in turn, and those are too large to be
+    // cached.
     let more = (5..300_000).flat_map(|code| [uleb(code), vec![0x24, 0, 0, 0]].concat());
     let own = b"\x01\x11\x01\x11\x01\x12\x06\0\0\x04\x2e\0\x11\x01\x12\x0b\x31\x10\0\0";
     let abbreviations = Vec::from_iter(own.iter().copied().chain(more));
@@ -133,7 +135,7 @@ fn tables_that_many_entries_share() {
         [(".debug_abbrev", abbreviations), (".debug_info", functions), (".debug_ranges", ranges)];
     with_dwarf(sections.into()).says(SYMBOLIZE, 0, CAUSE);
 
-    // Each unit has two bytes of code, and the one line table.
+    // Each unit has two bytes of code, and all share one line table.
     let abbreviations = b"\x01\x11\0\x11\x01\x12\x0b\x10\x17\0\0\0".to_vec();
     let root =
         |at: u64| unit(&[&[1][..], &(CODE + 2 * at).to_le_bytes(), &[2, 0, 0, 0, 0]].concat());
@@ -154,7 +156,7 @@ fn tables_that_many_entries_share() {
 fn the_size_of_a_file_of_names() {
     let input = Input::of(b"symbfile\0\x01").grown_to((4 << 30) + 1);
     input.says(SYMBOLIZE, 1, "larger than 4 GiB");
-    // Only a running process leads the command to these.
+    // The command reads these files only for a running process, so the library is called directly.
     let open = || input.file.try_clone().unwrap();
     let errors =
         [PerfMap::from_file(open(), "input").err(), JitDump::from_file(open(), "input").err()];

@@ -10,7 +10,8 @@ fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
     [&[number << 3 | 2][..], &uleb(bytes.len() as u64), bytes].concat()
 }
 
-/// String 1 is `text`, and is the name of the function that location 1 has `frames` times.
+/// Returns a profile in which string 1 is `text`. That is the name of the function that location 1
+/// has `frames` times.
 fn pprof(text: &[u8], frames: usize, more: &[u8]) -> Input {
     let location = [vec![0x08, 1], field(4, &[0x08, 1]).repeat(frames)].concat();
     let strings = [field(6, b""), field(6, text)].concat();
@@ -55,13 +56,14 @@ fn a_long_string_is_not_copied_for_each_use() {
     assert_eq!(pprof(&title, 1, &comments).run(REPORT).0, 0);
 }
 
-/// A field that is a number.
+/// Encodes a varint field.
 fn number(field: u8, value: u64) -> Vec<u8> {
     [vec![field << 3], uleb(value)].concat()
 }
 
-/// One of our own profiles, whose every sample has a place, a thread and a time to itself. String 1
-/// is in each of its labels, and is the name of each function. `None` leaves the code nameless.
+/// Returns one of our own profiles, in which every sample has its own location, thread and time.
+/// String 1 is in each of its labels, and is the name of each function. A `function` of `None`
+/// leaves the code nameless.
 fn everywhere(text: &[u8], function: Option<u64>) -> Input {
     let strings = ["ehbpf format 1", "group", "thread", "cgroup", "tid", "time", &"m".repeat(8000)];
     let mut more = Vec::from_iter(strings.iter().flat_map(|text| field(6, text.as_bytes())));
@@ -138,7 +140,7 @@ fn entries_and_fields() {
 
 #[test]
 fn decompressed_size() {
-    // Members concatenate: each of these is 8 GiB.
+    // gzip members can be concatenated, so each of these inputs expands to 8 GiB.
     for (pattern, cause) in [(&b"\0"[..], "neither"), (b"\n", "bomb"), (b"\x12\0", "bomb")] {
         let member = gzip(&pattern.repeat((1 << 20) / pattern.len()));
         Input::of(&member.repeat(8 << 10)).says(REPORT, 1, cause);

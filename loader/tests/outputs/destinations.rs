@@ -1,4 +1,4 @@
-//! Where outputs go, and whose they are.
+//! Where outputs are written, and who owns them.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -172,7 +172,8 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
     for name in ["file", "dangling", "up/in", "up/absent", "device", "standard"] {
         scratch.refuses(&format!("in --format top -o home/{name}"), 1, "link of uid 61000");
     }
-    // A process of theirs has a file of root's open, and may change its directory at any time.
+    // A process of the other user has one of root's files open, and may change its directory at any
+    // time.
     fs::set_permissions(scratch.path("."), Permissions::from_mode(0o755)).unwrap();
     let mut shell = Command::new("sh");
     shell.args(["-c", "read -r go"]).uid(OTHER);
@@ -188,7 +189,7 @@ fn another_users_link_leads_root_only_to_that_users_directories() {
     assert!(!embeds_in(&scratch, "home/up/new") && !embeds_in(&scratch, "home/ahead"));
     assert!(!scratch.path("home/own/new").exists());
 
-    // As a profiled command may do.
+    // The directory is replaced after the check, as a profiled command might do.
     let destination = Destination::prepare(&scratch.path("home/out/in"), None).unwrap();
     fs::remove_dir(scratch.path("home/out")).unwrap();
     plant(&scratch, "home/out", "..");

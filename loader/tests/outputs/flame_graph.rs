@@ -46,7 +46,7 @@ fn in_chromium(scratch: &Scratch, steps: &[&str]) -> Option<Value> {
     Some(serde_json::from_str(&answer).unwrap())
 }
 
-/// Each step, and what it must return.
+/// Runs each step in Chromium, and asserts what it returns.
 #[track_caller]
 fn check(scratch: &Scratch, steps: &[(&str, Value)]) {
     let code: Vec<_> = steps.iter().map(|&(step, _)| step).collect();

@@ -1,4 +1,5 @@
-//! Profiles that hold the kernel's real addresses, as those of 0.1.0 do, and what is passed on.
+//! Profiles that hold the kernel's real addresses, as those of 0.1.0 do. `report` must not pass
+//! those on.
 
 use std::fs;
 
@@ -9,19 +10,20 @@ use prost::encoding::{bytes, uint64};
 use super::Scratch;
 
 const LINKED_TEXT: u64 = 0xffff_ffff_8100_0000;
-/// So high that the modules are near enough to pass for a part of the image.
+/// This `_text` is so high that the modules are near enough to be mistaken for a part of the image.
 const TEXT: u64 = 0xffff_ffff_bd20_0000;
 const IN_MODULE: u64 = 0xffff_ffff_c012_3456;
 const KERNEL: &str = "[kernel.kallsyms]_text";
 
-/// A message of numbers, each with its field, as a field of the profile.
+/// Appends a message to the profile as `field`. It holds `inner`, and then each number under its
+/// own field.
 fn push(profile: &mut Vec<u8>, field: u32, numbers: &[(u32, u64)], inner: &[u8]) {
     let mut message = inner.to_vec();
     numbers.iter().for_each(|(field, number)| uint64::encode(*field, number, &mut message));
     bytes::encode(field, &message, profile);
 }
 
-/// A profile with one mapping, of build ID `ab12`, and one sample for each frame.
+/// Returns a profile with one mapping, of build ID `ab12`, and one sample for each frame.
 fn pprof(comment: &str, mapping: &str, start: u64, frames: &[(u64, &str)]) -> Vec<u8> {
     let mut profile = Vec::new();
     let strings = ["", comment, mapping, "ab12", "samples", "count"];
@@ -42,8 +44,8 @@ fn pprof(comment: &str, mapping: &str, start: u64, frames: &[(u64, &str)]) -> Ve
     profile
 }
 
-/// Saves `old` again in every format, and asserts that none has a kernel address, as text or as
-/// a number of protobuf's. Gives the addresses of the new profile's locations.
+/// Saves `old` again in every format, and asserts that none has a kernel address, as text or as a
+/// protobuf varint. Returns the addresses of the new profile's locations.
 #[track_caller]
 fn save_again(scratch: &Scratch, old: impl AsRef<[u8]>) -> Vec<u64> {
     scratch.put("old", old);

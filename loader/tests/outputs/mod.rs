@@ -29,7 +29,7 @@ app;main;sys_read_[k] 1
 worker;[incomplete: no-cfi];hot_loop_[j] 4
 ";
 
-/// Has a frame of every kind, and a sample each second for ten seconds.
+/// Returns a profile with a frame of every kind, and a sample each second for ten seconds.
 fn example() -> Profile {
     let mut profile = Profile::new(Unit::SAMPLES);
     profile.period = Some(Duration::from_millis(10));
@@ -134,7 +134,7 @@ impl Scratch {
         command
     }
 
-    /// What `ehbpf report ARGUMENTS` prints.
+    /// Returns what `ehbpf report ARGUMENTS` prints.
     fn report(&self, arguments: &str) -> String {
         printed(self.command(arguments).output().unwrap())
     }
@@ -148,7 +148,7 @@ impl Scratch {
         assert_eq!(output.status.code(), Some(status), "{arguments}: {said}");
     }
 
-    /// What another program prints, or `None` if the test is skipped for lack of it.
+    /// Returns what another program prints, or `None` if the test is skipped for lack of it.
     fn tool(&self, program: &str, arguments: &[&str]) -> Option<String> {
         let mut command = Command::new(program);
         command.args(arguments).current_dir(self.0.path());

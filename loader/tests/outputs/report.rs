@@ -14,7 +14,8 @@ fn with_example() -> Scratch {
     scratch
 }
 
-/// One sample called `name`, with no timeline, in the given ten seconds after the example's start.
+/// Returns the ten-second interval with this `number` after the example's start. It has one sample
+/// called `name`, and no timeline.
 fn interval(name: &str, number: u32, unit: Unit) -> Profile {
     let mut profile = Profile::new(unit);
     profile.duration = Duration::from_secs(10);
@@ -176,7 +177,8 @@ fn what_is_no_profile_is_refused_by_name() {
 #[test]
 fn a_profile_is_no_different_from_its_folded_text() {
     let scratch = with_example();
-    // Without the incomplete stack, nothing in the text says that `app` is no function.
+    // Without the incomplete stack, nothing in the text shows that `app` is a root frame and not a
+    // function.
     scratch.report("a.pb.gz --focus main -o b.pb.gz -o b.folded");
     let table = scratch.report("b.pb.gz --diff b.folded");
     assert!(table.contains(" main") && !table.contains(" app\n"), "{table}");
