@@ -7,19 +7,19 @@ use ehbpf_compiler::synth::calls;
 
 use crate::agent::http::headers;
 use crate::binary::libraries::Needs;
-use crate::host::kernel::btf::Btf;
+use crate::host::kernel::btf::BtfIndex;
 use crate::output::render::Renderer;
-use crate::output::{Format, otlp, saved};
-use crate::probe::{self, Arguments, Functions, Kind, ProbedFile};
+use crate::output::{OutputFormat, otlp, saved};
+use crate::probe::{self, Arguments, Functions, ProbeKind, ProbedFile};
 use crate::process::region::parse_maps;
-use crate::process::{AddressSpace, MappedCode, Mapping, records};
+use crate::process::{AddressSpace, CodeMapping, MappedCode, records};
 use crate::profile::Profile;
 
 /// Parses the text of `/proc/PID/maps`, and returns the address ranges that count as code.
 pub fn mappings(text: &[u8]) -> Vec<Range<u64>> {
     let mut space = AddressSpace::default();
     for region in parse_maps(text) {
-        space.insert(Mapping { addresses: region.addresses, code: MappedCode::Jit });
+        space.insert(CodeMapping { addresses: region.addresses, code: MappedCode::Jit });
     }
     space
         .mappings()
@@ -35,7 +35,7 @@ pub fn changes(ring: &[u8]) -> usize {
 
 /// Returns whether this BTF has the field `b.c` of `struct a`, and the tracepoint `t`.
 pub fn btf_has_both(bytes: &[u8]) -> bool {
-    Btf::parse(bytes)
+    BtfIndex::parse(bytes)
         .is_ok_and(|btf| btf.bit_offset("a", "b.c").is_ok() & btf.tracepoint_arguments("t").is_ok())
 }
 
@@ -86,10 +86,12 @@ pub fn exits_and_types(file: &ProbedFile) -> usize {
     let slots = all.values().flat_map(|exits| &exits.tail_calls).filter_map(slot).collect();
     let bound = file.binary.bindings(&slots).len() + file.binary.exports(&["main"].into()).len();
     let starts: Vec<_> = starts.into_iter().map(Some).collect();
-    let typed = [("arg0", Kind::Entry), ("retval", Kind::Return)].map(|(weight, kind)| {
-        let weight = weight.parse().map_or(Arguments::None, Arguments::Weight);
-        probe::specs(file, &mut functions, &starts, kind, &weight).map_or(0, |specs| specs.len())
-    });
+    let typed =
+        [("arg0", ProbeKind::Entry), ("retval", ProbeKind::Return)].map(|(weight, kind)| {
+            let weight = weight.parse().map_or(Arguments::None, Arguments::Weight);
+            probe::specs(file, &mut functions, &starts, kind, &weight)
+                .map_or(0, |specs| specs.len())
+        });
     let exits = all.values().map(|exits| exits.returns.len() + exits.tail_calls.len());
     bound + exits.chain(typed).sum::<usize>()
 }
@@ -105,7 +107,7 @@ pub fn read_saved(bytes: Vec<u8>) -> anyhow::Result<Profile> {
     saved::decode(bytes)
 }
 
-pub fn render(profile: &Profile, format: Format) -> std::io::Result<Vec<u8>> {
+pub fn render(profile: &Profile, format: OutputFormat) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     Renderer::new(profile, None).write(format, &mut bytes)?;
     Ok(bytes)

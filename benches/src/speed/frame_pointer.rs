@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use aya::maps::{HashMap, Map, MapData};
 use ehbpf::host::sys::bpf::{ProgramInfo, program_info};
-use ehbpf::host::sys::perf::{Event, Idle};
+use ehbpf::host::sys::perf::{Idle, PerfEvent};
 use ehbpf::maps::{create_map, programs};
 use ehbpf_ir::{Field, Helper, MapDef, MapType, Module, ProgramType};
 
@@ -77,7 +77,7 @@ pub fn time_per_sample(command: &[String], frequency: u64) -> Result<f64> {
         Loaded::new(&profiler(ProgramType::PerfEvent, Some(child.id())))?;
     let mut clocks = Vec::new();
     for cpu in ehbpf::host::kernel::online_cpus()? {
-        let clock = Event::cpu_timer(cpu, 1_000_000_000 / frequency, Idle::Skipped)?;
+        let clock = PerfEvent::cpu_timer(cpu, 1_000_000_000 / frequency, Idle::Skipped)?;
         clock.run(program.as_fd())?;
         clock.enable()?;
         clocks.push(clock);

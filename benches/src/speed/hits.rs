@@ -6,10 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ehbpf::host::sys::memory::SharedMemory;
-use ehbpf::host::sys::trace_event::Scope;
+use ehbpf::host::sys::trace_event::TaskScope;
 use ehbpf::maps::Specs;
 use ehbpf::maps::create_map;
-use ehbpf::probe::{Arguments, Armed, Places, resolve};
+use ehbpf::probe::{Arguments, Armed, TargetFiles, resolve};
 use ehbpf_ir::{MapDef, Module, ProgramType};
 
 use super::call_tree::{CallTree, TreeShape};
@@ -93,11 +93,11 @@ fn probe(program: &str) -> String {
 fn probe_with(module: &Module, program: &Path, command: &[String]) -> Result<(u64, u64)> {
     let loaded = Loaded::new(module)?;
     let probes = [probe(&command[0]).parse().map_err(anyhow::Error::msg)?];
-    let resolved = resolve(&probes, &Places::program(program), &Arguments::None)?;
+    let resolved = resolve(&probes, &TargetFiles::program(program), &Arguments::None)?;
     let no_specs = create_map(&MapDef::array("specs", 8, 1).with_flags(MapDef::MMAPABLE))?;
     let specs = Specs::new(SharedMemory::map(no_specs.fd().as_fd(), 8)?, 1);
     let mut armed = Armed::new(&resolved.points[0], &specs, loaded.program.as_fd(), 0)?;
-    armed.watch(Scope::NextCommand)?;
+    armed.watch(TaskScope::NextCommand)?;
     let info = loaded.run(command)?;
     Ok((info.run_time.as_nanos() as u64, info.runs))
 }

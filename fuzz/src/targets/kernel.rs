@@ -1,7 +1,7 @@
 //! Targets for the parsers of kernel data: BTF, kallsyms, perf records and various text files.
 
 use ehbpf::fuzzing::{btf_has_both, changes, has_weight};
-use ehbpf::host::kernel::Version;
+use ehbpf::host::kernel::KernelVersion;
 use ehbpf::host::kernel::cgroup::{container_id, systemd_unit};
 use ehbpf_symbolize::Kallsyms;
 
@@ -33,7 +33,7 @@ pub const REPORTS: Target = Target {
             names.iter().any(Option::is_some),
             has_weight(text),
             container_id(text).and(systemd_unit(text)).is_some(),
-            Version::upstream(text, text, text).is_some(),
+            KernelVersion::upstream(text, text, text).is_some(),
         ];
         answers.contains(&true)
     },

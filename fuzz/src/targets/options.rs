@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ehbpf::fuzzing::{glob_matches, headers};
-use ehbpf::output::Span;
+use ehbpf::output::FileSpan;
 use ehbpf::probe::Probe;
 
 use super::texts;
@@ -34,7 +34,7 @@ pub const OPTIONS: Target = Target {
             probe.is_some(),
             text.split_once('\n').is_some_and(|(pattern, name)| glob_matches(pattern, name)),
             headers(bytes) > 0,
-            Span::of_file(Path::new(text)).is_some(),
+            FileSpan::of_file(Path::new(text)).is_some(),
         ];
         answers.contains(&true)
     },

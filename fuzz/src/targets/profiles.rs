@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use ehbpf::fuzzing::{read_saved, render};
-use ehbpf::output::Format;
+use ehbpf::output::OutputFormat;
 use ehbpf::profile::{Module, Profile, Sample, SourceFrame, Unit};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -20,7 +20,7 @@ pub const PPROF: Target = Target {
     seeds: |_| {
         let foreign = read_saved(TEXT.into()).unwrap();
         let [foreign, own] =
-            [foreign, recording()].map(|profile| render(&profile, Format::Pprof).unwrap());
+            [foreign, recording()].map(|profile| render(&profile, OutputFormat::Pprof).unwrap());
         let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
         gzip.write_all(&own).unwrap();
         vec![foreign, own, gzip.finish().unwrap()]
@@ -41,12 +41,14 @@ fn convert(input: &[u8]) -> bool {
     let Ok(profile) = read_saved(input.to_vec()) else { return false };
     let mut merged = Profile::new(Unit::UNSTATED);
     merged.merge(profile, |_| true);
-    for format in [Format::Folded, Format::Svg, Format::Firefox, Format::Top] {
+    for format in
+        [OutputFormat::Folded, OutputFormat::Svg, OutputFormat::Firefox, OutputFormat::Top]
+    {
         // A format may refuse a value that it can't hold.
         let _ = render(&merged, format);
     }
     // Any profile that we write must be readable.
-    read_saved(render(&merged, Format::Pprof).unwrap()).unwrap().total() > 0
+    read_saved(render(&merged, OutputFormat::Pprof).unwrap()).unwrap().total() > 0
 }
 
 /// Builds a profile with each kind of module, and with labels and times.

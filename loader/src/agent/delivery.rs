@@ -3,8 +3,8 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use super::queue::{Fate, Queue};
-use super::sink::{Answer, Parcel, Sink};
+use super::queue::{ExportOutcome, Queue};
+use super::sink::{Answer, Payload, Sink};
 use crate::host::Warnings;
 use crate::host::messages::say;
 
@@ -15,7 +15,7 @@ const MAX_ASKED_WAIT: Duration = Duration::from_hours(1);
 /// One profile that always fails mustn't hold up the rest for ever.
 const MAX_ATTEMPTS: u32 = 10;
 
-struct Courier<'a> {
+struct Exporter<'a> {
     sink: &'a Sink,
     queue: &'a Queue,
     log: Warnings,
@@ -31,44 +31,44 @@ struct Courier<'a> {
 /// Sends the queue's profiles to the sink. It never returns.
 pub fn run(sink: &Sink, queue: &Queue) {
     let (now, log) = (Instant::now(), Warnings::log());
-    let mut courier =
-        Courier { sink, queue, log, failures: 0, backoff: now, is_closing: false, asked: now };
+    let mut exporter =
+        Exporter { sink, queue, log, failures: 0, backoff: now, is_closing: false, asked: now };
     loop {
-        let parcel = queue.pop();
-        queue.settle(parcel.samples, courier.deliver(&parcel));
+        let payload = queue.pop();
+        queue.record_outcome(payload.samples, exporter.deliver(&payload));
     }
 }
 
-impl Courier<'_> {
-    fn deliver(&mut self, parcel: &Parcel) -> Fate {
+impl Exporter<'_> {
+    fn deliver(&mut self, payload: &Payload) -> ExportOutcome {
         for _ in 0..MAX_ATTEMPTS {
             if !self.wait_for_turn() {
-                return Fate::Shutdown;
+                return ExportOutcome::Shutdown;
             }
-            let answer = match self.sink.send(parcel) {
+            let answer = match self.sink.send(payload) {
                 failed @ Answer::Failed(_) if self.is_closing => {
-                    self.sink.rescue(parcel).unwrap_or(failed)
+                    self.sink.rescue(payload).unwrap_or(failed)
                 }
                 answer => answer,
             };
             self.queue.note(&answer);
-            let (fate, remark) = match answer {
-                Answer::Accepted(warning) => (Some(Fate::Exported), warning),
-                Answer::PartlyAccepted(why) => (Some(Fate::PartlyRejected), Some(why)),
-                Answer::Refused(why) => (Some(Fate::Refused), Some(why)),
+            let (outcome, remark) = match answer {
+                Answer::Accepted(warning) => (Some(ExportOutcome::Exported), warning),
+                Answer::PartlyAccepted(why) => (Some(ExportOutcome::PartlyRejected), Some(why)),
+                Answer::Refused(why) => (Some(ExportOutcome::Refused), Some(why)),
                 Answer::Busy(why, asked) => (None, Some(self.back_off(&why, asked))),
                 Answer::Failed(why) => (None, Some(self.back_off(&why, None))),
             };
             let name = self.sink.name();
             self.log.extend(remark.map(|remark| format!("{name}: {remark}")));
-            if let Some(fate) = fate {
-                if std::mem::take(&mut self.failures) > 0 && fate == Fate::Exported {
+            if let Some(outcome) = outcome {
+                if std::mem::take(&mut self.failures) > 0 && outcome == ExportOutcome::Exported {
                     say(format_args!("{name}: exporting again"));
                 }
-                return fate;
+                return outcome;
             }
         }
-        Fate::GivenUp
+        ExportOutcome::GivenUp
     }
 
     /// Schedules the next attempt, and returns the line for the log.

@@ -10,9 +10,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::sink::Parcel;
+use super::sink::Payload;
 use crate::host::Caller;
-use crate::output::{Destination, Span, create_directory, remove_file, spare_paths, write_whole};
+use crate::output::{
+    Destination, FileSpan, create_directory, remove_file, spare_paths, write_whole,
+};
 
 /// The directory is closed to other users, since profiles show what every process does, and where
 /// the kernel is in memory.
@@ -23,23 +25,23 @@ pub struct Retention {
     pub bytes: u64,
 }
 
-pub struct Directory {
+pub struct OutputDirectory {
     path: PathBuf,
     caller: Option<Caller>,
     retention: Retention,
     /// The size of each of our files, including those of earlier runs. Listing thousands of files
     /// for each write would cost more than all the profiling.
-    files: Mutex<BTreeMap<Span, u64>>,
+    files: Mutex<BTreeMap<FileSpan, u64>>,
     /// The temporary directory for the last profiles, if they couldn't be written to `path`.
     spare: Mutex<Option<PathBuf>>,
 }
 
-impl Directory {
+impl OutputDirectory {
     /// Creates the directory if need be, and checks that it can be written to.
     pub fn open(path: &Path, caller: Option<Caller>, retention: Retention) -> Result<Self> {
         let (files, spare) = Default::default();
         let mut this = Self { path: path.to_owned(), caller, retention, files, spare };
-        let files = this.act(|| this.create().and_then(|()| list(path)));
+        let files = this.as_caller(|| this.create().and_then(|()| list(path)));
         this.files = files.with_context(|| format!("--output-dir {}", path.display()))?.into();
         Destination::prepare(&path.join("ehbpf.pb.gz"), this.caller.as_ref())?;
         Ok(this)
@@ -47,9 +49,9 @@ impl Directory {
 
     /// Writes a profile, and deletes the files that are past retention. Returns a warning if one
     /// can't be deleted.
-    pub(super) fn write(&self, parcel: &Parcel) -> Result<Option<String>> {
+    pub(super) fn write(&self, payload: &Payload) -> Result<Option<String>> {
         let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
-        let (span, size) = (parcel.span.rounded(), parcel.body.len() as u64);
+        let (span, size) = (payload.span.rounded(), payload.body.len() as u64);
         // Old files are deleted first, so that the new one fits on a disk that we have filled.
         let mut bytes = files.values().sum::<u64>() + size;
         let mut warning = None;
@@ -60,7 +62,7 @@ impl Directory {
             }
             let path = self.path.join(oldest.key().file_name());
             bytes -= oldest.remove();
-            if let Err(error) = self.act(|| remove_file(&path))
+            if let Err(error) = self.as_caller(|| remove_file(&path))
                 && error.kind() != ErrorKind::NotFound
             {
                 warning = Some(format!("can't delete {}: {error}", path.display()));
@@ -68,22 +70,23 @@ impl Directory {
         }
         if !self.path.exists() {
             // If this fails, the write says why.
-            let _ = self.act(|| self.create());
+            let _ = self.as_caller(|| self.create());
         }
         let path = self.path.join(span.file_name());
-        write_whole(&path, self.caller.as_ref(), |out| out.write_all(&parcel.body))?;
+        write_whole(&path, self.caller.as_ref(), |out| out.write_all(&payload.body))?;
         files.insert(span, size);
         Ok(warning)
     }
 
     /// Writes a profile to a temporary directory instead, and returns that directory.
-    pub(super) fn rescue(&self, parcel: &Parcel) -> Option<PathBuf> {
+    pub(super) fn rescue(&self, payload: &Payload) -> Option<PathBuf> {
         let write = |directory: &PathBuf| {
-            let path = directory.join(parcel.span.rounded().file_name());
-            write_whole(&path, self.caller.as_ref(), |out| out.write_all(&parcel.body)).is_ok()
+            let path = directory.join(payload.span.rounded().file_name());
+            write_whole(&path, self.caller.as_ref(), |out| out.write_all(&payload.body)).is_ok()
         };
         let start = |directory: &PathBuf| {
-            let is_made = self.act(|| DirBuilder::new().mode(0o700).create(directory)).is_ok();
+            let is_made =
+                self.as_caller(|| DirBuilder::new().mode(0o700).create(directory)).is_ok();
             let is_written = is_made && write(directory);
             if is_made && !is_written {
                 let _ = fs::remove_dir(directory);
@@ -99,14 +102,14 @@ impl Directory {
         create_directory(&self.path, MODE)
     }
 
-    fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        crate::output::act(self.caller.as_ref(), work)
+    fn as_caller<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        crate::output::as_caller(self.caller.as_ref(), work)
     }
 }
 
-fn list(directory: &Path) -> io::Result<BTreeMap<Span, u64>> {
+fn list(directory: &Path) -> io::Result<BTreeMap<FileSpan, u64>> {
     let ours = |entry: fs::DirEntry| {
-        let span = Span::of_file(&entry.path())?;
+        let span = FileSpan::of_file(&entry.path())?;
         Some((span, entry.metadata().ok().filter(fs::Metadata::is_file)?.len()))
     };
     Ok(fs::read_dir(directory)?.flatten().filter_map(ours).collect())
@@ -122,18 +125,18 @@ fn nothing_is_deleted_behind_another_users_link() {
     }
     let top = tempfile::tempdir().unwrap();
     let (ours, moved) = (top.path().join("ours"), top.path().join("moved"));
-    let span = |seconds| Span {
+    let span = |seconds| FileSpan {
         start: UNIX_EPOCH + Duration::from_secs(seconds),
         duration: Duration::from_secs(1),
     };
     fs::create_dir(&ours).unwrap();
     fs::write(ours.join(span(1).file_name()), "old").unwrap();
     let retention = Retention { age: Duration::ZERO, bytes: 0 };
-    let directory = Directory::open(&ours, None, retention).unwrap();
+    let directory = OutputDirectory::open(&ours, None, retention).unwrap();
 
     fs::rename(&ours, &moved).unwrap();
     symlink("moved", &ours).unwrap();
     lchown(&ours, Some(61_000), None).unwrap();
-    assert!(directory.write(&Parcel { span: span(9), body: Box::default(), samples: 0 }).is_err());
+    assert!(directory.write(&Payload { span: span(9), body: Box::default(), samples: 0 }).is_err());
     assert!(moved.join(span(1).file_name()).exists());
 }

@@ -10,7 +10,7 @@ use crate::output::{UsageError, otlp};
 /// The most bytes in a label. Pyroscope's own limit is a little higher.
 const MAX_BYTES: usize = 1024;
 
-pub struct Labels(Vec<(String, String)>);
+pub struct AgentLabels(Vec<(String, String)>);
 
 /// Parses `KEY=VALUE`. The key must be valid for every back end, and for Prometheus once its dots
 /// are replaced.
@@ -37,7 +37,7 @@ pub fn plain(key: &str) -> String {
     key.replace('.', "_")
 }
 
-impl Labels {
+impl AgentLabels {
     pub fn new(given: &[(String, String)]) -> Result<Self> {
         let mut labels = Vec::<(String, String)>::new();
         for (name, value) in given {
@@ -55,7 +55,7 @@ impl Labels {
     }
 }
 
-impl Deref for Labels {
+impl Deref for AgentLabels {
     type Target = [(String, String)];
 
     fn deref(&self) -> &Self::Target {

@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-pub use labels::{Labels, label};
+pub use labels::{AgentLabels, label};
 pub use otlp::Otlp;
 pub use pyroscope::Pyroscope;
 pub use sink::Sink;
@@ -35,10 +35,10 @@ use crate::host::messages::{say, warn};
 use crate::host::sys::heap;
 use crate::host::text::with_commas;
 use crate::names::{PartlyNamed, ProfileSymbolizer};
-use crate::output::pprof::Tables;
-use crate::record::Figures;
+use crate::output::pprof::PprofTables;
+use crate::record::LiveStats;
 use metrics::Metrics;
-use queue::{Fate, Queue};
+use queue::{ExportOutcome, Queue};
 
 /// How far naming may fall behind, as when a debug file is being downloaded.
 const MAX_UNNAMED: Duration = Duration::from_mins(2);
@@ -55,7 +55,7 @@ pub struct Agent {
 impl Agent {
     pub fn start(
         sinks: Vec<Sink>,
-        labels: Labels,
+        labels: AgentLabels,
         symbolizer: ProfileSymbolizer,
         interval: Duration,
         max_queue_bytes: u64,
@@ -78,7 +78,7 @@ impl Agent {
     }
 
     /// Queues an interval's profile for naming, or drops it if the queue is full. It never waits.
-    pub fn submit(&mut self, profile: PartlyNamed, figures: Figures) -> Result<()> {
+    pub fn submit(&mut self, profile: PartlyNamed, figures: LiveStats) -> Result<()> {
         self.metrics.set_figures(figures);
         let samples = profile.unnamed.profile.total();
         if samples == 0 {
@@ -107,17 +107,24 @@ impl Agent {
         self.metrics.queues.iter().for_each(|queue| queue.close_by(deadline));
         for queue in &self.metrics.queues {
             queue.wait_until_empty(deadline);
-            let tally = queue.tally();
-            let shown = |fate: Fate| {
-                let count = tally.fates[fate as usize];
+            let stats = queue.stats();
+            let shown = |outcome: ExportOutcome| {
+                let count = stats.outcomes[outcome as usize];
                 let (profiles, samples) = (with_commas(count.profiles), with_commas(count.samples));
                 let ending = if count.profiles == 1 { "" } else { "s" };
                 format!("{profiles} profile{ending} ({samples} samples)")
             };
-            say(format_args!("{}: exported {}", queue.sink, shown(Fate::Exported)));
-            for fate in Fate::ALL.into_iter().filter(|&fate| fate != Fate::Exported) {
-                if tally.fates[fate as usize].profiles > 0 {
-                    warn(format_args!("{}: dropped {}: {}", queue.sink, shown(fate), fate.token()));
+            say(format_args!("{}: exported {}", queue.sink, shown(ExportOutcome::Exported)));
+            for outcome in
+                ExportOutcome::ALL.into_iter().filter(|&outcome| outcome != ExportOutcome::Exported)
+            {
+                if stats.outcomes[outcome as usize].profiles > 0 {
+                    warn(format_args!(
+                        "{}: dropped {}: {}",
+                        queue.sink,
+                        shown(outcome),
+                        outcome.token()
+                    ));
                 }
             }
         }
@@ -134,7 +141,7 @@ fn name_and_encode(
     for unnamed in profiles {
         let profile = symbolizer.finish(unnamed);
         metrics.set_name_bytes(symbolizer.retained_bytes());
-        let tables = Tables::new(&profile);
+        let tables = PprofTables::new(&profile);
         for (sink, queue) in sinks.iter().zip(&metrics.queues) {
             if queue.push(sink.encode(&profile, &tables, &metrics.labels)) > 0 {
                 let name = sink.name();

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
-use super::http::{Client, Endpoint, Headers, Protocol};
-use super::sink::{Answer, Parcel};
+use super::http::{Client, Endpoint, Protocol, RequestHeaders};
+use super::sink::{Answer, Payload};
 use crate::output::otlp::{failure_message, partial_success};
 
 const PROTOCOL: Protocol = Protocol {
@@ -22,12 +22,12 @@ impl Otlp {
     pub const VARIABLES: &[&str] =
         &["OTEL_EXPORTER_OTLP_PROFILES_HEADERS", "OTEL_EXPORTER_OTLP_HEADERS"];
 
-    pub fn new(url: &str, headers: Headers, client: &Client) -> Result<Self> {
+    pub fn new(url: &str, headers: RequestHeaders, client: &Client) -> Result<Self> {
         Endpoint::new(&PROTOCOL, url, headers, client).map(Self)
     }
 
-    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
-        let reply = match self.0.post(&[], &parcel.body) {
+    pub(super) fn send(&self, payload: &Payload) -> Answer {
+        let reply = match self.0.post(&[], &payload.body) {
             Ok(reply) => reply,
             Err(answer) => return answer,
         };

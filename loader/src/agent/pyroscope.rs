@@ -5,9 +5,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 
-use super::http::{Client, Endpoint, Headers, Protocol};
-use super::labels::{Labels, plain};
-use super::sink::{Answer, Parcel};
+use super::http::{Client, Endpoint, Protocol, RequestHeaders};
+use super::labels::{AgentLabels, plain};
+use super::sink::{Answer, Payload};
 use crate::host::text::printable;
 
 const PROTOCOL: Protocol = Protocol {
@@ -32,34 +32,34 @@ impl Pyroscope {
 
     pub fn new(
         url: &str,
-        headers: Headers,
+        headers: RequestHeaders,
         client: &Client,
-        labels: &Labels,
+        labels: &AgentLabels,
         frequency: u32,
     ) -> Result<Self> {
         let endpoint = Endpoint::new(&PROTOCOL, url, headers, client)?;
         Ok(Self { endpoint, series: series(labels), frequency })
     }
 
-    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
+    pub(super) fn send(&self, payload: &Payload) -> Answer {
         let seconds = |time: SystemTime| {
             time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().to_string()
         };
         let query = [
             ("name", self.series.clone()),
-            ("from", seconds(parcel.span.start)),
-            ("until", seconds(parcel.span.start + parcel.span.duration)),
+            ("from", seconds(payload.span.start)),
+            ("until", seconds(payload.span.start + payload.span.duration)),
             ("format", "pprof".to_owned()),
             ("sampleRate", self.frequency.to_string()),
             ("spyName", "ehbpf".to_owned()),
         ];
-        self.endpoint.post(&query, &parcel.body).err().unwrap_or(Answer::Accepted(None))
+        self.endpoint.post(&query, &payload.body).err().unwrap_or(Answer::Accepted(None))
     }
 }
 
 /// Returns the series name, `service{key=value,...}`. The syntax has no escapes, so each delimiter
 /// in a value becomes `_`.
-fn series(labels: &Labels) -> String {
+fn series(labels: &AgentLabels) -> String {
     let (mut service, mut pairs) = ("ehbpf".to_owned(), Vec::new());
     for (key, value) in labels.iter().map(|(key, value)| (plain(key), value)) {
         if key == SERVICE_KEY {

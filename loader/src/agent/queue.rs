@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use super::sink::{Answer, Parcel};
+use super::sink::{Answer, Payload};
 
 /// What finally became of a profile. Each profile has exactly one outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum ExportOutcome {
     Exported,
     PartlyRejected,
     Refused,
@@ -18,9 +18,9 @@ pub enum Fate {
     Shutdown,
 }
 
-impl Fate {
+impl ExportOutcome {
     pub const ALL: [Self; 7] = {
-        use Fate::*;
+        use ExportOutcome::*;
         [Exported, PartlyRejected, Refused, GivenUp, QueueFull, NamingBehind, Shutdown]
     };
 
@@ -38,44 +38,44 @@ impl Fate {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Count {
+pub struct ProfileCount {
     pub profiles: u64,
     pub samples: u64,
 }
 
 #[derive(Clone, Default)]
-pub struct Tally {
-    pub fates: [Count; Fate::ALL.len()],
+pub struct ExportStats {
+    pub outcomes: [ProfileCount; ExportOutcome::ALL.len()],
     pub answers: [u64; Answer::TOKENS.len()],
     /// The profiles that have no outcome yet, because they are being named, are queued or are being
     /// sent.
-    pub pending: Count,
+    pub pending: ProfileCount,
     pub waiting_bytes: u64,
 }
 
 pub struct Queue {
     pub sink: &'static str,
     max_bytes: u64,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    waiting: VecDeque<Parcel>,
-    tally: Tally,
+struct QueueState {
+    waiting: VecDeque<Payload>,
+    stats: ExportStats,
     /// When the agent will exit, once that is known.
     deadline: Option<Instant>,
 }
 
-impl Tally {
-    fn settle(&mut self, count: Count, fate: Fate) {
+impl ExportStats {
+    fn record_outcome(&mut self, count: ProfileCount, outcome: ExportOutcome) {
         // After the deadline, every pending profile has already been counted as dropped.
         if count.profiles <= self.pending.profiles {
             self.pending.profiles -= count.profiles;
             self.pending.samples -= count.samples;
-            self.fates[fate as usize].profiles += count.profiles;
-            self.fates[fate as usize].samples += count.samples;
+            self.outcomes[outcome as usize].profiles += count.profiles;
+            self.outcomes[outcome as usize].samples += count.samples;
         }
     }
 }
@@ -85,71 +85,74 @@ impl Queue {
         Self { sink, max_bytes, state: Mutex::default(), changed: Condvar::new() }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, QueueState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn wait_while(
         &self,
         until: Instant,
-        condition: impl FnMut(&mut State) -> bool,
-    ) -> MutexGuard<'_, State> {
+        condition: impl FnMut(&mut QueueState) -> bool,
+    ) -> MutexGuard<'_, QueueState> {
         let left = until.saturating_duration_since(Instant::now());
         let waited = self.changed.wait_timeout_while(self.lock(), left, condition);
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    pub fn tally(&self) -> Tally {
-        self.lock().tally.clone()
+    pub fn stats(&self) -> ExportStats {
+        self.lock().stats.clone()
     }
 
     /// Counts a profile as pending. [`Self::push`] or [`Self::cancel`] must follow.
     pub fn expect(&self, samples: u64) {
-        let pending = &mut self.lock().tally.pending;
+        let pending = &mut self.lock().stats.pending;
         pending.profiles += 1;
         pending.samples += samples;
     }
 
     pub fn cancel(&self, samples: u64) {
-        self.settle(samples, Fate::NamingBehind);
+        self.record_outcome(samples, ExportOutcome::NamingBehind);
     }
 
     /// Queues a profile, and drops the oldest ones if there is no room. Returns how many it
     /// dropped. The new profile is never dropped.
-    pub fn push(&self, parcel: Parcel) -> usize {
+    pub fn push(&self, payload: Payload) -> usize {
         let state = &mut *self.lock();
         let before = state.waiting.len();
-        state.tally.waiting_bytes += parcel.body.len() as u64;
-        while state.tally.waiting_bytes > self.max_bytes
+        state.stats.waiting_bytes += payload.body.len() as u64;
+        while state.stats.waiting_bytes > self.max_bytes
             && let Some(oldest) = state.waiting.pop_front()
         {
-            state.tally.waiting_bytes -= oldest.body.len() as u64;
-            state.tally.settle(Count { profiles: 1, samples: oldest.samples }, Fate::QueueFull);
+            state.stats.waiting_bytes -= oldest.body.len() as u64;
+            state.stats.record_outcome(
+                ProfileCount { profiles: 1, samples: oldest.samples },
+                ExportOutcome::QueueFull,
+            );
         }
         let dropped = before - state.waiting.len();
-        state.waiting.push_back(parcel);
+        state.waiting.push_back(payload);
         self.changed.notify_all();
         dropped
     }
 
     /// Waits for a profile, and returns the oldest. [`Self::record_outcome`] must follow.
-    pub fn pop(&self) -> Parcel {
+    pub fn pop(&self) -> Payload {
         let mut state = self.lock();
         loop {
-            if let Some(parcel) = state.waiting.pop_front() {
-                state.tally.waiting_bytes -= parcel.body.len() as u64;
-                return parcel;
+            if let Some(payload) = state.waiting.pop_front() {
+                state.stats.waiting_bytes -= payload.body.len() as u64;
+                return payload;
             }
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
     pub fn note(&self, answer: &Answer) {
-        self.lock().tally.answers[answer.index()] += 1;
+        self.lock().stats.answers[answer.index()] += 1;
     }
 
-    pub fn settle(&self, samples: u64, fate: Fate) {
-        self.lock().tally.settle(Count { profiles: 1, samples }, fate);
+    pub fn record_outcome(&self, samples: u64, outcome: ExportOutcome) {
+        self.lock().stats.record_outcome(ProfileCount { profiles: 1, samples }, outcome);
         self.changed.notify_all();
     }
 
@@ -170,7 +173,7 @@ impl Queue {
     /// Waits until no profile is pending. Any that is still pending at the deadline counts as
     /// dropped.
     pub fn wait_until_empty(&self, deadline: Instant) {
-        let tally = &mut self.wait_while(deadline, |state| state.tally.pending.profiles > 0).tally;
-        tally.settle(tally.pending, Fate::Shutdown);
+        let stats = &mut self.wait_while(deadline, |state| state.stats.pending.profiles > 0).stats;
+        stats.record_outcome(stats.pending, ExportOutcome::Shutdown);
     }
 }

@@ -2,23 +2,23 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::directory::Directory;
-use super::{Labels, Otlp, Pyroscope};
-use crate::output::pprof::Tables;
-use crate::output::{Span, gzip};
+use super::directory::OutputDirectory;
+use super::{AgentLabels, Otlp, Pyroscope};
+use crate::output::pprof::PprofTables;
+use crate::output::{FileSpan, gzip};
 use crate::profile::Profile;
 
 pub enum Sink {
     Otlp(Otlp),
     Pyroscope(Pyroscope),
-    Directory(Directory),
+    Directory(OutputDirectory),
 }
 
 /// A profile, encoded for one sink.
-pub struct Parcel {
+pub struct Payload {
     /// The encoded profile, gzipped.
     pub body: Box<[u8]>,
-    pub span: Span,
+    pub span: FileSpan,
     pub samples: u64,
 }
 
@@ -59,7 +59,12 @@ impl Sink {
         }
     }
 
-    pub(super) fn encode(&self, profile: &Profile, tables: &Tables, labels: &Labels) -> Parcel {
+    pub(super) fn encode(
+        &self,
+        profile: &Profile,
+        tables: &PprofTables,
+        labels: &AgentLabels,
+    ) -> Payload {
         let message = match self {
             Self::Otlp(_) => crate::output::otlp::encode(tables, labels),
             // Pyroscope takes the agent's labels in the URL.
@@ -68,27 +73,28 @@ impl Sink {
         };
         let mut body = Vec::new();
         gzip(&mut body, |out| out.write_all(&message)).expect("a vector takes every write");
-        let span = Span { start: profile.start.unwrap_or(UNIX_EPOCH), duration: profile.duration };
-        Parcel { body: body.into(), span, samples: profile.total() }
+        let span =
+            FileSpan { start: profile.start.unwrap_or(UNIX_EPOCH), duration: profile.duration };
+        Payload { body: body.into(), span, samples: profile.total() }
     }
 
-    pub(super) fn send(&self, parcel: &Parcel) -> Answer {
+    pub(super) fn send(&self, payload: &Payload) -> Answer {
         match self {
-            Self::Otlp(otlp) => otlp.send(parcel),
-            Self::Pyroscope(pyroscope) => pyroscope.send(parcel),
+            Self::Otlp(otlp) => otlp.send(payload),
+            Self::Pyroscope(pyroscope) => pyroscope.send(payload),
             Self::Directory(directory) => directory
-                .write(parcel)
+                .write(payload)
                 .map_or_else(|error| Answer::Failed(format!("{error:#}")), Answer::Accepted),
         }
     }
 
     /// Saves a profile that couldn't be written before the agent's exit in a temporary directory.
     /// Only a directory sink does this.
-    pub(super) fn rescue(&self, parcel: &Parcel) -> Option<Answer> {
+    pub(super) fn rescue(&self, payload: &Payload) -> Option<Answer> {
         let Self::Directory(directory) = self else { return None };
         Some(Answer::Accepted(Some(format!(
             "the last profiles can't be written, so they are kept in {}, for `ehbpf report`",
-            directory.rescue(parcel)?.display()
+            directory.rescue(payload)?.display()
         ))))
     }
 }

@@ -13,8 +13,8 @@ use ehbpf_symbolize::Options;
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::cache::Cache;
-use super::{Binary, BinaryId, Contents, Lease, Pace};
+use super::cache::ArtifactCache;
+use super::{BinaryContents, BinaryId, Lease, LoadPolicy, TargetBinary};
 
 /// A file this large may take a second to compile. Large and small files have separate threads.
 const LARGE_BYTES: u64 = 8 << 20;
@@ -23,7 +23,7 @@ const SMALL_THREADS: usize = 2;
 type Finished = (Lease, Result<Artifact, String>);
 
 pub struct Compiler {
-    cache: Arc<Cache>,
+    cache: Arc<ArtifactCache>,
     /// Where to look for a debug file with `.debug_frame`. It has no debuginfod client, so that a
     /// table never waits for a server.
     debug_files: Options,
@@ -39,13 +39,17 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(pace: Pace, cache: Arc<Cache>, debug_dirs: &[PathBuf]) -> Result<Self> {
+    pub fn new(
+        load_policy: LoadPolicy,
+        cache: Arc<ArtifactCache>,
+        debug_dirs: &[PathBuf],
+    ) -> Result<Self> {
         let mut debug_files = Options::default();
         debug_files.debug_dirs = debug_dirs.into();
         Ok(Self {
             cache,
             debug_files,
-            large_threads: pace.large_compiles(),
+            large_threads: load_policy.large_compiles(),
             requested: HashSet::default(),
             waiting: Vec::new(),
             running: Vec::new(),
@@ -117,7 +121,7 @@ impl Compiler {
     fn start_some(&mut self) {
         self.waiting.sort_by_key(|binary| size(binary));
         for binary in std::mem::take(&mut self.waiting) {
-            let is_large = |binary: &Binary| size(binary) >= LARGE_BYTES;
+            let is_large = |binary: &TargetBinary| size(binary) >= LARGE_BYTES;
             let alike = self.running.iter().filter(|other| is_large(other) == is_large(&binary));
             if alike.count() >= if is_large(&binary) { self.large_threads } else { SMALL_THREADS } {
                 self.waiting.push(binary);
@@ -137,7 +141,7 @@ impl Compiler {
                 let _ = finished.send((binary, result));
                 let _ = rustix::io::write(&wake, &1u64.to_ne_bytes());
                 // The digest is computed after the table is sent, since samples wait for the table.
-                contents.as_deref().and_then(Contents::name_digest);
+                contents.as_deref().and_then(BinaryContents::name_digest);
             };
             if std::thread::Builder::new()
                 .name("ehbpf-compile".to_owned())
@@ -150,25 +154,29 @@ impl Compiler {
     }
 }
 
-fn size(binary: &Binary) -> u64 {
+fn size(binary: &TargetBinary) -> u64 {
     match binary.contents.as_deref() {
-        Some(Contents::File { version, .. }) => version.size(),
+        Some(BinaryContents::File { version, .. }) => version.size(),
         _ => 0,
     }
 }
 
-fn compile(binary: &Binary, cache: &Cache, debug_files: &Options) -> Result<Artifact, String> {
+fn compile(
+    binary: &TargetBinary,
+    cache: &ArtifactCache,
+    debug_files: &Options,
+) -> Result<Artifact, String> {
     let contents = match (binary.compiled(), binary.contents.as_deref()) {
         (Some(Err(cause)), _) => return Err(cause.clone()),
         (_, contents) => contents.ok_or("it couldn't be opened")?,
     };
     let artifact = match contents {
-        Contents::File { file, .. } => {
+        BinaryContents::File { file, .. } => {
             let named = contents.open(&binary.path).ok();
             let debug_file = named.and_then(|named| named.debug_file(debug_files));
             cache.artifact(file, debug_file.as_ref())
         }
-        Contents::Vdso(image) => ehbpf_compiler::compile(image),
+        BinaryContents::Vdso(image) => ehbpf_compiler::compile(image),
     };
     if !contents.is_intact() {
         return Err("it was written to after it was mapped".to_owned());

@@ -13,17 +13,17 @@ use ehbpf_symbolize::Root;
 use foldhash::SharedSeed;
 use foldhash::quality::SeedableRandomState;
 
+use super::fingerprint::StatFingerprint;
 use super::name_digest::NameDigest;
-use super::stamp::Stamp;
 use super::{FileId, any_build_id};
 
-pub enum Contents {
+pub enum BinaryContents {
     /// An open file. `root` is the root directory of the first process that mapped it and still
     /// existed when we looked.
     File {
         file: File,
-        version: Version,
-        stamp: Option<Stamp>,
+        version: FileVersion,
+        fingerprint: Option<StatFingerprint>,
         root: OnceLock<Root>,
         names: Box<NameDigest>,
     },
@@ -32,7 +32,7 @@ pub enum Contents {
 
 /// Identifies a file and the state of its contents: it changes when the file is written to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Version {
+pub struct FileVersion {
     file: FileId,
     size: u64,
     modified: (i64, i64),
@@ -43,7 +43,7 @@ pub struct Version {
     ends: u64,
 }
 
-impl Version {
+impl FileVersion {
     pub fn size(self) -> u64 {
         self.size
     }
@@ -69,11 +69,12 @@ pub(super) fn hasher() -> SeedableRandomState {
     SeedableRandomState::with_seed(0, SharedSeed::global_random())
 }
 
-impl Contents {
+impl BinaryContents {
     /// Wraps an open file. `metadata` must have just been read from it.
     pub fn of_file(file: File, metadata: &Metadata) -> Self {
-        let (stamp, version) = (Stamp::of(&file, metadata), Version::of(&file, metadata));
-        Self::File { file, version, stamp, root: OnceLock::new(), names: Box::default() }
+        let (fingerprint, version) =
+            (StatFingerprint::of(&file, metadata), FileVersion::of(&file, metadata));
+        Self::File { file, version, fingerprint, root: OnceLock::new(), names: Box::default() }
     }
 
     pub fn file(&self) -> Option<&File> {
@@ -106,13 +107,13 @@ impl Contents {
     }
 
     /// Returns the file's current version, if that differs from the one that was mapped.
-    fn later_version(&self) -> io::Result<Option<Version>> {
-        let Self::File { file, version, stamp, .. } = self else { return Ok(None) };
+    fn later_version(&self) -> io::Result<Option<FileVersion>> {
+        let Self::File { file, version, fingerprint, .. } = self else { return Ok(None) };
         let metadata = file.metadata()?;
-        if stamp.is_some_and(|stamp| stamp.still_fits(&metadata)) {
+        if fingerprint.is_some_and(|fingerprint| fingerprint.matches(&metadata)) {
             return Ok(None);
         }
-        Ok(Some(Version::of(file, &metadata)).filter(|now| now != version))
+        Ok(Some(FileVersion::of(file, &metadata)).filter(|now| now != version))
     }
 
     /// Returns whether both the file's contents and its metadata are unchanged.
@@ -124,8 +125,8 @@ impl Contents {
     pub fn is_intact(&self) -> bool {
         let Self::File { file, version, names, .. } = self else { return true };
         // A writer can set the mtime back, and then only the name digest shows the change.
-        let is_same = |now: Version| {
-            Version { changed: version.changed, ..now } == *version
+        let is_same = |now: FileVersion| {
+            FileVersion { changed: version.changed, ..now } == *version
                 && names.fits(file, now) != Some(false)
         };
         self.later_version().is_ok_and(|now| now.is_none_or(is_same))
@@ -135,7 +136,7 @@ impl Contents {
     /// mapped. That can be so even if its mtime has changed, as after `touch`.
     pub fn keeps_names(&self) -> bool {
         let Self::File { file, version, names, .. } = self else { return true };
-        let is_same = |now: Version| {
+        let is_same = |now: FileVersion| {
             (now.size, now.ends) == (version.size, version.ends)
                 && names.fits(file, now).unwrap_or(now.modified == version.modified)
         };

@@ -4,22 +4,22 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::Binary;
+use super::TargetBinary;
 
 /// While a binary has a lease, it stays open and its table stays in the kernel.
 ///
 /// Each mapping of a binary holds one, and so does a compile in progress. Code that must only
 /// outlive the binary safely holds [`Self::unleased`] instead.
-pub struct Lease(Arc<Binary>);
+pub struct Lease(Arc<TargetBinary>);
 
 impl Lease {
-    pub fn new(binary: Arc<Binary>) -> Self {
+    pub fn new(binary: Arc<TargetBinary>) -> Self {
         binary.leases.fetch_add(1, Ordering::Relaxed);
         Self(binary)
     }
 
     /// Returns a reference that doesn't keep the binary from being evicted.
-    pub fn unleased(&self) -> Arc<Binary> {
+    pub fn unleased(&self) -> Arc<TargetBinary> {
         self.0.clone()
     }
 }
@@ -37,9 +37,9 @@ impl Drop for Lease {
 }
 
 impl Deref for Lease {
-    type Target = Binary;
+    type Target = TargetBinary;
 
-    fn deref(&self) -> &Binary {
+    fn deref(&self) -> &TargetBinary {
         &self.0
     }
 }

@@ -5,12 +5,12 @@ pub mod cache;
 mod compile;
 mod contents;
 mod file_id;
+mod fingerprint;
 mod lease;
 pub mod libraries;
+mod load_policy;
 mod name_digest;
-mod pace;
 mod registry;
-mod stamp;
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -23,11 +23,11 @@ use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_symbolize::Root;
 
 pub use compile::Compiler;
-pub use contents::{Contents, Version};
+pub use contents::{BinaryContents, FileVersion};
 pub use file_id::FileId;
 pub use lease::Lease;
-pub use pace::Pace;
-pub use registry::Binaries;
+pub use load_policy::LoadPolicy;
+pub use registry::BinaryRegistry;
 
 /// The warning to give when [`ehbpf_compiler::Summary::is_cut_short`] is set.
 pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our analysis, so some may \
@@ -36,12 +36,12 @@ pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our anal
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BinaryId(u64);
 
-pub struct Binary {
+pub struct TargetBinary {
     pub id: BinaryId,
     /// The path as seen by the first process that mapped the binary.
     pub path: PathBuf,
     /// The binary's bytes, or `None` if its file couldn't be opened.
-    pub contents: Option<Arc<Contents>>,
+    pub contents: Option<Arc<BinaryContents>>,
     headers: Option<Headers>,
     /// The artifact, or why there is none. It is unset until compiling has ended.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
@@ -53,7 +53,7 @@ fn any_build_id(headers: &Headers) -> Option<&[u8]> {
     (headers.build_id.as_deref()).or(headers.go_build_id.as_deref())
 }
 
-impl Binary {
+impl TargetBinary {
     /// Returns each ELF address at which a mapping of `length` bytes from `offset` may begin. Two
     /// segments can share a page, so there may be several, in the order that a loader maps them.
     pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
@@ -65,7 +65,11 @@ impl Binary {
         self.leases.load(Ordering::Relaxed) > 0
     }
 
-    fn new(path: PathBuf, contents: Option<Contents>, headers: Result<Headers, String>) -> Self {
+    fn new(
+        path: PathBuf,
+        contents: Option<BinaryContents>,
+        headers: Result<Headers, String>,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
@@ -84,7 +88,7 @@ impl Binary {
         Self::new(path, None, Err(cause))
     }
 
-    /// See [`Contents::learn_root`].
+    /// See [`BinaryContents::learn_root`].
     pub fn learn_root(&self, find: impl FnOnce() -> Option<Root>) {
         if let Some(contents) = &self.contents {
             contents.learn_root(find);

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, Hasher};
 use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use super::contents::{Version, hasher};
+use super::contents::{FileVersion, hasher};
 
 /// A file with more than this in symbols and debug information gets no digest.
 const MAX_BYTES: u64 = 512 << 20;
@@ -19,7 +19,7 @@ const STEP_BYTES: usize = 64 << 10;
 pub struct NameDigest {
     original: OnceLock<Option<u64>>,
     /// The version that was last compared with the original, and whether it had the same names.
-    compared: Mutex<Option<(Version, bool)>>,
+    compared: Mutex<Option<(FileVersion, bool)>>,
 }
 
 impl NameDigest {
@@ -31,7 +31,7 @@ impl NameDigest {
 
     /// Returns whether the file, which is at version `now`, has its original names. Returns `None`
     /// if no digest of those was computed.
-    pub(super) fn fits(&self, file: &File, now: Version) -> Option<bool> {
+    pub(super) fn fits(&self, file: &File, now: FileVersion) -> Option<bool> {
         let original = (*self.original.get()?)?;
         let mut compared = self.compared.lock().unwrap_or_else(PoisonError::into_inner);
         compared.take_if(|(version, _)| *version != now);

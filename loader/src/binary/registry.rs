@@ -10,14 +10,14 @@ use ehbpf_compiler::elf::Headers;
 use ehbpf_elf::FileOffset;
 use foldhash::HashMap;
 
-use super::{Binary, BinaryId, Contents, FileId, Lease};
+use super::{BinaryContents, BinaryId, FileId, Lease, TargetBinary};
 use crate::host::sys::monotonic_ns;
 
 /// When more binaries than this are idle, the oldest are evicted early.
 const MAX_IDLE: usize = 64;
 
 #[derive(PartialEq, Eq, Hash)]
-enum Key {
+enum RegistryKey {
     File(FileId),
     /// A file that couldn't be opened. Nothing holds its inode open, so another file may reuse the
     /// number, and the path is part of the key too.
@@ -27,8 +27,8 @@ enum Key {
     Unlisted(BinaryId),
 }
 
-struct Entry {
-    binary: Arc<Binary>,
+struct RegistryEntry {
+    binary: Arc<TargetBinary>,
     /// How many sweeps in a row have found the binary with no lease.
     idle_sweeps: u32,
     /// When the file was last found intact, on the monotonic clock.
@@ -36,14 +36,14 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Binaries {
-    entries: HashMap<Key, Entry>,
+pub struct BinaryRegistry {
+    entries: HashMap<RegistryKey, RegistryEntry>,
     /// Whether ELF files of other architectures count as binaries. They can be symbolized, but not
     /// unwound.
     accepts_foreign: bool,
 }
 
-impl Binaries {
+impl BinaryRegistry {
     /// Returns a registry for a caller that only names addresses.
     pub fn of_any_architecture() -> Self {
         Self { accepts_foreign: true, ..Self::default() }
@@ -54,13 +54,13 @@ impl Binaries {
     }
 
     pub fn contains(&self, id: FileId) -> bool {
-        self.entries.contains_key(&Key::File(id))
+        self.entries.contains_key(&RegistryKey::File(id))
     }
 
     /// Returns the binary that this file was at `time`, if it is open and has not been rewritten.
     /// One check of the file serves for all earlier times.
     pub fn find(&mut self, id: FileId, time: u64) -> Option<Lease> {
-        let entry = self.entries.get_mut(&Key::File(id))?;
+        let entry = self.entries.get_mut(&RegistryKey::File(id))?;
         let is_checked = time < entry.checked;
         let mut check = || {
             entry.checked = monotonic_ns();
@@ -76,8 +76,8 @@ impl Binaries {
 
     /// Makes the next look-up of this file open it again. Leases on the old binary stay valid.
     pub fn unlist(&mut self, id: FileId) {
-        if let Some(entry) = self.entries.remove(&Key::File(id)) {
-            self.entries.insert(Key::Unlisted(entry.binary.id), entry);
+        if let Some(entry) = self.entries.remove(&RegistryKey::File(id)) {
+            self.entries.insert(RegistryKey::Unlisted(entry.binary.id), entry);
         }
     }
 
@@ -94,7 +94,7 @@ impl Binaries {
         if let Some(known) = self.find(id, u64::MAX) {
             return Some(known);
         }
-        let contents = Contents::of_file(file, metadata);
+        let contents = BinaryContents::of_file(file, metadata);
         // A file that ends before its mapping starts is a truncated binary, not JIT code.
         let is_cut = mapped_from.is_some_and(|offset| metadata.size() <= offset.0);
         let headers = match Headers::read(contents.file()?) {
@@ -105,12 +105,14 @@ impl Binaries {
             Err(Error::Machine(_)) if !self.accepts_foreign => return None,
             headers => headers.map_err(|error| error.to_string()),
         };
-        Some(self.insert(Key::File(id), || Binary::new(path, Some(contents), headers)))
+        Some(
+            self.insert(RegistryKey::File(id), || TargetBinary::new(path, Some(contents), headers)),
+        )
     }
 
     /// Returns a binary that stands for a file which couldn't be opened.
     pub fn add_missing(&mut self, id: FileId, path: PathBuf, cause: String) -> Lease {
-        self.insert(Key::Missing(id, path.clone()), || Binary::missing(path, cause))
+        self.insert(RegistryKey::Missing(id, path.clone()), || TargetBinary::missing(path, cause))
     }
 
     /// Returns a new binary for a vDSO. `image` is a copy of its memory, or why there is none.
@@ -118,15 +120,15 @@ impl Binaries {
         let binary = match image {
             Ok(image) => {
                 let headers = Headers::read(&image.as_slice()).map_err(|error| error.to_string());
-                Binary::new("[vdso]".into(), Some(Contents::Vdso(image)), headers)
+                TargetBinary::new("[vdso]".into(), Some(BinaryContents::Vdso(image)), headers)
             }
-            Err(cause) => Binary::missing("[vdso]".into(), cause),
+            Err(cause) => TargetBinary::missing("[vdso]".into(), cause),
         };
-        self.insert(Key::Unlisted(binary.id), || binary)
+        self.insert(RegistryKey::Unlisted(binary.id), || binary)
     }
 
-    fn insert(&mut self, key: Key, binary: impl FnOnce() -> Binary) -> Lease {
-        let new = || Entry { binary: Arc::new(binary()), idle_sweeps: 0, checked: 0 };
+    fn insert(&mut self, key: RegistryKey, binary: impl FnOnce() -> TargetBinary) -> Lease {
+        let new = || RegistryEntry { binary: Arc::new(binary()), idle_sweeps: 0, checked: 0 };
         Lease::new(self.entries.entry(key).or_insert_with(new).binary.clone())
     }
 
@@ -151,7 +153,7 @@ mod tests {
 
     #[test]
     fn only_a_lease_keeps_a_binary() {
-        let mut binaries = Binaries::default();
+        let mut binaries = BinaryRegistry::default();
         let id = FileId { device: 1, inode: 1 };
         let lease = binaries.add_missing(id, "lib".into(), String::new());
         let (copy, unleased) = (lease.clone(), lease.unleased());

@@ -11,10 +11,10 @@ use super::naming::NamingArgs;
 use super::target::TargetArgs;
 use super::unwinding::UnwindingArgs;
 use super::{say, warn};
-use crate::agent::directory::{Directory, Retention};
-use crate::agent::http::{Client, Headers, TlsFiles};
-use crate::agent::metrics::{self, Address};
-use crate::agent::{Agent, Labels, Otlp, Pyroscope, Sink, label};
+use crate::agent::directory::{OutputDirectory, Retention};
+use crate::agent::http::{Client, RequestHeaders, TlsFiles};
+use crate::agent::metrics::{self, MetricsAddress};
+use crate::agent::{Agent, AgentLabels, Otlp, Pyroscope, Sink, label};
 use crate::count::GroupBy;
 use crate::host::Caller;
 use crate::host::Warnings;
@@ -23,7 +23,7 @@ use crate::host::quantities;
 use crate::host::sys::heap;
 use crate::names::ProfileSymbolizer;
 use crate::output::Destination;
-use crate::record::{Options, Recording, Source, print_summary};
+use crate::record::{RecordOptions, Recording, SampleSource, print_summary};
 
 /// Profile continuously, and export each interval
 #[derive(clap::Args)]
@@ -32,7 +32,7 @@ use crate::record::{Options, Recording, Source, print_summary};
   sudo ehbpf agent -a --pyroscope http://localhost:4040 --label env=prod
   sudo ehbpf agent -p 1234 --output-dir profiles          then: ehbpf report profiles --from 5m
 
-Headers, such as Authorization, may also come from OTEL_EXPORTER_OTLP_HEADERS and
+RequestHeaders, such as Authorization, may also come from OTEL_EXPORTER_OTLP_HEADERS and
 EHBPF_PYROSCOPE_HEADERS, as name=value,name=value.")]
 pub struct Args {
     /// Samples a second of CPU time
@@ -53,7 +53,7 @@ pub struct Args {
 
     /// Where Prometheus finds /metrics: a port on loopback, HOST:PORT, or `off` [default: 9743]
     #[arg(long, value_name = "ADDR", value_parser = metrics::address)]
-    metrics_addr: Option<Address>,
+    metrics_addr: Option<MetricsAddress>,
 
     /// At the end, write the recording's figures to this file, as JSON
     #[arg(long, value_name = "FILE")]
@@ -154,15 +154,15 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn profile(args: &Args) -> Result<ExitCode> {
-    heap::be_frugal();
+    heap::minimize_retention();
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
-    let labels = Labels::new(&args.labels)?;
+    let labels = AgentLabels::new(&args.labels)?;
     let sinks = sinks(args, &labels, caller.as_ref())?;
     let prepare = |path| Destination::prepare(path, caller.as_ref());
     let stats_file = args.stats.as_deref().map(prepare).transpose()?;
     let warnings = Warnings::default();
-    let options = Options {
-        source: Source::Cpu { frequency: args.frequency },
+    let options = RecordOptions {
+        source: SampleSource::Cpu { frequency: args.frequency },
         unwinding: args.unwinding.open(caller.as_ref(), &warnings)?,
         group_by: args.group_by,
         timeline: false,
@@ -192,7 +192,7 @@ fn profile(args: &Args) -> Result<ExitCode> {
     }
     say(started);
     options.warnings.become_log();
-    let (stats, duration, ending) =
+    let (stats, duration, stop_condition) =
         recording.run_in_intervals(args.interval, args.duration, |profile, figures| {
             agent.submit(profile, figures)
         })?;
@@ -200,40 +200,41 @@ fn profile(args: &Args) -> Result<ExitCode> {
     print_summary(&options, &stats, duration, &[]);
     agent.flush(args.export.export_timeout);
     let written = stats_file.map_or(Ok(()), |file| file.write(|out| stats.write_json(out)));
-    let status = ending.status();
+    let status = stop_condition.status();
     written.map(|()| status.into())
 }
 
-fn sinks(args: &Args, labels: &Labels, caller: Option<&Caller>) -> Result<Vec<Sink>> {
+fn sinks(args: &Args, labels: &AgentLabels, caller: Option<&Caller>) -> Result<Vec<Sink>> {
     let export = &args.export;
     let identity = export.tls.tls_cert.as_deref().zip(export.tls.tls_key.as_deref());
     let tls = TlsFiles { roots: export.tls.tls_ca.as_deref(), identity };
     let client = Client::new(&tls, export.export_timeout)?;
     let mut sinks = Vec::new();
     if let Some(url) = &export.otlp {
-        let headers = Headers::new(Otlp::VARIABLES, export.otlp_headers_file.as_deref())?;
+        let headers = RequestHeaders::new(Otlp::VARIABLES, export.otlp_headers_file.as_deref())?;
         sinks.push(Sink::Otlp(Otlp::new(url, headers, &client)?));
     }
     if let Some(url) = &export.pyroscope {
-        let headers = Headers::new(Pyroscope::VARIABLES, export.pyroscope_headers_file.as_deref())?;
+        let headers =
+            RequestHeaders::new(Pyroscope::VARIABLES, export.pyroscope_headers_file.as_deref())?;
         sinks.push(Sink::Pyroscope(Pyroscope::new(url, headers, &client, labels, args.frequency)?));
     }
     if let Some(path) = &export.output_dir {
         let retention = Retention { age: export.keep, bytes: export.max_dir_size };
-        sinks.push(Sink::Directory(Directory::open(path, caller.cloned(), retention)?));
+        sinks.push(Sink::Directory(OutputDirectory::open(path, caller.cloned(), retention)?));
     }
     Ok(sinks)
 }
 
 /// Binds the metrics address. A failure is fatal only if the user chose the address, since a second
 /// agent finds the default one taken.
-fn listen(address: Option<Address>) -> Result<Option<TcpListener>> {
+fn listen(address: Option<MetricsAddress>) -> Result<Option<TcpListener>> {
     let bind = |address| {
         TcpListener::bind(address).with_context(|| format!("can't serve metrics at {address}"))
     };
     match address {
-        Some(Address::Off) => Ok(None),
-        Some(Address::At(address)) => bind(address).map(Some),
+        Some(MetricsAddress::Off) => Ok(None),
+        Some(MetricsAddress::At(address)) => bind(address).map(Some),
         None => Ok(bind(metrics::DEFAULT_ADDRESS)
             .inspect_err(|error| warn(format_args!("{error:#}; choose another --metrics-addr")))
             .ok()),

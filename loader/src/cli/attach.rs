@@ -10,15 +10,15 @@ use anyhow::Result;
 use super::cache::ArtifactArgs;
 use super::embed::SizeArgs;
 use super::target::TargetArgs;
-use crate::embed::filler::Filler;
 use crate::embed::follower::Follower;
+use crate::embed::pinned_maps::PinnedMaps;
 use crate::embed::pins::Pins;
 use crate::host::Caller;
 use crate::host::Warnings;
 use crate::host::kernel;
 use crate::host::quantities;
 use crate::process::target::Target;
-use crate::record::{Ending, raise_descriptor_limit};
+use crate::record::{StopCondition, raise_descriptor_limit};
 
 /// Keep the maps of `ehbpf embed`'s object filled, so that your own BPF program gets true stacks
 #[derive(clap::Args)]
@@ -65,32 +65,32 @@ fn attach(args: &Args) -> Result<ExitCode> {
     kernel::check_requirements()?;
     let descriptor_limit = raise_descriptor_limit();
     // The signal handlers are installed first, so that a signal can't leave pins behind.
-    let mut ending = Ending::new()?;
+    let mut stop_condition = StopCondition::new()?;
     if let Target::Processes(_, processes) = &mut target {
-        ending.end_with_processes(std::mem::take(processes));
+        stop_condition.end_with_processes(std::mem::take(processes));
     }
     let pins = Pins::at(&args.pin)?;
-    let mut filler =
-        Filler::new(Follower::start(target, config, cache, &args.preload, &warnings)?, pins)?;
-    let follower = &mut filler.follower;
+    let mut pinned_maps =
+        PinnedMaps::new(Follower::start(target, config, cache, &args.preload, &warnings)?, pins)?;
+    let follower = &mut pinned_maps.follower;
     warnings.print();
-    if ending.is_over() {
+    if stop_condition.is_over() {
         return Ok(ExitCode::SUCCESS);
     }
     // A write error is ignored, since whoever has closed the pipe may still want the maps.
     let _ = writeln!(std::io::stdout(), "ready");
     if let Some(child) = follower.start_command(descriptor_limit)? {
-        ending.end_with_child(child, follower.unwinder().members.clone())?;
+        stop_condition.end_with_child(child, follower.unwinder().members.clone())?;
     }
 
     let (started, duration) = (Instant::now(), args.duration.unwrap_or(Duration::MAX));
-    while !ending.is_over() {
+    while !stop_condition.is_over() {
         match duration.saturating_sub(started.elapsed()) {
-            Duration::ZERO => ending.time_is_up(),
-            left => _ = follower.turn(ending.descriptors(), left),
+            Duration::ZERO => stop_condition.time_is_up(),
+            left => _ = follower.turn(stop_condition.descriptors(), left),
         }
         warnings.print();
     }
-    ending.stop_command();
-    Ok(ending.status().into())
+    stop_condition.stop_command();
+    Ok(stop_condition.status().into())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::binary::cache::{Cache, CacheOptions, DEFAULT_SIZE};
+use crate::binary::cache::{ArtifactCache, CacheOptions, DEFAULT_SIZE};
 use crate::host::{Caller, Warnings, quantities};
 
 #[derive(clap::Args)]
@@ -44,8 +44,8 @@ impl CacheArgs {
 }
 
 impl ArtifactArgs {
-    pub fn open(&self, caller: Option<&Caller>, warnings: &Warnings) -> Result<Arc<Cache>> {
+    pub fn open(&self, caller: Option<&Caller>, warnings: &Warnings) -> Result<Arc<ArtifactCache>> {
         let options = CacheOptions { artifacts: self.artifacts.clone(), ..self.cache.options() };
-        Cache::open(&options, caller, warnings).map(Arc::new)
+        ArtifactCache::open(&options, caller, warnings).map(Arc::new)
     }
 }

@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let (mut failed, mut wrong) = (false, false);
     write_whole(Path::new("-"), None, |out| {
         for path in &args.binaries {
-            match Checked::of(path, &options) {
+            match CheckedBinary::of(path, &options) {
                 Ok(checked) => {
                     let faults = || checked.report.findings.iter().map(|finding| finding.fault);
                     failed |= faults().any(|fault| !fault.is_in_binary());
@@ -78,14 +78,14 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }))
 }
 
-struct Checked<'a> {
+struct CheckedBinary<'a> {
     path: &'a Path,
     report: Report,
     /// The name of each finding's function.
     names: Vec<Option<String>>,
 }
 
-impl<'a> Checked<'a> {
+impl<'a> CheckedBinary<'a> {
     fn of(path: &'a Path, options: &Options) -> Result<Self> {
         let input = BinaryFile::open(path, options)?;
         input.warnings.iter().for_each(warn);

@@ -21,7 +21,7 @@ use crate::output::write_whole;
   ehbpf dump --bpf ./server | less  the code that `--engine code` would load")]
 pub struct Args {
     #[command(flatten)]
-    view: View,
+    view: DumpFormat,
 
     /// An executable, a shared library, or what `ehbpf compile` wrote
     #[arg(value_name = "BINARY|ARTIFACT")]
@@ -33,7 +33,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-struct View {
+struct DumpFormat {
     /// Each row, in readelf's notation; the only stable format
     #[arg(long)]
     rows: bool,
@@ -81,7 +81,7 @@ fn load(args: &Args) -> Result<Artifact> {
 }
 
 fn print(
-    view: &View,
+    view: &DumpFormat,
     artifact: &Artifact,
     chunks: Option<&Chunks>,
     out: &mut dyn Write,

@@ -9,7 +9,7 @@ use ehbpf_compiler::Arch;
 use crate::embed::{Files, Sizes};
 use crate::host::Caller;
 use crate::host::quantities;
-use crate::output::{Destination, UsageError, act, create_directory};
+use crate::output::{Destination, UsageError, as_caller, create_directory};
 
 /// Write the BPF object and the C header that give your own BPF program true stacks
 #[derive(clap::Args)]
@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let Files { object, header } =
         Files::generate_for(args.arch.unwrap_or(Arch::HOST), &args.sizes.checked()?)?;
     let (caller, create) = (Caller::from_sudo(), || create_directory(&args.output, 0o777));
-    act(caller.as_ref(), create)
+    as_caller(caller.as_ref(), create)
         .with_context(|| format!("can't make the directory {}", args.output.display()))?;
     // Both paths are checked before either is written, since a new object is useless with an old
     // header, and vice versa.

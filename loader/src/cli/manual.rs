@@ -57,13 +57,13 @@ fn render(root: &Command, command: &Command, out: &mut dyn Write) -> io::Result<
     // date.
     page.date(" ").source(source).manual("User Commands").render(out)?;
 
-    let closing = Closing::of(command);
+    let after_help = AfterHelp::of(command);
     let mut roff = Roff::new();
-    if !closing.notes.is_empty() {
-        roff.control("SH", ["NOTES"]).text([roman(closing.notes.join("\n"))]);
+    if !after_help.notes.is_empty() {
+        roff.control("SH", ["NOTES"]).text([roman(after_help.notes.join("\n"))]);
     }
     roff.control("SH", ["EXAMPLES"]);
-    for Example { line, remark } in closing.examples {
+    for Example { line, remark } in after_help.examples {
         roff.control("PP", []).control("nf", []).text([bold(line)]).control("fi", []);
         if !remark.is_empty() {
             roff.control("RS", []).text([roman(remark)]).control("RE", []);
@@ -77,7 +77,7 @@ fn render(root: &Command, command: &Command, out: &mut dyn Write) -> io::Result<
 
 /// The text at the end of a command's `--help`.
 #[derive(Default)]
-struct Closing {
+struct AfterHelp {
     notes: Vec<String>,
     examples: Vec<Example>,
 }
@@ -88,29 +88,29 @@ struct Example {
     remark: String,
 }
 
-impl Closing {
+impl AfterHelp {
     fn of(command: &Command) -> Self {
         let text = command.get_after_long_help().or(command.get_after_help());
-        let mut closing = Self::default();
+        let mut after_help = Self::default();
         let mut is_in_examples = false;
         for line in text.map(ToString::to_string).unwrap_or_default().lines() {
             if line == "Examples:" {
                 is_in_examples = true;
             } else if is_in_examples && line.starts_with(' ') {
                 let (line, remark) = line.trim().split_once("  ").unwrap_or((line.trim(), ""));
-                match closing.examples.last_mut() {
+                match after_help.examples.last_mut() {
                     // After a long example, the remark has a line of its own.
                     Some(last) if !line.contains("ehbpf ") => last.remark.push_str(line),
-                    _ => (closing.examples)
+                    _ => (after_help.examples)
                         .push(Example { line: line.into(), remark: remark.trim().into() }),
                 }
-            } else if !line.is_empty() || !closing.notes.is_empty() {
+            } else if !line.is_empty() || !after_help.notes.is_empty() {
                 is_in_examples = false;
-                closing.notes.push(line.into());
+                after_help.notes.push(line.into());
             }
         }
-        closing.notes.pop_if(|line| line.is_empty());
-        closing
+        after_help.notes.pop_if(|line| line.is_empty());
+        after_help
     }
 }
 
@@ -132,7 +132,7 @@ mod tests {
         let mut faults = Vec::new();
         for command in root.get_subcommands().chain([&root]) {
             let mut is_shown = false;
-            for Example { line, .. } in Closing::of(command).examples {
+            for Example { line, .. } in AfterHelp::of(command).examples {
                 match definition().try_get_matches_from(arguments(&line)) {
                     Ok(matches) => {
                         let used = [matches.subcommand_name(), Some(root.get_name())];

@@ -47,11 +47,11 @@ const WRONG_USAGE: u8 = 2;
   sudo ehbpf doctor                if it doesn't work: why, and the remedy")]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     Record(Box<record::Args>),
     Trace(Box<trace::Args>),
     Stacks(Box<stacks::Args>),
@@ -77,22 +77,22 @@ pub fn definition() -> clap::Command {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Record(args) => record::run(&args),
-        Command::Trace(args) => trace::run(&args),
-        Command::Stacks(args) => stacks::run(&args),
-        Command::Report(args) => report::run(&args),
-        Command::Agent(args) => agent::run(&args),
-        Command::Embed(args) => embed::run(&args),
-        Command::Attach(args) => attach::run(&args),
-        Command::Compile(args) => compile::run(&args),
-        Command::Dump(args) => dump::run(&args),
-        Command::Check(args) => check::run(&args),
-        Command::Symbolize(args) => symbolize::run(&args),
-        Command::Symbols(args) => symbols::run(&args),
-        Command::Probes(args) => probes::run(&args),
-        Command::Doctor(args) => doctor::run(&args),
-        Command::Completions(args) => completions::run(&args),
-        Command::Manual(args) => manual::run(&args),
+        CliCommand::Record(args) => record::run(&args),
+        CliCommand::Trace(args) => trace::run(&args),
+        CliCommand::Stacks(args) => stacks::run(&args),
+        CliCommand::Report(args) => report::run(&args),
+        CliCommand::Agent(args) => agent::run(&args),
+        CliCommand::Embed(args) => embed::run(&args),
+        CliCommand::Attach(args) => attach::run(&args),
+        CliCommand::Compile(args) => compile::run(&args),
+        CliCommand::Dump(args) => dump::run(&args),
+        CliCommand::Check(args) => check::run(&args),
+        CliCommand::Symbolize(args) => symbolize::run(&args),
+        CliCommand::Symbols(args) => symbols::run(&args),
+        CliCommand::Probes(args) => probes::run(&args),
+        CliCommand::Doctor(args) => doctor::run(&args),
+        CliCommand::Completions(args) => completions::run(&args),
+        CliCommand::Manual(args) => manual::run(&args),
     };
     let status = result.unwrap_or_else(|error| {
         messages::fail(&error);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::output::{Format, OutputRequest};
+use crate::output::{OutputFormat, OutputRequest};
 
 #[derive(clap::Args)]
 pub struct OutputArgs {
@@ -15,7 +15,7 @@ pub struct OutputArgs {
 
     /// The format of the outputs, in place of what their endings say
     #[arg(long, value_name = "NAME", value_parser = super::values::format())]
-    format: Option<Format>,
+    format: Option<OutputFormat>,
 }
 
 impl OutputArgs {

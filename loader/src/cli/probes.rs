@@ -10,7 +10,7 @@ use super::{say, warn};
 use crate::host::text::terminal_safe;
 use crate::output::write_whole;
 use crate::probe::usdt::{Note, Notes};
-use crate::probe::{Places, Probe};
+use crate::probe::{Probe, TargetFiles};
 
 /// List a binary's USDT probes, a line for each call site
 #[derive(clap::Args)]
@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         args.binary.clone()
     };
     let mut text = String::new();
-    for file in Places::host().find(&path)? {
+    for file in TargetFiles::host().find(&path)? {
         let mut notes = Notes::read(&file, &options)?;
         notes.warnings.iter().for_each(warn);
         if notes.sites.is_empty() {

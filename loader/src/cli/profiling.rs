@@ -17,7 +17,7 @@ use crate::host::Warnings;
 use crate::host::kernel;
 use crate::host::quantities;
 use crate::output::{Destination, Outputs, UsageError, write_threads};
-use crate::record::{Options, Recorded, Recording, Source, print_summary};
+use crate::record::{RecordOptions, Recorded, Recording, SampleSource, print_summary};
 
 /// How long a command runs before `stacks` looks at it, unless `-d` says otherwise.
 const COMMAND_DELAY: Duration = Duration::from_secs(1);
@@ -57,13 +57,13 @@ pub struct ProfilingArgs {
     target: TargetArgs,
 }
 
-pub fn run(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
+pub fn run(args: &ProfilingArgs, source: SampleSource) -> Result<ExitCode> {
     args.target.exit(profile(args, source))
 }
 
-fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
+fn profile(args: &ProfilingArgs, source: SampleSource) -> Result<ExitCode> {
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
-    let is_stacks = matches!(source, Source::Threads);
+    let is_stacks = matches!(source, SampleSource::Threads);
     let request = args.output.request();
     let (listing, outputs) = if is_stacks && request.is_empty() {
         (Some(Destination::prepare(Path::new("-"), caller.as_ref())?), Outputs::default())
@@ -88,7 +88,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
         target.withhold_stdout();
     }
     kernel::check_requirements()?;
-    let options = Options {
+    let options = RecordOptions {
         source,
         unwinding,
         group_by: args.group_by,
@@ -101,7 +101,7 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
 
     let recording = Recording::start(target, &options)?;
     let is_command = args.target.is_command();
-    let Recorded { profile, stats, thread_states, ending } = if is_stacks {
+    let Recorded { profile, stats, thread_states, stop_condition } = if is_stacks {
         let usual_delay = if is_command { COMMAND_DELAY } else { Duration::ZERO };
         recording.take_stacks(args.duration.unwrap_or(usual_delay))?
     } else {
@@ -120,14 +120,14 @@ fn profile(args: &ProfilingArgs, source: Source) -> Result<ExitCode> {
     let written = match listing {
         Some(listing) => {
             // A listing is easily taken again, so a signal may end us while we wait for its reader.
-            ending.signal_release()();
+            stop_condition.signal_release()();
             listing.write(|out| write_threads(&profile, &thread_states, out))
         }
-        None => outputs.write_or_rescue(&profile, caller.as_ref(), ending.signal_release()),
+        None => outputs.write_or_rescue(&profile, caller.as_ref(), stop_condition.signal_release()),
     };
     let stats_written = stats_written.and(write_stats(false));
     let files = if written.is_ok() { outputs.files() } else { Vec::new() };
     print_summary(&options, &stats, profile.duration, &files);
-    let status = ending.status();
+    let status = stop_condition.status();
     written.and(stats_written).map(|()| status.into())
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::profiling::{self, ProfilingArgs};
-use crate::record::Source;
+use crate::record::SampleSource;
 
 pub const FREQUENCY: u32 = 999;
 
@@ -35,9 +35,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let source = match *args {
-        Args { off_cpu: true, .. } => Source::OffCpu,
-        Args { wall: true, frequency, .. } => Source::Wall { frequency },
-        Args { frequency, .. } => Source::Cpu { frequency },
+        Args { off_cpu: true, .. } => SampleSource::OffCpu,
+        Args { wall: true, frequency, .. } => SampleSource::Wall { frequency },
+        Args { frequency, .. } => SampleSource::Cpu { frequency },
     };
     profiling::run(&args.profiling, source)
 }

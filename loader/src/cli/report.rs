@@ -13,8 +13,8 @@ use crate::host::Caller;
 use crate::host::Warnings;
 use crate::host::quantities;
 use crate::names::ProfileSymbolizer;
-use crate::output::{Baseline, Focus, Format, Span, profiles_in, read_profile};
-use crate::profile::{Moment, Overlap, Profile, Unit, Window};
+use crate::output::{Baseline, FileSpan, Focus, OutputFormat, profiles_in, read_profile};
+use crate::profile::{Moment, Overlap, Profile, TimeWindow, Unit};
 
 /// Merge, name, filter, convert or compare saved profiles
 #[derive(clap::Args)]
@@ -69,7 +69,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if output.paths.is_empty() {
         // The default is a table, since a recording's default outputs would replace the file that
         // we read.
-        output.format.get_or_insert(Format::Top);
+        output.format.get_or_insert(OutputFormat::Top);
     }
     let outputs = output.prepare(Caller::from_sudo().filter(|_| !args.as_root).as_ref())?;
     let mut profile = load(&args.profiles, args)?;
@@ -127,17 +127,17 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
     if cutting && files.len() > 1 {
         // The window needs the earliest start. The profiles may be too large to hold at once, so
         // each is read twice, unless an agent's file name gives its start.
-        let start = |path: &PathBuf| match Span::of_file(path) {
+        let start = |path: &PathBuf| match FileSpan::of_file(path) {
             Some(span) => Ok(Some(span.start)),
             None => Ok(read_profile(path)?.start),
         };
         let starts = files.iter().map(start);
         let starts = starts.collect::<Result<Vec<_>>>()?;
-        window = Some(Window::new(args.from, args.to, starts.into_iter().flatten().min())?);
+        window = Some(TimeWindow::new(args.from, args.to, starts.into_iter().flatten().min())?);
     }
     let mut merged = Profile::new(Unit::UNSTATED);
     for path in files {
-        let span = Span::of_file(path);
+        let span = FileSpan::of_file(path);
         if span.zip(window).is_some_and(|(span, window)| window.misses(span.start, span.latest())) {
             continue;
         }
@@ -152,7 +152,7 @@ fn merge(files: &[PathBuf], args: &Args) -> Result<Profile> {
         };
         if cutting {
             let window =
-                window.map_or_else(|| Window::new(args.from, args.to, profile.start), Ok)?;
+                window.map_or_else(|| TimeWindow::new(args.from, args.to, profile.start), Ok)?;
             let context = || format!("cannot cut '{}' by time", path.display());
             match window.cut(&mut profile).with_context(context)? {
                 Overlap::None => continue,

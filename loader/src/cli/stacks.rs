@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::profiling::{self, ProfilingArgs};
-use crate::record::Source;
+use crate::record::SampleSource;
 
 const DELAY_HELP: &str = "Take the stacks after this long: 30, 30s, 500ms, 2m. Unless given, at once, or after 1s for a command";
 const OUTPUT_HELP: &str = "Write this file in place of the listing, with each thread counting 1; \
@@ -26,5 +26,5 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    profiling::run(&args.profiling, Source::Threads)
+    profiling::run(&args.profiling, SampleSource::Threads)
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::host::Caller;
 use crate::host::kernel::cgroup;
 use crate::output::UsageError;
-use crate::process::target::{Command, StartError, Target};
+use crate::process::target::{StartError, Target, TargetCommand};
 
 /// Our exit status when we fail while running a command. Lower statuses are the command's own.
 const OWN_FAILURE: u8 = 125;
@@ -56,9 +56,11 @@ impl TargetArgs {
             Self { cgroup: Some(path), .. } => Target::Cgroup(cgroup::by_path(path)?),
             Self { container: Some(id), .. } => Target::Cgroup(cgroup::by_container(id)?),
             Self { pid, .. } if !pid.is_empty() => Target::processes(pid)?,
-            Self { command, .. } => {
-                Target::Command(Command { words: command.clone(), caller, takes_stdout: false })
-            }
+            Self { command, .. } => Target::Command(TargetCommand {
+                words: command.clone(),
+                caller,
+                takes_stdout: false,
+            }),
         })
     }
 

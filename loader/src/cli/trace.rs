@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::profiling::{self, ProfilingArgs};
-use crate::probe::{Probe, Weight};
-use crate::record::Source;
+use crate::probe::{Probe, WeightExpression};
+use crate::record::SampleSource;
 
 /// Count stacks at probes, and write a flame graph
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
     /// Add this up instead of counting hits: argN, retval or a tracepoint's field. A type may
     /// follow, from i8 to u64: retval:i32
     #[arg(long, value_name = "WHAT[:TYPE]")]
-    weight: Option<Weight>,
+    weight: Option<WeightExpression>,
 
     /// Count the bytes that are allocated and not yet freed
     #[arg(long, conflicts_with_all = ["probes", "weight"])]
@@ -36,11 +36,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     if args.leaks {
-        return profiling::run(&args.profiling, Source::Leaks);
+        return profiling::run(&args.profiling, SampleSource::Leaks);
     }
     // The same probe twice would count each hit twice.
     let mut probes = args.probes.clone();
     let mut seen = std::collections::HashSet::new();
     probes.retain(|probe| seen.insert(probe.to_string()));
-    profiling::run(&args.profiling, Source::Probes { probes, weight: args.weight.clone() })
+    profiling::run(&args.profiling, SampleSource::Probes { probes, weight: args.weight.clone() })
 }

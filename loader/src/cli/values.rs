@@ -3,7 +3,7 @@
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedI64ValueParser, TypedValueParser};
 
 use crate::count::GroupBy;
-use crate::output::Format;
+use crate::output::OutputFormat;
 use crate::record::Engine;
 
 /// Parses a number of samples a second.
@@ -11,8 +11,8 @@ pub fn frequency() -> RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..=100_000)
 }
 
-pub fn format() -> impl TypedValueParser<Value = Format> {
-    one_of(Format::ALL)
+pub fn format() -> impl TypedValueParser<Value = OutputFormat> {
+    one_of(OutputFormat::ALL)
 }
 
 pub fn group_by() -> impl TypedValueParser<Value = GroupBy> {

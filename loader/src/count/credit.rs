@@ -4,9 +4,9 @@
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::Sum;
 
-use super::{Counter, KnownStack};
+use super::{KnownStack, SampleCounter};
 
-impl Counter {
+impl SampleCounter {
     /// Adds `sum` to the stack with this hash, or keeps it for later if that stack has yet to
     /// arrive.
     pub(super) fn credit(&mut self, hash: u64, sum: Sum, time: u64) {
@@ -18,7 +18,7 @@ impl Counter {
 
     /// Adds the outstanding weights, each with its stack's hash, and the credits that were kept for
     /// later. Every snapshot must have been walked.
-    pub fn settle(&mut self, owed: Vec<(u64, u64)>, time: u64) {
+    pub fn add_final_weights(&mut self, owed: Vec<(u64, u64)>, time: u64) {
         let owed = owed.into_iter().map(|(hash, weight)| (hash, Sum { samples: 0, weight }, time));
         for (hash, sum, time) in std::mem::take(&mut self.early_credits).into_iter().chain(owed) {
             let known = self.find(hash).unwrap_or_else(|| self.without_stack(0));

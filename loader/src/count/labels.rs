@@ -22,7 +22,7 @@ pub enum GroupBy {
 }
 
 /// Which labels the samples get.
-pub struct Labels {
+pub struct SampleLabels {
     pub group_by: GroupBy,
     /// Whether samples keep their pids. Without them, the samples of many short processes are
     /// merged, and take no more memory.
@@ -30,7 +30,7 @@ pub struct Labels {
     pub keeps_tids: bool,
 }
 
-impl Labels {
+impl SampleLabels {
     /// Returns the profile's sample for this stack in the thread that `sample` was taken of.
     pub(super) fn sample(
         &self,

@@ -15,24 +15,24 @@ use ehbpf_runtime::Config;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 use foldhash::HashMap;
 
-pub use labels::{GroupBy, Labels};
+pub use labels::{GroupBy, SampleLabels};
 pub use progress::Progress;
 pub use totals::Totals;
 pub use unnamed::{NameSource, Retired, Unnamed};
 
 use crate::host::sys::clock::{SECOND_NS, monotonic_ns};
 use crate::profile::{LocationId, Module, ModuleKind, Profile, SampleId, StackId};
-use crate::track::{Event, Stack, StackOrigin};
+use crate::track::{Event, StackOrigin, WalkedStack};
 use last_stack::LastStack;
 use modules::Modules;
 
 const NEW_THREAD_FRAME: &str = "[waiting to start]";
 
-pub struct Counter {
+pub struct SampleCounter {
     pub totals: Totals,
     profile: Profile,
     modules: Modules,
-    labels: Labels,
+    labels: SampleLabels,
     /// When sampling began, on the monotonic clock.
     recording_start: u64,
     /// When the present profile began, on the monotonic clock.
@@ -63,10 +63,15 @@ struct KnownStack {
     incomplete: Option<Incomplete>,
 }
 
-impl Counter {
+impl SampleCounter {
     /// Returns a counter that adds to the empty `profile`. `probes` names the probes, if there are
     /// several.
-    pub fn new(mut profile: Profile, labels: Labels, config: &Config, probes: &[String]) -> Self {
+    pub fn new(
+        mut profile: Profile,
+        labels: SampleLabels,
+        config: &Config,
+        probes: &[String],
+    ) -> Self {
         Self {
             totals: Totals::default(),
             probe_frames: add_pseudo_frames(&mut profile, "[probes]", probes),
@@ -144,8 +149,8 @@ impl Counter {
         (Unnamed { profile: self.profile, sources: self.modules.take_sources() }, self.totals)
     }
 
-    fn add_stack(&mut self, stack: &Stack) {
-        let Stack { origin, sample, incomplete, .. } = *stack;
+    fn add_stack(&mut self, stack: &WalkedStack) {
+        let WalkedStack { origin, sample, incomplete, .. } = *stack;
         let id = self.intern(stack);
         if origin == StackOrigin::CrossCheck {
             if let Some(by_bpf) = self.find(sample.hash) {
@@ -199,7 +204,7 @@ impl Counter {
     }
 
     /// Adds a stack's frames to the profile.
-    fn intern(&mut self, stack: &Stack) -> StackId {
+    fn intern(&mut self, stack: &WalkedStack) -> StackId {
         let (profile, SampleHeader { pid, time, probe, .. }) = (&mut self.profile, stack.sample);
         if stack.origin == StackOrigin::NewThread {
             let add = || add_pseudo_frames(profile, "[scheduler]", &[NEW_THREAD_FRAME])[0];

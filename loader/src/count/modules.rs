@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{NameSource, Retired};
-use crate::binary::{Binary, BinaryId, Contents, Version};
+use crate::binary::{BinaryContents, BinaryId, FileVersion, TargetBinary};
 use crate::process::{self, JitFiles, RuntimeAddress, StackFrame};
 use crate::profile::{
     LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, is_kernel_address,
@@ -22,9 +22,9 @@ const MAX_IDLE_FILES: usize = 128;
 pub struct Modules {
     by_binary: HashMap<BinaryId, ModuleId>,
     /// Finds the existing module of a binary that was evicted and then opened again.
-    by_version: HashMap<Version, ModuleId>,
+    by_version: HashMap<FileVersion, ModuleId>,
     /// The file of each module, oldest first.
-    files: VecDeque<(ModuleId, Arc<Contents>)>,
+    files: VecDeque<(ModuleId, Arc<BinaryContents>)>,
     /// The files of each process that has JIT code, by pid.
     jit_files: HashMap<u32, JitFiles>,
     /// The module of each process that has a JIT frame in the profile, by pid.
@@ -90,7 +90,7 @@ impl Modules {
         }
     }
 
-    fn module_of(&mut self, profile: &mut Profile, binary: &Binary) -> ModuleId {
+    fn module_of(&mut self, profile: &mut Profile, binary: &TargetBinary) -> ModuleId {
         *self.by_binary.entry(binary.id).or_insert_with(|| {
             let mut add = |module| {
                 let module = profile.add_module(module);
@@ -99,10 +99,10 @@ impl Modules {
             };
             let file = Module::file(&binary.path, binary.build_id());
             match binary.contents.as_deref() {
-                Some(Contents::File { version, .. }) => {
+                Some(BinaryContents::File { version, .. }) => {
                     *self.by_version.entry(*version).or_insert_with(|| add(file))
                 }
-                Some(Contents::Vdso(_)) => add(Module::vdso(binary.build_id())),
+                Some(BinaryContents::Vdso(_)) => add(Module::vdso(binary.build_id())),
                 None => add(file),
             }
         })
@@ -138,7 +138,7 @@ impl Modules {
                 self.files.push_back((module, contents));
                 continue;
             }
-            if let Contents::File { version, .. } = &*contents {
+            if let BinaryContents::File { version, .. } = &*contents {
                 self.by_version.remove(version);
             }
             retired.push(Retired::new(profile, module, NameSource::File(contents)));

@@ -1,6 +1,6 @@
 //! The figures of a recording that is still going on.
 
-use super::Counter;
+use super::SampleCounter;
 
 #[derive(Default)]
 pub struct Progress {
@@ -13,7 +13,7 @@ pub struct Progress {
     pub compiling: u64,
 }
 
-impl Counter {
+impl SampleCounter {
     /// Returns the figures so far. `in_kernel` has each hash that BPF is counting, with its samples
     /// so far.
     pub fn progress(&self, in_kernel: impl Iterator<Item = (u64, u64)>) -> Progress {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::binary::Contents;
+use crate::binary::BinaryContents;
 use crate::process::{JitFiles, RuntimeAddress};
 use crate::profile::{ModuleId, Profile};
 
@@ -15,7 +15,7 @@ pub struct Unnamed {
 /// Where a module's names are. Each list has one entry for each of the module's locations, in
 /// order.
 pub enum NameSource {
-    File(Arc<Contents>),
+    File(Arc<BinaryContents>),
     /// A JIT reuses addresses, so `times` says when each location ran, if the JIT keeps a history.
     Jit {
         files: JitFiles,

@@ -14,9 +14,9 @@ use ehbpf_runtime::Config;
 use foldhash::HashSet;
 use rustix::process::Rlimit;
 
-use crate::binary::cache::Cache;
+use crate::binary::cache::ArtifactCache;
 use crate::binary::libraries::with_libraries;
-use crate::binary::{Lease, Pace};
+use crate::binary::{Lease, LoadPolicy};
 use crate::host::Warnings;
 use crate::maps::KernelUnwinder;
 use crate::probe::Probes;
@@ -47,7 +47,7 @@ impl Follower {
     pub fn start(
         target: Target,
         config: Config,
-        cache: Arc<Cache>,
+        cache: Arc<ArtifactCache>,
         preload: &[PathBuf],
         warnings: &Warnings,
     ) -> Result<Self> {
@@ -55,8 +55,9 @@ impl Follower {
         if let Target::Executable(path, _) = &target {
             programs.push(path.clone());
         }
-        let pace = if target.is_system_wide() { Pace::OnDemand } else { Pace::Eager };
-        let mut preloader = Preloader::new(&target, pace, cache, &[])?;
+        let load_policy =
+            if target.is_system_wide() { LoadPolicy::OnDemand } else { LoadPolicy::Eager };
+        let mut preloader = Preloader::new(&target, load_policy, cache, &[])?;
         for path in programs.iter().flat_map(|program| with_libraries(program)) {
             preloader.add_path(path);
         }

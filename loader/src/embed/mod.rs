@@ -21,9 +21,9 @@
 
 mod error;
 mod files;
-pub(crate) mod filler;
 pub(crate) mod follower;
 mod names;
+pub(crate) mod pinned_maps;
 pub(crate) mod pins;
 mod unwinder;
 mod usdt;

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::filler::Filler;
 use super::follower::Follower;
+use super::pinned_maps::PinnedMaps;
 use super::pins::Pins;
 use super::usdt::Attachments;
 use super::{Error, Sizes};
-use crate::binary::cache::{Cache, CacheOptions};
+use crate::binary::cache::{ArtifactCache, CacheOptions};
 use crate::host::Warnings;
 use crate::host::kernel::{self, cgroup};
 use crate::host::sys::wait;
@@ -81,14 +81,14 @@ impl Unwinder {
         let attachments = Arc::new(Attachments::default());
         let (followed, raised, probes) = (target.clone(), warnings.clone(), attachments.clone());
         let fill = move || {
-            let mut filler = match start_filler(&followed, options, &raised) {
-                Ok(filler) => filler,
+            let mut pinned_maps = match start_and_pin(&followed, options, &raised) {
+                Ok(pinned_maps) => pinned_maps,
                 Err(error) => return drop(report.send(Err(error))),
             };
-            let specs = filler.follower.unwinder().specs().clone();
-            let _ = report.send(Ok((filler.pin_directory().to_owned(), specs)));
+            let specs = pinned_maps.follower.unwinder().specs().clone();
+            let _ = report.send(Ok((pinned_maps.pin_directory().to_owned(), specs)));
             while !wait([stopped.as_fd()], Duration::ZERO) {
-                let newcomers = filler.follower.turn([stopped.as_fd()], Duration::MAX);
+                let newcomers = pinned_maps.follower.turn([stopped.as_fd()], Duration::MAX);
                 newcomers.into_iter().for_each(|pid| probes.follow(pid));
             }
         };
@@ -145,11 +145,11 @@ impl Target {
     }
 }
 
-fn start_filler(target: &Target, options: Options, warnings: &Warnings) -> Result<Filler> {
+fn start_and_pin(target: &Target, options: Options, warnings: &Warnings) -> Result<PinnedMaps> {
     let (target, config) = (target.find()?, options.sizes.config()?);
     kernel::check_requirements()?;
     let pins = options.pin_directory.as_deref().map_or_else(Pins::private, Pins::at)?;
     let cache = CacheOptions { directory: options.cache_directory, ..CacheOptions::default() };
-    let cache = Arc::new(Cache::open(&cache, None, warnings)?);
-    Filler::new(Follower::start(target, config, cache, &options.preload, warnings)?, pins)
+    let cache = Arc::new(ArtifactCache::open(&cache, None, warnings)?);
+    PinnedMaps::new(Follower::start(target, config, cache, &options.preload, warnings)?, pins)
 }

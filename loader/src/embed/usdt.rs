@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 
 use super::names::default_options;
 use super::{Error, Unwinder};
-use crate::host::sys::trace_event::Scope;
-use crate::probe::{Arguments, Armed, Places, Point, Probe, resolve};
+use crate::host::sys::trace_event::TaskScope;
+use crate::probe::{Arguments, Armed, Point, Probe, TargetFiles, resolve};
 use crate::process::procfs;
 use crate::process::target::Target;
 
@@ -105,7 +105,7 @@ impl Unwinder {
             .collect();
         let target = self.target.find()?;
         let resolved =
-            resolve(&wanted, &Places::of_target(&target, default_options()), &Arguments::All)?;
+            resolve(&wanted, &TargetFiles::of_target(&target, default_options()), &Arguments::All)?;
         self.warnings.extend(resolved.warnings);
         let arm = |point: &Point| {
             let probe = &probes[point.probe];
@@ -120,7 +120,7 @@ impl Unwinder {
 
 fn watch(armed: &mut Armed, target: &Target) -> std::io::Result<()> {
     let Target::Processes(roots, _) = target else {
-        return armed.watch(Scope::Machine);
+        return armed.watch(TaskScope::Machine);
     };
     let tids = procfs::with_descendants(roots).into_iter().flat_map(procfs::threads);
     armed.watch_threads(&Vec::from_iter(tids))

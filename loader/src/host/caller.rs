@@ -37,7 +37,10 @@ impl Caller {
 
     /// Runs `work` on a thread that has the caller's uid and groups. The kernel then checks the
     /// caller's permissions, and the caller owns any file that is created.
-    pub fn act<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    pub fn impersonate<T: Send>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send,
+    ) -> io::Result<T> {
         let groups: Vec<Gid> = self.groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
         let as_caller = || {
             set_thread_groups(&groups)?;

@@ -19,17 +19,17 @@ use crate::host::text::terminal_safe;
 /// Erases the terminal's current line, so that other text can be written there.
 pub const ERASE_LINE: &str = "\r\x1b[K";
 const MORE_DESCRIPTORS: &str = "; raise the limit on descriptors with `ulimit -n`";
-const MAX_HELD_BYTES: usize = 1 << 20;
+const MAX_BUFFERED_BYTES: usize = 1 << 20;
 /// How long a message waits for a terminal that is busy with another process's write.
-const MOMENT: Duration = Duration::from_millis(100);
+const BUSY_TERMINAL_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long [`flush`] waits for a reader once a signal has told us to exit.
 const LAST_TIMEOUT: Duration = Duration::from_secs(2);
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
-static HELD: Mutex<Held> =
-    Mutex::new(Held { bytes: VecDeque::new(), left_out: 0, signalled: None });
+static BUFFER: Mutex<MessageBuffer> =
+    Mutex::new(MessageBuffer { bytes: VecDeque::new(), left_out: 0, signalled: None });
 
-struct Held {
+struct MessageBuffer {
     bytes: VecDeque<u8>,
     /// How many messages were dropped because `bytes` was full.
     left_out: u64,
@@ -42,18 +42,18 @@ struct Held {
 pub fn say(message: impl Display) {
     let lines: Vec<String> = message.to_string().lines().map(terminal_safe).collect();
     let text = format!("ehbpf: {}\n", lines.join("\n"));
-    let mut held = held();
-    if held.signalled.is_none() {
+    let mut buffer = lock_buffer();
+    if buffer.signalled.is_none() {
         let _ = io::stderr().write_all(text.as_bytes());
         return;
     }
-    let timeout = if held.bytes.is_empty() { MOMENT } else { Duration::ZERO };
-    if held.bytes.len() < MAX_HELD_BYTES {
-        held.bytes.extend(text.as_bytes());
+    let timeout = if buffer.bytes.is_empty() { BUSY_TERMINAL_TIMEOUT } else { Duration::ZERO };
+    if buffer.bytes.len() < MAX_BUFFERED_BYTES {
+        buffer.bytes.extend(text.as_bytes());
     } else {
-        held.left_out += 1;
+        buffer.left_out += 1;
     }
-    held.write(timeout);
+    buffer.write(timeout);
 }
 
 pub fn warn(message: impl Display) {
@@ -101,20 +101,20 @@ fn no_descriptors() -> String {
 
 /// Makes all later messages non-blocking, so [`flush`] must be called before we exit. Returns a
 /// flag that the caller must set when a signal tells us to exit.
-pub fn never_wait() -> Arc<AtomicBool> {
-    held().signalled.get_or_insert_default().clone()
+pub fn start_buffering() -> Arc<AtomicBool> {
+    lock_buffer().signalled.get_or_insert_default().clone()
 }
 
 /// Writes as much of the buffered text as it can without blocking.
 pub fn catch_up() {
-    held().write(Duration::ZERO);
+    lock_buffer().write(Duration::ZERO);
 }
 
 /// Waits until all buffered text has been written. After a signal, it gives up on a stalled reader.
 pub fn flush() {
-    let mut held = held();
-    while !held.write(LAST_TIMEOUT) {
-        if held.signalled.as_ref().is_some_and(|flag| flag.load(Ordering::SeqCst)) {
+    let mut buffer = lock_buffer();
+    while !buffer.write(LAST_TIMEOUT) {
+        if buffer.signalled.as_ref().is_some_and(|flag| flag.load(Ordering::SeqCst)) {
             return;
         }
     }
@@ -128,11 +128,11 @@ pub fn has_room_within(timeout: Duration) -> bool {
     poll(&mut watched, Timespec::try_from(timeout).ok().as_ref()) == Ok(1)
 }
 
-fn held() -> MutexGuard<'static, Held> {
-    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock_buffer() -> MutexGuard<'static, MessageBuffer> {
+    BUFFER.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Held {
+impl MessageBuffer {
     /// Writes the buffered text, and returns whether all of it was written.
     fn write(&mut self, timeout: Duration) -> bool {
         while !self.bytes.is_empty() {

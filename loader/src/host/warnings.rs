@@ -19,10 +19,10 @@ const MAX_LOGGED_IN_A_PERIOD: usize = 100;
 ///
 /// A warning is kept until [`Self::take`] returns it. A *log* prints each warning at once instead.
 #[derive(Clone, Default)]
-pub struct Warnings(Arc<Mutex<State>>);
+pub struct Warnings(Arc<Mutex<WarningsState>>);
 
 #[derive(Default)]
-struct State {
+struct WarningsState {
     seen: HashSet<String>,
     kept: Vec<String>,
     /// When the log's current rate-limiting period began, or `None` if this is not a log.
@@ -40,7 +40,7 @@ impl Warnings {
     /// Prints each warning as it comes from now on, beginning with those that were kept. A log
     /// suits a process that runs for months: it prints no warning twice in an hour, and no flood.
     pub fn become_log(&self) {
-        let log = State { period_start: Some(Instant::now()), ..State::default() };
+        let log = WarningsState { period_start: Some(Instant::now()), ..WarningsState::default() };
         let kept = std::mem::replace(&mut *self.lock(), log).kept;
         self.extend(kept);
     }
@@ -52,7 +52,8 @@ impl Warnings {
             return state.keep(warning);
         };
         if period_start.elapsed() >= LOG_PERIOD {
-            *state = State { period_start: Some(Instant::now()), ..State::default() };
+            *state =
+                WarningsState { period_start: Some(Instant::now()), ..WarningsState::default() };
         }
         if state.seen.len() < MAX_LOGGED_IN_A_PERIOD && state.seen.insert(warning.clone()) {
             let is_last = state.seen.len() == MAX_LOGGED_IN_A_PERIOD;
@@ -79,12 +80,12 @@ impl Warnings {
         self.take().iter().for_each(warn);
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, WarningsState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl State {
+impl WarningsState {
     fn keep(&mut self, warning: String) {
         if self.seen.len() > MAX_REMEMBERED {
             self.seen.clear();

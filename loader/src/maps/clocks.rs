@@ -23,7 +23,7 @@ use ehbpf_runtime::Clock;
 use foldhash::HashMap;
 use rustix::process::{Resource, getrlimit};
 
-use crate::host::sys::perf::{Event, Idle, Ring};
+use crate::host::sys::perf::{Idle, PerfEvent, Ring};
 
 /// The approximate period of each timer, which is many times the usual slack of a timeout. The last
 /// timer starts up to this long after the first.
@@ -48,7 +48,7 @@ pub fn timers_per_cpu(tick_ns: u64, cpus: u32) -> u32 {
 }
 
 /// Timers that are being started on another thread.
-pub struct Starting(JoinHandle<io::Result<Timers>>);
+pub struct StartingClocks(JoinHandle<io::Result<Timers>>);
 
 struct Timers {
     clock: Clock,
@@ -57,7 +57,7 @@ struct Timers {
 }
 
 struct Timer {
-    event: Event,
+    event: PerfEvent,
     /// The timer's phase: how long it should have been running by the time that all are started.
     age: Duration,
 }
@@ -68,7 +68,7 @@ pub struct Clocks {
     program: OwnedFd,
 }
 
-impl Starting {
+impl StartingClocks {
     /// Starts the timers on a new thread. A timer first fires a whole period after it is enabled,
     /// so giving each its phase takes that long. The BPF programs can be loaded meanwhile.
     pub fn new(clock: Clock, idle: Idle, cpus: Vec<u32>) -> io::Result<Self> {
@@ -119,7 +119,7 @@ impl Timers {
             // ticks apart.
             let phase = (f64::from(index) + random()) / f64::from(self.clock.timers);
             let age = Duration::from_nanos(period_ns).mul_f64(phase);
-            Event::cpu_timer(cpu, period_ns, self.idle).map(|event| Timer { event, age })
+            PerfEvent::cpu_timer(cpu, period_ns, self.idle).map(|event| Timer { event, age })
         };
         match (0..).zip(periods_ns(self.clock)).map(open).collect() {
             Ok(timers) => drop(self.by_cpu.insert(cpu, timers)),

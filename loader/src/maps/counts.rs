@@ -9,7 +9,7 @@ use ehbpf_runtime::layout::{Control, MAX_PROBES, StackCount, Sum};
 use ehbpf_runtime::{Config, Map};
 
 use super::Maps;
-use super::scratch::Scratch;
+use super::scratch::ScratchCounters;
 use crate::host::sys::memory::SharedMemory;
 
 pub struct Counts {
@@ -55,7 +55,7 @@ impl Counts {
 
     /// Returns each stack's hash and count, and resets them. BPF then sends each stack again when
     /// it next sees it.
-    pub fn take(&mut self, scratch: &Scratch) -> Vec<(u64, Sum)> {
+    pub fn take(&mut self, scratch: &ScratchCounters) -> Vec<(u64, Sum)> {
         let half = self.half_bytes;
         let active = self.directory.word(offset_of!(Control, active_counts));
         let start = active.fetch_xor(half as u64, Ordering::SeqCst) as usize;

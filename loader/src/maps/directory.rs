@@ -26,7 +26,7 @@ use crate::process::{self, AddressSpace, MappedCode};
 pub const ONLY_IF_ABSENT: u64 = aya_obj::generated::BPF_NOEXIST as u64;
 const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
 
-pub struct Directory {
+pub struct CodeDirectory {
     memory: SharedMemory,
     spaces: BpfHashMap<MapData, u32, [u8; size_of::<Space>()]>,
     layouts: BpfHashMap<MapData, u64, [u8; size_of::<LayoutEntry>()]>,
@@ -45,7 +45,7 @@ struct Published {
     range: Option<Range<usize>>,
 }
 
-impl Directory {
+impl CodeDirectory {
     pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
         let memory = maps.memory(Map::Directory, config)?;
         memory.write(offset_of!(Control, kernel), config.kernel.as_bytes());
@@ -136,7 +136,7 @@ impl Directory {
         }
     }
 
-    fn encode(&mut self, mapping: &process::Mapping) -> Option<layout::MappingEntry> {
+    fn encode(&mut self, mapping: &process::CodeMapping) -> Option<layout::MappingEntry> {
         let (binary, bias) = match &mapping.code {
             MappedCode::Binary { binary, bias } => (self.entry(binary.id)? as u64, bias.0),
             MappedCode::Jit => (layout::MappingEntry::JIT, 0),

@@ -11,9 +11,9 @@ use ehbpf_runtime::layout::{FileCode, FileKey};
 use zerocopy::transmute;
 
 use super::Maps;
-use crate::binary::{Binary, Contents};
+use crate::binary::{BinaryContents, TargetBinary};
 use crate::host::sys::bpf::run_raw_tracepoint;
-use crate::host::sys::memory::Window;
+use crate::host::sys::memory::InaccessibleMapping;
 
 /// How often BPF's look-up of our mapping is tried. It fails while another of our threads is
 /// changing our mappings, or is waiting to. On a busy machine that thread may need milliseconds to
@@ -21,9 +21,9 @@ use crate::host::sys::memory::Window;
 const ATTEMPTS: usize = 2000;
 const PAUSE: Duration = Duration::from_micros(100);
 
-pub struct Files(HashMap<MapData, [u8; size_of::<FileKey>()], [u8; size_of::<FileCode>()]>);
+pub struct FileIndex(HashMap<MapData, [u8; size_of::<FileKey>()], [u8; size_of::<FileCode>()]>);
 
-impl Files {
+impl FileIndex {
     pub fn new(maps: &Maps) -> Result<Self> {
         maps.typed(Map::Files).map(Self)
     }
@@ -31,10 +31,16 @@ impl Files {
     /// Adds a binary's file to the map. `program` is the runtime's `ADD_FILE`, and `entry` is the
     /// binary's offset in the directory. A failure is not an error: the binary's frames then only
     /// have to wait for published mappings.
-    pub fn add(&mut self, program: BorrowedFd<'_>, binary: &Binary, entry: usize) -> Option<()> {
+    pub fn add(
+        &mut self,
+        program: BorrowedFd<'_>,
+        binary: &TargetBinary,
+        entry: usize,
+    ) -> Option<()> {
         let contents = binary.contents.as_deref()?;
-        let Contents::File { file, .. } = contents else { return None };
-        let ((offsets, shift), window) = (binary.code()?, Window::on(file.as_fd()).ok()?);
+        let BinaryContents::File { file, .. } = contents else { return None };
+        let ((offsets, shift), window) =
+            (binary.code()?, InaccessibleMapping::on(file.as_fd()).ok()?);
         let (start, end) = (offsets.start.0, offsets.end.0);
         let code = FileCode { binary: entry as u64, start, end, shift };
         let code: [u64; size_of::<FileCode>() / 8] = transmute!(code);

@@ -18,11 +18,11 @@ use crate::process::RuntimeAddress;
 
 pub struct KernelSymbols {
     text: u64,
-    source: Source,
+    source: SymbolSource,
 }
 
-enum Source {
-    Kernel(Enquiry),
+enum SymbolSource {
+    Kernel(BpfLookup),
     List(Kallsyms),
 }
 
@@ -45,9 +45,9 @@ impl KernelSymbols {
             "the kernel hides their addresses; {}",
             privileges::kernel_names_remedy()
         );
-        let source = match Enquiry::load() {
-            Ok(enquiry) => Source::Kernel(enquiry),
-            Err(_) => Source::List(Kallsyms::load()?),
+        let source = match BpfLookup::load() {
+            Ok(bpf_lookup) => SymbolSource::Kernel(bpf_lookup),
+            Err(_) => SymbolSource::List(Kallsyms::load()?),
         };
         Ok(Self { text: head.text_address().unwrap_or_default(), source })
     }
@@ -59,13 +59,13 @@ impl KernelSymbols {
 
     /// Returns whether look-ups also find the modules and BPF programs that are loaded later.
     pub fn stays_current(&self) -> bool {
-        matches!(self.source, Source::Kernel(_))
+        matches!(self.source, SymbolSource::Kernel(_))
     }
 
     pub fn find(&mut self, RuntimeAddress(address): RuntimeAddress) -> Option<KernelSymbol> {
         match &mut self.source {
-            Source::Kernel(enquiry) => enquiry.ask(address),
-            Source::List(list) => Some(KernelSymbol {
+            SymbolSource::Kernel(bpf_lookup) => bpf_lookup.lookup(address),
+            SymbolSource::List(list) => Some(KernelSymbol {
                 name: list.lookup(address)?.to_owned(),
                 addresses: address..address.saturating_add(1),
                 is_in_module: list.text_end().is_some_and(|end| address >= end),
@@ -74,12 +74,12 @@ impl KernelSymbols {
     }
 }
 
-struct Enquiry {
+struct BpfLookup {
     program: OwnedFd,
     answer: Array<MapData, [u8; ANSWER_BYTES]>,
 }
 
-impl Enquiry {
+impl BpfLookup {
     fn load() -> Result<Self> {
         let (format, answer) = (create_map(&format_map())?, create_map(&answer_map())?);
         let format_descriptor = format.fd().as_fd().try_clone_to_owned()?;
@@ -93,7 +93,7 @@ impl Enquiry {
         Ok(Self { program, answer: Map::Array(answer).try_into()? })
     }
 
-    fn ask(&mut self, address: u64) -> Option<KernelSymbol> {
+    fn lookup(&mut self, address: u64) -> Option<KernelSymbol> {
         let length = run_raw_tracepoint(self.program.as_fd(), &[address]).ok()? as usize;
         let answer = self.answer.get(&0, 0).ok()?;
         // The length includes the final NUL. An error code reads as a length past the buffer's end.

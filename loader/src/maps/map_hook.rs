@@ -10,18 +10,18 @@ use ehbpf_runtime::{Config, Filter, MAP_HOOK, map_hook};
 
 use super::Maps;
 use super::find;
-use super::programs::{self, Program};
+use super::programs::{self, LoadedProgram};
 use crate::host::Warnings;
-use crate::host::kernel::{self, Function};
+use crate::host::kernel::{self, KernelFunction};
 use crate::host::sys::bpf::{TracingTarget, attach_function_exit, attach_raw_tracepoint};
-use crate::host::sys::perf::Event;
+use crate::host::sys::perf::PerfEvent;
 
 /// The attached programs. Dropping this detaches them.
 #[derive(Default)]
 pub struct MapHook {
-    pub programs: Vec<Program>,
+    pub programs: Vec<LoadedProgram>,
     links: Vec<OwnedFd>,
-    _kretprobes: Vec<Event>,
+    _kretprobes: Vec<PerfEvent>,
 }
 
 impl MapHook {
@@ -50,7 +50,7 @@ impl MapHook {
         Ok(Self { programs, links: vec![link], ..Self::default() })
     }
 
-    fn by_fexit(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {
+    fn by_fexit(config: &Config, maps: &Maps, functions: &[KernelFunction]) -> Result<Self> {
         let mut hook = Self::default();
         hook.add_exits(config, maps, functions)?;
         if config.filter == Filter::Followed {
@@ -63,7 +63,12 @@ impl MapHook {
         Ok(hook)
     }
 
-    fn add_exits(&mut self, config: &Config, maps: &Maps, functions: &[Function]) -> Result<()> {
+    fn add_exits(
+        &mut self,
+        config: &Config,
+        maps: &Maps,
+        functions: &[KernelFunction],
+    ) -> Result<()> {
         let object = bpf::object(&map_hook(config, ProgramType::FunctionExit))?;
         for function in functions {
             let target = TracingTarget::FunctionExit(function.id.context("BTF lacks a function")?);
@@ -75,11 +80,11 @@ impl MapHook {
         Ok(())
     }
 
-    fn by_kretprobes(config: &Config, maps: &Maps, functions: &[Function]) -> Result<Self> {
+    fn by_kretprobes(config: &Config, maps: &Maps, functions: &[KernelFunction]) -> Result<Self> {
         let module = map_hook(config, ProgramType::Kprobe);
         let programs = programs::load(&module, |name| maps.named(name))?;
-        let attach = |Function { name, .. }: &Function| {
-            Event::kernel_return(name, find(&programs, MAP_HOOK))
+        let attach = |KernelFunction { name, .. }: &KernelFunction| {
+            PerfEvent::kernel_return(name, find(&programs, MAP_HOOK))
                 .map_err(|error| anyhow!("can't probe {name:?}: {error}"))
         };
         let _kretprobes = functions.iter().map(attach).collect::<Result<_>>()?;

@@ -33,7 +33,7 @@ pub use kernel_symbols::{KernelSymbol, KernelSymbols};
 pub use map_set::{Maps, create as create_map};
 pub use members::Members;
 pub use programs::find;
-pub use snapshot::{Returns, Snapshot, ThreadContext};
+pub use snapshot::{ReplacedReturns, Snapshot, ThreadContext};
 pub use specs::{SpecSlot, Specs};
 pub use threads::{OpenThread, Threads};
 pub use unwinder::{KernelUnwinder, MapUse};

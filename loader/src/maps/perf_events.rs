@@ -8,12 +8,12 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::Members;
-use super::clocks::{Clocks, Starting};
+use super::clocks::{Clocks, StartingClocks};
 use super::side_band::{Drained, SideBand};
 use super::sizes::suits_any_page;
-use crate::binary::Pace;
+use crate::binary::LoadPolicy;
 use crate::host::kernel::{self, privileges};
-use crate::host::sys::perf::{Event, Ring};
+use crate::host::sys::perf::{PerfEvent, Ring};
 
 const RING_BYTES: usize = 256 << 10;
 /// The ring's size for a CPU that is offline now, and will most likely stay so.
@@ -24,18 +24,18 @@ pub struct PerfEvents {
     clocks: Option<Clocks>,
     records: SideBand,
     /// The side-band event of each CPU, keyed by CPU number.
-    side_bands: HashMap<u32, Event>,
+    side_bands: HashMap<u32, PerfEvent>,
     pub bytes_read: u64,
     /// Whether the kernel has ever throttled a clock event.
     pub was_throttled: bool,
 }
 
 impl PerfEvents {
-    pub fn new(members: Members, pace: Pace) -> Result<Self> {
+    pub fn new(members: Members, load_policy: LoadPolicy) -> Result<Self> {
         // A mapped file should be opened before it can be deleted, so by default the first record
         // wakes us. If the target is only a few of the machine's processes, BPF wakes us for their
         // records instead. A continuous recording leaves records for its next sweep.
-        let is_lazy = members.is_inherited() || pace == Pace::Continuous;
+        let is_lazy = members.is_inherited() || load_policy == LoadPolicy::Continuous;
         let rings = open_rings(|bytes| if is_lazy { bytes / 4 } else { 1 })?;
         Ok(Self {
             clocks: None,
@@ -47,7 +47,7 @@ impl PerfEvents {
     }
 
     /// Waits for the clocks to start, and attaches `program` to them.
-    pub fn set_clocks(&mut self, clocks: Starting, program: OwnedFd) -> Result<()> {
+    pub fn set_clocks(&mut self, clocks: StartingClocks, program: OwnedFd) -> Result<()> {
         self.clocks = Some(clocks.finish(program, self.records.rings()).map_err(explain)?);
         Ok(())
     }
@@ -77,7 +77,7 @@ impl PerfEvents {
     fn watch_cpu(&mut self, cpu: u32) -> Result<()> {
         self.side_bands.remove(&cpu);
         let Some(ring) = self.records.rings().get(cpu as usize) else { return Ok(()) };
-        match Event::side_band(ring).and_then(|event| event.enable().map(|()| event)) {
+        match PerfEvent::side_band(ring).and_then(|event| event.enable().map(|()| event)) {
             Ok(event) => drop(self.side_bands.insert(cpu, event)),
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
             Err(error) => return Err(explain(error).context(format!("can't profile CPU {cpu}"))),

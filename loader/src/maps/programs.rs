@@ -20,7 +20,7 @@ const LOG_LINES: usize = 25;
 )]
 pub struct Lockdown;
 
-pub struct Program {
+pub struct LoadedProgram {
     pub name: String,
     pub descriptor: OwnedFd,
 }
@@ -29,7 +29,7 @@ pub struct Program {
 pub fn load<'a>(
     module: &Module,
     map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
-) -> Result<Vec<Program>> {
+) -> Result<Vec<LoadedProgram>> {
     load_object(&bpf::object(module)?, map)
 }
 
@@ -37,7 +37,7 @@ pub fn load<'a>(
 pub fn load_object<'a>(
     object: &[u8],
     map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
-) -> Result<Vec<Program>> {
+) -> Result<Vec<LoadedProgram>> {
     load_for(None, object, map)
 }
 
@@ -47,7 +47,7 @@ pub fn load_for<'a>(
     target: Option<TracingTarget>,
     object: &[u8],
     map: impl Fn(&str) -> Option<BorrowedFd<'a>>,
-) -> Result<Vec<Program>> {
+) -> Result<Vec<LoadedProgram>> {
     let linked = bpf::link(object, |name| map(name).map(|descriptor| descriptor.as_raw_fd()))?;
     let btf = load_btf(&linked.btf).context("the kernel refused our BTF")?;
     let load = |program: &bpf::LinkedProgram| {
@@ -62,7 +62,7 @@ pub fn load_for<'a>(
             target,
         };
         let descriptor = load_program(&image).map_err(|error| rejection(&image, &error))?;
-        Ok(Program { name: program.name.clone(), descriptor })
+        Ok(LoadedProgram { name: program.name.clone(), descriptor })
     };
     linked.programs.iter().map(load).collect()
 }
@@ -98,7 +98,7 @@ fn rejection(image: &ProgramImage<'_>, error: &std::io::Error) -> anyhow::Error 
     )
 }
 
-pub fn find<'a>(programs: &'a [Program], name: &str) -> BorrowedFd<'a> {
+pub fn find<'a>(programs: &'a [LoadedProgram], name: &str) -> BorrowedFd<'a> {
     let program = programs.iter().find(|program| program.name == name);
     program.expect("the runtime defines each program that it names").descriptor.as_fd()
 }

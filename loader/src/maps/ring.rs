@@ -8,7 +8,7 @@ use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, SampleHeader, UserRegi
 use foldhash::HashMap;
 use zerocopy::FromBytes;
 
-use super::snapshot::{Returns, Snapshot, ThreadContext};
+use super::snapshot::{ReplacedReturns, Snapshot, ThreadContext};
 use crate::process::RuntimeAddress;
 use crate::process::procfs::join_arguments;
 
@@ -57,13 +57,13 @@ impl Sampled {
 
 pub struct BpfRing {
     ring: RingBuf<MapData>,
-    slots: HashMap<u32, Slot>,
+    slots: HashMap<u32, SlotState>,
     pub bytes_read: u64,
 }
 
 /// The records that one slot of BPF's scratch space has sent ahead of its next sample.
 #[derive(Default)]
-struct Slot {
+struct SlotState {
     pieces: Pieces,
     /// The hash and the text of the last command line. BPF sends one only when it differs from the
     /// slot's last.
@@ -75,7 +75,7 @@ struct Slot {
 struct Pieces {
     time: u64,
     memory: Vec<(u64, Vec<u8>)>,
-    returns: Returns,
+    returns: ReplacedReturns,
 }
 
 impl BpfRing {
@@ -108,7 +108,7 @@ impl AsFd for BpfRing {
     }
 }
 
-fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
+fn parse(record: &[u8], slots: &mut HashMap<u32, SlotState>) -> Option<Message> {
     let addresses = |bytes: &[u8]| {
         bytes
             .as_chunks()
@@ -150,7 +150,8 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, Slot>) -> Option<Message> {
                 let pending = bytes
                     .chunks(size_of::<PendingReturn>())
                     .flat_map(PendingReturn::read_from_bytes);
-                pieces.returns = Returns { trampoline: piece.address, pending: pending.collect() };
+                pieces.returns =
+                    ReplacedReturns { trampoline: piece.address, pending: pending.collect() };
             }
             return None;
         }

@@ -10,13 +10,13 @@ use ehbpf_runtime::{Config, Map};
 use super::Maps;
 use crate::host::sys::memory::SharedMemory;
 
-pub struct Scratch {
+pub struct ScratchCounters {
     memory: SharedMemory,
     slots: usize,
     stride: usize,
 }
 
-impl Scratch {
+impl ScratchCounters {
     pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
         Ok(Self {
             memory: maps.memory(Map::Scratch, config)?,

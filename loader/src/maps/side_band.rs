@@ -14,7 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::Members;
 use crate::host::sys::perf::Ring;
-use crate::host::sys::{make_urgent, monotonic_ns, wait};
+use crate::host::sys::{monotonic_ns, raise_priority, wait};
 use crate::process::records::{self, Change};
 
 /// A pid is not reused within this time, so a fork record this recent still describes its child.
@@ -34,13 +34,13 @@ pub struct Drained {
 }
 
 pub struct SideBand {
-    shared: Arc<Shared>,
+    shared: Arc<SideBandReader>,
     /// The eventfd that tells the filtering thread to exit, and that thread. It discards other
     /// processes' records.
     filter: Option<(Arc<OwnedFd>, JoinHandle<()>)>,
 }
 
-struct Shared {
+struct SideBandReader {
     rings: Vec<Ring>,
     members: Members,
     /// The records that have been read but not yet taken. Whoever reads the rings holds this lock.
@@ -49,7 +49,7 @@ struct Shared {
 
 impl SideBand {
     pub fn new(rings: Vec<Ring>, members: Members) -> io::Result<Self> {
-        let shared = Arc::new(Shared { rings, members, backlog: Mutex::default() });
+        let shared = Arc::new(SideBandReader { rings, members, backlog: Mutex::default() });
         if !shared.members.is_inherited() {
             return Ok(Self { shared, filter: None });
         }
@@ -90,13 +90,13 @@ impl Drop for SideBand {
     }
 }
 
-impl Shared {
+impl SideBandReader {
     fn lock(&self) -> MutexGuard<'_, Drained> {
         self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn filter_until(&self, stop: &OwnedFd) {
-        make_urgent();
+        raise_priority();
         while !wait([stop.as_fd()], Duration::ZERO) {
             wait(self.rings.iter().map(Ring::as_fd).chain([stop.as_fd()]), Duration::MAX);
             let mut backlog = self.lock();

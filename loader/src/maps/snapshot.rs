@@ -19,17 +19,17 @@ pub struct Snapshot {
 /// The state of a thread that a walk starts from.
 pub struct ThreadContext {
     pub registers: ehbpf_compiler::Registers,
-    pub returns: Returns,
+    pub returns: ReplacedReturns,
 }
 
 /// The return addresses that uretprobes have replaced with the address of a trampoline.
 #[derive(Default)]
-pub struct Returns {
+pub struct ReplacedReturns {
     pub trampoline: u64,
     pub pending: Vec<PendingReturn>,
 }
 
-impl Returns {
+impl ReplacedReturns {
     /// Given the `word` that was read at `address`, returns what was there before any uretprobe
     /// replaced it. A function keeps its return address at or below the stack pointer that it began
     /// with.
@@ -45,7 +45,7 @@ impl Returns {
 }
 
 impl ThreadContext {
-    pub fn new(saved: UserRegisters, returns: Returns) -> Self {
+    pub fn new(saved: UserRegisters, returns: ReplacedReturns) -> Self {
         let mut registers = ehbpf_compiler::Registers::new(0, 0, 0);
         for (cell, value) in (0..).zip(saved.cells) {
             if let Some(register) = Arch::HOST.register(cell) {

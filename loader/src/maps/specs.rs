@@ -12,9 +12,9 @@ use crate::host::sys::memory::SharedMemory;
 
 /// A handle to the map of specs. Clones share the map.
 #[derive(Clone)]
-pub struct Specs(Arc<Shared>);
+pub struct Specs(Arc<SpecMap>);
 
-struct Shared {
+struct SpecMap {
     memory: SharedMemory,
     capacity: u32,
     /// The free ids, oldest first. An id is reused as late as possible, since a BPF program may
@@ -33,7 +33,7 @@ impl Specs {
     /// no spec.
     pub fn new(memory: SharedMemory, count: u32) -> Self {
         let free = Mutex::new((1..count).collect());
-        Self(Arc::new(Shared { memory, capacity: count.saturating_sub(1), free }))
+        Self(Arc::new(SpecMap { memory, capacity: count.saturating_sub(1), free }))
     }
 
     pub fn in_use(&self) -> usize {

@@ -11,46 +11,46 @@ use super::allocator::Allocator;
 use crate::binary::BinaryId;
 use crate::host::sys::memory::SharedMemory;
 
-pub struct Tables {
+pub struct TableStore {
     memory: SharedMemory,
     bytes: usize,
     allocator: Allocator,
     /// The table of each binary. Binaries with the same table share one artifact, and so one entry.
-    placed: HashMap<BinaryId, Arc<Placed>>,
+    stored: HashMap<BinaryId, Arc<StoredTable>>,
 }
 
-struct Placed {
+struct StoredTable {
     artifact: Arc<Artifact>,
     range: Range<usize>,
 }
 
-impl Tables {
+impl TableStore {
     pub fn new(memory: SharedMemory, bytes: usize) -> Self {
-        Self { memory, bytes, allocator: Allocator::new(0..bytes), placed: HashMap::default() }
+        Self { memory, bytes, allocator: Allocator::new(0..bytes), stored: HashMap::default() }
     }
 
     /// Stores a binary's table, and returns its offset, or `None` if there is no room.
     pub fn add(&mut self, binary: BinaryId, artifact: &Arc<Artifact>) -> Option<usize> {
-        let placed =
-            match self.placed.values().find(|placed| Arc::ptr_eq(&placed.artifact, artifact)) {
-                Some(placed) => placed.clone(),
+        let stored =
+            match self.stored.values().find(|stored| Arc::ptr_eq(&stored.artifact, artifact)) {
+                Some(stored) => stored.clone(),
                 None => {
                     let table = artifact.table().as_bytes();
                     let range = self.allocator.allocate(table.len())?;
                     self.memory.write(range.start, table);
-                    Arc::new(Placed { artifact: artifact.clone(), range })
+                    Arc::new(StoredTable { artifact: artifact.clone(), range })
                 }
             };
-        let offset = placed.range.start;
-        self.placed.insert(binary, placed);
+        let offset = stored.range.start;
+        self.stored.insert(binary, stored);
         Some(offset)
     }
 
     /// Frees a binary's table, unless another binary shares it. No running BPF program may still be
     /// able to find the binary.
     pub fn remove(&mut self, binary: BinaryId) {
-        if let Some(placed) = self.placed.remove(&binary).and_then(Arc::into_inner) {
-            self.allocator.release(placed.range);
+        if let Some(stored) = self.stored.remove(&binary).and_then(Arc::into_inner) {
+            self.allocator.release(stored.range);
         }
     }
 

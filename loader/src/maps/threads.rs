@@ -11,7 +11,7 @@ use ehbpf_runtime::{LIST_THREADS, READ_THREAD, thread_query_map, thread_readers}
 use foldhash::HashMap;
 use zerocopy::FromBytes;
 
-use super::programs::{self, Program};
+use super::programs::{self, LoadedProgram};
 use super::{KernelUnwinder, create_map, find};
 use crate::host::kernel;
 use crate::host::sys::bpf::{TaskIterator, TracingTarget};
@@ -21,7 +21,7 @@ use crate::host::sys::memory::SharedMemory;
 const EXITED: u32 = 0x30;
 
 pub struct Threads {
-    programs: Vec<Program>,
+    programs: Vec<LoadedProgram>,
     reading: SharedMemory,
 }
 
@@ -63,7 +63,7 @@ impl Threads {
         if thread.task != listed.task || thread.state & EXITED != 0 {
             return Ok(None);
         }
-        let memory = Memory {
+        let memory = ThreadMemory {
             iterator,
             reading: &self.reading,
             switches: thread.switches,
@@ -81,11 +81,11 @@ impl Threads {
 pub struct OpenThread<'a> {
     pub thread: Thread,
     pub saved: SavedState,
-    pub memory: Memory<'a>,
+    pub memory: ThreadMemory<'a>,
 }
 
 /// The memory of a thread's process. Each page is copied when it is first asked for.
-pub struct Memory<'a> {
+pub struct ThreadMemory<'a> {
     iterator: TaskIterator,
     reading: &'a SharedMemory,
     switches: u64,
@@ -95,7 +95,7 @@ pub struct Memory<'a> {
     pub has_moved: bool,
 }
 
-impl Memory<'_> {
+impl ThreadMemory<'_> {
     pub fn word(&mut self, address: u64) -> Option<u64> {
         let mut bytes = [0; 8];
         let (page, offset) = (address & !(PAGE as u64 - 1), address as usize % PAGE);

@@ -10,16 +10,16 @@ use ehbpf_compiler::layout::MAX_TABLE_BYTES;
 use ehbpf_ir::Module;
 use ehbpf_runtime::{ADD_FILE, Config, Map, Trigger, WALKER_SLOT, layout};
 
-use super::chunks::Chunks;
+use super::chunks::ChunkLoader;
 use super::counts::Counts;
-use super::directory::Directory;
-use super::files::Files;
+use super::directory::CodeDirectory;
+use super::files::FileIndex;
 use super::map_hook::MapHook;
-use super::programs::{self, Program, find, tracepoint_error};
-use super::scratch::Scratch;
-use super::tables::Tables;
+use super::programs::{self, LoadedProgram, find, tracepoint_error};
+use super::scratch::ScratchCounters;
+use super::tables::TableStore;
 use super::{Maps, Members, Specs, outstanding, sizes};
-use crate::binary::{Binary, BinaryId};
+use crate::binary::{BinaryId, TargetBinary};
 use crate::host::Warnings;
 use crate::host::sys::bpf::{ProgramInfo, attach_raw_tracepoint, program_info, set_slot};
 
@@ -32,21 +32,21 @@ pub struct MapUse {
 }
 
 pub struct KernelUnwinder {
-    pub directory: Directory,
-    pub scratch: Scratch,
+    pub directory: CodeDirectory,
+    pub scratch: ScratchCounters,
     pub members: Members,
     /// The loader of chunks, which exists only under the `code` engine.
-    pub chunks: Option<Chunks>,
+    pub chunks: Option<ChunkLoader>,
     /// The most that the maps have taken at once.
     pub peak_map_bytes: u64,
     pub(super) config: Config,
     ceiling: u64,
     pub(crate) maps: Maps,
     counts: Counts,
-    files: Files,
+    files: FileIndex,
     specs: Specs,
-    tables: Tables,
-    pub(super) programs: Vec<Program>,
+    tables: TableStore,
+    pub(super) programs: Vec<LoadedProgram>,
     _hooks: Vec<OwnedFd>,
     map_hook: MapHook,
 }
@@ -73,15 +73,15 @@ impl KernelUnwinder {
             if has_chunks { (ceiling / 4).min(ceiling - config.map_bytes()) } else { 0 };
         Ok(Self {
             chunks: has_chunks
-                .then(|| Chunks::new(&config, &maps, for_chunks, warnings))
+                .then(|| ChunkLoader::new(&config, &maps, for_chunks, warnings))
                 .transpose()?,
-            directory: Directory::new(&maps, &config)?,
-            scratch: Scratch::new(&maps, &config)?,
+            directory: CodeDirectory::new(&maps, &config)?,
+            scratch: ScratchCounters::new(&maps, &config)?,
             members: Members::new(&maps, &config)?,
             counts: Counts::new(&maps, &config)?,
-            files: Files::new(&maps)?,
+            files: FileIndex::new(&maps)?,
             specs: Specs::new(maps.memory(Map::Specs, &config)?, config.sizes.specs),
-            tables: Tables::new(
+            tables: TableStore::new(
                 maps.memory(Map::Tables, &config)?,
                 config.sizes.tables_bytes as usize,
             ),
@@ -123,7 +123,7 @@ impl KernelUnwinder {
 
     /// Lets BPF unwind through a binary that has finished compiling. Returns whether there was room
     /// for its table.
-    pub fn add(&mut self, binary: &Binary) -> Result<bool> {
+    pub fn add(&mut self, binary: &TargetBinary) -> Result<bool> {
         let table = match binary.compiled() {
             Some(Ok(artifact)) => {
                 let mut offset = self.tables.add(binary.id, artifact);
@@ -145,7 +145,7 @@ impl KernelUnwinder {
 
     /// Returns whether [`Self::add`] is likely to need a larger array of tables, which means
     /// loading new walker programs.
-    pub fn must_grow_for(&self, binary: &Binary) -> bool {
+    pub fn must_grow_for(&self, binary: &TargetBinary) -> bool {
         let free = self.config.sizes.tables_bytes as usize - self.tables.used_bytes();
         matches!(binary.compiled(), Some(Ok(artifact)) if artifact.table().as_bytes().len() > free)
     }
@@ -229,7 +229,7 @@ impl KernelUnwinder {
     }
 
     /// See [`outstanding::read`].
-    pub fn outstanding(&self, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
+    pub fn outstanding_weights(&self, recording: Range<u64>) -> Result<Vec<(u64, u64)>> {
         outstanding::read(&self.maps, recording)
     }
 
@@ -240,12 +240,12 @@ impl KernelUnwinder {
     }
 }
 
-fn load(module: &Module, maps: &Maps) -> Result<Vec<Program>> {
+fn load(module: &Module, maps: &Maps) -> Result<Vec<LoadedProgram>> {
     programs::load(module, |name| maps.named(name))
 }
 
 /// Loads the walker of each trigger, and installs them. None is installed unless all have loaded.
-fn start_walkers(config: &Config, maps: &Maps) -> Result<Vec<Program>> {
+fn start_walkers(config: &Config, maps: &Maps) -> Result<Vec<LoadedProgram>> {
     let mut walkers = Vec::new();
     for &trigger in &config.triggers {
         walkers.extend(load(&ehbpf_runtime::walker(config, trigger), maps)?);

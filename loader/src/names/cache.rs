@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ehbpf_symbolize::{Options, Symbolizer};
 use foldhash::HashMap;
 
-use crate::binary::{Contents, Version};
+use crate::binary::{BinaryContents, FileVersion};
 use crate::host::Warnings;
 use crate::profile::Module;
 
@@ -23,10 +23,10 @@ const SPARE_AFTER: Duration = Duration::from_mins(2);
 const WORTHWHILE_SHARE: u64 = 64;
 
 #[derive(Default)]
-pub struct SymbolizerCache(HashMap<Key, Kept>);
+pub struct SymbolizerCache(HashMap<SymbolizerKey, CachedSymbolizer>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Key {
+enum SymbolizerKey {
     /// Identical copies of a library, as in several containers, share this key. It includes the
     /// name digest, since files with one build ID can differ in their names.
     Build {
@@ -34,33 +34,33 @@ enum Key {
         size: u64,
         names: u64,
     },
-    File(Version),
+    File(FileVersion),
     Vdso,
 }
 
-struct Kept {
+struct CachedSymbolizer {
     /// This is `None` from when its debug information is dropped until its next use.
     symbolizer: Option<Symbolizer>,
-    contents: Arc<Contents>,
+    contents: Arc<BinaryContents>,
     path: PathBuf,
     bytes: u64,
     used: Instant,
     /// Whether only the binary's symbols are read, because its debug information took too much
     /// memory.
-    is_cut_down: bool,
+    is_symbols_only: bool,
 }
 
 /// A symbolizer that has been taken out of the cache.
 pub struct Borrowed {
     pub symbolizer: Symbolizer,
-    key: Key,
-    kept: Kept,
+    key: SymbolizerKey,
+    cached: CachedSymbolizer,
 }
 
 impl Borrowed {
     /// Returns the file that the symbolizer reads. It may be another copy than the module's own.
-    pub fn contents(&self) -> &Contents {
-        &self.kept.contents
+    pub fn contents(&self) -> &BinaryContents {
+        &self.cached.contents
     }
 }
 
@@ -70,49 +70,50 @@ impl SymbolizerCache {
     pub fn take(
         &mut self,
         module: &Module,
-        contents: &Arc<Contents>,
+        contents: &Arc<BinaryContents>,
         options: &Options,
     ) -> Option<Borrowed> {
         let Module { build_id, path, .. } = module;
         let key = match **contents {
-            Contents::File { version, .. } => match contents.name_digest() {
+            BinaryContents::File { version, .. } => match contents.name_digest() {
                 Some(names) if !build_id.is_empty() => {
-                    Key::Build { id: build_id.clone(), size: version.size(), names }
+                    SymbolizerKey::Build { id: build_id.clone(), size: version.size(), names }
                 }
-                _ => Key::File(version),
+                _ => SymbolizerKey::File(version),
             },
-            Contents::Vdso(_) => Key::Vdso,
+            BinaryContents::Vdso(_) => SymbolizerKey::Vdso,
         };
-        let new = || Kept {
+        let new = || CachedSymbolizer {
             symbolizer: None,
             contents: contents.clone(),
             path: path.clone(),
             bytes: 0,
             used: Instant::now(),
-            is_cut_down: false,
+            is_symbols_only: false,
         };
-        let kept = self.0.remove(&key).filter(|kept| kept.contents.keeps_names());
-        let mut kept = kept.or_else(|| contents.keeps_names().then(new))?;
-        let symbolizer = kept.symbolizer.take().or_else(|| kept.open(options))?;
-        Some(Borrowed { symbolizer, key, kept })
+        let cached = self.0.remove(&key).filter(|cached| cached.contents.keeps_names());
+        let mut cached = cached.or_else(|| contents.keeps_names().then(new))?;
+        let symbolizer = cached.symbolizer.take().or_else(|| cached.open(options))?;
+        Some(Borrowed { symbolizer, key, cached })
     }
 
-    pub fn put_back(&mut self, Borrowed { mut symbolizer, key, kept }: Borrowed) {
+    pub fn put_back(&mut self, Borrowed { mut symbolizer, key, cached }: Borrowed) {
         symbolizer.compact();
         let (bytes, symbolizer) = (symbolizer.held_bytes() as u64, Some(symbolizer));
-        self.0.insert(key, Kept { symbolizer, bytes, used: Instant::now(), ..kept });
+        self.0.insert(key, CachedSymbolizer { symbolizer, bytes, used: Instant::now(), ..cached });
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.values().map(|kept| kept.bytes).sum()
+        self.0.values().map(|cached| cached.bytes).sum()
     }
 
     /// Frees memory until at most `bytes` are kept. It warns of each binary that loses its inlined
     /// frames and lines.
     pub fn shrink_to(&mut self, bytes: u64, warnings: &Warnings) {
         while self.bytes() > bytes || self.0.len() > MAX_KEPT {
-            let oldest = self.0.iter().min_by_key(|(_, kept)| kept.used);
-            let Some((oldest, used)) = oldest.map(|(key, kept)| (key.clone(), kept.used)) else {
+            let oldest = self.0.iter().min_by_key(|(_, cached)| cached.used);
+            let Some((oldest, used)) = oldest.map(|(key, cached)| (key.clone(), cached.used))
+            else {
                 break;
             };
             let is_spare = self.0.len() > MAX_KEPT || used.elapsed() > SPARE_AFTER;
@@ -121,14 +122,14 @@ impl SymbolizerCache {
             let reducible = self
                 .0
                 .values_mut()
-                .filter(|kept| !is_spare && kept.saving() > bytes / WORTHWHILE_SHARE);
-            match reducible.max_by_key(|kept| kept.saving()) {
-                Some(kept) => {
-                    (kept.symbolizer, kept.bytes, kept.is_cut_down) = (None, 0, true);
+                .filter(|cached| !is_spare && cached.saving() > bytes / WORTHWHILE_SHARE);
+            match reducible.max_by_key(|cached| cached.saving()) {
+                Some(cached) => {
+                    (cached.symbolizer, cached.bytes, cached.is_symbols_only) = (None, 0, true);
                     warnings.add(format!(
                         "{} is named without inlined frames and lines from now on, to save \
                          memory; raise --max-name-memory",
-                        kept.path.display()
+                        cached.path.display()
                     ));
                 }
                 None => drop(self.0.remove(&oldest)),
@@ -137,21 +138,21 @@ impl SymbolizerCache {
     }
 
     pub fn forget_idle(&mut self) {
-        self.0.retain(|_, kept| kept.used.elapsed() < MAX_IDLE);
+        self.0.retain(|_, cached| cached.used.elapsed() < MAX_IDLE);
     }
 }
 
-impl Kept {
+impl CachedSymbolizer {
     fn open(&self, options: &Options) -> Option<Symbolizer> {
         let binary = self.contents.open(&self.path).ok()?;
         let mut options = options.clone();
-        options.inlines &= !self.is_cut_down;
+        options.inlines &= !self.is_symbols_only;
         Some(Symbolizer::new(binary, &options))
     }
 
     /// Returns how many bytes it would save to drop the debug information.
     fn saving(&self) -> u64 {
-        let whole = self.symbolizer.as_ref().filter(|_| !self.is_cut_down);
+        let whole = self.symbolizer.as_ref().filter(|_| !self.is_symbols_only);
         whole.map_or(0, Symbolizer::debug_bytes) as u64
     }
 }

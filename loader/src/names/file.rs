@@ -8,8 +8,8 @@ use ehbpf_symbolize::{Binary, Symbolizer};
 
 use super::ProfileSymbolizer;
 use super::frames::{by_address, improve_frames, intern_frames, set_frames};
-use crate::binary::Contents;
-use crate::profile::{ModuleId, ModuleKind, Profile, Segment};
+use crate::binary::BinaryContents;
+use crate::profile::{CodeSegment, ModuleId, ModuleKind, Profile};
 
 const OVERWRITTEN: &str =
     "it was written to after it was mapped; replace a binary by renaming a new file over it";
@@ -20,7 +20,7 @@ impl ProfileSymbolizer {
         &mut self,
         profile: &mut Profile,
         module: ModuleId,
-        contents: &Arc<Contents>,
+        contents: &Arc<BinaryContents>,
     ) {
         if self.name_from_cache(profile, module, contents) {
             return;
@@ -51,7 +51,7 @@ impl ProfileSymbolizer {
         &mut self,
         profile: &mut Profile,
         module: ModuleId,
-        contents: &Arc<Contents>,
+        contents: &Arc<BinaryContents>,
     ) -> bool {
         let cache = self.retained.as_mut().map(|retained| &mut retained.files);
         let Some(mut borrowed) =
@@ -113,10 +113,10 @@ impl ProfileSymbolizer {
 }
 
 /// Returns the addresses from the start of the first executable segment to the end of the last.
-pub fn code_segment(file: &File) -> Option<Segment> {
+pub fn code_segment(file: &File) -> Option<CodeSegment> {
     let headers = Headers::read(file).ok()?;
     let mut code = headers.segments.iter().filter(|segment| segment.executable);
     let first = code.next()?;
     let last = code.next_back().unwrap_or(first);
-    Some(Segment { start: first.address, end: last.addresses().end, file_offset: first.offset })
+    Some(CodeSegment { start: first.address, end: last.addresses().end, file_offset: first.offset })
 }

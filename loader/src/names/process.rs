@@ -5,7 +5,7 @@ use ehbpf_symbolize::{Frame, Options, Symbolizer};
 use foldhash::HashMap;
 
 use super::jit::JitNames;
-use crate::binary::{Binary, BinaryId};
+use crate::binary::{BinaryId, TargetBinary};
 use crate::host::Warnings;
 use crate::process::{PolledProcess, RuntimeAddress, StackFrame};
 
@@ -70,7 +70,7 @@ impl ProcessSymbolizer {
     }
 }
 
-fn open(binary: &Binary, options: &Options, warnings: &Warnings) -> Option<Symbolizer> {
+fn open(binary: &TargetBinary, options: &Options, warnings: &Warnings) -> Option<Symbolizer> {
     let cause = match (&binary.contents, binary.compiled()) {
         (Some(contents), _) => match contents.open(&binary.path) {
             Ok(file) => return Some(Symbolizer::new(file, options)),

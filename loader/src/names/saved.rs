@@ -76,7 +76,9 @@ impl ProfileSymbolizer {
                 // With no build ID, the file may have been rebuilt since, so the recorded names are
                 // the better guess.
                 Ok(binary)
-                    if has_names && module.build_id.is_empty() && !self.has_news(&binary) => {}
+                    if has_names
+                        && module.build_id.is_empty()
+                        && !self.has_debug_source(&binary) => {}
                 Ok(binary) if has_build_id(&binary, &module.build_id) => {
                     if module.build_id.is_empty() {
                         self.warnings.add(format!(
@@ -107,7 +109,7 @@ impl ProfileSymbolizer {
     }
 
     /// Returns whether a binary is in a `--debug-dir`, or has a debug file.
-    fn has_news(&self, binary: &Binary) -> bool {
+    fn has_debug_source(&self, binary: &Binary) -> bool {
         let mut given = self.options.debug_dirs.iter();
         given.any(|directory| binary.path().starts_with(directory))
             || binary.debug_file(&self.options).is_some()

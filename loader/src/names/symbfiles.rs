@@ -6,9 +6,9 @@ use ehbpf_symbolize::{Error, Frame, Symbfile};
 
 use crate::profile::Module;
 
-pub struct Symbfiles(Vec<Entry>);
+pub struct Symbfiles(Vec<GivenSymbfile>);
 
-struct Entry {
+struct GivenSymbfile {
     path: PathBuf,
     symbfile: Symbfile,
     /// The module that the symbfile is assumed to describe, though neither its build ID nor its
@@ -17,7 +17,7 @@ struct Entry {
     is_used: bool,
 }
 
-impl Entry {
+impl GivenSymbfile {
     /// Returns whether the symbfile describes this module. A build ID decides, but only our own
     /// symbfiles have one. Otherwise the file's name decides.
     fn fits(&self, module: &Module) -> bool {
@@ -38,7 +38,7 @@ impl Entry {
 impl Symbfiles {
     pub fn open(paths: &[PathBuf]) -> Result<Self, Error> {
         let open = |path: &PathBuf| {
-            Ok(Entry {
+            Ok(GivenSymbfile {
                 path: path.clone(),
                 symbfile: Symbfile::open(path)?,
                 assumed_for: None,
@@ -55,10 +55,10 @@ impl Symbfiles {
         let [executable] = Vec::from_iter(executables)[..] else {
             return Vec::new();
         };
-        let is_stray = |entry: &&mut Entry| {
+        let is_stray = |entry: &&mut GivenSymbfile| {
             entry.symbfile.build_id().is_none() && !modules.iter().any(|module| entry.fits(module))
         };
-        let assume = |entry: &mut Entry| {
+        let assume = |entry: &mut GivenSymbfile| {
             entry.assumed_for = Some(executable.path.clone());
             format!(
                 "{} has no build ID: taking it for {}",

@@ -12,7 +12,7 @@ use ehbpf_fs::AtomicFile;
 use ehbpf_fs::path_resolution::{open_handle, open_in};
 use rustix::fs::{Mode, OFlags};
 
-use super::outlet::{Outlet, resolve};
+use super::resolved::{ResolvedOutput, resolve};
 use crate::host::Caller;
 use crate::host::text::terminal_safe;
 
@@ -27,7 +27,7 @@ pub struct Destination {
     backup: Option<&'static str>,
     /// Permissions that the file never gets.
     withheld: Mode,
-    outlet: Outlet,
+    resolved: ResolvedOutput,
 }
 
 /// Writes `path` atomically. See [`Destination`] to check it ahead of time.
@@ -43,19 +43,19 @@ impl Destination {
     /// Checks that `path` can be written, by `caller` if there is one, and changes nothing.
     /// `-` is standard output.
     pub fn prepare(path: &Path, caller: Option<&Caller>) -> Result<Self> {
-        let outlet = act(caller, || {
-            let outlet = resolve(path)?;
-            if let Outlet::File(place) = &outlet {
+        let resolved = as_caller(caller, || {
+            let resolved = resolve(path)?;
+            if let ResolvedOutput::File(place) = &resolved {
                 AtomicFile::new(place.directory()?.into(), NEW_FILE_MODE)?;
             }
-            Ok(outlet)
+            Ok(resolved)
         });
         Ok(Self {
             path: path.to_owned(),
             caller: caller.cloned(),
             backup: None,
             withheld: Mode::empty(),
-            outlet: outlet.map_err(|error| explain(path, caller, &error))?,
+            resolved: resolved.map_err(|error| explain(path, caller, &error))?,
         })
     }
 
@@ -81,11 +81,11 @@ impl Destination {
     }
 
     pub fn is_stdout(&self) -> bool {
-        matches!(self.outlet, Outlet::StandardOutput)
+        matches!(self.resolved, ResolvedOutput::StandardOutput)
     }
 
     pub(crate) fn is_file(&self) -> bool {
-        matches!(self.outlet, Outlet::File(_))
+        matches!(self.resolved, ResolvedOutput::File(_))
     }
 
     pub(super) fn is_terminal(&self) -> bool {
@@ -104,58 +104,63 @@ impl Destination {
 
     fn try_write(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
         let caller = self.caller.as_ref();
-        match &self.outlet {
-            Outlet::StandardOutput => buffered(io::stdout().lock(), fill),
-            Outlet::Stream(place) => {
+        match &self.resolved {
+            ResolvedOutput::StandardOutput => buffered(io::stdout().lock(), fill),
+            ResolvedOutput::Stream(place) => {
                 let flags = OFlags::WRONLY | OFlags::APPEND;
-                buffered(act(caller, || open_in(place.directory()?, place.name(), flags))?, fill)
+                buffered(
+                    as_caller(caller, || open_in(place.directory()?, place.name(), flags))?,
+                    fill,
+                )
             }
-            Outlet::File(place) => {
+            ResolvedOutput::File(place) => {
                 // The profiled command may have removed the directory and made it anew, so this
                 // creates a new temporary file, and doesn't reuse that of `prepare`.
                 let mode = NEW_FILE_MODE - self.withheld;
-                let draft = act(caller, || AtomicFile::new(place.directory()?.into(), mode))?;
-                buffered(draft.file(), fill)?;
-                act(caller, || self.publish(draft, place.name()))
+                let temporary =
+                    as_caller(caller, || AtomicFile::new(place.directory()?.into(), mode))?;
+                buffered(temporary.file(), fill)?;
+                as_caller(caller, || self.publish(temporary, place.name()))
             }
         }
     }
 
     /// Renames the temporary file to `name`, with the permissions of the file that it replaces.
-    fn publish(&self, mut draft: AtomicFile, name: &OsStr) -> io::Result<()> {
-        draft.file().sync_data()?;
-        let old = open_handle(draft.directory(), name).and_then(|old| old.metadata());
+    fn publish(&self, mut temporary: AtomicFile, name: &OsStr) -> io::Result<()> {
+        temporary.file().sync_data()?;
+        let old = open_handle(temporary.directory(), name).and_then(|old| old.metadata());
         if let Some(old) = old.ok().filter(Metadata::is_file) {
-            let new = draft.file().metadata()?;
+            let new = temporary.file().metadata()?;
             // The mode of another user's file can only narrow what the umask allows.
             let allowed = if old.uid() == new.uid() { 0o777 } else { new.mode() & 0o777 };
             let mode = old.mode() & allowed & !self.withheld.bits();
             // Some file systems have no permissions to set.
-            let _ = draft.file().set_permissions(Permissions::from_mode(mode));
+            let _ = temporary.file().set_permissions(Permissions::from_mode(mode));
             if let Some(backup) = self.backup {
                 // A failed backup is ignored: losing the new profile would be worse than losing the
                 // previous one.
-                let _ = draft.back_up(name, backup.as_ref());
+                let _ = temporary.back_up(name, backup.as_ref());
             }
         }
-        match draft.persist(name) {
+        match temporary.persist(name) {
             // A file that is bind-mounted, as into a container, can only be overwritten.
             Err(error) if error.kind() == ErrorKind::ResourceBusy => {
-                draft.file().rewind()?;
-                let mut file = open_in(draft.directory(), name, OFlags::WRONLY | OFlags::TRUNC)?;
-                io::copy(&mut draft.file(), &mut file).map(drop)
+                temporary.file().rewind()?;
+                let mut file =
+                    open_in(temporary.directory(), name, OFlags::WRONLY | OFlags::TRUNC)?;
+                io::copy(&mut temporary.file(), &mut file).map(drop)
             }
             published => published,
         }
     }
 }
 
-pub(crate) fn act<T: Send>(
+pub(crate) fn as_caller<T: Send>(
     caller: Option<&Caller>,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
     match caller {
-        Some(caller) => caller.act(work),
+        Some(caller) => caller.impersonate(work),
         None => work(),
     }
 }

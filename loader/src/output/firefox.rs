@@ -10,8 +10,8 @@ use fxprof_processed_profile as fx;
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use super::label::{Kind, Origin, placeholder};
-use super::stand_ins::StandIns;
+use super::label::{FrameKind, LabelKey, placeholder};
+use super::name_tokens::NameTokens;
 use crate::host::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
 
@@ -24,10 +24,10 @@ const MAX_VALUE: u64 = MAX_WEIGHT << 12;
 const MAX_TEXT_BYTES: usize = 1 << 30;
 
 /// A sample, its value and its time.
-type Part = (SampleId, u64, Option<u64>);
+type SamplePart = (SampleId, u64, Option<u64>);
 
 pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let mut threads: IndexMap<(u32, u32), Vec<Part>> = IndexMap::new();
+    let mut threads: IndexMap<(u32, u32), Vec<SamplePart>> = IndexMap::new();
     for part @ (sample, value, _) in profile.parts() {
         if value > MAX_VALUE {
             let cause = format!("a value of {value} is too great for the Firefox Profiler");
@@ -50,7 +50,7 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         )));
     }
 
-    let mut builder = Builder::new(profile);
+    let mut builder = FirefoxBuilder::new(profile);
     let mut processes = HashMap::default();
     for ((pid, tid), parts) in threads {
         let name = printable(thread_name(profile, &parts).map_or("all", |name| &profile[name]));
@@ -63,11 +63,11 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     }
     Ok(builder
         .out
-        .serialize(&mut serde_json::Serializer::with_formatter(out, builder.stand_ins))?)
+        .serialize(&mut serde_json::Serializer::with_formatter(out, builder.name_tokens))?)
 }
 
 /// Returns the thread's latest name, since `exec` and `prctl` change it.
-fn thread_name(profile: &Profile, parts: &[Part]) -> Option<TextId> {
+fn thread_name(profile: &Profile, parts: &[SamplePart]) -> Option<TextId> {
     parts.iter().rev().find_map(|&(id, _, _)| profile[id].thread_name.or(profile[id].root))
 }
 
@@ -86,20 +86,20 @@ fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
 
 /// Returns how many bytes of names the format would hold. It copies a library's name for each
 /// address, and every name for each thread.
-fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>>) -> usize {
+fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<SamplePart>>) -> usize {
     let modules = profile.modules().map(|(id, module)| (id, placeholder(module, 0).len()));
     let nameless = HashMap::from_iter(modules);
-    let length = |origin| match origin {
-        Origin::Named(text, _) | Origin::Mark(text) => profile[text].len(),
-        Origin::Nameless(module, ..) => nameless[&module],
+    let length = |key| match key {
+        LabelKey::Named(text, _) | LabelKey::Mark(text) => profile[text].len(),
+        LabelKey::Nameless(module, ..) => nameless[&module],
     };
     let symbols = |id| usize::from(offset_in_library(profile, id).is_some());
-    let symbol_bytes = |id| Origin::all(profile, id).take(symbols(id)).map(length).sum::<usize>();
-    let of_thread = |parts: &Vec<Part>| {
+    let symbol_bytes = |id| LabelKey::all(profile, id).take(symbols(id)).map(length).sum::<usize>();
+    let of_thread = |parts: &Vec<SamplePart>| {
         let stacks = HashSet::from_iter(parts.iter().map(|&(id, _, _)| profile[id].stack));
-        let marks = stacks.iter().filter_map(|&id| profile[id].incomplete.map(Origin::Mark));
+        let marks = stacks.iter().filter_map(|&id| profile[id].incomplete.map(LabelKey::Mark));
         let locations = HashSet::from_iter(stacks.iter().flat_map(|&id| &profile[id].locations));
-        let others = locations.iter().flat_map(|&&id| Origin::all(profile, id).skip(symbols(id)));
+        let others = locations.iter().flat_map(|&&id| LabelKey::all(profile, id).skip(symbols(id)));
         let labels = HashSet::from_iter(others.chain(marks)).into_iter().map(length);
         let name = thread_name(profile, parts).map(|name| profile[name].len());
         locations.iter().map(|&&id| symbol_bytes(id)).chain(labels).chain(name).sum::<usize>()
@@ -107,18 +107,18 @@ fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Part>
     profile.locations().map(|(id, _)| symbol_bytes(id)).chain(threads.map(of_thread)).sum()
 }
 
-struct Builder<'a> {
+struct FirefoxBuilder<'a> {
     profile: &'a Profile,
     out: fx::Profile,
-    stand_ins: StandIns,
-    categories: HashMap<Kind, fx::CategoryHandle>,
+    name_tokens: NameTokens,
+    categories: HashMap<FrameKind, fx::CategoryHandle>,
     /// The outermost frame of each location that lies in a library.
     in_library: SecondaryMap<LocationId, Option<fx::Frame>>,
-    names: HashMap<Origin, fx::StringHandle>,
+    names: HashMap<LabelKey, fx::StringHandle>,
     frames: HashMap<(fx::ThreadHandle, LocationId), Vec<fx::FrameHandle>>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> FirefoxBuilder<'a> {
     fn new(profile: &'a Profile) -> Self {
         let title = if profile.title.is_empty() { "ehbpf" } else { &profile.title };
         let start = profile.start.filter(|&start| start > UNIX_EPOCH);
@@ -130,18 +130,18 @@ impl<'a> Builder<'a> {
         // Otherwise the Firefox Profiler would ask Mozilla's servers for names, and replace ours.
         out.set_symbolicated(true);
         let categories = [
-            (Kind::User, "User", fx::CategoryColor::Orange),
-            (Kind::Inlined, "Inlined", fx::CategoryColor::Yellow),
-            (Kind::Jit, "JIT", fx::CategoryColor::Green),
-            (Kind::Kernel, "Kernel", fx::CategoryColor::Blue),
-            (Kind::Incomplete, "Incomplete", fx::CategoryColor::Red),
+            (FrameKind::User, "User", fx::CategoryColor::Orange),
+            (FrameKind::Inlined, "Inlined", fx::CategoryColor::Yellow),
+            (FrameKind::Jit, "JIT", fx::CategoryColor::Green),
+            (FrameKind::Kernel, "Kernel", fx::CategoryColor::Blue),
+            (FrameKind::Incomplete, "Incomplete", fx::CategoryColor::Red),
         ];
         let categories =
             categories.map(|(kind, name, colour)| (kind, out.add_category(name, colour)));
         let mut builder = Self {
             profile,
             out,
-            stand_ins: StandIns::new(),
+            name_tokens: NameTokens::new(),
             categories: categories.into_iter().collect(),
             in_library: SecondaryMap::new(),
             names: HashMap::default(),
@@ -161,12 +161,12 @@ impl<'a> Builder<'a> {
         let offset = |&id: &LocationId| Some((id, offset_in_library(profile, id)?));
         let placed: Vec<_> = profile.locations_in(id).iter().filter_map(offset).collect();
         let symbols = placed.iter().filter_map(|&(location, address)| {
-            let name = Origin::all(profile, location).next()?.label(profile).name;
-            Some(fx::Symbol { address, size: Some(1), name: self.stand_ins.of(name) })
+            let name = LabelKey::all(profile, location).next()?.label(profile).name;
+            Some(fx::Symbol { address, size: Some(1), name: self.name_tokens.of(name) })
         });
         let symbols = fx::SymbolTable::new(symbols.collect());
-        let name = self.stand_ins.of(printable(&module.short_name()));
-        let path = self.stand_ins.of(printable(&module.path.to_string_lossy()));
+        let name = self.name_tokens.of(printable(&module.short_name()));
+        let path = self.name_tokens.of(printable(&module.path.to_string_lossy()));
         // Breakpad's id is the start of the build ID, read as a GUID.
         let mut guid = [0; 16];
         guid.iter_mut().zip(&module.build_id).for_each(|(to, &byte)| *to = byte);
@@ -178,7 +178,7 @@ impl<'a> Builder<'a> {
             debug_id: fx::debugid::DebugId::from_guid_age(&guid, 0).unwrap_or_default(),
             code_id: Some(module.build_id_hex())
                 .filter(|id| !id.is_empty())
-                .map(|id| self.stand_ins.of(id)),
+                .map(|id| self.name_tokens.of(id)),
             arch: None,
             symbol_table: Some(Arc::new(symbols)),
         });
@@ -189,7 +189,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds a thread's samples. Those with no time are laid end to end, after those that have one.
-    fn add_samples(&mut self, thread: fx::ThreadHandle, parts: &[Part]) {
+    fn add_samples(&mut self, thread: fx::ThreadHandle, parts: &[SamplePart]) {
         let profile = self.profile;
         if profile.unit.measure == "bytes" {
             self.out.set_thread_samples_weight_type(thread, fx::WeightType::Bytes);
@@ -219,14 +219,14 @@ impl<'a> Builder<'a> {
     fn stack(&mut self, thread: fx::ThreadHandle, id: StackId) -> Option<fx::StackHandle> {
         let (profile, stack) = (self.profile, &self.profile[id]);
         let mut top = stack.incomplete.map(|reason| {
-            let mark = self.frame(thread, Origin::Mark(reason), None);
+            let mark = self.frame(thread, LabelKey::Mark(reason), None);
             self.out.intern_stack(thread, None, mark)
         });
         for &location in stack.locations.iter().rev() {
             if !self.frames.contains_key(&(thread, location)) {
                 let mut outermost = self.in_library[location].clone();
-                let origins = Origin::all(profile, location);
-                let frames = origins.map(|origin| self.frame(thread, origin, outermost.take()));
+                let keys = LabelKey::all(profile, location);
+                let frames = keys.map(|key| self.frame(thread, key, outermost.take()));
                 let frames = frames.collect();
                 self.frames.insert((thread, location), frames);
             }
@@ -240,14 +240,14 @@ impl<'a> Builder<'a> {
     fn frame(
         &mut self,
         thread: fx::ThreadHandle,
-        origin: Origin,
+        key: LabelKey,
         in_library: Option<fx::Frame>,
     ) -> fx::FrameHandle {
-        let intern = || self.out.intern_string(&self.stand_ins.of(origin.label(self.profile).name));
-        let by_name = || fx::Frame::Label(*self.names.entry(origin).or_insert_with(intern));
+        let intern = || self.out.intern_string(&self.name_tokens.of(key.label(self.profile).name));
+        let by_name = || fx::Frame::Label(*self.names.entry(key).or_insert_with(intern));
         let info = fx::FrameInfo {
             frame: in_library.unwrap_or_else(by_name),
-            category_pair: self.categories[&origin.kind()].into(),
+            category_pair: self.categories[&key.kind()].into(),
             flags: fx::FrameFlags::empty(),
         };
         self.out.intern_frame(thread, info)

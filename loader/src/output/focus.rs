@@ -6,7 +6,7 @@ use cranelift_entity::SecondaryMap;
 use foldhash::HashMap;
 use regex_lite::Regex;
 
-use super::label::{Kind, Label, Origin};
+use super::label::{FrameKind, FrameLabel, LabelKey};
 use crate::profile::{LocationId, Profile, SampleId};
 
 /// A regular expression that is matched against one frame: against its name, or its folded text
@@ -27,24 +27,23 @@ impl Focus {
     /// mark count as frames.
     pub fn select(&self, profile: &Profile) -> SecondaryMap<SampleId, bool> {
         let mut known = HashMap::default();
-        let mut matches = |origin: Origin| {
-            *known.entry(origin).or_insert_with(|| self.matches(&origin.label(profile)))
-        };
+        let mut matches =
+            |key: LabelKey| *known.entry(key).or_insert_with(|| self.matches(&key.label(profile)));
         let mut hits: SecondaryMap<LocationId, bool> = SecondaryMap::new();
         for (id, _) in profile.locations() {
-            hits[id] = Origin::all(profile, id).any(&mut matches);
+            hits[id] = LabelKey::all(profile, id).any(&mut matches);
         }
         let mut selected = SecondaryMap::new();
         for (id, sample, _) in profile.samples() {
             let stack = &profile[sample.stack];
             selected[id] = stack.locations.iter().any(|&location| hits[location])
-                || sample.root.is_some_and(|root| matches(Origin::Named(root, Kind::User)))
-                || stack.incomplete.is_some_and(|reason| matches(Origin::Mark(reason)));
+                || sample.root.is_some_and(|root| matches(LabelKey::Named(root, FrameKind::User)))
+                || stack.incomplete.is_some_and(|reason| matches(LabelKey::Mark(reason)));
         }
         selected
     }
 
-    fn matches(&self, label: &Label) -> bool {
+    fn matches(&self, label: &FrameLabel) -> bool {
         self.0.is_match(&label.name) || self.0.is_match(&label.folded())
     }
 }

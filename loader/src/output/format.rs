@@ -3,7 +3,7 @@
 use std::path::Path;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum OutputFormat {
     Folded,
     Svg,
     Pprof,
@@ -11,16 +11,16 @@ pub enum Format {
     Top,
 }
 
-const ENDINGS: &[(&str, Format)] = &[
-    (".folded", Format::Folded),
-    (".svg", Format::Svg),
-    (".pb.gz", Format::Pprof),
-    (".pprof", Format::Pprof),
-    (".json", Format::Firefox),
-    (".txt", Format::Top),
+const ENDINGS: &[(&str, OutputFormat)] = &[
+    (".folded", OutputFormat::Folded),
+    (".svg", OutputFormat::Svg),
+    (".pb.gz", OutputFormat::Pprof),
+    (".pprof", OutputFormat::Pprof),
+    (".json", OutputFormat::Firefox),
+    (".txt", OutputFormat::Top),
 ];
 
-impl Format {
+impl OutputFormat {
     /// Each format, with the name that `--format` takes and its line in `--help`.
     pub const ALL: &[(Self, &str, &str)] = &[
         (Self::Folded, "folded", "One stack a line (.folded)"),

@@ -5,14 +5,14 @@ use crate::profile::{LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profi
 use crate::host::text::printable;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Label {
+pub(super) struct FrameLabel {
     /// The name, which has no control characters and is never empty.
     pub name: String,
-    pub kind: Kind,
+    pub kind: FrameKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum FrameKind {
     User,
     Inlined,
     Jit,
@@ -21,7 +21,7 @@ pub(super) enum Kind {
     Incomplete,
 }
 
-impl Kind {
+impl FrameKind {
     /// Returns the suffix of such a frame in folded text.
     pub fn suffix(self) -> &'static str {
         match self {
@@ -37,14 +37,14 @@ impl Kind {
 pub(super) const SOMEWHERE_IN_KERNEL: &str = "[kernel]";
 const INCOMPLETE_PREFIX: &str = "[incomplete: ";
 
-impl Label {
-    pub fn new(name: &str, kind: Kind) -> Self {
+impl FrameLabel {
+    pub fn new(name: &str, kind: FrameKind) -> Self {
         let name = if name.is_empty() { "[unnamed]" } else { name };
         Self { name: printable(name), kind }
     }
 
     pub fn incomplete(reason: &str) -> Self {
-        Self::new(&format!("{INCOMPLETE_PREFIX}{reason}]"), Kind::Incomplete)
+        Self::new(&format!("{INCOMPLETE_PREFIX}{reason}]"), FrameKind::Incomplete)
     }
 
     pub fn folded(&self) -> String {
@@ -54,21 +54,21 @@ impl Label {
 
 /// The ids that a label is made from. They are far cheaper to compare than its text.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Origin {
-    Named(TextId, Kind),
-    Nameless(ModuleId, u64, Kind),
+pub(super) enum LabelKey {
+    Named(TextId, FrameKind),
+    Nameless(ModuleId, u64, FrameKind),
     /// The reason why a stack is incomplete.
     Mark(TextId),
 }
 
-impl Origin {
+impl LabelKey {
     /// Returns the key of each of a location's frames, outermost first. There is at least one.
     pub fn all(profile: &Profile, id: LocationId) -> impl Iterator<Item = Self> {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {
-            ModuleKind::Kernel => (Kind::Kernel, Kind::Kernel),
-            ModuleKind::Jit { .. } => (Kind::Jit, Kind::Jit),
-            _ => (Kind::User, Kind::Inlined),
+            ModuleKind::Kernel => (FrameKind::Kernel, FrameKind::Kernel),
+            ModuleKind::Jit { .. } => (FrameKind::Jit, FrameKind::Jit),
+            _ => (FrameKind::User, FrameKind::Inlined),
         };
         let address = names.function_start.unwrap_or(location.address);
         let nameless = Self::Nameless(location.module, address, outer);
@@ -78,20 +78,20 @@ impl Origin {
         named.chain(names.frames.is_empty().then_some(nameless))
     }
 
-    pub fn kind(self) -> Kind {
+    pub fn kind(self) -> FrameKind {
         match self {
             Self::Named(_, kind) | Self::Nameless(_, _, kind) => kind,
-            Self::Mark(_) => Kind::Incomplete,
+            Self::Mark(_) => FrameKind::Incomplete,
         }
     }
 
-    pub fn label(self, profile: &Profile) -> Label {
+    pub fn label(self, profile: &Profile) -> FrameLabel {
         match self {
-            Self::Named(function, kind) => Label::new(&profile[function], kind),
+            Self::Named(function, kind) => FrameLabel::new(&profile[function], kind),
             Self::Nameless(module, address, kind) => {
-                Label::new(&placeholder(&profile[module], address), kind)
+                FrameLabel::new(&placeholder(&profile[module], address), kind)
             }
-            Self::Mark(reason) => Label::incomplete(&profile[reason]),
+            Self::Mark(reason) => FrameLabel::incomplete(&profile[reason]),
         }
     }
 }

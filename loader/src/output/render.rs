@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::io::{self, Write};
 
 use super::stacks::NamedStacks;
-use super::{Baseline, Format, firefox, folded, pprof, svg, top};
+use super::{Baseline, OutputFormat, firefox, folded, pprof, svg, top};
 use crate::profile::Profile;
 
 pub(crate) struct Renderer<'a> {
@@ -18,15 +18,15 @@ impl<'a> Renderer<'a> {
         Self { profile, baseline, stacks: OnceCell::new() }
     }
 
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(&self, format: OutputFormat, out: &mut dyn Write) -> io::Result<()> {
         let profile = self.profile;
         let stacks = || self.stacks.get_or_init(|| NamedStacks::new(profile, self.baseline));
         match format {
-            Format::Folded => folded::write(stacks(), out),
-            Format::Svg => svg::write(profile, stacks(), out),
-            Format::Top => top::write(profile, stacks(), out),
-            Format::Pprof => out.write_all(&pprof::encode(profile)),
-            Format::Firefox => firefox::write(profile, out),
+            OutputFormat::Folded => folded::write(stacks(), out),
+            OutputFormat::Svg => svg::write(profile, stacks(), out),
+            OutputFormat::Top => top::write(profile, stacks(), out),
+            OutputFormat::Pprof => out.write_all(&pprof::encode(profile)),
+            OutputFormat::Firefox => firefox::write(profile, out),
         }
     }
 }

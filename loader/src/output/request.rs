@@ -8,8 +8,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::render::Renderer;
-use super::rescue::{self, Turns};
-use super::{Baseline, Destination, Format};
+use super::rescue::{self, StallDetector};
+use super::{Baseline, Destination, OutputFormat};
 use crate::host::Caller;
 use crate::host::messages::warn;
 use crate::host::text::terminal_safe;
@@ -23,7 +23,7 @@ pub struct OutputRequest {
     /// The output paths, where `-` is standard output. With no path, each format has a default.
     pub paths: Vec<PathBuf>,
     /// The format of every output. With `None`, each path's ending decides.
-    pub format: Option<Format>,
+    pub format: Option<OutputFormat>,
 }
 
 /// An error in the arguments, which would be wrong on any machine.
@@ -32,7 +32,7 @@ pub struct OutputRequest {
 pub struct UsageError(pub String);
 
 #[derive(Debug, Default)]
-pub struct Outputs(Vec<(Destination, Format)>);
+pub struct Outputs(Vec<(Destination, OutputFormat)>);
 
 impl OutputRequest {
     /// Returns whether the user gave neither a path nor a format.
@@ -45,13 +45,13 @@ impl OutputRequest {
         let mut outputs = Vec::new();
         for path in &self.paths {
             let destination = Destination::prepare(path, caller)?;
-            let format = match self.format.or_else(|| Format::by_ending(path)) {
+            let format = match self.format.or_else(|| OutputFormat::by_ending(path)) {
                 Some(format) => format,
-                None if !destination.is_file() => Format::Folded,
+                None if !destination.is_file() => OutputFormat::Folded,
                 None => bail!(UsageError(format!(
                     "cannot tell the format of '{}': end its name in one of {}, or give --format",
                     shown(path),
-                    Format::list_endings()
+                    OutputFormat::list_endings()
                 ))),
             };
             if format.is_gzipped(path) && destination.is_terminal() {
@@ -61,10 +61,10 @@ impl OutputRequest {
             outputs.push((destination, format));
         }
         if outputs.is_empty() {
-            let usual = vec![Format::Svg, Format::Pprof];
+            let usual = vec![OutputFormat::Svg, OutputFormat::Pprof];
             for format in self.format.map_or(usual, |format| vec![format]) {
                 let mut destination = Destination::prepare(format.default_path(), caller)?;
-                if format == Format::Pprof {
+                if format == OutputFormat::Pprof {
                     destination.keep_old_as(OLD_PROFILE);
                 }
                 outputs.push((destination, format));
@@ -83,13 +83,13 @@ impl Outputs {
 
     /// Returns whether any format shows the time of each sample.
     pub fn needs_timeline(&self) -> bool {
-        self.0.iter().any(|&(_, format)| format == Format::Firefox)
+        self.0.iter().any(|&(_, format)| format == OutputFormat::Firefox)
     }
 
     /// Returns whether any format shows the process and the container of each sample.
     pub fn needs_labels(&self) -> bool {
         let mut formats = self.0.iter().map(|&(_, format)| format);
-        formats.any(|format| matches!(format, Format::Pprof | Format::Firefox))
+        formats.any(|format| matches!(format, OutputFormat::Pprof | OutputFormat::Firefox))
     }
 
     /// Returns whether `other` is a regular file that is also one of the outputs.
@@ -106,7 +106,7 @@ impl Outputs {
 
     /// Writes every output that it can, and then reports those that failed.
     pub fn write(&self, profile: &Profile) -> Result<()> {
-        self.write_all(profile, None, &Turns::default())
+        self.write_all(profile, None, &StallDetector::default())
     }
 
     /// Like [`Self::write`], for a profile that exists nowhere else. If an output fails or its
@@ -125,8 +125,10 @@ impl Outputs {
             warn(format_args!("the output isn't being read{}", kept.unwrap_or_default()));
             copy
         };
-        let write = |turns: &Turns| (self.write_all(profile, None, turns), turns.was_cut_off());
-        let ((written, was_cut_off), copy) = Turns::watch(write, on_stall);
+        let write = |detector: &StallDetector| {
+            (self.write_all(profile, None, detector), detector.was_cut_off())
+        };
+        let ((written, was_cut_off), copy) = StallDetector::watch(write, on_stall);
         let copy = copy.flatten();
         let Err(error) = written else {
             // The warning said that the copy stays until the output has been read, so it is removed
@@ -148,14 +150,14 @@ impl Outputs {
                 shown(to.path())
             )));
         }
-        self.write_all(profile, Some(baseline), &Turns::default())
+        self.write_all(profile, Some(baseline), &StallDetector::default())
     }
 
     fn write_all(
         &self,
         profile: &Profile,
         baseline: Option<Baseline>,
-        turns: &Turns,
+        detector: &StallDetector,
     ) -> Result<()> {
         let renderer = Renderer::new(profile, baseline);
         // Files come first: a stream may wait for its reader, or be interrupted.
@@ -163,7 +165,7 @@ impl Outputs {
         let mut failures = Vec::new();
         for &(ref to, format) in files.into_iter().chain(streams) {
             let written = to.write(|out| {
-                turns.fill(out, |out| {
+                detector.fill(out, |out| {
                     if format.is_gzipped(to.path()) {
                         gzip(out, |out| renderer.write(format, out))
                     } else {

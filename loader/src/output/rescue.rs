@@ -16,7 +16,7 @@ use crate::profile::Profile;
 /// The directories to try after `$TMPDIR`. They are often on different file systems.
 const DIRECTORIES: [&str; 4] = ["/tmp", "/var/tmp", "/dev/shm", "."];
 /// A reader that reads nothing for this long has stalled.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Returns a new path with this ending in each temporary directory, for a file that can't be
 /// written anywhere else.
@@ -40,34 +40,34 @@ pub(super) fn save(profile: &Profile, caller: Option<&Caller>) -> Option<PathBuf
 
 /// Detects when the reader of an output stream stops reading.
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct StallDetector {
     /// This is incremented whenever we switch between waiting for a stream and doing our own work.
     /// So it is even while we wait, as we do at first for a FIFO to be opened.
     count: AtomicU64,
     was_cut_off: AtomicBool,
 }
 
-impl Turns {
+impl StallDetector {
     /// Runs `work`. If a reader keeps it waiting, also runs `on_stall` on another thread.
     pub fn watch<T, S: Send>(
         work: impl FnOnce(&Self) -> T,
         on_stall: impl FnOnce() -> S + Send,
     ) -> (T, Option<S>) {
-        let (turns, (working, over)) = (&Self::default(), channel::<()>());
+        let (detector, (working, over)) = (&Self::default(), channel::<()>());
         let watch = move || {
             loop {
-                let before = turns.count.load(Ordering::Relaxed);
-                if over.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout) {
+                let before = detector.count.load(Ordering::Relaxed);
+                if over.recv_timeout(STALL_TIMEOUT) != Err(RecvTimeoutError::Timeout) {
                     return None;
                 }
-                if before.is_multiple_of(2) && before == turns.count.load(Ordering::Relaxed) {
+                if before.is_multiple_of(2) && before == detector.count.load(Ordering::Relaxed) {
                     return Some(on_stall());
                 }
             }
         };
         thread::scope(|scope| {
             let watcher = thread::Builder::new().spawn_scoped(scope, watch);
-            let result = work(turns);
+            let result = work(detector);
             drop(working);
             (result, watcher.ok().and_then(|watcher| watcher.join().ok()?))
         })
@@ -80,7 +80,7 @@ impl Turns {
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> io::Result<()> {
         let filled = self.around(|| {
-            let mut out = io::BufWriter::new(Watched { stream, turns: self });
+            let mut out = io::BufWriter::new(Watched { stream, detector: self });
             fill(&mut out).and_then(|()| out.flush())
         });
         filled.inspect_err(|_| self.was_cut_off.store(true, Ordering::Relaxed))
@@ -101,15 +101,15 @@ impl Turns {
 
 struct Watched<'a> {
     stream: &'a mut dyn Write,
-    turns: &'a Turns,
+    detector: &'a StallDetector,
 }
 
 impl Write for Watched<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.turns.around(|| self.stream.write(bytes))
+        self.detector.around(|| self.stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.turns.around(|| self.stream.flush())
+        self.detector.around(|| self.stream.flush())
     }
 }

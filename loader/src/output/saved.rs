@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{Encoding, UTF_8};
 use flate2::bufread::MultiGzDecoder;
 
-use super::{Format, folded, pprof};
+use super::{OutputFormat, folded, pprof};
 use crate::profile::Profile;
 
 /// The most frames in one stack, inlined ones included.
@@ -50,8 +50,9 @@ pub fn profiles_in(path: &Path) -> Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         for entry in fs::read_dir(path)? {
             let path = entry?.path();
-            let format = Format::by_ending(&path);
-            if matches!(format, Some(Format::Pprof | Format::Folded)) && path.is_file() {
+            let format = OutputFormat::by_ending(&path);
+            if matches!(format, Some(OutputFormat::Pprof | OutputFormat::Folded)) && path.is_file()
+            {
                 paths.push(path);
             }
         }

@@ -8,12 +8,12 @@ const PREFIX: &str = "ehbpf-";
 const ENDING: &str = "s.pb.gz";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Span {
+pub struct FileSpan {
     pub start: SystemTime,
     pub duration: Duration,
 }
 
-impl Span {
+impl FileSpan {
     /// The precision of the duration in a file name, which is rounded to the nearest second.
     const SLACK: Duration = Duration::from_secs(1);
 
@@ -61,9 +61,12 @@ mod tests {
     #[test]
     fn only_our_own_names_are_read() {
         let start = UNIX_EPOCH + Duration::from_micros(1_772_366_400_250_700);
-        let span = Span { start, duration: Duration::from_millis(14_990) };
+        let span = FileSpan { start, duration: Duration::from_millis(14_990) };
         assert_eq!(span.file_name(), "ehbpf-20260301T120000.250Z-15s.pb.gz");
-        assert_eq!(Span::of_file(&Path::new("/a").join(span.file_name())), Some(span.rounded()));
+        assert_eq!(
+            FileSpan::of_file(&Path::new("/a").join(span.file_name())),
+            Some(span.rounded())
+        );
         for name in [
             "ehbpf.pb.gz",
             "ehbpf-1-15s.pb.gz",
@@ -71,7 +74,7 @@ mod tests {
             "ehbpf-2026ö301T120000.250Z-15s.pb.gz",
             "ehbpf-20260301T120000.250Z-15s.pb.gz.keep",
         ] {
-            assert_eq!(Span::of_file(Path::new(name)), None, "{name}");
+            assert_eq!(FileSpan::of_file(Path::new(name)), None, "{name}");
         }
     }
 }

@@ -7,7 +7,7 @@ use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
-use super::label::{Kind, Label, Origin};
+use super::label::{FrameKind, FrameLabel, LabelKey};
 use crate::host::text::{printable, with_commas};
 use crate::profile::{Interner, LocationId, Profile, StackId, TextId};
 
@@ -47,7 +47,7 @@ pub struct Baseline<'a> {
 
 #[derive(Default)]
 pub(super) struct NamedStacks {
-    pub labels: Interner<LabelId, Label>,
+    pub labels: Interner<LabelId, FrameLabel>,
     /// The short name of the module in which each label was first seen.
     pub modules: SecondaryMap<LabelId, String>,
     pub paths: IndexMap<Path, Values, RandomState>,
@@ -64,7 +64,7 @@ struct Located {
     /// The range of `labels` for each location. It is empty until the location is first seen.
     ranges: SecondaryMap<LocationId, Range<u32>>,
     labels: Vec<LabelId>,
-    by_origin: HashMap<Origin, LabelId>,
+    by_key: HashMap<LabelKey, LabelId>,
 }
 
 impl NamedStacks {
@@ -116,19 +116,19 @@ impl NamedStacks {
         }
         let mut located = Located::default();
         let mut is_root: SecondaryMap<LabelId, Option<bool>> = SecondaryMap::new();
-        let mut outside_code: HashMap<Origin, LabelId> = HashMap::default();
+        let mut outside_code: HashMap<LabelKey, LabelId> = HashMap::default();
         let mut labels = Vec::new();
         self.paths.reserve(sums.len());
         for ((root, stack), values) in sums {
             let stack = &profile[stack];
             labels.clear();
             let outside = [
-                root.map(|root| Origin::Named(root, Kind::User)),
-                stack.incomplete.map(Origin::Mark),
+                root.map(|root| LabelKey::Named(root, FrameKind::User)),
+                stack.incomplete.map(LabelKey::Mark),
             ];
-            for origin in outside.into_iter().flatten() {
-                let intern = || self.labels.intern(origin.label(profile));
-                labels.push(*outside_code.entry(origin).or_insert_with(intern));
+            for key in outside.into_iter().flatten() {
+                let intern = || self.labels.intern(key.label(profile));
+                labels.push(*outside_code.entry(key).or_insert_with(intern));
             }
             for &location in stack.locations.iter().rev() {
                 if located.ranges[location].is_empty() {
@@ -138,7 +138,7 @@ impl NamedStacks {
                 labels.extend(located.labels[start as usize..end as usize].iter().copied());
             }
             if labels.is_empty() {
-                labels.push(self.labels.intern(Label::new("[no frames]", Kind::User)));
+                labels.push(self.labels.intern(FrameLabel::new("[no frames]", FrameKind::User)));
             }
             let look_up = || roots.contains(&*self.labels[labels[0]].name);
             let rooted = root.is_some() || *is_root[labels[0]].get_or_insert_with(look_up);
@@ -150,21 +150,21 @@ impl NamedStacks {
 
     fn locate(&mut self, profile: &Profile, location: LocationId, located: &mut Located) {
         let start = located.labels.len() as u32;
-        for origin in Origin::all(profile, location) {
+        for key in LabelKey::all(profile, location) {
             let intern = || {
-                let id = self.labels.intern(origin.label(profile));
+                let id = self.labels.intern(key.label(profile));
                 if self.modules[id].is_empty() {
                     self.modules[id] = printable(&profile[profile[location].module].short_name());
                 }
                 id
             };
-            located.labels.push(*located.by_origin.entry(origin).or_insert_with(intern));
+            located.labels.push(*located.by_key.entry(key).or_insert_with(intern));
         }
         located.ranges[location] = start..located.labels.len() as u32;
     }
 
     /// Applies `derive` to each label, and returns the results in the order of the labels' ids.
-    pub fn per_label<T>(&self, derive: impl Fn(&Label) -> T) -> Vec<T> {
+    pub fn per_label<T>(&self, derive: impl Fn(&FrameLabel) -> T) -> Vec<T> {
         let labels = self.labels.iter();
         labels.map(|(_, label)| derive(label)).collect()
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
-use super::label::{Kind, Label, Origin};
+use super::label::{FrameKind, FrameLabel, LabelKey};
 use crate::host::text::{printable, with_commas};
 use crate::profile::{LocationId, Profile, StackId};
 
@@ -15,14 +15,14 @@ const IDS_PER_LINE: usize = 12;
 
 /// What the threads on one line have in common, beside their stack.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Kin<'a> {
+struct ThreadKey<'a> {
     pid: u32,
     /// The root frame that `--group-by` chose.
     root: Option<&'a str>,
     state: &'a str,
 }
 
-type Group<'a> = BTreeMap<Kin<'a>, Vec<u32>>;
+type Group<'a> = BTreeMap<ThreadKey<'a>, Vec<u32>>;
 
 /// Writes the listing. The largest group comes first, and each stack begins with its innermost
 /// frame.
@@ -41,12 +41,12 @@ pub fn write_threads(
             entry.or_default();
             index
         });
-        let kin = Kin {
+        let key = ThreadKey {
             pid: sample.pid,
             root: sample.root.map(|root| &profile[root]),
             state: states.get(&sample.tid).copied().unwrap_or("state unknown"),
         };
-        groups[index].entry(kin).or_default().push(sample.tid);
+        groups[index].entry(key).or_default().push(sample.tid);
     }
     let size = |group: &Group<'_>| group.values().map(Vec::len).sum::<usize>();
     groups.sort_by_cached_key(|_, group| {
@@ -60,7 +60,7 @@ pub fn write_threads(
             with_commas(count as u64),
             if count == 1 { "" } else { "s" }
         )?;
-        for (Kin { pid, root, state }, mut tids) in group {
+        for (ThreadKey { pid, root, state }, mut tids) in group {
             tids.sort_unstable();
             let root = root.map(|root| format!("{}, ", printable(root))).unwrap_or_default();
             for line in tids.chunks(IDS_PER_LINE) {
@@ -76,7 +76,7 @@ pub fn write_threads(
 /// Returns a stack's text, with one line for each frame.
 fn frames(profile: &Profile, stack: StackId) -> String {
     let stack = &profile[stack];
-    let mark = stack.incomplete.map(|reason| Label::incomplete(&profile[reason]).name);
+    let mark = stack.incomplete.map(|reason| FrameLabel::incomplete(&profile[reason]).name);
     let frames = stack.locations.iter().flat_map(|&location| frames_at(profile, location));
     frames.chain(mark).map(|frame| format!("    {frame}\n")).collect()
 }
@@ -84,17 +84,17 @@ fn frames(profile: &Profile, stack: StackId) -> String {
 /// Returns the text of each of a location's frames, innermost first.
 fn frames_at(profile: &Profile, location: LocationId) -> Vec<String> {
     let module = printable(&profile[profile[location].module].short_name());
-    let origins = Vec::from_iter(Origin::all(profile, location));
-    let describe = |(index, origin): (usize, Origin)| {
-        let Label { name, kind } = origin.label(profile);
+    let keys = Vec::from_iter(LabelKey::all(profile, location));
+    let describe = |(index, key): (usize, LabelKey)| {
+        let FrameLabel { name, kind } = key.label(profile);
         let (frame, suffix) = (profile.names(location).frames.get(index), kind.suffix());
         match frame.map(|frame| (frame.file, frame.line)) {
             Some((Some(file), line @ 1..)) => {
                 format!("{name} ({}:{line}){suffix}", printable(&profile[file]))
             }
-            Some(_) if kind == Kind::User => format!("{name} ({module})"),
+            Some(_) if kind == FrameKind::User => format!("{name} ({module})"),
             _ => format!("{name}{suffix}"),
         }
     };
-    origins.into_iter().rev().enumerate().map(describe).collect()
+    keys.into_iter().rev().enumerate().map(describe).collect()
 }

@@ -5,13 +5,13 @@ use std::io::{self, Write};
 
 use cranelift_entity::SecondaryMap;
 
-use super::label::Kind;
+use super::label::FrameKind;
 use super::stacks::{LabelId, NamedStacks, Values};
 use crate::host::text::percent;
 use crate::profile::Profile;
 
 #[derive(Clone, Copy, Default)]
-struct Function {
+struct FunctionRow {
     /// The values of the stacks that end in the function.
     own: Values,
     /// The values of the stacks that contain the function. A recursive stack counts once.
@@ -73,13 +73,13 @@ fn write_name(stacks: &NamedStacks, id: LabelId, out: &mut dyn Write) -> io::Res
     let label = &stacks.labels[id];
     write!(out, " {}{}", label.name, label.kind.suffix())?;
     match &*stacks.modules[id] {
-        module if module.is_empty() || label.kind == Kind::Kernel => writeln!(out),
+        module if module.is_empty() || label.kind == FrameKind::Kernel => writeln!(out),
         module => writeln!(out, "  ({module})"),
     }
 }
 
-fn functions(stacks: &NamedStacks) -> Vec<(LabelId, Function)> {
-    let mut functions: SecondaryMap<LabelId, Function> = SecondaryMap::new();
+fn functions(stacks: &NamedStacks) -> Vec<(LabelId, FunctionRow)> {
+    let mut functions: SecondaryMap<LabelId, FunctionRow> = SecondaryMap::new();
     for (number, (path, &values)) in stacks.paths.iter().enumerate() {
         // A stack with no frames is counted under its root, so that the self values add up to the
         // total.

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
 use ehbpf_runtime::layout::{Argument, ContextField};
 
-use super::arguments::Linkage;
-use super::machine::{Convention, InstructionSet, Reference};
+use super::arguments::SymbolContext;
+use super::machine::{CodeReference, Convention, ProbeInstructionSet};
 
 const INSTRUCTION_BYTES: u64 = 1 << Arch::Aarch64.instruction_shift();
 /// `adrp` gives the address of a page of this size, and `:lo12:` the offset in it.
@@ -13,7 +13,7 @@ const PAGE_MASK: u64 = 0xfff;
 /// `struct pt_regs` starts with x0 to x30, and then has sp.
 const SP: u16 = 31;
 
-pub const INSTRUCTION_SET: InstructionSet = InstructionSet {
+pub const INSTRUCTION_SET: ProbeInstructionSet = ProbeInstructionSet {
     operand,
     convention: CONVENTION,
     references,
@@ -43,12 +43,12 @@ fn register(name: &str) -> Option<ContextField> {
 }
 
 /// Parses `CONSTANT`, `REGISTER`, `[BASE, OFFSET]` or `[BASE, INDEX, EXTENSION SHIFT]`.
-fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
+fn operand(text: &str, symbols: &SymbolContext<'_>) -> Result<Argument> {
     let mut argument = Argument::default();
     let Some(inside) = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')) else {
         match register(text) {
             Some(register) => argument.base = register,
-            None => argument.displacement = immediate(text, linkage)?,
+            None => argument.displacement = immediate(text, symbols)?,
         }
         return Ok(argument);
     };
@@ -58,7 +58,7 @@ fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
     let offset = parts.next().unwrap_or("0");
     match register(offset) {
         Some(register) => argument.index = register,
-        None => argument.displacement = immediate(offset, linkage)?,
+        None => argument.displacement = immediate(offset, symbols)?,
     }
     if let Some(extension) = parts.next() {
         let (kind, shift) = extension.split_once(' ').unwrap_or((extension, "0"));
@@ -72,19 +72,19 @@ fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
     Ok(argument)
 }
 
-fn immediate(text: &str, linkage: &Linkage<'_>) -> Result<u64> {
+fn immediate(text: &str, symbols: &SymbolContext<'_>) -> Result<u64> {
     let text = text.trim_start_matches('#');
     if let Some(sum) = text.strip_prefix(":lo12:") {
-        return Ok(linkage.sum(sum)?.0 & PAGE_MASK);
+        return Ok(symbols.sum(sum)?.0 & PAGE_MASK);
     }
     let is_number = text.starts_with(|c: char| c == '-' || c.is_ascii_digit());
     ensure!(is_number, "{text} is not a general register");
-    let (value, has_symbol) = linkage.sum(text)?;
-    ensure!(!has_symbol || linkage.is_fixed, "its address depends on where the file is loaded");
+    let (value, has_symbol) = symbols.sum(text)?;
+    ensure!(!has_symbol || symbols.is_fixed, "its address depends on where the file is loaded");
     Ok(value)
 }
 
-fn references(code: &[u8], start: u64) -> Vec<Reference> {
+fn references(code: &[u8], start: u64) -> Vec<CodeReference> {
     let mut pages = [None::<u64>; 32];
     let mut found = Vec::new();
     for (index, &word) in code.as_chunks().0.iter().enumerate() {
@@ -102,27 +102,32 @@ fn references(code: &[u8], start: u64) -> Vec<Reference> {
             }
             // adr
             _ if word & 0x9f00_0000 == 0x1000_0000 => {
-                found.push(Reference::Address(pc.wrapping_add_signed(relative)));
+                found.push(CodeReference::Address(pc.wrapping_add_signed(relative)));
             }
             // add xd, xn, #offset
             _ if word & 0xffc0_0000 == 0x9100_0000 => {
-                found.extend(base.map(|page| Reference::Address(page | bits(10, 12))));
+                found.extend(base.map(|page| CodeReference::Address(page | bits(10, 12))));
             }
             // ldr xt, [xn, #offset]
-            _ if word & 0xffc0_0000 == 0xf940_0000 => {
-                found.extend(base.map(|page| Reference::Load(page.wrapping_add(8 * bits(10, 12)))))
-            }
+            _ if word & 0xffc0_0000 == 0xf940_0000 => found
+                .extend(base.map(|page| CodeReference::Load(page.wrapping_add(8 * bits(10, 12))))),
             // b, bl
             _ if word & 0x7c00_0000 == 0x1400_0000 => {
-                found.push(Reference::Branch(pc.wrapping_add_signed(signed(bits(0, 26), 26) << 2)));
+                found.push(CodeReference::Branch(
+                    pc.wrapping_add_signed(signed(bits(0, 26), 26) << 2),
+                ));
             }
             // b.cond, cbz, cbnz
             _ if word & 0xff00_0000 == 0x5400_0000 || word & 0x7e00_0000 == 0x3400_0000 => {
-                found.push(Reference::Branch(pc.wrapping_add_signed(signed(bits(5, 19), 19) << 2)));
+                found.push(CodeReference::Branch(
+                    pc.wrapping_add_signed(signed(bits(5, 19), 19) << 2),
+                ));
             }
             // tbz, tbnz
             _ if word & 0x7e00_0000 == 0x3600_0000 => {
-                found.push(Reference::Branch(pc.wrapping_add_signed(signed(bits(5, 14), 14) << 2)));
+                found.push(CodeReference::Branch(
+                    pc.wrapping_add_signed(signed(bits(5, 14), 14) << 2),
+                ));
             }
             _ => {}
         }

@@ -5,9 +5,9 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
 use ehbpf_runtime::layout::{Argument, MAX_ARGUMENTS, Spec};
 
-use super::Kind;
-use super::machine::InstructionSet;
-use super::weight::{Value, Weight};
+use super::ProbeKind;
+use super::machine::ProbeInstructionSet;
+use super::weight::{WeightExpression, WeightValue};
 
 /// Which arguments a [`Point`](super::Point)'s spec holds. With fewer arguments, more sites can
 /// share one point.
@@ -15,25 +15,25 @@ use super::weight::{Value, Weight};
 pub enum Arguments {
     None,
     /// Only the weight, which becomes argument 0.
-    Weight(Weight),
+    Weight(WeightExpression),
     /// All of the arguments. At a return, argument 0 is the result.
     All,
 }
 
 impl Arguments {
     /// Refuses a weight that this kind of probe never has.
-    pub(super) fn check(&self, kind: Kind) -> Result<()> {
+    pub(super) fn check(&self, kind: ProbeKind) -> Result<()> {
         let Self::Weight(weight) = self else { return Ok(()) };
         match (&weight.value, kind) {
-            (Value::Result, Kind::Return) | (_, Kind::Tracepoint) => Ok(()),
-            (value, Kind::Return) => {
+            (WeightValue::Result, ProbeKind::Return) | (_, ProbeKind::Tracepoint) => Ok(()),
+            (value, ProbeKind::Return) => {
                 bail!("there is no {value} at a return; use --weight retval, or a uprobe")
             }
-            (Value::Result, _) => bail!("only a uretprobe has a retval"),
-            (Value::Field(name), _) => {
+            (WeightValue::Result, _) => bail!("only a uretprobe has a retval"),
+            (WeightValue::Field(name), _) => {
                 bail!("only a tracepoint has fields such as '{name}'; use --weight argN")
             }
-            (Value::Argument(_), _) => Ok(()),
+            (WeightValue::Argument(_), _) => Ok(()),
         }
     }
 
@@ -44,7 +44,7 @@ impl Arguments {
             Self::All => return Ok(Some(Spec::new(all))),
             Self::Weight(weight) => weight,
         };
-        let number = if let Value::Argument(number) = weight.value { number } else { 0 };
+        let number = if let WeightValue::Argument(number) = weight.value { number } else { 0 };
         match (all.get(number), all.len()) {
             (Some(&argument), _) => Ok(Some(Spec::new(&[weight.retype(argument)]))),
             (None, 0) => bail!("it has no arguments"),
@@ -54,7 +54,7 @@ impl Arguments {
 }
 
 /// What is needed to resolve the symbols in an operand.
-pub(super) struct Linkage<'a> {
+pub(super) struct SymbolContext<'a> {
     /// The ELF address of the probe.
     pub pc: u64,
     /// Whether the file is always loaded at its ELF addresses.
@@ -62,9 +62,9 @@ pub(super) struct Linkage<'a> {
     pub address_of: &'a dyn Fn(&str) -> Result<u64>,
 }
 
-impl Linkage<'_> {
-    pub const NONE: Linkage<'static> =
-        Linkage { pc: 0, is_fixed: true, address_of: &|name| bail!("no symbol '{name}'") };
+impl SymbolContext<'_> {
+    pub const NONE: SymbolContext<'static> =
+        SymbolContext { pc: 0, is_fixed: true, address_of: &|name| bail!("no symbol '{name}'") };
 
     /// Evaluates a sum such as `8+table-0x10`. Returns its value, and whether that includes a
     /// symbol's ELF address.
@@ -112,7 +112,7 @@ pub(super) fn split(text: &str) -> impl Iterator<Item = &str> {
 
 /// Parses arguments of the form `SIZE@OPERAND`. A negative size means a signed value, and a size
 /// that ends in `f` means a float.
-pub(super) fn parse(text: &str, arch: Arch, linkage: &Linkage<'_>) -> Result<Vec<Argument>> {
+pub(super) fn parse(text: &str, arch: Arch, symbols: &SymbolContext<'_>) -> Result<Vec<Argument>> {
     let words: Vec<&str> = split(text).take(MAX_ARGUMENTS + 1).collect();
     ensure!(words.len() <= MAX_ARGUMENTS, "there are more than {MAX_ARGUMENTS}");
     let parse_one = |word: &str| {
@@ -123,7 +123,7 @@ pub(super) fn parse(text: &str, arch: Arch, linkage: &Linkage<'_>) -> Result<Vec
         Ok(Argument {
             bytes,
             is_signed: is_signed.into(),
-            ..(InstructionSet::of(arch).operand)(operand, linkage)?
+            ..(ProbeInstructionSet::of(arch).operand)(operand, symbols)?
         })
     };
     words.into_iter().map(|word| parse_one(word).with_context(|| format!("'{word}'"))).collect()
@@ -135,7 +135,7 @@ mod tests {
 
     use super::*;
 
-    const LINKAGE: Linkage<'_> = Linkage {
+    const SYMBOLS: SymbolContext<'_> = SymbolContext {
         pc: 0x1000,
         is_fixed: false,
         address_of: &|name| {
@@ -161,9 +161,9 @@ mod tests {
             Argument { displacement: 0x24, ..memory(0, 8) },
             Argument { displacement: -7i64 as u64, bytes: 1, ..Argument::default() },
         ];
-        assert_eq!(parse(text, Arch::Aarch64, &LINKAGE).unwrap(), expected);
+        assert_eq!(parse(text, Arch::Aarch64, &SYMBOLS).unwrap(), expected);
         let relative = Argument { displacement: 0x3028, ..memory(128, 4) };
-        assert_eq!(parse("4@8+table(%rip)", Arch::X86_64, &LINKAGE).unwrap(), [relative]);
+        assert_eq!(parse("4@8+table(%rip)", Arch::X86_64, &SYMBOLS).unwrap(), [relative]);
     }
 
     #[test]
@@ -175,7 +175,7 @@ mod tests {
         let aarch64 = ["8@x31", "8@[x0, x1, lsl 9]", "8@[x0]!", "8@d0", "8@[x0, 4+table]"];
         for (arch, own) in [(Arch::X86_64, x86_64), (Arch::Aarch64, aarch64)] {
             for text in neither.iter().chain(&own) {
-                assert!(parse(text, arch, &LINKAGE).is_err(), "{text}");
+                assert!(parse(text, arch, &SYMBOLS).is_err(), "{text}");
             }
         }
     }

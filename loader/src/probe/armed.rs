@@ -9,11 +9,11 @@ use ehbpf_runtime::usdt;
 use foldhash::HashSet;
 
 use super::Point;
-use super::kept::KeptEvents;
+use super::thread_events::ThreadEvents;
 use super::tracefs::{Definition, Tracefs};
 use crate::host::sys::bpf::link_perf_event;
-use crate::host::sys::perf::Event;
-use crate::host::sys::trace_event::{self, Scope};
+use crate::host::sys::perf::PerfEvent;
+use crate::host::sys::trace_event::{self, TaskScope};
 use crate::maps::{SpecSlot, Specs};
 use crate::process::procfs;
 
@@ -32,9 +32,9 @@ static NEEDS_ANCHORS: AtomicBool = AtomicBool::new(false);
 /// removes the event and frees the spec, in the order of the fields.
 pub struct Armed {
     links: Vec<OwnedFd>,
-    events: Vec<Event>,
-    threads: KeptEvents,
-    anchors: KeptEvents,
+    events: Vec<PerfEvent>,
+    threads: ThreadEvents,
+    anchors: ThreadEvents,
     _definition: Option<Definition>,
     _spec: Option<SpecSlot>,
     /// The programs that have no link yet.
@@ -67,8 +67,8 @@ impl Armed {
         Ok(Self {
             links: Vec::new(),
             events: Vec::new(),
-            threads: KeptEvents::default(),
-            anchors: KeptEvents::default(),
+            threads: ThreadEvents::default(),
+            anchors: ThreadEvents::default(),
             _definition,
             _spec: None,
             programs,
@@ -82,9 +82,9 @@ impl Armed {
 
     /// Sets the breakpoints in these tasks too. One call with `TaskScope::Machine` covers the
     /// machine. A kprobe or a tracepoint runs the program in every task, from the first call on.
-    pub fn watch(&mut self, scope: Scope) -> io::Result<()> {
+    pub fn watch(&mut self, scope: TaskScope) -> io::Result<()> {
         self.link(scope)?;
-        if !self.is_in_kernel && !matches!(scope, Scope::Machine) {
+        if !self.is_in_kernel && !matches!(scope, TaskScope::Machine) {
             self.is_inherited = true;
             self.events.push(inherited(self.id, scope)?);
         }
@@ -94,7 +94,7 @@ impl Armed {
     /// Sets the breakpoints in any number of threads. Threads that have exited are left out.
     pub fn watch_threads(&mut self, tids: &[u32]) -> io::Result<()> {
         for &tid in tids {
-            match self.link(Scope::Thread(tid)) {
+            match self.link(TaskScope::Thread(tid)) {
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 linked => linked?,
             }
@@ -104,14 +104,14 @@ impl Armed {
         }
         self.is_inherited = true;
         let id = self.id;
-        self.threads.open(tids, move |tid| inherited(id, Scope::Thread(tid)))
+        self.threads.open(tids, move |tid| inherited(id, TaskScope::Thread(tid)))
     }
 
     /// Links the programs that have no link yet. One link is enough: the kernel keeps a program
     /// with the trace event, and runs it for every perf event that is opened on that.
-    fn link(&mut self, scope: Scope) -> io::Result<()> {
+    fn link(&mut self, scope: TaskScope) -> io::Result<()> {
         while let Some(program) = self.programs.first() {
-            let event = trace_event::alone(self.id, scope).map_err(explain)?;
+            let event = trace_event::uninherited(self.id, scope).map_err(explain)?;
             // The link holds the perf event open.
             self.links.push(link_perf_event(program.as_fd(), event.as_fd(), self.cookie)?);
             self.programs.remove(0);
@@ -135,7 +135,9 @@ impl Armed {
         self.anchors_until_pruning -= 1;
         let id = self.id;
         // If this fails, the process still has the event that it inherited.
-        let _ = self.anchors.open(&[pid], move |pid| trace_event::alone(id, Scope::Thread(pid)));
+        let _ = self
+            .anchors
+            .open(&[pid], move |pid| trace_event::uninherited(id, TaskScope::Thread(pid)));
     }
 }
 
@@ -161,7 +163,7 @@ pub(super) fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> 
     Ok(())
 }
 
-fn inherited(id: u64, scope: Scope) -> io::Result<Event> {
+fn inherited(id: u64, scope: TaskScope) -> io::Result<PerfEvent> {
     if !NEEDS_ANCHORS.load(Ordering::Relaxed) {
         match trace_event::unswapped(id, scope) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => {

@@ -10,7 +10,7 @@ use ehbpf_compiler::synth::calls::{self, Exits, Language, TailCallee};
 use ehbpf_symbolize::Binding;
 
 use super::functions::Functions;
-use super::{Places, ProbedFile};
+use super::{ProbedFile, TargetFiles};
 use crate::binary::FileId;
 use crate::binary::libraries::{Needs, with_libraries};
 
@@ -21,7 +21,7 @@ const MAX_LIBRARIES: usize = 1024;
 
 /// A function that was asked for, or that one of those reaches by tail calls. All addresses are ELF
 /// addresses in its own file.
-pub struct Function {
+pub struct FollowedFunction {
     pub file: Arc<ProbedFile>,
     pub start: u64,
     /// Where to probe its entry, with the arguments and stack as the caller left them. It is `None`
@@ -29,13 +29,13 @@ pub struct Function {
     pub entry: Option<u64>,
     /// The function's return instructions that the kernel can probe.
     pub returns: Vec<u64>,
-    pub tail_calls: Vec<TailCall>,
+    pub tail_calls: Vec<TailCallSite>,
     /// Whether some of its calls may end where no probe can see them.
     pub has_unseen_exit: bool,
     pub language: Language,
 }
 
-pub struct TailCall {
+pub struct TailCallSite {
     /// The address of the jump, or `None` if the kernel can't probe it.
     pub jump: Option<u64>,
     /// Where a probe sees that a conditional jump was not taken.
@@ -47,10 +47,15 @@ pub struct TailCall {
 
 /// Returns the functions at `starts` in `file`, in that order and each once, followed by every
 /// other function that they reach by tail calls.
-pub fn follow(file: &Arc<ProbedFile>, starts: &[u64], places: &Places) -> Result<Vec<Function>> {
+pub fn follow(
+    file: &Arc<ProbedFile>,
+    starts: &[u64],
+    target_files: &TargetFiles,
+) -> Result<Vec<FollowedFunction>> {
     let (found, indexes, libraries) = Default::default();
     let files = vec![file.clone()];
-    let mut search = Search { places, files, libraries, found, indexes, limit: usize::MAX };
+    let mut search =
+        ExitSearch { target_files, files, libraries, found, indexes, limit: usize::MAX };
     for &start in starts {
         search.index((0, start));
     }
@@ -62,24 +67,24 @@ pub fn follow(file: &Arc<ProbedFile>, starts: &[u64], places: &Places) -> Result
     Ok(without_dead_ends(search.found.into_iter().filter_map(|found| found.1).collect(), asked))
 }
 
-/// A file's index in [`Search::files`], and an address in it.
-type Place = (usize, u64);
+/// A file's index in [`ExitSearch::files`], and an address in it.
+type FunctionKey = (usize, u64);
 
-struct Search<'a> {
-    places: &'a Places,
+struct ExitSearch<'a> {
+    target_files: &'a TargetFiles,
     files: Vec<Arc<ProbedFile>>,
     /// Whether the libraries that may define an import have been added to `files`.
     libraries: bool,
     /// Each function found so far. Its details are `None` until it has been analyzed.
-    found: Vec<(Place, Option<Function>)>,
-    indexes: BTreeMap<Place, usize>,
+    found: Vec<(FunctionKey, Option<FollowedFunction>)>,
+    indexes: BTreeMap<FunctionKey, usize>,
     limit: usize,
 }
 
-impl Search<'_> {
+impl ExitSearch<'_> {
     /// Returns a function's index in `found`, and adds it if it is new. Returns `None` if there are
     /// too many functions already.
-    fn index(&mut self, place: Place) -> Option<usize> {
+    fn index(&mut self, place: FunctionKey) -> Option<usize> {
         if !self.indexes.contains_key(&place) && self.found.len() < self.limit {
             self.indexes.insert(place, self.found.len());
             self.found.push((place, None));
@@ -90,7 +95,7 @@ impl Search<'_> {
     /// Analyzes all the functions of one file that have been found but not yet analyzed.
     fn analyze(&mut self, number: usize) -> Result<()> {
         let file = self.files[number].clone();
-        let mut functions = Functions::read(&file, &self.places.options);
+        let mut functions = Functions::read(&file, &self.target_files.options);
         let waiting = self.found.iter().filter(|found| found.0.0 == number && found.1.is_none());
         let starts: Vec<u64> = waiting.map(|found| found.0.1).collect();
         let all = exits(&file, &functions.extents(), &starts)?;
@@ -111,20 +116,20 @@ impl Search<'_> {
             let mut has_unseen_exit = exits.has_unknown_exit || returns.len() < exits.returns.len();
             let mut tail_calls = Vec::new();
             for jump in exits.tail_calls.chunk_by(|a, b| a.address == b.address) {
-                let places = jump.iter().flat_map(|call| match call.callee {
+                let targets = jump.iter().flat_map(|call| match call.callee {
                     TailCallee::Direct(start) => vec![(number, start)],
                     TailCallee::Slot(slot) => bound.get(&slot).cloned().unwrap_or_default(),
                 });
-                let callees: Option<Vec<usize>> = places.map(|place| self.index(place)).collect();
+                let callees: Option<Vec<usize>> = targets.map(|place| self.index(place)).collect();
                 has_unseen_exit |= callees.as_ref().is_none_or(Vec::is_empty);
-                tail_calls.push(TailCall {
+                tail_calls.push(TailCallSite {
                     jump: exactly(jump[0].address),
                     otherwise: jump[0].otherwise.and_then(&mut exactly),
                     callees: callees.unwrap_or_default(),
                 });
             }
             let (file, language) = (file.clone(), exits.language);
-            self.found[index].1 = Some(Function {
+            self.found[index].1 = Some(FollowedFunction {
                 file,
                 start,
                 entry,
@@ -144,8 +149,8 @@ impl Search<'_> {
         number: usize,
         functions: &mut Functions<'_>,
         slots: &BTreeSet<u64>,
-    ) -> BTreeMap<u64, Vec<Place>> {
-        let mut bound: BTreeMap<u64, Vec<Place>> = BTreeMap::new();
+    ) -> BTreeMap<u64, Vec<FunctionKey>> {
+        let mut bound: BTreeMap<u64, Vec<FunctionKey>> = BTreeMap::new();
         if slots.is_empty() {
             return bound;
         }
@@ -174,7 +179,7 @@ impl Search<'_> {
                 let starts = match binding {
                     Binding::Function(start) => vec![start],
                     Binding::Resolver(resolver) => {
-                        let read = || Functions::read(file, &self.places.options);
+                        let read = || Functions::read(file, &self.target_files.options);
                         Vec::from_iter(functions.get_or_insert_with(read).implementations(resolver))
                     }
                     Binding::Import(_) => continue,
@@ -193,7 +198,7 @@ impl Search<'_> {
         if std::mem::replace(&mut self.libraries, true) {
             return;
         }
-        let (places, probed) = (self.places, self.files[0].clone());
+        let (target_files, probed) = (self.target_files, self.files[0].clone());
         let identity = |file: &ProbedFile| file.file.metadata().ok().map(|file| FileId::of(&file));
         let mut seen = vec![identity(&probed)];
         let mut add = |files: &mut Vec<Arc<ProbedFile>>, file: ProbedFile| {
@@ -209,8 +214,8 @@ impl Search<'_> {
                 needs.into_iter().flat_map(|needs| needs.names).map(Into::into).collect()
             }
         };
-        let needed = needed.iter().flat_map(|path| places.find(path).unwrap_or_default());
-        for file in places.used_and_libc().0.into_iter().chain(needed) {
+        let needed = needed.iter().flat_map(|path| target_files.find(path).unwrap_or_default());
+        for file in target_files.used_and_libc().0.into_iter().chain(needed) {
             add(&mut self.files, file);
         }
     }
@@ -223,7 +228,7 @@ fn exits(file: &ProbedFile, named: &[Range<u64>], starts: &[u64]) -> Result<BTre
 
 /// Removes the tail calls that lead to no return, such as those to `abort` or to a cold part that
 /// throws, and the functions that only they reach. The first `asked` functions always stay.
-fn without_dead_ends(mut functions: Vec<Function>, asked: usize) -> Vec<Function> {
+fn without_dead_ends(mut functions: Vec<FollowedFunction>, asked: usize) -> Vec<FollowedFunction> {
     let mut callers = vec![Vec::new(); functions.len()];
     for (caller, function) in functions.iter().enumerate() {
         let callees = function.tail_calls.iter().flat_map(|call| &call.callees);
@@ -246,6 +251,6 @@ fn without_dead_ends(mut functions: Vec<Function>, asked: usize) -> Vec<Function
         }
         function.tail_calls.retain(|call| !call.callees.is_empty());
     }
-    let is_kept = |(index, _): &(usize, Function)| kept.binary_search(index).is_ok();
+    let is_kept = |(index, _): &(usize, FollowedFunction)| kept.binary_search(index).is_ok();
     functions.into_iter().enumerate().filter(is_kept).map(|(_, function)| function).collect()
 }

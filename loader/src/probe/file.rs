@@ -9,7 +9,7 @@ use ehbpf_compiler::elf::Headers;
 use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_symbolize::{Binary, Root};
 
-use super::machine::InstructionSet;
+use super::machine::ProbeInstructionSet;
 
 pub struct ProbedFile {
     pub file: File,
@@ -28,8 +28,8 @@ impl ProbedFile {
         Ok(Self { file, path, root: root.clone(), binary, arch })
     }
 
-    pub(super) fn instruction_set(&self) -> &'static InstructionSet {
-        InstructionSet::of(self.arch)
+    pub(super) fn instruction_set(&self) -> &'static ProbeInstructionSet {
+        ProbeInstructionSet::of(self.arch)
     }
 
     /// Returns the file offset of an address, which is how the kernel identifies a uprobe's place.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_symbolize::{Options, Signature, Symbol, SymbolKind, Symbolizer, demangle};
 
 use super::ProbedFile;
-use super::machine::Reference;
+use super::machine::CodeReference;
 use super::names::{check_limit, glob_matches, is_glob, suggest};
 
 /// The most functions of one file that a probe may match.
@@ -213,11 +213,13 @@ impl<'a> Functions<'a> {
         while let Some(&start) = selectors.get(next).filter(|_| next < MAX_SELECTORS) {
             for reference in (self.file.instruction_set().references)(&self.code(start), start) {
                 match reference {
-                    Reference::Address(address) if self.is_function(address) => {
+                    CodeReference::Address(address) if self.is_function(address) => {
                         found.insert(address);
                     }
-                    Reference::Load(address) => drop(loads.insert(address)),
-                    Reference::Branch(to) if !selectors.contains(&to) && self.is_function(to) => {
+                    CodeReference::Load(address) => drop(loads.insert(address)),
+                    CodeReference::Branch(to)
+                        if !selectors.contains(&to) && self.is_function(to) =>
+                    {
                         selectors.push(to);
                     }
                     _ => {}

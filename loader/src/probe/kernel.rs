@@ -6,13 +6,13 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_compiler::Arch;
 use ehbpf_runtime::layout::{Argument, ContextField, Spec};
 
-use super::machine::{Language, function_arguments};
+use super::machine::{LanguageAbi, function_arguments};
 use super::names::{check_limit, glob_matches, is_glob, suggest};
 use super::resolve::Sites;
 use super::tracefs::{KPROBES, Tracefs};
 use super::types::undeclared_spec;
-use super::weight::{Value, Weight};
-use super::{Arguments, Kind, Site};
+use super::weight::{WeightExpression, WeightValue};
+use super::{Arguments, ProbeKind, ProbeSite};
 
 /// The most functions or tracepoints that a probe may match. Removing each takes the kernel an
 /// RCU grace period.
@@ -34,7 +34,7 @@ pub fn tracepoints(group: &str, name: &str, arguments: &Arguments) -> Result<Sit
     let site = |name: &str| {
         let event = name.replacen(':', "/", 1);
         let format = tracefs.read(&format!("events/{event}/format"))?;
-        Ok((Site::Tracepoint(tracefs.id(&event)?), field_spec(&format, arguments)?))
+        Ok((ProbeSite::Tracepoint(tracefs.id(&event)?), field_spec(&format, arguments)?))
     };
     matches.into_iter().map(site).collect()
 }
@@ -49,9 +49,9 @@ pub fn field_spec(format: &str, arguments: &Arguments) -> Result<Option<Spec>> {
     };
     let named = |wanted: &str| fields.iter().find(|(name, _)| *name == wanted);
     let found = named(&weight.value.to_string()).or_else(|| match weight.value {
-        Value::Argument(number) => numbered().nth(number),
-        Value::Result => named("ret"),
-        Value::Field(_) => None,
+        WeightValue::Argument(number) => numbered().nth(number),
+        WeightValue::Result => named("ret"),
+        WeightValue::Field(_) => None,
     });
     match found {
         Some((_, Some(argument))) => Ok(Some(Spec::new(&[weight.retype(*argument)]))),
@@ -94,13 +94,14 @@ fn narrow_type(name: &str) -> Option<(u8, u8)> {
 pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
     let tracefs = Tracefs::open()?;
     tracefs.require(KPROBES)?;
-    let mut spec = arguments.select(&function_arguments(Arch::HOST, Kind::Kprobe, Language::C)?)?;
-    if let Arguments::Weight(Weight { stated_type: None, .. }) = arguments {
+    let mut spec =
+        arguments.select(&function_arguments(Arch::HOST, ProbeKind::Kprobe, LanguageAbi::C)?)?;
+    if let Arguments::Weight(WeightExpression { stated_type: None, .. }) = arguments {
         spec = spec.map(|spec| undeclared_spec(spec.arguments[0], None));
     }
     if let Some(digits) = wanted.strip_prefix("0x") {
         let address = u64::from_str_radix(digits, 16).ok().context("that is not an address")?;
-        return Ok(vec![(Site::KernelFunction(format!("{address:#x}")), spec)]);
+        return Ok(vec![(ProbeSite::KernelFunction(format!("{address:#x}")), spec)]);
     }
     let symbols = std::fs::read_to_string("/proc/kallsyms").context("can't read /proc/kallsyms")?;
     let functions = || {
@@ -143,7 +144,7 @@ pub fn functions(wanted: &str, arguments: &Arguments) -> Result<Sites> {
             sites.push(name.to_owned());
         }
     }
-    Ok(sites.into_iter().map(|site| (Site::KernelFunction(site), spec)).collect())
+    Ok(sites.into_iter().map(|site| (ProbeSite::KernelFunction(site), spec)).collect())
 }
 
 #[cfg(test)]

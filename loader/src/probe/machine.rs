@@ -4,16 +4,16 @@ use anyhow::Result;
 use ehbpf_compiler::Arch;
 use ehbpf_runtime::layout::Argument;
 
-use super::arguments::{Linkage, parse};
-use super::{Kind, aarch64, x86_64};
+use super::arguments::{SymbolContext, parse};
+use super::{ProbeKind, aarch64, x86_64};
 
 /// The operations that depend on the instruction set. Each `&[u8]` parameter is a function's code,
 /// and the parameter after it is the address at which that code starts.
-pub(super) struct InstructionSet {
+pub(super) struct ProbeInstructionSet {
     /// Parses a USDT operand. The caller fills in the argument's size and sign.
-    pub operand: fn(&str, &Linkage<'_>) -> Result<Argument>,
+    pub operand: fn(&str, &SymbolContext<'_>) -> Result<Argument>,
     pub convention: Convention,
-    pub references: fn(&[u8], u64) -> Vec<Reference>,
+    pub references: fn(&[u8], u64) -> Vec<CodeReference>,
     /// Returns whether an instruction starts at the address in the last parameter.
     pub starts_instruction: fn(&[u8], u64, u64) -> bool,
     /// Returns the first instruction that the kernel can probe, provided that those before it
@@ -24,7 +24,7 @@ pub(super) struct InstructionSet {
 }
 
 /// An address that code computes, loads from or branches to.
-pub(super) enum Reference {
+pub(super) enum CodeReference {
     Address(u64),
     Load(u64),
     Branch(u64),
@@ -37,7 +37,7 @@ pub(super) struct Convention {
     pub result: &'static str,
 }
 
-impl InstructionSet {
+impl ProbeInstructionSet {
     pub fn of(arch: Arch) -> &'static Self {
         match arch {
             Arch::X86_64 => &x86_64::INSTRUCTION_SET,
@@ -50,8 +50,8 @@ impl InstructionSet {
     /// safe.
     pub fn probe_address(&self, code: &[u8], start: u64) -> Option<u64> {
         let address = (self.first_probeable)(code, start)?;
-        let skips_start = |reference: &Reference| match *reference {
-            Reference::Branch(to) => start < to && to <= address,
+        let skips_start = |reference: &CodeReference| match *reference {
+            CodeReference::Branch(to) => start < to && to <= address,
             _ => false,
         };
         let is_sound = address == start || !(self.references)(code, start).iter().any(skips_start);
@@ -61,23 +61,23 @@ impl InstructionSet {
 
 /// Which calling convention a function uses.
 #[derive(Clone, Copy)]
-pub(super) enum Language {
+pub(super) enum LanguageAbi {
     C,
     Go,
 }
 
 pub(super) fn function_arguments(
     arch: Arch,
-    kind: Kind,
-    language: Language,
+    kind: ProbeKind,
+    abi: LanguageAbi,
 ) -> Result<Vec<Argument>> {
-    let convention = &InstructionSet::of(arch).convention;
-    let text = match (kind, language) {
-        (Kind::Return, _) => convention.result,
-        (_, Language::Go) => convention.go_arguments,
-        (_, Language::C) => convention.arguments,
+    let convention = &ProbeInstructionSet::of(arch).convention;
+    let text = match (kind, abi) {
+        (ProbeKind::Return, _) => convention.result,
+        (_, LanguageAbi::Go) => convention.go_arguments,
+        (_, LanguageAbi::C) => convention.arguments,
     };
-    let mut arguments = parse(text, arch, &Linkage::NONE)?;
+    let mut arguments = parse(text, arch, &SymbolContext::NONE)?;
     for argument in &mut arguments {
         if kind.is_in_kernel() && argument.place == Argument::USER_MEMORY {
             argument.place = Argument::KERNEL_MEMORY;
@@ -93,7 +93,7 @@ mod tests {
     const START: u64 = 0x1000;
 
     fn offset(arch: Arch, code: &[u8]) -> Option<u64> {
-        InstructionSet::of(arch).probe_address(code, START).map(|address| address - START)
+        ProbeInstructionSet::of(arch).probe_address(code, START).map(|address| address - START)
     }
 
     #[test]
@@ -114,7 +114,7 @@ mod tests {
 
     #[test]
     fn the_end_of_go_s_stack_check() {
-        let end = |arch, code: &[u8]| (InstructionSet::of(arch).after_stack_check)(code, 0);
+        let end = |arch, code: &[u8]| (ProbeInstructionSet::of(arch).after_stack_check)(code, 0);
         assert_eq!(end(Arch::X86_64, b"\x49\x3b\x66\x10\x76\x20\x55"), Some(6));
         assert_eq!(end(Arch::X86_64, b"\x4c\x8d\x64\x24\xf8\x4d\x3b\x66\x10\x76\x20"), Some(11));
         assert_eq!(end(Arch::X86_64, b"\x55\x49\x3b\x66\x10\x76\x20"), None);

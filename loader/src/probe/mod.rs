@@ -9,16 +9,16 @@ mod armed;
 pub mod exits;
 mod file;
 mod functions;
-mod kept;
 mod kernel;
 mod leaks;
 mod machine;
 mod names;
-mod places;
 mod probes;
 mod resolve;
 mod returns;
+mod target_files;
 mod text;
+mod thread_events;
 pub mod tracefs;
 mod types;
 mod uncounted;
@@ -36,17 +36,17 @@ pub use arguments::Arguments;
 pub use armed::Armed;
 pub use file::ProbedFile;
 pub use leaks::{Allocators, LeakGaps};
-pub use places::Places;
 pub use probes::Probes;
 pub use resolve::{Resolved, resolve};
+pub use target_files::TargetFiles;
 pub use text::Probe;
 pub use uncounted::Uncounted;
-pub use weight::Weight;
+pub use weight::WeightExpression;
 #[cfg(feature = "fuzzing")]
 pub(crate) use {functions::Functions, kernel::field_spec, names::glob_matches, types::specs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum ProbeKind {
     /// A function's first instruction, or the one at an address.
     Entry,
     /// A uretprobe. It resolves to points of the kind `Step`.
@@ -59,7 +59,7 @@ pub enum Kind {
     Tracepoint,
 }
 
-impl Kind {
+impl ProbeKind {
     pub fn program_type(self) -> ProgramType {
         if self == Self::Tracepoint { ProgramType::Tracepoint } else { ProgramType::Kprobe }
     }
@@ -78,14 +78,14 @@ impl Kind {
 pub struct Point {
     /// The index of the probe that this point belongs to.
     pub probe: usize,
-    pub kind: Kind,
-    pub sites: Vec<Site>,
+    pub kind: ProbeKind,
+    pub sites: Vec<ProbeSite>,
     /// How to read the arguments, or `None` if no argument is wanted or none can be read.
     pub spec: Option<Spec>,
 }
 
 #[derive(Clone)]
-pub enum Site {
+pub enum ProbeSite {
     Instruction {
         file: Arc<ProbedFile>,
         offset: FileOffset,
@@ -102,7 +102,7 @@ impl Point {
     pub fn files(&self) -> Vec<&ProbedFile> {
         let mut files: Vec<&ProbedFile> = Vec::new();
         for site in &self.sites {
-            if let Site::Instruction { file, .. } = site
+            if let ProbeSite::Instruction { file, .. } = site
                 && !files.iter().any(|known| std::ptr::eq(*known, &**file))
             {
                 files.push(file);

@@ -6,7 +6,7 @@ use ehbpf_runtime::layout::Cookie;
 use super::leaks::Leaks;
 use super::{Allocators, Armed, LeakGaps, Point, armed};
 use crate::host::Warnings;
-use crate::host::sys::trace_event::{self, Scope};
+use crate::host::sys::trace_event::{self, TaskScope};
 use crate::maps::KernelUnwinder;
 use crate::process::region::Region;
 
@@ -46,8 +46,8 @@ impl Probes {
         // inherits from a short-lived thread, and when that exits the kernel takes the breakpoints
         // out of our own process.
         let launch = || {
-            let _own = trace_event::own().context("can't set the probes")?;
-            self.watch(Scope::NextCommand)?;
+            let _own = trace_event::prevent_swapping().context("can't set the probes")?;
+            self.watch(TaskScope::NextCommand)?;
             start()
         };
         std::thread::scope(|scope| scope.spawn(launch).join())
@@ -63,12 +63,12 @@ impl Probes {
 
     /// Sets the probes in every process.
     pub fn watch_machine(&mut self) -> Result<()> {
-        self.watch(Scope::Machine)?;
+        self.watch(TaskScope::Machine)?;
         self.leaks.iter().for_each(Leaks::spare_ourselves);
         Ok(())
     }
 
-    fn watch(&mut self, scope: Scope) -> Result<()> {
+    fn watch(&mut self, scope: TaskScope) -> Result<()> {
         self.with_armed(|armed| armed.iter_mut().try_for_each(|armed| armed.watch(scope)))
             .context("can't set the probes")
     }

@@ -14,7 +14,9 @@ use super::functions::Functions;
 use super::names::{check_limit, glob_matches, suggest};
 use super::returns::Steps;
 use super::usdt::{Note, Notes};
-use super::{Arguments, Kind, Places, Point, Probe, ProbedFile, Site, kernel, types};
+use super::{
+    Arguments, Point, Probe, ProbeKind, ProbeSite, ProbedFile, TargetFiles, kernel, types,
+};
 
 /// The most call sites of one file that a USDT probe may have.
 const MAX_USDT_SITES: usize = 10_000;
@@ -26,19 +28,24 @@ pub struct Resolved {
     pub warnings: Vec<String>,
 }
 
-pub(super) type Sites = Vec<(Site, Option<Spec>)>;
+pub(super) type Sites = Vec<(ProbeSite, Option<Spec>)>;
 
 /// Finds the points of each probe. An error names the probe that caused it. Only kernel probes need
 /// privileges here.
-pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Result<Resolved> {
+pub fn resolve(
+    probes: &[Probe],
+    target_files: &TargetFiles,
+    arguments: &Arguments,
+) -> Result<Resolved> {
     let mut resolved = Resolved::default();
     for (index, probe) in probes.iter().enumerate() {
-        let mut search = Search { places, arguments, kind: probe.kind(), warnings: Vec::new() };
+        let mut search =
+            SiteSearch { target_files, arguments, kind: probe.kind(), warnings: Vec::new() };
         let sites = search.sites(probe).with_context(|| probe.to_string())?;
-        let mut groups: IndexMap<_, Vec<Site>> = IndexMap::new();
+        let mut groups: IndexMap<_, Vec<ProbeSite>> = IndexMap::new();
         for (site, kind, spec) in sites {
             // Each tracepoint is already an event of its own, so tracepoints are never grouped.
-            let tracepoint = if let Site::Tracepoint(id) = site { Some(id) } else { None };
+            let tracepoint = if let ProbeSite::Tracepoint(id) = site { Some(id) } else { None };
             groups.entry((kind, spec, tracepoint)).or_default().push(site);
         }
         let point = |((kind, spec, _), sites)| Point { probe: index, kind, sites, spec };
@@ -49,15 +56,15 @@ pub fn resolve(probes: &[Probe], places: &Places, arguments: &Arguments) -> Resu
     Ok(resolved)
 }
 
-struct Search<'a> {
-    places: &'a Places,
+struct SiteSearch<'a> {
+    target_files: &'a TargetFiles,
     arguments: &'a Arguments,
-    kind: Kind,
+    kind: ProbeKind,
     warnings: Vec<String>,
 }
 
-impl Search<'_> {
-    fn sites(&mut self, probe: &Probe) -> Result<Vec<(Site, Kind, Option<Spec>)>> {
+impl SiteSearch<'_> {
+    fn sites(&mut self, probe: &Probe) -> Result<Vec<(ProbeSite, ProbeKind, Option<Spec>)>> {
         self.arguments.check(self.kind)?;
         let sites = match probe {
             Probe::Uprobe { path, function } => {
@@ -68,7 +75,7 @@ impl Search<'_> {
                 self.in_files(path, |search, file| search.add_calls(file, function, &mut steps))?;
                 let sites = steps.into_sites();
                 return Ok(sites
-                    .map(|(site, step, spec)| (site, Kind::Step(step), spec))
+                    .map(|(site, step, spec)| (site, ProbeKind::Step(step), spec))
                     .collect());
             }
             Probe::Usdt { path, provider, name } => {
@@ -87,7 +94,7 @@ impl Search<'_> {
         path: &Path,
         mut find: impl FnMut(&mut Self, &Arc<ProbedFile>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let files = self.places.find(path)?;
+        let files = self.target_files.find(path)?;
         let (mut sites, mut errors) = (Vec::new(), Vec::new());
         let mut find = |file: ProbedFile| {
             ensure!(
@@ -113,7 +120,7 @@ impl Search<'_> {
     }
 
     fn entries(&mut self, file: &Arc<ProbedFile>, wanted: &str) -> Result<Sites> {
-        let mut functions = Functions::read(file, &self.places.options);
+        let mut functions = Functions::read(file, &self.target_files.options);
         let addresses = functions.find(wanted)?;
         self.warnings.append(&mut functions.warnings);
         let is_weighted = matches!(self.arguments, Arguments::Weight(_));
@@ -122,18 +129,18 @@ impl Search<'_> {
         let specs = types::specs(file, &mut functions, &starts, self.kind, self.arguments)?;
         let site = |(address, spec)| {
             let offset = file.offset(ElfAddress(address))?;
-            Ok((Site::Instruction { file: file.clone(), offset, semaphore: None }, spec))
+            Ok((ProbeSite::Instruction { file: file.clone(), offset, semaphore: None }, spec))
         };
         addresses.into_iter().zip(specs).map(site).collect()
     }
 
     fn add_calls(&mut self, file: &Arc<ProbedFile>, wanted: &str, steps: &mut Steps) -> Result<()> {
-        let mut functions = Functions::read(file, &self.places.options);
+        let mut functions = Functions::read(file, &self.target_files.options);
         let starts = functions.starts(wanted)?;
         let known: Vec<_> = starts.iter().copied().map(Some).collect();
         let specs = types::specs(file, &mut functions, &known, self.kind, self.arguments)?;
         self.warnings.append(&mut functions.warnings);
-        let left_out = steps.add(file, &starts, &specs, self.places)?;
+        let left_out = steps.add(file, &starts, &specs, self.target_files)?;
         self.warnings.extend((left_out > 0).then(|| {
             format!("the kernel can't probe the first instruction of {left_out} of its functions")
         }));
@@ -141,7 +148,7 @@ impl Search<'_> {
     }
 
     fn usdt(&mut self, file: &Arc<ProbedFile>, provider: &str, name: &str) -> Result<Sites> {
-        let mut notes = Notes::read(file, &self.places.options)?;
+        let mut notes = Notes::read(file, &self.target_files.options)?;
         self.warnings.append(&mut notes.warnings);
         let matching = |name: &str| -> Vec<&Note> {
             let is_match =
@@ -175,7 +182,7 @@ impl Search<'_> {
             };
             let (offset, semaphore) =
                 (file.offset(ElfAddress(note.address))?, notes.semaphore_offset(note)?);
-            sites.push((Site::Instruction { file: file.clone(), offset, semaphore }, spec));
+            sites.push((ProbeSite::Instruction { file: file.clone(), offset, semaphore }, spec));
         }
         Ok(sites)
     }

@@ -8,14 +8,14 @@ use ehbpf_elf::{ElfAddress, FileOffset};
 use ehbpf_runtime::layout::{CallStep, Spec};
 use indexmap::IndexMap;
 
-use super::exits::{self, Function};
-use super::{Places, ProbedFile, Site};
+use super::exits::{self, FollowedFunction};
+use super::{ProbeSite, ProbedFile, TargetFiles};
 use crate::binary::FileId;
 
 /// The steps that happen at each instruction. Two events at one address would run in an unknown
 /// order, so each instruction gets one event for all its steps.
 #[derive(Default)]
-pub struct Steps(IndexMap<(FileId, FileOffset), (Site, CallStep, Option<Spec>)>);
+pub struct Steps(IndexMap<(FileId, FileOffset), (ProbeSite, CallStep, Option<Spec>)>);
 
 impl Steps {
     /// Adds the steps of the functions at `starts`, which must all be different. `specs` say how to
@@ -25,9 +25,9 @@ impl Steps {
         file: &Arc<ProbedFile>,
         starts: &[u64],
         specs: &[Option<Spec>],
-        places: &Places,
+        target_files: &TargetFiles,
     ) -> Result<usize> {
-        let functions = exits::follow(file, starts, places)?;
+        let functions = exits::follow(file, starts, target_files)?;
         let asked = || functions.iter().zip(specs);
         let left_out = asked().filter(|(function, _)| function.entry.is_none()).count();
         ensure!(left_out < starts.len(), "the kernel can't probe the first instruction");
@@ -54,14 +54,14 @@ impl Steps {
 
     fn mark(
         &mut self,
-        function: &Function,
+        function: &FollowedFunction,
         address: Option<u64>,
         step: CallStep,
         spec: Option<Spec>,
     ) -> Result<()> {
         let Some(address) = address else { return Ok(()) };
         let (file, offset) = (&function.file, function.file.offset(ElfAddress(address))?);
-        let site = Site::Instruction { file: file.clone(), offset, semaphore: None };
+        let site = ProbeSite::Instruction { file: file.clone(), offset, semaphore: None };
         let place = (FileId::of(&file.file.metadata()?), offset);
         let (_, steps, result) = self.0.entry(place).or_insert((site, CallStep::NONE, None));
         let stack =
@@ -70,7 +70,7 @@ impl Steps {
         Ok(())
     }
 
-    pub fn into_sites(self) -> impl Iterator<Item = (Site, CallStep, Option<Spec>)> {
+    pub fn into_sites(self) -> impl Iterator<Item = (ProbeSite, CallStep, Option<Spec>)> {
         self.0.into_values().map(|(site, step, spec)| (site, simplest(step), spec))
     }
 }

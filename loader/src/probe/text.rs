@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use super::Kind;
+use super::ProbeKind;
 use super::names::suggest;
 
 const FORMS: [&str; 5] = [
@@ -25,13 +25,13 @@ pub enum Probe {
 }
 
 impl Probe {
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> ProbeKind {
         match self {
-            Self::Uprobe { .. } => Kind::Entry,
-            Self::Uretprobe { .. } => Kind::Return,
-            Self::Usdt { .. } => Kind::Usdt,
-            Self::Tracepoint { .. } => Kind::Tracepoint,
-            Self::Kprobe { .. } => Kind::Kprobe,
+            Self::Uprobe { .. } => ProbeKind::Entry,
+            Self::Uretprobe { .. } => ProbeKind::Return,
+            Self::Usdt { .. } => ProbeKind::Usdt,
+            Self::Tracepoint { .. } => ProbeKind::Tracepoint,
+            Self::Kprobe { .. } => ProbeKind::Kprobe,
         }
     }
 }

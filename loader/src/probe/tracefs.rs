@@ -19,7 +19,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use super::{Kind, Point, Site};
+use super::{Point, ProbeKind, ProbeSite};
 use crate::host::kernel::privileges;
 use crate::host::sys::FileSystem;
 use crate::process::procfs;
@@ -108,25 +108,25 @@ impl Tracefs {
         static EVENTS: AtomicU64 = AtomicU64::new(0);
         static TIDIED: Once = Once::new();
         TIDIED.call_once(|| self.remove_leftovers());
-        if let [Site::Tracepoint(id)] = point.sites[..] {
+        if let [ProbeSite::Tracepoint(id)] = point.sites[..] {
             return Ok((id, None));
         }
         let group = group_of(std::process::id()).context("can't find ourselves in /proc")?;
         let mut event = Definition {
-            list: self.require(if point.kind == Kind::Kprobe { KPROBES } else { UPROBES })?,
+            list: self.require(if point.kind == ProbeKind::Kprobe { KPROBES } else { UPROBES })?,
             name: format!("{group}/p{}", EVENTS.fetch_add(1, Ordering::Relaxed)),
         };
         let mut refusals = Vec::new();
         for site in &point.sites {
             let (place, title) = match site {
-                Site::Instruction { file, offset, semaphore } => {
+                ProbeSite::Instruction { file, offset, semaphore } => {
                     let semaphore = semaphore.map(|at| format!("({at:#x})")).unwrap_or_default();
                     let path = descriptor_path(&file.file);
                     let title = format!("{}+{offset:#x}", file.path.display());
                     (format!("{}:{offset:#x}{semaphore}", path.display()), title)
                 }
-                Site::KernelFunction(name) => (name.clone(), name.clone()),
-                Site::Tracepoint(_) => bail!("a tracepoint is an event by itself"),
+                ProbeSite::KernelFunction(name) => (name.clone(), name.clone()),
+                ProbeSite::Tracepoint(_) => bail!("a tracepoint is an event by itself"),
             };
             match event.list.write_all(format!("p:{} {place}\n", event.name).as_bytes()) {
                 // A duplicate is no error: two containers' files can be the same file of their
@@ -139,7 +139,7 @@ impl Tracefs {
         }
         // Some kprobes of a glob may be refused, since we can't tell beforehand which functions are
         // off limits.
-        let is_tolerable = point.kind == Kind::Kprobe && refusals.len() < point.sites.len();
+        let is_tolerable = point.kind == ProbeKind::Kprobe && refusals.len() < point.sites.len();
         if let Some((title, error)) = refusals.into_iter().next().filter(|_| !is_tolerable) {
             bail!("the kernel refuses a probe at {title}: {error}");
         }

@@ -10,9 +10,9 @@ use ehbpf_symbolize::{Integer, Signature, ValueType};
 use foldhash::HashSet;
 
 use super::functions::Functions;
-use super::machine::{Language, function_arguments};
-use super::weight::{Value, Weight, with_type};
-use super::{Arguments, Kind, ProbedFile};
+use super::machine::{LanguageAbi, function_arguments};
+use super::weight::{WeightExpression, WeightValue, with_type};
+use super::{Arguments, ProbeKind, ProbedFile};
 
 /// Every convention passes at least this many floats in registers.
 const FLOAT_REGISTERS: usize = 8;
@@ -23,12 +23,13 @@ pub fn specs(
     file: &ProbedFile,
     functions: &mut Functions<'_>,
     starts: &[Option<u64>],
-    kind: Kind,
+    kind: ProbeKind,
     arguments: &Arguments,
 ) -> Result<Vec<Option<Spec>>> {
-    let language = if file.binary.is_go() { Language::Go } else { Language::C };
-    let spec = arguments.select(&function_arguments(file.arch, kind, language)?)?;
-    let (Some(spec), Arguments::Weight(Weight { value, stated_type: None })) = (spec, arguments)
+    let abi = if file.binary.is_go() { LanguageAbi::Go } else { LanguageAbi::C };
+    let spec = arguments.select(&function_arguments(file.arch, kind, abi)?)?;
+    let (Some(spec), Arguments::Weight(WeightExpression { value, stated_type: None })) =
+        (spec, arguments)
     else {
         return Ok(vec![spec; starts.len()]);
     };
@@ -39,10 +40,10 @@ pub fn specs(
     let declare = |&start: &Option<u64>| {
         let signature = functions.signature(start?)?;
         match *value {
-            Value::Argument(number) if !functions.is_rearranged(start?) => {
-                parameter(&signature, number, file.arch, language)
+            WeightValue::Argument(number) if !functions.is_rearranged(start?) => {
+                parameter(&signature, number, file.arch, abi)
             }
-            Value::Result => {
+            WeightValue::Result => {
                 let integer = signature.result.and_then(ValueType::integer);
                 if integer.is_none() && (signature.has_types || signature.result.is_some()) {
                     without_value.insert(start);
@@ -64,7 +65,7 @@ pub fn specs(
     let undeclared = starts.iter().zip(&declared).filter(|(_, integer)| integer.is_none());
     let undeclared: Vec<u64> = undeclared.filter_map(|(&start, _)| start).collect();
     let wanted = match value {
-        Value::Result => Some(calls::CallValue::Result),
+        WeightValue::Result => Some(calls::CallValue::Result),
         _ => register(file.arch, argument).map(calls::CallValue::Argument),
     };
     let widths = match wanted.filter(|_| !undeclared.is_empty()) {
@@ -101,11 +102,11 @@ pub fn undeclared_spec(argument: Argument, width: Option<ValueWidth>) -> Spec {
 
 /// Returns the type of the parameter that is passed as integer argument `number`. Returns `None`
 /// after a struct parameter, since the registers of later ones depend on its fields.
-fn parameter(signature: &Signature, number: usize, arch: Arch, by: Language) -> Option<Integer> {
+fn parameter(signature: &Signature, number: usize, arch: Arch, by: LanguageAbi) -> Option<Integer> {
     // On x86-64, the address for a large result is a hidden first argument.
     if signature.result == Some(ValueType::Other)
         && arch == Arch::X86_64
-        && matches!(by, Language::C)
+        && matches!(by, LanguageAbi::C)
     {
         return None;
     }

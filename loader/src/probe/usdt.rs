@@ -9,7 +9,7 @@ use ehbpf_runtime::layout::Argument;
 use ehbpf_symbolize::{Options, Symbol};
 
 use super::ProbedFile;
-use super::arguments::{self, Linkage};
+use super::arguments::{self, SymbolContext};
 
 const NOTE_TYPE: u32 = 3;
 
@@ -63,12 +63,12 @@ impl<'a> Notes<'a> {
 
     /// Parses where a site's arguments are.
     pub fn arguments(&self, site: &Note) -> Result<Vec<Argument>> {
-        let linkage = Linkage {
+        let symbols = SymbolContext {
             pc: site.address,
             is_fixed: self.file.binary.has_fixed_addresses(),
             address_of: &|name| self.address_of(name),
         };
-        arguments::parse(&site.arguments, self.file.arch, &linkage)
+        arguments::parse(&site.arguments, self.file.arch, &symbols)
     }
 
     fn address_of(&self, name: &str) -> Result<u64> {

@@ -7,14 +7,14 @@ use ehbpf_runtime::layout::Argument;
 pub use ehbpf_symbolize::Integer;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Weight {
-    pub value: Value,
+pub struct WeightExpression {
+    pub value: WeightValue,
     /// The type that the user stated. It overrides what DWARF, a note or the kernel says.
     pub stated_type: Option<Integer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Value {
+pub enum WeightValue {
     Argument(usize),
     Result,
     /// The tracepoint's field of this name.
@@ -23,7 +23,7 @@ pub enum Value {
 
 const TYPES: [&str; 8] = ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64"];
 
-impl Weight {
+impl WeightExpression {
     /// Returns `argument` with the stated type. It is never read past its own size.
     pub(super) fn retype(&self, argument: Argument) -> Argument {
         self.stated_type.map_or(argument, |stated| with_type(argument, stated))
@@ -36,7 +36,7 @@ pub(super) fn with_type(argument: Argument, integer: Integer) -> Argument {
     if bytes < integer.bytes { argument } else { Argument { bytes, is_signed, ..argument } }
 }
 
-impl FromStr for Weight {
+impl FromStr for WeightExpression {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -51,7 +51,7 @@ impl FromStr for Weight {
     }
 }
 
-impl fmt::Display for Weight {
+impl fmt::Display for WeightExpression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.value.fmt(f)?;
         self.stated_type.map_or(Ok(()), |Integer { bytes, is_signed }| {
@@ -60,7 +60,7 @@ impl fmt::Display for Weight {
     }
 }
 
-impl FromStr for Value {
+impl FromStr for WeightValue {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -75,7 +75,7 @@ impl FromStr for Value {
     }
 }
 
-impl fmt::Display for Value {
+impl fmt::Display for WeightValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Argument(number) => write!(f, "arg{number}"),
@@ -91,12 +91,12 @@ mod tests {
 
     #[test]
     fn a_type_may_follow_any_value() {
-        let stated = |text: &str| text.parse::<Weight>().map(|weight| weight.stated_type);
+        let stated = |text: &str| text.parse::<WeightExpression>().map(|weight| weight.stated_type);
         assert_eq!(stated("retval"), Ok(None));
         assert_eq!(stated("retval:i32"), Ok(Some(Integer { bytes: 4, is_signed: true })));
         assert_eq!(stated("count:u8"), Ok(Some(Integer { bytes: 1, is_signed: false })));
         for text in TYPES.map(|name| format!("arg3:{name}")) {
-            assert_eq!(text.parse::<Weight>().unwrap().to_string(), text);
+            assert_eq!(text.parse::<WeightExpression>().unwrap().to_string(), text);
         }
         for text in ["arg0:", "arg0:int", "arg0:i128", ":i32", "arg0:i32:i32"] {
             assert!(stated(text).is_err(), "{text}");

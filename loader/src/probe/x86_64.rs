@@ -8,10 +8,10 @@ use ehbpf_runtime::layout::{Argument, ContextField};
 use ehbpf_runtime::usdt::register_offset;
 use iced_x86::{Decoder, DecoderOptions, EncodingKind, Instruction, OpKind};
 
-use super::arguments::Linkage;
-use super::machine::{Convention, InstructionSet, Reference};
+use super::arguments::SymbolContext;
+use super::machine::{CodeReference, Convention, ProbeInstructionSet};
 
-pub const INSTRUCTION_SET: InstructionSet = InstructionSet {
+pub const INSTRUCTION_SET: ProbeInstructionSet = ProbeInstructionSet {
     operand,
     convention: CONVENTION,
     references,
@@ -58,7 +58,7 @@ fn register(text: &str) -> Result<ContextField> {
 }
 
 /// Parses `$CONSTANT`, `%REGISTER` or `DISPLACEMENT(%BASE,%INDEX,SCALE)`.
-fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
+fn operand(text: &str, symbols: &SymbolContext<'_>) -> Result<Argument> {
     ensure!(!text.contains(':'), "thread-local memory can't be read");
     let mut argument = Argument::default();
     if text.starts_with('%') {
@@ -80,14 +80,14 @@ fn operand(text: &str, linkage: &Linkage<'_>) -> Result<Argument> {
     };
     argument.shift = scale.ilog2() as u8;
     let (displacement, has_symbol) =
-        if sum.is_empty() && !inside.is_empty() { (0, false) } else { linkage.sum(sum)? };
+        if sum.is_empty() && !inside.is_empty() { (0, false) } else { symbols.sum(sum)? };
     argument.displacement = displacement;
 
     let pc = register("%rip")?;
-    if argument.base == pc || has_symbol && !linkage.is_fixed {
+    if argument.base == pc || has_symbol && !symbols.is_fixed {
         let has_room = argument.base == pc || argument.base == ContextField::default();
         ensure!(has_symbol && has_room, "its address depends on where the file is loaded");
-        (argument.base, argument.displacement) = (pc, displacement.wrapping_sub(linkage.pc));
+        (argument.base, argument.displacement) = (pc, displacement.wrapping_sub(symbols.pc));
     }
     Ok(argument)
 }
@@ -97,19 +97,19 @@ fn decode(code: &[u8], start: u64) -> impl Iterator<Item = Instruction> {
     instructions.take_while(|instruction| !instruction.is_invalid())
 }
 
-fn references(code: &[u8], start: u64) -> Vec<Reference> {
+fn references(code: &[u8], start: u64) -> Vec<CodeReference> {
     use iced_x86::Mnemonic::{Lea, Mov};
     let reference = |instruction: Instruction| match instruction.mnemonic() {
         _ if instruction.op0_kind() == OpKind::NearBranch64 => {
-            Some(Reference::Branch(instruction.near_branch64()))
+            Some(CodeReference::Branch(instruction.near_branch64()))
         }
         Lea if instruction.is_ip_rel_memory_operand() => {
-            Some(Reference::Address(instruction.ip_rel_memory_address()))
+            Some(CodeReference::Address(instruction.ip_rel_memory_address()))
         }
         _ if instruction.is_ip_rel_memory_operand() => {
-            Some(Reference::Load(instruction.ip_rel_memory_address()))
+            Some(CodeReference::Load(instruction.ip_rel_memory_address()))
         }
-        Mov => instruction.try_immediate(1).ok().map(Reference::Address),
+        Mov => instruction.try_immediate(1).ok().map(CodeReference::Address),
         _ => None,
     };
     decode(code, start).filter_map(reference).collect()

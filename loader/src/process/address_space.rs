@@ -10,7 +10,7 @@ use super::{Bias, RuntimeAddress, StackFrame};
 use crate::binary::Lease;
 
 #[derive(Clone)]
-pub struct Mapping {
+pub struct CodeMapping {
     pub addresses: Range<RuntimeAddress>,
     pub code: MappedCode,
 }
@@ -25,7 +25,7 @@ pub enum MappedCode {
     Jit,
 }
 
-impl Mapping {
+impl CodeMapping {
     /// Returns the mapping of `binary` that `region` describes. If the region could be any of
     /// several segments, it is the one that agrees with a mapping in `space`, or else the first.
     pub fn of_binary(binary: Lease, region: &Region, space: &AddressSpace) -> Self {
@@ -54,19 +54,19 @@ impl Mapping {
 
 /// Recognizes one state of an [`AddressSpace`], and holds no lease on its binaries.
 #[derive(Default)]
-pub struct SpaceId(Weak<Vec<Mapping>>);
+pub struct SpaceId(Weak<Vec<CodeMapping>>);
 
 /// Sorted mappings that don't overlap. A copy is cheap, and doesn't see later changes.
 #[derive(Clone, Default)]
-pub struct AddressSpace(Arc<Vec<Mapping>>);
+pub struct AddressSpace(Arc<Vec<CodeMapping>>);
 
 impl AddressSpace {
-    pub fn mappings(&self) -> &[Mapping] {
+    pub fn mappings(&self) -> &[CodeMapping] {
         &self.0
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = &Lease> {
-        self.0.iter().filter_map(Mapping::binary)
+        self.0.iter().filter_map(CodeMapping::binary)
     }
 
     pub fn id(&self) -> SpaceId {
@@ -88,7 +88,7 @@ impl AddressSpace {
         }
     }
 
-    pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
+    pub fn find(&self, address: RuntimeAddress) -> Option<&CodeMapping> {
         let next = self.0.partition_point(|mapping| mapping.addresses.end <= address);
         self.0.get(next).filter(|mapping| mapping.addresses.start <= address)
     }
@@ -96,7 +96,7 @@ impl AddressSpace {
     /// Returns whether this space has each of `other`'s binaries at the same addresses, and has no
     /// binary where `other` has JIT code.
     pub fn has_binaries_of(&self, other: &Self) -> bool {
-        let is_here = |mapping: &Mapping| {
+        let is_here = |mapping: &CodeMapping| {
             let MappedCode::Binary { binary, bias } = &mapping.code else {
                 let own = self.overlapping(&mapping.addresses);
                 return own.iter().all(|own| matches!(own.code, MappedCode::Jit));
@@ -110,12 +110,12 @@ impl AddressSpace {
         Arc::ptr_eq(&self.0, &other.0) || other.mappings().iter().all(is_here)
     }
 
-    pub fn overlapping(&self, addresses: &Range<RuntimeAddress>) -> &[Mapping] {
+    pub fn overlapping(&self, addresses: &Range<RuntimeAddress>) -> &[CodeMapping] {
         &self.0[self.indexes(addresses)]
     }
 
     /// Adds a mapping, which replaces those parts of others that it overlaps.
-    pub fn insert(&mut self, mut new: Mapping) {
+    pub fn insert(&mut self, mut new: CodeMapping) {
         if matches!(new.code, MappedCode::Jit) {
             // A JIT maps its code page by page, and repeatedly, so adjacent JIT mappings are
             // merged.
@@ -135,8 +135,8 @@ impl AddressSpace {
             }
         }
         let replaced = self.indexes(&new.addresses);
-        let part = |old: &Mapping, addresses: Range<RuntimeAddress>| {
-            (!addresses.is_empty()).then(|| Mapping { addresses, code: old.code.clone() })
+        let part = |old: &CodeMapping, addresses: Range<RuntimeAddress>| {
+            (!addresses.is_empty()).then(|| CodeMapping { addresses, code: old.code.clone() })
         };
         let old = &self.0[replaced.clone()];
         let before =
@@ -157,14 +157,17 @@ impl AddressSpace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::binary::Binary;
+    use crate::binary::TargetBinary;
 
     fn binary() -> Lease {
-        Lease::new(Arc::new(Binary::missing("lib".into(), String::new())))
+        Lease::new(Arc::new(TargetBinary::missing("lib".into(), String::new())))
     }
 
-    fn mapping(addresses: &Range<u64>, code: MappedCode) -> Mapping {
-        Mapping { addresses: RuntimeAddress(addresses.start)..RuntimeAddress(addresses.end), code }
+    fn mapping(addresses: &Range<u64>, code: MappedCode) -> CodeMapping {
+        CodeMapping {
+            addresses: RuntimeAddress(addresses.start)..RuntimeAddress(addresses.end),
+            code,
+        }
     }
 
     /// Returns what is mapped after these insertions. Each mapping is a range and a bias, where a

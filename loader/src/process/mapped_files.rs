@@ -6,8 +6,8 @@ use std::io;
 use foldhash::HashMap;
 
 use super::region::Region;
-use super::{AddressSpace, MappedCode, Mapping, open, outcome, procfs};
-use crate::binary::{Binaries, BinaryId, FileId, Lease};
+use super::{AddressSpace, CodeMapping, MappedCode, open, outcome, procfs};
+use crate::binary::{BinaryId, BinaryRegistry, FileId, Lease};
 use crate::host::sys::memory::copy_own;
 use crate::host::sys::monotonic_ns;
 
@@ -27,7 +27,7 @@ struct Alias {
 
 #[derive(Default)]
 pub struct MappedFiles {
-    pub binaries: Binaries,
+    pub binaries: BinaryRegistry,
     /// How many mappings of files have had each [`outcome`].
     pub outcomes: BTreeMap<&'static str, u64>,
     /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
@@ -37,7 +37,7 @@ pub struct MappedFiles {
 }
 
 impl MappedFiles {
-    pub fn new(binaries: Binaries) -> Self {
+    pub fn new(binaries: BinaryRegistry) -> Self {
         Self { binaries, ..Self::default() }
     }
 
@@ -49,7 +49,7 @@ impl MappedFiles {
         time: u64,
         region: &Region,
         space: &AddressSpace,
-    ) -> Option<Mapping> {
+    ) -> Option<CodeMapping> {
         if i64::try_from(region.addresses.end.0).is_err() || region.path.starts_with(b"[uprobes") {
             return None;
         }
@@ -65,8 +65,8 @@ impl MappedFiles {
             _ => None,
         };
         Some(match binary {
-            Some(binary) => Mapping::of_binary(binary, region, space),
-            None => Mapping { addresses: region.addresses.clone(), code: MappedCode::Jit },
+            Some(binary) => CodeMapping::of_binary(binary, region, space),
+            None => CodeMapping { addresses: region.addresses.clone(), code: MappedCode::Jit },
         })
     }
 
@@ -81,7 +81,7 @@ impl MappedFiles {
         self.vdso.get_or_insert_with(add).clone()
     }
 
-    /// See [`Binaries::sweep`].
+    /// See [`BinaryRegistry::sweep`].
     pub fn sweep(&mut self, max_idle_sweeps: u32) -> Vec<BinaryId> {
         let evicted = self.binaries.sweep(max_idle_sweeps);
         self.aliases.retain(|_, alias| self.binaries.contains(alias.id));

@@ -23,7 +23,7 @@ pub mod target;
 use rustix::process::{Pid, test_kill_process};
 
 pub use address::{Bias, RuntimeAddress};
-pub use address_space::{AddressSpace, MappedCode, Mapping, SpaceId};
+pub use address_space::{AddressSpace, CodeMapping, MappedCode, SpaceId};
 pub use frame::StackFrame;
 pub use jit::{JitFiles, JitVersion};
 pub use mapped_files::MappedFiles;

@@ -75,7 +75,7 @@ pub(super) fn through_process(
 ) -> io::Result<(File, Metadata)> {
     let path = Path::new(OsStr::from_bytes(&region.path));
     let addresses = &region.addresses;
-    let ways: [&dyn Fn() -> io::Result<OwnedFd>; 3] = [
+    let attempts: [&dyn Fn() -> io::Result<OwnedFd>; 3] = [
         // This reaches deleted files too, but needs `CAP_CHECKPOINT_RESTORE` and the mapping's
         // current bounds.
         &|| locate(format!("/proc/{tid}/map_files/{:x}-{:x}", addresses.start, addresses.end)),
@@ -94,8 +94,8 @@ pub(super) fn through_process(
         },
     ];
     let mut cause = io::Error::other("it was deleted or replaced before it could be opened");
-    for way in ways {
-        match way().and_then(|found| open_if_alike(found.into(), id, time)) {
+    for attempt in attempts {
+        match attempt().and_then(|found| open_if_alike(found.into(), id, time)) {
             Ok(Some(file)) => return Ok(file),
             Err(error) if error.kind() != io::ErrorKind::NotFound && exists(tid) => cause = error,
             _ => {}

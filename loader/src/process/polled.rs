@@ -11,8 +11,8 @@ use foldhash::HashMap;
 
 use super::open::is_jitdump_marker;
 use super::region::Region;
-use super::{AddressSpace, JitFiles, MappedFiles, Mapping, RuntimeAddress, StackFrame, procfs};
-use crate::binary::{Binaries, Binary, BinaryId, Contents, FileId};
+use super::{AddressSpace, CodeMapping, JitFiles, MappedFiles, RuntimeAddress, StackFrame, procfs};
+use crate::binary::{BinaryContents, BinaryId, BinaryRegistry, FileId, TargetBinary};
 use crate::host::sys::monotonic_ns;
 
 pub struct PolledProcess {
@@ -30,7 +30,7 @@ pub struct PolledProcess {
     /// The binaries that addresses have been in. The vDSO is the one with no file.
     opened: HashMap<Option<FileId>, Opened>,
     jit: Option<JitFiles>,
-    checked: Checked,
+    checked: BatchChecks,
 }
 
 /// The mappings of one binary, and the regions that they were made from.
@@ -41,7 +41,7 @@ struct Opened {
 
 /// What has been found to be up to date in the present batch of addresses.
 #[derive(Default)]
-struct Checked {
+struct BatchChecks {
     regions: bool,
     /// The first address of each region whose file has been checked.
     files: Vec<RuntimeAddress>,
@@ -67,17 +67,17 @@ impl PolledProcess {
             regions,
             read_at: monotonic_ns(),
             has_exited: false,
-            files: MappedFiles::new(Binaries::of_any_architecture()),
+            files: MappedFiles::new(BinaryRegistry::of_any_architecture()),
             opened: HashMap::default(),
             jit: None,
-            checked: Checked::default(),
+            checked: BatchChecks::default(),
         })
     }
 
     /// Begins a batch of addresses, which may be newer than what is known of the process. Returns
     /// the binaries that are no longer mapped.
     pub fn start_batch(&mut self) -> Vec<BinaryId> {
-        self.checked = Checked::default();
+        self.checked = BatchChecks::default();
         self.files.sweep(1)
     }
 
@@ -107,7 +107,7 @@ impl PolledProcess {
         self.regions.get(index).filter(|region| region.addresses.contains(&address))
     }
 
-    fn known_binary(&self, region: &Region) -> Option<&Binary> {
+    fn known_binary(&self, region: &Region) -> Option<&TargetBinary> {
         Some(self.opened.get(&region.file)?.space.find(region.addresses.start)?.binary()?)
     }
 
@@ -127,7 +127,7 @@ impl PolledProcess {
 
     /// Returns whether this very file is mapped at exactly the addresses of `region`. It returns
     /// `None` if there is no such mapping, or we may not look.
-    fn is_mapped(&self, binary: &Binary, region: &Region) -> Option<bool> {
+    fn is_mapped(&self, binary: &TargetBinary, region: &Region) -> Option<bool> {
         let (tid, start, end) = (self.tid, region.addresses.start, region.addresses.end);
         let own = metadata(binary)?;
         let mapped = fs::metadata(format!("/proc/{tid}/map_files/{start:x}-{end:x}")).ok()?;
@@ -182,7 +182,7 @@ impl PolledProcess {
             let mapping = if region.is_vdso() {
                 // A process of another architecture has another vDSO than ours.
                 let image = self.read_memory(region).map_err(|error| error.to_string());
-                Mapping::of_binary(self.files.binaries.add_vdso(image), region, &space)
+                CodeMapping::of_binary(self.files.binaries.add_vdso(image), region, &space)
             } else {
                 self.files.mapping(self.tid, time, region, &space)?
             };
@@ -201,12 +201,12 @@ impl PolledProcess {
 
 /// Returns whether the file may have been written to. A deletion alone doesn't count, since the
 /// file could not be opened again.
-fn is_outdated(binary: &Binary) -> bool {
+fn is_outdated(binary: &TargetBinary) -> bool {
     let is_deleted = || metadata(binary).is_some_and(|file| file.nlink() == 0);
-    let is_current = |it: &Contents| it.is_untouched() || is_deleted() && it.is_intact();
+    let is_current = |it: &BinaryContents| it.is_untouched() || is_deleted() && it.is_intact();
     !binary.contents.as_deref().is_none_or(is_current)
 }
 
-fn metadata(binary: &Binary) -> Option<fs::Metadata> {
+fn metadata(binary: &TargetBinary) -> Option<fs::Metadata> {
     binary.contents.as_ref()?.file()?.metadata().ok()
 }

@@ -11,14 +11,14 @@ use foldhash::{HashMap, HashSet};
 use super::open::is_jitdump_marker;
 use super::records::Change;
 use super::region::Region;
-use super::{AddressSpace, MappedFiles, Mapping, RuntimeAddress, exists, procfs};
+use super::{AddressSpace, CodeMapping, MappedFiles, RuntimeAddress, exists, procfs};
 
 /// `munmap` sends no record, so the model only grows. After this many new mappings, a process is
 /// read from `/proc` again.
 const MAPPINGS_BETWEEN_READS: usize = 32;
 
 #[derive(Clone, Default)]
-pub struct Process {
+pub struct ProcessState {
     /// The main thread's name.
     pub name: Arc<[u8]>,
     /// The command line that came with the latest sample. Before any sample, it is read from
@@ -39,16 +39,16 @@ pub struct Process {
 
 pub struct Processes {
     pub files: MappedFiles,
-    by_pid: HashMap<u32, Process>,
+    by_pid: HashMap<u32, ProcessState>,
     /// Records may be missing up to this time.
-    blind_until: u64,
+    gap_until: u64,
     /// The processes that have mapped a jitdump file, which says when their code moves.
     with_jitdump: HashSet<u32>,
 }
 
 impl Processes {
     pub fn new(files: MappedFiles) -> Self {
-        Self { files, by_pid: HashMap::default(), blind_until: 0, with_jitdump: HashSet::default() }
+        Self { files, by_pid: HashMap::default(), gap_until: 0, with_jitdump: HashSet::default() }
     }
 
     /// Returns the processes whose JIT code has different names at different times.
@@ -64,12 +64,12 @@ impl Processes {
         }
     }
 
-    pub fn get(&self, pid: u32) -> Option<&Process> {
+    pub fn get(&self, pid: u32) -> Option<&ProcessState> {
         self.by_pid.get(&pid)
     }
 
     /// Returns the present mappings that overlap these addresses, as far as they are known.
-    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> &[Mapping] {
+    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> &[CodeMapping] {
         self.space(pid).map_or(&[], |space| space.overlapping(addresses))
     }
 
@@ -109,18 +109,18 @@ impl Processes {
             // `/proc` was read after this change, so the model already includes it.
             return;
         }
-        let sighted = time > self.blind_until;
+        let is_after_gap = time > self.gap_until;
         match change {
             Change::Mapped { tid, region, .. } => self.map(pid, *tid, time, region),
             Change::Exec { name, .. } => {
-                let space = sighted.then(AddressSpace::default);
+                let space = is_after_gap.then(AddressSpace::default);
                 self.by_pid.insert(
                     pid,
-                    Process {
+                    ProcessState {
                         name: name[..].into(),
                         space,
                         valid_from: time,
-                        ..Process::default()
+                        ..ProcessState::default()
                     },
                 );
                 self.set_has_jitdump(pid, false);
@@ -131,10 +131,16 @@ impl Processes {
             Change::Forked { parent, .. } => {
                 self.set_has_jitdump(pid, self.with_jitdump.contains(parent));
                 let parent = self.by_pid.get(parent).cloned().unwrap_or_default();
-                let space = parent.space.filter(|_| sighted && time >= parent.valid_from);
+                let space = parent.space.filter(|_| is_after_gap && time >= parent.valid_from);
                 self.by_pid.insert(
                     pid,
-                    Process { space, valid_from: time, read_in: None, exited: false, ..parent },
+                    ProcessState {
+                        space,
+                        valid_from: time,
+                        read_in: None,
+                        exited: false,
+                        ..parent
+                    },
                 );
             }
             Change::Throttled => {}
@@ -163,8 +169,8 @@ impl Processes {
 
     /// Returns the processes that have gained many mappings since they were last read. They may be
     /// holding leases on binaries that they have unmapped.
-    pub fn overgrown(&self) -> Vec<u32> {
-        let has_grown = |process: &Process| {
+    pub fn with_many_new_mappings(&self) -> Vec<u32> {
+        let has_grown = |process: &ProcessState| {
             let limit = process.mappings_when_read + MAPPINGS_BETWEEN_READS;
             !process.exited
                 && process.space.as_ref().is_some_and(|space| space.mappings().len() > limit)
@@ -177,12 +183,12 @@ impl Processes {
     /// process is returned only until it has been read.
     pub fn with_missing_files(&self) -> Vec<u32> {
         let is_missing =
-            |mapping: &Mapping| mapping.binary().is_some_and(|it| it.contents.is_none());
+            |mapping: &CodeMapping| mapping.binary().is_some_and(|it| it.contents.is_none());
         let unread = self
             .by_pid
             .iter()
             .filter(|(_, process)| !process.exited && process.mappings_when_read == 0);
-        let has_one = |process: &Process| {
+        let has_one = |process: &ProcessState| {
             process.space.iter().flat_map(AddressSpace::mappings).any(is_missing)
         };
         unread.filter(|(_, process)| has_one(process)).map(|(&pid, _)| pid).collect()
@@ -202,13 +208,13 @@ impl Processes {
                 space.insert(mapping);
             }
         }
-        let process = Process {
+        let process = ProcessState {
             name: procfs::name(pid).unwrap_or_default().into(),
             mappings_when_read: regions.len(),
             space: Some(space),
             valid_from: time,
             read_in,
-            ..Process::default()
+            ..ProcessState::default()
         };
         self.by_pid.insert(pid, process);
         if regions.iter().any(is_jitdump_marker) {
@@ -227,7 +233,7 @@ impl Processes {
 
     /// Forgets every process's mappings, because records may be missing from now until `until`.
     pub fn lose_track(&mut self, until: u64) {
-        self.blind_until = self.blind_until.max(until);
+        self.gap_until = self.gap_until.max(until);
         for process in self.by_pid.values_mut() {
             process.space = None;
         }

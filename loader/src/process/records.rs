@@ -55,7 +55,7 @@ impl Change {
 
 #[derive(FromBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Header {
+struct RecordHeader {
     kind: u32,
     misc: u16,
     size: u16,
@@ -80,16 +80,16 @@ struct Mmap2 {
 /// Parses the records from a perf ring buffer, and returns each change with its time.
 pub fn parse(mut bytes: &[u8]) -> impl Iterator<Item = (u64, Change)> {
     let records = std::iter::from_fn(move || {
-        let (header, _) = Header::read_from_prefix(bytes).ok()?;
+        let (header, _) = RecordHeader::read_from_prefix(bytes).ok()?;
         let (record, rest) = bytes.split_at_checked(header.size.into())?;
         bytes = rest;
-        let (body, time) = u64::read_from_suffix(record.get(size_of::<Header>()..)?).ok()?;
+        let (body, time) = u64::read_from_suffix(record.get(size_of::<RecordHeader>()..)?).ok()?;
         Some(change(&header, body).map(|change| (time, change)))
     });
     records.flatten()
 }
 
-fn change(header: &Header, body: &[u8]) -> Option<Change> {
+fn change(header: &RecordHeader, body: &[u8]) -> Option<Change> {
     match header.kind {
         MMAP2 => {
             let (mmap, path) = Mmap2::read_from_prefix(body).ok()?;

@@ -18,12 +18,12 @@ pub struct Module {
     pub build_id: Vec<u8>,
     /// The executable segment. Tools that read pprof need it to convert an address to a file
     /// offset.
-    pub code: Option<Segment>,
+    pub code: Option<CodeSegment>,
 }
 
 /// The part of an ELF file that is mapped as code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Segment {
+pub struct CodeSegment {
     pub start: u64,
     pub end: u64,
     pub file_offset: u64,
@@ -89,7 +89,7 @@ pub struct Location {
 
 /// What is known of the source of a location.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Names {
+pub struct SourceInfo {
     /// The frames, innermost first. All but the last are inlined. It is empty if the location has
     /// no name.
     pub frames: Box<[SourceFrame]>,

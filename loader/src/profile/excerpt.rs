@@ -2,7 +2,7 @@
 
 use cranelift_entity::EntityRef;
 
-use super::{ModuleId, Names, Profile, SourceFrame};
+use super::{ModuleId, Profile, SourceFrame, SourceInfo};
 
 impl Profile {
     /// Returns a profile with no samples, and with only this module and its locations, and the
@@ -22,14 +22,14 @@ impl Profile {
         for (location, (named, _)) in
             self.locations_in(module).to_vec().into_iter().zip(excerpt.locations())
         {
-            let Names { frames, function_start } = excerpt.names(named);
+            let SourceInfo { frames, function_start } = excerpt.names(named);
             let frames = frames.iter().map(|frame| SourceFrame {
                 function: self.text(&excerpt[frame.function]),
                 file: frame.file.map(|file| self.text(&excerpt[file])),
                 line: frame.line,
             });
             self.names[location] =
-                Names { frames: frames.collect(), function_start: *function_start };
+                SourceInfo { frames: frames.collect(), function_start: *function_start };
         }
     }
 }

@@ -6,7 +6,7 @@ use cranelift_entity::SecondaryMap;
 use foldhash::HashMap;
 
 use super::{
-    LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SampleId, SourceFrame,
+    LocationId, Module, ModuleId, ModuleKind, Profile, Sample, SampleId, SourceFrame, SourceInfo,
     StackId, TextId, Unit, nanoseconds,
 };
 
@@ -160,7 +160,7 @@ impl Copier<'_> {
             line: frame.line,
         });
         let names =
-            Names { frames: frames.collect(), function_start: from.names(id).function_start };
+            SourceInfo { frames: frames.collect(), function_start: from.names(id).function_start };
         let copy = to.named_location(module, location.address, names);
         *self.locations[id].insert(copy)
     }

@@ -18,12 +18,12 @@ use std::time::{Duration, SystemTime};
 use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
 use foldhash::fast::RandomState;
 
-pub use code::{Location, Module, ModuleKind, Names, Segment, SourceFrame};
+pub use code::{CodeSegment, Location, Module, ModuleKind, SourceFrame, SourceInfo};
 pub(crate) use interner::Interner;
 pub(crate) use kernel::{NO_ADDRESS, is_kernel_address, kernel_offset};
 use locations::Locations;
 pub use unit::Unit;
-pub use window::{Moment, Overlap, Window};
+pub use window::{Moment, Overlap, TimeWindow};
 
 macro_rules! ids {
     ($($id:ident),*) => {$(
@@ -48,7 +48,7 @@ pub struct Profile {
     texts: Interner<TextId, Box<str>>,
     modules: PrimaryMap<ModuleId, Module>,
     locations: Locations,
-    names: SecondaryMap<LocationId, Names>,
+    names: SecondaryMap<LocationId, SourceInfo>,
     names_hasher: RandomState,
     stacks: Interner<StackId, Stack>,
     samples: Interner<SampleId, Sample>,
@@ -162,7 +162,12 @@ impl Profile {
 
     /// Returns a location whose names are known already, as those of a saved profile are. One
     /// address may come with different names, and is then several locations.
-    pub fn named_location(&mut self, module: ModuleId, address: u64, names: Names) -> LocationId {
+    pub fn named_location(
+        &mut self,
+        module: ModuleId,
+        address: u64,
+        names: SourceInfo,
+    ) -> LocationId {
         let mut variant = self.names_hasher.hash_one(&names);
         loop {
             let known = self.locations_in(module).len();
@@ -208,11 +213,11 @@ impl Profile {
         self.timeline.push(TimedValue { sample, time, value });
     }
 
-    pub fn names(&self, location: LocationId) -> &Names {
+    pub fn names(&self, location: LocationId) -> &SourceInfo {
         &self.names[location]
     }
 
-    pub fn names_mut(&mut self, location: LocationId) -> &mut Names {
+    pub fn names_mut(&mut self, location: LocationId) -> &mut SourceInfo {
         &mut self.names[location]
     }
 
@@ -225,7 +230,7 @@ impl Profile {
     /// Forgets the names of a module's locations.
     pub fn clear_names(&mut self, module: ModuleId) {
         for &location in self.locations.in_module(module) {
-            self.names[location] = Names::default();
+            self.names[location] = SourceInfo::default();
         }
     }
 

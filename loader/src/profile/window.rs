@@ -14,7 +14,7 @@ pub enum Moment {
 
 /// A range of times since the Unix epoch. The end is not included.
 #[derive(Clone, Copy, Debug)]
-pub struct Window {
+pub struct TimeWindow {
     from: Duration,
     to: Duration,
 }
@@ -29,7 +29,7 @@ pub enum Overlap {
     Inexact,
 }
 
-impl Window {
+impl TimeWindow {
     /// Resolves `--from` and `--to`. Relative times count from `start`, which is the start of the
     /// earliest profile.
     pub fn new(

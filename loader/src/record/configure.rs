@@ -6,15 +6,15 @@ use anyhow::Result;
 use ehbpf_runtime::layout::CallStep;
 use ehbpf_runtime::{Clock, Config, Filter, MapSizes};
 
-use super::source::Plan;
-use super::{Engine, Options, Source};
+use super::source::TriggerPlan;
+use super::{Engine, RecordOptions, SampleSource};
 use crate::count::GroupBy;
 use crate::host::kernel;
 use crate::maps::{clocks, sizes};
 use crate::process::target::Target;
 use crate::track::Environment;
 
-pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Config> {
+pub fn configure(target: &Target, plan: &TriggerPlan, options: &RecordOptions) -> Result<Config> {
     let Environment { kernel, page_bytes, pointer_auth_mask, namespace, filter } =
         Environment::of(target)?;
     let cpus = kernel::possible_cpus()?;
@@ -25,8 +25,10 @@ pub fn configure(target: &Target, plan: &Plan, options: &Options) -> Result<Conf
         triggers: plan.triggers.clone(),
         weight: plan.weight,
         clock: plan.period.map(|period| clock(period, cpus)),
-        measures_cpu_time: matches!(options.source, Source::Cpu { .. } | Source::Wall { .. })
-            && !options.continuous
+        measures_cpu_time: matches!(
+            options.source,
+            SampleSource::Cpu { .. } | SampleSource::Wall { .. }
+        ) && !options.continuous
             && filter != Filter::Cgroup,
         has_command: matches!(target, Target::Command(_)),
         page_bytes,

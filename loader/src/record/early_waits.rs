@@ -6,7 +6,7 @@ use ehbpf_runtime::Trigger;
 use ehbpf_runtime::layout::{Sum, Thread};
 use foldhash::HashMap;
 
-use super::Ending;
+use super::StopCondition;
 use super::session::Session;
 use super::stats::warn_of_untracked;
 use super::still_threads::ThreadState;
@@ -27,7 +27,7 @@ struct Noted {
 impl Session {
     /// Returns once every thread that is off CPU has a wait in BPF's map. BPF must be noting the
     /// waits that begin, and the recording must not have started.
-    pub fn note_early_waits(&mut self, ending: &mut Ending) -> Result<()> {
+    pub fn note_early_waits(&mut self, stop_condition: &mut StopCondition) -> Result<()> {
         let unwinder = &self.tracker.unwinder;
         let (mut threads, mut waits) = (Threads::load(unwinder)?, Waits::new(&unwinder.maps)?);
         let counts_runnable = unwinder.config().triggers.contains(&Trigger::PerfEvent);
@@ -44,7 +44,8 @@ impl Session {
                     continue;
                 }
                 // BPF will see a thread that is running when it next leaves its CPU.
-                let ThreadState::Still(still) = self.read_thread(&mut threads, thread, ending)?
+                let ThreadState::Still(still) =
+                    self.read_thread(&mut threads, thread, stop_condition)?
                 else {
                     continue;
                 };

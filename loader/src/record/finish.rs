@@ -1,6 +1,6 @@
 //! The end of a recording: its last counts, its figures and its names.
 
-use super::Ending;
+use super::StopCondition;
 use super::cpu_time::{CpuTime, Shortfall};
 use super::session::Session;
 use super::stats::{Stats, warn_of_untracked};
@@ -12,8 +12,8 @@ const NAMING: &str = "waiting for the frames' names to be read from symbols and 
 
 impl Session {
     /// Returns the named profile and the figures. Sampling must have stopped.
-    pub fn finish(self, ending: &mut Ending) -> (Profile, Stats) {
-        let (last, names, stats) = self.finish_counting(ending);
+    pub fn finish(self, stop_condition: &mut StopCondition) -> (Profile, Stats) {
+        let (last, names, stats) = self.finish_counting(stop_condition);
         let profile = say_if_slow(Some(NAMING), || {
             let mut symbolizer = names.stop();
             let profile = symbolizer.finish(last);
@@ -25,16 +25,19 @@ impl Session {
 
     /// Counts all that is left. Returns the last profile, the thread that may still be naming parts
     /// of it, and the figures.
-    pub fn finish_counting(mut self, ending: &mut Ending) -> (PartlyNamed, Background, Stats) {
+    pub fn finish_counting(
+        mut self,
+        stop_condition: &mut StopCondition,
+    ) -> (PartlyNamed, Background, Stats) {
         let events = self.tracker.take_counts();
         self.count(events);
         let leak_gaps = self.tracker.probes.remove(&self.warnings);
-        self.finish_snapshots(ending);
+        self.finish_snapshots(stop_condition);
         let cpu_time = self.cpu_time();
         let unwinder = &self.tracker.unwinder;
         if unwinder.config().has_deferred_weight() {
-            match unwinder.outstanding(self.sampling.clone()) {
-                Ok(owed) => self.counter.settle(owed, self.sampling.end),
+            match unwinder.outstanding_weights(self.sampling.clone()) {
+                Ok(owed) => self.counter.add_final_weights(owed, self.sampling.end),
                 Err(error) => {
                     self.warnings.add(format!("can't read what was outstanding: {error:#}"))
                 }

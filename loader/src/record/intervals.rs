@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{Ending, Recording, Stats, Urgency};
+use super::{PriorityBoost, Recording, Stats, StopCondition};
 use crate::count::Totals;
 use crate::maps::MapUse;
 use crate::names::PartlyNamed;
 
 /// The state of a running recording. The counts are since its start.
 #[derive(Default)]
-pub struct Figures {
+pub struct LiveStats {
     pub totals: Totals,
     /// How many files have been mapped, by the outcome of opening them.
     pub mappings: BTreeMap<&'static str, u64>,
@@ -23,13 +23,13 @@ pub struct Figures {
 }
 
 impl Recording {
-    pub fn figures(&self) -> Figures {
+    pub fn figures(&self) -> LiveStats {
         let (unwinder, files) =
             (&self.session.tracker.unwinder, &self.session.tracker.processes.files);
         let (mut totals, (map_sizes, map_bytes)) =
             (self.session.counter.totals.clone(), unwinder.map_sizes());
         totals.lost += unwinder.scratch.lost();
-        Figures {
+        LiveStats {
             totals,
             mappings: files.outcomes.clone(),
             binaries: files.binaries.count(),
@@ -45,27 +45,27 @@ impl Recording {
         mut self,
         interval: Duration,
         duration: Option<Duration>,
-        mut take: impl FnMut(PartlyNamed, Figures) -> Result<()>,
-    ) -> Result<(Stats, Duration, Ending)> {
-        let (urgency, duration) = (Urgency::claim(), duration.unwrap_or(Duration::MAX));
+        mut take: impl FnMut(PartlyNamed, LiveStats) -> Result<()>,
+    ) -> Result<(Stats, Duration, StopCondition)> {
+        let (boost, duration) = (PriorityBoost::start(), duration.unwrap_or(Duration::MAX));
         loop {
             // Intervals that passed while this process was suspended are skipped.
             let passed = self.started.elapsed().as_nanos() / interval.as_nanos();
             let end = Duration::from_nanos_u128(interval.as_nanos() * (passed + 1));
             self.follow_until(end.min(duration), None);
             if end >= duration {
-                self.ending.time_is_up();
+                self.stop_condition.time_is_up();
             }
-            if self.ending.is_over() {
+            if self.stop_condition.is_over() {
                 break;
             }
             take(self.session.cut(), self.figures())?;
         }
         let duration = self.stop();
-        drop(urgency);
-        self.session.finish_snapshots(&mut self.ending);
+        drop(boost);
+        self.session.finish_snapshots(&mut self.stop_condition);
         take(self.session.cut(), self.figures())?;
-        let (_, _, stats) = self.session.finish_counting(&mut self.ending);
-        Ok((stats, duration, self.ending))
+        let (_, _, stats) = self.session.finish_counting(&mut self.stop_condition);
+        Ok((stats, duration, self.stop_condition))
     }
 }

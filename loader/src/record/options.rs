@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Source;
-use crate::binary::Pace;
-use crate::binary::cache::Cache;
+use super::SampleSource;
+use crate::binary::LoadPolicy;
+use crate::binary::cache::ArtifactCache;
 use crate::count::GroupBy;
 use crate::host::Warnings;
 use crate::names::NameOptions;
 use crate::process::target::Target;
 
-pub struct Options {
-    pub source: Source,
+pub struct RecordOptions {
+    pub source: SampleSource,
     pub unwinding: Unwinding,
     pub group_by: GroupBy,
     pub timeline: bool,
@@ -23,13 +23,14 @@ pub struct Options {
     pub warnings: Warnings,
 }
 
-impl Options {
-    pub fn pace(&self, target: &Target) -> Pace {
-        let needs_few_tables = target.is_system_wide() || matches!(self.source, Source::Threads);
+impl RecordOptions {
+    pub fn load_policy(&self, target: &Target) -> LoadPolicy {
+        let needs_few_tables =
+            target.is_system_wide() || matches!(self.source, SampleSource::Threads);
         match (self.continuous, needs_few_tables) {
-            (true, _) => Pace::Continuous,
-            (false, true) => Pace::OnDemand,
-            (false, false) => Pace::Eager,
+            (true, _) => LoadPolicy::Continuous,
+            (false, true) => LoadPolicy::OnDemand,
+            (false, false) => LoadPolicy::Eager,
         }
     }
 }
@@ -39,7 +40,7 @@ pub struct Unwinding {
     pub max_depth: u32,
     pub max_map_memory: u64,
     pub cross_check: bool,
-    pub cache: Arc<Cache>,
+    pub cache: Arc<ArtifactCache>,
 }
 
 /// How BPF finds the rule for a frame.

@@ -9,14 +9,14 @@ use foldhash::HashSet;
 
 use super::configure::configure;
 use super::cpu_meter::CpuMeter;
-use super::source::Plan;
-use super::{Ending, Options, Source};
-use crate::count::{Counter, Labels, Progress};
+use super::source::TriggerPlan;
+use super::{RecordOptions, SampleSource, StopCondition};
+use crate::count::{Progress, SampleCounter, SampleLabels};
 use crate::host::messages::say_if_slow;
 use crate::host::sys::monotonic_ns;
 use crate::host::sys::perf::Idle;
 use crate::host::{Warnings, kernel};
-use crate::maps::clocks::Starting;
+use crate::maps::clocks::StartingClocks;
 use crate::names::{Background, PartlyNamed, ProfileSymbolizer};
 use crate::process::target::Target;
 use crate::profile::{Profile, Unit};
@@ -26,7 +26,7 @@ const WAITING_FOR_TABLES: &str = "waiting for unwind tables to compile; Ctrl-C s
 
 pub struct Session {
     pub tracker: Tracker,
-    pub counter: Counter,
+    pub counter: SampleCounter,
     pub names: Background,
     pub warnings: Warnings,
     /// The threads that have no stack yet. This is set only for `stacks`, where each thread counts
@@ -41,20 +41,20 @@ pub struct Session {
 
 impl Session {
     /// Loads the programs and starts to compile tables. No process is watched yet.
-    pub fn load(target: &Target, options: &Options) -> Result<Self> {
-        let (plan, warnings) = (Plan::new(target, options)?, &options.warnings);
+    pub fn load(target: &Target, options: &RecordOptions) -> Result<Self> {
+        let (plan, warnings) = (TriggerPlan::new(target, options)?, &options.warnings);
         let symbolizer = ProfileSymbolizer::new(&options.naming, warnings)?;
         symbolizer.check_vmlinux()?;
         let (cache, debug_dirs) =
             (options.unwinding.cache.clone(), &options.naming.lookup.debug_dirs);
-        let mut preloader = Preloader::new(target, options.pace(target), cache, debug_dirs)?;
+        let mut preloader = Preloader::new(target, options.load_policy(target), cache, debug_dirs)?;
         for file in plan.points.iter().flat_map(|(point, _)| point.files()) {
             preloader.add_file(file.file.try_clone()?, file.path.clone(), file.root.clone());
         }
         let config = configure(target, &plan, options)?;
         let idle = if matches!(target, Target::Machine) { Idle::Sampled } else { Idle::Skipped };
         let start_clocks = |clock| {
-            Starting::new(clock, idle, kernel::online_cpus()?).context("can't start a thread")
+            StartingClocks::new(clock, idle, kernel::online_cpus()?).context("can't start a thread")
         };
         let clocks = config.clock.map(start_clocks).transpose()?;
         let unwinder = load_unwinder(target, config, options.unwinding.max_map_memory, warnings)?;
@@ -63,8 +63,9 @@ impl Session {
         profile.period = plan.period.filter(|_| plan.unit == Unit::SAMPLES);
         profile.title = target.title();
         let (config, group_by) = (unwinder.config(), options.group_by);
-        let labels = Labels { group_by, keeps_pids: options.labels, keeps_tids: config.by_thread };
-        let counter = Counter::new(profile, labels, config, &plan.probe_frames);
+        let labels =
+            SampleLabels { group_by, keeps_pids: options.labels, keeps_tids: config.by_thread };
+        let counter = SampleCounter::new(profile, labels, config, &plan.probe_frames);
 
         let probes = plan.arm(&unwinder)?;
         let mut tracker = Tracker::new(preloader, unwinder, probes, warnings)?;
@@ -78,7 +79,7 @@ impl Session {
             counter,
             names: Background::start(symbolizer)?,
             warnings: warnings.clone(),
-            wanted_threads: matches!(options.source, Source::Threads).then(HashSet::default),
+            wanted_threads: matches!(options.source, SampleSource::Threads).then(HashSet::default),
             sampling: 0..0,
             used_ns: None,
         })
@@ -86,7 +87,7 @@ impl Session {
 
     /// Reads the processes that were there before us, and turns the triggers on. Returns the
     /// instant that the samples' times count from.
-    pub fn start(&mut self, pids: &[u32], ending: &mut Ending) -> Result<Instant> {
+    pub fn start(&mut self, pids: &[u32], stop_condition: &mut StopCondition) -> Result<Instant> {
         for &pid in pids {
             self.tracker.adopt(pid);
         }
@@ -94,11 +95,11 @@ impl Session {
         if self.tracker.unwinder.config().finds_files() {
             // Wait for the tables first, since a probe's hits may come too fast to be sent as
             // snapshots.
-            self.wait_for_tables(ending, |tracker| tracker.compiler.is_idle());
+            self.wait_for_tables(stop_condition, |tracker| tracker.compiler.is_idle());
         }
         if self.tracker.unwinder.config().triggers.contains(&Trigger::Switch) && !pids.is_empty() {
             self.tracker.unwinder.directory.set_armed(true);
-            self.note_early_waits(ending)?;
+            self.note_early_waits(stop_condition)?;
         }
         let (started, directory) = (Instant::now(), &self.tracker.unwinder.directory);
         self.sampling.start = monotonic_ns();
@@ -156,15 +157,15 @@ impl Session {
     /// Runs rounds until `is_done`, or until the user interrupts. Returns whether it is done.
     pub fn wait_for_tables(
         &mut self,
-        ending: &mut Ending,
+        stop_condition: &mut StopCondition,
         is_done: impl Fn(&Tracker) -> bool,
     ) -> bool {
         let has_started = self.sampling.start != 0;
         let message = if has_started { Some(WAITING_FOR_TABLES) } else { start_up_message() };
         is_done(&self.tracker)
             || say_if_slow(message, || {
-                while !is_done(&self.tracker) && !ending.is_interrupted() {
-                    self.tracker.sleep([ending.signal_descriptor()], Duration::MAX);
+                while !is_done(&self.tracker) && !stop_condition.is_interrupted() {
+                    self.tracker.sleep([stop_condition.signal_descriptor()], Duration::MAX);
                     self.round();
                 }
                 is_done(&self.tracker)
@@ -173,8 +174,8 @@ impl Session {
 
     /// Waits until no snapshot waits for a table. If the user interrupts, the rest are marked
     /// `not-ready`.
-    pub fn finish_snapshots(&mut self, ending: &mut Ending) {
-        if !self.wait_for_tables(ending, |tracker| tracker.waiting_snapshots() == 0) {
+    pub fn finish_snapshots(&mut self, stop_condition: &mut StopCondition) {
+        if !self.wait_for_tables(stop_condition, |tracker| tracker.waiting_snapshots() == 0) {
             let events = self.tracker.abandon_snapshots();
             self.count(events);
         }

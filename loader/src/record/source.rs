@@ -6,17 +6,17 @@ use anyhow::{Result, ensure};
 use ehbpf_runtime::layout::{Cookie, MAX_PROBES};
 use ehbpf_runtime::{SampleWeight, Trigger};
 
-use super::Options;
+use super::RecordOptions;
 use crate::host::messages::warn;
 use crate::maps::KernelUnwinder;
-use crate::probe::{self, Allocators, Arguments, Places, Point, Probe, Probes};
+use crate::probe::{self, Allocators, Arguments, Point, Probe, Probes, TargetFiles};
 use crate::process::target::Target;
 use crate::profile::Unit;
 
 /// How often `stacks` samples the threads that it can't read because they are running.
 const RUNNING_THREADS_PERIOD: Duration = Duration::from_millis(5);
 
-pub enum Source {
+pub enum SampleSource {
     /// A clock that ticks `frequency` times for each second of CPU time.
     Cpu {
         frequency: u32,
@@ -29,7 +29,7 @@ pub enum Source {
     },
     Probes {
         probes: Vec<Probe>,
-        weight: Option<probe::Weight>,
+        weight: Option<probe::WeightExpression>,
     },
     /// Each call of an allocator.
     Leaks,
@@ -37,7 +37,7 @@ pub enum Source {
     Threads,
 }
 
-impl Source {
+impl SampleSource {
     /// Returns the word for what each stack counts, such as "sample" or "hit".
     pub fn noun(&self) -> &'static str {
         match self {
@@ -50,7 +50,7 @@ impl Source {
     }
 }
 
-pub struct Plan {
+pub struct TriggerPlan {
     pub triggers: Vec<Trigger>,
     pub weight: Option<SampleWeight>,
     pub unit: Unit,
@@ -63,9 +63,9 @@ pub struct Plan {
     pub probe_frames: Vec<String>,
 }
 
-impl Plan {
+impl TriggerPlan {
     /// Finds every probe, so that a wrong one is refused before anything runs.
-    pub fn new(target: &Target, options: &Options) -> Result<Self> {
+    pub fn new(target: &Target, options: &RecordOptions) -> Result<Self> {
         let plan = |triggers: &[Trigger], unit| Self {
             triggers: triggers.to_vec(),
             weight: None,
@@ -75,14 +75,14 @@ impl Plan {
             allocators: None,
             probe_frames: Vec::new(),
         };
-        let places = || Places::of_target(target, options.naming.lookup.clone());
+        let target_files = || TargetFiles::of_target(target, options.naming.lookup.clone());
         let plan = match &options.source {
-            Source::Cpu { frequency } => Self {
+            SampleSource::Cpu { frequency } => Self {
                 period: Some(Duration::from_secs(1) / *frequency),
                 ..plan(&[Trigger::PerfEvent], Unit::SAMPLES)
             },
-            Source::OffCpu => plan(&[Trigger::Switch], Unit::OFF_CPU),
-            Source::Wall { frequency } => {
+            SampleSource::OffCpu => plan(&[Trigger::Switch], Unit::OFF_CPU),
+            SampleSource::Wall { frequency } => {
                 let microseconds = 1_000_000 / frequency;
                 Self {
                     period: Some(Duration::from_micros(microseconds.into())),
@@ -90,21 +90,21 @@ impl Plan {
                     ..plan(&[Trigger::PerfEvent, Trigger::Switch], Unit::WALL)
                 }
             }
-            Source::Threads => Self {
+            SampleSource::Threads => Self {
                 period: Some(RUNNING_THREADS_PERIOD),
                 ..plan(&[Trigger::PerfEvent], Unit::THREADS)
             },
-            Source::Leaks => Self {
-                allocators: Some(Allocators::find(&places())),
+            SampleSource::Leaks => Self {
+                allocators: Some(Allocators::find(&target_files())),
                 ..plan(&[Trigger::Allocator], Unit::LEAKED_BYTES)
             },
-            Source::Probes { probes, weight } => {
+            SampleSource::Probes { probes, weight } => {
                 ensure!(
                     probes.len() <= MAX_PROBES,
                     "there are more than {MAX_PROBES} probes; use a glob"
                 );
                 let arguments = weight.clone().map_or(Arguments::None, Arguments::Weight);
-                let resolved = probe::resolve(probes, &places(), &arguments)?;
+                let resolved = probe::resolve(probes, &target_files(), &arguments)?;
                 resolved.warnings.iter().for_each(warn);
                 let mut triggers = vec![Trigger::Probe, Trigger::Tracepoint];
                 triggers.retain(|trigger| {

@@ -10,7 +10,7 @@ use foldhash::HashSet;
 
 use super::session::Session;
 use super::still_threads::ThreadState;
-use super::{Ending, Recorded, Recording};
+use super::{Recorded, Recording, StopCondition};
 use crate::maps::Threads;
 use crate::output::ThreadStates;
 
@@ -35,16 +35,16 @@ impl Recording {
     /// Follows the target for `delay`, and then takes its stacks.
     pub fn take_stacks(mut self, delay: Duration) -> Result<Recorded> {
         self.follow_until(delay, None);
-        self.ending.time_is_up();
-        let thread_states = self.session.take_stacks(&mut self.ending)?;
+        self.stop_condition.time_is_up();
+        let thread_states = self.session.take_stacks(&mut self.stop_condition)?;
         self.stop();
-        let (profile, stats) = self.session.finish(&mut self.ending);
-        Ok(Recorded { profile, stats, thread_states, ending: self.ending })
+        let (profile, stats) = self.session.finish(&mut self.stop_condition);
+        Ok(Recorded { profile, stats, thread_states, stop_condition: self.stop_condition })
     }
 }
 
 impl Session {
-    fn take_stacks(&mut self, ending: &mut Ending) -> Result<ThreadStates> {
+    fn take_stacks(&mut self, stop_condition: &mut StopCondition) -> Result<ThreadStates> {
         let mut threads = Threads::load(&self.tracker.unwinder)?;
         let mut left = self.tracker.list_threads(&threads)?;
         let mut states = ThreadStates::from_iter(left.iter().map(|thread| (thread.tid, RUNNING)));
@@ -52,7 +52,7 @@ impl Session {
         let mut sampling_since = None::<Instant>;
         loop {
             for thread in &left {
-                match self.read_thread(&mut threads, thread, ending)? {
+                match self.read_thread(&mut threads, thread, stop_condition)? {
                     // The thread may have been sampled meanwhile.
                     ThreadState::Still(still) if self.wanted().contains(&thread.tid) => {
                         states.insert(thread.tid, state(&still.thread));
@@ -78,7 +78,7 @@ impl Session {
         if !left.is_empty() {
             // A thread's sample may be a snapshot that still waits for a table.
             self.tracker.unwinder.directory.set_sampling(false);
-            self.finish_snapshots(ending);
+            self.finish_snapshots(stop_condition);
             left.retain(|thread| self.wanted().contains(&thread.tid));
         }
         for thread in left {

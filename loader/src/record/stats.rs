@@ -10,7 +10,7 @@ use super::cpu_time::CpuTime;
 use crate::count::Totals;
 use crate::host::Warnings;
 use crate::maps::MapUse;
-use crate::maps::chunks::Chunks;
+use crate::maps::chunks::ChunkLoader;
 use crate::probe::{LeakGaps, Uncounted};
 use crate::track::Tracker;
 
@@ -52,7 +52,7 @@ impl Stats {
     pub(super) fn new(mut totals: Totals, tracker: &Tracker) -> Self {
         let unwinder = &tracker.unwinder;
         totals.lost += unwinder.scratch.lost();
-        let chunks = unwinder.chunks.as_ref().map(Chunks::costs).unwrap_or_default();
+        let chunks = unwinder.chunks.as_ref().map(ChunkLoader::costs).unwrap_or_default();
         let mut verified_instructions = BTreeMap::from_iter(
             chunks.verified_instructions.map(|count| (CHUNK.to_owned(), count)),
         );

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::termios::{LocalModes, isatty, tcgetattr, tcgetpgrp, tcgetwinsize};
 use signal_hook::consts::{SIGQUIT, SIGTSTP, SIGWINCH};
 
-use super::ending::{Ending, is_ignored};
+use super::stop_condition::{StopCondition, is_ignored};
 use super::summary::percentage;
 use crate::count::Progress;
 use crate::host::messages::ERASE_LINE;
@@ -46,12 +46,12 @@ enum Position {
 
 impl StatusLine {
     /// Returns a status line, or `None` unless standard error is a terminal that can show one.
-    pub fn new(noun: &'static str, ending: &Ending) -> Option<Self> {
+    pub fn new(noun: &'static str, stop_condition: &StopCondition) -> Option<Self> {
         if !isatty(io::stderr()) || std::env::var_os("TERM").is_some_and(|name| name == "dumb") {
             return None;
         }
         let place = match size() {
-            (0, _) | (_, 0) if ending.has_command() => return None,
+            (0, _) | (_, 0) if stop_condition.has_command() => return None,
             (0, _) | (_, 0) => Position::AtCursor,
             _ => Position::BottomRow,
         };

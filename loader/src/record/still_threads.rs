@@ -3,7 +3,7 @@
 use anyhow::Result;
 use ehbpf_runtime::layout::{SavedState, Thread};
 
-use super::Ending;
+use super::StopCondition;
 use super::session::Session;
 use crate::maps::Threads;
 use crate::track::StillThread;
@@ -20,7 +20,7 @@ impl Session {
         &mut self,
         threads: &mut Threads,
         listed: &Thread,
-        ending: &mut Ending,
+        stop_condition: &mut StopCondition,
     ) -> Result<ThreadState> {
         loop {
             let Some(open) = threads.open(listed)? else { return Ok(ThreadState::Gone) };
@@ -35,7 +35,7 @@ impl Session {
             };
             if let Some(binary) = &still.uncompiled {
                 self.tracker.compiler.request(binary);
-                if self.wait_for_tables(ending, |_| binary.compiled().is_some()) {
+                if self.wait_for_tables(stop_condition, |_| binary.compiled().is_some()) {
                     continue;
                 }
             }

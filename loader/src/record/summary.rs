@@ -7,14 +7,14 @@ use std::time::Duration;
 use ehbpf_compiler::Incomplete;
 
 use super::cpu_time::{CpuTime, Shortfall};
-use super::{Options, Source, Stats};
+use super::{RecordOptions, SampleSource, Stats};
 use crate::host::messages::{say, warn};
 use crate::host::text::with_commas;
 use crate::probe::Uncounted;
 
 const WARNINGS_SHOWN: usize = 10;
 
-pub fn print_summary(options: &Options, stats: &Stats, duration: Duration, files: &[String]) {
+pub fn print_summary(options: &RecordOptions, stats: &Stats, duration: Duration, files: &[String]) {
     let mut warnings = BTreeSet::from_iter(options.warnings.take()).into_iter();
     warnings.by_ref().take(WARNINGS_SHOWN).for_each(warn);
     if warnings.len() > 0 {
@@ -27,21 +27,23 @@ pub fn print_summary(options: &Options, stats: &Stats, duration: Duration, files
     }
 }
 
-fn figures(source: &Source, stats: &Stats, duration: Duration) -> String {
+fn figures(source: &SampleSource, stats: &Stats, duration: Duration) -> String {
     let (samples, seconds) = (stats.samples, duration.as_secs_f64());
     let noun = source.noun();
     let why_none = match source {
-        Source::Cpu { .. } => "the target used too little CPU time; record for longer, or raise -F",
-        Source::OffCpu => "no thread blocked",
-        Source::Wall { .. } => "the target had no thread, or lived too briefly",
+        SampleSource::Cpu { .. } => {
+            "the target used too little CPU time; record for longer, or raise -F"
+        }
+        SampleSource::OffCpu => "no thread blocked",
+        SampleSource::Wall { .. } => "the target had no thread, or lived too briefly",
         _ if stats.uncounted.as_ref().is_some_and(|left| left.unseen_returns > 0) => {
             "no call was seen to return"
         }
-        Source::Probes { .. } => "the target reached no probe",
-        Source::Leaks => "the target called no allocator that was probed",
-        Source::Threads => "the target had none left",
+        SampleSource::Probes { .. } => "the target reached no probe",
+        SampleSource::Leaks => "the target called no allocator that was probed",
+        SampleSource::Threads => "the target had none left",
     };
-    let is_instant = matches!(source, Source::Threads);
+    let is_instant = matches!(source, SampleSource::Threads);
     let span = if is_instant { String::new() } else { format!(" in {seconds:.2} s") };
     let shortfall = stats.cpu_time.as_ref().and_then(|time| time.shortfall);
     if samples == 0 && shortfall.is_none() {

@@ -10,7 +10,7 @@ use crate::process::region::Region;
 use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
 
 pub enum Event {
-    Stack(Box<Stack>),
+    Stack(Box<WalkedStack>),
     /// More samples of the stack that came before with this sample's hash.
     Repeat(SampleHeader),
     /// A weight, such as a wait's length, for the stack with this hash. The stack may come later,
@@ -44,7 +44,7 @@ pub enum Event {
 }
 
 /// A stack whose walk has ended.
-pub struct Stack {
+pub struct WalkedStack {
     pub origin: StackOrigin,
     /// The sample's thread, time and hash, and its count and weight.
     pub sample: SampleHeader,
@@ -84,7 +84,7 @@ pub struct ProcessLabels {
     pub cgroup: Arc<str>,
 }
 
-impl Stack {
+impl WalkedStack {
     pub fn kernel_frames(&self) -> impl Iterator<Item = StackFrame<'_>> {
         self.kernel.iter().copied().map(StackFrame::Kernel)
     }

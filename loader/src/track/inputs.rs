@@ -3,23 +3,23 @@
 use foldhash::HashSet;
 
 use super::{Event, Tracker};
-use crate::binary::Pace;
+use crate::binary::LoadPolicy;
 use crate::host::kernel::privileges;
 use crate::host::sys::monotonic_ns;
 use crate::maps::ring::Message;
 use crate::process::records::Change;
-use crate::process::{Mapping, RuntimeAddress};
+use crate::process::{CodeMapping, RuntimeAddress};
 
-pub enum Input {
+pub enum RingInput {
     Change(Change),
     /// Records may be missing from the input's own time until this one.
     Gap(u64),
     Message(Message),
 }
 
-impl From<Message> for (u64, Input) {
+impl From<Message> for (u64, RingInput) {
     fn from(message: Message) -> Self {
-        (message.time(), Input::Message(message))
+        (message.time(), RingInput::Message(message))
     }
 }
 
@@ -33,13 +33,13 @@ impl Tracker {
     /// sure to have all its predecessors.
     pub(super) fn read_inputs_until(&mut self, horizon: u64) {
         let mut inputs = std::mem::take(&mut self.deferred);
-        inputs.extend(self.ring.drain(horizon).into_iter().map(<(u64, Input)>::from));
+        inputs.extend(self.ring.drain(horizon).into_iter().map(<(u64, RingInput)>::from));
         let drained = self.perf_events.drain();
-        inputs.extend(drained.changes.into_iter().map(|(time, it)| (time, Input::Change(it))));
-        inputs.extend(drained.gaps.into_iter().map(|(from, until)| (from, Input::Gap(until))));
+        inputs.extend(drained.changes.into_iter().map(|(time, it)| (time, RingInput::Change(it))));
+        inputs.extend(drained.gaps.into_iter().map(|(from, until)| (from, RingInput::Gap(until))));
         let lost_notices = self.unwinder.directory.lost_notices();
         if std::mem::replace(&mut self.lost_notices, lost_notices) != lost_notices {
-            inputs.push((0, Input::Gap(monotonic_ns())));
+            inputs.push((0, RingInput::Gap(monotonic_ns())));
         }
         inputs.sort_by_key(|&(time, _)| time);
         self.deferred = inputs.split_off(inputs.partition_point(|&(time, _)| time <= horizon));
@@ -47,16 +47,16 @@ impl Tracker {
         let mut hotplugged = HashSet::default();
         for (time, input) in inputs {
             match input {
-                Input::Change(change) => self.apply_change(time, change),
-                Input::Gap(until) => self.lose_track(until),
-                Input::Message(Message::Sampled(sampled, command_line)) => {
+                RingInput::Change(change) => self.apply_change(time, change),
+                RingInput::Gap(until) => self.lose_track(until),
+                RingInput::Message(Message::Sampled(sampled, command_line)) => {
                     self.apply_sample(sampled, command_line)
                 }
-                Input::Message(Message::Remap(notice)) => {
+                RingInput::Message(Message::Remap(notice)) => {
                     let end = RuntimeAddress(notice.start.saturating_add(notice.length));
                     self.processes.remapped(notice.subject, &(RuntimeAddress(notice.start)..end));
                 }
-                Input::Message(Message::Hotplug(notice)) => {
+                RingInput::Message(Message::Hotplug(notice)) => {
                     if hotplugged.insert(notice.subject) {
                         self.revive_cpu(notice.subject);
                     }
@@ -78,10 +78,10 @@ impl Tracker {
         self.processes.apply(time, &change);
         if let Change::Mapped { tid, region, .. } = change {
             let mappings = self.processes.overlapping(pid, &region.addresses);
-            if self.pace == Pace::Eager {
+            if self.load_policy == LoadPolicy::Eager {
                 mappings
                     .iter()
-                    .filter_map(Mapping::binary)
+                    .filter_map(CodeMapping::binary)
                     .for_each(|it| self.compiler.request(it));
             }
             let is_jit = mappings.iter().any(|mapping| mapping.binary().is_none());
@@ -101,7 +101,9 @@ impl Tracker {
                 privileges::remedy(privileges::OTHER_USERS)
             ));
         }
-        if let Some(space) = self.processes.space(pid).filter(|_| self.pace == Pace::Eager) {
+        if let Some(space) =
+            self.processes.space(pid).filter(|_| self.load_policy == LoadPolicy::Eager)
+        {
             space.binaries().for_each(|binary| self.compiler.request(binary));
         }
         self.read_command_line(pid);

@@ -26,11 +26,11 @@ use ehbpf_runtime::layout::Sum;
 use foldhash::HashMap;
 
 pub use environment::{Environment, load_unwinder};
-pub use event::{Event, ProcessLabels, Stack, StackOrigin};
+pub use event::{Event, ProcessLabels, StackOrigin, WalkedStack};
 pub use preload::Preloader;
 pub use still_threads::StillThread;
 
-use crate::binary::{Binary, Compiler, Pace};
+use crate::binary::{Compiler, LoadPolicy, TargetBinary};
 use crate::host::Warnings;
 use crate::host::sys::{monotonic_ns, wait};
 use crate::maps::KernelUnwinder;
@@ -39,9 +39,9 @@ use crate::maps::ring::BpfRing;
 use crate::probe::Probes;
 use crate::process::Processes;
 use cgroups::Cgroups;
-use inputs::Input;
+use inputs::RingInput;
 use snapshots::Snapshots;
-use tracers::Tracers;
+use tracers::TracerFrames;
 
 /// A mapping's record comes a moment before BPF starts a generation for it, so a process that has
 /// changed is checked again after this long.
@@ -57,16 +57,16 @@ pub struct Tracker {
     pub processes: Processes,
     pub compiler: Compiler,
     warnings: Warnings,
-    pace: Pace,
+    load_policy: LoadPolicy,
     ring: BpfRing,
     /// What has happened since the driver last took the events.
     events: Vec<Event>,
     /// Inputs that have been read but not applied, because earlier ones may still be unread.
-    deferred: Vec<(u64, Input)>,
+    deferred: Vec<(u64, RingInput)>,
     snapshots: Snapshots,
     cgroups: Cgroups,
     /// This is set only if stacks are taken at tracepoints.
-    tracers: Option<Tracers>,
+    tracers: Option<TracerFrames>,
     /// The target's directory, if the target is a cgroup.
     target_cgroup: Option<PathBuf>,
     /// The processes whose mappings have just changed, and when.
@@ -74,7 +74,7 @@ pub struct Tracker {
     /// Whether a process has been adopted since the last round.
     has_adopted: bool,
     /// The compiled binaries whose tables have found no room in the kernel.
-    unplaced: Vec<Arc<Binary>>,
+    awaiting_room: Vec<Arc<TargetBinary>>,
     /// How many new stacks BPF has sent since its counts were last taken.
     new_stacks: usize,
     last_sweep: Instant,
@@ -101,25 +101,25 @@ impl Tracker {
         probes: Probes,
         warnings: &Warnings,
     ) -> Result<Self> {
-        let Preloader { files, compiler, pace, .. } = preloader;
+        let Preloader { files, compiler, load_policy, .. } = preloader;
         let config = unwinder.config();
         Ok(Self {
-            perf_events: PerfEvents::new(unwinder.members.clone(), pace)?,
+            perf_events: PerfEvents::new(unwinder.members.clone(), load_policy)?,
             probes,
             processes: Processes::new(files),
             compiler,
             warnings: warnings.clone(),
-            pace,
+            load_policy,
             ring: BpfRing::new(unwinder.ring()?),
             events: Vec::new(),
             deferred: Vec::new(),
             snapshots: Snapshots::new(config.max_depth),
             cgroups: Cgroups::default(),
-            tracers: Tracers::for_triggers(&config.triggers),
+            tracers: TracerFrames::for_triggers(&config.triggers),
             target_cgroup: None,
             changed: HashMap::default(),
             has_adopted: false,
-            unplaced: Vec::new(),
+            awaiting_room: Vec::new(),
             new_stacks: 0,
             last_sweep: Instant::now(),
             hurried_sweeps: 0,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use ehbpf_symbolize::Root;
 
-use crate::binary::cache::Cache;
-use crate::binary::{Compiler, Lease, Pace};
+use crate::binary::cache::ArtifactCache;
+use crate::binary::{Compiler, Lease, LoadPolicy};
 use crate::process::MappedFiles;
 use crate::process::target::Target;
 
@@ -18,20 +18,20 @@ pub struct Preloader {
     pub leases: Vec<Lease>,
     pub(super) files: MappedFiles,
     pub(super) compiler: Compiler,
-    pub(super) pace: Pace,
+    pub(super) load_policy: LoadPolicy,
 }
 
 impl Preloader {
     /// Starts to compile the target's program and libraries, if the target is a command.
     pub fn new(
         target: &Target,
-        pace: Pace,
-        cache: Arc<Cache>,
+        load_policy: LoadPolicy,
+        cache: Arc<ArtifactCache>,
         debug_dirs: &[PathBuf],
     ) -> Result<Self> {
-        let compiler = Compiler::new(pace, cache, debug_dirs)?;
+        let compiler = Compiler::new(load_policy, cache, debug_dirs)?;
         let mut preloader =
-            Self { leases: Vec::new(), files: MappedFiles::default(), compiler, pace };
+            Self { leases: Vec::new(), files: MappedFiles::default(), compiler, load_policy };
         if let Target::Command(command) = target {
             command.binaries().into_iter().for_each(|path| preloader.add_path(path));
         }

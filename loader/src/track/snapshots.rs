@@ -2,7 +2,7 @@
 
 use ehbpf_compiler::{Code, Incomplete, Outcome, Walker};
 
-use super::{Event, Stack, StackOrigin, Tracker};
+use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::maps::{Snapshot, ThreadContext};
 use crate::process::{AddressSpace, MappedCode, RuntimeAddress};
@@ -13,7 +13,7 @@ const MAX_WAITING_BYTES: usize = 256 << 20;
 pub struct Snapshots {
     walker: Walker,
     /// Each snapshot that waits for a table, with the stack that it is to complete.
-    waiting: Vec<(Box<Snapshot>, Stack)>,
+    waiting: Vec<(Box<Snapshot>, WalkedStack)>,
     waiting_bytes: usize,
 }
 
@@ -26,7 +26,7 @@ impl Snapshots {
     /// If the walk ends at a binary that isn't compiled yet, returns that binary.
     pub fn walk(
         &mut self,
-        stack: &mut Stack,
+        stack: &mut WalkedStack,
         context: &ThreadContext,
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Lease> {
@@ -55,7 +55,7 @@ impl Snapshots {
 
     /// Like [`Self::walk`], but reads only the snapshot. The live stack has changed since, so a
     /// walk that leaves the snapshot ends there.
-    fn walk_snapshot(&mut self, stack: &mut Stack, snapshot: &Snapshot) -> Option<Lease> {
+    fn walk_snapshot(&mut self, stack: &mut WalkedStack, snapshot: &Snapshot) -> Option<Lease> {
         let uncompiled = self.walk(stack, &snapshot.context, |address| snapshot.read(address));
         // If none of the stack could be read, a larger snapshot would not have helped.
         if stack.incomplete == Some(Incomplete::UnreadableStack) && snapshot.has_stack() {
@@ -99,9 +99,12 @@ impl Tracker {
         let kernel = std::mem::take(&mut snapshot.kernel);
         let stack = self.new_stack(StackOrigin::Snapshot, snapshot.sample, kernel);
         if snapshot.sample.status == Incomplete::NotReady as u8 {
-            self.finish_or_wait(snapshot, Stack { space: space.unwrap_or_default(), ..stack });
+            self.finish_or_wait(
+                snapshot,
+                WalkedStack { space: space.unwrap_or_default(), ..stack },
+            );
         } else if let Some(space) = space {
-            let mut stack = Stack { origin: StackOrigin::CrossCheck, space, ..stack };
+            let mut stack = WalkedStack { origin: StackOrigin::CrossCheck, space, ..stack };
             self.snapshots.walk_snapshot(&mut stack, &snapshot);
             if stack.incomplete != Some(Incomplete::SnapshotCut) {
                 self.emit(stack);
@@ -109,7 +112,7 @@ impl Tracker {
         }
     }
 
-    fn finish_or_wait(&mut self, snapshot: Box<Snapshot>, mut stack: Stack) {
+    fn finish_or_wait(&mut self, snapshot: Box<Snapshot>, mut stack: WalkedStack) {
         let uncompiled = self.snapshots.walk_snapshot(&mut stack, &snapshot);
         // The last binary is requested even if it is unusable. BPF is then told so, and sends no
         // more snapshots for it.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 
-use super::{Event, ProcessLabels, Stack, StackOrigin, Tracker};
+use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
 
@@ -28,7 +28,12 @@ impl Tracker {
                 }
                 let stack = self.new_stack(StackOrigin::Bpf, sample, kernel);
                 self.new_stacks += 1;
-                self.emit(Stack { user, space: space.unwrap_or_default(), incomplete, ..stack });
+                self.emit(WalkedStack {
+                    user,
+                    space: space.unwrap_or_default(),
+                    incomplete,
+                    ..stack
+                });
             }
             Sampled::Birth(sample) => {
                 let stack = self.new_stack(StackOrigin::NewThread, sample, Vec::new());
@@ -50,7 +55,7 @@ impl Tracker {
         origin: StackOrigin,
         sample: SampleHeader,
         mut kernel: Vec<RuntimeAddress>,
-    ) -> Stack {
+    ) -> WalkedStack {
         let tracers = self.tracers.as_mut().map_or(0, |tracers| tracers.count(&kernel));
         kernel.iter_mut().skip(1).for_each(|address| *address = address.previous());
         kernel.drain(..tracers);
@@ -61,12 +66,12 @@ impl Tracker {
             cgroup: self.cgroups.path(sample.cgroup),
         };
         let (user, space) = (Vec::new(), AddressSpace::default());
-        Stack { origin, sample, process, kernel, user, space, incomplete: None }
+        WalkedStack { origin, sample, process, kernel, user, space, incomplete: None }
     }
 
     /// Queues a stack's event, and warns if a fault in its last binary may have cut the stack
     /// short.
-    pub(super) fn emit(&mut self, stack: Stack) {
+    pub(super) fn emit(&mut self, stack: WalkedStack) {
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rustix::process::Rlimit;
 
 use super::Tracker;
-use crate::process::target::{Command, Target};
+use crate::process::target::{Target, TargetCommand};
 use crate::process::{AddressSpace, procfs};
 
 impl Tracker {
@@ -59,7 +59,11 @@ impl Tracker {
     }
 
     /// Starts the command, and follows it from its first instruction. Call [`Self::watch`] first.
-    pub fn start_command(&mut self, command: &Command, descriptor_limit: Rlimit) -> Result<Child> {
+    pub fn start_command(
+        &mut self,
+        command: &TargetCommand,
+        descriptor_limit: Rlimit,
+    ) -> Result<Child> {
         let members = &self.unwinder.members;
         self.probes.start_command(|| members.launch(|| command.spawn(descriptor_limit)))
     }

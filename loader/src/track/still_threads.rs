@@ -6,11 +6,11 @@ use ehbpf_runtime::layout::{SampleHeader, SavedState, Thread};
 use foldhash::HashSet;
 use zerocopy::FromZeros;
 
-use super::{Event, Stack, StackOrigin, Tracker};
+use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::host::kernel::cgroup;
 use crate::host::sys::monotonic_ns;
-use crate::maps::{OpenThread, Returns, ThreadContext, Threads};
+use crate::maps::{OpenThread, ReplacedReturns, ThreadContext, Threads};
 use crate::process::{RuntimeAddress, procfs};
 
 /// How many times to try to read a process's mappings, which fails while another thread keeps
@@ -22,7 +22,7 @@ pub struct StillThread {
     pub thread: Thread,
     /// The binary at which the walk ended because it isn't compiled yet.
     pub uncompiled: Option<Lease>,
-    stack: Stack,
+    stack: WalkedStack,
 }
 
 impl Tracker {
@@ -48,12 +48,13 @@ impl Tracker {
         let space =
             (0..reads).find_map(|_| self.adopt(open.thread.pid).cloned()).unwrap_or_default();
         let mut uncompiled = None;
-        let mut stack = Stack { space, ..self.stack_of_thread(&open.thread, kernel) };
+        let mut stack = WalkedStack { space, ..self.stack_of_thread(&open.thread, kernel) };
         match saved.user_mode {
             SavedState::NONE => {}
             SavedState::NATIVE => {
                 let pending = saved.pending.into_iter().take(saved.pending_returns as usize);
-                let returns = Returns { trampoline: saved.trampoline, pending: pending.collect() };
+                let returns =
+                    ReplacedReturns { trampoline: saved.trampoline, pending: pending.collect() };
                 let context = ThreadContext::new(saved.registers, returns);
                 uncompiled = self.snapshots.walk(&mut stack, &context, |it| open.memory.word(it));
             }
@@ -64,7 +65,8 @@ impl Tracker {
 
     /// Returns an empty, incomplete stack for a thread of which no frame is known.
     pub fn thread_without_stack(&mut self, thread: Thread, reason: Incomplete) -> StillThread {
-        let stack = Stack { incomplete: Some(reason), ..self.stack_of_thread(&thread, Vec::new()) };
+        let stack =
+            WalkedStack { incomplete: Some(reason), ..self.stack_of_thread(&thread, Vec::new()) };
         StillThread { thread, uncompiled: None, stack }
     }
 
@@ -72,11 +74,11 @@ impl Tracker {
     /// `hash`.
     pub fn report_thread(&mut self, still: StillThread, hash: u64) -> Vec<Event> {
         let sample = SampleHeader { hash, ..still.stack.sample };
-        self.emit(Stack { sample, ..still.stack });
+        self.emit(WalkedStack { sample, ..still.stack });
         std::mem::take(&mut self.events)
     }
 
-    fn stack_of_thread(&mut self, thread: &Thread, kernel: Vec<RuntimeAddress>) -> Stack {
+    fn stack_of_thread(&mut self, thread: &Thread, kernel: Vec<RuntimeAddress>) -> WalkedStack {
         let Thread { pid, tid, cgroup, comm, .. } = *thread;
         let wants_text = self.unwinder.config().by_command_line;
         if let Some(text) = wants_text.then(|| procfs::command_line(pid)).flatten() {

@@ -19,12 +19,12 @@ const PREFIXES: [&str; 8] = [
     "trace_call_bpf",
 ];
 
-pub struct Tracers {
+pub struct TracerFrames {
     symbols: KernelSymbols,
     known: HashMap<RuntimeAddress, bool>,
 }
 
-impl Tracers {
+impl TracerFrames {
     /// Opens the kernel's symbols. Returns `None` if no trigger is a tracepoint, or if the symbols
     /// are hidden.
     pub fn for_triggers(triggers: &[Trigger]) -> Option<Self> {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Event, SETTLING_TIME, Tracker};
-use crate::binary::{Binary, Pace};
+use crate::binary::{LoadPolicy, TargetBinary};
 use crate::host::sys::{monotonic_ns, wait};
 
 /// The time between sweeps while a map is filling up.
@@ -27,7 +27,7 @@ impl Tracker {
             .retain(|_, &mut time| now.saturating_sub(time) < SETTLING_TIME.as_nanos() as u64);
         let directory = &mut self.unwinder.directory;
         let unpublished = |pid| {
-            if self.pace == Pace::Eager {
+            if self.load_policy == LoadPolicy::Eager {
                 directory.follow(pid);
             }
             let generation = directory.generation(pid)?;
@@ -71,7 +71,7 @@ impl Tracker {
             if binary.contents.is_some() {
                 self.warnings.extend(binary.fault());
             }
-            if !self.place(binary.unleased()) {
+            if !self.load_table(binary.unleased()) {
                 self.hurried_sweeps = SWEEPS_TO_EVICT;
             }
         }
@@ -79,7 +79,7 @@ impl Tracker {
     }
 
     /// Puts a binary's table in the kernel, and returns whether there was room.
-    fn place(&mut self, binary: Arc<Binary>) -> bool {
+    fn load_table(&mut self, binary: Arc<TargetBinary>) -> bool {
         let (effect, option) = if self.unwinder.config().is_portable {
             ("are not-ready", "--table-memory")
         } else {
@@ -94,14 +94,14 @@ impl Tracker {
         self.warnings.add(format!(
             "no room in the kernel for the table of {path}, so its stacks {effect}: {cause}"
         ));
-        self.unplaced.push(binary);
+        self.awaiting_room.push(binary);
         false
     }
 
     /// Adds a binary's table. If the array must grow, loading the new walkers takes tens of
     /// milliseconds, in which snapshots of a large stack would fill the ring. So the ring is
     /// drained meanwhile.
-    fn add_table(&mut self, binary: &Binary) -> Result<bool> {
+    fn add_table(&mut self, binary: &TargetBinary) -> Result<bool> {
         if !self.unwinder.must_grow_for(binary) {
             return self.unwinder.add(binary);
         }
@@ -120,7 +120,8 @@ impl Tracker {
     /// Returns the time until the next sweep, which is zero once one is due.
     pub(super) fn until_sweep(&self) -> Duration {
         let is_hurried = self.hurried_sweeps > 0 || self.unwinder.directory.is_filling_up();
-        let interval = if is_hurried { HURRIED_SWEEP_INTERVAL } else { self.pace.sweep_interval() };
+        let interval =
+            if is_hurried { HURRIED_SWEEP_INTERVAL } else { self.load_policy.sweep_interval() };
         interval.saturating_sub(self.last_sweep.elapsed())
     }
 
@@ -128,8 +129,8 @@ impl Tracker {
     /// what it finds unused until the next sweep, by when the rings have been read.
     pub(super) fn sweep(&mut self) {
         self.events.extend(self.processes.sweep().into_iter().map(|pid| Event::Exited { pid }));
-        let mut outdated = self.processes.overgrown();
-        if self.pace == Pace::Continuous {
+        let mut outdated = self.processes.with_many_new_mappings();
+        if self.load_policy == LoadPolicy::Continuous {
             outdated.extend(self.processes.with_missing_files());
         }
         for pid in outdated {
@@ -140,14 +141,15 @@ impl Tracker {
             self.changed.insert(pid, monotonic_ns());
         }
         self.unwinder.directory.sweep();
-        let needs_room = self.unplaced.iter().any(|binary| binary.is_leased());
+        let needs_room = self.awaiting_room.iter().any(|binary| binary.is_leased());
         let evicted =
-            self.processes.files.sweep(if needs_room { 1 } else { self.pace.idle_sweeps() });
+            self.processes.files.sweep(if needs_room { 1 } else { self.load_policy.idle_sweeps() });
         self.compiler.forget(&evicted);
         self.unwinder.reclaim(&evicted);
-        self.unplaced.retain(|binary| !evicted.contains(&binary.id));
-        for binary in Vec::from_iter(self.unplaced.extract_if(.., |binary| binary.is_leased())) {
-            self.place(binary);
+        self.awaiting_room.retain(|binary| !evicted.contains(&binary.id));
+        for binary in Vec::from_iter(self.awaiting_room.extract_if(.., |binary| binary.is_leased()))
+        {
+            self.load_table(binary);
         }
         self.hurried_sweeps = self.hurried_sweeps.saturating_sub(1);
         self.last_sweep = Instant::now();

@@ -14,7 +14,7 @@ use std::process::{Command, Output};
 use std::time::{Duration, UNIX_EPOCH};
 
 use ehbpf::output::OutputRequest;
-use ehbpf::profile::{Module, Profile, Sample, Segment, SourceFrame, Unit};
+use ehbpf::profile::{CodeSegment, Module, Profile, Sample, SourceFrame, Unit};
 use ehbpf_verifier_tests::machine::skip;
 use tempfile::TempDir;
 
@@ -38,7 +38,7 @@ fn example() -> Profile {
     profile.title = "app --fast".to_owned();
     let app = profile.add_module(Module::file("/nowhere/app", &[0xab, 0xcd]));
     profile.module_mut(app).code =
-        Some(Segment { start: 0x40_1000, end: 0x40_9000, file_offset: 0x1000 });
+        Some(CodeSegment { start: 0x40_1000, end: 0x40_9000, file_offset: 0x1000 });
     let zlib = profile.add_module(Module::file("/nowhere/libz.so.1", &[0x12, 0x34]));
     let kernel = profile.add_module(Module::kernel(&[0x77]));
     let jit = profile.add_module(Module::jit(100));

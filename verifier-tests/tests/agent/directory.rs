@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use ehbpf::output::{Span, read_profile};
+use ehbpf::output::{FileSpan, read_profile};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 
 use super::running::{FUNCTION, Site, THREAD};
@@ -14,7 +14,7 @@ const EXPORTED: &str = r#"export_profiles_total{sink="directory",outcome="export
 fn files(site: &Site) -> Vec<std::path::PathBuf> {
     let mut files =
         Vec::from_iter(fs::read_dir(site.path("out")).unwrap().map(|f| f.unwrap().path()));
-    files.retain(|path| Span::of_file(path).is_some());
+    files.retain(|path| FileSpan::of_file(path).is_some());
     files.sort();
     files
 }
@@ -40,7 +40,8 @@ fn report_merges_the_directory_and_cuts_it_by_time() {
     let offset = unix(middle(3)) - unix(profiles[0].start.unwrap());
     assert_eq!(folded_total(&report(&format!("--from {offset}s"))), total(&profiles[3..]));
     // A file that its name puts outside is not even read.
-    let old = Span { start: SystemTime::now() - Duration::from_hours(1), duration: Duration::ZERO };
+    let old =
+        FileSpan { start: SystemTime::now() - Duration::from_hours(1), duration: Duration::ZERO };
     fs::write(site.path("out").join(old.file_name()), "damaged").unwrap();
     let window = format!("--from @{} --to @{}", unix(middle(2)), unix(middle(4)));
     assert_eq!(folded_total(&report(&window)), total(&profiles[2..=4]));
@@ -52,7 +53,7 @@ fn rotation_deletes_only_our_oldest_files() {
     fs::create_dir(site.path("out")).unwrap();
     let [old, recent] = [72, 1].map(|hours| {
         let start = SystemTime::now() - Duration::from_hours(hours);
-        site.path("out").join(Span { start, duration: Duration::ZERO }.file_name())
+        site.path("out").join(FileSpan { start, duration: Duration::ZERO }.file_name())
     });
     let foreign = site.path("out/ehbpf-mine.pb.gz");
     for path in [&old, &recent, &foreign] {

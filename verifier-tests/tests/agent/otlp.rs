@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use ehbpf::output::{otlp, pprof::Tables};
+use ehbpf::output::{otlp, pprof::PprofTables};
 use ehbpf::profile::{self, Module, Unit};
 use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfilesServiceRequest;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value::Value};
@@ -208,7 +208,7 @@ fn each_cgroup_is_a_resource_and_the_tables_are_shared() {
         let sample = profile.sample(sample);
         profile.add(sample, 2);
     }
-    let decoded = Decoded::new(&otlp::encode(&Tables::new(&profile), &[]));
+    let decoded = Decoded::new(&otlp::encode(&PprofTables::new(&profile), &[]));
 
     let [(in_scope, first), (outside, second)] = &decoded.profiles[..] else { panic!("not two") };
     let pairs = |resource: &Attributes| format!("{resource:?}").replace('"', "");

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use ehbpf::output::{Span, read_profile};
+use ehbpf::output::{FileSpan, read_profile};
 use ehbpf_compiler::{Artifact, check};
 use ehbpf_verifier_tests::machine::ehbpf;
 
@@ -111,10 +111,10 @@ fn recordings_have_their_stacks_times_and_labels() {
         assert!(halves[0] > 0 && halves[1] > 0 && halves[0] + halves[1] == named.total());
 
         for path in files_in(&set.join("agent")) {
-            let (span, profile) = (Span::of_file(&path).unwrap(), read_profile(&path).unwrap());
+            let (span, profile) = (FileSpan::of_file(&path).unwrap(), read_profile(&path).unwrap());
             assert_eq!(
                 span,
-                Span { start: profile.start.unwrap(), duration: profile.duration }.rounded()
+                FileSpan { start: profile.start.unwrap(), duration: profile.duration }.rounded()
             );
         }
     }

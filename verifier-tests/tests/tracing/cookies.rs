@@ -4,10 +4,10 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering;
 
 use ehbpf::host::sys::memory::SharedMemory;
-use ehbpf::host::sys::trace_event::Scope;
+use ehbpf::host::sys::trace_event::TaskScope;
 use ehbpf::maps::Specs;
 use ehbpf::maps::{create_map, programs};
-use ehbpf::probe::{Arguments, Armed, Places, resolve};
+use ehbpf::probe::{Arguments, Armed, TargetFiles, resolve};
 use ehbpf_ir::{Field, Helper, MapDef, Module, ProgramType};
 use ehbpf_runtime::layout::Spec;
 
@@ -36,13 +36,13 @@ fn a_cookie_has_the_spec_s_id_until_that_is_freed() {
 
     let mut server = tracer.start_until_ready("exec ./calls serve 10");
     let (probe, places) =
-        ("uprobe:calls:middle".parse().unwrap(), Places::processes(&[server.id()]));
+        ("uprobe:calls:middle".parse().unwrap(), TargetFiles::processes(&[server.id()]));
     let probes = [probe];
     for (arguments, id) in [(Arguments::All, 1), (Arguments::None, 0), (Arguments::All, 1)] {
         let point = resolve(&probes, &places, &arguments).unwrap().points.remove(0);
         let arm = || Armed::new(&point, &specs, program.as_fd(), OWN_COOKIE);
         let mut armed = arm().unwrap();
-        armed.watch(Scope::Thread(server.id())).unwrap();
+        armed.watch(TaskScope::Thread(server.id())).unwrap();
         order(&mut server, b'n');
         assert_eq!(sum.word(0).swap(0, Ordering::SeqCst), 10 * (id << 32 | u64::from(OWN_COOKIE)));
         assert_eq!((specs.in_use() as u64, arm().is_err()), (id, id == 1));

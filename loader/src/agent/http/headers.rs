@@ -13,14 +13,14 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 /// every message.
 const MIN_SECRET_BYTES: usize = 4;
 
-pub struct Headers {
+pub struct RequestHeaders {
     fixed: HeaderMap,
     /// A file that is read again for each request, so that a token can be rotated. A pipe can only
     /// be read once, so its headers go in `fixed`.
     file: Option<PathBuf>,
 }
 
-impl Headers {
+impl RequestHeaders {
     /// Takes the headers from the first of `variables` that is set. Headers in `file` override
     /// them.
     pub fn new(variables: &[&str], file: Option<&Path>) -> Result<Self> {

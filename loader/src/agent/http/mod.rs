@@ -12,7 +12,7 @@ use ureq::http::header::RETRY_AFTER;
 use ureq::http::{HeaderMap, StatusCode, Uri};
 
 pub use client::{Client, TlsFiles};
-pub use headers::Headers;
+pub use headers::RequestHeaders;
 
 use super::sink::Answer;
 use crate::host::messages::warn;
@@ -43,7 +43,7 @@ pub(super) struct Endpoint {
     /// The parts of the path and query that the user gave, longest first. They are redacted from
     /// replies.
     tokens: Vec<String>,
-    headers: Headers,
+    headers: RequestHeaders,
     client: ureq::Agent,
 }
 
@@ -59,7 +59,7 @@ impl Endpoint {
     pub fn new(
         protocol: &'static Protocol,
         url: &str,
-        headers: Headers,
+        headers: RequestHeaders,
         client: &Client,
     ) -> Result<Self> {
         let option = protocol.option;

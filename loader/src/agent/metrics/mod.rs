@@ -8,29 +8,29 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use ehbpf_compiler::Incomplete;
 
-pub use server::{Address, DEFAULT_ADDRESS, address, serve};
+pub use server::{DEFAULT_ADDRESS, MetricsAddress, address, serve};
 
-use super::labels::{Labels, plain};
-use super::queue::{Fate, Queue, Tally};
+use super::labels::{AgentLabels, plain};
+use super::queue::{ExportOutcome, ExportStats, Queue};
 use super::sink::Answer;
 use crate::process::outcome::{NOT_OPENED, OPENED};
-use crate::record::Figures;
+use crate::record::LiveStats;
 use page::Page;
 
 pub struct Metrics {
-    pub(super) labels: Labels,
+    pub(super) labels: AgentLabels,
     pub(super) queues: Vec<Arc<Queue>>,
     /// The recording's figures at the end of the last interval.
-    figures: Mutex<Arc<Figures>>,
+    figures: Mutex<Arc<LiveStats>>,
     name_bytes: AtomicU64,
 }
 
 impl Metrics {
-    pub(super) fn new(labels: Labels, queues: Vec<Arc<Queue>>) -> Self {
+    pub(super) fn new(labels: AgentLabels, queues: Vec<Arc<Queue>>) -> Self {
         Self { labels, queues, figures: Mutex::default(), name_bytes: AtomicU64::new(0) }
     }
 
-    pub fn set_figures(&self, figures: Figures) {
+    pub fn set_figures(&self, figures: LiveStats) {
         *self.figures.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(figures);
     }
 
@@ -51,13 +51,14 @@ impl Metrics {
         maps(&mut page, &figures);
         page.family("name_bytes", "Memory kept for naming later profiles.")
             .value(&[], self.name_bytes.load(Ordering::Relaxed));
-        let tallies: Vec<_> = self.queues.iter().map(|queue| (queue.sink, queue.tally())).collect();
-        exports(&mut page, &tallies);
+        let all_stats: Vec<_> =
+            self.queues.iter().map(|queue| (queue.sink, queue.stats())).collect();
+        exports(&mut page, &all_stats);
         page.text
     }
 }
 
-fn samples(page: &mut Page, figures: &Figures) {
+fn samples(page: &mut Page, figures: &LiveStats) {
     page.family("samples_total", "Samples, by whether the stack is whole.")
         .value(&[("outcome", "complete")], figures.totals.complete)
         .value(&[("outcome", "incomplete")], figures.totals.incomplete.values().sum::<u64>())
@@ -77,7 +78,7 @@ fn samples(page: &mut Page, figures: &Figures) {
     }
 }
 
-fn maps(page: &mut Page, figures: &Figures) {
+fn maps(page: &mut Page, figures: &LiveStats) {
     let (used, sizes) = (&figures.map_use, &figures.map_sizes);
     page.family("binaries", "Binaries that are held open.").value(&[], figures.binaries);
     page.family("processes", "Processes that BPF follows.").value(&[], used.processes);
@@ -91,33 +92,33 @@ fn maps(page: &mut Page, figures: &Figures) {
     page.family("map_memory_bytes", "Kernel memory of all BPF maps.").value(&[], figures.map_bytes);
 }
 
-fn exports(page: &mut Page, tallies: &[(&str, Tally)]) {
+fn exports(page: &mut Page, all_stats: &[(&str, ExportStats)]) {
     page.family("export_attempts_total", "Requests or writes, by their result.");
-    for (sink, tally) in tallies {
-        for (result, count) in Answer::TOKENS.into_iter().zip(tally.answers) {
+    for (sink, stats) in all_stats {
+        for (result, count) in Answer::TOKENS.into_iter().zip(stats.answers) {
             page.value(&[("sink", sink), ("result", result)], count);
         }
     }
-    let fates = || {
-        tallies.iter().flat_map(|(sink, tally)| {
-            let labels = |fate: Fate| [("sink", *sink), ("outcome", fate.token())];
-            Fate::ALL.map(labels).into_iter().zip(tally.fates)
+    let outcomes = || {
+        all_stats.iter().flat_map(|(sink, stats)| {
+            let labels = |outcome: ExportOutcome| [("sink", *sink), ("outcome", outcome.token())];
+            ExportOutcome::ALL.map(labels).into_iter().zip(stats.outcomes)
         })
     };
     page.family("export_profiles_total", "Profiles that were exported, or dropped and why.");
-    for (labels, count) in fates() {
+    for (labels, count) in outcomes() {
         page.value(&labels, count.profiles);
     }
     page.family("export_samples_total", "The samples in those profiles.");
-    for (labels, count) in fates() {
+    for (labels, count) in outcomes() {
         page.value(&labels, count.samples);
     }
     page.family("export_pending_profiles", "Profiles that are yet to be exported.");
-    for (sink, tally) in tallies {
-        page.value(&[("sink", sink)], tally.pending.profiles);
+    for (sink, stats) in all_stats {
+        page.value(&[("sink", sink)], stats.pending.profiles);
     }
     page.family("export_queue_bytes", "The size of those that wait in the queue.");
-    for (sink, tally) in tallies {
-        page.value(&[("sink", sink)], tally.waiting_bytes);
+    for (sink, stats) in all_stats {
+        page.value(&[("sink", sink)], stats.waiting_bytes);
     }
 }

@@ -15,25 +15,25 @@ pub const DEFAULT_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9743);
 /// The number of serving threads. A client that stalls holds one for at most `CLIENT_TIMEOUT`.
 const THREADS: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(3);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Address {
+pub enum MetricsAddress {
     Off,
     At(SocketAddr),
 }
 
 /// Parses `--metrics-addr`. A port with no host means the loopback address.
-pub fn address(text: &str) -> Result<Address, String> {
+pub fn address(text: &str) -> Result<MetricsAddress, String> {
     if text == "off" {
-        return Ok(Address::Off);
+        return Ok(MetricsAddress::Off);
     }
     let port = text.strip_prefix(':').unwrap_or(text).parse().ok();
     let address = port.map(|port| SocketAddr::new(DEFAULT_ADDRESS.ip(), port));
     let address = address.or_else(|| text.to_socket_addrs().ok()?.next());
     let expected = "expected a port, an address such as 0.0.0.0:9743 or [::1]:9743, or `off`";
-    address.map(Address::At).ok_or_else(|| expected.to_owned())
+    address.map(MetricsAddress::At).ok_or_else(|| expected.to_owned())
 }
 
 pub fn serve(listener: TcpListener, metrics: &Arc<Metrics>) -> io::Result<()> {
@@ -46,7 +46,7 @@ pub fn serve(listener: TcpListener, metrics: &Arc<Metrics>) -> io::Result<()> {
                     // A failed connection is the client's problem, so it is ignored.
                     Ok(stream) => drop(answer(stream, &metrics)),
                     // We are most likely out of descriptors, so an immediate retry would fail too.
-                    Err(_) => std::thread::sleep(PATIENCE),
+                    Err(_) => std::thread::sleep(CLIENT_TIMEOUT),
                 }
             }
         })?;
@@ -69,13 +69,13 @@ fn answer(mut stream: TcpStream, metrics: &Metrics) -> io::Result<()> {
         body.len(),
         if method == "HEAD" { "" } else { &body }
     );
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     stream.write_all(response.as_bytes())
 }
 
 /// Reads the request's whole head. Closing a socket with unread data would reset the connection.
 fn read_head(stream: &mut TcpStream) -> io::Result<String> {
-    let (deadline, mut head) = (Instant::now() + PATIENCE, String::new());
+    let (deadline, mut head) = (Instant::now() + CLIENT_TIMEOUT, String::new());
     while !head.contains("\r\n\r\n") && !head.contains("\n\n") {
         // Once the deadline has passed, the timeout is zero, which makes this fail.
         stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn only_a_host_that_is_spelled_out_leaves_loopback() {
-        let at = |text: &str| Ok(Address::At(text.parse().unwrap()));
+        let at = |text: &str| Ok(MetricsAddress::At(text.parse().unwrap()));
         assert_eq!(address("80"), at("127.0.0.1:80"));
         assert_eq!(address(":80"), at("127.0.0.1:80"));
         assert_eq!(address("0.0.0.0:80"), at("0.0.0.0:80"));

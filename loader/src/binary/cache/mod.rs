@@ -1,6 +1,6 @@
 //! Gets a binary's artifact: from `--artifacts`, from the cache, or by compiling it.
 
-mod seal;
+mod marker;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -16,7 +16,7 @@ use ehbpf_compiler::{Artifact, ArtifactKey, Error, compile_from};
 use rustix::process::geteuid;
 
 use crate::host::{Caller, Warnings, quantities};
-use seal::Seal;
+use marker::MatchMarker;
 use store::Store;
 pub use store::{file_name, read};
 use trust::{Missing, Refusal, Trusted};
@@ -47,14 +47,14 @@ impl Default for CacheOptions {
 
 /// The cache's directory and those of `--artifacts`. Several threads, and several processes, may
 /// use them at once.
-pub struct Cache {
+pub struct ArtifactCache {
     given: Vec<Store>,
     own: Option<Store>,
     limit: u64,
     warnings: Warnings,
 }
 
-impl Cache {
+impl ArtifactCache {
     /// Opens the directories. It fails only if a directory of `--artifacts` can't be read. An
     /// untrusted directory, or any trouble with the cache, is only a warning.
     pub fn open(
@@ -135,7 +135,7 @@ impl Cache {
     }
 
     fn find(&self, elf: &File, debug_file: Option<&File>) -> Result<Option<Artifact>, Error> {
-        let (seal, key) = (Seal::of(elf, debug_file), ArtifactKey::of(elf)?);
+        let (marker, key) = (MatchMarker::of(elf, debug_file), ArtifactKey::of(elf)?);
         let debug_file = debug_file.map(|file| file as &dyn Input);
         for store in &self.given {
             for name in store.candidates(key) {
@@ -152,11 +152,11 @@ impl Cache {
             return Ok(None);
         };
         let matches = |found: &Artifact, file: &File| -> Result<bool, Error> {
-            if seal.as_ref().is_some_and(|seal| seal.is_on(file)) {
+            if marker.as_ref().is_some_and(|marker| marker.is_on(file)) {
                 return Ok(true);
             }
             let matches = found.matches(elf, debug_file)?;
-            seal.iter().filter(|_| matches).for_each(|seal| seal.put_on(file));
+            marker.iter().filter(|_| matches).for_each(|marker| marker.put_on(file));
             Ok(matches)
         };
         for name in store.candidates(key) {

@@ -47,11 +47,11 @@ pub struct Store {
     pub path: PathBuf,
     directory: File,
     trusted: Trusted,
-    state: Mutex<State>,
+    state: Mutex<StoreState>,
 }
 
 #[derive(Default)]
-struct State {
+struct StoreState {
     names: HashMap<ArtifactKey, Vec<OsString>>,
     /// The size of the directory when it was last measured, plus what we have written since.
     bytes: Option<u64>,
@@ -121,11 +121,11 @@ impl Store {
         if bytes.len() as u64 > limit {
             return Ok(None);
         }
-        let mut draft =
+        let mut temporary =
             AtomicFile::new(self.directory.try_clone()?.into(), Mode::RUSR | Mode::WUSR)?;
         // There is no `fsync`, since the checksum detects a file that a crash has left incomplete.
-        draft.file().write_all(&bytes)?;
-        draft.persist(name.as_ref())?;
+        temporary.file().write_all(&bytes)?;
+        temporary.persist(name.as_ref())?;
         self.index(artifact.keys().0, name.clone().into());
 
         let mut state = self.state();
@@ -190,7 +190,7 @@ impl Store {
         entries.collect()
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, StoreState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -7,7 +7,7 @@ use rustix::fs::{XattrFlags, fsetxattr};
 use tempfile::TempDir;
 
 use super::*;
-use crate::binary::stamp::COARSEST_TICK;
+use crate::binary::fingerprint::COARSEST_TICK;
 
 const OTHER_USER: u32 = 54321;
 
@@ -33,14 +33,14 @@ fn file_of(bytes: &[u8]) -> File {
 /// Gets an artifact as one run would. Returns the warnings.
 fn run(args: &CacheOptions, elf: &[u8]) -> String {
     let warnings = Warnings::default();
-    let cache = Cache::open(args, None, &warnings).unwrap();
+    let cache = ArtifactCache::open(args, None, &warnings).unwrap();
     let artifact = cache.artifact(&file_of(elf), None).unwrap();
     assert_eq!(artifact, ehbpf_compiler::compile(elf).unwrap());
     warnings.take().join("\n")
 }
 
 fn holds(args: &CacheOptions, elf: &[u8]) -> bool {
-    Cache::open(args, None, &Warnings::default())
+    ArtifactCache::open(args, None, &Warnings::default())
         .unwrap()
         .find(&file_of(elf), None)
         .unwrap()
@@ -82,20 +82,24 @@ fn binaries_that_differ_only_in_their_cfi_are_kept_apart() {
 }
 
 #[test]
-fn a_write_that_keeps_a_files_size_and_time_breaks_its_seal() {
+fn a_write_that_keeps_a_files_size_and_time_invalidates_its_marker() {
     let top = scratch();
     let (args, elf) = (args(top.path()), binary(0));
     let (file, settle) = (file_of(&elf), || std::thread::sleep(COARSEST_TICK * 11 / 10));
     let is_found = || {
-        Cache::open(&args, None, &Warnings::default()).unwrap().find(&file, None).unwrap().is_some()
+        ArtifactCache::open(&args, None, &Warnings::default())
+            .unwrap()
+            .find(&file, None)
+            .unwrap()
+            .is_some()
     };
     run(&args, &elf);
-    assert!(Seal::of(&file, None).is_none(), "it may yet be written to in the same tick");
+    assert!(MatchMarker::of(&file, None).is_none(), "it may yet be written to in the same tick");
     settle();
     assert!(is_found());
     let artifact = File::open(&files(top.path())[0]).unwrap();
     let has_attributes = fsetxattr(&artifact, "user.test", b"", XattrFlags::empty()).is_ok();
-    assert_eq!(Seal::of(&file, None).unwrap().is_on(&artifact), has_attributes);
+    assert_eq!(MatchMarker::of(&file, None).unwrap().is_on(&artifact), has_attributes);
 
     let modified = file.metadata().unwrap().modified().unwrap();
     file.write_all_at(&[16], first_cfa_offset(&elf) as u64).unwrap();
@@ -189,7 +193,7 @@ fn what_others_own_is_not_used() {
     chown(&directory, Some(OTHER_USER), None).unwrap();
     args.artifacts.push(directory);
     let caller = Caller { uid: OTHER_USER, gid: OTHER_USER, groups: vec![OTHER_USER] };
-    let cache = Cache::open(&args, Some(&caller), &Warnings::default()).unwrap();
+    let cache = ArtifactCache::open(&args, Some(&caller), &Warnings::default()).unwrap();
     assert!(cache.own.is_none() && cache.find(&file_of(&elf), None).unwrap().is_some());
     assert!(!holds(&args, &elf));
 }
@@ -200,7 +204,7 @@ fn the_least_recently_used_are_evicted_and_nothing_else() {
     let mut args = args(top.path());
     let age = Cell::new(Duration::from_secs(100_000));
     for tag in 0..4 {
-        let cache = Cache::required(&args, None).unwrap();
+        let cache = ArtifactCache::required(&args, None).unwrap();
         let path = cache.insert(&ehbpf_compiler::compile(&binary(tag)).unwrap()).unwrap().unwrap();
         File::open(&path)
             .unwrap()

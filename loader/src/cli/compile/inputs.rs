@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
 
-pub struct Candidate {
+pub struct InputFile {
     pub path: PathBuf,
     /// Whether the file was itself an argument, rather than found in a directory.
     pub is_named: bool,
@@ -20,7 +20,7 @@ pub struct Candidate {
 ///
 /// In a directory, each file counts once and symbolic links are skipped: in a sysroot they point
 /// out of it, or at files that are there under their own names.
-pub fn expand(arguments: &[PathBuf]) -> (Vec<Candidate>, Vec<(PathBuf, io::Error)>) {
+pub fn expand(arguments: &[PathBuf]) -> (Vec<InputFile>, Vec<(PathBuf, io::Error)>) {
     let (mut files, mut unreadable) = (Vec::new(), Vec::new());
     let mut seen = HashSet::default();
     let mut pending: Vec<_> = arguments.iter().rev().map(|path| (path.clone(), true)).collect();
@@ -38,7 +38,7 @@ pub fn expand(arguments: &[PathBuf]) -> (Vec<Candidate>, Vec<(PathBuf, io::Error
                 entries.sort_by(|a, b| b.cmp(a));
                 pending.extend(entries);
             } else if !metadata.is_dir() && (is_named || (is_new && metadata.is_file())) {
-                files.push(Candidate { path: path.clone(), is_named, root: root.clone() });
+                files.push(InputFile { path: path.clone(), is_named, root: root.clone() });
             }
             Ok(())
         };

@@ -25,9 +25,9 @@ use crate::host::Caller;
 use crate::host::text::terminal_safe;
 use crate::host::text::with_commas;
 use crate::output::{UsageError, write_whole};
-use inputs::Candidate;
-use progress::Progress;
-use sink::Sink;
+use inputs::InputFile;
+use progress::ProgressBar;
+use sink::ArtifactSink;
 
 /// Compile binaries ahead of time, into the cache or for --artifacts
 #[derive(clap::Args)]
@@ -87,7 +87,7 @@ struct Compiled {
 }
 
 #[derive(Default)]
-struct Totals {
+struct CompileTotals {
     compiled: u64,
     rows: u64,
     unsupported_rows: u64,
@@ -100,12 +100,12 @@ struct Totals {
 pub fn run(args: &Args) -> Result<ExitCode> {
     args.debug.warn_of_missing_directories();
     let caller = Caller::from_sudo().filter(|_| !args.as_root);
-    let sink = Sink::prepare(args.output.as_deref(), &args.inputs, &args.cache, caller)?;
+    let sink = ArtifactSink::prepare(args.output.as_deref(), &args.inputs, &args.cache, caller)?;
     if sink.is_stdout() && args.json {
         return Err(UsageError("--json and `-o -` can't share standard output".into()).into());
     }
     let (files, unreadable) = inputs::expand(&args.inputs);
-    let mut totals = Totals::default();
+    let mut totals = CompileTotals::default();
     for (path, error) in unreadable {
         totals.fail(&path, &error.into());
     }
@@ -149,9 +149,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 /// Compiles on several threads, and passes the results to `take` in the order of `files`.
 fn in_order(
     args: &Args,
-    files: &[Candidate],
-    sink: &Sink,
-    mut take: impl FnMut(&Candidate, Result<Compiled>) -> io::Result<()>,
+    files: &[InputFile],
+    sink: &ArtifactSink,
+    mut take: impl FnMut(&InputFile, Result<Compiled>) -> io::Result<()>,
 ) -> io::Result<()> {
     let jobs = args.jobs.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
     let next = &AtomicUsize::new(0);
@@ -168,7 +168,7 @@ fn in_order(
                 }
             })?;
         }
-        let progress = Progress::new(files.len());
+        let progress = ProgressBar::new(files.len());
         let (mut early, mut taken) = (BTreeMap::new(), 0);
         for (done, (index, result)) in results.into_iter().enumerate() {
             early.insert(index, result);
@@ -183,7 +183,7 @@ fn in_order(
     })
 }
 
-fn compile(args: &Args, file: &Candidate, sink: &Sink) -> Result<Compiled> {
+fn compile(args: &Args, file: &InputFile, sink: &ArtifactSink) -> Result<Compiled> {
     let path = &file.path;
     let input = BinaryFile::open_below(file.root.as_deref(), path, &args.debug.options())?;
     let artifact = if args.no_chunks { input.compile_table()? } else { input.compile()? };
@@ -221,7 +221,7 @@ impl Compiled {
     }
 }
 
-impl Totals {
+impl CompileTotals {
     fn add(&mut self, compiled: &Compiled) {
         let Compiled { path, rows, unsupported_rows, bad_entries, .. } = compiled;
         compiled.warnings.iter().for_each(warn);
@@ -235,7 +235,7 @@ impl Totals {
         }
     }
 
-    fn skip_or_fail(&mut self, file: &Candidate, error: &anyhow::Error) {
+    fn skip_or_fail(&mut self, file: &InputFile, error: &anyhow::Error) {
         match error.downcast_ref() {
             Some(Error::NotElf) => self.not_elf += 1,
             Some(Error::Machine(_) | Error::NotLoadable(_)) => self.other_elf += 1,
@@ -252,7 +252,7 @@ impl Totals {
     }
 }
 
-impl std::fmt::Display for Totals {
+impl std::fmt::Display for CompileTotals {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let [compiled, rows, unsupported] =
             [self.compiled, self.rows, self.unsupported_rows].map(with_commas);

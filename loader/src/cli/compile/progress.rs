@@ -6,12 +6,12 @@ use crate::host::messages::ERASE_LINE;
 
 const WIDTH: usize = 30;
 
-pub struct Progress {
+pub struct ProgressBar {
     total: usize,
     is_shown: bool,
 }
 
-impl Progress {
+impl ProgressBar {
     pub fn new(total: usize) -> Self {
         let progress = Self { total, is_shown: total > 1 && io::stderr().is_terminal() };
         progress.draw(0);
@@ -35,7 +35,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressBar {
     fn drop(&mut self) {
         self.erase();
     }

@@ -5,19 +5,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use ehbpf_compiler::Artifact;
 
-use crate::binary::cache::{self, Cache};
+use crate::binary::cache::{self, ArtifactCache};
 use crate::cli::cache::CacheArgs;
 use crate::host::Caller;
-use crate::output::{Destination, UsageError, act, create_directory};
+use crate::output::{Destination, UsageError, as_caller, create_directory};
 
-pub enum Sink {
+pub enum ArtifactSink {
     File(Destination),
     Directory(PathBuf, Option<Caller>),
-    Cache(Cache),
+    Cache(ArtifactCache),
     Nowhere,
 }
 
-impl Sink {
+impl ArtifactSink {
     /// Checks that the output can be written, before any work is done.
     pub fn prepare(
         output: Option<&Path>,
@@ -29,7 +29,7 @@ impl Sink {
             return Ok(if cache.no_cache {
                 Self::Nowhere
             } else {
-                Self::Cache(Cache::required(&cache.options(), caller.as_ref())?)
+                Self::Cache(ArtifactCache::required(&cache.options(), caller.as_ref())?)
             });
         };
         let is_single = matches!(inputs, [input] if !input.is_dir());
@@ -53,7 +53,7 @@ impl Sink {
             ))
             .into());
         }
-        act(caller.as_ref(), || create_directory(path, 0o755))
+        as_caller(caller.as_ref(), || create_directory(path, 0o755))
             .with_context(|| format!("cannot create '{}'", path.display()))?;
         Destination::prepare(&path.join("*.ehbpf"), caller.as_ref())?;
         Ok(Self::Directory(path.into(), caller))

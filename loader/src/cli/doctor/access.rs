@@ -7,8 +7,8 @@ use rustix::fs::{Access, AtFlags, CWD};
 use rustix::process::{Resource, geteuid, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::{Args, Outcome, Problem, problem};
-use crate::binary::cache::Cache;
+use super::{Args, CheckResult, Problem, problem};
+use crate::binary::cache::ArtifactCache;
 use crate::host::Caller;
 use crate::host::kernel::{self, privileges};
 use crate::host::sys::{FileSystem, set_nice};
@@ -24,7 +24,7 @@ const DESCRIPTORS_PER_CPU: u64 = 4;
 /// The default frequency of `record`.
 const USUAL_FREQUENCY: i64 = crate::cli::record::FREQUENCY as i64;
 
-pub fn capabilities(_: &Args) -> Outcome {
+pub fn capabilities(_: &Args) -> CheckResult {
     let (missing, held) = (privileges::missing(privileges::RECORD), privileges::held());
     let user = geteuid().as_raw();
     if !missing.is_empty() {
@@ -42,7 +42,7 @@ pub fn capabilities(_: &Args) -> Outcome {
 
 /// Checks that we may read other users' mappings. The kernel decides that on `open`, so nothing of
 /// another process is read.
-pub fn other_users(_: &Args) -> Outcome {
+pub fn other_users(_: &Args) -> CheckResult {
     let is_foreign = |&pid: &u32| {
         procfs::status(pid, "Uid").first().is_some_and(|&uid| uid != geteuid().as_raw())
             // Kernel threads are skipped: they have no memory, so anybody may open their `maps`.
@@ -65,7 +65,7 @@ fn is_denial(error: &io::Error) -> bool {
     error.kind() == ErrorKind::PermissionDenied
 }
 
-pub fn deleted_files(_: &Args) -> Outcome {
+pub fn deleted_files(_: &Args) -> CheckResult {
     let directory = "/proc/self/map_files";
     let first = fs::read_dir(directory).and_then(|mut files| files.next().transpose());
     match first.and_then(|file| file.map(|file| fs::metadata(file.path())).transpose()) {
@@ -77,7 +77,7 @@ pub fn deleted_files(_: &Args) -> Outcome {
     }
 }
 
-pub fn kernel_symbols(_: &Args) -> Outcome {
+pub fn kernel_symbols(_: &Args) -> CheckResult {
     match ehbpf_symbolize::Kallsyms::load_head() {
         Ok(list) if list.is_hidden() => {
             Err(problem("the kernel hides its addresses", privileges::kernel_names_remedy()))
@@ -87,7 +87,7 @@ pub fn kernel_symbols(_: &Args) -> Outcome {
     }
 }
 
-pub fn bpffs(_: &Args) -> Outcome {
+pub fn bpffs(_: &Args) -> CheckResult {
     if !FileSystem::Bpf.holds_path(BPFFS) {
         let remedy = format!("mount it with `sudo mount -t bpf bpf {BPFFS}`");
         return Err(problem(format!("{BPFFS} is not mounted"), remedy));
@@ -101,11 +101,11 @@ pub fn bpffs(_: &Args) -> Outcome {
     }
 }
 
-pub fn priority(_: &Args) -> Outcome {
+pub fn priority(_: &Args) -> CheckResult {
     let nice = || rustix::process::getpriority_process(None);
     let raise = move || {
-        set_nice(crate::host::sys::URGENT);
-        nice() == Ok(crate::host::sys::URGENT)
+        set_nice(crate::host::sys::READER_NICE);
+        nice() == Ok(crate::host::sys::READER_NICE)
     };
     if std::thread::spawn(raise).join().unwrap_or(false) {
         Ok("the thread that reads samples can go first".into())
@@ -114,7 +114,7 @@ pub fn priority(_: &Args) -> Outcome {
     }
 }
 
-pub fn limits(_: &Args) -> Outcome {
+pub fn limits(_: &Args) -> CheckResult {
     let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let wanted = BINARIES + DESCRIPTORS_PER_CPU * u64::from(kernel::possible_cpus()?);
     let files = format!("{} open files", with_commas(descriptors));
@@ -135,12 +135,12 @@ pub fn limits(_: &Args) -> Outcome {
     }
 }
 
-pub fn cache(args: &Args) -> Outcome {
+pub fn cache(args: &Args) -> CheckResult {
     if args.cache.no_cache {
         return Err(Problem::Unknown("--no-cache is given".into()));
     }
     let refused = |cause| problem(cause, "give --cache-dir a directory that only you can write");
-    let cache = Cache::required(&args.cache.options(), Caller::from_sudo().as_ref())
+    let cache = ArtifactCache::required(&args.cache.options(), Caller::from_sudo().as_ref())
         .map_err(|error| refused(format!("{error:#}")))?;
     let path = cache.directory().unwrap_or(".".as_ref());
     tempfile::tempfile_in(path)

@@ -3,29 +3,32 @@
 use std::fs;
 use std::path::Path;
 
-use super::{Args, Outcome, Problem, problem, trial};
-use crate::host::kernel::{self, Version, cgroup};
+use super::{Args, CheckResult, Problem, problem, trial};
+use crate::host::kernel::{self, KernelVersion, cgroup};
 use crate::maps::programs::Lockdown;
 
 /// The kernel versions in which reading user memory from an interrupt can deadlock. Each range ends
 /// at the stable release with the fix.
-const FREEZING: [std::ops::Range<Version>; 2] =
-    [Version(5, 19, 0)..Version(6, 1, 36), Version(6, 2, 0)..Version(6, 3, 10)];
+const FREEZING: [std::ops::Range<KernelVersion>; 2] = [
+    KernelVersion(5, 19, 0)..KernelVersion(6, 1, 36),
+    KernelVersion(6, 2, 0)..KernelVersion(6, 3, 10),
+];
 
-pub fn version(_: &Args) -> Outcome {
+pub fn version(_: &Args) -> CheckResult {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     kernel::check_release(&release)?;
     Ok(format!("Linux {release} on {}", system.machine().to_string_lossy()))
 }
 
-pub fn freeze_bug(_: &Args) -> Outcome {
+pub fn freeze_bug(_: &Args) -> CheckResult {
     judge_version(
-        Version::running().ok_or(Problem::Unknown("the kernel's version is unknown".into()))?,
+        KernelVersion::running()
+            .ok_or(Problem::Unknown("the kernel's version is unknown".into()))?,
     )
 }
 
-fn judge_version(version: Version) -> Outcome {
+fn judge_version(version: KernelVersion) -> CheckResult {
     match FREEZING.iter().find(|range| range.contains(&version)) {
         None => Ok(format!("{version} can read user memory from an interrupt safely")),
         Some(range) => Err(problem(
@@ -35,17 +38,17 @@ fn judge_version(version: Version) -> Outcome {
     }
 }
 
-pub fn btf(_: &Args) -> Outcome {
+pub fn btf(_: &Args) -> CheckResult {
     kernel::layout()?;
     Ok("the kernel describes every struct that we read".into())
 }
 
-pub fn procfs(_: &Args) -> Outcome {
+pub fn procfs(_: &Args) -> CheckResult {
     kernel::check_procfs()?;
     Ok("/proc is that of our PID namespace".into())
 }
 
-pub fn lockdown(_: &Args) -> Outcome {
+pub fn lockdown(_: &Args) -> CheckResult {
     let modes = fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
     match modes.split(['[', ']']).nth(1) {
         Some("confidentiality") => Err(anyhow::Error::from(Lockdown).into()),
@@ -58,7 +61,7 @@ pub fn lockdown(_: &Args) -> Outcome {
     }
 }
 
-pub fn pid_namespace(_: &Args) -> Outcome {
+pub fn pid_namespace(_: &Args) -> CheckResult {
     match kernel::nested_pid_namespace() {
         None => Ok("ours is the machine's own".into()),
         Some(_) => Err(problem(
@@ -68,7 +71,7 @@ pub fn pid_namespace(_: &Args) -> Outcome {
     }
 }
 
-pub fn cgroups(_: &Args) -> Outcome {
+pub fn cgroups(_: &Args) -> CheckResult {
     let root = cgroup::by_path(Path::new("/"))?;
     Ok(format!("mounted at {}", root.components().as_path().display()))
 }
@@ -90,9 +93,9 @@ mod tests {
             ("6.3.10", "#1", "", true),
             ("7.0-rc1", "#1", "", true),
         ] {
-            let version = Version::upstream(release, build, signature).unwrap();
+            let version = KernelVersion::upstream(release, build, signature).unwrap();
             assert_eq!(judge_version(version).is_ok(), is_safe, "{release}");
         }
-        assert_eq!(Version::upstream("custom", "#1", ""), None);
+        assert_eq!(KernelVersion::upstream("custom", "#1", ""), None);
     }
 }

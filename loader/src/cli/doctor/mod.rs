@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 /// What a check found, if all is well.
-type Outcome = Result<String, Problem>;
+type CheckResult = Result<String, Problem>;
 
 enum Problem {
     Found {
@@ -58,30 +58,34 @@ impl From<anyhow::Error> for Problem {
     }
 }
 
-struct Check {
+struct DoctorCheck {
     name: &'static str,
     /// What is lost if the check fails, or `None` if nothing can be recorded then.
     costs: Option<&'static str>,
     /// The checks that this one depends on. It is skipped if one of them has failed.
     after: &'static [&'static str],
-    run: fn(&Args) -> Outcome,
+    run: fn(&Args) -> CheckResult,
 }
 
-const fn vital(name: &'static str, run: fn(&Args) -> Outcome) -> Check {
-    Check { name, costs: None, after: &[], run }
+const fn vital(name: &'static str, run: fn(&Args) -> CheckResult) -> DoctorCheck {
+    DoctorCheck { name, costs: None, after: &[], run }
 }
 
-const fn optional(name: &'static str, run: fn(&Args) -> Outcome, costs: &'static str) -> Check {
-    Check { costs: Some(costs), ..vital(name, run) }
+const fn optional(
+    name: &'static str,
+    run: fn(&Args) -> CheckResult,
+    costs: &'static str,
+) -> DoctorCheck {
+    DoctorCheck { costs: Some(costs), ..vital(name, run) }
 }
 
-impl Check {
+impl DoctorCheck {
     const fn after(self, after: &'static [&'static str]) -> Self {
         Self { after, ..self }
     }
 }
 
-const CHECKS: &[Check] = &[
+const CHECKS: &[DoctorCheck] = &[
     vital("kernel", machine::version),
     optional("freeze-bug", machine::freeze_bug, "sampling can freeze the machine"),
     vital("btf", machine::btf),
@@ -111,7 +115,7 @@ const CHECKS: &[Check] = &[
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum CheckStatus {
     Ok,
     Warning,
     Failed,
@@ -119,9 +123,9 @@ enum Status {
 }
 
 #[derive(Serialize)]
-struct Finding {
+struct CheckReport {
     check: &'static str,
-    status: Status,
+    status: CheckStatus,
     detail: String,
     remedy: Option<String>,
 }
@@ -141,48 +145,49 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             broken.push((check.name, cause.unwrap_or(check.name)));
         }
         let (status, detail, remedy) = match (outcome, check.costs) {
-            (Ok(detail), _) => (Status::Ok, detail, None),
-            (Err(Problem::Unknown(detail)), _) => (Status::Skipped, detail, None),
+            (Ok(detail), _) => (CheckStatus::Ok, detail, None),
+            (Err(Problem::Unknown(detail)), _) => (CheckStatus::Skipped, detail, None),
             (Err(Problem::Found { detail, remedy }), None) => {
-                (Status::Failed, detail, Some(remedy))
+                (CheckStatus::Failed, detail, Some(remedy))
             }
             (Err(Problem::Found { detail, remedy }), Some(cost)) => {
-                (Status::Warning, format!("{detail}, so {cost}"), Some(remedy))
+                (CheckStatus::Warning, format!("{detail}, so {cost}"), Some(remedy))
             }
         };
-        findings.push(Finding { check: check.name, status, detail, remedy });
+        findings.push(CheckReport { check: check.name, status, detail, remedy });
     }
     let print = if args.json { print_json } else { print_table };
     write_whole(Path::new("-"), None, |out| print(&findings, out))?;
-    Ok(if count(&findings, Status::Failed) > 0 { FAILURE.into() } else { ExitCode::SUCCESS })
+    Ok(if count(&findings, CheckStatus::Failed) > 0 { FAILURE.into() } else { ExitCode::SUCCESS })
 }
 
-fn count(findings: &[Finding], status: Status) -> usize {
+fn count(findings: &[CheckReport], status: CheckStatus) -> usize {
     findings.iter().filter(|finding| finding.status == status).count()
 }
 
-fn print_json(findings: &[Finding], out: &mut dyn Write) -> io::Result<()> {
+fn print_json(findings: &[CheckReport], out: &mut dyn Write) -> io::Result<()> {
     findings.iter().try_for_each(|finding| writeln!(out, "{}", serde_json::to_string(finding)?))
 }
 
-fn print_table(findings: &[Finding], out: &mut dyn Write) -> io::Result<()> {
+fn print_table(findings: &[CheckReport], out: &mut dyn Write) -> io::Result<()> {
     let width = findings.iter().map(|finding| finding.check.len()).max().unwrap_or_default();
-    for Finding { check, status, detail, remedy } in findings {
+    for CheckReport { check, status, detail, remedy } in findings {
         let status = match status {
-            Status::Ok => "ok",
-            Status::Warning => "warning",
-            Status::Failed => "FAILED",
-            Status::Skipped => "skipped",
+            CheckStatus::Ok => "ok",
+            CheckStatus::Warning => "warning",
+            CheckStatus::Failed => "FAILED",
+            CheckStatus::Skipped => "skipped",
         };
         writeln!(out, "{status:7}  {check:width$}  {}", terminal_safe(detail))?;
         if let Some(remedy) = remedy {
             writeln!(out, "{:7}  {:width$}  remedy: {}", "", "", terminal_safe(remedy))?;
         }
     }
-    let verdict = match (count(findings, Status::Failed), count(findings, Status::Warning)) {
-        (0, 0) => "All is well.",
-        (0, _) => "ehbpf can record here, short of what the warnings say.",
-        _ => "ehbpf can't record here until what FAILED is mended.",
-    };
+    let verdict =
+        match (count(findings, CheckStatus::Failed), count(findings, CheckStatus::Warning)) {
+            (0, 0) => "All is well.",
+            (0, _) => "ehbpf can record here, short of what the warnings say.",
+            _ => "ehbpf can't record here until what FAILED is mended.",
+        };
     writeln!(out, "\n{verdict}")
 }

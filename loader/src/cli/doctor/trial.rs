@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{Args, Outcome, Problem, problem};
+use super::{Args, CheckResult, Problem, problem};
 use crate::host::kernel;
 use crate::maps::{self, perf_events};
 use crate::probe::tracefs::{KPROBES, Tracefs, UPROBES};
@@ -23,34 +23,34 @@ pub fn read_kernel_memory() -> Result<()> {
     maps::introspect(&kernel::layout()?, any_file.as_fd()).map(drop)
 }
 
-pub fn bpf(_: &Args) -> Outcome {
+pub fn bpf(_: &Args) -> CheckResult {
     read_kernel_memory()?;
     Ok("loaded a program, and ran it".into())
 }
 
-pub fn perf_events(_: &Args) -> Outcome {
+pub fn perf_events(_: &Args) -> CheckResult {
     let rings = perf_events::open_rings(|bytes| bytes / 2)?;
     Ok(format!("opened an event and its ring on each CPU, {} in all", rings.len()))
 }
 
-pub fn tracefs(_: &Args) -> Outcome {
+pub fn tracefs(_: &Args) -> CheckResult {
     Tracefs::open()?.id("sched/sched_switch")?;
     Ok("looked up a tracepoint".into())
 }
 
-pub fn uprobes(_: &Args) -> Outcome {
+pub fn uprobes(_: &Args) -> CheckResult {
     Tracefs::open()?.require(UPROBES)?;
     Ok("opened their list for writing".into())
 }
 
-pub fn kprobes(_: &Args) -> Outcome {
+pub fn kprobes(_: &Args) -> CheckResult {
     Tracefs::open()?.require(KPROBES)?;
     Ok("opened their list for writing".into())
 }
 
 /// Runs a real recording in a child process, which exercises every program, the hooks, the clock
 /// and a stack walk.
-pub fn recording(_: &Args) -> Outcome {
+pub fn recording(_: &Args) -> CheckResult {
     if !std::path::Path::new(SHELL).exists() {
         return Err(Problem::Unknown(format!("there is no {SHELL} to record")));
     }

@@ -36,13 +36,13 @@ fn complaint(word: &str) -> String {
     format!("'{shown}' is not an address: expected up to 16 hex digits, with or without 0x")
 }
 
-pub struct Lines<R> {
+pub struct AddressLines<R> {
     input: BufReader<R>,
     decoder: Decoder,
     number: u64,
 }
 
-impl<R: Read> Lines<R> {
+impl<R: Read> AddressLines<R> {
     pub fn new(input: BufReader<R>) -> Self {
         Self { input, decoder: UTF_8.new_decoder(), number: 0 }
     }
@@ -81,7 +81,7 @@ mod tests {
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
             let text = "\u{feff}1a # one\r\n#0 0x1b\r\n1c\r\n".encode_utf16().flat_map(unit);
             let bytes = Vec::from_iter(text);
-            let mut lines = Lines::new(BufReader::new(&bytes[..]));
+            let mut lines = AddressLines::new(BufReader::new(&bytes[..]));
             let read = Vec::from_iter(std::iter::from_fn(|| lines.next().unwrap()));
             assert_eq!([&read[0], &read[2]], [&Ok(vec![0x1a]), &Ok(vec![0x1c])]);
             assert!(read[1].as_ref().unwrap_err().starts_with("line 2: '#0 0x1b'"), "{read:?}");
@@ -91,7 +91,7 @@ mod tests {
     #[test]
     fn takes_what_people_paste_and_numbers_the_rest() {
         let text = "\u{feff}0x1A\r\n\r\n  1b, 0X1c # two\n[<ffffffff81000000>]\nmain\n+5\n10000000000000000\n#0 0x1d\n1e:";
-        let mut lines = Lines::new(BufReader::new(text.as_bytes()));
+        let mut lines = AddressLines::new(BufReader::new(text.as_bytes()));
         let (mut addresses, mut messages) = (Vec::new(), Vec::new());
         while let Some(line) = lines.next().unwrap() {
             match line {

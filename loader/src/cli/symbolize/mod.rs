@@ -74,7 +74,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             Subject::Binary(Symbolizer::new(Binary::open(Path::new(&path[0]))?, &options).into())
         }
     };
-    let mut session = Session {
+    let mut session = SymbolizeSession {
         args,
         subject,
         warnings,
@@ -92,7 +92,7 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe)
 }
 
-struct Session<'a> {
+struct SymbolizeSession<'a> {
     args: &'a Args,
     subject: Subject,
     warnings: Warnings,
@@ -100,9 +100,10 @@ struct Session<'a> {
     status: ExitCode,
 }
 
-impl Session<'_> {
+impl SymbolizeSession<'_> {
     fn answer_input(&mut self) -> Result<()> {
-        let mut lines = addresses::Lines::new(BufReader::with_capacity(64 << 10, io::stdin()));
+        let mut lines =
+            addresses::AddressLines::new(BufReader::with_capacity(64 << 10, io::stdin()));
         loop {
             // Flush before blocking, since whoever writes to us may wait for an answer first.
             if lines.would_wait() {

@@ -15,13 +15,13 @@ const MEMBER_BYTES: usize = 12;
 /// The most qualifiers and typedefs that are followed on one type. The kernel has the same limit.
 const MAX_QUALIFIERS: usize = 32;
 
-pub struct Btf<'a> {
+pub struct BtfIndex<'a> {
     types: &'a [u8],
     strings: &'a [u8],
     /// The offset of each type in `types`. The first entry is for type id 1.
     starts: Vec<u32>,
     /// The structs and typedefs.
-    named: Vec<Type>,
+    named: Vec<BtfType>,
     /// The name's offset in `strings`, and the type id, of each function.
     functions: Vec<(u32, u32)>,
     /// Whether parsing stopped at a BTF kind that we don't know. Its length is unknown, so the
@@ -30,7 +30,7 @@ pub struct Btf<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Type {
+struct BtfType {
     start: usize,
     name: u32,
     kind: BtfKind,
@@ -39,7 +39,7 @@ struct Type {
     size_or_type: u32,
 }
 
-impl<'a> Btf<'a> {
+impl<'a> BtfIndex<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         ensure!(bytes.starts_with(&MAGIC.to_ne_bytes()), "it is not BTF");
         let section = |field| -> Option<&'a [u8]> {
@@ -86,7 +86,7 @@ impl<'a> Btf<'a> {
         self.functions.iter().find(|&&(name, _)| self.is_named(name, function)).map(|&(_, id)| id)
     }
 
-    fn named(&self, kind: BtfKind, name: &str) -> Result<Type> {
+    fn named(&self, kind: BtfKind, name: &str) -> Result<BtfType> {
         let mut types = self.named.iter().copied();
         let found = types.find(|entry| entry.kind == kind && self.is_named(entry.name, name));
         found.with_context(|| format!("it has no type {name}{}", self.caveat()))
@@ -97,7 +97,7 @@ impl<'a> Btf<'a> {
     }
 
     /// Returns a member's bit offset and its type. Anonymous structs and unions are searched too.
-    fn member(&self, outermost: Type, name: &str) -> Option<(u32, Type)> {
+    fn member(&self, outermost: BtfType, name: &str) -> Option<(u32, BtfType)> {
         let (mut waiting, mut seen) = (vec![(0, outermost)], HashSet::default());
         while let Some((base, within)) = waiting.pop() {
             let has_members = matches!(within.kind, BtfKind::Struct | BtfKind::Union);
@@ -117,7 +117,7 @@ impl<'a> Btf<'a> {
     }
 
     /// Returns the name, the bit offset and the type of each member of a struct or union.
-    fn members(&self, within: Type) -> impl Iterator<Item = (u32, u32, Type)> {
+    fn members(&self, within: BtfType) -> impl Iterator<Item = (u32, u32, BtfType)> {
         let mask = if within.has_bitfields { 0xff_ffff } else { u32::MAX };
         (0..within.entries).filter_map(move |index| {
             let at = within.start + TYPE_BYTES + index * MEMBER_BYTES;
@@ -126,20 +126,20 @@ impl<'a> Btf<'a> {
         })
     }
 
-    fn unqualified(&self, id: u32) -> Option<Type> {
+    fn unqualified(&self, id: u32) -> Option<BtfType> {
         use BtfKind::{Const, Restrict, TypeTag, Typedef, Volatile};
         iter::successors(self.by_id(id), |entry| self.by_id(entry.size_or_type))
             .take(MAX_QUALIFIERS + 1)
             .find(|entry| !matches!(entry.kind, Const | Restrict | TypeTag | Typedef | Volatile))
     }
 
-    fn by_id(&self, id: u32) -> Option<Type> {
+    fn by_id(&self, id: u32) -> Option<BtfType> {
         self.type_at(*self.starts.get(id.checked_sub(1)? as usize)? as usize)
     }
 
-    fn type_at(&self, start: usize) -> Option<Type> {
+    fn type_at(&self, start: usize) -> Option<BtfType> {
         let info = word(self.types, start + 4)?;
-        Some(Type {
+        Some(BtfType {
             start,
             name: word(self.types, start)?,
             kind: BtfKind::try_from((info >> 24) & 0x1f).ok()?,
@@ -155,7 +155,7 @@ impl<'a> Btf<'a> {
     }
 }
 
-impl Type {
+impl BtfType {
     fn trailing_bytes(self) -> usize {
         use BtfKind::{Array, DataSec, DeclTag, Enum, Enum64, FuncProto, Int, Struct, Union, Var};
         match self.kind {
@@ -191,7 +191,7 @@ mod tests {
     fn an_unknown_kind_hides_only_the_types_after_it() {
         // `struct a { struct a b; }` with `b` at bit 64, the unknown type, and `struct b {}`.
         let bytes = with_types(&[1, STRUCT | 1, 16, 3, 1, 64, 0, 31 << 24, 0, 3, STRUCT, 0]);
-        let btf = Btf::parse(&bytes).unwrap();
+        let btf = BtfIndex::parse(&bytes).unwrap();
         assert_eq!(btf.bit_offset("a", "b").unwrap(), 64);
         assert!(btf.bit_offset("b", "a").unwrap_err().to_string().contains("unknown kind"));
     }
@@ -205,7 +205,7 @@ mod tests {
             &[1, STRUCT | 1, 8, 3, 1, u32::MAX],
         ] {
             let bytes = with_types(types);
-            let error = Btf::parse(&bytes).unwrap().bit_offset("a", "b.b").unwrap_err();
+            let error = BtfIndex::parse(&bytes).unwrap().bit_offset("a", "b.b").unwrap_err();
             assert_eq!(error.to_string(), "struct a has no field b.b");
         }
     }

@@ -14,10 +14,10 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Result, bail, ensure};
 
 pub use ehbpf_symbolize::kernel_build_id as build_id;
-pub use types::{Function, Types, layout, types};
-pub use version::Version;
+pub use types::{KernelFunction, KernelTypes, layout, types};
+pub use version::KernelVersion;
 
-const OLDEST: Version = Version(6, 1, 0);
+const OLDEST: KernelVersion = KernelVersion(6, 1, 0);
 /// The inode number of the initial PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
@@ -43,7 +43,7 @@ pub fn check_procfs() -> Result<()> {
 }
 
 pub fn check_release(release: &str) -> Result<()> {
-    if Version::parse(release).is_some_and(|version| version < OLDEST) {
+    if KernelVersion::parse(release).is_some_and(|version| version < OLDEST) {
         bail!(
             "Linux {release} is too old; boot a kernel of version {}.{} or later",
             OLDEST.0,

@@ -21,7 +21,7 @@ pub const ALL: Set = RECORD
     .union(Set::SYS_NICE);
 
 /// In each pair, the kernel accepts the first capability in place of any of the second set.
-const STAND_INS: [(Set, Set); 2] = [
+const IMPLIED_CAPABILITIES: [(Set, Set); 2] = [
     (Set::SYS_ADMIN, RECORD.union(Set::CHECKPOINT_RESTORE)),
     (Set::DAC_OVERRIDE, Set::DAC_READ_SEARCH),
 ];
@@ -32,7 +32,7 @@ pub fn held() -> Set {
 
 pub fn missing(needed: Set) -> Set {
     let held = held();
-    let implied = STAND_INS.into_iter().filter(|&(wider, _)| held.contains(wider));
+    let implied = IMPLIED_CAPABILITIES.into_iter().filter(|&(wider, _)| held.contains(wider));
     implied.fold(needed - held, |missing, (_, narrower)| missing - narrower)
 }
 

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow};
 use ehbpf_runtime::KernelLayout;
 
-use super::btf::Btf;
-use crate::host::sys::memory::Constant;
+use super::btf::BtfIndex;
+use crate::host::sys::memory::SysfsMapping;
 
 const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
@@ -21,16 +21,16 @@ const MAP_FUNCTIONS: [&CStr; 3] = [
     if cfg!(target_arch = "aarch64") { c"__arm64_sys_mremap" } else { c"__x64_sys_mremap" },
 ];
 
-pub struct Types {
+pub struct KernelTypes {
     pub layout: KernelLayout,
     /// The BTF id of `bpf_iter_task`, which a task iterator attaches to.
     pub task_iterator: u32,
     /// The functions to hook for new mappings. It is empty if the tracepoint `mmap_lock_released`
     /// is cheap enough to use instead.
-    pub map_functions: Vec<Function>,
+    pub map_functions: Vec<KernelFunction>,
 }
 
-pub struct Function {
+pub struct KernelFunction {
     pub name: &'static CStr,
     /// The function's BTF id, or `None` if the kernel's BTF leaves it out.
     pub id: Option<u32>,
@@ -40,13 +40,13 @@ pub fn layout() -> Result<KernelLayout> {
     types().map(|types| types.layout)
 }
 
-pub fn types() -> Result<&'static Types> {
-    static TYPES: OnceLock<Types> = OnceLock::new();
+pub fn types() -> Result<&'static KernelTypes> {
+    static TYPES: OnceLock<KernelTypes> = OnceLock::new();
     if let Some(types) = TYPES.get() {
         return Ok(types);
     }
     // From Linux 6.16 the file can be mapped, which saves copying several megabytes.
-    let mapped = Constant::map(BTF_PATH).ok();
+    let mapped = SysfsMapping::map(BTF_PATH).ok();
     let bytes = match &mapped {
         Some(mapped) => Ok(Cow::Borrowed(mapped.bytes())),
         None => fs::read(BTF_PATH).map(Cow::Owned),
@@ -60,16 +60,16 @@ pub fn types() -> Result<&'static Types> {
     Ok(TYPES.get_or_init(|| types))
 }
 
-fn parse(bytes: &[u8]) -> Result<Types> {
-    let btf = Btf::parse(bytes)?;
+fn parse(bytes: &[u8]) -> Result<KernelTypes> {
+    let btf = BtfIndex::parse(bytes)?;
     let layout = KernelLayout::new(
         |structure, field| btf.bit_offset(structure, field),
         |name| btf.tracepoint_arguments(name),
     )?;
     let names = MAP_FUNCTIONS.into_iter().filter(|_| layout.has_costly_lock_tracepoint());
     let function =
-        |name: &'static CStr| Function { name, id: btf.function_id(&name.to_string_lossy()) };
-    Ok(Types {
+        |name: &'static CStr| KernelFunction { name, id: btf.function_id(&name.to_string_lossy()) };
+    Ok(KernelTypes {
         layout,
         task_iterator: btf.function_id("bpf_iter_task").context("it has no task iterator")?,
         map_functions: names.map(function).collect(),

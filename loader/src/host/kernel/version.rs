@@ -6,9 +6,9 @@
 use std::{fmt, fs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(pub u32, pub u32, pub u32);
+pub struct KernelVersion(pub u32, pub u32, pub u32);
 
-impl Version {
+impl KernelVersion {
     pub fn running() -> Option<Self> {
         let system = rustix::system::uname();
         Self::upstream(
@@ -34,7 +34,7 @@ impl Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for KernelVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.0, self.1, self.2)
     }

@@ -12,7 +12,7 @@ const TREE_SEARCH: libc::Ioctl = 0xd000_9411_u32 as libc::Ioctl;
 /// The kernel's `btrfs_ioctl_search_args`.
 #[derive(FromBytes)]
 #[repr(C)]
-struct Search {
+struct SearchArgs {
     tree: u64,
     objects: [u64; 2],
     offsets: [u64; 2],
@@ -23,12 +23,12 @@ struct Search {
     items: [u8; 3992],
 }
 
-const _: () = assert!(size_of::<Search>() == 4096);
+const _: () = assert!(size_of::<SearchArgs>() == 4096);
 
 /// The kernel's `btrfs_ioctl_search_header`.
 #[derive(FromBytes)]
 #[repr(C)]
-struct Header {
+struct SearchHeader {
     _transaction: u64,
     object: u64,
     _offset: u64,
@@ -49,20 +49,20 @@ pub fn items(
     tree: u64,
     objects: RangeInclusive<u64>,
 ) -> io::Result<Vec<Item>> {
-    let mut search = Search {
+    let mut search = SearchArgs {
         tree,
         objects: [*objects.start(), *objects.end()],
         offsets: [0, u64::MAX],
         transactions: [0, u64::MAX],
         kinds: [0, u8::MAX.into()],
         count: u32::MAX,
-        ..Search::new_zeroed()
+        ..SearchArgs::new_zeroed()
     };
-    // SAFETY: the request reads and writes one `Search`, for which any bytes are valid.
+    // SAFETY: the request reads and writes one `SearchArgs`, for which any bytes are valid.
     super::checked(unsafe { libc::ioctl(file.as_raw_fd(), TREE_SEARCH, &raw mut search) }.into())?;
     let mut rest = &search.items[..];
     let next = || {
-        let (header, after) = Header::read_from_prefix(rest).ok()?;
+        let (header, after) = SearchHeader::read_from_prefix(rest).ok()?;
         let bytes;
         (bytes, rest) = after.split_at_checked(header.length as usize)?;
         Some(Item { object: header.object, kind: header.kind, bytes: bytes.to_vec() })

@@ -2,7 +2,7 @@
 
 /// Makes all threads share one malloc arena, and returns large blocks to the system when they are
 /// freed.
-pub fn be_frugal() {
+pub fn minimize_retention() {
     // SAFETY: these only set numbers, under the allocator's own lock.
     #[cfg(target_env = "gnu")]
     unsafe {

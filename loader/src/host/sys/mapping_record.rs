@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 
 use aya_obj::generated::{perf_event_mmap_page, perf_event_sample_format, perf_sw_ids};
 
-use super::memory::{SharedMemory, Window};
-use super::perf::{Event, software};
+use super::memory::{InaccessibleMapping, SharedMemory};
+use super::perf::{PerfEvent, software};
 
 /// Enough for a record with the longest path.
 const DATA_PAGES: usize = 2;
@@ -21,10 +21,10 @@ pub fn of(file: BorrowedFd<'_>) -> io::Result<Vec<u8>> {
     attr.set_exclude_kernel(1);
     attr.set_mmap_data(1);
     attr.set_mmap2(1);
-    let (event, page) = (Event::open_raw(&attr, 0, None)?, rustix::param::page_size());
+    let (event, page) = (PerfEvent::open_raw(&attr, 0, None)?, rustix::param::page_size());
     let ring = SharedMemory::map(event.as_fd(), (1 + DATA_PAGES) * page)?;
     event.enable()?;
-    drop(Window::on(file)?);
+    drop(InaccessibleMapping::on(file)?);
     let head = ring.word(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
     let words = ring.words()[page / 8..].iter().take(head as usize / 8);
     Ok(words.flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect())

@@ -74,9 +74,9 @@ impl Drop for SharedMemory {
 
 /// A `PROT_NONE` mapping of a file. It exists only so that the kernel can tell us how it identifies
 /// that file.
-pub struct Window(*mut std::ffi::c_void);
+pub struct InaccessibleMapping(*mut std::ffi::c_void);
 
-impl Window {
+impl InaccessibleMapping {
     pub fn on(file: BorrowedFd<'_>) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so nothing of ours is replaced.
         Ok(Self(unsafe {
@@ -89,7 +89,7 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for InaccessibleMapping {
     fn drop(&mut self) {
         // SAFETY: it is our own mapping, and nothing refers to it.
         let _ = unsafe { munmap(self.0, 1) };
@@ -117,12 +117,12 @@ pub fn restore_code(addresses: &std::ops::Range<u64>) -> io::Result<()> {
 }
 
 /// A read-only mapping of a sysfs file that never changes, such as the kernel's BTF.
-pub struct Constant {
+pub struct SysfsMapping {
     start: NonNull<u8>,
     bytes: usize,
 }
 
-impl Constant {
+impl SysfsMapping {
     /// Maps the file. It refuses one outside sysfs, which somebody could change or truncate while
     /// it is mapped.
     pub fn map(path: &str) -> io::Result<Self> {
@@ -143,7 +143,7 @@ impl Constant {
     }
 }
 
-impl Drop for Constant {
+impl Drop for SysfsMapping {
     fn drop(&mut self) {
         // SAFETY: no borrow of the bytes outlives `self`.
         let _ = unsafe { munmap(self.start.as_ptr().cast(), self.bytes) };

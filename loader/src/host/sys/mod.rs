@@ -28,7 +28,7 @@ pub use clock::monotonic_ns;
 pub use file_system::FileSystem;
 
 /// The nice value of a thread that reads ring buffers and does little else.
-pub const URGENT: i32 = -15;
+pub const READER_NICE: i32 = -15;
 
 /// Sleeps until a descriptor is readable or `timeout` has passed. Returns whether one is readable.
 pub fn wait<'a>(descriptors: impl IntoIterator<Item = BorrowedFd<'a>>, timeout: Duration) -> bool {
@@ -52,10 +52,10 @@ pub fn set_nice(nice: i32) {
 
 /// Gives the calling thread the nice value [`READER_NICE`], unless the user has chosen one. Returns
 /// whether it tried to.
-pub fn make_urgent() -> bool {
+pub fn raise_priority() -> bool {
     let is_default = rustix::process::getpriority_process(None) == Ok(0);
     if is_default {
-        set_nice(URGENT);
+        set_nice(READER_NICE);
     }
     is_default
 }

@@ -39,9 +39,9 @@ pub enum Idle {
 }
 
 /// A perf event. It is off until it is enabled.
-pub struct Event(OwnedFd);
+pub struct PerfEvent(OwnedFd);
 
-impl Event {
+impl PerfEvent {
     /// Opens an event that fires every `period_ns` on a CPU, whichever task is running there.
     pub fn cpu_timer(cpu: u32, period_ns: u64, idle: Idle) -> io::Result<Self> {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_CPU_CLOCK);
@@ -108,7 +108,7 @@ impl Event {
     }
 }
 
-impl AsFd for Event {
+impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -139,7 +139,7 @@ fn timed(event: perf_sw_ids) -> perf_event_attr {
 pub struct Ring {
     /// The dummy event on this thread that owns the buffer. Unlike a CPU-wide event, it can be
     /// opened while the CPU is offline.
-    owner: Event,
+    owner: PerfEvent,
     memory: SharedMemory,
     cpu: u32,
 }
@@ -151,7 +151,7 @@ impl Ring {
         let mut attr = timed(perf_sw_ids::PERF_COUNT_SW_DUMMY);
         attr.set_watermark(1);
         attr.__bindgen_anon_2.wakeup_watermark = watermark as u32;
-        let owner = Event::open_raw(&attr, 0, Some(cpu))?;
+        let owner = PerfEvent::open_raw(&attr, 0, Some(cpu))?;
         let memory = SharedMemory::map(owner.0.as_fd(), rustix::param::page_size() + bytes)
             .map_err(|error| match error.raw_os_error() {
                 Some(libc::EPERM) => io::Error::new(

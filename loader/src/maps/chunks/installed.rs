@@ -23,20 +23,20 @@ const BYTES_PER_INSTRUCTION: u64 = 24;
 const BYTES_PER_CHUNK: u64 = 128 << 10;
 const NO_ROOM: &str = "there is no room for more chunks; raise --max-map-memory";
 
-type Key = [u8; size_of::<RouteKey>()];
+type RouteKeyBytes = [u8; size_of::<RouteKey>()];
 
 pub struct Installed {
     programs: OwnedFd,
-    routes: HashMap<MapData, Key, [u8; size_of::<Route>()]>,
+    routes: HashMap<MapData, RouteKeyBytes, [u8; size_of::<Route>()]>,
     free_slots: Vec<u32>,
-    chunks: Vec<Placed>,
+    chunks: Vec<InstalledChunk>,
     allowance: u64,
 }
 
-struct Placed {
+struct InstalledChunk {
     binary: BinaryId,
     slot: u32,
-    routes: Vec<Key>,
+    routes: Vec<RouteKeyBytes>,
     bytes: u64,
 }
 
@@ -59,7 +59,7 @@ impl Installed {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.chunks.iter().map(|placed| placed.bytes).sum()
+        self.chunks.iter().map(|installed| installed.bytes).sum()
     }
 
     pub fn require_room(&self, chunk: &Chunk) -> Result<()> {
@@ -84,20 +84,20 @@ impl Installed {
         set_slot(self.programs.as_fd(), slot, Some(program)).context("can't install a chunk")?;
         self.free_slots.pop();
         let key = |page| transmute!(RouteKey { binary: entry as u64, page });
-        let routes: Vec<Key> = page_numbers(chunk.pages()).map(key).collect();
+        let routes: Vec<RouteKeyBytes> = page_numbers(chunk.pages()).map(key).collect();
         let route: [u8; size_of::<Route>()] = transmute!(Route { slot, ticket });
         // If a route can't be added, the table walker still unwinds that page.
         let added = routes.iter().try_for_each(|key| self.routes.insert(key, route, 0));
-        self.chunks.push(Placed { binary, slot, routes, bytes: bytes(chunk) });
+        self.chunks.push(InstalledChunk { binary, slot, routes, bytes: bytes(chunk) });
         added.ok().context(NO_ROOM)
     }
 
     pub fn remove(&mut self, binary: BinaryId) {
-        for placed in self.chunks.extract_if(.., |placed| placed.binary == binary) {
+        for installed in self.chunks.extract_if(.., |installed| installed.binary == binary) {
             // These fail only for a route that was never added.
-            placed.routes.iter().for_each(|key| drop(self.routes.remove(key)));
-            let _ = set_slot(self.programs.as_fd(), placed.slot, None);
-            self.free_slots.push(placed.slot);
+            installed.routes.iter().for_each(|key| drop(self.routes.remove(key)));
+            let _ = set_slot(self.programs.as_fd(), installed.slot, None);
+            self.free_slots.push(installed.slot);
         }
     }
 }

@@ -20,20 +20,20 @@ use crate::process::StackFrame;
 use installed::Installed;
 use worker::Demand;
 
-pub struct Chunks {
-    shared: Arc<Shared>,
+pub struct ChunkLoader {
+    shared: Arc<LoaderShared>,
     /// The linker is kept here until the first request starts the thread, which takes it.
     linker: Option<Linker>,
 }
 
-struct Shared {
-    state: Mutex<State>,
+struct LoaderShared {
+    state: Mutex<LoaderState>,
     /// Signalled when there is a new request, or when the thread should exit.
     changed: Condvar,
     warnings: Warnings,
 }
 
-struct State {
+struct LoaderState {
     demands: HashMap<BinaryId, Demand>,
     installed: Installed,
     costs: ChunkCosts,
@@ -49,13 +49,13 @@ pub struct ChunkCosts {
     pub verified_instructions: Option<u32>,
 }
 
-impl Shared {
-    fn lock(&self) -> MutexGuard<'_, State> {
+impl LoaderShared {
+    fn lock(&self) -> MutexGuard<'_, LoaderState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Chunks {
+impl ChunkLoader {
     /// Creates the loader. `allowance` is the most kernel memory that chunks may take.
     pub(crate) fn new(
         config: &Config,
@@ -63,13 +63,13 @@ impl Chunks {
         allowance: u64,
         warnings: &Warnings,
     ) -> Result<Self> {
-        let state = State {
+        let state = LoaderState {
             demands: HashMap::default(),
             installed: Installed::new(config, maps, allowance)?,
             costs: ChunkCosts::default(),
             is_over: false,
         };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(LoaderShared {
             state: Mutex::new(state),
             changed: Condvar::new(),
             warnings: warnings.clone(),
@@ -122,7 +122,7 @@ impl Chunks {
     }
 }
 
-impl Drop for Chunks {
+impl Drop for ChunkLoader {
     /// Tells the thread to exit, but doesn't wait for it: its current load may take another second.
     fn drop(&mut self) {
         self.shared.lock().is_over = true;

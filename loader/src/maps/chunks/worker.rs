@@ -13,8 +13,8 @@ use ehbpf_compiler::elf::Image;
 use ehbpf_runtime::{Config, Map};
 use foldhash::{HashMap, HashSet};
 
-use super::Shared;
-use crate::binary::{Binary, BinaryId, Contents};
+use super::LoaderShared;
+use crate::binary::{BinaryContents, BinaryId, TargetBinary};
 use crate::host::sys::bpf::program_info;
 use crate::maps::Maps;
 use crate::maps::programs;
@@ -24,29 +24,29 @@ const TABLE_BYTES_PER_CHUNK: usize = 192 << 10;
 
 /// The pages of one binary that sampled stacks have passed through.
 pub struct Demand {
-    source: Arc<Source>,
+    source: Arc<ChunkSource>,
     /// How many frames were seen in each page that is not in `done_pages`.
     frames: HashMap<u64, u64>,
     /// The pages that need no more work: their chunk is loaded or has failed, or they have none.
-    settled: HashSet<u64>,
+    done_pages: HashSet<u64>,
 }
 
 /// What chunks are made from. It holds no lease, so the binary can be evicted meanwhile.
-struct Source {
+struct ChunkSource {
     id: BinaryId,
     path: PathBuf,
     /// The binary's offset in the directory.
     entry: usize,
     artifact: Arc<Artifact>,
-    contents: Option<Arc<Contents>>,
+    contents: Option<Arc<BinaryContents>>,
     /// The pages that each chunk covers.
     pages: OnceLock<Vec<Vec<Range<u64>>>>,
 }
 
 impl Demand {
     /// Returns an empty demand for a binary, or `None` if the binary has no table.
-    pub fn new(binary: &Binary, entry: usize) -> Option<Self> {
-        let source = Source {
+    pub fn new(binary: &TargetBinary, entry: usize) -> Option<Self> {
+        let source = ChunkSource {
             id: binary.id,
             path: binary.path.clone(),
             entry,
@@ -57,13 +57,13 @@ impl Demand {
         Some(Self {
             source: Arc::new(source),
             frames: HashMap::default(),
-            settled: HashSet::default(),
+            done_pages: HashSet::default(),
         })
     }
 
     /// Counts a frame in this page, and returns whether the page still needs its chunk.
     pub fn add(&mut self, page: u64) -> bool {
-        let is_open = !self.settled.contains(&page);
+        let is_open = !self.done_pages.contains(&page);
         if is_open {
             *self.frames.entry(page).or_default() += 1;
         }
@@ -72,7 +72,7 @@ impl Demand {
 
     /// Returns the waiting frames divided by the size of a chunk, which estimates the gain for the
     /// time that a load takes.
-    fn promise(&self) -> f64 {
+    fn priority(&self) -> f64 {
         let bytes = self.source.artifact.table().as_bytes().len().min(TABLE_BYTES_PER_CHUNK);
         self.frames.values().sum::<u64>() as f64 / bytes as f64
     }
@@ -84,11 +84,11 @@ impl Demand {
         };
         let hottest = chunks.iter().enumerate().map(|(index, pages)| (frames(pages), index)).max();
         let Some((1.., index)) = hottest else {
-            self.settled.extend(self.frames.drain().map(|(page, _)| page));
+            self.done_pages.extend(self.frames.drain().map(|(page, _)| page));
             return None;
         };
-        self.settled.extend(page_numbers(&chunks[index]));
-        self.frames.retain(|page, _| !self.settled.contains(page));
+        self.done_pages.extend(page_numbers(&chunks[index]));
+        self.frames.retain(|page, _| !self.done_pages.contains(page));
         Some(index)
     }
 }
@@ -97,14 +97,14 @@ pub fn page_numbers(pages: &[Range<u64>]) -> impl Iterator<Item = u64> {
     pages.iter().flat_map(|pages| pages.start >> PAGE_SHIFT..pages.end >> PAGE_SHIFT)
 }
 
-impl Source {
+impl ChunkSource {
     fn pages(&self) -> &[Vec<Range<u64>>] {
         self.pages.get_or_init(|| {
             if let Some(chunks) = self.artifact.chunks() {
                 return chunks.iter().map(|chunk| chunk.pages().to_vec()).collect();
             }
             let image = match self.contents.as_deref() {
-                Some(Contents::File { file, .. }) => Image::open(file).ok(),
+                Some(BinaryContents::File { file, .. }) => Image::open(file).ok(),
                 _ => None,
             };
             ChunkPlan::new(self.artifact.table(), image.as_ref()).pages().to_vec()
@@ -146,7 +146,7 @@ impl Linker {
     }
 }
 
-pub(super) fn run(shared: &Shared, linker: &Linker) {
+pub(super) fn run(shared: &LoaderShared, linker: &Linker) {
     for ticket in 1.. {
         let Some(source) = wait_for_demand(shared) else {
             return;
@@ -161,11 +161,11 @@ pub(super) fn run(shared: &Shared, linker: &Linker) {
     }
 }
 
-fn wait_for_demand(shared: &Shared) -> Option<Arc<Source>> {
+fn wait_for_demand(shared: &LoaderShared) -> Option<Arc<ChunkSource>> {
     let mut state = shared.lock();
     while !state.is_over {
         let open = state.demands.values().filter(|demand| !demand.frames.is_empty());
-        if let Some(best) = open.max_by(|a, b| a.promise().total_cmp(&b.promise())) {
+        if let Some(best) = open.max_by(|a, b| a.priority().total_cmp(&b.priority())) {
             return Some(best.source.clone());
         }
         state = shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
@@ -175,7 +175,12 @@ fn wait_for_demand(shared: &Shared) -> Option<Arc<Source>> {
 
 /// Compiles and installs a binary's hottest chunk. The lock is released during each slow step, so
 /// the binary may be removed at any of them.
-fn load_hottest(shared: &Shared, linker: &Linker, source: &Source, ticket: u32) -> Result<()> {
+fn load_hottest(
+    shared: &LoaderShared,
+    linker: &Linker,
+    source: &ChunkSource,
+    ticket: u32,
+) -> Result<()> {
     let pages = source.pages();
     let hottest =
         shared.lock().demands.get_mut(&source.id).and_then(|demand| demand.take_hottest(pages));

@@ -4,10 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 use foldhash::HashMap;
 
 use crate::host::text::terminal_safe;
-use crate::output::label::{Kind, SOMEWHERE_IN_KERNEL, incomplete_reason, placeholder_address};
+use crate::output::label::{
+    FrameKind, SOMEWHERE_IN_KERNEL, incomplete_reason, placeholder_address,
+};
 use crate::output::saved::MAX_FRAMES;
 use crate::profile::{
-    LocationId, Module, ModuleId, ModuleKind, Names, Profile, Sample, SourceFrame, Unit,
+    LocationId, Module, ModuleId, ModuleKind, Profile, Sample, SourceFrame, SourceInfo, Unit,
     is_kernel_address,
 };
 
@@ -25,7 +27,7 @@ pub(in crate::output) fn read(text: &str) -> Result<Profile> {
         let stack = split_count(line).map_or("", |(stack, _)| stack);
         stack.split(';').nth(1).and_then(incomplete_reason).is_some()
     };
-    let mut reader = Reader {
+    let mut reader = FoldedReader {
         profile: Profile::new(Unit::UNSTATED),
         rooted: lines().any(second_is_mark),
         modules: HashMap::default(),
@@ -61,15 +63,15 @@ fn parse_count(text: &str) -> Result<u64> {
     }
 }
 
-struct Reader<'a> {
+struct FoldedReader<'a> {
     profile: Profile,
     rooted: bool,
-    modules: HashMap<Kind, ModuleId>,
+    modules: HashMap<FrameKind, ModuleId>,
     /// The locations so far, keyed by the text of a function and of those that are inlined into it.
     locations: HashMap<&'a str, LocationId>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> FoldedReader<'a> {
     fn add_line(&mut self, line: &'a str) -> Result<()> {
         let (stack, count) = split_count(line)
             .context("expected frames with `;` between them, then a space and a count")?;
@@ -88,7 +90,7 @@ impl<'a> Reader<'a> {
         let mut locations = Vec::new();
         let mut end = frames.len();
         for start in frames.rmatch_indices(';').map(|(at, _)| at + 1).chain([0]) {
-            let is_inlined = split_first(&frames[start..]).0.ends_with(Kind::Inlined.suffix());
+            let is_inlined = split_first(&frames[start..]).0.ends_with(FrameKind::Inlined.suffix());
             if start == 0 || !is_inlined {
                 if start < end {
                     self.add_locations(&frames[start..end], &mut locations);
@@ -106,7 +108,7 @@ impl<'a> Reader<'a> {
     /// inlined into it.
     fn add_locations(&mut self, group: &'a str, locations: &mut Vec<LocationId>) {
         let outermost = group.split(';').next().unwrap_or(group);
-        let mut kinds = [Kind::Kernel, Kind::Jit].into_iter();
+        let mut kinds = [FrameKind::Kernel, FrameKind::Jit].into_iter();
         let kind = kinds.find(|kind| outermost.ends_with(kind.suffix()));
         if kind.is_some() && outermost != group {
             // We never write `_[i]` after a kernel or JIT frame, so here it stays part of the name.
@@ -114,31 +116,31 @@ impl<'a> Reader<'a> {
         } else if let Some(&known) = self.locations.get(group) {
             locations.push(known);
         } else {
-            locations.push(self.new_location(group, kind.unwrap_or(Kind::User)));
+            locations.push(self.new_location(group, kind.unwrap_or(FrameKind::User)));
         }
     }
 
-    fn new_location(&mut self, group: &'a str, kind: Kind) -> LocationId {
+    fn new_location(&mut self, group: &'a str, kind: FrameKind) -> LocationId {
         let profile = &mut self.profile;
         let module = *self.modules.entry(kind).or_insert_with(|| {
             profile.add_module(match kind {
-                Kind::Kernel => Module::kernel(&[]),
-                Kind::Jit => Module::jit(0),
+                FrameKind::Kernel => Module::kernel(&[]),
+                FrameKind::Jit => Module::jit(0),
                 _ => Module::new(ModuleKind::Foreign, "", &[]),
             })
         });
-        let kinds = std::iter::once(kind).chain(std::iter::repeat(Kind::Inlined));
+        let kinds = std::iter::once(kind).chain(std::iter::repeat(FrameKind::Inlined));
         let frames = group.split(';').zip(kinds).map(|(text, kind)| {
             let mut name = text.strip_suffix(kind.suffix()).unwrap_or(text);
             // ehbpf 0.1.0 wrote the real address of a kernel frame that had no name.
-            if kind == Kind::Kernel
+            if kind == FrameKind::Kernel
                 && placeholder_address(&profile[module], name).is_some_and(is_kernel_address)
             {
                 name = SOMEWHERE_IN_KERNEL;
             }
             SourceFrame { function: profile.text(name), file: None, line: 0 }
         });
-        let mut names = Names { frames: frames.collect(), function_start: None };
+        let mut names = SourceInfo { frames: frames.collect(), function_start: None };
         names.frames.reverse();
         let location = profile.named_location(module, 0, names);
         self.locations.insert(group, location);

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use cranelift_entity::EntityRef;
 
-use crate::output::label::Label;
+use crate::output::label::FrameLabel;
 use crate::output::stacks::{LabelId, NamedStacks, Values, shared_prefix};
 
 /// The most text to write. Each line spells out all its names, so a small profile can expand enough
@@ -15,7 +15,7 @@ const MAX_BYTES: u64 = 8 << 30;
 /// Writes one line for each stack. In a comparison a line has two counts, old and then new, as
 /// `difffolded.pl` writes them.
 pub(in crate::output) fn write(stacks: &NamedStacks, out: &mut dyn Write) -> io::Result<()> {
-    let texts = stacks.per_label(Label::folded);
+    let texts = stacks.per_label(FrameLabel::folded);
     let frames = stacks.paths.keys().flat_map(|path| &path.labels);
     if frames.map(|label| texts[label.index()].len() as u64 + 1).sum::<u64>() > MAX_BYTES {
         return Err(io::Error::other(format!(

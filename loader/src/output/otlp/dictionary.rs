@@ -9,14 +9,14 @@ use indexmap::IndexSet;
 use super::message::{self, AnyValue, Attribute, Function, Line, Location, Mapping, Stack, Value};
 use crate::output::pprof::{JIT_MAPPING, KERNEL_MAPPING, message as pprof};
 
-pub(super) struct Dictionary<'a> {
+pub(super) struct DictionaryBuilder<'a> {
     pprof: &'a pprof::Profile,
-    mappings: Table<Mapping>,
-    locations: Table<Location>,
-    functions: Table<Function>,
-    strings: Table<&'a str>,
-    attributes: Table<Attribute>,
-    stacks: Table<Stack>,
+    mappings: DedupTable<Mapping>,
+    locations: DedupTable<Location>,
+    functions: DedupTable<Function>,
+    strings: DedupTable<&'a str>,
+    attributes: DedupTable<Attribute>,
+    stacks: DedupTable<Stack>,
     /// The index of each location, by its pprof id. It is 0 until the location is used.
     location_indexes: Vec<u32>,
     function_indexes: Vec<u32>,
@@ -25,9 +25,9 @@ pub(super) struct Dictionary<'a> {
     mapping_indexes: HashMap<u64, (u32, Option<u32>)>,
 }
 
-struct Table<T>(IndexSet<T, RandomState>);
+struct DedupTable<T>(IndexSet<T, RandomState>);
 
-impl<T: Default + Hash + Eq> Table<T> {
+impl<T: Default + Hash + Eq> DedupTable<T> {
     fn new() -> Self {
         Self(IndexSet::from_iter([T::default()]))
     }
@@ -41,18 +41,18 @@ impl<T: Default + Hash + Eq> Table<T> {
     }
 }
 
-impl<'a> Dictionary<'a> {
+impl<'a> DictionaryBuilder<'a> {
     /// Starts an empty dictionary. `pprof` must be one that we wrote, whose location and function
     /// ids count up from 1.
     pub fn new(pprof: &'a pprof::Profile) -> Self {
         Self {
             pprof,
-            mappings: Table::new(),
-            locations: Table::new(),
-            functions: Table::new(),
-            strings: Table::new(),
-            attributes: Table::new(),
-            stacks: Table::new(),
+            mappings: DedupTable::new(),
+            locations: DedupTable::new(),
+            functions: DedupTable::new(),
+            strings: DedupTable::new(),
+            attributes: DedupTable::new(),
+            stacks: DedupTable::new(),
             location_indexes: vec![0; pprof.location.len() + 1],
             function_indexes: vec![0; pprof.function.len() + 1],
             mapping_indexes: HashMap::default(),

@@ -9,9 +9,9 @@ use std::hash::{BuildHasher, RandomState};
 use indexmap::IndexMap;
 use prost::Message;
 
-use super::pprof::{Tables, key};
+use super::pprof::{PprofTables, key};
 use crate::host::text::printable;
-use dictionary::Dictionary;
+use dictionary::DictionaryBuilder;
 pub use message::PartialSuccess;
 use message::Value;
 
@@ -33,9 +33,9 @@ type Ordered<K, V> = IndexMap<K, V, foldhash::fast::RandomState>;
 
 /// Encodes an `ExportProfilesServiceRequest`. Each cgroup becomes a resource, which also gets
 /// `labels` as attributes.
-pub fn encode(tables: &Tables, labels: &[(String, String)]) -> Vec<u8> {
+pub fn encode(tables: &PprofTables, labels: &[(String, String)]) -> Vec<u8> {
     let pprof = &tables.0;
-    let mut dictionary = Dictionary::new(pprof);
+    let mut dictionary = DictionaryBuilder::new(pprof);
     let mut resources = Ordered::<Vec<(&str, u64)>, Ordered<(u32, Vec<u32>), i64>>::default();
     for sample in &pprof.sample {
         let (mut resource, mut attributes) = (Vec::new(), Vec::new());

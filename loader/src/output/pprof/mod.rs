@@ -7,7 +7,7 @@ mod tables;
 mod write;
 
 pub(super) use read::decode;
-pub use tables::Tables;
+pub use tables::PprofTables;
 pub use write::encode;
 
 /// A comment made of this prefix and [`VERSION`] marks a profile as ours.

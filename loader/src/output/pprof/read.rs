@@ -16,8 +16,8 @@ use super::{
 use crate::output::label::{incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
 use crate::profile::{
-    LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Names, Profile, Sample, Segment,
-    SourceFrame, TextId, Unit, is_kernel_address, kernel_offset,
+    CodeSegment, LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, Sample,
+    SourceFrame, SourceInfo, TextId, Unit, is_kernel_address, kernel_offset,
 };
 
 // A two-byte field can take up to 100 bytes in memory, so the size and the number of fields are
@@ -60,7 +60,7 @@ pub(in crate::output) fn decode(bytes: &[u8]) -> Result<Profile> {
         "it has over {MAX_SAMPLE_TYPES} types of sample"
     );
     let mut frames = 0;
-    let mut decoder = Decoder::new(&tables)?;
+    let mut decoder = PprofDecoder::new(&tables)?;
     decoder.add_locations()?;
     for_each_field(bytes, |number, field| {
         if number == message::SAMPLE_FIELD {
@@ -103,14 +103,14 @@ fn public_address(kind: ModuleKind, start: u64, address: u64) -> u64 {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum DecodedLocation {
     /// A location in code, and the length of its frames as text.
     Code(LocationId, usize),
     /// The mark of an incomplete stack, and its reason.
     Mark(TextId),
 }
 
-struct Decoder<'a> {
+struct PprofDecoder<'a> {
     tables: &'a message::Profile,
     profile: Profile,
     /// The string table, as the profile's texts.
@@ -119,10 +119,10 @@ struct Decoder<'a> {
     foreign_mappings: HashSet<u64>,
     /// Which of a sample's values we take.
     column: usize,
-    places: HashMap<u64, Place>,
+    decoded_locations: HashMap<u64, DecodedLocation>,
 }
 
-impl<'a> Decoder<'a> {
+impl<'a> PprofDecoder<'a> {
     fn new(tables: &'a message::Profile) -> Result<Self> {
         let mut profile = Profile::new(Unit::UNSTATED);
         let nanoseconds = |value: i64| Duration::from_nanos(value.max(0).unsigned_abs());
@@ -137,7 +137,7 @@ impl<'a> Decoder<'a> {
             ours: false,
             foreign_mappings: HashSet::default(),
             column: 0,
-            places: HashMap::default(),
+            decoded_locations: HashMap::default(),
         };
         let mut seen = HashSet::default();
         for &comment in tables.comment.iter().filter(|&&comment| seen.insert(comment)) {
@@ -211,7 +211,7 @@ impl<'a> Decoder<'a> {
         let bounds = [mapping.memory_start, mapping.memory_limit, mapping.file_offset];
         let is_secret =
             module.kind == ModuleKind::Foreign && bounds.into_iter().any(is_kernel_address);
-        module.code = (mapping.memory_limit != u64::MAX && !is_secret).then_some(Segment {
+        module.code = (mapping.memory_limit != u64::MAX && !is_secret).then_some(CodeSegment {
             start: mapping.memory_start,
             end: mapping.memory_limit,
             file_offset: mapping.file_offset,
@@ -247,7 +247,9 @@ impl<'a> Decoder<'a> {
                 _ => String::new(),
             };
             let place = match incomplete_reason(&name) {
-                Some(reason) if location.mapping_id == 0 => Place::Mark(self.profile.text(reason)),
+                Some(reason) if location.mapping_id == 0 => {
+                    DecodedLocation::Mark(self.profile.text(reason))
+                }
                 _ => {
                     let unknown = || Module::new(ModuleKind::Foreign, "[unknown]", &[]);
                     let known = modules.contains_key(&location.mapping_id);
@@ -261,17 +263,17 @@ impl<'a> Decoder<'a> {
                         placeholder_address(&self.profile[module], &name).map(public);
                     let text = frames.iter().map(|frame| self.profile[frame.function].len());
                     let text = text.sum::<usize>().max(self.profile[module].path.as_os_str().len());
-                    let names = Names {
+                    let names = SourceInfo {
                         frames: if function_start.is_some() { Box::default() } else { frames },
                         function_start,
                     };
-                    Place::Code(
+                    DecodedLocation::Code(
                         self.profile.named_location(module, public(location.address), names),
                         text,
                     )
                 }
             };
-            ensure!(self.places.insert(location.id, place).is_none(), DAMAGED);
+            ensure!(self.decoded_locations.insert(location.id, place).is_none(), DAMAGED);
         }
         Ok(())
     }
@@ -285,12 +287,12 @@ impl<'a> Decoder<'a> {
         let mut locations = Vec::with_capacity(sample.location_id.len());
         let (mut reason, mut text_bytes) = (None, 0);
         for id in &sample.location_id {
-            match *self.places.get(id).context(DAMAGED)? {
-                Place::Code(location, bytes) => {
+            match *self.decoded_locations.get(id).context(DAMAGED)? {
+                DecodedLocation::Code(location, bytes) => {
                     locations.push(location);
                     text_bytes = bytes.saturating_add(text_bytes);
                 }
-                Place::Mark(text) => reason = Some(text),
+                DecodedLocation::Mark(text) => reason = Some(text),
             }
         }
         let frames = locations.iter().map(|&id| self.profile.names(id).frames.len().max(1));

@@ -6,9 +6,9 @@ use super::{message, write};
 use crate::host::text::printable;
 use crate::profile::Profile;
 
-pub struct Tables(pub(in crate::output) message::Profile);
+pub struct PprofTables(pub(in crate::output) message::Profile);
 
-impl Tables {
+impl PprofTables {
     pub fn new(profile: &Profile) -> Self {
         let mut sample = Vec::new();
         let tables = write::convert(profile, |one| sample.push(one));

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::host::kernel::cgroup::systemd_unit;
 use crate::host::text::printable;
-use crate::output::label::{Label, placeholder};
+use crate::output::label::{FrameLabel, placeholder};
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, TextId, Unit};
 
 /// Returns the protobuf message, not yet gzipped.
@@ -145,7 +145,7 @@ impl Encoder<'_> {
         if let Some(&id) = self.mark_ids.get(&reason) {
             return id;
         }
-        let line = self.bare_line(&Label::incomplete(&self.profile[reason]).name);
+        let line = self.bare_line(&FrameLabel::incomplete(&self.profile[reason]).name);
         let id = self.push_location(0, 0, vec![line]);
         self.mark_ids.insert(reason, id);
         id

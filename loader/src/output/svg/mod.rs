@@ -12,11 +12,11 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::label::Kind;
+use super::label::FrameKind;
 use super::stacks::{NamedStacks, Values};
 use crate::host::text::{percent, printable, with_commas};
 use crate::profile::Profile;
-use tree::{Branch, Node};
+use tree::{Branch, CallNode};
 
 /// The layout's dimensions, in pixels. The script gets a copy.
 #[derive(Serialize)]
@@ -86,7 +86,7 @@ pub(super) fn write(
 <g id="frames">"#
     )?;
     let bottom = height - GEOMETRY.margin - GEOMETRY.row;
-    let all = Shape {
+    let all = FrameBox {
         name: "all",
         class: palette::neutral_class(),
         left: Values::default(),
@@ -95,7 +95,7 @@ pub(super) fn write(
     };
     graph.write_frame(&all, out)?;
     for node in &nodes {
-        let shape = Shape {
+        let shape = FrameBox {
             name: &stacks.labels[node.label].name,
             class: graph.class(node),
             left: node.left,
@@ -111,7 +111,7 @@ pub(super) fn write(
     writeln!(out, "<script><![CDATA[\n{script}]]></script>\n</svg>")
 }
 
-struct Shape<'a> {
+struct FrameBox<'a> {
     name: &'a str,
     class: String,
     left: Values,
@@ -131,9 +131,9 @@ impl Graph<'_> {
         self.weight(values) / total * (WIDTH - 2.0 * GEOMETRY.margin)
     }
 
-    fn widest_nodes(&self) -> Vec<Node> {
+    fn widest_nodes(&self) -> Vec<CallNode> {
         // A caller sorts before its callees, so truncating never keeps a frame without its caller.
-        let trim = |nodes: &mut Vec<Node>| {
+        let trim = |nodes: &mut Vec<CallNode>| {
             nodes.sort_by(|a, b| {
                 let by_width = self.weight(b.values).total_cmp(&self.weight(a.values));
                 by_width.then(a.depth.cmp(&b.depth))
@@ -153,7 +153,7 @@ impl Graph<'_> {
         nodes
     }
 
-    fn class(&self, node: &Node) -> String {
+    fn class(&self, node: &CallNode) -> String {
         let label = &self.stacks.labels[node.label];
         let colour = if self.stacks.old_scale.is_some() {
             let change = self.stacks.change(node.values) / self.weight(node.values);
@@ -166,8 +166,8 @@ impl Graph<'_> {
         if node.adrift { colour + " adrift" } else { colour }
     }
 
-    fn write_frame(&self, shape: &Shape, out: &mut dyn Write) -> io::Result<()> {
-        let Shape { class, y, .. } = shape;
+    fn write_frame(&self, shape: &FrameBox, out: &mut dyn Write) -> io::Result<()> {
+        let FrameBox { class, y, .. } = shape;
         let x = GEOMETRY.margin + self.pixels(shape.left);
         let width = self.pixels(shape.values);
         let Values { new, old } = shape.values;
@@ -240,7 +240,7 @@ impl Graph<'_> {
         let stacks = self.stacks;
         let marked = stacks.paths.iter().filter(|(path, _)| {
             let mut outermost = path.labels.iter().take(2);
-            outermost.any(|&label| stacks.labels[label].kind == Kind::Incomplete)
+            outermost.any(|&label| stacks.labels[label].kind == FrameKind::Incomplete)
         });
         marked.map(|(_, values)| values.new).fold(0, u64::saturating_add)
     }

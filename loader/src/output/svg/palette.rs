@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::output::label::{Kind, Label};
+use crate::output::label::{FrameKind, FrameLabel};
 
 pub(super) struct Family {
     /// Each of the family's CSS classes is this prefix and the number of a shade.
@@ -50,18 +50,18 @@ pub(super) fn neutral_class() -> String {
     NEUTRAL.class(0)
 }
 
-pub(super) fn family(kind: Kind) -> Family {
+pub(super) fn family(kind: FrameKind) -> Family {
     match kind {
-        Kind::User => USER,
-        Kind::Inlined => INLINED,
-        Kind::Jit => JIT,
-        Kind::Kernel => KERNEL,
-        Kind::Incomplete => INCOMPLETE,
+        FrameKind::User => USER,
+        FrameKind::Inlined => INLINED,
+        FrameKind::Jit => JIT,
+        FrameKind::Kernel => KERNEL,
+        FrameKind::Incomplete => INCOMPLETE,
     }
 }
 
 /// Returns a label's class. A name gets the same shade in every graph.
-pub(super) fn label_class(label: &Label) -> String {
+pub(super) fn label_class(label: &FrameLabel) -> String {
     // Only the start is hashed, since a name can be megabytes long and is hashed for each of its
     // frames.
     let start = &label.name[..label.name.floor_char_boundary(4096)];

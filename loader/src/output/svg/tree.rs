@@ -2,7 +2,7 @@
 
 use cranelift_entity::EntityRef;
 
-use crate::output::label::Kind;
+use crate::output::label::FrameKind;
 use crate::output::stacks::{LabelId, NamedStacks, Values, shared_prefix};
 
 /// One distinct stack, stored as its difference from the stack to its left.
@@ -18,7 +18,7 @@ pub(super) struct Branch<'a> {
 pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
     let mut by_name: Vec<_> = stacks.labels.iter().collect();
     by_name.sort_unstable_by_key(|(_, label)| {
-        (label.kind == Kind::Incomplete, &label.name, label.kind)
+        (label.kind == FrameKind::Incomplete, &label.name, label.kind)
     });
     let mut rank = vec![0; by_name.len()];
     for (place, (id, _)) in by_name.iter().enumerate() {
@@ -48,7 +48,7 @@ pub(super) fn branches(stacks: &NamedStacks) -> Vec<Branch<'_>> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Node {
+pub(super) struct CallNode {
     pub label: LabelId,
     /// The depth, which is 0 for the outermost frames.
     pub depth: usize,
@@ -60,10 +60,10 @@ pub(super) struct Node {
 }
 
 /// Visits every node, callees before their caller.
-pub(super) fn visit(stacks: &NamedStacks, branches: &[Branch], mut visitor: impl FnMut(Node)) {
-    let mut open: Vec<Node> = Vec::new();
+pub(super) fn visit(stacks: &NamedStacks, branches: &[Branch], mut visitor: impl FnMut(CallNode)) {
+    let mut open: Vec<CallNode> = Vec::new();
     let mut sum = Values::default();
-    let mut close = |open: &mut Vec<Node>, keep: usize, sum: Values| {
+    let mut close = |open: &mut Vec<CallNode>, keep: usize, sum: Values| {
         for mut node in open.drain(keep..).rev() {
             node.values.new = sum.new - node.left.new;
             node.values.old = sum.old - node.left.old;
@@ -73,8 +73,8 @@ pub(super) fn visit(stacks: &NamedStacks, branches: &[Branch], mut visitor: impl
     for branch in branches {
         close(&mut open, branch.shared, sum);
         for &label in branch.rest {
-            let marks = |node: &Node| stacks.labels[node.label].kind == Kind::Incomplete;
-            open.push(Node {
+            let marks = |node: &CallNode| stacks.labels[node.label].kind == FrameKind::Incomplete;
+            open.push(CallNode {
                 label,
                 depth: open.len(),
                 left: sum,

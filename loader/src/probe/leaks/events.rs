@@ -12,18 +12,18 @@ use ehbpf_runtime::layout::{Action, AllocatorSignature, SiteKey};
 use ehbpf_runtime::{Map, Trigger};
 use zerocopy::transmute;
 
-use super::sites::Site;
+use super::sites::AllocatorSite;
 use super::{load, locked};
 use crate::binary::FileId;
 use crate::host::sys::memory::restore_code;
 use crate::maps::KernelUnwinder;
-use crate::probe::{self, Armed, Kind, Point};
+use crate::probe::{self, Armed, Point, ProbeKind};
 use crate::process::procfs;
 
-pub struct Events {
+pub struct AllocatorEvents {
     /// This lock is never held for long: the thread that reads the rings needs it for each new
     /// process.
-    armed: Mutex<Table>,
+    armed: Mutex<EventList>,
     sites: Mutex<HashMap<MapData, [u8; size_of::<SiteKey>()], u64>>,
     walker: OwnedFd,
     wait: OwnedFd,
@@ -32,19 +32,19 @@ pub struct Events {
 
 /// The armed events, and the sites of each, at the same index.
 #[derive(Default)]
-struct Table {
+struct EventList {
     armed: Vec<Armed>,
-    contents: Vec<Contents>,
+    contents: Vec<EventSites>,
 }
 
 /// The sites of one event, which are all in one file.
-struct Contents {
+struct EventSites {
     file: FileId,
     cookie: u64,
     sites: Vec<(FileOffset, AllocatorSignature)>,
 }
 
-impl Events {
+impl AllocatorEvents {
     pub fn new(unwinder: &KernelUnwinder) -> Result<Self> {
         Ok(Self {
             armed: Mutex::default(),
@@ -63,30 +63,30 @@ impl Events {
     /// their breakpoints.
     pub fn add(
         &self,
-        sites: &[Site],
+        sites: &[AllocatorSite],
         watch: impl FnOnce(&mut [Armed]) -> Result<()>,
     ) -> Result<()> {
-        let mut new = Table::default();
+        let mut new = EventList::default();
         for (file, sites) in self.new_sites_by_file(sites)? {
-            let instruction = |site: &&Site| probe::Site::Instruction {
+            let instruction = |site: &&AllocatorSite| probe::ProbeSite::Instruction {
                 file: site.file.clone(),
                 offset: site.offset,
                 semaphore: None,
             };
             let instructions = sites.iter().map(instruction).collect();
-            let point = Point { probe: 0, kind: Kind::Entry, sites: instructions, spec: None };
+            let point = Point { probe: 0, kind: ProbeKind::Entry, sites: instructions, spec: None };
             let holds = sites.iter().any(|site| site.signature.action as u8 >= Action::Load as u8);
             let programs = [self.walker.as_fd(), self.wait.as_fd()];
             let cookie = self.last_cookie.fetch_add(1, Ordering::Relaxed) + 1;
             new.armed.push(Armed::with_programs(&point, &programs[..=usize::from(holds)], cookie)?);
             let sites = sites.iter().map(|site| (site.offset, site.signature)).collect();
-            new.contents.push(Contents { file, cookie, sites });
+            new.contents.push(EventSites { file, cookie, sites });
         }
         watch(&mut new.armed)?;
         // The code may already be running, so the allocating sites are enabled last. No block may
         // be recorded before its return and its `free` can be.
         for allocates in [false, true] {
-            for &Contents { cookie: event, ref sites, .. } in &new.contents {
+            for &EventSites { cookie: event, ref sites, .. } in &new.contents {
                 for &(offset, signature) in sites {
                     if (signature.action == Action::Allocate) == allocates {
                         let key: [u8; _] = transmute!(SiteKey { event, offset: offset.0 });
@@ -104,8 +104,11 @@ impl Events {
 
     /// Groups the sites that have no probe yet by file. Several allocators may share a return, so
     /// of two sites at one instruction, only the first is kept.
-    fn new_sites_by_file<'a>(&self, sites: &'a [Site]) -> Result<Vec<(FileId, Vec<&'a Site>)>> {
-        let mut by_file: Vec<(FileId, Vec<&Site>)> = Vec::new();
+    fn new_sites_by_file<'a>(
+        &self,
+        sites: &'a [AllocatorSite],
+    ) -> Result<Vec<(FileId, Vec<&'a AllocatorSite>)>> {
+        let mut by_file: Vec<(FileId, Vec<&AllocatorSite>)> = Vec::new();
         let (table, mut taken) = (locked(&self.armed), BTreeSet::new());
         for site in sites {
             let file = FileId::of(&site.file.file.metadata()?);
@@ -148,7 +151,7 @@ impl Events {
             let index = table.contents.iter().position(|contents| contents.file == file)?;
             Some((table.armed.swap_remove(index), table.contents.swap_remove(index)))
         };
-        while let Some((_armed, Contents { cookie: event, sites, .. })) = take() {
+        while let Some((_armed, EventSites { cookie: event, sites, .. })) = take() {
             for (offset, _) in sites {
                 // This fails only if the entry is already gone.
                 let _ =

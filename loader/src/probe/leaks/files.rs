@@ -14,14 +14,14 @@ use ehbpf_runtime::{Filter, Map};
 use ehbpf_symbolize::Options;
 use foldhash::{HashMap, HashSet};
 
-use super::events::Events;
+use super::events::AllocatorEvents;
 use super::locked;
-use super::sites::Survey;
+use super::sites::FileAnalysis;
 use crate::binary::FileId;
 use crate::host::sys::monotonic_ns;
-use crate::host::sys::trace_event::Scope;
+use crate::host::sys::trace_event::TaskScope;
 use crate::maps::KernelUnwinder;
-use crate::probe::{Armed, Places, ProbedFile, armed};
+use crate::probe::{Armed, ProbedFile, TargetFiles, armed};
 use crate::process::open::{display_path, mapped_file, root_of};
 use crate::process::procfs;
 use crate::process::region::Region;
@@ -34,13 +34,13 @@ const MAX_PROBED_PROGRAMS: usize = 32;
 const MAX_KEYS_READ: usize = 1 << 20;
 
 /// A file that a thread of the target has mapped, or is about to.
-pub struct Candidate {
+pub struct CandidateFile {
     pub file: File,
     pub metadata: Metadata,
     pub path: PathBuf,
 }
 
-impl Candidate {
+impl CandidateFile {
     /// Opens a mapped file. Returns `None` if that fails, which the recording warns of if a stack
     /// is in the file.
     pub fn mapped(tid: u32, time: u64, region: &Region) -> Option<Self> {
@@ -51,7 +51,7 @@ impl Candidate {
 
 /// What is known of a file that has been examined.
 #[derive(Clone, Copy)]
-pub struct Known {
+pub struct ExaminedFile {
     /// The file's size and mtime, since a program may be rebuilt under the same inode.
     version: (u64, i64, i64),
     /// When its probes were all set, on the monotonic clock.
@@ -63,9 +63,9 @@ pub struct Known {
     is_probed_program: bool,
 }
 
-pub struct Files {
-    pub events: Events,
-    known: Mutex<HashMap<FileId, Known>>,
+pub struct ExaminedFiles {
+    pub events: AllocatorEvents,
+    known: Mutex<HashMap<FileId, ExaminedFile>>,
     /// The files whose leaks are unknown, each with the reason.
     blind_spots: Mutex<BTreeMap<PathBuf, String>>,
     /// The BPF map of the target's processes, or `None` if the probes are set in the whole machine.
@@ -75,13 +75,13 @@ pub struct Files {
     is_over: AtomicBool,
 }
 
-impl Files {
+impl ExaminedFiles {
     pub fn new(unwinder: &KernelUnwinder, mut options: Options) -> Result<Self> {
         // Never use debuginfod, so that no thread of the target waits for a server.
         options.debuginfod = None;
         let is_followed = unwinder.config().filter == Filter::Followed;
         Ok(Self {
-            events: Events::new(unwinder)?,
+            events: AllocatorEvents::new(unwinder)?,
             known: Mutex::default(),
             blind_spots: Mutex::default(),
             members: is_followed.then(|| unwinder.maps.typed(Map::Spaces)).transpose()?,
@@ -92,22 +92,27 @@ impl Files {
 
     /// Adds a file that was analyzed before the recording. Its breakpoints are set later, with all
     /// the others.
-    pub fn add_first(&self, metadata: &Metadata, path: &Path, survey: &Survey) -> Result<()> {
-        self.events.add(&survey.sites, |_| Ok(()))?;
-        self.note(metadata, path.to_owned(), survey, 0);
+    pub fn add_first(
+        &self,
+        metadata: &Metadata,
+        path: &Path,
+        analysis: &FileAnalysis,
+    ) -> Result<()> {
+        self.events.add(&analysis.sites, |_| Ok(()))?;
+        self.note(metadata, path.to_owned(), analysis, 0);
         Ok(())
     }
 
     /// Returns what is already known of a file. It never waits for a file to be examined.
-    pub fn known(&self, metadata: &Metadata) -> Option<Known> {
+    pub fn known(&self, metadata: &Metadata) -> Option<ExaminedFile> {
         let known = locked(&self.known).get(&FileId::of(metadata)).copied();
         known.filter(|known| known.version == version(metadata))
     }
 
     /// Examines a file, and returns once every process of the target has its probes. `tid` is a
     /// thread of `pid`.
-    pub fn examine(&self, pid: u32, tid: u32, candidate: Candidate) -> Known {
-        let Candidate { file, metadata, path } = candidate;
+    pub fn examine(&self, pid: u32, tid: u32, candidate: CandidateFile) -> ExaminedFile {
+        let CandidateFile { file, metadata, path } = candidate;
         let options = locked(&self.options);
         if let Some(known) = self.known(&metadata) {
             return known;
@@ -116,37 +121,47 @@ impl Files {
         if locked(&self.known).contains_key(&FileId::of(&metadata)) {
             self.events.remove(FileId::of(&metadata));
         }
-        let mut places = Places::processes(&[pid]);
-        places.options = options.clone();
+        let mut target_files = TargetFiles::processes(&[pid]);
+        target_files.options = options.clone();
         let is_elf = ehbpf_elf::has_magic(&file);
-        let mut survey = match ProbedFile::new(file, path.clone(), &root_of(tid)) {
-            Ok(file) => Survey::of(&Arc::new(file), &places),
-            Err(error) => {
-                Survey { blind_spot: is_elf.then(|| format!("{error:#}")), ..Survey::default() }
-            }
+        let mut analysis = match ProbedFile::new(file, path.clone(), &root_of(tid)) {
+            Ok(file) => FileAnalysis::of(&Arc::new(file), &target_files),
+            Err(error) => FileAnalysis {
+                blind_spot: is_elf.then(|| format!("{error:#}")),
+                ..FileAnalysis::default()
+            },
         };
-        if !survey.sites.is_empty() && !self.is_over.load(Ordering::Relaxed) {
+        if !analysis.sites.is_empty() && !self.is_over.load(Ordering::Relaxed) {
             self.retire_programs();
-            if let Err(error) = self.events.add(&survey.sites, |armed| self.watch(armed, pid)) {
-                survey = Survey { blind_spot: Some(format!("{error:#}")), ..Survey::default() };
+            if let Err(error) = self.events.add(&analysis.sites, |armed| self.watch(armed, pid)) {
+                analysis = FileAnalysis {
+                    blind_spot: Some(format!("{error:#}")),
+                    ..FileAnalysis::default()
+                };
             }
             if !self.are_probes_inherited() {
                 self.events.spare_ourselves();
             }
         }
-        self.note(&metadata, path, &survey, monotonic_ns())
+        self.note(&metadata, path, &analysis, monotonic_ns())
     }
 
-    fn note(&self, metadata: &Metadata, path: PathBuf, survey: &Survey, since: u64) -> Known {
-        let known = Known {
+    fn note(
+        &self,
+        metadata: &Metadata,
+        path: PathBuf,
+        analysis: &FileAnalysis,
+        since: u64,
+    ) -> ExaminedFile {
+        let known = ExaminedFile {
             version: version(metadata),
             since,
-            has_allocator: survey.has(Action::Allocate),
-            has_own_holds: survey.has(Action::Load) || survey.has(Action::Start),
-            is_probed_program: survey.is_program
-                && (survey.has(Action::Allocate) || survey.has(Action::GoExec)),
+            has_allocator: analysis.has(Action::Allocate),
+            has_own_holds: analysis.has(Action::Load) || analysis.has(Action::Start),
+            is_probed_program: analysis.is_program
+                && (analysis.has(Action::Allocate) || analysis.has(Action::GoExec)),
         };
-        locked(&self.blind_spots).extend(survey.blind_spot.clone().map(|cause| (path, cause)));
+        locked(&self.blind_spots).extend(analysis.blind_spot.clone().map(|cause| (path, cause)));
         locked(&self.known).insert(FileId::of(metadata), known);
         known
     }
@@ -159,7 +174,7 @@ impl Files {
     fn watch(&self, armed: &mut [Armed], pid: u32) -> Result<()> {
         match self.members {
             Some(_) => armed::watch_processes(armed, &[self.pids(), vec![pid]].concat()),
-            None => Ok(armed.iter_mut().try_for_each(|armed| armed.watch(Scope::Machine))?),
+            None => Ok(armed.iter_mut().try_for_each(|armed| armed.watch(TaskScope::Machine))?),
         }
     }
 

@@ -19,8 +19,8 @@ use ehbpf_runtime::layout::{ANSWERS, Action, Hold, LONGEST_HOLD_NS, LeakControl}
 use foldhash::{HashMap, HashSet};
 use zerocopy::{FromBytes, TryFromBytes};
 
-use super::files::{Candidate, Files};
-use super::tables::Tables;
+use super::files::{CandidateFile, ExaminedFiles};
+use super::tables::LoadedTables;
 use super::{locked, programs};
 use crate::binary::FileId;
 use crate::host::sys::memory::SharedMemory;
@@ -34,7 +34,7 @@ const REMEMBERED_PROCESSES: usize = 256;
 /// When a process was last held until all its mappings were probed: in the dynamic loader, and at
 /// `_start`. The times are on the monotonic clock.
 #[derive(Clone, Copy, Default)]
-pub struct Held {
+pub struct LastHolds {
     pub at_load: u64,
     pub at_start: u64,
 }
@@ -42,10 +42,10 @@ pub struct Held {
 pub struct Holds {
     control: SharedMemory,
     /// The last holds of each process, keyed by pid.
-    held: Mutex<HashMap<u32, Held>>,
+    held: Mutex<HashMap<u32, LastHolds>>,
     /// The mappings that have been examined, keyed by [`Hold::process`]. They are skipped at the
     /// next hold, since a `dlopen` adds only a few.
-    settled: Mutex<HashMap<u64, HashSet<(RuntimeAddress, FileId)>>>,
+    examined: Mutex<HashMap<u64, HashSet<(RuntimeAddress, FileId)>>>,
 }
 
 /// The work that must be done before a held thread may continue.
@@ -53,7 +53,7 @@ struct Work {
     hold: Hold,
     action: Action,
     /// The files that have not been examined.
-    candidates: Vec<Candidate>,
+    candidates: Vec<CandidateFile>,
     /// The start and the file of each new mapping.
     mappings: Vec<(RuntimeAddress, FileId)>,
 }
@@ -68,7 +68,7 @@ impl Holds {
     pub fn new(unwinder: &KernelUnwinder) -> Result<Self> {
         let control = SharedMemory::map(unwinder.map(Map::LeakControl), size_of::<LeakControl>())
             .context("can't map the BPF array of --leaks")?;
-        Ok(Self { control, held: Mutex::default(), settled: Mutex::default() })
+        Ok(Self { control, held: Mutex::default(), examined: Mutex::default() })
     }
 
     /// Handles holds until `stop` is readable, and then waits until every held thread has been
@@ -77,8 +77,8 @@ impl Holds {
         &self,
         mut ring: RingBuf<MapData>,
         stop: BorrowedFd<'_>,
-        files: &Files,
-        tables: &Tables,
+        files: &ExaminedFiles,
+        tables: &LoadedTables,
     ) {
         std::thread::scope(|scope| {
             while !wait([stop], Duration::ZERO) {
@@ -104,21 +104,21 @@ impl Holds {
         });
     }
 
-    fn plan(&self, hold: Hold, files: &Files) -> Work {
+    fn plan(&self, hold: Hold, files: &ExaminedFiles) -> Work {
         let action = Action::try_read_from_bytes(&[hold.action as u8]).unwrap_or_default();
         let (mut candidates, mut mappings) = (Vec::new(), Vec::new());
         if matches!(action, Action::Load | Action::Start) {
-            let settled = locked(&self.settled).get(&hold.process).cloned().unwrap_or_default();
+            let examined = locked(&self.examined).get(&hold.process).cloned().unwrap_or_default();
             for region in procfs::regions(hold.pid).unwrap_or_default().1 {
                 let mapping = region.file.map(|file| (region.addresses.start, file));
-                if let Some(mapping) = mapping.filter(|mapping| !settled.contains(mapping)) {
-                    candidates.extend(Candidate::mapped(hold.tid, monotonic_ns(), &region));
+                if let Some(mapping) = mapping.filter(|mapping| !examined.contains(mapping)) {
+                    candidates.extend(CandidateFile::mapped(hold.tid, monotonic_ns(), &region));
                     mappings.push(mapping);
                 }
             }
         } else {
             for (file, path) in programs::about_to_run(hold.tid, action, hold.arguments) {
-                candidates.extend(file.metadata().map(|metadata| Candidate {
+                candidates.extend(file.metadata().map(|metadata| CandidateFile {
                     file,
                     metadata,
                     path,
@@ -129,7 +129,7 @@ impl Holds {
         Work { hold, action, candidates, mappings }
     }
 
-    fn work_slowly(&self, mut work: Work, files: &Files, tables: &Tables) {
+    fn work_slowly(&self, mut work: Work, files: &ExaminedFiles, tables: &LoadedTables) {
         let hold = work.hold;
         self.word(offset_of!(LeakControl, deadline))
             .fetch_max(monotonic_ns() + LONGEST_HOLD_NS, Ordering::Relaxed);
@@ -167,14 +167,14 @@ impl Holds {
         let held = held.entry(hold.pid).or_default();
         let last = if *action == Action::Load { &mut held.at_load } else { &mut held.at_start };
         *last = hold.time.max(*last);
-        let mut settled = locked(&self.settled);
-        if settled.len() >= REMEMBERED_PROCESSES {
-            settled.clear();
+        let mut examined = locked(&self.examined);
+        if examined.len() >= REMEMBERED_PROCESSES {
+            examined.clear();
         }
-        settled.entry(hold.process).or_default().extend(mappings);
+        examined.entry(hold.process).or_default().extend(mappings);
     }
 
-    pub fn held(&self, pid: u32) -> Held {
+    pub fn held(&self, pid: u32) -> LastHolds {
         locked(&self.held).get(&pid).copied().unwrap_or_default()
     }
 

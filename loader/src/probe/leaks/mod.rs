@@ -27,18 +27,18 @@ use ehbpf_runtime::{Filter, Map};
 use ehbpf_symbolize::Options;
 use serde::Serialize;
 
-use super::{Armed, Places, ProbedFile};
+use super::{Armed, ProbedFile, TargetFiles};
 use crate::binary::FileId;
 use crate::host::Warnings;
 use crate::host::sys::bpf::attach_raw_tracepoint;
-use crate::host::sys::{make_urgent, monotonic_ns};
+use crate::host::sys::{monotonic_ns, raise_priority};
 use crate::maps::{self, KernelUnwinder};
 use crate::process::procfs;
 use crate::process::region::Region;
-use files::{Candidate, Files};
-use holds::{Held, Holds};
-use sites::Survey;
-use tables::Tables;
+use files::{CandidateFile, ExaminedFiles};
+use holds::{Holds, LastHolds};
+use sites::FileAnalysis;
+use tables::LoadedTables;
 
 const EARLY: &str = "its allocator ran before it had probes";
 const PRIVILEGED: &str = "the kernel takes the probes out of a program that changes its user, and \
@@ -46,7 +46,7 @@ const PRIVILEGED: &str = "the kernel takes the probes out of a program that chan
 
 /// The allocators in the files that the target is known to use. Finding them sets no probe.
 pub struct Allocators {
-    surveys: Vec<(Metadata, PathBuf, Survey)>,
+    analyses: Vec<(Metadata, PathBuf, FileAnalysis)>,
     /// How many of the files the target is known to use. They come first, and the recording
     /// compiles them before it starts.
     used: usize,
@@ -64,53 +64,53 @@ pub struct LeakGaps {
 impl Allocators {
     /// Analyzes the target's files. The C library and its dynamic loader are included even if the
     /// target has yet to use them, for the children of a program that has no probe on `execve`.
-    pub fn find(places: &Places) -> Self {
-        let (mut files, used) = places.used_and_libc();
+    pub fn find(target_files: &TargetFiles) -> Self {
+        let (mut files, used) = target_files.used_and_libc();
         let loaders = files[used..].iter().filter_map(|libc| programs::dynamic_loader(&libc.file));
-        let loaders = Vec::from_iter(loaders.flat_map(|path| places.find(&path)).flatten());
+        let loaders = Vec::from_iter(loaders.flat_map(|path| target_files.find(&path)).flatten());
         files.extend(loaders);
-        let survey = |file: ProbedFile| {
+        let analyze = |file: ProbedFile| {
             let (metadata, path) = (file.file.metadata().ok()?, file.path.clone());
-            Some((metadata, path, Survey::of(&Arc::new(file), places)))
+            Some((metadata, path, FileAnalysis::of(&Arc::new(file), target_files)))
         };
-        let surveys = files.into_iter().filter_map(survey).collect();
-        Self { surveys, used, options: places.options.clone() }
+        let analyses = files.into_iter().filter_map(analyze).collect();
+        Self { analyses, used, options: target_files.options.clone() }
     }
 }
 
 pub(super) struct Leaks {
-    shared: Arc<Shared>,
+    shared: Arc<LeaksShared>,
     /// A pipe to the `holds` thread and a channel to the `mappings` thread. Dropping them ends the
     /// threads.
-    inputs: Option<(OwnedFd, mpsc::Sender<Mapping>)>,
+    inputs: Option<(OwnedFd, mpsc::Sender<MappingNotice>)>,
     threads: Vec<JoinHandle<()>>,
     _release: OwnedFd,
 }
 
-struct Shared {
-    files: Files,
+struct LeaksShared {
+    files: ExaminedFiles,
     holds: Holds,
-    tables: Tables,
-    doubts: Mutex<Vec<Doubt>>,
+    tables: LoadedTables,
+    possible_gaps: Mutex<Vec<PossibleGap>>,
 }
 
 /// A file that a process may have run without probes, unless the process was held after `time`.
-struct Doubt {
+struct PossibleGap {
     pid: u32,
     time: u64,
     path: PathBuf,
-    cause: Cause,
+    cause: GapCause,
 }
 
 #[derive(Clone, Copy)]
-enum Cause {
+enum GapCause {
     /// The file was mapped before its allocator had probes.
     Early { has_own_holds: bool },
     /// The file is a program that may change its process's user or group.
     Privileged,
 }
 
-struct Mapping {
+struct MappingNotice {
     pid: u32,
     tid: u32,
     time: u64,
@@ -119,16 +119,16 @@ struct Mapping {
 
 impl Leaks {
     pub fn start(unwinder: &KernelUnwinder, allocators: &Allocators) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            files: Files::new(unwinder, allocators.options.clone())?,
+        let shared = Arc::new(LeaksShared {
+            files: ExaminedFiles::new(unwinder, allocators.options.clone())?,
             holds: Holds::new(unwinder)?,
-            tables: Tables::default(),
-            doubts: Mutex::default(),
+            tables: LoadedTables::default(),
+            possible_gaps: Mutex::default(),
         });
-        for (metadata, path, survey) in &allocators.surveys {
-            shared.files.add_first(metadata, path, survey)?;
+        for (metadata, path, analysis) in &allocators.analyses {
+            shared.files.add_first(metadata, path, analysis)?;
         }
-        let used = allocators.surveys.iter().take(allocators.used);
+        let used = allocators.analyses.iter().take(allocators.used);
         shared.tables.expect(used.map(|(metadata, ..)| FileId::of(metadata)));
         shared.tables.all_are_loaded();
         if unwinder.config().filter != Filter::Followed {
@@ -143,15 +143,19 @@ impl Leaks {
         let ((stopped, stop), (mappings, queue)) = (std::io::pipe()?, mpsc::channel());
         let (inputs, ring) = (Some((stop.into(), mappings)), unwinder.maps.typed(Map::Holds)?);
         let mut leaks = Self { shared, inputs, threads: Vec::new(), _release: release };
-        leaks.spawn("holds", move |Shared { files, holds, tables, .. }| {
-            make_urgent();
+        leaks.spawn("holds", move |LeaksShared { files, holds, tables, .. }| {
+            raise_priority();
             holds.serve(ring, stopped.as_fd(), files, tables);
         })?;
         leaks.spawn("mappings", |shared| queue.into_iter().for_each(|it| shared.check(&it)))?;
         Ok(leaks)
     }
 
-    fn spawn(&mut self, name: &str, work: impl FnOnce(&Shared) + Send + 'static) -> Result<()> {
+    fn spawn(
+        &mut self,
+        name: &str,
+        work: impl FnOnce(&LeaksShared) + Send + 'static,
+    ) -> Result<()> {
         let (shared, builder) =
             (self.shared.clone(), std::thread::Builder::new().name(name.into()));
         self.threads.push(builder.spawn(move || work(&shared)).context("can't start a thread")?);
@@ -170,12 +174,12 @@ impl Leaks {
 
     /// Probes what these running processes have loaded since their files were first listed.
     pub fn adopt(&self, roots: &[u32]) {
-        let Shared { files, tables, .. } = &*self.shared;
+        let LeaksShared { files, tables, .. } = &*self.shared;
         for pid in procfs::with_descendants(roots) {
             let Ok((tid, regions)) = procfs::regions(pid) else { continue };
             tables.expect(regions.iter().filter_map(|region| region.file));
             for region in &regions {
-                let candidate = Candidate::mapped(tid, monotonic_ns(), region);
+                let candidate = CandidateFile::mapped(tid, monotonic_ns(), region);
                 candidate.into_iter().for_each(|it| _ = files.examine(pid, tid, it));
             }
         }
@@ -185,7 +189,7 @@ impl Leaks {
         if let (Some((_, mappings)), Some(file)) = (&self.inputs, region.file) {
             self.shared.tables.expect([file]);
             // This fails only if the thread has panicked.
-            let _ = mappings.send(Mapping { pid, tid, time, region: region.clone() });
+            let _ = mappings.send(MappingNotice { pid, tid, time, region: region.clone() });
         }
     }
 
@@ -195,14 +199,14 @@ impl Leaks {
 
     pub fn finish(mut self, warnings: &Warnings) -> LeakGaps {
         self.stop();
-        let Shared { files, holds, doubts, .. } = &*self.shared;
+        let LeaksShared { files, holds, possible_gaps, .. } = &*self.shared;
         let mut unknown = files.take_blind_spots();
-        for Doubt { pid, time, path, cause } in locked(doubts).drain(..) {
-            let Held { at_load, at_start } = holds.held(pid);
+        for PossibleGap { pid, time, path, cause } in locked(possible_gaps).drain(..) {
+            let LastHolds { at_load, at_start } = holds.held(pid);
             let (held, cause) = match cause {
-                Cause::Early { has_own_holds: true } => (at_start, EARLY),
-                Cause::Early { has_own_holds: false } => (at_load, EARLY),
-                Cause::Privileged => (at_load.max(at_start), PRIVILEGED),
+                GapCause::Early { has_own_holds: true } => (at_start, EARLY),
+                GapCause::Early { has_own_holds: false } => (at_load, EARLY),
+                GapCause::Privileged => (at_load.max(at_start), PRIVILEGED),
             };
             if held < time {
                 unknown.entry(path).or_insert_with(|| cause.to_owned());
@@ -237,24 +241,24 @@ impl Drop for Leaks {
     }
 }
 
-impl Shared {
+impl LeaksShared {
     /// Probes a file that may have been mapped without a hold, as after a raw `execve` system call,
     /// and records what may have been missed.
-    fn check(&self, &Mapping { pid, tid, time, ref region }: &Mapping) {
-        let Some(candidate) = Candidate::mapped(tid, time, region) else { return };
+    fn check(&self, &MappingNotice { pid, tid, time, ref region }: &MappingNotice) {
+        let Some(candidate) = CandidateFile::mapped(tid, time, region) else { return };
         let (path, known) = (candidate.path.clone(), self.files.known(&candidate.metadata));
         let mode = candidate.metadata.mode();
         let known = known.unwrap_or_else(|| self.files.examine(pid, tid, candidate));
         // The file is set-user-ID or set-group-ID, or others may execute it but not read it.
         let is_privileged = mode & 0o6000 != 0 || mode & 0o005 == 0o001;
         let cause = if is_privileged && self.files.are_probes_inherited() {
-            Cause::Privileged
+            GapCause::Privileged
         } else if known.has_allocator && time < known.since {
-            Cause::Early { has_own_holds: known.has_own_holds }
+            GapCause::Early { has_own_holds: known.has_own_holds }
         } else {
             return;
         };
-        locked(&self.doubts).push(Doubt { pid, time, path, cause });
+        locked(&self.possible_gaps).push(PossibleGap { pid, time, path, cause });
     }
 }
 

@@ -33,10 +33,10 @@ const fn throwing(signature: AllocatorSignature) -> AllocatorSignature {
 
 /// Each signature with its functions' names, which are separated by spaces and lack their family's
 /// prefix.
-type Table = &'static [(AllocatorSignature, &'static str)];
+type SignatureTable = &'static [(AllocatorSignature, &'static str)];
 
 /// The C library's functions, which every family may have.
-const STANDARD: Table = &[
+const STANDARD: SignatureTable = &[
     (SIZE, "malloc valloc pvalloc"),
     (COUNT_SIZE, "calloc"),
     (ALIGNMENT_SIZE, "aligned_alloc memalign _aligned_malloc"),
@@ -48,7 +48,7 @@ const STANDARD: Table = &[
     (OLD, "free cfree vfree free_sized free_aligned_sized"),
 ];
 
-const JEMALLOC: Table = &[
+const JEMALLOC: SignatureTable = &[
     (AllocatorSignature { heap: 2, flags: AllocatorSignature::HAS_ARENA, ..SIZE }, "mallocx"),
     (AllocatorSignature { heap: 3, flags: AllocatorSignature::HAS_ARENA, ..OLD_SIZE }, "rallocx"),
     (AllocatorSignature { outcome: ResultKind::Size, count: 3, ..OLD_SIZE }, "xallocx"),
@@ -56,7 +56,7 @@ const JEMALLOC: Table = &[
     (AllocatorSignature { action: Action::ControlArena, heap: 1, ..NONE }, "mallctl"),
 ];
 
-const TCMALLOC: Table = &[
+const TCMALLOC: SignatureTable = &[
     (SIZE, "malloc_skip_new_handler new_nothrow newarray_nothrow"),
     (SIZE, "new_aligned_nothrow newarray_aligned_nothrow"),
     (throwing(SIZE), "new newarray new_aligned newarray_aligned"),
@@ -67,7 +67,7 @@ const TCMALLOC: Table = &[
 
 /// mimalloc's functions. Each that allocates may also have a `heap_` variant, whose first argument
 /// is a heap.
-const MIMALLOC: Table = &[
+const MIMALLOC: SignatureTable = &[
     (SIZE, "zalloc malloc_small zalloc_small new_nothrow new_aligned_nothrow"),
     (SIZE, "malloc_aligned malloc_aligned_at zalloc_aligned zalloc_aligned_at"),
     (SIZE, "umalloc umalloc_small uzalloc_small umalloc_aligned uzalloc_aligned"),
@@ -88,7 +88,7 @@ const MIMALLOC: Table = &[
     (AllocatorSignature { action: Action::DestroyHeap, heap: 1, ..NONE }, "heap_destroy"),
 ];
 
-const SANITIZER: Table = &[(TEXT, "strdup strndup __strdup __strndup")];
+const SANITIZER: SignatureTable = &[(TEXT, "strdup strndup __strdup __strndup")];
 
 /// jemalloc's usual prefixes. It may be built with any other, which is found from the names of its
 /// own entry points.
@@ -142,7 +142,7 @@ pub fn entry_points<'a>(
     found
 }
 
-fn expand(prefix: &str, tables: &[Table]) -> Vec<(String, AllocatorSignature)> {
+fn expand(prefix: &str, tables: &[SignatureTable]) -> Vec<(String, AllocatorSignature)> {
     let named = |&(signature, names): &(AllocatorSignature, &'static str)| {
         names.split(' ').map(move |name| (format!("{prefix}{name}"), signature))
     };

@@ -13,9 +13,9 @@ use ehbpf_symbolize::{Symbol, SymbolKind};
 
 use super::signatures::entry_points;
 use crate::binary::libraries::Needs;
-use crate::probe::exits::{self, Function, TailCall};
+use crate::probe::exits::{self, FollowedFunction, TailCallSite};
 use crate::probe::functions::Functions;
-use crate::probe::{Places, ProbedFile};
+use crate::probe::{ProbedFile, TargetFiles};
 
 /// The dynamic loaders of glibc and musl call this for a debugger, before any new code has run.
 const LOADER_HOOK: &str = "_dl_debug_state";
@@ -30,9 +30,9 @@ const HOLDS: [(&str, Action); 6] = [
 ];
 /// `calloc` often ends by tail-calling one of these, which return their first argument. The jump is
 /// probed instead of their returns, which would trap on each of the program's own calls too.
-const FILLERS: [&str; 3] = ["memset", "memcpy", "memmove"];
+const MEMORY_FUNCTIONS: [&str; 3] = ["memset", "memcpy", "memmove"];
 /// Each allocator's name, a string that it always contains, and a function that it always has.
-const TELLTALES: [(&str, &str, &str); 3] = [
+const FINGERPRINTS: [(&str, &str, &str); 3] = [
     ("jemalloc", "<jemalloc>: ", "sdallocx"),
     ("tcmalloc", "src/tcmalloc.cc", "tc_free"),
     ("mimalloc", "mimalloc: error: ", "mi_free"),
@@ -44,7 +44,7 @@ const PIECE_BYTES: u64 = 1 << 20;
 const REMEDY: &str = "give its symbols with --debug-dir";
 
 #[derive(Clone)]
-pub struct Site {
+pub struct AllocatorSite {
     /// The file that the instruction is in. A call may return in another file than the one that it
     /// began in.
     pub file: Arc<ProbedFile>,
@@ -54,17 +54,17 @@ pub struct Site {
 
 /// What `--leaks` has found in one file.
 #[derive(Clone, Default)]
-pub struct Survey {
-    pub sites: Vec<Site>,
+pub struct FileAnalysis {
+    pub sites: Vec<AllocatorSite>,
     /// Why an allocator in the file can't be probed, if one can't.
     pub blind_spot: Option<String>,
     pub is_program: bool,
 }
 
-impl Survey {
-    pub fn of(file: &Arc<ProbedFile>, places: &Places) -> Self {
+impl FileAnalysis {
+    pub fn of(file: &Arc<ProbedFile>, target_files: &TargetFiles) -> Self {
         let failed = |error| Self { blind_spot: Some(format!("{error:#}")), ..Self::default() };
-        survey(file, places).unwrap_or_else(failed)
+        analyze(file, target_files).unwrap_or_else(failed)
     }
 
     pub fn has(&self, action: Action) -> bool {
@@ -72,11 +72,12 @@ impl Survey {
     }
 }
 
-fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
+fn analyze(file: &Arc<ProbedFile>, target_files: &TargetFiles) -> Result<FileAnalysis> {
     if file.arch != Arch::HOST {
-        return Ok(Survey::default());
+        return Ok(FileAnalysis::default());
     }
-    let (headers, symbols) = (Headers::read(&file.file)?, file.binary.symbols(&places.options));
+    let (headers, symbols) =
+        (Headers::read(&file.file)?, file.binary.symbols(&target_files.options));
     let by_name = functions_by_name(&symbols);
     let address = |name: &str| Some(by_name.get(name)?.first()?.address);
     let mut wanted = entry_points(by_name.keys().copied(), address);
@@ -107,10 +108,10 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
         wanted.extend(address(name).map(|_| (name.to_owned(), signature)));
     }
     if wanted.is_empty() {
-        return Ok(Survey { sites: Vec::new(), blind_spot, is_program });
+        return Ok(FileAnalysis { sites: Vec::new(), blind_spot, is_program });
     }
 
-    let mut functions = Functions::read(file, &places.options);
+    let mut functions = Functions::read(file, &target_files.options);
     let mut starts = BTreeMap::new();
     for (name, signature) in &wanted {
         for symbol in &by_name[name.as_str()] {
@@ -128,7 +129,7 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
     let allocating =
         starts.iter().filter(|(_, (_, signature))| signature.action == Action::Allocate);
     let allocating: Vec<u64> = allocating.map(|(&start, _)| start).collect();
-    let (returns, unsure) = returns(file, &allocating, places)?;
+    let (returns, unsure) = returns(file, &allocating, target_files)?;
 
     let mut sites = Vec::new();
     for (start, (name, mut signature)) in starts {
@@ -138,10 +139,14 @@ fn survey(file: &Arc<ProbedFile>, places: &Places) -> Result<Survey> {
         if unsure.contains(&start) {
             signature.flags |= AllocatorSignature::MAY_RETURN_UNSEEN;
         }
-        sites.push(Site { file: file.clone(), offset: file.offset(ElfAddress(entry))?, signature });
+        sites.push(AllocatorSite {
+            file: file.clone(),
+            offset: file.offset(ElfAddress(entry))?,
+            signature,
+        });
     }
     sites.extend(returns);
-    Ok(Survey { sites, blind_spot, is_program })
+    Ok(FileAnalysis { sites, blind_spot, is_program })
 }
 
 fn functions_by_name(symbols: &[Symbol]) -> HashMap<&str, Vec<&Symbol>> {
@@ -160,23 +165,25 @@ fn functions_by_name(symbols: &[Symbol]) -> HashMap<&str, Vec<&Symbol>> {
 fn returns(
     file: &Arc<ProbedFile>,
     starts: &[u64],
-    places: &Places,
-) -> Result<(Vec<Site>, BTreeSet<u64>)> {
+    target_files: &TargetFiles,
+) -> Result<(Vec<AllocatorSite>, BTreeSet<u64>)> {
     let (mut sites, mut unsure) = (Vec::new(), BTreeSet::new());
     if starts.is_empty() {
         return Ok((sites, unsure));
     }
-    let functions = exits::follow(file, starts, places)?;
-    let is_filler = fillers(&functions, starts.len(), places);
-    let filling_jump = |call: &TailCall| {
-        let fills = call.otherwise.is_none() && call.callees.iter().all(|&at| is_filler[at]);
+    let functions = exits::follow(file, starts, target_files)?;
+    let is_memory_function = memory_functions(&functions, starts.len(), target_files);
+    let filling_jump = |call: &TailCallSite| {
+        let fills =
+            call.otherwise.is_none() && call.callees.iter().all(|&at| is_memory_function[at]);
         call.jump.filter(|_| fills)
     };
     let mut is_probed = vec![false; functions.len()];
     for (first, &start) in starts.iter().enumerate() {
         let (mut pending, mut reached) = (vec![first], BTreeSet::from([first]));
         while let Some(index) = pending.pop() {
-            let Function { file, returns, tail_calls, has_unseen_exit, .. } = &functions[index];
+            let FollowedFunction { file, returns, tail_calls, has_unseen_exit, .. } =
+                &functions[index];
             unsure.extend(has_unseen_exit.then_some(start));
             let followed = tail_calls.iter().filter(|call| filling_jump(call).is_none());
             let callees = followed.flat_map(|call| call.callees.iter().copied());
@@ -187,7 +194,7 @@ fn returns(
             let jumps = tail_calls.iter().filter_map(filling_jump).map(|jump| (jump, 1));
             for (address, place) in returns.iter().map(|&address| (address, 0)).chain(jumps) {
                 let signature = AllocatorSignature { place, ..AllocatorSignature::default() };
-                sites.push(Site {
+                sites.push(AllocatorSite {
                     file: file.clone(),
                     offset: file.offset(ElfAddress(address))?,
                     signature,
@@ -200,18 +207,23 @@ fn returns(
 
 /// Returns whether each function is one of [`MEMORY_FUNCTIONS`]. The first `asked` functions never
 /// count as one.
-fn fillers(functions: &[Function], asked: usize, places: &Places) -> Vec<bool> {
+fn memory_functions(
+    functions: &[FollowedFunction],
+    asked: usize,
+    target_files: &TargetFiles,
+) -> Vec<bool> {
     let mut by_file = HashMap::new();
-    let mut is_filler = |function: &Function| {
+    let mut is_memory_function = |function: &FollowedFunction| {
         let starts = by_file.entry(Arc::as_ptr(&function.file)).or_insert_with(|| {
-            let mut functions = Functions::read(&function.file, &places.options);
-            let starts = FILLERS.iter().flat_map(|name| functions.starts(name).unwrap_or_default());
+            let mut functions = Functions::read(&function.file, &target_files.options);
+            let starts =
+                MEMORY_FUNCTIONS.iter().flat_map(|name| functions.starts(name).unwrap_or_default());
             BTreeSet::from_iter(starts)
         });
         starts.contains(&function.start)
     };
     let numbered = functions.iter().enumerate();
-    numbered.map(|(index, function)| index >= asked && is_filler(function)).collect()
+    numbered.map(|(index, function)| index >= asked && is_memory_function(function)).collect()
 }
 
 /// Returns the name of an allocator whose strings are in a stripped program, but whose symbols are
@@ -221,9 +233,9 @@ fn hidden_allocator(
     headers: &Headers,
     by_name: &HashMap<&str, Vec<&Symbol>>,
 ) -> Option<&'static str> {
-    let mut unnamed = TELLTALES.to_vec();
+    let mut unnamed = FINGERPRINTS.to_vec();
     unnamed.retain(|(_, _, function)| !by_name.keys().any(|name| name.ends_with(function)));
-    let overlap = TELLTALES.iter().map(|(_, text, _)| text.len()).max()?;
+    let overlap = FINGERPRINTS.iter().map(|(_, text, _)| text.len()).max()?;
     let end = headers.segments.iter().map(|segment| segment.offsets().end).max()?;
     let mut piece = vec![0; PIECE_BYTES as usize + overlap];
     for offset in (0..end.min(MAX_SEARCHED_BYTES)).step_by(PIECE_BYTES as usize) {

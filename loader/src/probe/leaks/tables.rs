@@ -16,32 +16,32 @@ use crate::binary::FileId;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct Tables {
-    state: Mutex<State>,
+pub struct LoadedTables {
+    state: Mutex<LoadState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct LoadState {
     loading: Vec<FileId>,
     loaded: HashSet<FileId>,
     is_off: bool,
 }
 
-impl State {
+impl LoadState {
     fn has(&self, files: &[FileId]) -> bool {
         self.is_off || files.iter().all(|file| self.loaded.contains(file))
     }
 }
 
-impl Tables {
+impl LoadedTables {
     /// Notes that these files' tables will be loaded by the next call of [`Self::all_are_loaded`].
     pub fn expect(&self, files: impl IntoIterator<Item = FileId>) {
         locked(&self.state).loading.extend(files);
     }
 
     pub fn all_are_loaded(&self) {
-        let State { loading, loaded, .. } = &mut *locked(&self.state);
+        let LoadState { loading, loaded, .. } = &mut *locked(&self.state);
         if !loading.is_empty() {
             loaded.extend(loading.drain(..));
             self.changed.notify_all();

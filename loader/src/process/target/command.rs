@@ -14,7 +14,7 @@ use rustix::process::Rlimit;
 use crate::host::Caller;
 use crate::host::sys::child;
 
-pub struct Command {
+pub struct TargetCommand {
     /// The program, then its arguments.
     pub words: Vec<OsString>,
     /// The user to run the command as, or `None` to run it as ourselves.
@@ -45,7 +45,7 @@ impl StartError {
     }
 }
 
-impl Command {
+impl TargetCommand {
     pub fn spawn(&self, descriptor_limit: Rlimit) -> Result<Child> {
         let program = &self.words[0];
         let mut command = process::Command::new(program);

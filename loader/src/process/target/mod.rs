@@ -13,14 +13,14 @@ use anyhow::{Context, Result, bail, ensure};
 use ehbpf_symbolize::Root;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-pub use command::{Command, StartError, find_program, shell_status};
+pub use command::{StartError, TargetCommand, find_program, shell_status};
 
 use super::procfs;
 use crate::host::kernel::privileges;
 use crate::host::sys::wait;
 
 pub enum Target {
-    Command(Command),
+    Command(TargetCommand),
     /// The pids, and a pidfd for each process.
     Processes(Vec<u32>, Vec<OwnedFd>),
     Executable(PathBuf, File),

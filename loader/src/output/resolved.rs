@@ -13,23 +13,23 @@ use rustix::io::Errno;
 use rustix::process::geteuid;
 
 #[derive(Debug)]
-pub enum Outlet {
+pub enum ResolvedOutput {
     StandardOutput,
     /// A device, a FIFO or an inherited descriptor, which is written in place.
-    Stream(Place),
+    Stream(OutputPath),
     /// A regular file, which need not exist yet.
-    File(Place),
+    File(OutputPath),
 }
 
 #[derive(Debug)]
-pub struct Place {
+pub struct OutputPath {
     /// The path's last component is not a symbolic link, unless it is in `/proc`.
     path: PathBuf,
     /// The symbolic links of other users that were followed to reach `path`.
     links: ForeignLinks,
 }
 
-impl Place {
+impl OutputPath {
     /// Opens the directory that the path's parent leads to now.
     pub fn directory(&self) -> io::Result<File> {
         self.links.clone().open_to_write(parent(&self.path), |_, _| Ok(()))
@@ -40,9 +40,9 @@ impl Place {
     }
 }
 
-pub fn resolve(path: &Path) -> io::Result<Outlet> {
+pub fn resolve(path: &Path) -> io::Result<ResolvedOutput> {
     if path == Path::new("-") {
-        return Ok(Outlet::StandardOutput);
+        return Ok(ResolvedOutput::StandardOutput);
     }
     let (mut path, mut links) = (path.to_owned(), ForeignLinks::default());
     for _ in 0..MAX_LINKS {
@@ -54,7 +54,7 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 return links
                     .check_destination(&directory)
-                    .map(|()| Outlet::File(Place { path, links }));
+                    .map(|()| ResolvedOutput::File(OutputPath { path, links }));
             }
             found => found?,
         };
@@ -70,7 +70,7 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
         let is_ours =
             || parent(&path).canonicalize().ok() == Path::new("/proc/self/fd").canonicalize().ok();
         if is_open_file && name == "1" && is_ours() {
-            return Ok(Outlet::StandardOutput);
+            return Ok(ResolvedOutput::StandardOutput);
         } else if metadata.is_dir() {
             return Err(Errno::ISDIR.into());
         } else if metadata.file_type().is_socket() {
@@ -79,10 +79,10 @@ pub fn resolve(path: &Path) -> io::Result<Outlet> {
         accessat(&directory, name, Access::WRITE_OK, AtFlags::EACCESS)?;
         if metadata.is_file() && !is_open_file {
             check_replaceable(&directory.metadata()?, &metadata)?;
-            return Ok(Outlet::File(Place { path, links }));
+            return Ok(ResolvedOutput::File(OutputPath { path, links }));
         }
         path_resolution::check_shared_directory(&found, &path, &directory)?;
-        return Ok(Outlet::Stream(Place { path, links }));
+        return Ok(ResolvedOutput::Stream(OutputPath { path, links }));
     }
     Err(Errno::LOOP.into())
 }
@@ -95,7 +95,7 @@ pub fn create_directory(path: &Path, mode: u32) -> io::Result<()> {
 
 /// Deletes an output. Its path is checked in the same way as for a write.
 pub fn remove_file(path: &Path) -> io::Result<()> {
-    let place = Place { path: path.to_owned(), links: ForeignLinks::default() };
+    let place = OutputPath { path: path.to_owned(), links: ForeignLinks::default() };
     Ok(unlinkat(place.directory()?, place.name(), AtFlags::empty())?)
 }
 

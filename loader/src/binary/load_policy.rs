@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pace {
+pub enum LoadPolicy {
     /// Binaries are compiled and mappings are published before a sample needs them.
     Eager,
     /// That work waits until a sample needs it, since most of a machine's processes are never
@@ -14,7 +14,7 @@ pub enum Pace {
     Continuous,
 }
 
-impl Pace {
+impl LoadPolicy {
     /// Returns the time between sweeps. A continuous recording also leaves perf's records unread
     /// for up to this long.
     pub fn sweep_interval(self) -> Duration {

@@ -11,19 +11,19 @@ use ehbpf_runtime::embed::{MAPS, OPEN, WATCH, state_map, state_programs};
 use super::follower::Follower;
 use super::pins::Pins;
 use crate::host::sys::bpf::{attach_raw_tracepoint, run_raw_tracepoint};
-use crate::maps::programs::{self, Program};
+use crate::maps::programs::{self, LoadedProgram};
 use crate::maps::{create_map, find};
 
 /// The pinned maps. They count as filled for as long as both this value and the thread that made it
 /// live.
-pub struct Filler {
+pub struct PinnedMaps {
     pub follower: Follower,
     pins: Pins,
-    programs: Vec<Program>,
+    programs: Vec<LoadedProgram>,
     _watch: OwnedFd,
 }
 
-impl Filler {
+impl PinnedMaps {
     pub fn new(follower: Follower, mut pins: Pins) -> Result<Self> {
         let (unwinder, definition) = (follower.unwinder(), state_map());
         let state = create_map(&definition)?;
@@ -35,9 +35,9 @@ impl Filler {
             pins.pin(map.name(), unwinder.map(map))?;
         }
         pins.pin(&definition.name, state)?;
-        let filler = Self { follower, pins, programs, _watch };
-        filler.set_filled(true).context("can't run a BPF program")?;
-        Ok(filler)
+        let pinned_maps = Self { follower, pins, programs, _watch };
+        pinned_maps.set_filled(true).context("can't run a BPF program")?;
+        Ok(pinned_maps)
     }
 
     pub fn pin_directory(&self) -> &Path {
@@ -49,7 +49,7 @@ impl Filler {
     }
 }
 
-impl Drop for Filler {
+impl Drop for PinnedMaps {
     /// Marks the maps as no longer filled. This must come before the hooks are detached, or a
     /// program could take a frame from a mapping that has been replaced.
     fn drop(&mut self) {

@@ -9,13 +9,13 @@ use indexmap::IndexSet;
 use serde_json::ser::Formatter;
 
 /// The name behind each token. As a JSON [`Formatter`], it writes each name in place of its token.
-pub(super) struct StandIns {
+pub(super) struct NameTokens {
     /// The prefix is random, so no other text of a profile begins with it.
     prefix: String,
     names: IndexSet<String>,
 }
 
-impl StandIns {
+impl NameTokens {
     pub fn new() -> Self {
         let prefix = format!("{:016x}", RandomState::new().hash_one(()));
         Self { prefix, names: IndexSet::new() }
@@ -28,7 +28,7 @@ impl StandIns {
     }
 }
 
-impl Formatter for StandIns {
+impl Formatter for NameTokens {
     fn write_string_fragment<W: ?Sized + Write>(
         &mut self,
         out: &mut W,

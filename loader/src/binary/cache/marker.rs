@@ -9,20 +9,20 @@ use std::fs::File;
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use zerocopy::IntoBytes;
 
-use crate::binary::stamp::Stamp;
+use crate::binary::fingerprint::StatFingerprint;
 
 const ATTRIBUTE: &str = "user.ehbpf.matched.1";
 
-pub struct Seal(Vec<Stamp>);
+pub struct MatchMarker(Vec<StatFingerprint>);
 
-impl Seal {
+impl MatchMarker {
     pub fn of(elf: &File, debug_file: Option<&File>) -> Option<Self> {
-        let stamp = |file: &File| Stamp::of(file, &file.metadata().ok()?);
-        std::iter::once(elf).chain(debug_file).map(stamp).collect::<Option<_>>().map(Self)
+        let fingerprint = |file: &File| StatFingerprint::of(file, &file.metadata().ok()?);
+        std::iter::once(elf).chain(debug_file).map(fingerprint).collect::<Option<_>>().map(Self)
     }
 
     pub fn is_on(&self, artifact: &File) -> bool {
-        let mut found = [0; 2 * size_of::<Stamp>()];
+        let mut found = [0; 2 * size_of::<StatFingerprint>()];
         let length = fgetxattr(artifact, ATTRIBUTE, &mut found[..]);
         length.is_ok_and(|length| found[..length] == *self.0.as_bytes())
     }

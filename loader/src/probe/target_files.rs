@@ -25,29 +25,29 @@ const PROGRAM_DIRECTORIES: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 
 /// The target's root directories, and the files that it uses in each.
-pub struct Places {
-    views: Vec<View>,
+pub struct TargetFiles {
+    roots: Vec<RootFiles>,
     /// Where to look for those files' debug files.
     pub options: Options,
 }
 
 /// A root directory, and the files that the target uses in it.
-struct View {
+struct RootFiles {
     root: Root,
     identity: Option<FileId>,
-    used: Vec<Used>,
+    used: Vec<UsedFile>,
 }
 
-struct Used {
+struct UsedFile {
     path: PathBuf,
     /// A thread that maps the file, and its mapping.
     mapping: Option<(u32, Region)>,
 }
 
-impl Places {
+impl TargetFiles {
     /// Lists a target's files. `options` says where to look for their debug files.
     pub(crate) fn of_target(target: &Target, options: Options) -> Self {
-        let places = match target {
+        let target_files = match target {
             Target::Command(command) => {
                 find_program(&command.words[0]).map_or_else(Self::host, |path| Self::program(&path))
             }
@@ -57,42 +57,46 @@ impl Places {
                 Self::processes(&target.present_pids())
             }
         };
-        Self { options, ..places }
+        Self { options, ..target_files }
     }
 
     /// Returns only our own root directory, for a target of which nothing is known.
     pub fn host() -> Self {
-        let view = View { root: Root::host(), identity: None, used: Vec::new() };
-        Self { views: vec![view], options: Options::default() }
+        let root_files = RootFiles { root: Root::host(), identity: None, used: Vec::new() };
+        Self { roots: vec![root_files], options: Options::default() }
     }
 
     /// Lists the files of a program that is yet to run in our own root.
     pub fn program(program: &Path) -> Self {
-        let mut places = Self::host();
-        let used = with_libraries(program).into_iter().map(|path| Used { path, mapping: None });
-        places.views[0].used.extend(used);
-        places
+        let mut target_files = Self::host();
+        let used = with_libraries(program).into_iter().map(|path| UsedFile { path, mapping: None });
+        target_files.roots[0].used.extend(used);
+        target_files
     }
 
     /// Lists the root directories of these processes, and the files that they map now.
     pub fn processes(pids: &[u32]) -> Self {
-        let (mut views, mut seen) = (Vec::<View>::new(), HashSet::new());
+        let (mut roots, mut seen) = (Vec::<RootFiles>::new(), HashSet::new());
         for (tid, regions) in pids.iter().filter_map(|&pid| procfs::regions(pid).ok()) {
             let Ok(root) = std::fs::metadata(format!("/proc/{tid}/root")) else { continue };
             let root = FileId::of(&root);
-            let index = views.iter().position(|view| view.identity == Some(root));
+            let index = roots.iter().position(|root_files| root_files.identity == Some(root));
             let index = index.unwrap_or_else(|| {
-                views.push(View { root: root_of(tid), identity: Some(root), used: Vec::new() });
-                views.len() - 1
+                roots.push(RootFiles {
+                    root: root_of(tid),
+                    identity: Some(root),
+                    used: Vec::new(),
+                });
+                roots.len() - 1
             });
             for region in regions {
                 if region.file.is_some_and(|file| seen.insert((index, file))) {
                     let path = display_path(&region, None);
-                    views[index].used.push(Used { path, mapping: Some((tid, region)) });
+                    roots[index].used.push(UsedFile { path, mapping: Some((tid, region)) });
                 }
             }
         }
-        if views.is_empty() { Self::host() } else { Self { views, options: Options::default() } }
+        if roots.is_empty() { Self::host() } else { Self { roots, options: Options::default() } }
     }
 
     /// Returns the files that a path or a short name refers to. Each appears once, and there is at
@@ -100,8 +104,8 @@ impl Places {
     pub fn find(&self, path: &Path) -> Result<Vec<ProbedFile>> {
         let is_short = !path.as_os_str().as_bytes().contains(&b'/');
         let (mut files, mut cause) = (Vec::new(), None);
-        for view in &self.views {
-            match if is_short { view.by_short_name(path) } else { view.by_path(path) } {
+        for root_files in &self.roots {
+            match if is_short { root_files.by_short_name(path) } else { root_files.by_path(path) } {
                 Ok(found) => files.extend(found),
                 Err(error) => cause = cause.or(Some(error)),
             }
@@ -111,8 +115,11 @@ impl Places {
             // the target doesn't map is refused, since its probe would never be hit.
             let is_meant = |file: &ProbedFile| {
                 let id = file.file.metadata().ok().map(|file| FileId::of(&file));
-                let mut mappings =
-                    self.views.iter().flat_map(|view| &view.used).flat_map(|used| &used.mapping);
+                let mut mappings = self
+                    .roots
+                    .iter()
+                    .flat_map(|root_files| &root_files.used)
+                    .flat_map(|used| &used.mapping);
                 path.is_relative()
                     || path.starts_with("/proc")
                     || mappings.any(|(_, region)| region.file == id)
@@ -126,8 +133,12 @@ impl Places {
                 (Err(error), _) if path.is_file() => return Err(error),
                 _ => {
                     let name = path.to_string_lossy();
-                    let paths = self.views.iter().flat_map(|view| {
-                        view.used.iter().map(|used| used.path.clone()).chain(view.installed())
+                    let paths = self.roots.iter().flat_map(|root_files| {
+                        root_files
+                            .used
+                            .iter()
+                            .map(|used| used.path.clone())
+                            .chain(root_files.installed())
                     });
                     let names = paths.filter_map(|path| {
                         Some(path.file_name()?.to_str()?.split(".so").next()?.to_owned())
@@ -145,8 +156,9 @@ impl Places {
     /// Returns the files that the target is known to use, followed by the C library that its
     /// children may use. The number says how many are of the first kind.
     pub fn used_and_libc(&self) -> (Vec<ProbedFile>, usize) {
-        let mut files =
-            each_once(self.views.iter().flat_map(|view| view.used_files(|_| true)).collect());
+        let mut files = each_once(
+            self.roots.iter().flat_map(|root_files| root_files.used_files(|_| true)).collect(),
+        );
         let used = files.len();
         files.extend(self.find("libc".as_ref()).unwrap_or_default());
         (each_once(files), used)
@@ -159,7 +171,7 @@ fn each_once(mut files: Vec<ProbedFile>) -> Vec<ProbedFile> {
     files
 }
 
-impl View {
+impl RootFiles {
     /// Returns the file that is at `path` now, and any that was there when the target mapped it.
     fn by_path(&self, path: &Path) -> Result<Vec<ProbedFile>> {
         let present = open(&self.root, path);
@@ -203,7 +215,7 @@ impl View {
     }
 
     fn used_files(&self, is_wanted: impl Fn(&Path) -> bool) -> Vec<ProbedFile> {
-        let open = |used: &Used| {
+        let open = |used: &UsedFile| {
             let file = match &used.mapping {
                 Some((tid, region)) => {
                     mapped_file(*tid, crate::host::sys::monotonic_ns(), region, region.file?)

@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use foldhash::HashMap;
 
 use crate::host::sys::descriptors::leave_shared_table;
-use crate::host::sys::perf::Event;
+use crate::host::sys::perf::PerfEvent;
 
 /// How many events are kept in the process's own table, so that a small target needs no keeper.
 const MAX_SHARED: usize = 64;
@@ -22,23 +22,23 @@ const KEEPER_STACK_BYTES: usize = 256 << 10;
 static SHARED: AtomicUsize = AtomicUsize::new(0);
 
 /// Perf events, keyed by thread id.
-type Table = HashMap<u32, Event>;
+type EventsByThread = HashMap<u32, PerfEvent>;
 
 /// A perf event for each of some threads. Dropping this closes every event before it returns.
 #[derive(Default)]
-pub struct KeptEvents {
-    shared: Table,
+pub struct ThreadEvents {
+    shared: EventsByThread,
     keepers: Vec<Keeper>,
     /// The index of the first keeper that may have room for more events.
     first_with_room: usize,
 }
 
-impl KeptEvents {
+impl ThreadEvents {
     /// Opens an event for each thread that still exists.
     pub fn open(
         &mut self,
         mut tids: &[u32],
-        open: impl Fn(u32) -> io::Result<Event> + Copy + Send + 'static,
+        open: impl Fn(u32) -> io::Result<PerfEvent> + Copy + Send + 'static,
     ) -> io::Result<()> {
         if SHARED.load(Ordering::Relaxed) + tids.len() <= MAX_SHARED {
             let before = self.shared.len();
@@ -66,7 +66,7 @@ impl KeptEvents {
     /// Closes the events of the threads that `is_wanted` rejects, and returns how many events are
     /// left.
     pub fn retain(&mut self, is_wanted: fn(u32) -> bool) -> usize {
-        let retain = move |table: &mut Table| {
+        let retain = move |table: &mut EventsByThread| {
             table.retain(|&tid, _| is_wanted(tid));
             table.len()
         };
@@ -77,7 +77,7 @@ impl KeptEvents {
     }
 }
 
-impl Drop for KeptEvents {
+impl Drop for ThreadEvents {
     fn drop(&mut self) {
         SHARED.fetch_sub(self.shared.len(), Ordering::Relaxed);
     }
@@ -86,9 +86,9 @@ impl Drop for KeptEvents {
 /// Opens an event for each thread. Returns how many threads were handled before the descriptors ran
 /// out.
 fn fill(
-    table: &mut Table,
+    table: &mut EventsByThread,
     tids: &[u32],
-    open: impl Fn(u32) -> io::Result<Event>,
+    open: impl Fn(u32) -> io::Result<PerfEvent>,
 ) -> io::Result<usize> {
     for (done, &tid) in tids.iter().enumerate() {
         match open(tid) {
@@ -103,7 +103,7 @@ fn fill(
 
 /// Work for a keeper. It must neither capture a descriptor nor return one, since the numbers mean
 /// nothing in another table.
-type Job = Box<dyn FnOnce(&mut Table) + Send>;
+type Job = Box<dyn FnOnce(&mut EventsByThread) + Send>;
 
 struct Keeper {
     jobs: Option<mpsc::Sender<Job>>,
@@ -115,7 +115,7 @@ impl Keeper {
         let (jobs, queue) = mpsc::channel::<Job>();
         let builder = std::thread::Builder::new().name("keeper".into());
         let thread = builder.stack_size(KEEPER_STACK_BYTES).spawn(move || {
-            let mut table = Table::default();
+            let mut table = EventsByThread::default();
             queue.into_iter().for_each(|job| job(&mut table));
         })?;
         let keeper = Self { jobs: Some(jobs), thread: Some(thread) };
@@ -125,7 +125,7 @@ impl Keeper {
 
     fn run<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&mut Table) -> T + Send + 'static,
+        job: impl FnOnce(&mut EventsByThread) -> T + Send + 'static,
     ) -> io::Result<T> {
         let (reply, result) = mpsc::channel();
         if let Some(jobs) = &self.jobs {

@@ -27,7 +27,7 @@ const TERMINATION_TIMEOUT: Duration = Duration::from_secs(3);
 const SAME_SIGNAL_NS: u64 = 100_000_000;
 const GROUP_DELIVERY_NS: u64 = 10_000_000;
 
-pub struct Ending {
+pub struct StopCondition {
     signals: SignalDelivery<UnixStream, SignalOnly>,
     arrivals: Arc<Arrivals>,
     /// A signal that arrives after this time tells us to stop waiting, even if it is the first
@@ -38,11 +38,11 @@ pub struct Ending {
     /// A pidfd for each of the target's processes that still runs, or `None` if the target can't
     /// exit.
     running: Option<Vec<OwnedFd>>,
-    command: Option<Command>,
-    cause: Option<Cause>,
+    command: Option<RunningCommand>,
+    cause: Option<StopCause>,
 }
 
-struct Command {
+struct RunningCommand {
     child: Child,
     members: Members,
     /// The signal that has told the command to stop, if any has.
@@ -50,13 +50,13 @@ struct Command {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Cause {
+enum StopCause {
     Exit,
     Duration,
     Signal(i32),
 }
 
-impl Ending {
+impl StopCondition {
     /// Installs the signal handlers. From now on, a signal stops the recording but lets us write
     /// what we have.
     pub fn new() -> Result<Self> {
@@ -70,7 +70,7 @@ impl Ending {
         for signal in signals.clone() {
             note_arrivals(signal, arrivals.clone())?;
             flag::register_conditional_default(signal, is_released.clone())?;
-            flag::register(signal, messages::never_wait())?;
+            flag::register(signal, messages::start_buffering())?;
         }
         let signals = SignalDelivery::with_pipe(read, write, SignalOnly, signals)?;
         Ok(Self {
@@ -99,7 +99,7 @@ impl Ending {
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())
             .context("can't watch the command")?;
         self.running = Some(vec![process]);
-        self.command = Some(Command { child, members, stopped_by: None });
+        self.command = Some(RunningCommand { child, members, stopped_by: None });
         Ok(())
     }
 
@@ -118,10 +118,10 @@ impl Ending {
     }
 
     pub fn time_is_up(&mut self) {
-        self.end(Cause::Duration);
+        self.end(StopCause::Duration);
     }
 
-    fn end(&mut self, cause: Cause) {
+    fn end(&mut self, cause: StopCause) {
         if self.cause.is_none() {
             self.cause = Some(cause);
             // A Ctrl-C may end the command a moment before it reaches us.
@@ -137,11 +137,11 @@ impl Ending {
                 running.retain(|process| !wait([process.as_fd()], Duration::ZERO));
             }
             if running.is_empty() {
-                self.end(Cause::Exit);
+                self.end(StopCause::Exit);
             }
         }
         if let Some(signal) = self.signals.pending().last() {
-            self.end(Cause::Signal(signal));
+            self.end(StopCause::Signal(signal));
         }
         self.cause.is_some()
     }
@@ -165,7 +165,7 @@ impl Ending {
         else {
             return;
         };
-        if self.cause == Some(Cause::Signal(SIGINT)) {
+        if self.cause == Some(StopCause::Signal(SIGINT)) {
             let ours = self.arrivals.first.load(Ordering::SeqCst);
             // A signal to a group reaches its processes one after another.
             let delay = (ours + GROUP_DELIVERY_NS).saturating_sub(monotonic_ns());
@@ -185,7 +185,7 @@ impl Ending {
     /// Gives a command time to stop, and returns our exit status.
     pub fn status(mut self) -> u8 {
         self.stop_command();
-        let Some(Command { mut child, stopped_by, .. }) = self.command.take() else {
+        let Some(RunningCommand { mut child, stopped_by, .. }) = self.command.take() else {
             return 0;
         };
         let (signal, timeout) = match stopped_by {
@@ -200,9 +200,9 @@ impl Ending {
             warn(format_args!("the command (pid {pid}) has had {signal}, and still runs"));
         }
         match (self.cause, status) {
-            (Some(Cause::Duration), _) => 0,
+            (Some(StopCause::Duration), _) => 0,
             (_, Some(status)) => shell_status(status),
-            (Some(Cause::Signal(signal)), None) => 128 + signal as u8,
+            (Some(StopCause::Signal(signal)), None) => 128 + signal as u8,
             (_, None) => 0,
         }
     }
@@ -221,7 +221,7 @@ impl Ending {
     }
 }
 
-impl Drop for Ending {
+impl Drop for StopCondition {
     /// Stops the command, so that our own failure doesn't leave it running.
     fn drop(&mut self) {
         self.stop_command();
