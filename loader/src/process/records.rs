@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use aya_obj::generated::perf_event_type;
 use ehbpf_elf::FileOffset;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
@@ -9,10 +10,10 @@ use super::RuntimeAddress;
 use super::region::Region;
 use crate::binary::FileId;
 
-const COMM: u32 = 3;
-const THROTTLE: u32 = 5;
-const FORK: u32 = 7;
-const MMAP2: u32 = 10;
+const COMM: u32 = perf_event_type::PERF_RECORD_COMM as u32;
+const THROTTLE: u32 = perf_event_type::PERF_RECORD_THROTTLE as u32;
+const FORK: u32 = perf_event_type::PERF_RECORD_FORK as u32;
+const MMAP2: u32 = perf_event_type::PERF_RECORD_MMAP2 as u32;
 const COMM_BY_EXEC: u16 = 1 << 13;
 
 #[derive(Debug, PartialEq)]

@@ -10,17 +10,13 @@ use std::sync::atomic::Ordering;
 use std::{fs, io};
 
 use aya_obj::generated::{
-    PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page, perf_event_sample_format,
-    perf_sw_ids, perf_type_id,
+    PERF_EVENT_IOC_DISABLE, PERF_EVENT_IOC_ENABLE, PERF_EVENT_IOC_SET_BPF,
+    PERF_EVENT_IOC_SET_OUTPUT, PERF_FLAG_FD_CLOEXEC, perf_event_attr, perf_event_mmap_page,
+    perf_event_sample_format, perf_sw_ids, perf_type_id,
 };
 
 use super::memory::SharedMemory;
 use super::{adopt, checked};
-
-const ENABLE: libc::Ioctl = 0x2400;
-const DISABLE: libc::Ioctl = 0x2401;
-const SET_OUTPUT: libc::Ioctl = 0x2405;
-const SET_BPF: libc::Ioctl = 0x4004_2408;
 
 /// The size of an `MMAP2` record with the longest path, plus a `LOST` record before it.
 const LARGEST_RECORD: u64 = libc::PATH_MAX as u64 + 256;
@@ -52,13 +48,13 @@ impl PerfEvent {
 
     /// Runs `program` at each tick from now on.
     pub fn run(&self, program: BorrowedFd<'_>) -> io::Result<()> {
-        self.control(SET_BPF, program.as_raw_fd())
+        self.control(PERF_EVENT_IOC_SET_BPF, program.as_raw_fd())
     }
 
     /// Sends the event's records to its CPU's ring buffer. A timer that runs a program writes a
     /// record only when the kernel throttles it.
     pub fn report_to(&self, ring: &Ring) -> io::Result<()> {
-        self.control(SET_OUTPUT, ring.owner.0.as_raw_fd())
+        self.control(PERF_EVENT_IOC_SET_OUTPUT, ring.owner.0.as_raw_fd())
     }
 
     /// Opens an event that reports the executable mappings, forks, execs and name changes on a CPU
@@ -86,11 +82,11 @@ impl PerfEvent {
     }
 
     pub fn enable(&self) -> io::Result<()> {
-        self.control(ENABLE, 0)
+        self.control(PERF_EVENT_IOC_ENABLE, 0)
     }
 
     pub fn disable(&self) -> io::Result<()> {
-        self.control(DISABLE, 0)
+        self.control(PERF_EVENT_IOC_DISABLE, 0)
     }
 
     pub(super) fn open_raw(attr: &perf_event_attr, pid: i32, cpu: Option<u32>) -> io::Result<Self> {
@@ -102,7 +98,8 @@ impl PerfEvent {
         checked(result).map(|descriptor| Self(unsafe { adopt(descriptor) }))
     }
 
-    fn control(&self, request: libc::Ioctl, argument: i32) -> io::Result<()> {
+    fn control(&self, request: u32, argument: i32) -> io::Result<()> {
+        let request = request as libc::Ioctl;
         // SAFETY: each of our requests takes an integer, not an address.
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), request, argument) }.into()).map(drop)
     }
