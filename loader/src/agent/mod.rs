@@ -95,7 +95,9 @@ impl Agent {
                     --no-inlines, or unset DEBUGINFOD_URLS",
                 );
             }
-            Err(TrySendError::Disconnected(_)) => bail!("naming met a bug; please report it"),
+            Err(TrySendError::Disconnected(_)) => {
+                bail!("naming stopped because of a bug in ehbpf; please report it")
+            }
         }
         Ok(())
     }

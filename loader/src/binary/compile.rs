@@ -134,7 +134,7 @@ impl Compiler {
                 let result =
                     catch_unwind(AssertUnwindSafe(|| compile(&binary, &cache, &debug_files)));
                 let result = result.unwrap_or_else(|_| {
-                    Err("compiling it met a bug in ehbpf; please report it".to_owned())
+                    Err("compiling it hit a bug in ehbpf; please report it".to_owned())
                 });
                 let contents = binary.contents.clone();
                 // These fail only if the recording is over.

@@ -124,7 +124,7 @@ impl JitFiles {
         let owner = map.metadata().map_err(|error| format!("{path}: {error}"))?.uid();
         if owner != 0 && !self.users.contains(&owner) {
             return Err(format!(
-                "skipped {path}: it belongs to user {owner}, who is not the process's"
+                "skipped {path}: it belongs to user {owner}, who does not own the process"
             ));
         }
         Ok(Some((map, Path::new(path))))

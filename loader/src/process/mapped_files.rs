@@ -77,7 +77,8 @@ impl MappedFiles {
             let addresses = regions.into_iter().find(Region::is_vdso)?.addresses;
             copy_own(addresses.start.0..addresses.end.0).ok()
         };
-        let add = || self.binaries.add_vdso(read().ok_or_else(|| "our own can't be read".into()));
+        let add =
+            || self.binaries.add_vdso(read().ok_or_else(|| "ehbpf can't read its own vDSO".into()));
         self.vdso.get_or_insert_with(add).clone()
     }
 

@@ -125,7 +125,7 @@ impl PolledProcess {
         self.known_region(address).cloned()
     }
 
-    /// Returns whether this very file is mapped at exactly the addresses of `region`. It returns
+    /// Returns whether this very file is mapped at exactly the addresses of `region`. Returns
     /// `None` if there is no such mapping, or we may not look.
     fn is_mapped(&self, binary: &TargetBinary, region: &Region) -> Option<bool> {
         let (tid, start, end) = (self.tid, region.addresses.start, region.addresses.end);

@@ -38,9 +38,9 @@ impl Session {
         if unwinder.config().has_deferred_weight() {
             match unwinder.outstanding_weights(self.sampling.clone()) {
                 Ok(owed) => self.counter.add_final_weights(owed, self.sampling.end),
-                Err(error) => {
-                    self.warnings.add(format!("can't read what was outstanding: {error:#}"))
-                }
+                Err(error) => self
+                    .warnings
+                    .add(format!("can't read the unfinished waits or unfreed blocks: {error:#}")),
             }
             warn_of_untracked(&self.warnings, unwinder.directory.untracked());
         }

@@ -133,7 +133,7 @@ fn explanation(reason: Incomplete) -> &'static str {
         Incomplete::BadBinary => "a file that couldn't be read or compiled; see the warnings",
         Incomplete::LostRegister => "a frame needs a register that its callee didn't save",
         Incomplete::BadFrame => {
-            "a caller that can't be; the stack or its unwind information is wrong"
+            "an impossible caller frame; the stack or its unwind information is wrong"
         }
         Incomplete::NoFramePointer => {
             "JIT code with no frame pointer; turn them on, as with -XX:+PreserveFramePointer"
@@ -147,9 +147,9 @@ fn explanation(reason: Incomplete) -> &'static str {
             "stacks came faster than they could be read; lower -F, or run `ehbpf compile` first"
         }
         Incomplete::SnapshotCut => {
-            "a large stack met a table that wasn't loaded yet; run `ehbpf compile` first"
+            "a large stack needed a table that wasn't loaded yet; run `ehbpf compile` first"
         }
-        Incomplete::NoSample => "a running thread met no tick of the clock in a second; try again",
+        Incomplete::NoSample => "a running thread was not sampled within a second; try again",
         _ => "see the manual",
     }
 }

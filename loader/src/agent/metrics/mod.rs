@@ -67,12 +67,15 @@ fn samples(page: &mut Page, figures: &LiveStats) {
     for reason in Incomplete::ALL.iter().map(|reason| reason.token()) {
         page.value(&[("reason", reason)], figures.totals.incomplete.get(reason).unwrap_or(&0));
     }
-    page.family("samples_in_kernel_total", "Samples that BPF walked with no help.")
+    page.family("samples_in_kernel_total", "Samples that BPF walked with no help from user space.")
         .value(&[], figures.totals.in_kernel);
     let mappings = |outcome| figures.mappings.get(outcome).unwrap_or(&0);
     page.family("mappings_opened_total", "Executable mappings whose file was opened.")
         .value(&[], mappings(OPENED));
-    page.family("mappings_not_opened_total", "Executable mappings whose file was not, by cause.");
+    page.family(
+        "mappings_not_opened_total",
+        "Executable mappings whose file was not opened, by cause.",
+    );
     for cause in NOT_OPENED {
         page.value(&[("cause", cause)], mappings(cause));
     }
@@ -82,11 +85,12 @@ fn maps(page: &mut Page, figures: &LiveStats) {
     let (used, sizes) = (&figures.map_use, &figures.map_sizes);
     page.family("binaries", "Binaries that are held open.").value(&[], figures.binaries);
     page.family("processes", "Processes that BPF follows.").value(&[], used.processes);
-    page.family("processes_capacity", "How many it can follow.").value(&[], sizes.processes);
+    page.family("processes_capacity", "How many processes BPF can follow.")
+        .value(&[], sizes.processes);
     page.family("map_used_bytes", "What the BPF arrays of unwind tables and of mappings hold.")
         .value(&[("map", "tables")], used.table_bytes)
         .value(&[("map", "directory")], used.directory_bytes);
-    page.family("map_capacity_bytes", "Their sizes. That of the tables grows on demand.")
+    page.family("map_capacity_bytes", "The sizes of the BPF arrays. The tables grow on demand.")
         .value(&[("map", "tables")], sizes.table_bytes)
         .value(&[("map", "directory")], sizes.directory_bytes);
     page.family("map_memory_bytes", "Kernel memory of all BPF maps.").value(&[], figures.map_bytes);
@@ -109,7 +113,7 @@ fn exports(page: &mut Page, all_stats: &[(&str, ExportStats)]) {
     for (labels, count) in outcomes() {
         page.value(&labels, count.profiles);
     }
-    page.family("export_samples_total", "The samples in those profiles.");
+    page.family("export_samples_total", "Samples that were exported, or dropped and why.");
     for (labels, count) in outcomes() {
         page.value(&labels, count.samples);
     }
@@ -117,7 +121,7 @@ fn exports(page: &mut Page, all_stats: &[(&str, ExportStats)]) {
     for (sink, stats) in all_stats {
         page.value(&[("sink", sink)], stats.pending.profiles);
     }
-    page.family("export_queue_bytes", "The size of those that wait in the queue.");
+    page.family("export_queue_bytes", "The size of the profiles that wait in the queue.");
     for (sink, stats) in all_stats {
         page.value(&[("sink", sink)], stats.waiting_bytes);
     }

@@ -27,7 +27,7 @@ pub enum Missing {
 pub enum Refusal {
     #[error("'{}' belongs to another user (uid {})", .0.display(), .1)]
     Owner(PathBuf, u32),
-    #[error("other users can write to '{}'; `chmod go-w` mends that", .0.display())]
+    #[error("other users can write to '{}'; fix that with `chmod go-w`", .0.display())]
     Writable(PathBuf),
     #[error(transparent)]
     Io(#[from] io::Error),

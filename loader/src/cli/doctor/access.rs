@@ -34,7 +34,7 @@ pub fn capabilities(_: &Args) -> CheckResult {
         ));
     }
     Ok(if held.contains(privileges::ALL) {
-        format!("uid {user} has all that we use")
+        format!("uid {user} has every capability that we use")
     } else {
         format!("uid {user} has {}", privileges::names(held & privileges::ALL))
     })
@@ -108,7 +108,7 @@ pub fn priority(_: &Args) -> CheckResult {
         nice() == Ok(crate::host::sys::READER_NICE)
     };
     if std::thread::spawn(raise).join().unwrap_or(false) {
-        Ok("the thread that reads samples can go first".into())
+        Ok("the thread that reads samples can raise its priority".into())
     } else {
         Err(problem("we can't raise our priority", privileges::remedy(CapabilitySet::SYS_NICE)))
     }

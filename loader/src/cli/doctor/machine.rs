@@ -56,14 +56,14 @@ pub fn lockdown(_: &Args) -> CheckResult {
         None => match trial::read_kernel_memory() {
             Ok(()) => Ok("BPF may read memory".into()),
             Err(error) if error.is::<Lockdown>() => Err(error.into()),
-            Err(_) => Err(Problem::Unknown("neither securityfs nor BPF is there to say".into())),
+            Err(_) => Err(Problem::Unknown("can't tell without securityfs or BPF".into())),
         },
     }
 }
 
 pub fn pid_namespace(_: &Args) -> CheckResult {
     match kernel::nested_pid_namespace() {
-        None => Ok("ours is the machine's own".into()),
+        None => Ok("we are in the host's PID namespace".into()),
         Some(_) => Err(problem(
             "we are in a nested PID namespace",
             "run ehbpf on the host, or with `docker run --pid=host` or `hostPID: true`",

@@ -186,8 +186,8 @@ fn print_table(findings: &[CheckReport], out: &mut dyn Write) -> io::Result<()> 
     let verdict =
         match (count(findings, CheckStatus::Failed), count(findings, CheckStatus::Warning)) {
             (0, 0) => "All is well.",
-            (0, _) => "ehbpf can record here, short of what the warnings say.",
-            _ => "ehbpf can't record here until what FAILED is mended.",
+            (0, _) => "ehbpf can record here, with the limits that the warnings describe.",
+            _ => "ehbpf can't record here until the FAILED checks are fixed.",
         };
     writeln!(out, "\n{verdict}")
 }

@@ -40,12 +40,12 @@ pub fn tracefs(_: &Args) -> CheckResult {
 
 pub fn uprobes(_: &Args) -> CheckResult {
     Tracefs::open()?.require(UPROBES)?;
-    Ok("opened their list for writing".into())
+    Ok("opened uprobe_events for writing".into())
 }
 
 pub fn kprobes(_: &Args) -> CheckResult {
     Tracefs::open()?.require(KPROBES)?;
-    Ok("opened their list for writing".into())
+    Ok("opened kprobe_events for writing".into())
 }
 
 /// Runs a real recording in a child process, which exercises every program, the hooks, the clock
