@@ -53,7 +53,8 @@ impl Trusted {
                 PathStep::Directory(found, path) => {
                     let metadata = found.metadata()?;
                     self.check_owner(&metadata, path)?;
-                    // In a sticky directory nobody can replace the next name, whose owner we check.
+                    // In a sticky directory, other users can't replace the next component, whose
+                    // owner we check.
                     let is_sticky = Mode::from_raw_mode(metadata.mode()).contains(Mode::SVTX);
                     if is_sticky { Ok(()) } else { check_mode(found, &metadata, path) }
                 }
