@@ -56,6 +56,23 @@ END
     assert_eq!(text, "main\nmalloc\nfree\n");
 }
 
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn symbolize_names_a_32_bit_process() {
+    let text = run(r#"cat > waits.s <<'END'
+        .globl _start
+        _start: mov $4, %eax; mov $1, %ebx; mov $newline, %ecx; mov $1, %edx; int $0x80
+        .type waits, @function
+        waits: mov $3, %eax; xor %ebx, %ebx; mov %esp, %ecx; int $0x80
+        mov $1, %eax; int $0x80
+        .size waits, . - waits
+        newline: .byte 10
+END
+        gcc -m32 -nostdlib -static -o waits waits.s; coproc ./waits; read -r <&${COPROC[0]}
+        ehbpf symbolize -p $COPROC_PID $(nm waits | sed -n 's/ t waits$//p') | cut -d' ' -f2"#);
+    assert_eq!(text, "waits\n");
+}
+
 fn start(command: &mut Command) -> Child {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
 }

@@ -9,7 +9,8 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use ehbpf_compiler::elf::Headers;
-use ehbpf_symbolize::Root;
+use ehbpf_elf::{Elf, Input, LoadSegments};
+use ehbpf_fs::Root;
 use foldhash::SharedSeed;
 use foldhash::quality::SeedableRandomState;
 
@@ -75,6 +76,15 @@ impl BinaryContents {
         let (fingerprint, version) =
             (StatFingerprint::of(&file, metadata), FileVersion::of(&file, metadata));
         Self::File { file, version, fingerprint, root: OnceLock::new(), names: Box::default() }
+    }
+
+    /// Reads the loadable segments, whatever architecture the binary is for.
+    pub(super) fn load_segments(&self) -> Option<LoadSegments> {
+        let input: &dyn Input = match self {
+            Self::File { file, .. } => file,
+            Self::Vdso(image) => image,
+        };
+        Some(Elf::parse(input).ok()?.loads().clone())
     }
 
     pub fn file(&self) -> Option<&File> {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use ehbpf_compiler::elf::open_loadable;
 use ehbpf_elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH};
-use ehbpf_symbolize::Root;
+use ehbpf_fs::Root;
 
 const MAX_FILES: usize = 256;
 /// The most library directories that are taken from one file's `DT_RUNPATH` or `DT_RPATH`.

@@ -19,8 +19,8 @@ use std::sync::{Arc, OnceLock};
 
 use ehbpf_compiler::Artifact;
 use ehbpf_compiler::elf::Headers;
-use ehbpf_elf::{ElfAddress, FileOffset};
-use ehbpf_symbolize::Root;
+use ehbpf_elf::{ElfAddress, FileOffset, LoadSegments};
+use ehbpf_fs::Root;
 
 pub use compile::Compiler;
 pub use contents::{BinaryContents, FileVersion};
@@ -42,7 +42,10 @@ pub struct TargetBinary {
     pub path: PathBuf,
     /// The binary's bytes, or `None` if its file couldn't be opened.
     pub contents: Option<Arc<BinaryContents>>,
+    /// `None` if the compiler refuses the file.
     headers: Option<Headers>,
+    /// These are known even for a file that the compiler refuses, since its addresses can be named.
+    segments: Option<LoadSegments>,
     /// The artifact, or why there is none. It is unset until compiling has ended.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
     leases: AtomicUsize,
@@ -57,8 +60,7 @@ impl TargetBinary {
     /// Returns each ELF address at which a mapping of `length` bytes from `offset` may begin. Two
     /// segments can share a page, so there may be several, in the order that a loader maps them.
     pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
-        let headers = self.headers.iter();
-        headers.flat_map(|it| it.segments.mapping_addresses(offset, length)).collect()
+        self.segments.iter().flat_map(|it| it.mapping_addresses(offset, length)).collect()
     }
 
     pub fn is_leased(&self) -> bool {
@@ -71,7 +73,12 @@ impl TargetBinary {
         headers: Result<Headers, String>,
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let segments = match &headers {
+            Ok(headers) => Some(headers.segments.clone()),
+            Err(_) => contents.as_ref().and_then(BinaryContents::load_segments),
+        };
         Self {
+            segments,
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             path,
             contents: contents.map(Arc::new),

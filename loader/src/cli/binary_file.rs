@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use ehbpf_compiler::elf::Input;
 use ehbpf_compiler::{Artifact, Error, compile_from};
-use ehbpf_symbolize::{Binary, Options, Root};
+use ehbpf_fs::Root;
+use ehbpf_symbolize::{Binary, Options};
 
 use super::debug_files::DebugFileArgs;
 use super::warn;

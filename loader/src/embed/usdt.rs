@@ -10,8 +10,7 @@ use anyhow::{Context, Result};
 use super::names::default_options;
 use super::{Error, Unwinder};
 use crate::host::sys::trace_event::TaskScope;
-use crate::probe::{Arguments, Armed, Point, Probe, TargetFiles, resolve};
-use crate::process::procfs;
+use crate::probe::{Arguments, Armed, Point, Probe, TargetFiles, resolve, watch_processes};
 use crate::process::target::Target;
 
 /// A USDT probe, and the program to run at each of its call sites.
@@ -118,10 +117,9 @@ impl Unwinder {
     }
 }
 
-fn watch(armed: &mut Armed, target: &Target) -> std::io::Result<()> {
-    let Target::Processes(roots, _) = target else {
-        return armed.watch(TaskScope::Machine);
-    };
-    let tids = procfs::with_descendants(roots).into_iter().flat_map(procfs::threads);
-    armed.watch_threads(&Vec::from_iter(tids))
+fn watch(armed: &mut Armed, target: &Target) -> Result<()> {
+    match target {
+        Target::Processes(roots, _) => watch_processes(std::slice::from_mut(armed), roots),
+        _ => Ok(armed.watch(TaskScope::Machine)?),
+    }
 }

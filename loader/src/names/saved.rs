@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use ehbpf_compiler::elf::Headers;
-use ehbpf_symbolize::{Binary, Root, SYSTEM_DIRECTORY};
+use ehbpf_fs::Root;
+use ehbpf_symbolize::{Binary, SYSTEM_DIRECTORY};
 
 use super::frames::has_lines;
 use super::{ProfileSymbolizer, by_build_id};

@@ -142,7 +142,7 @@ impl Armed {
 }
 
 /// Sets the breakpoints in these processes, and in all that descend from them, now or later.
-pub(super) fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> {
+pub fn watch_processes(armed: &mut [Armed], roots: &[u32]) -> Result<()> {
     // A thread that a watched thread starts inherits its events. Any other thread that starts while
     // we are busy is found by the next pass.
     let (mut seen_threads, mut seen_processes) = (HashSet::default(), HashSet::default());

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, anyhow};
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::elf::Headers;
 use ehbpf_elf::{ElfAddress, FileOffset};
-use ehbpf_symbolize::{Binary, Root};
+use ehbpf_fs::Root;
+use ehbpf_symbolize::Binary;
 
 use super::machine::ProbeInstructionSet;
 

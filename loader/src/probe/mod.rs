@@ -34,6 +34,7 @@ use ehbpf_runtime::layout::{CallStep, Spec};
 
 pub use arguments::Arguments;
 pub use armed::Armed;
+pub(crate) use armed::watch_processes;
 pub use file::ProbedFile;
 pub use leaks::{Allocators, LeakGaps};
 pub use probes::Probes;

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use ehbpf_compiler::Arch;
-use ehbpf_symbolize::{Options, Root};
+use ehbpf_fs::Root;
+use ehbpf_symbolize::Options;
 
 use super::ProbedFile;
 use super::names::suggest;

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ehbpf_symbolize::Root;
+use ehbpf_fs::Root;
 
 use super::open::{display_path, is_jitdump_marker, mapped_file, root_of};
 use super::procfs;

@@ -15,9 +15,24 @@ pub const NOT_OPENED: [&str; 5] = [NOT_ELF, GONE, DENIED, NO_DESCRIPTORS, OTHER]
 
 pub fn of_failure(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
+        // A refusal that has been given its remedy has no error number any more.
+        _ if error.kind() == io::ErrorKind::PermissionDenied => DENIED,
         None | Some(libc::ENOENT | libc::ESRCH) => GONE,
-        Some(libc::EACCES | libc::EPERM) => DENIED,
         Some(libc::EMFILE | libc::ENFILE) => NO_DESCRIPTORS,
         Some(_) => OTHER,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_is_denied_with_or_without_its_error_number() {
+        let reworded = io::Error::new(io::ErrorKind::PermissionDenied, "run as root");
+        for error in [reworded, io::Error::from_raw_os_error(libc::EPERM)] {
+            assert_eq!(of_failure(&error), DENIED);
+        }
+        assert_eq!(of_failure(&io::Error::other("deleted")), GONE);
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use ehbpf_symbolize::Root;
+use ehbpf_fs::Root;
 
 use crate::binary::cache::ArtifactCache;
 use crate::binary::{Compiler, Lease, LoadPolicy};

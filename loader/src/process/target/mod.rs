@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ehbpf_symbolize::Root;
+use ehbpf_fs::Root;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 pub use command::{StartError, TargetCommand, find_program, shell_status};
