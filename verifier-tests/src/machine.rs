@@ -37,7 +37,7 @@ pub fn locked_directory(name: &str) -> (PathBuf, File) {
 }
 
 /// `target/debug`, found from `target/debug/deps/TEST`.
-fn profile_dir() -> PathBuf {
+pub fn profile_dir() -> PathBuf {
     let test = env::current_exe().unwrap();
     test.ancestors().nth(2).unwrap().to_owned()
 }

@@ -1,6 +1,7 @@
 //! Each way to install ehbpf gives a program that records, outside the checkout.
 //!
-//! The builds are not optimized and share `target/installing`, so the dependencies are built once.
+//! The builds share `target/installing`, which starts with a copy of the dependencies that cargo
+//! built for these tests. Only our own crates are built again, and without optimization.
 
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::os::unix::process::CommandExt;
@@ -8,11 +9,25 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory};
+use ehbpf_verifier_tests::machine::{ehbpf, is_root, locked_directory, profile_dir};
 use ehbpf_verifier_tests::workloads;
 use tempfile::TempDir;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Prepares the target directory. Cargo reuses a dependency only if its profile is the same, and a
+/// packaged crate has no profiles, so `${profiles[@]}` passes the workspace's as options.
+const PREPARE: &str = r#"
+    if [ ! -e target/debug ]; then
+        mkdir -p target/debug
+        (cd "$BUILT" && cp -a --parents .fingerprint build deps/lib* deps/*.d "$CARGO_TARGET_DIR/debug")
+    fi
+    # Our own crates come from a new path each time, and would pile up.
+    rm -rf target/debug/{deps,.fingerprint}/*ehbpf*
+    sed -n '/^\[profile/,$p' "$PROJECT/Cargo.toml" >workspace.toml
+    sed -n 's/^name = "\(ehbpf.*\)"/profile.dev.package.\1 = { opt-level = 0, codegen-units = 16 }/p' \
+        "$PROJECT/Cargo.lock" >ours.toml
+    profiles=(--config "$PWD/workspace.toml" --config "$PWD/ours.toml")"#;
 
 /// Runs a script, which must succeed, with the checkout in `$PROJECT`.
 #[track_caller]
@@ -26,12 +41,12 @@ fn run(mut bash: Command, directory: &Path, script: &str) -> String {
     printed.into_owned()
 }
 
-/// Runs a script that builds and installs into `$ROOT`, and gives that directory.
+/// Runs a script that builds and installs into `$ROOT`, and returns that directory.
 #[track_caller]
 fn build(script: &str) -> TempDir {
     let (directory, _lock) = locked_directory("installing");
     let root = tempfile::tempdir().unwrap();
-    // Under sudo, root must leave nothing in the user's downloads.
+    // Cargo runs as the owner of its home, so that sudo leaves no files of root's there.
     let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(env::home_dir).unwrap();
     let owner = home.metadata().unwrap();
     for path in [&directory, root.path()] {
@@ -39,19 +54,16 @@ fn build(script: &str) -> TempDir {
     }
     let mut bash = Command::new("bash");
     bash.uid(owner.uid()).gid(owner.gid()).env("ROOT", root.path());
-    bash.env("CARGO_TARGET_DIR", directory.join("target")).envs([
+    bash.env("BUILT", profile_dir()).env("CARGO_TARGET_DIR", directory.join("target")).envs([
         ("CARGO_INCREMENTAL", "0"),
-        ("CARGO_PROFILE_DEV_DEBUG", "false"),
-        ("CARGO_PROFILE_DEV_OPT_LEVEL", "0"),
-        // As `cargo install` has it, so that `cargo rustc` picks the same versions.
+        // This is the default of `cargo install`. With it, `cargo rustc` picks the same versions.
         ("CARGO_RESOLVER_INCOMPATIBLE_RUST_VERSIONS", "allow"),
     ]);
-    // Our own crates come from a new path each time, and would pile up.
-    run(bash, &directory, &format!("rm -rf target/debug/deps/*ehbpf*\n{script}"));
+    run(bash, &directory, &format!("{PREPARE}\n{script}"));
     root
 }
 
-/// With an empty environment, in an empty directory.
+/// Checks that the program records with an empty environment, in an empty directory.
 #[track_caller]
 fn assert_records(program: &Path) {
     let directory = tempfile::tempdir().unwrap();
@@ -84,7 +96,7 @@ fn from_a_git_url() {
         git --work-tree="$PROJECT" add -A
         git --work-tree="$PROJECT" commit -qm snapshot
         unset GIT_DIR
-        cargo install --locked --git "file://$PWD/clone.git" ehbpf --debug --root "$ROOT""#,
+        cargo install --locked --git "file://$PWD/clone.git" ehbpf --debug "${profiles[@]}" --root "$ROOT""#,
     );
     let installed = fs::read_dir(root.path().join("bin")).unwrap();
     assert_eq!(installed.map(|file| file.unwrap().file_name()).collect::<Vec<_>>(), ["ehbpf"]);
@@ -111,9 +123,9 @@ fn from_the_packaged_crates_and_as_a_static_binary() {
             rm "$unpacked/Cargo.lock"
             [ "$crate" = ehbpf ] || patches+=(--config "patch.crates-io.$crate.path='$unpacked'")
         done
-        cargo install --path "$ROOT/ehbpf-$VERSION" "${patches[@]}" --debug --root "$ROOT"
+        cargo install --path "$ROOT/ehbpf-$VERSION" "${patches[@]}" --debug "${profiles[@]}" --root "$ROOT"
         "$PROJECT/scripts/package-static" "$ROOT/static/ehbpf" \
-            --manifest-path "$ROOT/ehbpf-$VERSION/Cargo.toml" "${patches[@]}"
+            --manifest-path "$ROOT/ehbpf-$VERSION/Cargo.toml" "${patches[@]}" "${profiles[@]}"
         rm -r "$ROOT"/ehbpf*-"$VERSION""#,
     );
     assert_records(&root.path().join("bin/ehbpf"));
