@@ -20,12 +20,12 @@ const SECONDS_A_RUN: usize = 120;
 pub struct Run {
     pub case: Case,
     pub engine: &'static str,
-    /// Built for the guest's machine.
+    /// The directory of the workloads that were built for the guest's architecture.
     pub workloads: &'static Path,
 }
 
 /// # Panics
-/// If a stack is wrong, or a program takes more than half of what the verifier allows.
+/// Panics if a stack is wrong, or a program takes more than half of the verifier's limit.
 pub fn check(guest: Guest, version: &str, runs: &[Run]) {
     let directories = BTreeSet::from_iter(runs.iter().map(|run| run.workloads));
     let guest = guest.steady_clock().with_ehbpf().timeout(SECONDS_A_RUN * (runs.len() + 5));
@@ -38,13 +38,13 @@ pub fn check(guest: Guest, version: &str, runs: &[Run]) {
 
     let mut failures = Vec::new();
     for run in runs {
-        let [said, folded, stats] = [(); 3].map(|()| parts.next().unwrap());
+        let [stderr, folded, stats] = [(); 3].map(|()| parts.next().unwrap());
         let Run { case, engine, workloads } = run;
         let built = workloads.file_name().unwrap().display();
         let title = format!("{} of {built} with {engine}", case.name);
         match run.judge(folded, stats) {
             Ok(summary) => println!("{title}: {summary}"),
-            Err(fault) => failures.push(format!("{title}: {fault}\n{said}\n{folded:.3000}")),
+            Err(fault) => failures.push(format!("{title}: {fault}\n{stderr}\n{folded:.3000}")),
         }
     }
     assert!(failures.is_empty(), "{} of {}:\n{}", failures.len(), runs.len(), failures.join("\n"));
@@ -53,14 +53,16 @@ pub fn check(guest: Guest, version: &str, runs: &[Run]) {
 impl Run {
     fn script(&self) -> String {
         let Self { case: Case { mode, command, .. }, engine, workloads } = self;
-        // Behind `env`, a program's tables come only once it runs, which takes long on this CPU.
+        // If `env` started the program, its tables would be compiled only while it runs, which
+        // takes too long in a guest.
         let (environment, command) = match command.strip_prefix("env ") {
             Some(rest) => rest.split_once(' ').unwrap(),
             None => ("", *command),
         };
-        // What these do first takes this CPU too large a share of the usual second.
+        // These cases run for longer than the usual second, since their start-up is slow in a
+        // guest.
         let milliseconds = match self.case.name {
-            // Go's monitor wakes every 10 ms, and by the steady clock can fall in step with us.
+            // Go's sysmon thread wakes every 10 ms, which can fall in step with the samples.
             _ if self.case.group == "go" => "2500",
             "openssl-aes" => "6000",
             "container" => "3000",
@@ -81,16 +83,17 @@ impl Run {
             serde_json::from_str(stats).map_err(|_| "ehbpf or the workload failed")?;
         let case = self.case;
         let in_guest = Case {
-            // Start-up is slow here, and the loader has no debug file to name it by.
+            // The dynamic loader starts slowly in a guest, which has no debug file to name its
+            // frames.
             select: match case.name {
                 "plt-resolve" => r"^plt-lazy;(?!\[ld-linux)<ANY>",
                 _ => case.select,
             },
             // Time asleep is the same on any CPU.
-            least: if case.mode.contains("--off-cpu") {
-                case.least
+            min_count: if case.mode.contains("--off-cpu") {
+                case.min_count
             } else {
-                case.least * FREQUENCY / DEFAULT_FREQUENCY
+                case.min_count * FREQUENCY / DEFAULT_FREQUENCY
             },
             ..case
         };

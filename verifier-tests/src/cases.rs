@@ -44,15 +44,16 @@ pub struct Case {
     /// The case is run as `ehbpf MODE ... -- COMMAND`, among the workloads.
     pub mode: &'static str,
     pub command: &'static str,
-    /// The least that the selected stacks may add up to.
-    pub least: u64,
-    /// The least share of all samples that BPF must deal with alone.
+    /// The minimum total count of the selected stacks.
+    pub min_count: u64,
+    /// The minimum share of all samples that must be unwound in the kernel.
     pub in_kernel: f64,
-    /// A pattern for the stacks that are judged.
+    /// A pattern that selects the stacks to be checked.
     pub select: &'static str,
-    /// What they must match: all of them where `select` names the leaf, else 99%.
+    /// The pattern that selected stacks must match: all of them if `select` names the leaf
+    /// function, and otherwise 99%.
     pub expect: &'static str,
-    pub what: &'static str,
+    pub description: &'static str,
 }
 
 const ANY_MACHINE: &str = include_str!("../workloads/cases.tsv");
@@ -71,12 +72,13 @@ pub fn aarch64() -> impl Iterator<Item = Case> {
 fn parse(tables: [&'static str; 2]) -> impl Iterator<Item = Case> {
     tables.into_iter().flat_map(|table| table.lines().skip(1)).map(|line| {
         let fields: Vec<_> = line.split('\t').collect();
-        let [name, group, mode, command, least, in_kernel, select, expect, what] = fields[..]
+        let [name, group, mode, command, min_count, in_kernel, select, expect, description] =
+            fields[..]
         else {
             panic!("a case without nine fields: {line}");
         };
-        let (least, in_kernel) = (least.parse().unwrap(), in_kernel.parse().unwrap());
-        Case { name, group, mode, command, least, in_kernel, select, expect, what }
+        let (min_count, in_kernel) = (min_count.parse().unwrap(), in_kernel.parse().unwrap());
+        Case { name, group, mode, command, min_count, in_kernel, select, expect, description }
     })
 }
 
@@ -86,31 +88,32 @@ pub fn named(name: &str) -> Case {
 }
 
 impl Case {
-    /// Profiles it on this machine, with more `options`, and judges the result. Gives the figures
+    /// Profiles the case on this machine with more `options`, and checks it. Returns the figures
     /// of `--stats`.
     pub fn run(&self, options: &[&str]) -> Result<serde_json::Value, String> {
-        // A machine that stalls takes few samples, or compiles late. No stall excuses a wrong stack.
-        let mut faults = format!("{} ({}):", self.name, self.what);
+        // A stalled machine takes too few samples or compiles tables late, so such a failure is
+        // retried. A wrong stack is never retried.
+        let mut faults = format!("{} ({}):", self.name, self.description);
         for attempt in 1..=ATTEMPTS {
             match self.run_once(options) {
                 (Ok(stats), _) => {
                     if attempt > 1 {
-                        // Not by `eprintln`, which the test harness hides when a test passes.
+                        // The test harness would hide `eprintln!`, since the test passes.
                         let _ =
                             writeln!(io::stderr(), "passed only at attempt {attempt}: {faults}");
                     }
                     return Ok(stats);
                 }
-                (Err(Fault::Wrong(fault)), said) => {
-                    return Err(format!("{faults} {fault}\n{said}"));
+                (Err(Fault::Wrong(fault)), stderr) => {
+                    return Err(format!("{faults} {fault}\n{stderr}"));
                 }
-                (Err(Fault::TooFew(fault)), said) => faults += &format!(" {fault}\n{said}"),
+                (Err(Fault::TooFew(fault)), stderr) => faults += &format!(" {fault}\n{stderr}"),
             }
         }
         Err(faults)
     }
 
-    /// Gives what the command said too.
+    /// Profiles the case once. Returns the verdict and the standard error of ehbpf.
     fn run_once(&self, options: &[&str]) -> (Result<serde_json::Value, Fault>, String) {
         let scratch = tempfile::tempdir().unwrap();
         let [folded, stats] = ["out.folded", "stats.json"].map(|name| scratch.path().join(name));
@@ -158,8 +161,9 @@ impl Case {
             let text = format!("{wrong} of {total} are wrong, most often {commonest:.600}");
             return Err(Fault::Wrong(text));
         }
-        if total < self.least {
-            let text = format!("only {total} samples match `select`, of the {} needed", self.least);
+        if total < self.min_count {
+            let text =
+                format!("only {total} samples match `select`, of the {} needed", self.min_count);
             return Err(Fault::TooFew(text));
         }
         let [in_kernel, samples] =

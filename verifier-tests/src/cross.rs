@@ -18,20 +18,20 @@ static PROGRAMS: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
     }
     let (directory, _lock) = locked_directory("aarch64");
     let output = Command::new(source("../scripts/cross")).output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr).into_owned();
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     if output.status.code() == Some(NO_TOOLCHAIN) {
-        return Err(said);
+        return Err(stderr);
     }
-    assert!(output.status.success(), "the cross build failed:\n{said}");
+    assert!(output.status.success(), "the cross build failed:\n{stderr}");
     Ok(directory.join("aarch64-unknown-linux-gnu/guest"))
 });
 
-/// `None`, with the test reported as skipped, if Rust for aarch64 can't be had.
+/// Returns the path of a cross-built program, or skips the test if there is no Rust for aarch64.
 pub fn program(name: &str) -> Option<PathBuf> {
     PROGRAMS.as_ref().map_err(skip).ok().map(|directory| directory.join(name))
 }
 
-/// `gcc`, `g++`, `clang`, `clang++` or `musl-gcc` for aarch64.
+/// Returns a command that runs `gcc`, `g++`, `clang`, `clang++` or `musl-gcc` for aarch64.
 pub fn compiler(name: &str) -> Command {
     let mut command = Command::new(source("vm/arm64-cc"));
     command.arg(arm64_root()).arg(name);

@@ -14,7 +14,7 @@ pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// The versions that `vm/fetch` brings for aarch64. The last has pages of 16 KiB.
 pub const ARM64_KERNELS: [&str; 3] = ["6.1", "6.12", "6.12-16k"];
 
-/// What `vm/fetch` filled, or why it couldn't.
+/// The directory that `vm/fetch` filled, or its error message.
 type Fetched = LazyLock<Result<PathBuf, String>>;
 static AMD64: Fetched = LazyLock::new(|| fetch("amd64", &KERNELS));
 static ARM64: Fetched = LazyLock::new(|| fetch("arm64", &ARM64_KERNELS));
@@ -41,7 +41,8 @@ pub fn arm64_root() -> PathBuf {
     ARM64.as_ref().unwrap().join("root-arm64")
 }
 
-/// A guest that is yet to boot. It has busybox, one CPU, 1 GiB and no network.
+/// The configuration of a guest. It has busybox, one CPU, 1 GiB and no network. Guests with the
+/// same kernel, CPUs, clock and kernel options are restored from a snapshot of one boot.
 ///
 /// It is emulated: sample at 100 Hz at most, and trust no timing.
 pub struct Guest {
@@ -52,7 +53,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    /// `None`, with the test reported as skipped, if QEMU or the kernel can't be had.
+    /// Returns an x86-64 guest, or skips the test if QEMU or the kernel is not available.
     pub fn new(version: &str) -> Option<Self> {
         Some(Self::of(kernel(&AMD64, version, "amd64")?, ehbpf()))
     }
@@ -112,21 +113,21 @@ impl Guest {
         self
     }
 
-    /// Seconds after which the guest is stopped, in place of ten minutes.
+    /// Sets the seconds after which the guest is killed. The default is ten minutes.
     #[must_use]
     pub fn timeout(mut self, seconds: usize) -> Self {
         self.command.env("TIMEOUT", seconds.to_string());
         self
     }
 
-    /// Options for the kernel, such as `preempt=full`.
+    /// Adds options to the kernel's command line, such as `preempt=full`.
     #[must_use]
     pub fn kernel_options(mut self, options: &str) -> Self {
         self.command.env("APPEND", options);
         self
     }
 
-    /// Boots, runs the script under `set -e`, and returns its standard output and error.
+    /// Starts the guest, runs the script under `set -e`, and returns its standard output and error.
     ///
     /// # Panics
     /// If the script fails, or the guest crashes or times out.

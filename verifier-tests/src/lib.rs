@@ -6,7 +6,7 @@ pub mod cross;
 pub mod guest;
 pub mod machine;
 pub mod oracle;
-// Not a dependency: `cargo package --workspace` refuses one that is never published.
+// This is a module because `cargo package --workspace` refuses an unpublished dependency.
 #[path = "../skip/src/lib.rs"]
 mod skip;
 pub mod workloads;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 pub use crate::skip::skip;
 
-/// Whether we are root. If not, the test is reported as skipped, and should return.
+/// Returns whether we are root. If not, it reports the test as skipped, and the test should return.
 #[must_use]
 pub fn is_root() -> bool {
     let root = rustix::process::geteuid().is_root();
@@ -27,7 +27,8 @@ pub(crate) fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// A directory under `target/` that lasts between runs, and a lock on it for filling it.
+/// Returns a directory under `target/` that lasts between runs, and a lock to hold while writing
+/// it.
 pub fn locked_directory(name: &str) -> (PathBuf, File) {
     let directory = profile_dir().with_file_name(name);
     fs::create_dir_all(&directory).unwrap();

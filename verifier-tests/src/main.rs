@@ -1,4 +1,4 @@
-//! The `ehbpf` command again. Cargo rebuilds only a package's own binaries before its tests.
+//! A copy of the `ehbpf` command, since cargo builds only a package's own binaries for its tests.
 
 fn main() -> std::process::ExitCode {
     ehbpf::cli::main()

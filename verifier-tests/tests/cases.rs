@@ -21,7 +21,7 @@ const SPREAD: [&str; 12] = [
     "jit-callback",
 ];
 
-/// Gives the figures of each case that could be run.
+/// Checks each case that was built, and returns the `--stats` of each.
 #[track_caller]
 fn run_all(cases: impl Iterator<Item = Case>, options: &[&str]) -> Vec<serde_json::Value> {
     if !machine::is_root() {
@@ -53,7 +53,7 @@ macro_rules! groups {
 
 groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger);
 
-/// `auto` is the table too, so the groups have tried it on every case.
+/// One case is enough: `auto` also uses the table engine, and the groups run every case with it.
 #[test]
 fn the_table_engine_runs_no_generated_code() {
     for stats in run_all([cases::named("plain")].into_iter(), &["--engine", "table"]) {

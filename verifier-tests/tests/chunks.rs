@@ -1,4 +1,4 @@
-//! Stock verifiers take chunks, with their driver, and bear out the cost model.
+//! The stock verifiers accept chunks with their driver, within the cost that the model predicts.
 
 #[path = "../../compiler/tests/chunk/random_table.rs"]
 mod random_table;
@@ -16,11 +16,12 @@ use ehbpf_runtime::{Config, Filter, MapSizes, Trigger};
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::{is_root, skip};
 
-/// With `VERIFIER_BUDGET`, less than half of the verifier's limit.
+/// The instructions that the verifier may spend on the driver. Together with `VERIFIER_BUDGET`,
+/// this is at most half of its limit.
 const DRIVER_BUDGET: usize = 20_000;
 const _: () = assert!(VERIFIER_BUDGET + DRIVER_BUDGET <= 1_000_000 / 2);
 
-/// The chunks of one of gcc's files.
+/// Generates chunks for the file whose path gcc prints with this option.
 fn chunks_of(gcc_option: &str) -> Option<Chunks> {
     let path = Command::new("gcc")
         .arg(gcc_option)

@@ -1,4 +1,5 @@
-//! BPF's walk, with its cache and its window on the stack, against the plain walk in user space of
+//! Compares BPF's walk, which has a rule cache and a window on the stack, with the user-space walk
+//! of
 //! a snapshot of the same sample.
 
 use std::fs;
@@ -8,7 +9,8 @@ use ehbpf_verifier_tests::machine::{ehbpf, is_root};
 use ehbpf_verifier_tests::workloads;
 use serde_json::Value;
 
-/// The folded stacks and the figures of a command whose every sample both walks agree on.
+/// Records a command, and checks that both walks agree on each sample. Returns the folded stacks
+/// and the `--stats`.
 fn cross_checked(command: &[&str], engine: &str) -> (String, Value) {
     let scratch = tempfile::tempdir().unwrap();
     let stats = scratch.path().join("stats.json");
@@ -68,7 +70,8 @@ fn depth_does_not_depend_on_the_number_of_tail_calls() {
     }
     let (folded, stats) = cross_checked(&["./bounce"], "code");
     let figure = |name: &str| stats[name].as_u64().unwrap();
-    // Only chunks in both the program and libc get past `bounce`, and then they use up the calls.
+    // A walk gets past `bounce` only by chunks of both the program and libc, and switching between
+    // them uses up the tail calls.
     assert!(figure("frames_by_code") > 4 * figure("samples"), "{stats}");
     for line in folded.lines().filter(|line| line.contains(";spin")) {
         assert!(
@@ -83,7 +86,7 @@ fn chunks_take_odd_frames() {
     if !is_root() {
         return;
     }
-    // The first gives libc's chunk time to load, and has few frames.
+    // `plain` runs first to give libc's chunk time to load. It adds few frames to the total.
     let script =
         "./plain 2000; ./signal-nested 400; ./signal-at-entry 400; LD_BIND_NOT=1 ./plt-lazy 400;
         ./realign 400; ./cfa-deref 400; ./cfa-rbx 400; ./ra-register 400; ./alloca 400";

@@ -71,13 +71,13 @@ fn assert_records(program: &Path) {
     record.args(["record", "--no-cache", "-F", "199", "-o", "-", "-o", "out.svg", "--"]);
     record.arg(workloads::path("plain")).arg("300").env_clear().current_dir(&directory);
     let output = record.output().unwrap();
-    let [folded, said] =
+    let [folded, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
-    assert!(output.status.success(), "{said}");
+    assert!(output.status.success(), "{stderr}");
     let is_whole = |line: &str| {
         line.starts_with("plain;_start;") && line.contains(";main;outer;inner;burn;spin")
     };
-    assert!(folded.lines().any(is_whole), "{folded}\n{said}");
+    assert!(folded.lines().any(is_whole), "{folded}\n{stderr}");
     let graph = fs::read_to_string(directory.path().join("out.svg")).unwrap();
     assert!(graph.contains("<script") && graph.contains("inner"));
 }

@@ -11,7 +11,7 @@ use ehbpf_verifier_tests::workloads;
 
 const WHOLE: &str = ";main;outer;inlined_high_[i];inlined_low_[i];burn;spin ";
 
-/// Runs a script in an empty directory, and gives what it printed, its messages among it.
+/// Runs a script in an empty directory, and returns its standard output and error.
 fn run(script: &str) -> String {
     let directory = tempfile::tempdir().unwrap();
     let output = Command::new("bash")
@@ -77,13 +77,14 @@ fn start(command: &mut Command) -> Child {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
 }
 
-/// Writes a line to a program, and gives the line that it answers with.
+/// Writes a line to a program, and returns the line that it answers with.
 fn ask(program: &mut Child, line: &str) -> String {
     writeln!(program.stdin.as_mut().unwrap(), "{line}").unwrap();
     BufReader::new(program.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
 }
 
-/// Has a process change its code in every way, and holds what `open` makes to each change.
+/// Makes a process change its code in every way, and checks after each change the names given by
+/// the symbolizer that `open` returns.
 fn follows_changing_code<F: FnMut(u64) -> Option<String>>(open: impl FnOnce(u32) -> F) {
     let directory = tempfile::tempdir().unwrap();
     let shell = |script: &str| run(&format!("cd '{}'; {script}", directory.path().display()));

@@ -27,14 +27,14 @@ fn every_instruction_has_the_true_stack_or_a_marked_one() {
     }
 }
 
-/// Judges a program's numbers of steps with each verdict. So many more may be incomplete, in
-/// switches of context.
+/// Checks a program's count of steps for each verdict. `marked_switches` more steps may be
+/// incomplete, to allow for context switches.
 #[track_caller]
 pub fn assert_good(counts: [u64; Verdict::ALL.len()], marked_switches: u64, details: &str) {
     let (steps, count) = (counts.iter().sum::<u64>(), |verdict| counts[verdict as usize]);
     assert!(steps > 5000, "{details}");
     assert_eq!(count(Verdict::Wrong), 0, "{details}");
-    // What is left is in `swapcontext`, `sigsetjmp` and the last steps of a throw.
+    // The steps with wrong CFI are in `swapcontext`, `sigsetjmp` and the last steps of a throw.
     assert!(count(Verdict::WrongCfi) < 300, "{details}");
     assert!(count(Verdict::Incomplete) < steps / 100 + marked_switches, "{details}");
 }

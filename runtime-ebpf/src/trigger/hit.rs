@@ -1,5 +1,5 @@
-//! Everything in the walker that depends on its trigger: which hits get a stack, what each is worth,
-//! and what follows the walk.
+//! Everything in the walker that depends on its trigger: which hits get a stack, what each is
+//! worth, and what follows the walk.
 
 use ehbpf_ir::{Cond, Helper, Int, Ptr, field};
 

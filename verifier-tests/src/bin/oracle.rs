@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 
 use ehbpf_verifier_tests::oracle::{self, PROGRAMS, Report, Verdict};
 
-/// Each is cut off after [`SUITE_STEPS`].
+/// The system's programs that the suite steps through, each for at most [`SUITE_STEPS`].
 const INSTALLED_PROGRAMS: [&[&str]; 7] = [
     &["ls", "-l", "/usr/bin"],
     &["bash", "-c", "trap 'echo' USR1; kill -USR1 $$; echo $(seq 9 | sort -r)"],

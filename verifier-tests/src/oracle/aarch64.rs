@@ -18,7 +18,7 @@ pub const SYSTEM_CALL_NUMBER: Register = x(8);
 /// How far a call moves the stack pointer.
 pub const PUSHED_BY_CALL: u64 = 0;
 
-/// The program inherits ours.
+/// The SVE vector length of this thread, which the traced program inherits.
 static VECTOR_BYTES: LazyLock<Option<u64>> = LazyLock::new(ptrace::vector_bytes);
 
 pub fn registers(r: &UserRegisters) -> Registers {
@@ -32,9 +32,9 @@ pub fn registers(r: &UserRegisters) -> Registers {
     registers
 }
 
-/// On a function's first instruction.
+/// Returns the return address of a thread that is at a function's first instruction.
 pub fn return_address(registers: &Registers, _: &mut Memory) -> u64 {
-    // `retab` leaves the signature there.
+    // `retab` leaves the pointer's signature in the link register.
     registers.get(X30).unwrap_or(0) & !Arch::Aarch64.usual_pointer_auth_mask()
 }
 
@@ -43,8 +43,8 @@ pub fn flow(pc: u64, memory: &Memory) -> Flow {
     // Bit 24 picks the forms that authenticate with a register; others do so by bits 10 and 11.
     match word {
         _ if word & 0xffe0_001f == 0xd400_0001 => Flow::SystemCall,
-        _ if word & 0xfc00_0000 == 0x9400_0000 => Flow::Call { back_to: pc + 4 },
-        _ if word & 0xfeff_f000 == 0xd63f_0000 => Flow::Call { back_to: pc + 4 },
+        _ if word & 0xfc00_0000 == 0x9400_0000 => Flow::Call { returns_to: pc + 4 },
+        _ if word & 0xfeff_f000 == 0xd63f_0000 => Flow::Call { returns_to: pc + 4 },
         _ if word & 0xffff_f000 == 0xd65f_0000 => Flow::Return,
         _ if word & 0xfeff_f000 == 0xd61f_0000 => Flow::IndirectJump,
         _ if word & 0x3fa0_7c00 == 0x0800_7c00 => Flow::Exclusive,
@@ -56,12 +56,12 @@ pub fn flow(pc: u64, memory: &Memory) -> Flow {
 /// fail for ever. This remembers the load, and does the store for the task.
 #[derive(Default)]
 pub struct ExclusiveMonitor {
-    /// The address and what it held.
+    /// The address of the last exclusive load, and the value that it read.
     loaded: Option<(u64, Option<u64>)>,
 }
 
 impl ExclusiveMonitor {
-    /// The task is at an exclusive load or store. Says whether that has been done in its place.
+    /// Handles the exclusive load or store that the task is at. Returns whether it was emulated.
     pub fn intercept(&mut self, task: Pid, memory: &mut Memory) -> io::Result<bool> {
         let mut r = ptrace::registers(task)?;
         let word = u32::from_le_bytes(memory.instruction(r.pc));

@@ -1,4 +1,5 @@
-//! The single-step oracle: at every instruction of a program, holds the walker against the truth.
+//! The single-step oracle: at every instruction of a program, compares the walk with the true
+//! stack.
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
@@ -27,7 +28,7 @@ const MAX_DEPTH: usize = 4096;
 /// Steps through `command` and its descendants, until they end or `max_steps` are done.
 pub fn run(command: &mut Command, max_steps: u64) -> io::Result<Report> {
     command.stdin(Stdio::null()).stdout(Stdio::null());
-    // The end of the tracing thread kills what is left of the program.
+    // When the tracing thread exits, the kernel kills the processes that it still traces.
     std::thread::scope(|scope| scope.spawn(|| trace(command, max_steps)).join().unwrap())
 }
 
@@ -54,7 +55,7 @@ fn trace(command: &mut Command, max_steps: u64) -> io::Result<Report> {
         match (stop, tasks.get_mut(&id)) {
             (Stop::Gone { is_success }, _) => {
                 if let Some(mut task) = tasks.remove(&id) {
-                    task.settle(&mut judge.report, &[]);
+                    task.resolve_mismatches(&mut judge.report, &[]);
                 }
                 judge.report.has_failed |= id == root && !is_success;
             }
@@ -72,7 +73,7 @@ fn trace(command: &mut Command, max_steps: u64) -> io::Result<Report> {
                 resume.push((id, 0));
             }
             (Stop::Exec, Some(task)) => {
-                task.settle(&mut judge.report, &[]);
+                task.resolve_mismatches(&mut judge.report, &[]);
                 *task = Task::new(id)?;
                 resume.push((id, 0));
             }
@@ -92,7 +93,7 @@ fn trace(command: &mut Command, max_steps: u64) -> io::Result<Report> {
         next = ptrace::wait()?;
     }
     for task in tasks.values_mut() {
-        task.settle(&mut judge.report, &[]);
+        task.resolve_mismatches(&mut judge.report, &[]);
     }
     Ok(judge.report)
 }

@@ -35,17 +35,17 @@ pub const PROGRAMS: [Program; 6] = [
 ];
 
 impl Program {
-    /// Builds it in `directory`. The error is `NotFound` if its compiler isn't installed.
+    /// Builds the program in `directory`. The error is `NotFound` if its compiler isn't installed.
     pub fn build(&self, directory: &Path) -> io::Result<Command> {
         let binary = directory.join(self.name);
         self.build_with(|compiler| Command::new(compiler), &binary)?;
         let mut command = Command::new(binary);
-        // Every variable costs the loader thousands of steps.
+        // Each environment variable costs the dynamic loader thousands of steps.
         command.env_clear();
         Ok(command)
     }
 
-    /// `compiler` gives the command that stands for `gcc` or its like.
+    /// Builds the program with another compiler. `compiler` maps a name such as `gcc` to a command.
     pub fn build_with(
         &self,
         compiler: impl FnOnce(&str) -> Command,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 pub enum Verdict {
     /// The walk gave the true stack.
     Whole,
-    /// In `longjmp` or its like, it is the true stack of the place being jumped to.
+    /// The walk is in a function such as `longjmp`, and gave the true stack of the jump's target.
     Ahead,
     /// The walk gave the start of the true stack, and is marked.
     Incomplete,

@@ -9,19 +9,19 @@ use super::arch::PUSHED_BY_CALL;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Flow {
     Call {
-        back_to: u64,
+        returns_to: u64,
     },
     Return,
     IndirectJump,
     SystemCall,
-    /// Nothing, but it can't be stepped like any other.
+    /// An exclusive load or store, which leaves the stack alone but can't be single-stepped.
     #[cfg(target_arch = "aarch64")]
     Exclusive,
     Other,
 }
 
 struct Frame {
-    /// Where the caller goes on, and its stack pointer there.
+    /// The return address. `sp` is the caller's stack pointer after the return.
     pc: u64,
     sp: u64,
     callers: Callers,
@@ -34,8 +34,9 @@ pub struct ShadowStack {
     top: Callers,
     /// Where the outermost function of a context returned to.
     pub root: Option<u64>,
-    /// The stack at every place that was ever to be returned to. `longjmp` and `setcontext` go there.
-    resumptions: HashMap<(u64, u64), Callers>,
+    /// The callers at each return address and stack pointer seen so far. `longjmp` and `setcontext`
+    /// jump to one of these.
+    resume_points: HashMap<(u64, u64), Callers>,
 }
 
 impl ShadowStack {
@@ -50,7 +51,7 @@ impl ShadowStack {
 
     pub fn push(&mut self, pc: u64, sp: u64) {
         let callers = self.top.take();
-        self.resumptions.insert((pc, sp), callers.clone());
+        self.resume_points.insert((pc, sp), callers.clone());
         self.top = Some(Rc::new(Frame { pc, sp, callers }));
     }
 
@@ -68,14 +69,14 @@ impl ShadowStack {
             return;
         }
         let is_far = self.top.as_ref().is_some_and(|top| top.sp.abs_diff(sp) > MAX_STACK);
-        if let Some(callers) = self.resumptions.get(&(pc, sp)) {
+        if let Some(callers) = self.resume_points.get(&(pc, sp)) {
             self.top = callers.clone();
             self.root = self.top.is_none().then_some(pc);
         } else if (by == Flow::Return || is_far) && self.frames().all(|frame| frame.sp != sp) {
             self.top = None;
             self.push(return_address(), sp + PUSHED_BY_CALL);
         } else {
-            // A landing pad.
+            // The jump is to an exception's landing pad, so the frames below it are gone.
             while self.top.as_ref().is_some_and(|frame| frame.sp <= sp) {
                 self.pop();
             }
@@ -85,5 +86,5 @@ impl ShadowStack {
 
 /// A stack pointer further than this below its frame may be on another stack.
 const MAX_FRAME: u64 = 16 << 10;
-/// And this far from it, it is.
+/// A stack pointer further than this from its frame is certainly on another stack.
 const MAX_STACK: u64 = 8 << 20;

@@ -23,7 +23,7 @@ pub struct Binary {
     wrong_cfi: OnceCell<Vec<WrongCfi>>,
 }
 
-/// By path.
+/// The binaries that have been compiled, by their paths.
 pub type Binaries = HashMap<String, Rc<Binary>>;
 
 struct Mapping {
@@ -48,7 +48,7 @@ impl Memory {
         Ok(Self { file, pages })
     }
 
-    pub fn forget(&mut self) {
+    pub fn clear_cache(&mut self) {
         self.pages.clear();
     }
 
@@ -74,7 +74,7 @@ impl Memory {
         self.file.write_all_at(bytes, address)
     }
 
-    /// Enough bytes for one instruction.
+    /// Reads enough bytes to hold the instruction at `address`.
     pub fn instruction<const BYTES: usize>(&self, address: u64) -> [u8; BYTES] {
         let mut bytes = [0; BYTES];
         // Near the end of a mapping the read is short.
@@ -97,7 +97,7 @@ impl Mappings {
         })
     }
 
-    /// The file's name and its own address.
+    /// Formats an address as the file's name and the ELF address in it.
     pub fn describe(&self, address: u64) -> String {
         match self.find(address) {
             Some(m) => format!("{}+{:#x}", m.binary.name, address.wrapping_sub(m.bias)),

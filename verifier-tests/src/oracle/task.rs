@@ -25,14 +25,14 @@ pub struct Task {
     mappings: Mappings,
     generation: Option<u64>,
     shadow: ShadowStack,
-    /// At the last stop, and the instruction that was about to run.
+    /// The registers at the last stop, and the kind of instruction that was about to run.
     before: Option<(Registers, Flow)>,
     #[cfg(target_arch = "aarch64")]
     monitor: arch::ExclusiveMonitor,
     pub is_taking_signal: bool,
     /// Walks that differ from the shadow stack. `longjmp` and its like name their destination as
     /// their caller before they get there, so these wait until control leaves the function.
-    doubts: Vec<(Vec<FrameAddress>, Outcome, Vec<u64>)>,
+    mismatches: Vec<(Vec<FrameAddress>, Outcome, Vec<u64>)>,
 }
 
 impl Task {
@@ -47,11 +47,12 @@ impl Task {
             #[cfg(target_arch = "aarch64")]
             monitor: Default::default(),
             is_taking_signal: false,
-            doubts: Vec::new(),
+            mismatches: Vec::new(),
         })
     }
 
-    /// What a child that is created now starts with, if it has the same stack pointer.
+    /// Returns the stack pointer and the shadow stack. A child that is created now inherits the
+    /// shadow stack if it has that stack pointer.
     pub fn inheritance(&self) -> (u64, ShadowStack) {
         let sp = self.before.map_or(0, |(registers, _)| registers.sp());
         (sp, self.shadow.clone())
@@ -66,7 +67,7 @@ impl Task {
 
     pub fn examine(&mut self, judge: &mut Judge) -> io::Result<()> {
         let now = arch::registers(&ptrace::registers(self.id)?);
-        self.memory.forget();
+        self.memory.clear_cache();
         if let Some((before, flow)) = self.before {
             self.follow(judge, &before, flow, &now);
         }
@@ -104,14 +105,14 @@ impl Task {
                 }
                 return;
             }
-            Flow::Call { back_to } => return self.shadow.push(back_to, before.sp()),
+            Flow::Call { returns_to } => return self.shadow.push(returns_to, before.sp()),
             Flow::Return | Flow::IndirectJump => {
                 self.shadow.arrived(flow, pc, sp, || arch::return_address(now, memory));
             }
             _ => return,
         }
         let destination = self.truth(now.pc());
-        self.settle(&mut judge.report, &destination);
+        self.resolve_mismatches(&mut judge.report, &destination);
     }
 
     fn truth(&self, pc: u64) -> Vec<u64> {
@@ -129,7 +130,7 @@ impl Task {
             truth.extend(self.shadow.root.filter(|&root| root == link));
         }
         if !agrees(stack.frames, stack.outcome, &truth) {
-            self.doubts.push((stack.frames.to_vec(), stack.outcome, truth));
+            self.mismatches.push((stack.frames.to_vec(), stack.outcome, truth));
         } else if let Outcome::Incomplete(reason) = stack.outcome {
             let last = stack.frames.last().map_or(0, |f| f.lookup_address());
             let place = format!("{reason} at {}", self.mappings.describe(last));
@@ -139,9 +140,9 @@ impl Task {
         }
     }
 
-    /// Judges the doubtful walks, now that control has gone to the stack `destination`.
-    pub fn settle(&mut self, report: &mut Report, destination: &[u64]) {
-        for (frames, outcome, truth) in self.doubts.drain(..) {
+    /// Judges the mismatched walks, now that control has gone to the stack `destination`.
+    pub fn resolve_mismatches(&mut self, report: &mut Report, destination: &[u64]) {
+        for (frames, outcome, truth) in self.mismatches.drain(..) {
             let common = frames.iter().zip(&truth);
             let common = common.take_while(|&(&frame, &pc)| address(frame) == pc);
             let right = &frames[..common.count()];
@@ -168,7 +169,7 @@ impl Task {
     }
 }
 
-/// A whole stack must be all of the truth, and an incomplete one its start.
+/// A whole stack must equal the true stack, and an incomplete one must be a prefix of it.
 fn agrees(frames: &[FrameAddress], outcome: Outcome, truth: &[u64]) -> bool {
     let length = match outcome {
         Outcome::Whole => truth.len(),

@@ -28,7 +28,7 @@ pub fn registers(r: &UserRegisters) -> Registers {
     registers
 }
 
-/// On a function's first instruction.
+/// Returns the return address of a thread that is at a function's first instruction.
 pub fn return_address(registers: &Registers, memory: &mut Memory) -> u64 {
     memory.word(registers.sp()).unwrap_or(0)
 }
@@ -38,7 +38,7 @@ pub fn flow(pc: u64, memory: &Memory) -> Flow {
     let instruction = Decoder::with_ip(64, &bytes, pc, DecoderOptions::NONE).decode();
     match (instruction.mnemonic(), instruction.flow_control()) {
         (Mnemonic::Syscall, _) => Flow::SystemCall,
-        (Mnemonic::Call, _) => Flow::Call { back_to: instruction.next_ip() },
+        (Mnemonic::Call, _) => Flow::Call { returns_to: instruction.next_ip() },
         (_, FlowControl::Return) => Flow::Return,
         (_, FlowControl::IndirectBranch) => Flow::IndirectJump,
         _ => Flow::Other,

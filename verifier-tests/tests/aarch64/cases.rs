@@ -7,7 +7,7 @@ use ehbpf_verifier_tests::cases::{self, Case};
 use ehbpf_verifier_tests::guest::Guest;
 use ehbpf_verifier_tests::workloads::{self, aarch64, aarch64_protected};
 
-/// Groups that run on both kernels, and without branch protection too. The rest run once.
+/// These groups run on both kernels, and without branch protection too. The others run once.
 const CORE: [&str; 6] = ["basic", "cfi", "signal", "process", "go", "trigger"];
 
 /// A case of each way to find a caller that generated code has.

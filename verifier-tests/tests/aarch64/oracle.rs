@@ -32,7 +32,8 @@ fn check(version: &str, compiler: fn(&str) -> &str, programs: &[(&str, &str)]) {
         program.build_with(compiler, &binary).unwrap();
         script += &format!("env -i ./oracle {} || failed=yes\n", binary.display());
     }
-    // By a real clock, a stepped read of the time is always overtaken by the next tick, and starts again.
+    // With a real clock, a single-stepped read of the time in the vDSO never ends: each tick makes
+    // it start again.
     let guest = guest.steady_clock().file(cross::program("oracle").unwrap()).file(directory.path());
     let printed = guest.timeout(1200 * programs.len()).run(&format!("{script}[ -z \"$failed\" ]"));
     println!("{printed}");
@@ -73,7 +74,7 @@ fn no_program_has_a_wrong_frame() {
     );
 }
 
-/// Debian 12's writes CFI that is false in prologues and epilogues.
+/// Debian 12's clang writes CFI that is false in prologues and epilogues.
 #[test]
 #[ignore = "takes minutes"]
 fn nor_has_one_that_clang_built() {

@@ -8,8 +8,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 
-use super::receiver::{Act, OK, Receiver};
-use super::running::Site;
+use super::receiver::{OK, Receiver, Response};
+use super::running::WorkDir;
 use super::{eventually, output};
 
 /// Makes `ca.pem`, and `NAME.pem` with `NAME.key` for the others.
@@ -22,14 +22,14 @@ const CERTIFICATES: &str = "
     done";
 
 /// A receiver that demands a client's certificate.
-fn tls_receiver(site: &Site, name: &str) -> Receiver {
+fn tls_receiver(dir: &WorkDir, name: &str) -> Receiver {
     let certificate =
-        |name| CertificateDer::from_pem_file(site.path(&format!("{name}.pem"))).unwrap();
+        |name| CertificateDer::from_pem_file(dir.path(&format!("{name}.pem"))).unwrap();
     let provider = Arc::new(rustls_graviola::default_provider());
     let mut roots = RootCertStore::empty();
     roots.add(certificate("ca")).unwrap();
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-    let key = PrivateKeyDer::from_pem_file(site.path(&format!("{name}.key"))).unwrap();
+    let key = PrivateKeyDer::from_pem_file(dir.path(&format!("{name}.key"))).unwrap();
     let config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -40,52 +40,52 @@ fn tls_receiver(site: &Site, name: &str) -> Receiver {
 
 #[test]
 fn tls_needs_a_trusted_certificate_for_that_host() {
-    let Some(site) = Site::new() else { return };
-    output(site.command("sh").args(["-ec", CERTIFICATES]));
-    let (server, stranger) = (tls_receiver(&site, "server"), tls_receiver(&site, "stranger"));
+    let Some(dir) = WorkDir::new() else { return };
+    output(dir.command("sh").args(["-ec", CERTIFICATES]));
+    let (server, stranger) = (tls_receiver(&dir, "server"), tls_receiver(&dir, "stranger"));
     let identity = "--tls-cert client.pem --tls-key client.key --export-timeout 3";
 
-    let agent = site.start(&format!("--otlp {} {identity}", server.url));
-    agent.wait_to_say("UnknownIssuer");
+    let agent = dir.start(&format!("--otlp {} {identity}", server.url));
+    agent.wait_for_stderr("UnknownIssuer");
     drop(agent);
     assert!(server.requests().is_empty());
 
     let urls = format!("--otlp {} --pyroscope {}", server.url, stranger.url);
-    let agent = site.start(&format!("{urls} {identity} --tls-ca ca.pem"));
+    let agent = dir.start(&format!("{urls} {identity} --tls-ca ca.pem"));
     assert!(super::otlp::total(&server.wait_for(2)[0]) > 0);
-    agent.wait_to_say("not valid for name");
+    agent.wait_for_stderr("not valid for name");
     drop(agent);
     assert!(stranger.requests().is_empty());
 
-    // The system's certificates, wherever they are said to be.
-    let mut agent = site.agent(&format!("--pyroscope {} {identity}", server.url));
-    let agent = site.spawn(agent.env("SSL_CERT_FILE", site.path("ca.pem")));
+    // The agent uses the system's certificates, from the place that the environment names.
+    let mut agent = dir.agent(&format!("--pyroscope {} {identity}", server.url));
+    let agent = dir.spawn(agent.env("SSL_CERT_FILE", dir.path("ca.pem")));
     agent.wait_for_metric(r#"export_attempts_total{sink="pyroscope",result="accepted"}"#, 1);
 }
 
 #[test]
 fn secrets_reach_their_own_back_end_and_no_log() {
-    let Some(site) = Site::new() else { return };
-    let echo = |text: &str| Receiver::new(&[Act::Answer(401, "", text.into()), OK]);
+    let Some(dir) = WorkDir::new() else { return };
+    let echo = |text: &str| Receiver::new(&[Response::Answer(401, "", text.into()), OK]);
     let (otlp, pyroscope) =
         (echo("bad token secret-a"), echo("Basic secret-b is wrong for /secret-path?secret-query"));
-    fs::write(site.path("headers"), "Authorization: Basic secret-b\r\n").unwrap();
+    fs::write(dir.path("headers"), "Authorization: Basic secret-b\r\n").unwrap();
     let urls =
         format!("--otlp {} --pyroscope {}/secret-path?secret-query", otlp.url, pyroscope.url);
-    let mut agent = site.agent(&format!("{urls} --pyroscope-headers-file headers"));
+    let mut agent = dir.agent(&format!("{urls} --pyroscope-headers-file headers"));
     agent.env("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer%20secret-a");
     let agent =
-        site.spawn(agent.env("EHBPF_PYROSCOPE_HEADERS", "X-Scope-OrgID=7,authorization=old"));
+        dir.spawn(agent.env("EHBPF_PYROSCOPE_HEADERS", "X-Scope-OrgID=7,authorization=old"));
     let (first, second) = (&otlp.wait_for(2)[0].headers, &pyroscope.wait_for(2)[0].headers);
     assert_eq!((&*first["authorization"], first.get("x-scope-orgid")), ("Bearer secret-a", None));
     assert_eq!((&*second["authorization"], &*second["x-scope-orgid"]), ("Basic secret-b", "7"));
 
     let replace = |text| {
-        fs::write(site.path("next"), text).unwrap();
-        fs::rename(site.path("next"), site.path("headers")).unwrap();
+        fs::write(dir.path("next"), text).unwrap();
+        fs::rename(dir.path("next"), dir.path("headers")).unwrap();
     };
     replace("secret-c\n");
-    agent.wait_to_say("headers: line 1 is not");
+    agent.wait_for_stderr("headers: line 1 is not");
     replace("Authorization: secret-d");
     eventually(|| {
         pyroscope.requests().pop().filter(|last| last.headers["authorization"] == "secret-d")
@@ -96,8 +96,8 @@ fn secrets_reach_their_own_back_end_and_no_log() {
 
 #[test]
 fn bad_arguments_are_refused_before_the_run() {
-    let Some(site) = Site::new() else { return };
-    fs::write(site.path("token"), "secret").unwrap();
+    let Some(dir) = WorkDir::new() else { return };
+    fs::write(dir.path("token"), "secret").unwrap();
     let receiver = Receiver::new(&[OK]);
     let (url, address) = (&receiver.url, receiver.url.trim_start_matches("http://"));
     for (arguments, status, message) in [
@@ -115,10 +115,10 @@ fn bad_arguments_are_refused_before_the_run() {
         (format!("--otlp {url} --metrics-addr {address}"), 125, "can't serve metrics"),
         ("--output-dir token/below".to_owned(), 125, "--output-dir token/below"),
     ] {
-        let output = site.ehbpf(&format!("agent {arguments} -- touch ran")).output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(status), "{arguments}: {said}");
-        assert!(said.contains(message) && !said.contains("secret"), "{arguments}: {said}");
+        let output = dir.ehbpf(&format!("agent {arguments} -- touch ran")).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{arguments}: {stderr}");
+        assert!(stderr.contains(message) && !stderr.contains("secret"), "{arguments}: {stderr}");
     }
-    assert!(!site.path("ran").exists());
+    assert!(!dir.path("ran").exists());
 }

@@ -1,4 +1,4 @@
-//! `ehbpf agent`: what it exports, and how it bears back ends that fail.
+//! `ehbpf agent`: what it exports, and how it handles back ends that fail.
 
 mod credentials;
 mod directory;
@@ -12,7 +12,7 @@ mod running;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-/// No test depends on how soon something happens.
+/// Polls until `attempt` returns a value. The timeout is long, so that no test depends on timing.
 #[track_caller]
 pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -25,13 +25,13 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// That of a command that must succeed.
+/// Runs a command that must succeed, and returns its standard output.
 #[track_caller]
 fn output(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    let [printed, said] =
+    let [printed, stderr] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    assert!(output.status.success(), "{command:?}: {printed}{said}");
+    assert!(output.status.success(), "{command:?}: {printed}{stderr}");
     printed.into_owned()
 }
 

@@ -12,13 +12,13 @@ use opentelemetry_proto::tonic::profiles::v1development::{Location, Profile, Pro
 use prost::Message;
 
 use super::receiver::{OK, Receiver, Request};
-use super::running::{BUILD_ID, FUNCTION, Site, THREAD};
+use super::running::{BUILD_ID, FUNCTION, THREAD, WorkDir};
 
 type Attributes = BTreeMap<String, String>;
 
 struct Decoded {
     tables: ProfilesDictionary,
-    /// With the attributes of its resource.
+    /// Each profile, with the attributes of its resource.
     profiles: Vec<(Attributes, Profile)>,
 }
 
@@ -51,7 +51,7 @@ impl Decoded {
         this
     }
 
-    /// The rules of `profiles.proto`.
+    /// Checks the dictionary's tables against the rules of `profiles.proto`.
     fn check_tables(&self) {
         let tables = &self.tables;
         let profiles = || self.profiles.iter().map(|(_, profile)| profile);
@@ -90,13 +90,13 @@ impl Decoded {
         attributes.map(|one| (self.string(one.key_strindex).to_owned(), text(&one.value))).collect()
     }
 
-    /// Innermost first.
+    /// Returns the locations of a stack, innermost first.
     fn locations(&self, stack: i32) -> Vec<&Location> {
         let indexes = self.tables.stack_table[stack as usize].location_indices.iter();
         indexes.map(|&index| &self.tables.location_table[index as usize]).collect()
     }
 
-    /// The name and the file of its outermost function.
+    /// Returns the name and the file of a location's outermost function.
     fn function(&self, location: &Location) -> (&str, &str) {
         let index = location.lines.last().unwrap().function_index;
         let function = &self.tables.function_table[index as usize];
@@ -134,17 +134,17 @@ pub fn total(request: &Request) -> u64 {
 
 #[test]
 fn each_sample_is_exported_once_with_its_names_and_labels() {
-    let Some(site) = Site::new() else { return };
+    let Some(dir) = WorkDir::new() else { return };
     let (receiver, before) = (Receiver::new(&[OK]), SystemTime::now());
     let url = &receiver.url;
-    let agent = site.start(&format!("--otlp {url}/ --label service.name=a,b --label host=box"));
+    let agent = dir.start(&format!("--otlp {url}/ --label service.name=a,b --label host=box"));
     receiver.wait_for(12);
     let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", agent.pid()));
     agent.stop();
 
     let requests = receiver.requests();
-    assert_eq!(requests.iter().map(total).sum::<u64>(), site.samples());
-    assert_eq!(site.stat("lost"), 0);
+    assert_eq!(requests.iter().map(total).sum::<u64>(), dir.samples());
+    assert_eq!(dir.stat("lost"), 0);
     let (mut starts, mut ids, mut spinning) = (Vec::new(), BTreeSet::new(), 0);
     for decoded in requests.iter().map(Decoded::of_request) {
         let [(resource, profile)] = &decoded.profiles[..] else { panic!("not one cgroup") };
@@ -179,12 +179,12 @@ fn each_sample_is_exported_once_with_its_names_and_labels() {
             );
             let own = decoded.attributes(&sample.attribute_indices);
             assert_eq!((&*own["thread.name"], &*own["process.executable.name"]), (THREAD, THREAD));
-            // Not every kernel lists them.
+            // Not every kernel lists a thread's children in `/proc`.
             let child = children.as_deref().map_or("", str::trim);
             assert!(own["process.pid"].starts_with(&format!("int {child}")), "{own:?}");
         }
     }
-    assert!(spinning > site.samples() / 2, "{spinning}");
+    assert!(spinning > dir.samples() / 2, "{spinning}");
     assert!(
         starts.is_sorted() && starts[0] >= before && starts[starts.len() - 1] < SystemTime::now()
     );

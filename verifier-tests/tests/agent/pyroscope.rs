@@ -7,21 +7,21 @@ use percent_encoding::percent_decode_str;
 
 use super::output;
 use super::receiver::{OK, Receiver};
-use super::running::{FUNCTION, Site, THREAD};
+use super::running::{FUNCTION, THREAD, WorkDir};
 
 #[test]
 fn labels_cannot_break_out_of_the_series_name() {
-    let Some(site) = Site::new() else { return };
+    let Some(dir) = WorkDir::new() else { return };
     let receiver = Receiver::new(&[OK]);
     let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let (url, before) = (&receiver.url, now());
     let labels =
         "--label 'service.name=a b{c' --label host=box --label 'k8s.ns=x,admin=1}{\n&é+%20#'";
-    let agent = site.start(&format!("--pyroscope {url}/prefix/ingest?key=1 {labels}"));
+    let agent = dir.start(&format!("--pyroscope {url}/prefix/ingest?key=1 {labels}"));
     receiver.wait_for(3);
     agent.stop();
 
-    let mut pprof = site.command("go");
+    let mut pprof = dir.command("go");
     pprof.args(["tool", "pprof", "-symbolize=none", "-raw"]);
     for (index, request) in receiver.requests().iter().enumerate() {
         let query = request.line.strip_prefix("POST /prefix/ingest?").unwrap();
@@ -35,7 +35,7 @@ fn labels_cannot_break_out_of_the_series_name() {
         assert_eq!([&query["format"], &query["sampleRate"], &query["key"]], ["pprof", "499", "1"]);
         let [from, until] = ["from", "until"].map(|key| query[key].parse::<u64>().unwrap());
         assert!([before, from, until, now()].is_sorted());
-        let path = site.path(&format!("{index}.pb.gz"));
+        let path = dir.path(&format!("{index}.pb.gz"));
         std::fs::write(&path, &request.body).unwrap();
         pprof.arg(path);
     }
@@ -47,5 +47,5 @@ fn labels_cannot_break_out_of_the_series_name() {
     let samples = raw.lines().skip_while(|&line| line != "Samples:");
     let counts = samples.take_while(|&line| line != "Locations");
     let counts = counts.filter_map(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-    assert_eq!(counts.sum::<u64>(), site.samples());
+    assert_eq!(counts.sum::<u64>(), dir.samples());
 }

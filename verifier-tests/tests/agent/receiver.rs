@@ -11,18 +11,18 @@ use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use super::eventually;
 
 #[derive(Clone)]
-pub enum Act {
+pub enum Response {
     /// A status, header lines and a body.
     Answer(u16, &'static str, Vec<u8>),
-    /// Says nothing until the client gives up.
+    /// Sends no response until the client gives up.
     Hang,
     Disconnect,
 }
 
-pub const OK: Act = status(200);
+pub const OK: Response = status(200);
 
-pub const fn status(code: u16) -> Act {
-    Act::Answer(code, "", Vec::new())
+pub const fn status(code: u16) -> Response {
+    Response::Answer(code, "", Vec::new())
 }
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ pub struct Request {
     pub time: Instant,
     /// The method, the path and the query.
     pub line: String,
-    /// By name, in lower case.
+    /// The headers, by their names in lower case.
     pub headers: HashMap<String, String>,
     pub body: Vec<u8>,
 }
@@ -43,16 +43,16 @@ pub struct Receiver {
 
 struct State {
     requests: Vec<Request>,
-    /// The last act is repeated.
-    script: Vec<Act>,
+    /// The responses to give, in order. The last is repeated.
+    script: Vec<Response>,
 }
 
 impl Receiver {
-    pub fn new(script: &[Act]) -> Self {
+    pub fn new(script: &[Response]) -> Self {
         Self::start(script, None)
     }
 
-    pub fn start(script: &[Act], tls: Option<Arc<ServerConfig>>) -> Self {
+    pub fn start(script: &[Response], tls: Option<Arc<ServerConfig>>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let scheme = if tls.is_some() { "https" } else { "http" };
         let this = Self {
@@ -87,18 +87,18 @@ impl Receiver {
         loop {
             let request = read_request(&mut stream)?;
             let mut state = self.state.lock().unwrap();
-            let act = state.script[state.requests.len().min(state.script.len() - 1)].clone();
+            let response = state.script[state.requests.len().min(state.script.len() - 1)].clone();
             state.requests.push(request);
             drop(state);
-            match act {
-                Act::Answer(status, headers, body) => {
+            match response {
+                Response::Answer(status, headers, body) => {
                     let length = body.len();
                     let head =
                         format!("HTTP/1.1 {status} X\r\n{headers}Content-Length: {length}\r\n\r\n");
                     stream.get_mut().write_all(&[head.as_bytes(), &body].concat())?;
                 }
-                Act::Hang => return io::copy(&mut stream, &mut io::sink()).map(drop),
-                Act::Disconnect => return Ok(()),
+                Response::Hang => return io::copy(&mut stream, &mut io::sink()).map(drop),
+                Response::Disconnect => return Ok(()),
             }
         }
     }

@@ -20,30 +20,30 @@ pub const FUNCTION: &str = "spin<\"&'\\ > [2J\u{fffd}";
 const SYMBOL: &[u8] = b"spin=spin<\"&'\\\n>\x1b[2J\xff";
 pub const BUILD_ID: &str = "0123456789abcdef0123456789abcdef01234567";
 
-pub struct Site(TempDir);
+pub struct WorkDir(TempDir);
 
 pub struct Running<'a> {
-    site: &'a Site,
+    dir: &'a WorkDir,
     child: Child,
 }
 
-impl Site {
-    /// `None`, with the test reported as skipped, if we aren't root.
+impl WorkDir {
+    /// Builds `busy` in a new directory, or skips the test if we aren't root.
     pub fn new() -> Option<Self> {
-        let site = Self(is_root().then(|| tempfile::tempdir().unwrap())?);
+        let dir = Self(is_root().then(|| tempfile::tempdir().unwrap())?);
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/agent/busy.c");
         let build_id = format!("-Wl,--build-id=0x{BUILD_ID}");
-        output(site.command("gcc").args(["-O1", "-g", "-o", "busy", &build_id]).arg(source));
+        output(dir.command("gcc").args(["-O1", "-g", "-o", "busy", &build_id]).arg(source));
         let symbol = OsStr::from_bytes(SYMBOL);
-        output(site.command("objcopy").arg("--redefine-sym").arg(symbol).arg("busy"));
-        Some(site)
+        output(dir.command("objcopy").arg("--redefine-sym").arg(symbol).arg("busy"));
+        Some(dir)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    /// With none of our environment, in which a proxy or headers may be set.
+    /// Returns a command with a clean environment, since ours may set a proxy or headers.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         let path = std::env::var_os("PATH").unwrap();
@@ -51,7 +51,7 @@ impl Site {
         command
     }
 
-    /// `arguments` are split as a shell would.
+    /// Returns an `ehbpf` command. `arguments` are split as a shell would split them.
     pub fn ehbpf(&self, arguments: &str) -> Command {
         let mut command = self.command(ehbpf().canonicalize().unwrap());
         command.args(shlex::split(arguments).unwrap());
@@ -71,19 +71,19 @@ impl Site {
     }
 
     pub fn spawn(&self, agent: &mut Command) -> Running<'_> {
-        let child = agent.stderr(File::create(self.path("said")).unwrap()).spawn().unwrap();
-        let running = Running { site: self, child };
-        running.wait_to_say("/metrics\n");
+        let child = agent.stderr(File::create(self.path("stderr")).unwrap()).spawn().unwrap();
+        let running = Running { dir: self, child };
+        running.wait_for_stderr("/metrics\n");
         running
     }
 
-    /// One of the figures of the agent that has stopped.
+    /// Reads a field of the `--stats` file, which the agent writes when it stops.
     pub fn stat(&self, name: &str) -> u64 {
         let stats = fs::read(self.path("stats.json")).unwrap();
         serde_json::from_slice::<serde_json::Value>(&stats).unwrap()[name].as_u64().unwrap()
     }
 
-    /// All that its profiles hold.
+    /// Returns the number of samples in all of the agent's profiles.
     pub fn samples(&self) -> u64 {
         self.stat("samples") - self.stat("lost")
     }
@@ -94,26 +94,26 @@ impl Running<'_> {
         self.child.id()
     }
 
-    pub fn said(&self) -> String {
-        fs::read_to_string(self.site.path("said")).unwrap()
+    pub fn stderr(&self) -> String {
+        fs::read_to_string(self.dir.path("stderr")).unwrap()
     }
 
     #[track_caller]
-    pub fn wait_to_say(&self, text: &str) {
+    pub fn wait_for_stderr(&self, text: &str) {
         eventually(|| {
-            let said = self.said();
-            assert!(!said.contains("error: "), "{said}");
-            said.contains(text).then_some(())
+            let stderr = self.stderr();
+            assert!(!stderr.contains("error: "), "{stderr}");
+            stderr.contains(text).then_some(())
         });
     }
 
     pub fn metrics_address(&self) -> String {
-        let said = self.said();
-        let (_, rest) = said.split_once("metrics are at http://").unwrap();
+        let stderr = self.stderr();
+        let (_, rest) = stderr.split_once("metrics are at http://").unwrap();
         rest.split_once('/').unwrap().0.to_owned()
     }
 
-    /// The head and the body.
+    /// Sends a GET request to the metrics endpoint, and returns the response's head and body.
     pub fn get(&self, path: &str) -> (String, String) {
         let mut stream = TcpStream::connect(self.metrics_address()).unwrap();
         stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: a\r\n\r\n").as_bytes()).unwrap();
@@ -123,7 +123,7 @@ impl Running<'_> {
         (head.to_owned(), body.to_owned())
     }
 
-    /// `series` is such as `samples_total{outcome="lost"}`.
+    /// Reads the value of a series, such as `samples_total{outcome="lost"}`.
     #[track_caller]
     pub fn metric(&self, series: &str) -> u64 {
         let (page, start) = (self.get("/metrics").1, format!("ehbpf_{series} "));
@@ -136,20 +136,20 @@ impl Running<'_> {
         eventually(|| (self.metric(series) >= least).then_some(()));
     }
 
-    /// Sends SIGTERM, and gives all that it said.
+    /// Sends SIGTERM to the agent, and returns its standard error.
     pub fn stop(mut self) -> String {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         let status = eventually(|| self.child.try_wait().unwrap());
-        // That of the command, which has had SIGTERM too.
-        assert_eq!(status.code(), Some(128 + libc::SIGTERM), "{}", self.said());
-        self.said()
+        // The agent exits with the status of its command, which got SIGTERM too.
+        assert_eq!(status.code(), Some(128 + libc::SIGTERM), "{}", self.stderr());
+        self.stderr()
     }
 }
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the agent said:\n{}", self.said());
+            eprintln!("the agent said:\n{}", self.stderr());
         }
         let _ = self.child.kill();
         let _ = self.child.wait();

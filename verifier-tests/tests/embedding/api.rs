@@ -42,7 +42,7 @@ impl Drop for Shop {
     }
 }
 
-/// How many specs in the pinned map have anything in them.
+/// Counts the USDT specs in the pinned map that are not empty.
 fn specs_in_use(unwinder: &Unwinder) -> usize {
     const SPEC_BYTES: usize = size_of::<ehbpf_runtime::layout::Spec>();
     let map = aya::maps::MapData::from_pin(unwinder.pin_directory().join("ehbpf_specs")).unwrap();
@@ -53,7 +53,7 @@ fn specs_in_use(unwinder: &Unwinder) -> usize {
     memory.words().chunks(SPEC_BYTES / 8).filter(|spec| spec.iter().any(is_set)).count()
 }
 
-/// Follows the shop, and loads the program `hit` of an object.
+/// Starts an unwinder on the `shop` process, and loads the program `hit` of an object.
 fn load(shop: &Shop, object: &Path, cache: &Path) -> (Unwinder, Ebpf, ProgramFd) {
     let mut options = Options::default();
     options.cache_directory = Some(cache.to_owned());
@@ -91,7 +91,7 @@ fn probes_are_attached_all_or_none_and_undone_on_drop() {
     let sale = UsdtProbe::new("shop", "sale", program.as_fd(), u32::MAX);
     let attach = |second| unwinder.attach_usdt(built.join("shop"), &[sale.clone(), second]);
 
-    // The first is refused before anything is attached, and the second only by the kernel.
+    // The first request is refused before anything is attached, and the second only by the kernel.
     let no_program = tempfile::tempfile().unwrap();
     for (name, program, message) in
         [("refnud", program.as_fd(), "shop:refund"), ("refund", no_program.as_fd(), "can't attach")]

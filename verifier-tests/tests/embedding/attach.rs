@@ -23,7 +23,8 @@ fn a_program_is_told_why_it_gets_no_stack() {
 
 #[test]
 fn a_preloaded_library_is_ready_at_its_first_call() {
-    // A copy: to set a probe in a file, as other tests do, is to lock each address space that has it.
+    // The script runs a copy of the program. Other tests set probes in the original, which locks
+    // each address space that maps it.
     let script = "
         cp $BUILT/conventions own
         ehbpf attach --pin bpf/maps -- ./own bpf/maps not-preloaded

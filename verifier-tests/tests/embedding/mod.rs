@@ -29,7 +29,8 @@ static BUILT: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     Some(build("embedding", programs, &[]))
 });
 
-/// The programs are `ehbpf` and the aya example, and the variables are make's.
+/// Builds the test's programs, beside links to `ehbpf` and the aya example. `variables` are passed
+/// to make.
 fn build(name: &str, [under_test, example]: [PathBuf; 2], variables: &[String]) -> PathBuf {
     let (directory, _lock) = locked_directory(name);
     fs::remove_dir_all(&directory).unwrap();
@@ -47,7 +48,7 @@ fn build(name: &str, [under_test, example]: [PathBuf; 2], variables: &[String]) 
     directory
 }
 
-/// `None`, with the test reported as skipped, if the tools are missing.
+/// Returns the directory of the built programs, or skips the test if a tool is missing.
 fn built() -> Option<&'static Path> {
     if BUILT.is_none() {
         skip("it needs make, clang and bpftool; run scripts/test");
@@ -73,7 +74,7 @@ fn on_host(script: &str) -> Option<String> {
     Some(succeed(shell.env("XDG_CACHE_HOME", directory.path()).env("BUILT", built)))
 }
 
-/// `conventions` has passed exactly these checks, in programs that the verifier finds easy.
+/// Asserts that `conventions` passed exactly these checks, and stayed within [`VERIFIED_LIMIT`].
 fn assert_checks(printed: &str, expected: &[&[&str]]) {
     let passed: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("ok: ")).collect();
     assert_eq!(passed, expected.concat(), "{printed}");
@@ -154,7 +155,8 @@ fn examples_give_true_stacks() {
     }
 }
 
-/// `targets` are further ones to try, and `more` further lines of the script.
+/// Runs the checks in a guest. `targets` are more options for `ehbpf attach` to try, and `more` is
+/// added to the script.
 fn in_guest(guest: Option<Guest>, built: Option<&Path>, targets: &[&str], more: &str) {
     let (Some(guest), Some(built)) = (guest, built) else { return };
     let files = [
@@ -212,7 +214,8 @@ fn in_guest(guest: Option<Guest>, built: Option<&Path>, targets: &[&str], more: 
 
 #[test]
 fn linux_6_1() {
-    // This verifier is the one that the header's figure is for, so eight bytes more are too many.
+    // The header's stack budget is exact for this kernel's verifier, so it rejects eight bytes
+    // more.
     let over_budget = "conventions /sys/fs/bpf/maps load over_budget.linked.o >log 2>&1 && exit 1
         grep -q 'combined stack size' log";
     in_guest(

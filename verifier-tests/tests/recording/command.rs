@@ -70,7 +70,7 @@ fn a_duration_ends_the_command_and_is_no_failure() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
-    // Reading the output ends only when the command has gone too.
+    // The output pipe closes only once the command has exited, so this checks that it does.
     let recorded = recorder.record("-d 500ms -- ./tasks endless");
     recorded.assert_whole(&[("tasks;MAIN;endless", 1)]);
     assert!(recorded.stat("samples") < 5000);
@@ -96,16 +96,16 @@ fn standard_output_holds_only_stacks_and_may_close() {
     };
     let script = "$EHBPF record -o - -- sh -c 'echo chatter; ./tasks named'";
     let output = recorder.run(script);
-    let [stacks, said] =
+    let [stacks, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     assert!(stacks.contains(";worker;burn;spin ") && !stacks.contains("chatter"));
-    assert!(said.contains("chatter"));
+    assert!(stderr.contains("chatter"));
 
     let mut ehbpf = recorder.shell(script).spawn().unwrap();
     drop(ehbpf.stdout.take());
     let output = ehbpf.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !said.contains("error"), "{said}");
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !stderr.contains("error"), "{stderr}");
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn under_sudo_the_command_and_the_outputs_are_the_callers() {
             assert_eq!(recorder.path(name).metadata().unwrap().uid(), user);
         }
         let recorded = recorder.read(output, 0);
-        assert_eq!(recorded.printed, format!("{user}\n{user}\n"));
+        assert_eq!(recorded.stdout, format!("{user}\n{user}\n"));
         recorded.assert_whole(&[(WORKER, 150)]);
     }
 }
@@ -134,7 +134,7 @@ fn each_grouping_gives_its_root_frame() {
     };
     for grouping in ["comm", "process", "pid", "tid", "cmdline", "none"] {
         let recorded = recorder.record(&format!("--group-by {grouping} -- ./tasks named 'a;b'"));
-        let (pid, tid) = recorded.printed.trim().split_once(' ').unwrap();
+        let (pid, tid) = recorded.stdout.trim().split_once(' ').unwrap();
         let root = match grouping {
             "comm" => "worker;",
             "process" => "tasks;",
@@ -168,7 +168,7 @@ fn a_timeline_has_each_samples_time_and_thread() {
     let threads = profile["threads"].as_array().unwrap();
     let worker = threads.iter().find(|thread| thread["name"] == "worker").unwrap();
     let ids = format!("{} {}\n", worker["pid"], worker["tid"]);
-    assert_eq!(ids.replace('"', ""), recorded.printed);
+    assert_eq!(ids.replace('"', ""), recorded.stdout);
 }
 
 #[test]
@@ -181,5 +181,5 @@ fn the_depth_limit_is_exact() {
     let recorded = recorder.record("--max-depth 4 -- ./tasks named");
     recorded.assert_no_wrong_frame(&[(WORKER, 0)]);
     assert!(recorded.count(|stack| stack.ends_with(";spin") && stack.contains("too-deep")) > 150);
-    recorded.assert_said("raise --max-depth");
+    recorded.assert_stderr_has("raise --max-depth");
 }

@@ -14,11 +14,11 @@ const SCRIPT: &str = r#"
     mount -t overlay -o lowerdir=lower,upperdir=work/upper,workdir=work/work none merged
     work='./kernel hooks; ./kernel attributes merged/file'
     echo "==== symbols"; grep -E ' (_text|_etext|__x64_sys_mremap)$' /proc/kallsyms
-    ehbpf record -F 97 --no-cache -o shown.pb.gz -o shown.folded -- sh -c "$work" 2>said
-    ehbpf agent -F 97 --no-cache --metrics-addr off --output-dir agent -- sh -c "$work" 2>said
+    ehbpf record -F 97 --no-cache -o shown.pb.gz -o shown.folded -- sh -c "$work" 2>stderr
+    ehbpf agent -F 97 --no-cache --metrics-addr off --output-dir agent -- sh -c "$work" 2>stderr
     cat agent/* >agent.pb.gz
     echo 2 >/proc/sys/kernel/kptr_restrict
-    ehbpf record -F 97 --no-cache -o hidden.pb.gz -o hidden.folded -- ./kernel hooks 2>said
+    ehbpf record -F 97 --no-cache -o hidden.pb.gz -o hidden.folded -- ./kernel hooks 2>stderr
     for name in shown agent hidden; do echo "==== $name.pb"; zcat $name.pb.gz | od -An -v -tu1; done
     for name in shown hidden; do echo "==== $name.folded"; cat $name.folded; done"#;
 

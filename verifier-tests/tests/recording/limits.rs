@@ -1,4 +1,4 @@
-//! Full maps and rings, snapshots, and a verifier that says no.
+//! Full maps and rings, snapshots, and programs that the verifier rejects.
 
 use ehbpf_ir::{Module, ProgramType};
 use ehbpf_verifier_tests::machine::is_root;
@@ -14,7 +14,7 @@ fn assert_within_ceiling(recorded: &Recorded) {
 }
 
 /// Runs a command while ehbpf is stopped, so that each of its samples is a snapshot.
-pub fn unattended(command: &str) -> String {
+pub fn while_ehbpf_is_stopped(command: &str) -> String {
     format!("-- sh -c 'kill -STOP $PPID; sleep 0.05; {command}; kill -CONT $PPID'")
 }
 
@@ -26,7 +26,7 @@ fn tables_that_dont_fit_are_walked_in_user_space() {
     let recorded =
         recorder.record(&format!("{SMALL_MAPS} -F 199 -- ./mappings libraries ./large?.so"));
     recorded.assert_whole(&[(LARGE, 270)]);
-    recorded.assert_said("raise --max-map-memory");
+    recorded.assert_stderr_has("raise --max-map-memory");
     assert!(recorded.stat("in_kernel") < recorded.stat("samples") * 9 / 10);
     assert_within_ceiling(&recorded);
 }
@@ -54,14 +54,14 @@ fn samples_add_up_when_counts_or_the_ring_are_full() {
     for argument in ["", "stop"] {
         let recorded = recorder.record(&format!("{SMALL_MAPS} -- ./stacks varied {argument}"));
         recorded.assert_no_wrong_frame(&[(&chain, 20)]);
-        assert!((800..1300).contains(&recorded.stat("samples")), "{}", recorded.said);
+        assert!((800..1300).contains(&recorded.stat("samples")), "{}", recorded.stderr);
         assert_within_ceiling(&recorded);
         if argument == "stop" {
-            assert!(recorded.stat("lost") > 400, "{}", recorded.said);
-            recorded.assert_said("lost: the ring buffer was full");
-            assert_eq!(recorded.stats["cpu_time"]["shortfall"], "lost", "{}", recorded.said);
+            assert!(recorded.stat("lost") > 400, "{}", recorded.stderr);
+            recorded.assert_stderr_has("lost: the ring buffer was full");
+            assert_eq!(recorded.stats["cpu_time"]["shortfall"], "lost", "{}", recorded.stderr);
         } else {
-            assert!(recorded.stat("lost") < 100, "{}", recorded.said);
+            assert!(recorded.stat("lost") < 100, "{}", recorded.stderr);
         }
     }
 }
@@ -71,7 +71,7 @@ fn processes_that_find_no_room_are_followed_and_share_no_rule() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
-    // The twins have the same addresses, and frames of different sizes there.
+    // `storm-a` and `storm-b` have functions at the same addresses, with frames of different sizes.
     let crowd = "for i in $(seq 300); do sleep 60 & all=\"$all $!\"; done; sleep 0.5";
     let command = format!("-- sh -c '{crowd}; ./storm-a; ./storm-b; kill $all'");
     let probes = "-e uprobe:./storm-a:spin -e uprobe:./storm-b:spin";
@@ -92,9 +92,10 @@ fn a_snapshot_without_room_is_still_counted() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
-    let recorded = recorder.record(&format!("{SMALL_MAPS} {}", unattended("./mappings toggled")));
+    let recorded =
+        recorder.record(&format!("{SMALL_MAPS} {}", while_ehbpf_is_stopped("./mappings toggled")));
     recorded.assert_whole(&[("mappings;MAIN;toggled;*", 10)]);
-    assert!(recorded.count_with("[incomplete: no-room]") > 100, "{}", recorded.said);
+    assert!(recorded.count_with("[incomplete: no-room]") > 100, "{}", recorded.stderr);
     assert!(recorded.stat("samples") > 500);
 }
 
@@ -117,15 +118,16 @@ fn a_snapshot_crosses_signal_stacks_and_large_frames() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
-    let recorded =
-        recorder.record(&unattended("./stacks sparse; ./stacks signal_stack; ./stacks dense 1"));
+    let recorded = recorder.record(&while_ehbpf_is_stopped(
+        "./stacks sparse; ./stacks signal_stack; ./stacks dense 1",
+    ));
     recorded.assert_no_wrong_frame(&[
         ("stacks;MAIN;sparse;untouched", 25),
         ("stacks;MAIN;signal_stack;*;*;handler", 25),
         ("stacks;MAIN;dense;filled", 2),
     ]);
-    assert!(recorded.stat("in_kernel") < 45, "{}", recorded.said);
-    let recorded = recorder.record(&unattended("./stacks dense 2"));
+    assert!(recorded.stat("in_kernel") < 45, "{}", recorded.stderr);
+    let recorded = recorder.record(&while_ehbpf_is_stopped("./stacks dense 2"));
     assert!(recorded.count_with("[incomplete: snapshot-cut];filled;burn") > 0);
 }
 
@@ -160,6 +162,6 @@ fn a_binary_that_is_past_the_limits_of_analysis_is_named_and_costs_no_frame() {
         "echo '{maze}' >maze.s; echo '{main}' >main.c; cc main.c maze.s -o maze"
     ));
     let recorded = recorder.record("-- ./maze");
-    recorded.assert_said("maze: its code with no CFI is past the limits of our analysis");
+    recorded.assert_stderr_has("maze: its code with no CFI is past the limits of our analysis");
     recorded.assert_whole(&[("maze;MAIN", 10)]);
 }

@@ -62,8 +62,8 @@ fn more_mappings_than_the_limit_are_unwound_in_user_space() {
         "set -e; echo 100000 >/proc/sys/vm/max_map_count; mkfifo ready
         ./mappings too_many >ready & read -r _ <ready
         ulimit -v 1048576; ulimit -t 120; export MALLOC_ARENA_MAX=1
-        ehbpf record -p $! -d 2 -F 49 --no-cache -o a.folded --stats a.json 2>a.said || cat a.said
-        kill $!; for part in a.folded a.json a.said; do echo \"==== $part\"; cat $part; done",
+        ehbpf record -p $! -d 2 -F 49 --no-cache -o a.folded --stats a.json 2>a.stderr || cat a.stderr
+        kill $!; for part in a.folded a.json a.stderr; do echo \"==== $part\"; cat $part; done",
     );
     let recorded = Recorded::from_guest(&printed, "a", Recorded::new);
     recorded.assert_whole(&[("mappings;MAIN;too_many", 3)]);
@@ -87,8 +87,8 @@ fn one_process_with_a_jitdump_does_not_make_every_jit_send_its_stacks_again() {
     };
     let script = "cp red.so jit-1.dump; ./mappings beside jit-1.dump & ./mappings steady";
     let recorded = recorder.record(&format!("-- sh -c '{script}'"));
-    assert!(recorded.count_with(";descend;burn") > 750, "{}", recorded.said);
-    // With its time, that stack of 32 KB would be sent 250 times.
+    assert!(recorded.count_with(";descend;burn") > 750, "{}", recorded.stderr);
+    // If the time were part of its key, that stack of 32 KB would be sent 250 times.
     assert!(recorded.stat("bytes_from_kernel") < 7 << 20, "{}", recorded.stats);
 }
 
@@ -100,9 +100,9 @@ fn code_changes_are_seen_on_stock_kernels() {
         };
         let guest = files_in(&PROGRAMS).fold(guest, Guest::file);
         let printed = guest.with_ehbpf().steady_clock().kernel_options("preempt=full").run(
-            "ehbpf record -F 199 -o a.folded --stats a.json 2>a.said -- sh -c \
+            "ehbpf record -F 199 -o a.folded --stats a.json 2>a.stderr -- sh -c \
                 './mappings replaced & ./mappings replaced & wait; ./mappings moved; ./mappings protected'
-            for part in a.folded a.json a.said; do echo \"==== $part\"; cat $part; done",
+            for part in a.folded a.json a.stderr; do echo \"==== $part\"; cat $part; done",
         );
         Recorded::from_guest(&printed, "a", Recorded::new).assert_whole(&[
             ("mappings;MAIN;replaced;use_red;red", 30),
@@ -123,9 +123,9 @@ fn a_bad_perf_map_costs_only_names() {
     };
     for kind in ["fifo", "huge"] {
         let recorded = recorder.record(&format!("-- ./mappings bad_map {kind}"));
-        fs::remove_file(&recorded.printed).unwrap();
+        fs::remove_file(&recorded.stdout).unwrap();
         recorded.assert_whole(&[("mappings;MAIN;bad_map;*", 150)]);
-        recorded.assert_said(&recorded.printed);
+        recorded.assert_stderr_has(&recorded.stdout);
     }
 }
 
@@ -145,9 +145,9 @@ fn a_bad_file_costs_only_the_stacks_through_it() {
     write_with("data.bin", 0..4);
     let recorded = recorder.record("-- ./mappings beside cut.so headers.so data.bin foreign");
     recorded.assert_whole(&[("mappings;MAIN;beside", 150)]);
-    recorded.assert_said("cut.so: truncated");
-    recorded.assert_said("headers.so: ");
-    assert!(!recorded.said.contains("data.bin") && !recorded.said.contains("foreign"));
+    recorded.assert_stderr_has("cut.so: truncated");
+    recorded.assert_stderr_has("headers.so: ");
+    assert!(!recorded.stderr.contains("data.bin") && !recorded.stderr.contains("foreign"));
 
     let elf = object::File::parse(&*good).unwrap();
     let (start, bytes) = elf.section_by_name(".eh_frame").unwrap().file_range().unwrap();
@@ -157,7 +157,7 @@ fn a_bad_file_costs_only_the_stacks_through_it() {
         ("mappings;MAIN;libraries;blue", 225),
         ("mappings;MAIN;libraries;red", 0),
     ]);
-    recorded.assert_said("frames.so");
+    recorded.assert_stderr_has("frames.so");
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn a_file_that_shrinks_is_skipped() {
         let recorded = recorder.record(&format!("-- ./mappings shrunk ./{name} {when}"));
         recorded
             .assert_no_wrong_frame(&[("mappings;MAIN;shrunk", 65), ("mappings;MAIN;shrunk;*", 0)]);
-        recorded.assert_said(name);
+        recorded.assert_stderr_has(name);
     }
 }
 
@@ -188,7 +188,7 @@ fn a_file_rewritten_in_place_never_lends_its_names_to_the_old_one() {
     recorded
         .assert_no_wrong_frame(&[("red;MAIN;libraries;*", 0), ("blue;MAIN;libraries;blue", 225)]);
     assert_eq!(recorded.count(|stack| stack.starts_with("red;") && stack.contains(";blue;")), 0);
-    recorded.assert_said("same.so");
+    recorded.assert_stderr_has("same.so");
 }
 
 /// Makes `old.so` and `new.so`, which differ only in one name, far from either end of the file.
@@ -210,7 +210,7 @@ fn nor_does_one_with_the_same_build_id() {
             cat new.so >same.so; {disguise}; ./second libraries ./same.so"
         );
         let recorded = recorder.record(&format!("-o saved.pb.gz -- sh -c '{script}'"));
-        recorded.assert_said("same.so: it was written to");
+        recorded.assert_stderr_has("same.so: it was written to");
         let agent = format!(
             "rm -rf agent; $EHBPF agent -F 199 --metrics-addr off --output-dir agent -- sh -c '{script}'"
         );
@@ -264,6 +264,6 @@ fn a_path_may_hold_any_bytes() {
     );
     let recorded = recorder.read(output, 0);
     recorded.assert_whole(&[("*;MAIN;libraries;red", 225), ("*;MAIN;beside", 150)]);
-    recorded.assert_said(".cut: truncated");
-    assert!(!recorded.said.contains('\x1b') && recorded.count_with("\x1b") == 0);
+    recorded.assert_stderr_has(".cut: truncated");
+    assert!(!recorded.stderr.contains('\x1b') && recorded.count_with("\x1b") == 0);
 }

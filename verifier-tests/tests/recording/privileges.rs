@@ -50,11 +50,11 @@ fn systemd_finds_no_fault_in_the_unit() {
     if !recorder.run("systemd-analyze --version").status.success() {
         return skip("it needs systemd-analyze");
     }
-    // The program must exist.
+    // `systemd-analyze` requires that the unit's program exists.
     let unit = UNIT.replace("/usr/bin/ehbpf", ehbpf().canonicalize().unwrap().to_str().unwrap());
     std::fs::write(recorder.path("agent.service"), unit + DROP_IN).unwrap();
-    let said = recorder.succeed("systemd-analyze verify --man=no ./agent.service 2>&1");
-    assert!(!said.contains("agent.service"), "{said}");
+    let stderr = recorder.succeed("systemd-analyze verify --man=no ./agent.service 2>&1");
+    assert!(!stderr.contains("agent.service"), "{stderr}");
 }
 
 fn check(version: &str) {
@@ -72,7 +72,7 @@ fn check(version: &str) {
     parts.expect("paranoid", 125, &["perf_event_paranoid=2", "CAP_SYS_ADMIN"]);
     parts.expect("admin", 0, &[PLAIN]);
 
-    // The command keeps CAP_NET_BIND_SERVICE, which is none of our business.
+    // The command keeps CAP_NET_BIND_SERVICE, since ehbpf drops only the capabilities that it uses.
     let sets =
         |bits: u64| ["Inh", "Prm", "Eff", "Amb"].map(|set| format!("Cap{set}:\t{bits:016x}"));
     for (name, bits) in [("ambient", 1 << 10), ("file", 0)] {
@@ -136,7 +136,8 @@ fn check(version: &str) {
     assert_findings(parts.expect("doctor-locked", 1, &[]), &locked);
 }
 
-/// Each check that is not `ok`, with its status and a part of its remedy.
+/// Asserts which of `doctor`'s checks are not `ok`. `expected` has the name, the status and a part
+/// of the remedy of each.
 #[track_caller]
 fn assert_findings(printed: &str, expected: &[(&str, &str, &str)]) {
     let lines = printed.lines().filter(|line| !line.starts_with("status "));
@@ -157,7 +158,8 @@ fn file_capabilities_reach_the_vdso() {
         return;
     };
     // Unlike /tmp, the build's directory is sure not to be mounted `nosuid`.
-    // Only behind `env` does it gain the capabilities: `setpriv` itself still has them.
+    // ehbpf is started through `env`. `setpriv` still has the capabilities, so a program that it
+    // started directly would gain none.
     let (programs, _lock) = locked_directory("capabilities");
     let output = recorder.run(&format!(
         "cp $EHBPF '{0}/ehbpf' && /sbin/setcap cap_bpf,cap_perfmon=ep '{0}/ehbpf' && exec 3<'{0}/ehbpf'
@@ -168,8 +170,8 @@ fn file_capabilities_reach_the_vdso() {
         workloads::path("vdso").display(),
     ));
     let recorded = recorder.read(output, 0);
-    assert!(recorded.count_with(";main;") > 100, "{}", recorded.said);
-    assert_eq!(recorded.count_with("[incomplete: "), 0, "{}", recorded.said);
+    assert!(recorded.count_with(";main;") > 100, "{}", recorded.stderr);
+    assert_eq!(recorded.count_with("[incomplete: "), 0, "{}", recorded.stderr);
 }
 
 #[test]

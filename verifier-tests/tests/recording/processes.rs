@@ -7,7 +7,7 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use super::recorded::Recorded;
 use super::recorder::Recorder;
 
-/// Records a mode of `tasks` that runs already, until it exits.
+/// Starts `tasks` in this mode, attaches to it, and records until it exits.
 fn attach_to(recorder: &Recorder, mode: &str) -> Recorded {
     let mut target = recorder.start_until_ready(&format!("exec ./tasks {mode}"));
     let ehbpf = recorder.attach(&format!("-p {0},{0}", target.id()));
@@ -34,7 +34,8 @@ fn other_processes_do_not_crowd_out_the_targets_records() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
-    // Setting and removing a probe keep ehbpf from its rings for longer than these take to fill.
+    // ehbpf doesn't drain its rings while it sets or removes a probe, and the neighbour fills them
+    // in less time.
     let mut neighbour = recorder.shell("exec ./mappings flood").spawn().unwrap();
     let trace = "$TRACE -e uprobe:./tasks:burn -- sh -c './tasks named'";
     let outputs = [(); 3].map(|()| (recorder.run(trace), recorder.succeed("cat out.folded")));
@@ -108,7 +109,7 @@ fn forked_children_need_no_help_from_user_space() {
     };
     let recorded = recorder.record("-- ./tasks forks");
     let counts = recorded.assert_whole(&[("tasks;MAIN;forks;brief", 300), ("tasks;MAIN;forks", 0)]);
-    assert!(recorded.stat("in_kernel") >= counts[0], "{}", recorded.said);
+    assert!(recorded.stat("in_kernel") >= counts[0], "{}", recorded.stderr);
 }
 
 #[test]
@@ -118,7 +119,7 @@ fn inside_a_pid_namespace_pids_are_our_own() {
     };
     let script = "unshare -pf --mount-proc $RECORD --group-by pid -- ./tasks named";
     let recorded = recorder.read(recorder.run(script), 0);
-    let pid = recorded.printed.split(' ').next().unwrap();
+    let pid = recorded.stdout.split(' ').next().unwrap();
     recorded.assert_whole(&[(&format!("{pid};THREAD;worker"), 150)]);
 
     let script = "unshare -pf --mount-proc $RECORD -- unshare -pf ./mappings toggled";

@@ -8,10 +8,8 @@ const MACROS: [(&str, &str); 2] = [("MAIN", "_start;*;*;main"), ("THREAD", "*;*"
 pub struct Recorded {
     pub stacks: Vec<(String, u64)>,
     pub stats: Value,
-    /// Standard error.
-    pub said: String,
-    /// Standard output.
-    pub printed: String,
+    pub stderr: String,
+    pub stdout: String,
 }
 
 /// [`Recorded::new`] or [`Recorded::weighted`].
@@ -19,8 +17,8 @@ pub type Parse = fn(&str, &str, &str) -> Recorded;
 
 impl Recorded {
     /// Checks that the stacks and the figures add up.
-    pub fn new(folded: &str, stats: &str, said: &str) -> Self {
-        let recorded = Self::weighted(folded, stats, said);
+    pub fn new(folded: &str, stats: &str, stderr: &str) -> Self {
+        let recorded = Self::weighted(folded, stats, stderr);
         let written = recorded.count(|_| true);
         let whole = recorded.count(|stack| !stack.contains("[incomplete: "));
         assert_eq!(written + recorded.stat("lost"), recorded.stat("samples"));
@@ -29,7 +27,7 @@ impl Recorded {
     }
 
     /// Reads a recording whose stacks have sums of weights, whereas its figures count samples.
-    pub fn weighted(folded: &str, stats: &str, said: &str) -> Self {
+    pub fn weighted(folded: &str, stats: &str, stderr: &str) -> Self {
         let stacks = folded.lines().map(|line| {
             let (stack, count) = line.rsplit_once(' ').unwrap();
             (stack.to_owned(), count.parse().unwrap())
@@ -37,16 +35,16 @@ impl Recorded {
         Self {
             stacks: stacks.collect(),
             stats: serde_json::from_str(stats).unwrap(),
-            said: said.to_owned(),
-            printed: String::new(),
+            stderr: stderr.to_owned(),
+            stdout: String::new(),
         }
     }
 
-    /// From the parts `NAME.folded`, `NAME.json` and `NAME.said` of what a guest printed.
+    /// Reads the parts `NAME.folded`, `NAME.json` and `NAME.stderr` of what a guest printed.
     pub fn from_guest(printed: &str, name: &str, parse: Parse) -> Self {
-        let [folded, stats, said] =
-            ["folded", "json", "said"].map(|ending| part(printed, &format!("{name}.{ending}")));
-        parse(folded, stats, said)
+        let [folded, stats, stderr] =
+            ["folded", "json", "stderr"].map(|ending| part(printed, &format!("{name}.{ending}")));
+        parse(folded, stats, stderr)
     }
 
     pub fn stat(&self, field: &str) -> u64 {
@@ -63,22 +61,22 @@ impl Recorded {
     }
 
     #[track_caller]
-    pub fn assert_said(&self, text: &str) {
-        assert!(self.said.contains(text), "no `{text}` in: {}", self.said);
+    pub fn assert_stderr_has(&self, text: &str) {
+        assert!(self.stderr.contains(text), "no `{text}` in: {}", self.stderr);
     }
 
     #[track_caller]
     pub fn assert_in_kernel(&self, percent: u64) {
         let is_enough = self.stat("in_kernel") * 100 >= self.stat("samples") * percent;
-        assert!(is_enough, "{}", self.said);
+        assert!(is_enough, "{}", self.stderr);
     }
 
     /// Every stack through `burn` is one of these chains from the root to its caller, and each
-    /// chain has at least so many samples. Gives their numbers.
+    /// chain has at least the given number of samples. Returns the count of each.
     #[track_caller]
     pub fn assert_whole(&self, chains: &[(&str, u64)]) -> Vec<u64> {
         let counts = self.assert_no_wrong_frame(chains);
-        assert_eq!(counts.iter().sum::<u64>(), self.count(burns), "{}", self.said);
+        assert_eq!(counts.iter().sum::<u64>(), self.count(burns), "{}", self.stderr);
         counts
     }
 
@@ -89,20 +87,20 @@ impl Recorded {
         let mut counts = vec![0; chains.len()];
         for (stack, count) in self.stacks.iter().filter(|(stack, _)| burns(stack)) {
             let Some(index) = chains.iter().position(|(chain, _)| fits(stack, chain)) else {
-                panic!("a wrong stack: {stack} {count}\n{}", self.said);
+                panic!("a wrong stack: {stack} {count}\n{}", self.stderr);
             };
             if !stack.contains("[incomplete: ") {
                 counts[index] += count;
             }
         }
         for ((chain, least), count) in chains.iter().zip(&counts) {
-            assert!(count >= least, "only {count} of {chain}\n{}", self.said);
+            assert!(count >= least, "only {count} of {chain}\n{}", self.stderr);
         }
         counts
     }
 }
 
-/// What follows the line `==== NAME`, up to the next such line.
+/// Returns the text after the line `==== NAME`, up to the next such line.
 pub fn part<'a>(printed: &'a str, name: &str) -> &'a str {
     let (_, rest) = printed.split_once(&format!("==== {name}\n")).unwrap();
     rest.split("==== ").next().unwrap()

@@ -14,14 +14,15 @@ use tempfile::TempDir;
 use super::recorded::{Parse, Recorded};
 
 pub static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| {
-    // A guest has no compiler, and is told of those that were built for it.
+    // A guest has no compiler, so `EHBPF_PROGRAMS` names the programs that were built for it.
     let built = std::env::var_os("EHBPF_PROGRAMS").map(PathBuf::from);
     built.unwrap_or_else(|| build("recording", None))
 });
 pub static AARCH64_PROGRAMS: LazyLock<PathBuf> =
     LazyLock::new(|| build("recording", Some(arm64_root())));
 
-/// Builds `tests/SUITE/programs`, unless it is older than its last build.
+/// Builds `tests/SUITE/programs` if a source has changed, and returns the directory of the
+/// programs.
 pub fn build(suite: &str, arm64_root: Option<PathBuf>) -> PathBuf {
     let machine = if arm64_root.is_some() { "-aarch64" } else { "" };
     let (directory, _lock) = locked_directory(&format!("{suite}-programs{machine}"));
@@ -46,7 +47,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// `None`, with the test reported as skipped, if we aren't root.
+    /// Copies the programs to a new directory, or skips the test if we aren't root.
     pub fn new() -> Option<Self> {
         Self::with(&PROGRAMS)
     }
@@ -57,7 +58,8 @@ impl Recorder {
         fs::set_permissions(&directory, Permissions::from_mode(0o777)).unwrap();
         for program in files_in(programs) {
             let name = program.file_name().unwrap();
-            // Not by us: a descriptor open for writing would leak into other tests' children.
+            // `cp` makes the copy. If we did, other tests' children could inherit the descriptor
+            // that is open for writing, and running the copy would fail with ETXTBSY.
             let mut copy = Command::new("cp");
             let copied = copy.arg(&program).arg(directory.path().join(name)).status();
             assert!(copied.unwrap().success());
@@ -95,13 +97,13 @@ impl Recorder {
         self.shell(script).output().unwrap()
     }
 
-    /// Gives the standard output of a script, none of whose commands may fail.
+    /// Returns the standard output of a script, none of whose commands may fail.
     #[track_caller]
     pub fn succeed(&self, script: &str) -> String {
         let output = self.run(&format!("set -e; {script}"));
-        let [printed, said] =
+        let [printed, stderr] =
             [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
-        assert!(output.status.success(), "{script}: {printed}{said}");
+        assert!(output.status.success(), "{script}: {printed}{stderr}");
         printed
     }
 
@@ -120,22 +122,22 @@ impl Recorder {
         child
     }
 
-    /// Starts on running processes, and waits until they are being sampled.
+    /// Starts a recording of running processes, and waits until they are being sampled.
     pub fn attach(&self, arguments: &str) -> Child {
-        self.start_until_it_says(&format!("exec $RECORD {arguments}"), "recording")
+        self.start_until_stderr_has(&format!("exec $RECORD {arguments}"), "recording")
     }
 
     /// Starts a script, and waits for the first line of its standard error, which has `word`.
-    pub fn start_until_it_says(&self, script: &str, word: &str) -> Child {
+    pub fn start_until_stderr_has(&self, script: &str, word: &str) -> Child {
         let mut child = self.shell(script).spawn().unwrap();
-        let mut said = String::new();
+        let mut stderr = String::new();
         let mut errors = BufReader::with_capacity(1, child.stderr.as_mut().unwrap());
-        errors.read_line(&mut said).unwrap();
-        assert!(said.contains(word), "{said}");
+        errors.read_line(&mut stderr).unwrap();
+        assert!(stderr.contains(word), "{stderr}");
         child
     }
 
-    /// A recording that must succeed.
+    /// Runs `ehbpf record`, which must succeed, and reads its outputs.
     pub fn record(&self, arguments: &str) -> Recorded {
         self.read(self.run(&format!("$RECORD {arguments}")), 0)
     }
@@ -145,23 +147,23 @@ impl Recorder {
     }
 
     pub fn read_as(&self, output: Output, status: i32, parse: Parse) -> Recorded {
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(status), "{said}");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{stderr}");
         let [folded, stats] = ["out.folded", "out.json"].map(|name| {
             let text = fs::read_to_string(self.path(name)).unwrap();
             fs::remove_file(self.path(name)).unwrap();
             text
         });
-        let mut recorded = parse(&folded, &stats, &said);
-        recorded.printed = String::from_utf8(output.stdout).unwrap();
+        let mut recorded = parse(&folded, &stats, &stderr);
+        recorded.stdout = String::from_utf8(output.stdout).unwrap();
         recorded
     }
 
     #[track_caller]
     pub fn assert_fails(&self, script: &str, status: i32, message: &str) {
         let output = self.run(script);
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert_eq!(output.status.code(), Some(status), "{script}: {said}");
-        assert!(said.contains(message), "{script}: {said}");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{script}: {stderr}");
+        assert!(stderr.contains(message), "{script}: {stderr}");
     }
 }

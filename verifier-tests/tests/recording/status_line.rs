@@ -31,7 +31,7 @@ impl Screen {
         std::fs::write(self.0.path(&format!("go{step}")), "").unwrap();
     }
 
-    /// Gives every row, those that have scrolled away too.
+    /// Returns every row of the pane, including those that have scrolled away.
     #[track_caller]
     fn wait_until(&self, is_reached: impl Fn(&str) -> bool) -> String {
         let started = Instant::now();
@@ -50,7 +50,8 @@ impl Screen {
         self.wait_until(|rows| rows.contains(text))
     }
 
-    /// Until the bottom row, and no other, shows more samples than these. Gives how many.
+    /// Waits until the bottom row, and no other, shows more than this many samples. Returns the
+    /// count.
     #[track_caller]
     fn wait_for_line(&self, more_than: u64) -> u64 {
         let shown = |rows: &str| samples_in(rows.lines().last()?);
@@ -136,22 +137,25 @@ fn there_is_none_where_it_could_do_harm() {
         return;
     };
     let busy = workloads::path("plain");
-    let said = |term: &str, script: &str| {
+    let stderr = |term: &str, script: &str| {
         let script = script.replace("BUSY", busy.to_str().unwrap());
         let output = recorder.run(&format!("TERM={term} script -qec '{script}' /dev/null"));
-        let said = String::from_utf8(output.stdout).unwrap();
-        assert!(output.status.success() && said.contains("wrote out.folded"), "{said}");
-        said
+        let stderr = String::from_utf8(output.stdout).unwrap();
+        assert!(output.status.success() && stderr.contains("wrote out.folded"), "{stderr}");
+        stderr
     };
     for (term, script) in [
         ("xterm", "stty rows 24 cols 80; $RECORD -- BUSY 700 2>log; cat log"),
         ("dumb", "stty rows 24 cols 80; $RECORD -- BUSY 700"),
         ("xterm", "stty rows 0 cols 0; $RECORD -- BUSY 700"),
     ] {
-        let said = said(term, script);
-        assert!(!said.contains('\x1b') && lines_in(&said) == 0, "{script}: {said:?}");
+        let stderr = stderr(term, script);
+        assert!(!stderr.contains('\x1b') && lines_in(&stderr) == 0, "{script}: {stderr:?}");
     }
-    // With no command, it needs no size.
-    let said = said("xterm", "stty rows 0 cols 0; BUSY 60000 & $RECORD -p $! -d 1.5; kill $!");
-    assert!(said.contains("\r\x1b[Kehbpf 0:0") && said.contains("lost\r\x1b[Kehbpf: "), "{said:?}");
+    // With no command, the status line works even if the terminal reports no size.
+    let stderr = stderr("xterm", "stty rows 0 cols 0; BUSY 60000 & $RECORD -p $! -d 1.5; kill $!");
+    assert!(
+        stderr.contains("\r\x1b[Kehbpf 0:0") && stderr.contains("lost\r\x1b[Kehbpf: "),
+        "{stderr:?}"
+    );
 }

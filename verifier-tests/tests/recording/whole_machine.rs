@@ -49,7 +49,7 @@ fn check(guest: Option<Guest>, programs: &LazyLock<PathBuf>) {
     assert_chains(&all, &[&a, &b, &others]);
     check_kernel_frames(&all);
     let foreign = all.count(|stack| stack.starts_with("foreign;[incomplete: foreign-process]"));
-    assert!(foreign > 0 && all.count_with("foreign;_start") == 0, "{}", all.said);
+    assert!(foreign > 0 && all.count_with("foreign;_start") == 0, "{}", all.stderr);
 
     let exe = recorded("exe");
     assert_chains(&exe, &[&a]);
@@ -66,7 +66,7 @@ fn check(guest: Option<Guest>, programs: &LazyLock<PathBuf>) {
     let inside = recorded("inside");
     assert_chains(&inside, &[&[format!("worker;{WORKER}")]]);
     assert!(inside.count_with("worker;[incomplete: other-namespace]") > 0);
-    inside.assert_said("kptr_restrict");
+    inside.assert_stderr_has("kptr_restrict");
 }
 
 fn storm(root: &str, stage: &str) -> [String; 3] {
@@ -84,7 +84,7 @@ fn assert_chains(recorded: &Recorded, chains: &[&[String]]) {
 fn check_kernel_frames(all: &Recorded) {
     let has = |parts: &[&str]| {
         let count = all.count(|stack| parts.iter().all(|part| stack.contains(part)));
-        assert!(count > 0, "no stack has {parts:?}\n{}", all.said);
+        assert!(count > 0, "no stack has {parts:?}\n{}", all.stderr);
     };
     // On aarch64 the hook may be a kretprobe, which runs with interrupts off.
     if all.count_with("__x64_sys_") > 0 {

@@ -16,7 +16,7 @@ start() {
     exec 3<"$name.pipe"
     read -r line <&3
     case $line in *recording*) ;; *) echo "$line" && cat <&3 && exit 1 ;; esac
-    cat <&3 >"$name.said" &
+    cat <&3 >"$name.stderr" &
 }
 
 stop() {
@@ -96,10 +96,10 @@ unshare -pf --mount-proc sh -ec '
     read -r _ <over
     ./tasks named >/dev/null
     kill $!
-    cat <&3 >inside.said'
+    cat <&3 >inside.stderr'
 
 for name in all exe cgroup container inside; do
-    for part in folded json said; do
+    for part in folded json stderr; do
         echo "==== $name.$part"
         cat "$name.$part"
     done

@@ -1,4 +1,4 @@
-//! Targets that mislead, and a machine that fails us. `tracing/kills.rs` has SIGKILL.
+//! Hostile targets, and resources that run out. The tests of SIGKILL are in `tracing/kills.rs`.
 
 mod namesakes;
 mod roots;
@@ -20,9 +20,9 @@ fn recorder() -> Option<Recorder> {
     Recorder::with(&PROGRAMS).map(Recorder::trusted)
 }
 
-/// Where a message says that a recording is kept.
+/// Returns the path at which, according to a message, the recording was kept.
 #[track_caller]
-fn kept_in(said: &str) -> &str {
-    let (_, rest) = said.split_once(" kept in ").unwrap_or_else(|| panic!("{said}"));
+fn kept_in(stderr: &str) -> &str {
+    let (_, rest) = stderr.split_once(" kept in ").unwrap_or_else(|| panic!("{stderr}"));
     rest.split_once(", for `ehbpf report`").unwrap().0
 }

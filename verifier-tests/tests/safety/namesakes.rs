@@ -1,4 +1,5 @@
-//! A process that is gone had another file than we have at the same path, with the same inode number.
+//! An exited process mapped a different file than the one that we find at the same path and inode
+//! number.
 
 use ehbpf_verifier_tests::guest::{Guest, KERNELS};
 use ehbpf_verifier_tests::machine::skip;
@@ -14,8 +15,8 @@ const RECORD: &str = r#"
     echo 'mount --bind theirs ours; exec ./stranger libraries $PWD/ours/lib.so' >strange
     ehbpf record -F 97 --no-cache -o out.folded --stats out.json -- sh -c '
         kill -STOP $PPID; ./native libraries $PWD/ours/lib.so; unshare -m sh -e strange; kill -CONT $PPID
-    ' 2>out.said || cat out.said
-    for part in out.folded out.json out.said; do echo "==== $part"; cat $part; done"#;
+    ' 2>out.stderr || cat out.stderr
+    for part in out.folded out.json out.stderr; do echo "==== $part"; cat $part; done"#;
 
 /// Each layer is a new tmpfs, which numbers its inodes from the start.
 const OVERLAYS: &str = r#"
@@ -72,7 +73,7 @@ fn on_overlayfs() {
     record(OVERLAYS).inspect(assert_told_apart);
 }
 
-/// Which inode a record has, the overlay's or the layer's, has changed between kernels.
+/// Kernels differ in whether a mapping's record has the overlay's inode or the layer's.
 #[test]
 fn on_the_overlayfs_of_the_stock_kernels() {
     for guest in KERNELS.into_iter().filter_map(Guest::new) {

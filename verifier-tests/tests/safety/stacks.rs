@@ -1,7 +1,7 @@
 //! A walk ends, marked, whatever the registers, the stack and the CFI say.
 
 use super::recorder;
-use crate::recording::limits::unattended;
+use crate::recording::limits::while_ehbpf_is_stopped;
 use crate::recording::recorded::Recorded;
 
 const MAX_DEPTH: usize = 100;
@@ -43,7 +43,7 @@ fn assert_marked(recorded: &Recorded) {
                 samples += count;
             }
         }
-        assert!(samples >= 5, "{state}: {:#?}\n{}", recorded.stacks, recorded.said);
+        assert!(samples >= 5, "{state}: {:#?}\n{}", recorded.stacks, recorded.stderr);
     }
 }
 
@@ -69,7 +69,8 @@ fn in_the_kernel_with_every_engine() {
 fn in_user_space() {
     let Some(recorder) = recorder() else { return };
     let options = format!("--max-depth {MAX_DEPTH} --no-inlines");
-    let recorded = recorder.record(&format!("{options} {}", unattended("./hostile 30")));
+    let recorded =
+        recorder.record(&format!("{options} {}", while_ehbpf_is_stopped("./hostile 30")));
     assert_marked(&recorded);
-    assert!(recorded.stat("in_kernel") < 30, "{}", recorded.said);
+    assert!(recorded.stat("in_kernel") < 30, "{}", recorded.stderr);
 }

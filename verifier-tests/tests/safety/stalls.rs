@@ -23,11 +23,11 @@ fn terminate(child: &mut Child) -> std::process::ExitStatus {
     eventually(|| child.try_wait().unwrap())
 }
 
-/// Waits to be told of the stall, and gives the copy, which has the recording.
+/// Waits until ehbpf reports the stall, and returns the path of the copy that it saved.
 fn copy_after_stall(recorder: &Recorder) -> String {
-    let said = || fs::read_to_string(recorder.path("said")).ok();
-    let said = eventually(|| said().filter(|said| said.contains("isn't being read")));
-    let copy = kept_in(&said);
+    let stderr = || fs::read_to_string(recorder.path("stderr")).ok();
+    let stderr = eventually(|| stderr().filter(|stderr| stderr.contains("isn't being read")));
+    let copy = kept_in(&stderr);
     assert!(recorder.succeed(&format!("$EHBPF report {copy} -o -")).contains(PLAIN));
     copy.to_owned()
 }
@@ -36,7 +36,7 @@ fn copy_after_stall(recorder: &Recorder) -> String {
 fn a_profile_is_kept_until_standard_output_is_read() {
     let Some(recorder) = recorder() else { return };
     let (reader, writer) = full_pipe();
-    let script = "TMPDIR=$PWD exec $RECORD -o - -- ./plain 100 2>said";
+    let script = "TMPDIR=$PWD exec $RECORD -o - -- ./plain 100 2>stderr";
     let mut ehbpf = recorder.shell(script).stdout(writer).spawn().unwrap();
     let copy = copy_after_stall(&recorder);
     assert!(recorder.path("out.json").exists());
@@ -49,7 +49,7 @@ fn a_profile_is_kept_until_standard_output_is_read() {
 fn the_copy_stays_if_the_reader_goes_away_instead() {
     let Some(recorder) = recorder() else { return };
     let (reader, writer) = full_pipe();
-    let script = "TMPDIR=$PWD exec $EHBPF record -o - -- ./plain 100 2>said";
+    let script = "TMPDIR=$PWD exec $EHBPF record -o - -- ./plain 100 2>stderr";
     let mut ehbpf = recorder.shell(script).stdout(writer).spawn().unwrap();
     let copy = copy_after_stall(&recorder);
     drop(reader);
@@ -59,7 +59,7 @@ fn the_copy_stays_if_the_reader_goes_away_instead() {
 #[test]
 fn a_signal_ends_the_wait_for_a_fifo_and_leaves_the_copy() {
     let Some(recorder) = recorder() else { return };
-    let script = "mkfifo fifo; TMPDIR=$PWD exec $EHBPF record -o fifo -- ./plain 100 2>said";
+    let script = "mkfifo fifo; TMPDIR=$PWD exec $EHBPF record -o fifo -- ./plain 100 2>stderr";
     let mut ehbpf = recorder.shell(script).spawn().unwrap();
     let copy = copy_after_stall(&recorder);
     assert_eq!(terminate(&mut ehbpf).signal(), Some(libc::SIGTERM));
@@ -77,10 +77,13 @@ fn a_recording_goes_on_while_its_messages_wait() {
         eventually(|| fs::read_to_string(recorder.path("out.folded")).ok())
     });
     terminate(&mut target);
-    let said = read_to_string(reader).unwrap();
+    let stderr = read_to_string(reader).unwrap();
     assert!(folded.unwrap().contains(PLAIN) && ehbpf.wait().unwrap().success());
-    let said = said.trim();
-    assert!(said.starts_with("ehbpf: recording") && said.ends_with("wrote out.folded"), "{said}");
+    let stderr = stderr.trim();
+    assert!(
+        stderr.starts_with("ehbpf: recording") && stderr.ends_with("wrote out.folded"),
+        "{stderr}"
+    );
 }
 
 #[test]

@@ -25,13 +25,14 @@ fn sets() -> Vec<PathBuf> {
     sets
 }
 
-/// The output of a command that must succeed with no warning. Its arguments are split at spaces.
+/// Runs a command that must succeed with no warning, and returns its output. Its arguments are
+/// split at spaces.
 #[track_caller]
 fn run(set: &Path, arguments: &str) -> String {
     let mut command = Command::new(ehbpf().canonicalize().unwrap());
     let ran = command.args(arguments.split(' ')).current_dir(set).env_clear().output().unwrap();
-    let said = String::from_utf8_lossy(&ran.stderr);
-    assert!(ran.status.success() && !said.contains("warning"), "{arguments}: {said}");
+    let stderr = String::from_utf8_lossy(&ran.stderr);
+    assert!(ran.status.success() && !stderr.contains("warning"), "{arguments}: {stderr}");
     String::from_utf8(ran.stdout).unwrap()
 }
 
@@ -73,7 +74,7 @@ fn a_recording_uses_the_artifacts_and_bears_the_cache() {
         recorder.succeed(&format!("cp -r '{}' set; chmod -R go-w set", set.display()));
         let record = |options: &str| {
             let recorded = recorder.record(&format!("--group-by none {options} -- {tiny}"));
-            assert!(!recorded.said.contains("warning"), "{}", recorded.said);
+            assert!(!recorded.stderr.contains("warning"), "{}", recorded.stderr);
             assert_eq!(recorded.stat("complete"), recorded.stat("samples"));
             assert!(recorded.count(|stack| stack == CHAIN.trim_end()) > 0, "{:?}", recorded.stacks);
         };

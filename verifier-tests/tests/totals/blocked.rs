@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// `asleep 4` has been recorded with `--wall` for this many microseconds.
+/// Checks a `--wall` recording of `asleep 4` that lasted `duration` microseconds.
 pub fn assert_asleep(recorded: &Recorded, duration: u64) {
     assert_through(recorded, "stuck", 4 * duration..=6 * duration);
     let in_futex = recorded.count(|stack| {
@@ -11,7 +11,7 @@ pub fn assert_asleep(recorded: &Recorded, duration: u64) {
             && !stack.contains("[incomplete")
     });
     assert_eq!(in_futex, through(recorded, "stuck"), "{:#?}", recorded.stacks);
-    // Each of the five threads has the whole recording.
+    // Each of the five threads is counted for the whole duration.
     let each = in_futex / 4;
     assert_through(recorded, "main", each * 85 / 100..=each * 115 / 100);
 }
@@ -37,7 +37,12 @@ fn a_deadlock_is_off_cpu() {
         assert_through(&recorded, function, each..=each);
     }
     assert_through(&recorded, "spinning", 0..=0);
-    assert_eq!([recorded.stat("samples"), recorded.stat("complete")], [4, 4], "{}", recorded.said);
+    assert_eq!(
+        [recorded.stat("samples"), recorded.stat("complete")],
+        [4, 4],
+        "{}",
+        recorded.stderr
+    );
 }
 
 #[test]

@@ -2,15 +2,15 @@
 
 use super::*;
 
-/// The samples stand for the CPU time that was used, which is at least `least_ms`.
+/// Checks that the samples account for the CPU time that was used, which is at least `least_ms`.
 #[track_caller]
 pub fn assert_covered(recorded: &Recorded, least_ms: u64) {
     let [used, sampled] =
         ["used_ns", "sampled_ns"].map(|field| recorded.stats["cpu_time"][field].as_u64().unwrap());
-    assert!((least_ms..least_ms * 4).contains(&(used / 1_000_000)), "{}", recorded.said);
-    assert!((0.75..1.5).contains(&(sampled as f64 / used as f64)), "{}", recorded.said);
-    assert!(recorded.stats["cpu_time"]["shortfall"].is_null(), "{}", recorded.said);
-    recorded.assert_said("of CPU time, and the target used");
+    assert!((least_ms..least_ms * 4).contains(&(used / 1_000_000)), "{}", recorded.stderr);
+    assert!((0.75..1.5).contains(&(sampled as f64 / used as f64)), "{}", recorded.stderr);
+    assert!(recorded.stats["cpu_time"]["shortfall"].is_null(), "{}", recorded.stderr);
+    recorded.assert_stderr_has("of CPU time, and the target used");
 }
 
 #[test]
@@ -35,10 +35,10 @@ fn short_processes_get_their_share() {
 #[test]
 fn the_clock_does_not_keep_step_with_a_timer_of_the_same_rate() {
     let Some(recorder) = recorder() else { return };
-    for (frequency, due) in [(100, 12..=90), (500, 130..=290)] {
+    for (frequency, expected) in [(100, 12..=90), (500, 130..=290)] {
         let recorded = recorder.record(&format!("-F {frequency} -- ./periodic timer"));
         for half in ["first", "second"] {
-            assert_through(&recorded, half, due.clone());
+            assert_through(&recorded, half, expected.clone());
         }
     }
 }
@@ -55,7 +55,8 @@ fn work_that_a_tick_wakes_gets_its_share() {
 #[test]
 fn a_command_that_is_shorter_than_a_period_may_get_a_sample() {
     let Some(recorder) = recorder() else { return };
-    // It uses over a third of a period. With 30 tries, chance fails this once in 200,000 runs.
+    // The command uses over a third of a period. With 30 tries, chance fails this once in 200,000
+    // runs.
     let is_sampled = |_| recorder.record("-F 5 -- ./lives 170").stat("samples") > 0;
     assert!((0..30).any(is_sampled));
 }
@@ -76,7 +77,7 @@ fn a_stack_that_is_slow_to_walk_gets_its_share() {
         let [deep, shallow] =
             [";main;deep", ";main;shallow"].map(|part| recorded.count_with(part) as f64);
         let share = deep / (deep + shallow);
-        assert!((0.42..0.58).contains(&share), "{share}: {}", recorded.said);
+        assert!((0.42..0.58).contains(&share), "{share}: {}", recorded.stderr);
         assert_covered(&recorded, 1000);
     }
 }
@@ -85,10 +86,10 @@ fn a_stack_that_is_slow_to_walk_gets_its_share() {
 fn wall_time_adds_up_for_short_threads() {
     let Some(recorder) = recorder() else { return };
     let recorded = weighted(&recorder, "$RECORD --wall -- ./lives 2000");
-    assert_lives(&recorded, &recorded.printed, 2000);
+    assert_lives(&recorded, &recorded.stdout, 2000);
 }
 
-/// `printed` is what `lives` printed of this many threads.
+/// Checks a `--wall` recording of `lives` with this many threads against the total that it printed.
 pub fn assert_lives(recorded: &Recorded, printed: &str, threads: u64) {
     let lived: f64 = printed.trim().parse().unwrap();
     let counted = through(recorded, "life") + through(recorded, "[waiting to start]");
@@ -112,7 +113,8 @@ fn a_forked_child_has_its_own_command_line_once_it_changes_it() {
     assert_titles(&recorder.record("--group-by cmdline -- ./titles --port 5432"), 60);
 }
 
-/// Each title has at least so many samples, and only in the function that ran under it.
+/// Checks that each process title has at least `least` samples, all in the function that ran under
+/// that title.
 pub fn assert_titles(recorded: &Recorded, least: u64) {
     let long = "b: a title that is longer than the arguments";
     for (function, titles) in [

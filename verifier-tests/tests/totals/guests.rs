@@ -1,4 +1,5 @@
-//! The same totals on stock kernels, and with the targets and settings that the host must not have.
+//! The same totals on stock kernels, with system-wide targets and sysctls that no test uses on the
+//! host.
 
 use ehbpf_verifier_tests::guest::{Guest, arm64_root};
 
@@ -40,8 +41,8 @@ fn check(guest: Option<Guest>, every_target: &str, programs: impl FnOnce() -> Pa
     }
     cpu_time::assert_covered(&threads, 1800);
     // That warning comes with the tracepoint that slows other processes down.
-    assert!(!threads.said.contains("slower in every process"), "{}", threads.said);
-    cpu_time::assert_lives(&weighted("lives"), part(&printed, "lives.printed"), 500);
+    assert!(!threads.stderr.contains("slower in every process"), "{}", threads.stderr);
+    cpu_time::assert_lives(&weighted("lives"), part(&printed, "lives.stdout"), 500);
     blocked::assert_asleep(&weighted("asleep"), 1_000_000);
     stacks::assert_states(&counted("states"));
     if every_target == "no" {
@@ -57,7 +58,8 @@ fn check(guest: Option<Guest>, every_target: &str, programs: impl FnOnce() -> Pa
     cpu_time::assert_covered(&limited, 300);
     assert!(limited.stats["cpu_time"]["skipped"].as_u64().unwrap() > 200, "{}", limited.stats);
     let throttled = counted("throttled");
-    assert_eq!(throttled.stats["cpu_time"]["shortfall"], "throttled", "{}", throttled.said);
-    throttled.assert_said("of the CPU time is missing from the profile: the kernel throttled");
+    assert_eq!(throttled.stats["cpu_time"]["shortfall"], "throttled", "{}", throttled.stderr);
+    throttled
+        .assert_stderr_has("of the CPU time is missing from the profile: the kernel throttled");
     cpu_time::assert_titles(&throttled, 10);
 }

@@ -7,9 +7,9 @@ set -eu
 run() {
     name=$1 mode=$2
     shift 2
-    ehbpf "$mode" --no-inlines --cache-dir /cache -o "$name.folded" --stats "$name.json" "$@" >"$name.printed" 2>"$name.said" ||
-        { cat "$name.said" && exit 1; }
-    for ending in folded json said printed; do
+    ehbpf "$mode" --no-inlines --cache-dir /cache -o "$name.folded" --stats "$name.json" "$@" >"$name.stdout" 2>"$name.stderr" ||
+        { cat "$name.stderr" && exit 1; }
+    for ending in folded json stderr stdout; do
         echo "==== $name.$ending"
         cat "$name.$ending"
     done

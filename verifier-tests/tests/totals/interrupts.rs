@@ -11,15 +11,15 @@ use crate::agent::eventually;
 
 /// Starts ehbpf as a shell starts a job, and waits for its command's first output.
 fn start_job(recorder: &Recorder, arguments: &str) -> Child {
-    let mut job = recorder.shell(&format!("exec $RECORD {arguments} 2>said"));
+    let mut job = recorder.shell(&format!("exec $RECORD {arguments} 2>stderr"));
     let mut ehbpf = job.process_group(0).spawn().unwrap();
     ehbpf.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     ehbpf
 }
 
-fn wait_until_it_says(recorder: &Recorder, text: &str) {
+fn wait_for_stderr(recorder: &Recorder, text: &str) {
     eventually(|| {
-        fs::read_to_string(recorder.path("said")).ok().filter(|said| said.contains(text))
+        fs::read_to_string(recorder.path("stderr")).ok().filter(|stderr| stderr.contains(text))
     });
 }
 
@@ -39,17 +39,17 @@ fn after_ctrl_c_at_a_terminal_the_command_ends_in_its_own_time() {
 #[test]
 fn a_second_ctrl_c_stops_waiting_for_the_command() {
     let Some(recorder) = recorder() else { return };
-    // It would die of a SIGTERM, and ends when its input does.
+    // The command ignores SIGINT but not SIGTERM, and exits when its input closes.
     let command = "sh -c 'trap \"\" INT; echo ready; read line; touch lived'";
     let mut ehbpf = start_job(&recorder, &format!("-- {command}"));
     let input = ehbpf.stdin.take();
     kill_process_group(Pid::from_child(&ehbpf), Signal::INT).unwrap();
-    wait_until_it_says(&recorder, "waiting for the command");
+    wait_for_stderr(&recorder, "waiting for the command");
     assert!(recorder.path("out.folded").exists() && ehbpf.try_wait().unwrap().is_none());
 
     kill_process_group(Pid::from_child(&ehbpf), Signal::INT).unwrap();
     assert_eq!(ehbpf.wait().unwrap().code(), Some(128 + libc::SIGINT));
-    wait_until_it_says(&recorder, "has had your Ctrl-C, and still runs");
+    wait_for_stderr(&recorder, "has had your Ctrl-C, and still runs");
     drop(input);
     eventually(|| recorder.path("lived").exists().then_some(()));
 }
@@ -68,10 +68,10 @@ fn a_second_ctrl_c_stops_waiting_for_a_table() {
     recorder.succeed(&format!(
         "echo '{maze}' >maze.s; echo '{main}' >main.c; cc -w main.c maze.s -o maze"
     ));
-    // Behind a shell, so that its table isn't compiled before it starts.
+    // A shell starts the program, so that its table isn't compiled in advance.
     let ehbpf = start_job(&recorder, "-- sh -c 'exec ./maze'");
     kill_process(Pid::from_child(&ehbpf), Signal::INT).unwrap();
-    wait_until_it_says(&recorder, "waiting for unwind tables");
+    wait_for_stderr(&recorder, "waiting for unwind tables");
     kill_process(Pid::from_child(&ehbpf), Signal::INT).unwrap();
     let recorded = recorder.read(ehbpf.wait_with_output().unwrap(), 128 + libc::SIGTERM);
     assert!(recorded.count_with("maze;[incomplete: not-ready]") > 5, "{:#?}", recorded.stacks);

@@ -25,30 +25,34 @@ fn weighted(recorder: &Recorder, script: &str) -> Recorded {
     recorder.read_as(recorder.run(script), 0, Recorded::weighted)
 }
 
-/// What the stacks through this function add up to.
+/// Returns the total count of the stacks that contain this function.
 fn through(recorded: &Recorded, function: &str) -> u64 {
     recorded.count(|stack| stack.split(';').any(|frame| frame == function))
 }
 
 #[track_caller]
-fn assert_through(recorded: &Recorded, function: &str, due: RangeInclusive<u64>) {
+fn assert_through(recorded: &Recorded, function: &str, expected: RangeInclusive<u64>) {
     let found = through(recorded, function);
-    assert!(due.contains(&found), "{found} in {function}, not {due:?}\n{}", recorded.said);
+    assert!(
+        expected.contains(&found),
+        "{found} in {function}, not {expected:?}\n{}",
+        recorded.stderr
+    );
 }
 
 /// A program that has printed `ready`. It is killed when this is dropped.
 struct Running {
     child: Child,
-    /// The lines before that one.
-    printed: Vec<String>,
+    /// The lines that it printed before `ready`.
+    stdout: Vec<String>,
 }
 
 impl Running {
     fn start(recorder: &Recorder, command: &str) -> Self {
         let mut child = recorder.shell(&format!("exec {command}")).spawn().unwrap();
         let lines = BufReader::new(child.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-        let printed = lines.take_while(|line| line != "ready").collect();
-        Self { child, printed }
+        let stdout = lines.take_while(|line| line != "ready").collect();
+        Self { child, stdout }
     }
 
     fn pid(&self) -> u32 {

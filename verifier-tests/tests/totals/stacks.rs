@@ -4,7 +4,7 @@ use super::*;
 
 const STACKS: &str = "$EHBPF stacks -o out.folded --stats out.json";
 
-/// Each thread of `states` counts once, and has its own whole stack.
+/// Checks that each thread of `states` is counted once, with its own whole stack.
 pub fn assert_states(recorded: &Recorded) {
     let signalled = format!(";signalled{};", ";descend".repeat(200));
     for part in [
@@ -17,7 +17,12 @@ pub fn assert_states(recorded: &Recorded) {
     ] {
         assert_eq!(recorded.count_with(part), 1, "{part}: {:#?}", recorded.stacks);
     }
-    assert_eq!([recorded.stat("samples"), recorded.stat("complete")], [5, 5], "{}", recorded.said);
+    assert_eq!(
+        [recorded.stat("samples"), recorded.stat("complete")],
+        [5, 5],
+        "{}",
+        recorded.stderr
+    );
 }
 
 #[test]
@@ -38,8 +43,8 @@ fn the_listing_has_ids_states_and_lines() {
     let listing = recorder.succeed(&format!("$EHBPF stacks -p {}", target.pid()));
     let mut source = include_str!("programs/states.c").lines();
     let line = 1 + source.position(|line| line.contains("stop on this line")).unwrap();
-    assert_eq!(target.printed.len(), 4);
-    for (function, tid) in target.printed.iter().map(|line| line.split_once(' ').unwrap()) {
+    assert_eq!(target.stdout.len(), 4);
+    for (function, tid) in target.stdout.iter().map(|line| line.split_once(' ').unwrap()) {
         let mut groups = listing.split("\n\n");
         let group = groups.find(|group| group.contains(&format!("    {function} ("))).unwrap();
         let states = if function == "spinning" {
@@ -80,5 +85,5 @@ fn a_command_is_looked_at_after_the_delay_and_then_ended() {
     let Some(recorder) = recorder() else { return };
     assert_states(&recorder.read(recorder.run(&format!("{STACKS} -d 2 -- ./states")), 0));
     let gone = recorder.read(recorder.run(&format!("{STACKS} -- sh -c 'exit 3'")), 3);
-    gone.assert_said("0 threads: the target had none left");
+    gone.assert_stderr_has("0 threads: the target had none left");
 }

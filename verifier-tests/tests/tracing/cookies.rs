@@ -11,7 +11,7 @@ use ehbpf::probe::{Arguments, Armed, TargetFiles, resolve};
 use ehbpf_ir::{Field, Helper, MapDef, Module, ProgramType};
 use ehbpf_runtime::layout::Spec;
 
-use super::stacks::order;
+use super::stacks::send_command;
 use super::*;
 
 const OWN_COOKIE: u32 = 0xfeed_f00d;
@@ -43,11 +43,11 @@ fn a_cookie_has_the_spec_s_id_until_that_is_freed() {
         let arm = || Armed::new(&point, &specs, program.as_fd(), OWN_COOKIE);
         let mut armed = arm().unwrap();
         armed.watch(TaskScope::Thread(server.id())).unwrap();
-        order(&mut server, b'n');
+        send_command(&mut server, b'n');
         assert_eq!(sum.word(0).swap(0, Ordering::SeqCst), 10 * (id << 32 | u64::from(OWN_COOKIE)));
         assert_eq!((specs.in_use() as u64, arm().is_err()), (id, id == 1));
         drop(armed);
-        order(&mut server, b'n');
+        send_command(&mut server, b'n');
         assert_eq!((specs.in_use(), sum.word(0).load(Ordering::SeqCst)), (0, 0));
     }
     server.wait().unwrap();

@@ -1,10 +1,10 @@
-//! What a FUNCTION means.
+//! Which functions the FUNCTION in a probe's text selects.
 
 use ehbpf_verifier_tests::workloads;
 
 use super::*;
 
-/// How often each probe is hit in one run of the command.
+/// Checks how often each probe is hit in one run of the command.
 #[track_caller]
 fn assert_hits(tracer: &Recorder, path: &str, command: &str, functions: &[(&str, u64)]) {
     let probe = |function| format!("uprobe:{path}:{function}");
@@ -30,11 +30,11 @@ fn names_globs_and_addresses() {
         // As a glob, it would match `operator*=` too.
         ("shop::Cart::operator*", 1),
         ("shop::Cart::*", 2),
-        // Not its cold half.
+        // The function's `.cold` part gets no probe.
         ("shop::check", 1),
         ("*check*", 1),
         ("cloned", 1),
-        // One implementation, by one of its names, and never the resolver.
+        // An ifunc is hit once, in its implementation, and never in its resolver.
         ("pick", 1),
         ("pick*", 1),
         (&address, 1),

@@ -1,4 +1,4 @@
-//! Every kind of probe on Debian's stock kernels. The kernel's own are tried only here.
+//! Every kind of probe on Debian's stock kernels. Kernel probes are tested only here.
 
 use ehbpf_verifier_tests::guest::{Guest, arm64_root};
 

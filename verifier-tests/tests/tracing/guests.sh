@@ -4,7 +4,7 @@ set -eu
 
 # show NAME
 show() {
-    for ending in folded json said; do
+    for ending in folded json stderr; do
         echo "==== $1.$ending"
         cat "$1.$ending"
     done
@@ -14,7 +14,7 @@ show() {
 trace() {
     name=$1
     shift
-    ehbpf trace -o "$name.folded" --stats "$name.json" "$@" 2>"$name.said" || { cat "$name.said" && exit 1; }
+    ehbpf trace -o "$name.folded" --stats "$name.json" "$@" 2>"$name.stderr" || { cat "$name.stderr" && exit 1; }
     show "$name"
 }
 
@@ -37,7 +37,7 @@ exec 3<pipe
 read -r _ <&3
 ./calls writes 10
 kill $!
-cat <&3 >all.said
+cat <&3 >all.stderr
 wait $!
 show all
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use ehbpf_verifier_tests::machine::skip;
 
-use super::stacks::order;
+use super::stacks::send_command;
 use super::usdt::groups_of;
 use super::*;
 use crate::agent::eventually;
@@ -17,11 +17,11 @@ use crate::random::Generator;
 
 const KILLS: usize = 8;
 const PROBES: &str = "-e usdt:./calls:calls:tick -e uretprobe:./calls:outer -e uprobe:./calls:leaf";
-/// A command that says its pid, and then serves.
+/// A command that writes its pid to a file, and then runs the server.
 const COMMAND: &str = "-- sh -c 'echo $$ >pid; exec ./calls serve 10'";
 
 /// Times the command, then kills it at moments spread over that time. `check` follows each kill.
-/// A last run must succeed and leave no draft.
+/// A last run must succeed and leave no temporary file.
 fn kill_at_random(tracer: &Recorder, seed: u64, command: &str, mut check: impl FnMut(&mut Child)) {
     let command = format!("exec $EHBPF {command}");
     let start = Instant::now();
@@ -32,7 +32,7 @@ fn kill_at_random(tracer: &Recorder, seed: u64, command: &str, mut check: impl F
         let mut ehbpf = tracer.shell(&command).spawn().unwrap();
         let thousandths = (kill * 1000 + random.below(1000)) / KILLS;
         std::thread::sleep(whole * thousandths as u32 / 1000);
-        // `wait` would close it, and so end the command.
+        // `wait` would close standard input, and so end the command.
         let input = ehbpf.stdin.take();
         ehbpf.kill().unwrap();
         ehbpf.wait().unwrap();
@@ -44,7 +44,7 @@ fn kill_at_random(tracer: &Recorder, seed: u64, command: &str, mut check: impl F
     assert_eq!(tracer.succeed("find . -name '.ehbpf*'"), "");
 }
 
-/// Even a draft is whole, where the file system has `O_TMPFILE`.
+/// Checks that no output is truncated. With `O_TMPFILE`, that holds for temporary files too.
 fn assert_files_are_whole(tracer: &Recorder) {
     tracer.succeed(
         r#"for file in $(find out cache -type f 2>/dev/null); do
@@ -71,11 +71,11 @@ fn assert_untouched(tracer: &Recorder, pid: u32, server: &mut Child) {
     eventually(|| {
         let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
         memory.read_exact_at(&mut code, start as u64).unwrap();
-        (program[offset..].starts_with(&code) && order(server, b'n') == 0).then_some(())
+        (program[offset..].starts_with(&code) && send_command(server, b'n') == 0).then_some(())
     });
 }
 
-/// The command either never started, or runs on.
+/// Checks that the command either never started, or runs on with no probe left in it.
 fn assert_command_is_free(tracer: &Recorder, ehbpf: &mut Child) {
     if ehbpf.stdout.as_mut().unwrap().read_exact(&mut [0]).is_ok() {
         let pid = fs::read_to_string(tracer.path("pid")).unwrap().trim().parse().unwrap();
@@ -121,7 +121,7 @@ fn an_attachment() {
     let count = || fs::read_dir(&pins).map_or(0, Iterator::count);
     kill_at_random(&tracer, 4, &command, |_| assert_untouched(&tracer, server.id(), &mut server));
     assert_eq!(count(), 0);
-    // Once more at a moment when there are sure to be pins.
+    // The last kill comes at a moment when there are sure to be pins.
     let mut ehbpf =
         tracer.start_until_ready(&format!("exec $EHBPF {command}").replace("200ms", "5m"));
     ehbpf.kill().unwrap();
@@ -137,7 +137,7 @@ fn an_agent() {
     let Some(tracer) = tracer().map(Recorder::trusted) else { return };
     let command = "agent -F 999 --interval 100ms --output-dir out --metrics-addr off -- ./usdt 400";
     kill_at_random(&tracer, 5, command, |ehbpf| {
-        // The end of its output is that of the command.
+        // The output pipe closes when the command exits.
         ehbpf.stdout.take().unwrap().read_to_end(&mut Vec::new()).unwrap();
     });
     assert!(tracer.succeed("$EHBPF report out -o -").contains(";main;serve"));
@@ -151,7 +151,7 @@ fn a_compilation() {
     }
 }
 
-/// A random moment seldom falls between two of these calls.
+/// strace kills ehbpf at each system call, since a random moment seldom falls between two of them.
 #[test]
 fn each_step_of_replacing_a_file() {
     let Some(tracer) = tracer().map(Recorder::trusted) else { return };
@@ -161,7 +161,7 @@ fn each_step_of_replacing_a_file() {
     for output in ["-o out/calls.ehbpf", ""] {
         let compile = format!("$EHBPF compile --no-chunks calls {output}");
         tracer.succeed(&format!("mkdir -p out; {compile}"));
-        for (call, when, drafts) in
+        for (call, when, temporary_files) in
             [("write", 1, 0), ("linkat", 1, 0), ("linkat", 2, 0), ("/^rename", 1, 1)]
         {
             let inject = format!("-e inject={call}:signal=KILL:when={when}");
@@ -169,7 +169,7 @@ fn each_step_of_replacing_a_file() {
             assert!(tracer.run(&script).stdout.ends_with(b"137\n"), "{script}");
             assert_files_are_whole(&tracer);
             let count = || tracer.succeed("find . -name '.ehbpf*'").lines().count();
-            assert_eq!(count(), drafts, "{script}");
+            assert_eq!(count(), temporary_files, "{script}");
             tracer.succeed(&compile);
             assert_eq!(count(), 0, "{script}");
         }

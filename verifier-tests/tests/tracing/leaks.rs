@@ -9,29 +9,29 @@ use super::*;
 
 static ALLOCATING: LazyLock<PathBuf> = LazyLock::new(|| build("tracing/leaks", None));
 
-/// With the programs of `leaks/programs`.
+/// Returns a recorder whose directory holds the programs of `leaks/programs`.
 fn leak_tracer() -> Option<Recorder> {
     Recorder::with(&ALLOCATING)
 }
 
-/// The stacks through `leaky` have these bytes and those through `tidy` none. Nothing is unknown.
+/// Checks that `leaky` leaked this many bytes and `tidy` none, and that nothing is marked unknown.
 #[track_caller]
 fn assert_leaked(traced: &Recorded, bytes: u64) {
     let found = [";leaky;", ";tidy;", "[incomplete"].map(|frame| traced.count_with(frame));
-    assert_eq!(found, [bytes, 0, 0], "{:#?}\n{}", traced.stacks, traced.said);
+    assert_eq!(found, [bytes, 0, 0], "{:#?}\n{}", traced.stacks, traced.stderr);
     assert_eq!(traced.stat("unseen_allocations"), 0);
-    assert_eq!(traced.stats["unwatched_allocators"], serde_json::json!([]), "{}", traced.said);
+    assert_eq!(traced.stats["unwatched_allocators"], serde_json::json!([]), "{}", traced.stderr);
 }
 
 /// The sum of the lines `due BYTES` that the programs printed.
-fn due(printed: &str) -> u64 {
+fn declared_leaks(printed: &str) -> u64 {
     let lines = printed.lines().filter_map(|line| line.strip_prefix("due "));
     let due = lines.map(|bytes| bytes.parse::<u64>().unwrap()).sum();
     assert!(due > 0, "{printed}");
     due
 }
 
-/// Exactly what `leaks` keeps.
+/// Checks that the leaks are exactly those that the program `leaks` makes.
 pub fn assert_planted(traced: &Recorded) {
     let planted = [
         ("leaks;MAIN;by_malloc;*", 10 * 100),
@@ -81,5 +81,5 @@ fn the_same_address_after_exec_is_another_block() {
 fn a_program_with_no_malloc_to_be_found_gets_a_warning() {
     let Some(tracer) = tracer() else { return };
     assert!(tracer.run("strip leaks-static").status.success());
-    trace(&tracer, "--leaks -- ./leaks-static").assert_said("found no malloc");
+    trace(&tracer, "--leaks -- ./leaks-static").assert_stderr_has("found no malloc");
 }

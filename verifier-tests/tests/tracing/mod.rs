@@ -24,14 +24,14 @@ fn tracer() -> Option<Recorder> {
     Recorder::with(&PROGRAMS)
 }
 
-/// A trace that must succeed.
+/// Runs `ehbpf trace`, which must succeed, and reads its outputs.
 fn trace(tracer: &Recorder, arguments: &str) -> Recorded {
     let is_weighted = arguments.contains("--weight") || arguments.contains("--leaks");
     let parse = if is_weighted { Recorded::weighted } else { Recorded::new };
     tracer.read_as(tracer.run(&format!("$TRACE {arguments}")), 0, parse)
 }
 
-/// The sum of the stacks that are this chain. `*` is any one frame.
+/// Returns the total count of the stacks that match this chain. `*` is any one frame.
 fn total(traced: &Recorded, chain: &str) -> u64 {
     let chain = expand(chain);
     let is_same = |(found, expected): (&str, &str)| expected == "*" || found == expected;
@@ -45,11 +45,11 @@ fn total(traced: &Recorded, chain: &str) -> u64 {
 #[track_caller]
 fn assert_has(traced: &Recorded, chains: &[(&str, u64)]) {
     for &(chain, count) in chains {
-        assert_eq!(total(traced, chain), count, "{chain}\n{:#?}\n{}", traced.stacks, traced.said);
+        assert_eq!(total(traced, chain), count, "{chain}\n{:#?}\n{}", traced.stacks, traced.stderr);
     }
 }
 
-/// And there is no other.
+/// Like [`assert_has`], and checks that there is no other stack.
 #[track_caller]
 fn assert_only(traced: &Recorded, chains: &[(&str, u64)]) {
     assert_has(traced, chains);
@@ -57,14 +57,14 @@ fn assert_only(traced: &Recorded, chains: &[(&str, u64)]) {
     assert_eq!(traced.count(|_| true), expected, "{:#?}", traced.stacks);
 }
 
-/// What `calls nest` does.
+/// Checks the stacks that `calls nest` gives.
 fn assert_nest(traced: &Recorded, through: &str, turns: u64) {
     let [called, descended] = ["outer;middle;leaf", "descend;descend;descend;descend;leaf"]
         .map(|rest| format!("calls;MAIN;{through};{rest}"));
     assert_only(traced, &[(&called, turns), (&descended, 1)]);
 }
 
-/// What `calls family` does.
+/// Checks the stacks that `calls family` gives.
 fn assert_family(traced: &Recorded, turns: u64) {
     let chains = [
         ("calls;MAIN;family;churn;leaf", 4 * turns),
@@ -74,7 +74,7 @@ fn assert_family(traced: &Recorded, turns: u64) {
     assert_only(traced, &chains);
 }
 
-/// The probes that leave a return pending above each other one, on `calls nest 10`.
+/// Probes for `calls nest 10` that are hit while a uretprobe waits for a caller to return.
 const PENDING: &str = "-e uretprobe:./calls:outer -e uretprobe:./calls:middle \
     -e uretprobe:./calls:descend -e uprobe:./calls:leaf";
 

@@ -1,4 +1,4 @@
-//! A probe that can't be had is refused before the command starts.
+//! A probe that can't be set is refused before the command starts.
 
 use super::functions::address_of;
 use super::*;
@@ -65,7 +65,7 @@ fn damaged_notes_cost_only_themselves() {
     let Some(tracer) = tracer() else { return };
     let bytes = std::fs::read(tracer.path("specs")).unwrap();
     let notes = bytes.windows(8).position(|window| window == b"stapsdt\0").unwrap() - 12;
-    // Each byte of the second note in turn.
+    // Each byte of the second note is damaged in turn.
     let length = |at: usize| 20 + usize::from(bytes[at + 4]).next_multiple_of(4);
     let second = notes + length(notes);
     for at in second..second + length(second) {

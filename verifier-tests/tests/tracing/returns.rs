@@ -180,7 +180,7 @@ impl Case {
     }
 
     fn judge(&self, traced: &Recorded) {
-        let context = format!("{}\n{:#?}\n{}", self.arguments(), traced.stacks, traced.said);
+        let context = format!("{}\n{:#?}\n{}", self.arguments(), traced.stacks, traced.stderr);
         for &(innermost, sum) in self.stacks {
             let is_match = |stack: &str| {
                 let mut pairs = stack.rsplit(';').zip(innermost.rsplit(';'));
@@ -198,7 +198,7 @@ impl Case {
                 expected.map_or(0, |found| found.1),
                 "{field}: {context}"
             );
-            assert_eq!(traced.said.contains(remark), expected.is_some(), "{remark}: {context}");
+            assert_eq!(traced.stderr.contains(remark), expected.is_some(), "{remark}: {context}");
         }
     }
 }

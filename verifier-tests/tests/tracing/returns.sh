@@ -7,8 +7,8 @@ tracefs=/sys/kernel/tracing
 trace() {
     name=$1
     shift
-    ehbpf trace -o "$name.folded" --stats "$name.json" "$@" 2>"$name.said" || { cat "$name.said" && exit 1; }
-    for ending in folded json said; do
+    ehbpf trace -o "$name.folded" --stats "$name.json" "$@" 2>"$name.stderr" || { cat "$name.stderr" && exit 1; }
+    for ending in folded json stderr; do
         echo "==== $name.$ending"
         cat "$name.$ending"
     done

@@ -45,16 +45,17 @@ fn in_libraries_that_are_loaded_later() {
     assert_only(&trace(&tracer, &format!("{probes} -- ./calls later 10")), &chains);
 }
 
-/// Gives `calls serve` an order, and returns its semaphore.
-pub fn order(server: &mut Child, order: u8) -> u8 {
-    server.stdin.as_mut().unwrap().write_all(&[order]).unwrap();
+/// Sends `calls serve` a one-byte command, and returns the value of its USDT semaphore.
+pub fn send_command(server: &mut Child, command: u8) -> u8 {
+    server.stdin.as_mut().unwrap().write_all(&[command]).unwrap();
     let mut answer = [0];
     server.stdout.as_mut().unwrap().read_exact(&mut answer).unwrap();
     answer[0] - b'0'
 }
 
 pub fn attach(tracer: &Recorder, probe: &str, server: &Child) -> Child {
-    tracer.start_until_it_says(&format!("exec $TRACE -e {probe} -p {}", server.id()), "recording")
+    tracer
+        .start_until_stderr_has(&format!("exec $TRACE -e {probe} -p {}", server.id()), "recording")
 }
 
 pub fn stop(tracer: &Recorder, tracing: Child) -> Recorded {
@@ -66,10 +67,10 @@ pub fn stop(tracer: &Recorder, tracing: Child) -> Recorded {
 fn in_a_running_process_and_no_other() {
     let Some(tracer) = tracer() else { return };
     let mut servers = [(); 2].map(|()| tracer.start_until_ready("exec ./calls serve 10"));
-    // Only what is mapped leads to the file now.
+    // After this, the file can be reached only through the process's mapping.
     std::fs::remove_file(tracer.path("calls")).unwrap();
     let tracing = attach(&tracer, "uprobe:calls:leaf", &servers[0]);
-    servers.iter_mut().for_each(|server| assert_eq!(order(server, b'n'), 0));
+    servers.iter_mut().for_each(|server| assert_eq!(send_command(server, b'n'), 0));
     assert_nest(&stop(&tracer, tracing), "serve;nest", 10);
     servers.iter_mut().for_each(|server| assert!(server.wait().unwrap().success()));
 }
@@ -85,7 +86,7 @@ fn in_a_container() {
     let outside = format!("$TRACE -e uprobe:/usr/bin/python3:Py_Main -p {}", server.id());
     tracer.assert_fails(&outside, 1, "in the target's root");
     let tracing = attach(&tracer, "uprobe:/app/calls:middle -e uprobe:libc:write", &server);
-    order(&mut server, b'n');
+    send_command(&mut server, b'n');
     let chains = [
         ("calls;MAIN;serve;nest;outer;middle;uprobe:/app/calls:middle", 10),
         ("calls;MAIN;serve;*;uprobe:libc:write", 1),
@@ -101,7 +102,7 @@ fn weights_add_up_by_stack() {
     let chains =
         [("calls;MAIN;small;take;malloc", 24_000), ("calls;MAIN;growing;take;malloc", 1_499_500)];
     assert_only(&traced, &chains);
-    // In a register, and on the stack.
+    // The first of these arguments is in a register, and the second on the stack.
     for number in [3, 8] {
         let arguments = format!("-e uprobe:./calls:many --weight arg{number} -- ./calls nest");
         assert_only(&trace(&tracer, &arguments), &[("calls;MAIN;nest;many", number + 1)]);
@@ -115,7 +116,7 @@ fn python_s_allocations_have_whole_stacks() {
     let traced =
         trace(&tracer, &format!("-e uprobe:libc:malloc -- /usr/bin/python3 -c '{program}'"));
     let (hits, whole) = (traced.stat("samples"), traced.stat("complete"));
-    assert!(hits > 2000 && whole * 1000 >= hits * 995, "{}", traced.said);
+    assert!(hits > 2000 && whole * 1000 >= hits * 995, "{}", traced.stderr);
 }
 
 #[test]
@@ -134,8 +135,11 @@ fn a_million_hits_add_up() {
 #[test]
 fn a_hit_with_no_room_is_counted_as_incomplete() {
     let Some(tracer) = tracer() else { return };
-    let traced = trace(&tracer, "-e uprobe:./waits:leaf --max-map-memory 8M -- ./waits unattended");
+    let traced = trace(
+        &tracer,
+        "-e uprobe:./waits:leaf --max-map-memory 8M -- ./waits while_ehbpf_is_stopped",
+    );
     let (whole, no_room) = (traced.stat("complete"), traced.count_with("[incomplete: no-room]"));
-    assert!(whole > 0 && no_room > 0, "{}", traced.said);
-    assert_eq!(whole + no_room, 1 << 15, "{}", traced.said);
+    assert!(whole > 0 && no_room > 0, "{}", traced.stderr);
+    assert_eq!(whole + no_room, 1 << 15, "{}", traced.stderr);
 }

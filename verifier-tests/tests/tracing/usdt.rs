@@ -8,7 +8,7 @@ use ehbpf::probe::tracefs::Tracefs;
 use ehbpf_verifier_tests::machine::ehbpf;
 use serde_json::Value;
 
-use super::stacks::{attach, order, stop};
+use super::stacks::{attach, send_command, stop};
 use super::*;
 
 fn listed(binary: impl AsRef<Path>) -> Vec<Value> {
@@ -69,9 +69,9 @@ fn every_form_of_argument() {
         for (name, weight) in &probes {
             assert_has(&traced, &[(&format!("{program};MAIN;{}", probe(name)), *weight)]);
         }
-        // Those that can't be read are hit all the same.
+        // A probe whose argument can't be read is still hit.
         assert_eq!(traced.stat("samples"), probes.len() as u64);
-        assert_eq!(traced.said.matches("no arguments are read").count(), 2, "{}", traced.said);
+        assert_eq!(traced.stderr.matches("no arguments are read").count(), 2, "{}", traced.stderr);
     }
 }
 
@@ -102,7 +102,7 @@ fn python_s_probes() {
         let program = format!("import gc; gc.disable(); [gc.collect() for _ in range({times})]");
         let probe = "-e usdt:/usr/bin/python3:python:gc-start --weight arg0";
         let traced = trace(&tracer, &format!("{probe} -- /usr/bin/python3 -c '{program}'"));
-        assert_eq!(traced.stat("complete"), traced.stat("samples"), "{}", traced.said);
+        assert_eq!(traced.stat("complete"), traced.stat("samples"), "{}", traced.stderr);
         traced.count(|stack| stack.starts_with("python3;_start;"))
     };
     assert_eq!(collect(50) - collect(0), 100);
@@ -135,15 +135,15 @@ fn a_semaphore_is_lowered_however_we_leave() {
 
     let tracing = attach(&tracer, probe, &server);
     let pid = tracing.id();
-    assert!(order(&mut server, b'n') > 0 && groups_of(pid).len() == 1);
+    assert!(send_command(&mut server, b'n') > 0 && groups_of(pid).len() == 1);
     assert_eq!(stop(&tracer, tracing).count(|_| true), 21);
-    assert!(order(&mut server, b'n') == 0 && groups_of(pid).is_empty());
+    assert!(send_command(&mut server, b'n') == 0 && groups_of(pid).is_empty());
 
     let mut tracing = attach(&tracer, probe, &server);
-    assert!(order(&mut server, b'n') > 0);
+    assert!(send_command(&mut server, b'n') > 0);
     tracing.kill().unwrap();
     tracing.wait().unwrap();
-    assert_eq!(order(&mut server, b'n'), 0);
+    assert_eq!(send_command(&mut server, b'n'), 0);
     trace(&tracer, "-e uprobe:./calls:main -- ./calls");
     assert!(groups_of(tracing.id()).is_empty());
     server.wait().unwrap();
@@ -159,8 +159,8 @@ fn a_failure_part_way_undoes_everything() {
     let tracing =
         tracer.shell(&format!("exec $TRACE {probes} -p {}", server.id())).spawn().unwrap();
     let (pid, output) = (tracing.id(), tracing.wait_with_output().unwrap());
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && said.contains("the kernel refuses"), "{said}");
-    assert!(order(&mut server, b'n') == 0 && groups_of(pid).is_empty());
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && stderr.contains("the kernel refuses"), "{stderr}");
+    assert!(send_command(&mut server, b'n') == 0 && groups_of(pid).is_empty());
     server.wait().unwrap();
 }

@@ -11,7 +11,7 @@ fn record(tracer: &Recorder, arguments: &str) -> Recorded {
     tracer.read_as(tracer.run(&format!("$RECORD {arguments}")), 0, Recorded::weighted)
 }
 
-/// The waits of `waits`, which took `elapsed` microseconds in all.
+/// Checks the waits of the program `waits`, which ran for `elapsed` microseconds.
 fn assert_waits(recorded: &Recorded, elapsed: u64) {
     let asleep = |caller: &str| {
         let frames = format!(";main;{caller};nap;");
@@ -60,7 +60,7 @@ fn off_cpu_is_the_time_blocked() {
     let Some(tracer) = tracer() else { return };
     for options in ["", "--timeline", "--engine code", "--no-cache"] {
         let recorded = record(&tracer, &format!("--off-cpu {options} -- ./waits"));
-        assert_off_cpu(&recorded, &recorded.printed);
+        assert_off_cpu(&recorded, &recorded.stdout);
     }
 }
 
@@ -68,7 +68,7 @@ fn off_cpu_is_the_time_blocked() {
 fn wall_is_all_the_time() {
     let Some(tracer) = tracer() else { return };
     let recorded = record(&tracer, "--wall -- ./waits");
-    assert_wall(&recorded, &recorded.printed);
+    assert_wall(&recorded, &recorded.stdout);
 }
 
 #[test]
@@ -104,8 +104,8 @@ fn check(guest: Option<Guest>, programs: impl FnOnce() -> PathBuf) {
     let printed = guest.with_ehbpf().steady_clock().run(&script);
     let recorded = |name| Recorded::from_guest(&printed, name, Recorded::weighted);
 
-    assert_off_cpu(&recorded("off-cpu"), part(&printed, "off-cpu.printed"));
-    assert_wall(&recorded("wall"), part(&printed, "wall.printed"));
+    assert_off_cpu(&recorded("off-cpu"), part(&printed, "off-cpu.stdout"));
+    assert_wall(&recorded("wall"), part(&printed, "wall.stdout"));
     leaks::assert_planted(&recorded("leaks"));
     let rivals = Recorded::from_guest(&printed, "rivals", Recorded::new);
     assert_rivals(&rivals, ";uprobe:./waits:leaf");

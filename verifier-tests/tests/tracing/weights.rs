@@ -61,7 +61,7 @@ fn as_stated() {
             stacks: &[("main", THREE_BILLION)],
             left_out: &[],
         },
-        // It beats DWARF.
+        // A type that is given on the command line overrides the one in DWARF.
         Case {
             command: "types-dwarf",
             options: "-e uprobe:./types-dwarf:takes_int --weight arg0:u8",

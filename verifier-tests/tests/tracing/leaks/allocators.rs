@@ -4,11 +4,11 @@ use super::*;
 
 const PRELOADS: [&str; 3] = ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"];
 
-/// The command prints what it has leaked.
+/// Traces a command, and checks its leaks against the bytes that it says it has leaked.
 #[track_caller]
 pub fn assert_exact(tracer: &Recorder, command: &str) {
     let traced = trace(tracer, &format!("--leaks -- {command}"));
-    assert_leaked(&traced, due(&traced.printed));
+    assert_leaked(&traced, declared_leaks(&traced.stdout));
 }
 
 #[test]
@@ -69,17 +69,22 @@ fn a_call_that_is_not_seen_to_return_is_counted_as_such() {
     let Some(tracer) = leak_tracer() else { return };
     let traced = trace(&tracer, "--leaks -- env LD_PRELOAD=./libshim.so ./standard");
     // Of its three calls of `calloc`, two get their blocks from the C library.
-    assert_eq!(traced.count_with(";leaky;"), due(&traced.printed) - 2, "{:#?}", traced.stacks);
+    assert_eq!(
+        traced.count_with(";leaky;"),
+        declared_leaks(&traced.stdout) - 2,
+        "{:#?}",
+        traced.stacks
+    );
     assert_eq!(traced.count_with(";tidy;"), 0, "{:#?}", traced.stacks);
-    assert!((1..=3).contains(&traced.stat("unseen_allocations")), "{}", traced.said);
-    traced.assert_said("not seen to return");
+    assert!((1..=3).contains(&traced.stat("unseen_allocations")), "{}", traced.stderr);
+    traced.assert_stderr_has("not seen to return");
 }
 
 #[test]
 fn one_that_is_stripped_of_its_names_is_said_to_be_unknown() {
     let Some(tracer) = leak_tracer() else { return };
     let traced = trace(&tracer, "--leaks -- ./jemalloc-stripped");
-    traced.assert_said("has jemalloc built in");
+    traced.assert_stderr_has("has jemalloc built in");
     let path = tracer.path("jemalloc-stripped").canonicalize().unwrap();
     assert_eq!(traced.stats["unwatched_allocators"], serde_json::json!([path]));
     // Its blocks from `malloc` are freed by functions that have no probe.

@@ -1,4 +1,4 @@
-//! Allocators that the target comes to run after the recording has begun.
+//! Allocators that the target loads after the recording has begun.
 
 use ehbpf_verifier_tests::machine::skip;
 
@@ -54,7 +54,7 @@ fn by_dlopen() {
 
     let mut process = tracer.start_until_ready("exec ./starter dlopen-later ./libplugin.so");
     let command = format!("exec $TRACE --leaks -p {}", process.id());
-    let ehbpf = tracer.start_until_it_says(&command, "");
+    let ehbpf = tracer.start_until_stderr_has(&command, "");
     assert!(process.wait().unwrap().success());
     assert_leaked(&tracer.read_as(ehbpf.wait_with_output().unwrap(), 0, Recorded::weighted), 4321);
 }
@@ -75,7 +75,8 @@ fn in_a_file_that_is_overwritten() {
     let script = "for it in standard-static jemalloc-prefixed; do cp $it a; ./a; done";
     let traced = trace(&tracer, &format!("--leaks -- sh -ec '{script}'"));
     // The first program's names may be gone with its contents, but its blocks are under its name.
-    let (all, second) = (due(&traced.printed), due(traced.printed.lines().last().unwrap()));
+    let (all, second) =
+        (declared_leaks(&traced.stdout), declared_leaks(traced.stdout.lines().last().unwrap()));
     assert!(traced.count(|stack| stack.starts_with("a;")) >= all, "{:#?}", traced.stacks);
     let is_second = |stack: &str| stack.contains(";leaky;_rjem_");
     assert_eq!(traced.count(is_second), second, "{:#?}", traced.stacks);
@@ -88,13 +89,13 @@ fn in_more_programs_than_keep_their_probes() {
     assert_exact(&tracer, "sh -ec 'for i in $(seq 35) 1; do ./copy-$i; done'");
 }
 
-/// No hold comes before a static program that a bare system call starts.
+/// ehbpf can't pause a process before it starts a static program by a raw `execve` system call.
 #[test]
 fn one_that_ran_before_its_probes_is_said_to_be_unknown() {
     let Some(tracer) = leak_tracer() else { return };
     let traced = trace(&tracer, "--leaks -- ./starter syscall ./standard-static");
-    if traced.count_with(";leaky;") != due(&traced.printed) {
-        traced.assert_said("standard-static are unknown");
+    if traced.count_with(";leaky;") != declared_leaks(&traced.stdout) {
+        traced.assert_stderr_has("standard-static are unknown");
         assert_eq!(traced.stats["unwatched_allocators"].as_array().unwrap().len(), 1);
     }
     assert_eq!(traced.count_with(";tidy;"), 0, "{:#?}", traced.stacks);
@@ -121,7 +122,8 @@ fn a_program_that_changes_its_user_is_said_to_be_unknown() {
     tracer.succeed("chmod u+s standard");
     assert_exact(&tracer, "env ./standard");
     tracer.succeed("chown nobody standard; chmod u+s standard");
-    trace(&tracer, "--leaks -- env ./standard").assert_said("standard are unknown: the kernel");
+    trace(&tracer, "--leaks -- env ./standard")
+        .assert_stderr_has("standard are unknown: the kernel");
 }
 
 #[test]
@@ -130,7 +132,7 @@ fn a_command_goes_on_while_we_are_stopped() {
     let script = "kill -STOP $PPID; ./jemalloc; kill -CONT $PPID";
     let traced = trace(&tracer, &format!("--leaks -- sh -ec '{script}'"));
     assert_eq!(traced.count_with(";leaky;"), 0, "{:#?}", traced.stacks);
-    traced.assert_said("libjemalloc.so.2 are unknown");
+    traced.assert_stderr_has("libjemalloc.so.2 are unknown");
 }
 
 /// Each kill comes while the command is held, or is about to be.
@@ -145,6 +147,6 @@ fn a_held_command_goes_on_when_we_are_killed() {
         ehbpf.kill().unwrap();
         assert!(ehbpf.wait_with_output().unwrap().stdout.ends_with(b"finished\n"));
     }
-    // This one removes their events.
+    // This run removes the events that the killed runs left.
     assert_exact(&tracer, "./standard");
 }

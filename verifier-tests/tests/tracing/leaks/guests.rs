@@ -23,8 +23,8 @@ fn check(guest: Option<Guest>) {
     let guest = files_in(&ALLOCATING).filter(is_needed).fold(guest, Guest::file);
     let printed = guest.file("/bin/dash").with_ehbpf().run(include_str!("guests.sh"));
     let recorded = |name| Recorded::from_guest(&printed, name, Recorded::weighted);
-    assert_leaked(&recorded("late"), due(part(&printed, "late")));
+    assert_leaked(&recorded("late"), declared_leaks(part(&printed, "late")));
     assert_leaked(&recorded("crowd"), 10 * (1200 / 100 + 1));
-    assert_leaked(&recorded("cgroup"), due(part(&printed, "cgroup")));
+    assert_leaked(&recorded("cgroup"), declared_leaks(part(&printed, "cgroup")));
     assert_eq!(part(&printed, "left"), "");
 }

@@ -8,12 +8,12 @@ fn trace_crowd(probes: &str) -> Option<Recorded> {
     let tracer = leak_tracer()?;
     let mut crowd = tracer.start_until_ready(&format!("exec ./crowd {THREADS}"));
     let command = format!("exec prlimit --nofile=1024 $TRACE {probes} -p {}", crowd.id());
-    let ehbpf = tracer.start_until_it_says(&command, "");
+    let ehbpf = tracer.start_until_stderr_has(&command, "");
     assert!(crowd.wait().unwrap().success());
     Some(tracer.read_as(ehbpf.wait_with_output().unwrap(), 0, Recorded::weighted))
 }
 
-/// Each hundredth thread, and a child.
+/// The function is called by each hundredth thread, and by one child.
 const CALLS: u64 = THREADS / 100 + 1;
 
 #[test]
@@ -28,5 +28,5 @@ fn several_probes() {
         -e uprobe:libc:fork";
     let Some(traced) = trace_crowd(probes) else { return };
     let hits = [";uprobe:./crowd:leaky", ";uretprobe:./crowd:leaky", ";leaky;malloc;", ":fork"];
-    assert_eq!(hits.map(|it| traced.count_with(it)), [CALLS, CALLS, CALLS, 1], "{}", traced.said);
+    assert_eq!(hits.map(|it| traced.count_with(it)), [CALLS, CALLS, CALLS, 1], "{}", traced.stderr);
 }
