@@ -61,7 +61,8 @@ impl Guest {
     /// Like [`Self::new`], for aarch64 with pointer authentication and SVE. It needs the cross build
     /// too.
     pub fn arm64(version: &str) -> Option<Self> {
-        Some(Self::of(kernel(&ARM64, version, "arm64")?, cross::program("ehbpf-under-test")?))
+        let kernel = kernel(&ARM64, version, "arm64")?;
+        Some(Self::of(kernel, cross::program("ehbpf-under-test")?).timeout(3600))
     }
 
     fn of(kernel: PathBuf, ehbpf: PathBuf) -> Self {
@@ -113,7 +114,8 @@ impl Guest {
         self
     }
 
-    /// Sets the seconds after which the guest is killed. The default is ten minutes.
+    /// Sets the seconds after which the guest is killed. The default is ten minutes, and an
+    /// hour for aarch64.
     #[must_use]
     pub fn timeout(mut self, seconds: usize) -> Self {
         self.command.env("TIMEOUT", seconds.to_string());

@@ -51,6 +51,7 @@ fn load_in_guests(sets: &[Chunks], limit: usize) {
     std::thread::scope(|scope| {
         for guest in KERNELS.into_iter().filter_map(Guest::new) {
             scope.spawn(|| {
+                let guest = guest.timeout(600 + 60 * expected);
                 let printed = guest.file(&tests).file(directory.path()).run(&script);
                 println!("{printed}");
                 assert_eq!(printed.matches("loaded").count(), expected);

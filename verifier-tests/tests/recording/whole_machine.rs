@@ -24,7 +24,7 @@ fn on_the_newest_kernel() {
 #[ignore = "takes minutes"]
 fn on_aarch64() {
     for version in ["6.1", "6.12-16k"] {
-        check(Guest::arm64(version).map(|guest| guest.timeout(3600)), &AARCH64_PROGRAMS);
+        check(Guest::arm64(version), &AARCH64_PROGRAMS);
     }
 }
 

@@ -21,8 +21,7 @@ fn on_linux_6_12() {
 #[ignore = "takes minutes"]
 fn on_aarch64() {
     for version in ["6.1", "6.12-16k"] {
-        let guest = Guest::arm64(version).map(|guest| guest.timeout(3600));
-        check(guest, "yes", || build("totals", Some(arm64_root())));
+        check(Guest::arm64(version), "yes", || build("totals", Some(arm64_root())));
     }
 }
 

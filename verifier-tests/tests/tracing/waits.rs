@@ -92,8 +92,7 @@ fn on_linux_6_12() {
 #[test]
 #[ignore = "takes minutes"]
 fn on_aarch64() {
-    let guest = Guest::arm64("6.1").map(|guest| guest.timeout(1800));
-    check(guest, || build("tracing", Some(arm64_root())));
+    check(Guest::arm64("6.1"), || build("tracing", Some(arm64_root())));
 }
 
 fn check(guest: Option<Guest>, programs: impl FnOnce() -> PathBuf) {
