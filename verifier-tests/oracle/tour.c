@@ -53,7 +53,7 @@ FRAME void handler(int signal)
 FRAME void trap_at_entry(void)
 {
 #ifdef __aarch64__
-    /* There, __builtin_trap raises SIGTRAP, which the tracer takes for its own. */
+    /* On aarch64, __builtin_trap raises SIGTRAP, which the tracer takes for its own. */
     __asm__("udf 0");
     __builtin_unreachable();
 #else

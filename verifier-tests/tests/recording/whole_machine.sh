@@ -46,7 +46,7 @@ echo 1 >$cpu
 echo $$ >"$container/below/cgroup.procs"
 for _ in 1 2 3; do
     for storm in storm-a storm-b; do
-        # Each round has the pids of the last.
+        # Each round reuses the pids of the one before.
         echo 999 >/proc/sys/kernel/ns_last_pid
         ./$storm
     done

@@ -43,7 +43,7 @@ echo 500 >/proc/sys/kernel/perf_event_max_sample_rate
 run limited record -F 999 -d 1 --cgroup /box
 kill $!
 echo 100000 >/proc/sys/kernel/perf_event_max_sample_rate
-# Here the limit falls while the clock ticks. With few descriptors it has few timers, which are fast.
+# Here the limit falls while the clock ticks. With few descriptors, ehbpf opens fewer and faster timers.
 # shellcheck disable=SC3045 # busybox has it
 ulimit -n 128
 run throttled record -F 1999 --group-by cmdline -- sh -c \

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs in a guest. Makes each kind of recording whose values come later, and one in which programs
+# Runs in a guest. Records off-CPU time, wall time and leaks, and makes a trace in which BPF programs
 # interrupt and preempt one another. $HITS is set.
 set -eu
 

@@ -55,7 +55,7 @@ SEC("tracepoint") int on_tracepoint(void *ctx)
 	return (__u32)bpf_get_current_pid_tgid() == own_tid ? take(ctx) : 0;
 }
 
-/* By the probe's cookie. */
+/* These are indexed by the probe's cookie. */
 struct contender contenders[CONTENDERS];
 __u64 samples;
 

@@ -36,7 +36,7 @@ struct truth {
 	__u64 frames[WORDS];
 };
 
-/* Of the last `ask`. Its first frame is in `innermost`, but not at the same call. */
+/* The true stack at the last `ask`. Its first frame is another call in `innermost`. */
 static struct truth truth;
 
 static _Unwind_Reason_Code note(struct _Unwind_Context *context, void *data)
@@ -154,7 +154,7 @@ typedef void relay(void (*)(void));
 static relay *late_code;
 
 #ifdef __aarch64__
-/* There, only a caller with a frame record can be found above a JIT's frame. */
+/* On aarch64, only a caller with a frame record can be found above a JIT's frame. */
 __attribute__((optimize("no-omit-frame-pointer", "no-optimize-sibling-calls")))
 #endif
 FUNCTION static void call_through_late_code(void) { late_code(call); }
@@ -185,7 +185,7 @@ static void late(void)
 	memcpy(code, __start_jit, __stop_jit - __start_jit);
 	__builtin___clear_cache(code, code + page);
 	mprotect(code, page, PROT_READ | PROT_EXEC);
-	/* Long enough for the record of it to be old news. */
+	/* This waits until ehbpf has surely handled the mapping's record. */
 	usleep(100000);
 	late_code = (relay *)code;
 	ask_until_ready(call_through_late_code);
@@ -309,7 +309,7 @@ static void kernel_programs(void)
 
 #define HITS 2000
 
-/* One for each thread, since a uprobe fires in the whole process. */
+/* Each thread has its own function, since a uprobe fires in the whole process. */
 FUNCTION __u64 contended0(void) { return 0; }
 FUNCTION __u64 contended1(void) { return 1; }
 FUNCTION __u64 contended2(void) { return 2; }

@@ -58,7 +58,7 @@ FRAME void thousands(UNUSED char **arguments)
     use_blue(1000);
 }
 
-/* More than a kernel allows by default. It says when they are there. */
+/* Makes more mappings than a kernel allows by default, and prints a line when done. */
 FRAME void too_many(UNUSED char **arguments)
 {
     int file = open("red.so", O_RDONLY);

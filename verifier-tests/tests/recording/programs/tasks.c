@@ -7,7 +7,7 @@
 
 #define MS 200
 
-/* The test closes our standard input once the profiler is there. */
+/* The test closes our standard input once the profiler has attached. */
 static void wait_for_profiler(void)
 {
     char byte;

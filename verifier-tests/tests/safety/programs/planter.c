@@ -51,7 +51,7 @@ int main(int argc, char **argv)
     memcpy(code, CALL, sizeof CALL);
     __builtin___clear_cache(code, code + sizeof CALL);
     ((void (*)(void (*)(void)))code)(only_in_debug_file);
-    /* It is there until its input ends. */
+    /* The process stays alive until its input ends. */
     CHECK(write(1, "\n", 1) == 1);
     return getchar() != EOF;
 }

@@ -64,7 +64,7 @@ FRAME void indirect(void) { TIMES(4) CHECK(unknown(callee) == 5); }
 
 __attribute__((cold)) FRAME void complain(void) { sink++; }
 
-/* It has a cold part and a table. */
+/* This function has a cold part and a jump table. */
 FRAME long branchy(long value)
 {
     switch (value) {
@@ -94,7 +94,7 @@ FRAME long deep(long left)
     return below + 1;
 }
 
-/* The kernel's uretprobes stop at 64. */
+/* The kernel's own uretprobes nest only 64 deep. */
 FRAME void recursion(void) { CHECK(deep(199) == 200); }
 
 /* Its loop starts at its first instruction, and its tail call is conditional. */

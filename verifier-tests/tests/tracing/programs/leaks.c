@@ -91,7 +91,7 @@ FRAME void shared(void)
     wait(NULL);
 }
 
-/* Most of the killed ones die in a call, and the others get their tasks' addresses. */
+/* Most killed children die inside malloc, and later tasks reuse their task_struct's address. */
 FRAME void killed(void)
 {
     for (int i = 0; i < 60; i++) {
