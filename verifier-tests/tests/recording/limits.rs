@@ -165,3 +165,24 @@ fn a_binary_that_is_past_the_limits_of_analysis_is_named_and_costs_no_frame() {
     recorded.assert_stderr_has("maze: its code with no CFI is past the limits of our analysis");
     recorded.assert_whole(&[("maze;MAIN", 10)]);
 }
+
+#[test]
+fn files_that_are_closed_before_the_end_keep_their_own_names() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    recorder.succeed(
+        "mkdir libs; for i in $(seq 160); do objcopy --redefine-sym red=f$i red.so libs/f$i; done",
+    );
+    // ehbpf holds at most 128 files for their names alone, so the loop ends once it has named the rest.
+    let closed = "for i in $(seq 300); do [ $(ls -l /proc/$PPID/fd | grep -c libs/f) -le 128 ] && exit; sleep 0.2; done";
+    let script = format!("./many_libraries libs/*; rm -r libs; {closed}; exit 1");
+    let recorded = recorder.record(&format!("-- sh -c '{script}'"));
+    let mut named = std::collections::BTreeSet::new();
+    for (stack, _) in recorded.stacks.iter().filter(|(stack, _)| stack.contains(";burn")) {
+        let thread = stack.split(';').next().unwrap();
+        assert!(stack.contains(&format!(";main;{thread};burn")), "{stack}");
+        named.insert(thread);
+    }
+    assert!(named.len() > 140, "{named:?}");
+}

@@ -13,7 +13,7 @@ build() {
         -D_GNU_SOURCE -I"$src/../../../workloads/src" -o "$@"
 }
 
-for name in tasks mappings stacks kernel; do
+for name in tasks mappings many_libraries stacks kernel; do
     build "$name" "$src/$name.c" -pthread -ldl
 done
 
