@@ -28,7 +28,7 @@ impl TracerFrames {
     /// Opens the kernel's symbols. Returns `None` if no trigger is a tracepoint, or if the symbols
     /// are hidden.
     pub fn for_triggers(triggers: &[Trigger]) -> Option<Self> {
-        triggers.iter().find(|trigger| matches!(trigger, Trigger::Tracepoint | Trigger::Switch))?;
+        triggers.iter().find(|trigger| trigger.is_tracepoint())?;
         Some(Self { symbols: KernelSymbols::open().ok()?, known: HashMap::default() })
     }
 

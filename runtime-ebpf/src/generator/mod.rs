@@ -13,6 +13,7 @@ pub mod slot;
 use ehbpf_ir::{Builder, FuncId, Int, Linkage, MapId, Module, Param, Ptr, field};
 
 use crate::layout::{Control, PAGE};
+use crate::trigger::Properties;
 use crate::{Config, Map, Trigger};
 
 pub struct Generator<'m> {
@@ -42,6 +43,11 @@ impl Generator<'_> {
         let maps = Map::ALL.map(|map| module.map(map.definition(config)));
         define(&Generator { module: &module, config, trigger, maps });
         module
+    }
+
+    /// Returns the properties of this program's trigger. All are false if it has none.
+    pub fn hits(&self) -> Properties {
+        self.trigger.map(Trigger::properties).unwrap_or_default()
     }
 
     pub fn map(&self, map: Map) -> MapId {
@@ -93,11 +99,10 @@ impl Generator<'_> {
         name: &str,
         body: impl for<'f> FnOnce(&'f Builder<'f>, Option<Ptr<'f>>, ScratchSlot<'f>),
     ) -> FuncId {
-        match self.trigger {
-            Some(Trigger::PerfEvent) => {
-                self.context_function(name, |b, context, claimed| body(b, Some(context), claimed))
-            }
-            _ => self.slot_function(name, 0, |b, claimed| body(b, None, claimed)),
+        if self.hits().is_sampled {
+            self.context_function(name, |b, context, claimed| body(b, Some(context), claimed))
+        } else {
+            self.slot_function(name, 0, |b, claimed| body(b, None, claimed))
         }
     }
 
@@ -109,7 +114,7 @@ impl Generator<'_> {
         claimed: ScratchSlot<'f>,
     ) -> Int<'f> {
         let b = claimed.slot.builder();
-        match context.filter(|_| self.trigger == Some(Trigger::PerfEvent)) {
+        match context.filter(|_| self.hits().is_sampled) {
             Some(context) => b.call(function, (context, claimed.slot)),
             None => b.call(function, (claimed.slot,)),
         }

@@ -157,7 +157,7 @@ fn define_key(g: &Generator<'_>) -> FuncId {
         let comm = sample.at(field!(SampleHeader, comm));
         add(comm.load64(0));
         add(comm.load64(8));
-        if matches!(g.trigger, Some(Trigger::Probe | Trigger::Tracepoint)) {
+        if g.hits().is_named_probe {
             add(sample.load(field!(SampleHeader, probe)));
         }
         if g.config.by_thread {

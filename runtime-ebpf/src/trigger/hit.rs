@@ -94,9 +94,9 @@ pub fn after_walk(g: &Generator<'_>, trigger: Trigger, scratch: Ptr<'_>) {
 
 /// Tests whether the hit came in kernel mode, and so has kernel frames.
 pub fn is_in_kernel(g: &Generator<'_>, context: Ptr<'_>) -> Cond {
-    match g.trigger {
-        Some(Trigger::Tracepoint | Trigger::Switch) => context.builder().int(1).ne(0),
-        // The other triggers' contexts begin with `pt_regs`.
-        _ => !(g.abi().is_user_mode)(context),
+    if g.trigger.is_some_and(Trigger::is_tracepoint) {
+        return context.builder().int(1).ne(0);
     }
+    // The other triggers' contexts begin with `pt_regs`.
+    !(g.abi().is_user_mode)(context)
 }

@@ -72,8 +72,36 @@ impl Trigger {
     /// Returns whether a stack's weight is known only after it was taken, and is then credited to
     /// its hash.
     pub fn has_deferred_weight(self) -> bool {
-        matches!(self, Self::Switch | Self::Allocator)
+        self.properties().has_deferred_weight
     }
+
+    /// Returns whether the hits come from a tracepoint. They are all in kernel mode, and their
+    /// kernel stacks begin with frames of the tracing machinery.
+    pub fn is_tracepoint(self) -> bool {
+        self.properties().is_tracepoint
+    }
+
+    pub(crate) fn properties(self) -> Properties {
+        let none = Properties::default();
+        match self {
+            Self::PerfEvent => Properties { is_sampled: true, ..none },
+            Self::Probe => Properties { is_named_probe: true, ..none },
+            Self::Tracepoint => Properties { is_named_probe: true, is_tracepoint: true, ..none },
+            Self::Switch => Properties { is_tracepoint: true, has_deferred_weight: true, ..none },
+            Self::Allocator => Properties { has_deferred_weight: true, ..none },
+        }
+    }
+}
+
+/// What the walk and the counting need to know of a trigger.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Properties {
+    /// The hits are a perf event's samples. They come at a bounded rate, in interrupt context.
+    pub is_sampled: bool,
+    /// The hits are those of probes that the user named, and each probe's are counted apart.
+    pub is_named_probe: bool,
+    is_tracepoint: bool,
+    has_deferred_weight: bool,
 }
 
 impl Config {
@@ -97,7 +125,7 @@ impl Config {
 
     /// Returns whether the recording counts hits of probes that the user named.
     pub fn has_probes(&self) -> bool {
-        self.triggers.iter().any(|trigger| matches!(trigger, Trigger::Probe | Trigger::Tracepoint))
+        self.triggers.iter().any(|trigger| trigger.properties().is_named_probe)
     }
 
     pub fn has_deferred_weight(&self) -> bool {

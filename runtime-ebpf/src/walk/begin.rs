@@ -4,7 +4,6 @@ use ehbpf_compiler::arch::aarch64::VG;
 use ehbpf_compiler::{Incomplete, Register};
 use ehbpf_ir::{Builder, FuncId, Helper, Int, Ptr, Width, field};
 
-use crate::Trigger;
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::member;
@@ -26,7 +25,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         sample.store(field!(SampleHeader, generation), 0);
         // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
         // hot.
-        if g.trigger == Some(Trigger::PerfEvent) {
+        if g.hits().is_sampled {
             cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
         }
         scratch.store(field!(Scratch, walk.depth), 0);

@@ -11,7 +11,6 @@ use ehbpf_compiler::layout::{
 };
 use ehbpf_ir::{FuncId, Int, field};
 
-use crate::Trigger;
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{BinaryEntry, MappingEntry};
@@ -60,7 +59,7 @@ fn cache_mapping_or_return<'f>(
             )
         },
         || {
-            if g.config.finds_files() && g.trigger != Some(Trigger::PerfEvent) {
+            if g.config.finds_files() && !g.hits().is_sampled {
                 files::find(g, slot, scratch, address);
             } else {
                 b.ret(no_table(Incomplete::NotReady));
