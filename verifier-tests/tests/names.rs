@@ -117,11 +117,14 @@ fn follows_changing_code<F: FnMut(u64) -> Option<String>>(open: impl FnOnce(u32)
     assert_eq!(name(generated).unwrap(), "first");
     change("jit second");
     assert_eq!(name(generated).unwrap(), "second");
+    let in_file = change("dual third");
+    assert_eq!(name(in_file).unwrap(), "third");
 
     let address = change("open ./red.so");
     assert_eq!(name(address).unwrap(), "red");
     assert!(process.wait().unwrap().success());
-    assert_eq!([address, generated].map(|address| name(address).unwrap()), ["red", "second"]);
+    let names = [address, generated, in_file].map(|address| name(address).unwrap());
+    assert_eq!(names, ["red", "second", "third"]);
     shell("sleep 0.02; cat sky.so >red.so");
     assert_eq!(name(address), None);
 }

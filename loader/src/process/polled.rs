@@ -27,13 +27,13 @@ pub struct PolledProcess {
     read_at: u64,
     has_exited: bool,
     files: MappedFiles,
-    /// The binaries that addresses have been in. The vDSO is the one with no file.
+    /// The files that addresses have been in. The vDSO is the one with no file.
     opened: HashMap<Option<FileId>, Opened>,
     jit: Option<JitFiles>,
     checked: BatchChecks,
 }
 
-/// The mappings of one binary, and the regions that they were made from.
+/// The mappings of one file, and the regions that they were made from.
 struct Opened {
     space: AddressSpace,
     regions: Vec<Region>,
@@ -166,6 +166,9 @@ impl PolledProcess {
             } else if !is_other && self.opened[&region.file].regions == regions {
                 return;
             }
+        } else if self.opened.get(&region.file).is_some_and(|it| it.regions == regions) {
+            // The file holds a JIT's code. It is not opened again, which fails after an exit.
+            return;
         }
         match self.space_of(&regions) {
             Some(space) => self.opened.insert(region.file, Opened { space, regions }),
@@ -173,7 +176,7 @@ impl PolledProcess {
         };
     }
 
-    /// Returns the mappings of one file's regions, or `None` if the file holds a JIT's code.
+    /// Returns the mappings of one file's regions, or `None` if they are the kernel's own.
     fn space_of(&mut self, regions: &[Region]) -> Option<AddressSpace> {
         // A file that was written after the process exited is no longer the one that it had.
         let time = if self.has_exited { self.read_at } else { monotonic_ns() };
@@ -186,7 +189,6 @@ impl PolledProcess {
             } else {
                 self.files.mapping(self.tid, time, region, &space)?
             };
-            mapping.binary()?;
             space.insert(mapping);
         }
         Some(space)
