@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{NameSource, Retired};
 use crate::binary::{BinaryContents, BinaryId, FileVersion, TargetBinary};
-use crate::process::{self, JitFiles, RuntimeAddress, StackFrame};
+use crate::process::{JitFiles, RuntimeAddress, StackFrame};
 use crate::profile::{
     LocationId, Module, ModuleId, ModuleKind, NO_ADDRESS, Profile, is_kernel_address,
 };
@@ -150,8 +150,6 @@ impl Modules {
     /// starts with none.
     pub fn take_sources(&mut self) -> Vec<(ModuleId, NameSource)> {
         let Self { files, mut jit_files, jit_modules, kernel, .. } = std::mem::take(self);
-        // A snapshot that waited long for a table may have added back a process that had exited.
-        jit_files.retain(|pid, _| jit_modules.contains_key(pid) || process::exists(*pid));
         let jits = jit_modules.into_iter().filter_map(|(pid, module)| {
             Some((module.id, jit_source(jit_files.get_mut(&pid)?, module)))
         });

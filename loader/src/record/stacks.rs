@@ -51,15 +51,17 @@ impl Session {
         self.wanted().extend(left.iter().map(|thread| thread.tid));
         let mut sampling_since = None::<Instant>;
         loop {
-            for thread in &left {
-                match self.read_thread(&mut threads, thread, stop_condition)? {
+            for thread in std::mem::take(&mut left) {
+                match self.read_thread(&mut threads, &thread, stop_condition)? {
                     // The thread may have been sampled meanwhile.
                     ThreadState::Still(still) if self.wanted().contains(&thread.tid) => {
                         states.insert(thread.tid, state(&still.thread));
                         self.add_thread(*still, 0);
                     }
-                    ThreadState::Gone => _ = self.wanted().remove(&thread.tid),
-                    ThreadState::Still(_) | ThreadState::Running => {}
+                    ThreadState::Running => left.push(thread),
+                    // A thread that is gone stays wanted, since a snapshot of it may be waiting for
+                    // a table.
+                    ThreadState::Still(_) | ThreadState::Gone => {}
                 }
             }
             self.round();

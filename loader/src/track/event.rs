@@ -33,7 +33,7 @@ pub enum Event {
         region: Box<Region>,
         is_jit: bool,
     },
-    /// A process has exited, and none of its samples is left in the ring.
+    /// A process has exited, and all its stacks have come.
     Exited {
         pid: u32,
     },

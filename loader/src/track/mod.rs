@@ -71,6 +71,8 @@ pub struct Tracker {
     target_cgroup: Option<PathBuf>,
     /// The processes whose mappings have just changed, and when.
     changed: HashMap<u32, u64>,
+    /// The processes that have exited, but whose event waits until their snapshots are walked.
+    exited: Vec<u32>,
     /// Whether a process has been adopted since the last round.
     has_adopted: bool,
     /// The compiled binaries whose tables have found no room in the kernel.
@@ -118,6 +120,7 @@ impl Tracker {
             tracers: TracerFrames::for_triggers(&config.triggers),
             target_cgroup: None,
             changed: HashMap::default(),
+            exited: Vec::new(),
             has_adopted: false,
             awaiting_room: Vec::new(),
             new_stacks: 0,

@@ -1,6 +1,7 @@
 //! Walks in user space the stacks that BPF couldn't, as soon as their tables are compiled.
 
 use ehbpf_compiler::{Code, Incomplete, Outcome, Walker};
+use foldhash::HashSet;
 
 use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
@@ -20,6 +21,11 @@ pub struct Snapshots {
 impl Snapshots {
     pub fn new(max_depth: u32) -> Self {
         Self { walker: Walker::new(max_depth as usize), waiting: Vec::new(), waiting_bytes: 0 }
+    }
+
+    /// Returns the processes that have a snapshot waiting for a table.
+    pub fn waiting_pids(&self) -> HashSet<u32> {
+        self.waiting.iter().map(|(snapshot, _)| snapshot.sample.pid).collect()
     }
 
     /// Fills in a stack's user frames, from a thread's registers and the words that `read` gives.

@@ -128,7 +128,10 @@ impl Tracker {
     /// Forgets exited processes, withdraws their mappings and evicts idle binaries. Each part keeps
     /// what it finds unused until the next sweep, by when the rings have been read.
     pub(super) fn sweep(&mut self) {
-        self.events.extend(self.processes.sweep().into_iter().map(|pid| Event::Exited { pid }));
+        self.exited.extend(self.processes.sweep());
+        let waiting = self.snapshots.waiting_pids();
+        let done = self.exited.extract_if(.., |pid| !waiting.contains(pid));
+        self.events.extend(done.map(|pid| Event::Exited { pid }));
         let mut outdated = self.processes.with_many_new_mappings();
         if self.load_policy == LoadPolicy::Continuous {
             outdated.extend(self.processes.with_missing_files());

@@ -57,17 +57,9 @@ fn a_second_ctrl_c_stops_waiting_for_the_command() {
 #[test]
 fn a_second_ctrl_c_stops_waiting_for_a_table() {
     let Some(recorder) = recorder() else { return };
-    // With no CFI, each of these jumps may start a function. That takes many seconds to rule out.
-    let maze = if cfg!(target_arch = "aarch64") {
-        ".fill 2000000, 4, 0x14000001; add sp, sp, 16; ret"
-    } else {
-        ".fill 2000000, 2, 0x00eb; pop %rbp; ret"
-    };
     let main =
         "int main() { for (volatile int i = 0; i < 1e8; i++); write(1, \"r\", 1); pause(); }";
-    recorder.succeed(&format!(
-        "echo '{maze}' >maze.s; echo '{main}' >main.c; cc -w main.c maze.s -o maze"
-    ));
+    slow_tables::build_maze(&recorder, main, 2_000_000);
     // A shell starts the program, so that its table isn't compiled in advance.
     let ehbpf = start_job(&recorder, "-- sh -c 'exec ./maze'");
     kill_process(Pid::from_child(&ehbpf), Signal::INT).unwrap();

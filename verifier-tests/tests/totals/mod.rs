@@ -4,6 +4,7 @@ mod blocked;
 mod cpu_time;
 mod guests;
 mod interrupts;
+mod slow_tables;
 mod stacks;
 
 use std::io::{BufRead, BufReader};
