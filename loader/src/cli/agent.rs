@@ -32,7 +32,7 @@ use crate::record::{RecordOptions, Recording, SampleSource, print_summary};
   sudo ehbpf agent -a --pyroscope http://localhost:4040 --label env=prod
   sudo ehbpf agent -p 1234 --output-dir profiles          then: ehbpf report profiles --from 5m
 
-RequestHeaders, such as Authorization, may also come from OTEL_EXPORTER_OTLP_HEADERS and
+Headers, such as Authorization, may also come from OTEL_EXPORTER_OTLP_HEADERS and
 EHBPF_PYROSCOPE_HEADERS, as name=value,name=value.")]
 pub struct Args {
     /// Samples a second of CPU time

@@ -41,7 +41,7 @@ impl Names {
     }
 
     /// Returns the problems since the last call that kept names from being found, such as an
-    /// unreadable file.
+    /// unreadable file. A problem that recurs is returned only once.
     pub fn take_warnings(&mut self) -> Vec<String> {
         self.warnings.take()
     }

@@ -112,7 +112,7 @@ impl Unwinder {
     }
 
     /// Returns the problems since the last call that did not stop the unwinder, such as a table
-    /// with no room.
+    /// with no room. A problem that recurs is returned only once.
     pub fn take_warnings(&self) -> Vec<String> {
         self.warnings.take()
     }
