@@ -26,8 +26,10 @@ const PREPARE: &str = r#"
     rm -rf target/debug/{deps,.fingerprint}/*ehbpf*
     sed -n '/^\[profile/,$p' "$PROJECT/Cargo.toml" >workspace.toml
     sed -n 's/^name = "\(ehbpf.*\)"/profile.dev.package.\1 = { opt-level = 0, codegen-units = 16 }/p' \
-        "$PROJECT/Cargo.lock" >ours.toml
-    profiles=(--config "$PWD/workspace.toml" --config "$PWD/ours.toml")"#;
+        "$PROJECT/Cargo.lock" >unoptimized.toml
+    # These are built again too, since the tests turn on more features of their dependencies.
+    printf 'profile.dev.package.%s.opt-level = 0\n' graviola rustls rustls-graviola ureq >>unoptimized.toml
+    profiles=(--config "$PWD/workspace.toml" --config "$PWD/unoptimized.toml")"#;
 
 /// Runs a script, which must succeed, with the checkout in `$PROJECT`.
 #[track_caller]
