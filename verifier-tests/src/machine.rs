@@ -16,6 +16,14 @@ pub fn is_root() -> bool {
     root
 }
 
+/// Gives this test, and the processes that it starts, the CPUs ahead of the other tests. It needs
+/// root. `scripts/test` runs more tests than there are CPUs, so a test that fails when it has to
+/// wait for a CPU calls this.
+pub fn raise_priority() {
+    // On Linux this changes only the calling thread. A container may refuse it even to root.
+    let _ = rustix::process::setpriority_process(None, -10);
+}
+
 /// The `ehbpf` command: this crate's fresh build of it, unless `EHBPF` names another.
 pub fn ehbpf() -> PathBuf {
     let built = || profile_dir().join("ehbpf-under-test");

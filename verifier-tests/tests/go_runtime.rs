@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use ehbpf_verifier_tests::machine::{ehbpf, is_root, skip};
+use ehbpf_verifier_tests::machine::{ehbpf, is_root, raise_priority, skip};
 use fancy_regex::Regex;
 
 /// The scheduler itself calls the closure that a worker parks with.
@@ -25,6 +25,8 @@ fn stacks_are_whole_across_every_switch() {
         return skip("it needs go; run scripts/test");
     };
     assert!(status.success());
+    // Until the tables are loaded, a sample on a system stack is incomplete.
+    raise_priority();
 
     let callback = format!(
         r"^runtime\.goexit;[^;]+;[^;]+;({CALL_INTO_C}call_back;backInGo;crosscall2;runtime\.cgocallback;[\w.;]+?;main\.backInGo;){{0,2}}{CALL_INTO_C}(call_back;)?spin_in_c"

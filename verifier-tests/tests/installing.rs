@@ -28,7 +28,7 @@ const PREPARE: &str = r#"
     sed -n 's/^name = "\(ehbpf.*\)"/profile.dev.package.\1 = { opt-level = 0, codegen-units = 16 }/p' \
         "$PROJECT/Cargo.lock" >unoptimized.toml
     # These are built again too, since the tests turn on more features of their dependencies.
-    printf 'profile.dev.package.%s.opt-level = 0\n' graviola rustls rustls-graviola ureq >>unoptimized.toml
+    printf 'profile.dev.package.%s.opt-level = 0\n' aya graviola rustls{,-graviola} ureq >>unoptimized.toml
     profiles=(--config "$PWD/workspace.toml" --config "$PWD/unoptimized.toml")"#;
 
 /// Runs a script, which must succeed, with the checkout in `$PROJECT`.
