@@ -1,11 +1,15 @@
 //! Probes on a process with more threads than we may have descriptors.
 
+use ehbpf_verifier_tests::machine::locked_directory;
+
 use super::*;
 
 const THREADS: u64 = 20_000;
 
 fn trace_crowd(probes: &str) -> Option<Recorded> {
     let tracer = leak_tracer()?;
+    // Two such processes at once would need more pids than the default limit of 32,768.
+    let (_, _lock) = locked_directory("crowd");
     let mut crowd = tracer.start_until_ready(&format!("exec ./crowd {THREADS}"));
     let command = format!("exec prlimit --nofile=1024 $TRACE {probes} -p {}", crowd.id());
     let ehbpf = tracer.start_until_stderr_has(&command, "");
