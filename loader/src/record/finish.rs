@@ -5,15 +5,27 @@ use super::cpu_time::{CpuTime, Shortfall};
 use super::session::Session;
 use super::stats::{Stats, warn_of_untracked};
 use crate::host::messages::say_if_slow;
+use crate::maps::KernelUnwinder;
 use crate::names::{Background, PartlyNamed};
 use crate::profile::Profile;
 
 const NAMING: &str = "waiting for the frames' names to be read from symbols and debug files";
 
+/// What is left of a session once every sample is counted.
+pub struct Counted {
+    last: PartlyNamed,
+    /// The thread that may still be naming parts of the last profile.
+    names: Background,
+    pub stats: Stats,
+    unwinder: KernelUnwinder,
+}
+
 impl Session {
     /// Returns the named profile and the figures. Sampling must have stopped.
     pub fn finish(self, stop_condition: &mut StopCondition) -> (Profile, Stats) {
-        let (last, names, stats) = self.finish_counting(stop_condition);
+        // The programs stay loaded, since kernel frames inside them lose their names when they go.
+        let Counted { last, names, stats, unwinder: _loaded } =
+            self.finish_counting(stop_condition);
         let profile = say_if_slow(Some(NAMING), || {
             let mut symbolizer = names.stop();
             let profile = symbolizer.finish(last);
@@ -23,12 +35,8 @@ impl Session {
         (profile, stats)
     }
 
-    /// Counts all that is left. Returns the last profile, the thread that may still be naming parts
-    /// of it, and the figures.
-    pub fn finish_counting(
-        mut self,
-        stop_condition: &mut StopCondition,
-    ) -> (PartlyNamed, Background, Stats) {
+    /// Counts all that is left.
+    pub fn finish_counting(mut self, stop_condition: &mut StopCondition) -> Counted {
         let events = self.tracker.take_counts();
         self.count(events);
         let leak_gaps = self.tracker.probes.remove(&self.warnings);
@@ -47,7 +55,8 @@ impl Session {
         self.counter.add_unattributed(unwinder.unattributed());
         let (unnamed, totals) = self.counter.finish();
         let stats = Stats { cpu_time, leak_gaps, ..Stats::new(totals, &self.tracker) };
-        (self.names.attach(unnamed), self.names, stats)
+        let last = self.names.attach(unnamed);
+        Counted { last, names: self.names, stats, unwinder: self.tracker.unwinder }
     }
 
     /// Compares the samples with the CPU time used. Returns `None` unless a clock took samples

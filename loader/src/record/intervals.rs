@@ -65,7 +65,7 @@ impl Recording {
         drop(boost);
         self.session.finish_snapshots(&mut self.stop_condition);
         take(self.session.cut(), self.figures())?;
-        let (_, _, stats) = self.session.finish_counting(&mut self.stop_condition);
+        let stats = self.session.finish_counting(&mut self.stop_condition).stats;
         Ok((stats, duration, self.stop_condition))
     }
 }
