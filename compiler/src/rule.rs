@@ -109,8 +109,8 @@ pub struct Frame {
     pub registers: Vec<(Register, RegisterRule)>,
     /// The caller was interrupted: its pc is not a return address.
     pub signal: bool,
-    /// The caller may be on another stack. Otherwise the stack pointer must increase, except in a
-    /// signal frame.
+    /// The caller's stack pointer may be anywhere, as in a signal frame. Otherwise it must increase,
+    /// or fall far enough to be on another stack.
     pub switches_stack: bool,
     /// The machine code shows that there is no caller, whatever the other fields say.
     pub outermost: bool,

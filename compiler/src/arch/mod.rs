@@ -141,6 +141,10 @@ impl fmt::Display for Arch {
 /// A frame pointer further than this above the stack pointer is rejected as implausible.
 #[doc(hidden)]
 pub const MAX_FRAME_POINTER_DISTANCE: u64 = 1 << 20;
+/// The smallest stack that a walk expects. A caller that is less far below its callee is not on
+/// another stack, but among the dead frames of the same one.
+#[doc(hidden)]
+pub const MIN_STACK_BYTES: u64 = 2048;
 
 /// A pattern of prologue or epilogue code, at which the frame pointer register holds the caller's
 /// value.

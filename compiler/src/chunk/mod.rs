@@ -66,7 +66,7 @@ pub struct StepState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stepped {
     /// The table walker must unwind this frame. Either the rule failed, and the walker will report
-    /// why, or the rule has a loop or is too long for a chunk.
+    /// why, or the caller is on a lower stack, or the rule has a loop or is too long for a chunk.
     Declined,
     Caller,
     /// The frame was a signal trampoline's, and the caller's pc is exact.

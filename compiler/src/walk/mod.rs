@@ -1,5 +1,6 @@
 //! Walks a captured stack in user space, with the same tables and the same steps as BPF.
 
+mod descent;
 mod frame_pointer;
 mod incomplete;
 mod registers;
@@ -162,7 +163,8 @@ impl Walker {
             if kind != RuleKind::Sp as u64 && kind != RuleKind::Fp as u64 {
                 return (kind == RuleKind::Outermost as u64).then_some(Outcome::Whole);
             }
-            core = core.caller(arch, word, &mut |address| read(address & !arch.tag_mask())).ok()?;
+            let mut read = |address| read(address & !arch.tag_mask());
+            core = core.caller(arch, word, &mut read, |_| Err(Incomplete::BadFrame)).ok()?;
             frame = FrameAddress::Return(core.pc);
         }
         None

@@ -1,5 +1,6 @@
 //! The registers of one frame.
 
+use super::descent::Descents;
 use crate::arch::Arch;
 use crate::rule::Register;
 use crate::table::layout::CELLS;
@@ -12,6 +13,7 @@ pub struct Registers {
     pub(super) known: u64,
     /// The bits of a return address that aren't part of the address.
     pub(crate) stripped: u64,
+    pub(super) descents: Descents,
     arch: Arch,
 }
 
@@ -27,7 +29,8 @@ impl Registers {
 
     /// Creates the registers of a thread on any architecture. Only the pc and sp are known.
     pub fn of(arch: Arch, pc: u64, sp: u64) -> Self {
-        let mut registers = Self { values: [0; CELLS], known: 0, stripped: 0, arch };
+        let descents = Descents::default();
+        let mut registers = Self { values: [0; CELLS], known: 0, stripped: 0, descents, arch };
         registers.set_pointer_auth_mask(arch.usual_pointer_auth_mask());
         registers.set(arch.pc(), pc);
         registers.set(arch.sp(), sp);

@@ -65,7 +65,10 @@ impl Table {
         let (old, new) = (frame.cells.sp(), caller.sp());
         let moved =
             new > old || flags & MAY_SWITCH_STACK != 0 || (new == old && flags & MAY_KEEP_SP != 0);
-        if !moved || caller.pc() == 0 {
+        if !moved {
+            caller.descents.add(old, new)?;
+        }
+        if caller.pc() == 0 {
             Err(Incomplete::BadFrame)?;
         }
         Ok(flags & SIGNAL != 0)
@@ -95,26 +98,31 @@ impl CoreRegisters {
         }
     }
 
-    /// Computes the caller's registers by a [`RuleKind::Sp`] or [`RuleKind::Fp`] rule.
+    /// Computes the caller's registers by a [`RuleKind::Sp`] or [`RuleKind::Fp`] rule. If the
+    /// frame pointer leads to a CFA that is no higher, `descend` decides whether to go on.
     #[inline(always)]
     pub fn caller(
         self,
         arch: Arch,
         word: RuleWord,
         read: &mut impl FnMut(u64) -> Option<u64>,
+        descend: impl FnOnce(u64) -> Result<(), Incomplete>,
     ) -> Result<Self, Incomplete> {
-        let base = if word.0 & KIND_MASK == RuleKind::Sp as u64 {
-            self.sp
-        } else {
-            self.fp.ok_or(Incomplete::LostRegister)?
-        };
+        let is_by_sp = word.0 & KIND_MASK == RuleKind::Sp as u64;
+        let base = if is_by_sp { self.sp } else { self.fp.ok_or(Incomplete::LostRegister)? };
         let cfa = base.wrapping_add(word.operand()) & !arch.tag_mask();
         let mut saved =
             |depth: u64| read(cfa.wrapping_sub(depth)).ok_or(Incomplete::UnreadableStack);
-        let mut pc = match word.return_depth(arch) {
-            Some(depth) if cfa > self.sp => saved(depth)?,
-            None if cfa >= self.sp => self.link.ok_or(Incomplete::LostRegister)?,
-            _ => return Err(Incomplete::BadFrame),
+        let return_depth = word.return_depth(arch);
+        if cfa <= self.sp && (cfa < self.sp || return_depth.is_some()) {
+            if is_by_sp {
+                return Err(Incomplete::BadFrame);
+            }
+            descend(cfa)?;
+        }
+        let mut pc = match return_depth {
+            Some(depth) => saved(depth)?,
+            None => self.link.ok_or(Incomplete::LostRegister)?,
         };
         let fp = match word.fp_depth(arch) {
             None => self.fp,
@@ -139,7 +147,8 @@ fn simple(
     if registers.cell(arch.sp().0).is_none() && word.kind() == RuleKind::Sp {
         core.sp = frame_pointer::recover_sp(registers, word)?;
     }
-    let CoreRegisters { pc, sp, fp, .. } = core.caller(arch, word, read)?;
+    let descend = |cfa| registers.descents.add(core.sp, cfa);
+    let CoreRegisters { pc, sp, fp, .. } = core.caller(arch, word, read, descend)?;
     registers.known &= arch.preserved_cells();
     registers.put(arch.pc().0, Some(pc));
     registers.put(arch.sp().0, Some(sp));

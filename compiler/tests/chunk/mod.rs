@@ -76,7 +76,12 @@ fn compare_steps(table: &Table, tries: usize) -> [usize; 3] {
             let wanted =
                 table.step(word, bias, &mut expected, true, &mut |at| read(at & !arch.tag_mask()));
             let is_signal = matches!(table.decode(word), Some(Rule::Frame(frame)) if frame.signal);
+            // A chunk leaves a step down to another stack to the table walker.
+            let may_switch = is_signal
+                || matches!(table.decode(word), Some(Rule::Frame(frame)) if frame.switches_stack);
+            let descends = wanted.is_ok() && expected.sp() < actual.sp() && !may_switch;
             let wanted = Some(wanted)
+                .filter(|_| !descends)
                 .filter(|&step| step.is_ok() || step == Err(Outcome::Whole) && !is_signal);
             assert_eq!(
                 runner.step(address, bias, &mut actual, &mut read),

@@ -26,7 +26,8 @@ const CFA_IN_R11: u64 = START + 0x40;
 const TRAMPOLINE: u64 = START + 0x50;
 const CLONE: u64 = START + 0x60;
 const UNSUPPORTED: u64 = START + 0x70;
-const GAP: u64 = START + 0x80;
+const CFA_IN_RBP: u64 = START + 0x80;
+const GAP: u64 = START + 0x90;
 
 fn table() -> Table {
     let frame =
@@ -47,6 +48,7 @@ fn table() -> Table {
         Rule::Frame(signal),
         Rule::Frame(clone),
         Rule::Unsupported,
+        Rule::Frame(frame(RBP, 16).with(RBP, RegisterRule::AtCfa(-16))),
     ];
     let mut rows = Rows::default();
     for (start, rule) in (START - BIAS..).step_by(16).zip(rules) {
@@ -108,6 +110,29 @@ fn a_scratch_register_stays_known_until_a_frame_pointer_step() {
     let stack = [TRAMPOLINE + 1, CFA_IN_R11, 0x3100, 0x3000];
     let frames = vec![Pc(PLAIN), Pc(TRAMPOLINE + 1), Pc(CFA_IN_R11), Return(START + 2)];
     assert_eq!(walk(with_r11(PLAIN), &stack, &outer), (frames, Outcome::Whole));
+}
+
+#[test]
+fn a_caller_may_be_on_a_lower_stack() {
+    let by_rbp = |fp, more: &[_]| walk(Registers::new(CFA_IN_RBP, SP, fp), &[], more);
+    let record = |at: u64, fp, pc| [(at, fp), (at + 8, pc)];
+    // Down, up to a third stack, and down to a fourth between those.
+    let stacks = [
+        record(0x1000, 0x9000, CFA_IN_RBP + 1),
+        record(0x9000, 0x4000, CFA_IN_RBP + 1),
+        record(0x4000, 0, START + 1),
+    ];
+    let (frames, outcome) = by_rbp(0x1000, stacks.as_flattened());
+    assert_eq!((frames.len(), outcome), (4, Outcome::Whole));
+    let (frames, outcome) = walk(at(SAVES_RBX), &[0x1000, CFA_IN_RBX + 1], &[(0x1000, START + 1)]);
+    assert_eq!((frames.len(), outcome), (3, Outcome::Whole));
+
+    // A dead frame just below the stack pointer is on no other stack.
+    let stale = by_rbp(SP - 64, &record(SP - 64, 0, START + 1));
+    assert_eq!(stale, (vec![Pc(CFA_IN_RBP)], Incomplete::BadFrame.into()));
+    let ring = [record(0x1000, 0x9000, CFA_IN_RBP + 1), record(0x9000, 0x1000, CFA_IN_RBP + 1)];
+    let (frames, outcome) = by_rbp(0x1000, ring.as_flattened());
+    assert_eq!((frames.len(), outcome), (3, Incomplete::BadFrame.into()));
 }
 
 #[test]

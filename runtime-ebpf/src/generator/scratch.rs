@@ -135,6 +135,9 @@ pub struct ReplayState {
     pub step: u64,
     /// The result of the last read or step.
     pub value: u64,
+    /// How often the stack pointer has fallen, and where to when that count was last a power of two.
+    pub descents: u64,
+    pub landmark: u64,
 }
 
 #[repr(C)]

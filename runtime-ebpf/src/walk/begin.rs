@@ -186,6 +186,8 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, replay.frame.known), known);
         scratch.store(field!(Scratch, replay.depth), 0);
         scratch.store(field!(Scratch, replay.exact), 1);
+        scratch.store(field!(Scratch, replay.descents), 0);
+        scratch.store(field!(Scratch, replay.landmark), 0);
         b.ret(0);
     })
 }

@@ -11,7 +11,8 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::walk::bytecode;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::{
-    BAD_FRAME, DONE, FrameRegisters, LOST_REGISTER, UNREADABLE, advance_replay, is_signal,
+    BAD_FRAME, DONE, FrameRegisters, LOST_REGISTER, UNREADABLE, advance_replay, descend_or_return,
+    is_signal,
 };
 
 /// Starts replaying the extended rule at offset `record`. Returns the walk's `progress`.
@@ -52,7 +53,8 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> (FuncId, FuncId) {
             .or(flags.any_bits(MAY_SWITCH_STACK))
             .or(new.eq(old).and(flags.any_bits(MAY_KEEP_SP)));
         caller.set(arch.pc(), g.stripped(caller.get(arch.pc())));
-        b.ret_if((!moved).or(caller.get(arch.pc()).eq(0)), BAD_FRAME);
+        b.if_((!moved).unlikely(), || descend_or_return(scratch, old, new));
+        b.ret_if(caller.get(arch.pc()).eq(0), BAD_FRAME);
         frame.copy_from(arch, caller);
         b.ret(advance_replay(arch, scratch, b.select(is_signal(g, record), 1, 0)));
     });

@@ -4,6 +4,7 @@
 //! It runs only when the fast path meets a frame that it can't unwind. It then replays the frames
 //! since it last ran, unwinds that frame, and hands back, so no frame is walked more than twice.
 
+use ehbpf_compiler::arch::MIN_STACK_BYTES;
 use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, Record, RuleKind, SIGNAL};
 use ehbpf_compiler::{Arch, Incomplete, Register};
 use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, Var, field};
@@ -207,6 +208,17 @@ pub fn advance_replay<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'
     progress.get()
 }
 
+/// Records a step from `old` to a stack pointer that is no higher. Emits a return of `BAD_FRAME` if
+/// that can't be on another stack, or if the walk has been there before. The fast path and the
+/// chunks leave every such step to the replay, so this sees them all.
+pub fn descend_or_return<'f>(scratch: Ptr<'f>, old: Int<'f>, new: Int<'f>) {
+    let (descents, landmark) = (field!(Scratch, replay.descents), field!(Scratch, replay.landmark));
+    let (b, earlier) = (scratch.builder(), scratch.load(descents));
+    b.ret_if((old - new).lt(MIN_STACK_BYTES).or(new.eq(scratch.load(landmark))), BAD_FRAME);
+    scratch.store(descents, earlier + 1);
+    b.if_((earlier & (earlier + 1)).eq(0), || scratch.store(landmark, new));
+}
+
 /// Defines `simple_step(slot, word)`, which applies an sp- or fp-based rule to all registers.
 fn define_simple(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
@@ -227,12 +239,16 @@ fn define_simple(g: &Generator<'_>, memory: StackReader) -> FuncId {
         );
         let cfa = g.untagged(base + (word >> OPERAND_SHIFT));
         let sp = frame.get(arch.sp());
-        match arch.link() {
-            None => b.ret_if(cfa.le(sp), BAD_FRAME),
-            Some(link) => {
-                b.ret_if(cfa.lt(sp).or(cfa.eq(sp).and(!is_in_link(word))), BAD_FRAME);
-                b.ret_if(is_in_link(word).and(!frame.has(link)), LOST_REGISTER);
-            }
+        let descends = match arch.link() {
+            None => cfa.le(sp),
+            Some(_) => cfa.lt(sp).or(cfa.eq(sp).and(!is_in_link(word))),
+        };
+        b.if_(descends.unlikely(), || {
+            b.ret_if((word & KIND_MASK).eq(RuleKind::Sp as u8), BAD_FRAME);
+            descend_or_return(claimed.scratch, sp, cfa);
+        });
+        if let Some(link) = arch.link() {
+            b.ret_if(is_in_link(word).and(!frame.has(link)), LOST_REGISTER);
         }
         for_each_saved(arch, word, cfa, |_, register, place| {
             frame.lose(b.int(register.0));

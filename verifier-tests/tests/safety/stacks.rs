@@ -7,11 +7,12 @@ use crate::recording::recorded::Recorded;
 const MAX_DEPTH: usize = 100;
 
 /// Each state of `hostile.c`, why its walk ends, and how many frames it has by then.
-const STATES: [(&str, &str, usize); 12] = [
+const STATES: [(&str, &str, usize); 13] = [
     ("unmapped", "unreadable-stack", 1),
     ("kernel", "unreadable-stack", 1),
     ("wrapping", "bad-frame", 1),
     ("looped", "bad-frame", 2),
+    ("looped-stacks", "bad-frame", 5),
     ("looped-signal", "too-deep", MAX_DEPTH),
     ("standing", "bad-frame", 1),
     ("creeping", "too-deep", MAX_DEPTH),

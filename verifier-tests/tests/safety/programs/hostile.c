@@ -47,6 +47,11 @@ static void each_state(void)
     state("kernel", 0xffff888000100000, loop_by_sp);
     state("wrapping", -16, loop_by_sp);
     on_record("looped", INSIDE(loop_by_fp), loop_by_fp);
+    /* Two frames that call each other, far enough apart to be on two stacks. */
+    stack[0] = (uintptr_t)&stack[WORDS - 2];
+    stack[WORDS - 2] = (uintptr_t)stack;
+    stack[WORDS - 1] = INSIDE(loop_by_fp);
+    state("looped-stacks", (uintptr_t)stack, loop_by_fp);
     on_record("looped-signal", (uintptr_t)loop_signal, loop_signal);
     on_record("standing", INSIDE(loop_standing), loop_standing);
     on_record("creeping", 0, loop_creeping);
