@@ -7,6 +7,7 @@ use fancy_regex::Regex;
 
 /// The scheduler itself calls the closure that a worker parks with.
 const WORKER: &str = r"^runtime\.(goexit;runtime\.gcBgMarkWorker;|mcall;runtime\.park_m;runtime\.gcBgMarkWorker\.func1)";
+const GROWING: &str = r"^runtime\.goexit;.*;runtime\.morestack;runtime\.newstack";
 const CALL_INTO_C: &str = r"main\._Cfunc_call_back;runtime\.cgocall;runtime\.asmcgocall;";
 
 #[test]
@@ -35,7 +36,7 @@ fn stacks_are_whole_across_every_switch() {
     let cases = [
         ("collect", r"gcBgMarkWorker\.func", WORKER),
         ("schedule", r"runtime\.schedule;", r"^runtime\.(mcall|mstart|morestack);"),
-        ("grow", r"runtime\.newstack", r"^runtime\.morestack;runtime\.newstack"),
+        ("grow", r"runtime\.newstack;runtime\.copystack", GROWING),
         ("callback", "spin_in_c", &callback),
         ("clock", r"Since;.*nanotime1;", r"^runtime\.goexit;runtime\.main;main\.main;time\.Since;"),
         ("fault", r"runtime\.sigpanic", r"^runtime\.goexit;.*;main\.fault;runtime\.sigpanic"),

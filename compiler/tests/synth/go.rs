@@ -1,7 +1,9 @@
 //! The rules of the Go runtime's special functions. `verifier-tests` profiles live Go programs.
 
 use ehbpf_compiler::arch::aarch64::{X30, x};
-use ehbpf_compiler::{Cfa, Frame, RegisterRule, Rule, compile};
+use ehbpf_compiler::{
+    Artifact, Cfa, Code, Frame, Incomplete, Outcome, RegisterRule, Registers, Rule, Walker, compile,
+};
 use ehbpf_gopclntab::{GoFunction, PcLineTable};
 
 #[test]
@@ -29,13 +31,14 @@ fn check_runtime(elf: &[u8]) {
         rules.dedup();
         assert_eq!(rules, [Rule::Outermost], "{name}");
     }
-    for name in ["runtime.mcall", "runtime.morestack", "runtime.clone"] {
+    for name in ["runtime.mcall", "runtime.clone"] {
         assert!(rules(name).contains(&Rule::Outermost) && has_frame(name, |_| true), "{name}");
     }
-    for name in ["runtime.systemstack", "runtime.asmcgocall"] {
+    for name in ["runtime.systemstack", "runtime.asmcgocall", "runtime.morestack"] {
         let loads_cfa = |f: &Frame| f.switches_stack && matches!(f.cfa, Cfa::Expression(_));
         assert!(has_frame(name, loads_cfa), "{name}");
     }
+    check_preemption(&artifact, &table);
     assert!(has_frame("runtime.nanotime1", |frame| frame.switches_stack));
     assert!(has_frame("runtime.asyncPreempt", |frame| frame.signal));
     assert!(!rules("runtime.sigtramp").contains(&Rule::Outermost));
@@ -56,4 +59,30 @@ fn check_runtime(elf: &[u8]) {
         assert!(has_frame("runtime.main", |f| f.return_address == RegisterRule::Register(x(3))));
         assert!(has_frame("runtime.morestack", |frame| frame.register(x(3)).is_some()));
     }
+}
+
+/// A stack ends at `morestack` only if `newstack` is giving up the goroutine.
+fn check_preemption(artifact: &Artifact, table: &PcLineTable) {
+    let (arch, rules) = (artifact.arch(), artifact.table());
+    let find = |name: &str, test: &dyn Fn(&Frame) -> bool| {
+        let function = table.functions().find(|f| f.name() == name.as_bytes()).unwrap();
+        let mut addresses = (function.start()..function.end()).step_by(4);
+        addresses.find(|&at| matches!(rules.lookup(at), Some(Rule::Frame(f)) if test(&f))).unwrap()
+    };
+    let in_morestack = find("runtime.morestack", &|frame| frame.switches_stack);
+    let outcome = |pc| {
+        let registers = Registers::of(arch, pc, 0x7000);
+        let mut walker = Walker::new(8);
+        let read = |_| Some(in_morestack + 4);
+        let stack = walker.walk(&registers, read, |_| Code::Table { table: rules, bias: 0 });
+        (stack.frames.len(), stack.outcome)
+    };
+    let in_newstack = |test: fn(&RegisterRule) -> bool| {
+        find("runtime.newstack", &|frame| frame.register(arch.fp()).is_some_and(test))
+    };
+    let preempting = in_newstack(|fp| matches!(fp, RegisterRule::Value(_)));
+    assert_eq!(outcome(preempting), (2, Outcome::Whole));
+    // Otherwise the walk goes on, and needs the register that leads to the goroutine.
+    let growing = in_newstack(|fp| matches!(fp, RegisterRule::AtCfa(_)));
+    assert_eq!(outcome(growing), (2, Incomplete::LostRegister.into()));
 }

@@ -12,7 +12,7 @@ use super::instruction::{Formula, Instruction, LENGTH, Operand, Operation, Trans
 use super::step::{Interpreter, MORESTACK_LINK};
 use crate::arch::aarch64::{SP, X29, X30};
 use crate::expression::Expression;
-use crate::rule::{Cfa, Frame, RegisterRule};
+use crate::rule::{Cfa, Frame, Register, RegisterRule};
 use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Flow, Instruction as _};
 use crate::synth::go::{GoConventions, RuntimeRole};
@@ -35,6 +35,8 @@ pub enum Shape {
 
 impl GoConventions for Aarch64 {
     type Shape = Shape;
+
+    const MORESTACK_LINK: Option<Register> = Some(MORESTACK_LINK);
 
     fn shapes(program: &Program, function: &GoFunction, mut visit: impl FnMut(Range<u64>, Shape)) {
         // Assembly may keep its return address anywhere, so its stack heights aren't enough.
@@ -94,9 +96,13 @@ impl GoConventions for Aarch64 {
         super::epilogue::step(symbols, instruction);
     }
 
+    fn jump_register(jump: &Instruction) -> Option<Register> {
+        if let Operation::JumpTo(target) = jump.operation { Some(target) } else { None }
+    }
+
     fn resumption(program: &Program, pc: u64) -> Option<Frame> {
         let (symbols, exit) = SymbolicState::at_exit::<Self>(program, pc, Self::step_symbols)?;
-        let Operation::JumpTo(target) = exit.operation else { return None };
+        let target = Self::jump_register(&exit)?;
         let value =
             |register| Some(RegisterRule::Value(Expression(symbols.get(register)?.into_ops())));
         let frame = Frame::new(symbols.get(SP)?.into_cfa(), value(target)?);

@@ -41,6 +41,11 @@ impl Term {
         }
     }
 
+    /// If the term is a loaded word plus an offset, returns the expression for the word's address.
+    pub fn loaded_from(mut self) -> Option<Vec<Op>> {
+        self.ops.pop_if(|last| *last == Op::Load(8)).map(|_| self.ops)
+    }
+
     pub fn plus(self, addend: i64) -> Self {
         let offset = self.offset.wrapping_add(addend);
         Self { offset, ..self }

@@ -1,5 +1,6 @@
 //! Rules for Go code, from the stack heights in `.gopclntab`.
 
+mod morestack;
 mod rules;
 
 use std::ops::Range;

@@ -6,8 +6,9 @@ use std::ops::Range;
 use ehbpf_gopclntab::GoFunction;
 use foldhash::HashMap;
 
+use super::morestack::StackGrowth;
 use crate::rows::{Rows, RuleId};
-use crate::rule::{Frame, Rule, Source};
+use crate::rule::{Frame, Register, Rule, Source};
 use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Flow, Instruction, InstructionSet};
 use crate::synth::analysis::layout::{FrameLayout, Saves};
@@ -19,6 +20,9 @@ use crate::synth::program::Program;
 pub trait GoConventions: InstructionSet {
     /// The properties that distinguish the frames of compiled functions.
     type Shape: Copy + Eq + Hash;
+
+    /// The register in which a function keeps its return address while it calls `morestack`.
+    const MORESTACK_LINK: Option<Register> = None;
 
     /// Calls `visit` with each range of a function and its shape, in order, based on the stack
     /// heights.
@@ -35,6 +39,9 @@ pub trait GoConventions: InstructionSet {
 
     /// Executes an instruction of the runtime's assembly symbolically.
     fn step_symbols(symbols: &mut SymbolicState, instruction: &Self::Instruction);
+
+    /// Returns the register that holds the target of an indirect jump.
+    fn jump_register(jump: &Self::Instruction) -> Option<Register>;
 
     /// Returns the rule at `pc` for code that is about to resume a goroutine.
     fn resumption(program: &Program, pc: u64) -> Option<Frame>;
@@ -82,6 +89,7 @@ pub struct GoRules<'a, S: GoConventions> {
     /// The rows that come from tracing assembly. They take precedence.
     traced: Rows,
     by_shape: HashMap<(S::Shape, RuntimeRole), RuleId>,
+    growth: StackGrowth,
 }
 
 impl<'a, S: GoConventions> GoRules<'a, S> {
@@ -92,12 +100,14 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
             rows: Rows::default(),
             traced: Rows::default(),
             by_shape: HashMap::default(),
+            growth: StackGrowth::default(),
         }
     }
 
     /// Adds a function's rules. Functions must be added in order of address.
     pub fn add(&mut self, function: &GoFunction) {
         let kind = RuntimeRole::of(function);
+        self.growth.note(function);
         let range = function.start()..function.end();
         if kind == RuntimeRole::Outermost {
             let rule = self.rows.intern(Rule::Outermost);
@@ -111,12 +121,15 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
                 Some(trampoline) => {
                     push(self.program, &mut self.traced, trampoline.bytes, trampoline.rule)
                 }
-                None => self.add_assembly(range, kind),
+                None => self.add_assembly(function, kind),
             }
         }
     }
 
     pub fn finish(mut self) -> Rows {
+        if let Some(rows) = self.growth.rows::<S>(self.program, &self.rows) {
+            self.traced.overlay(&rows);
+        }
         self.rows.overlay(&self.traced);
         self.rows
     }
@@ -134,15 +147,24 @@ impl<'a, S: GoConventions> GoRules<'a, S> {
         });
     }
 
-    fn add_assembly(&mut self, range: Range<u64>, kind: RuntimeRole) {
-        let (program, traced) = (self.program, &mut self.traced);
+    fn add_assembly(&mut self, function: &GoFunction, kind: RuntimeRole) {
+        let (program, traced, growth) = (self.program, &mut self.traced, &mut self.growth);
+        let range = function.start()..function.end();
+        let is_systemstack = function.name() == b"runtime.systemstack";
         let scope = TraceScope::Within(range.clone());
         let Some(trace) = self.tracer.trace(program, range.start, &State::entry(), &scope) else {
             return;
         };
         self.tracer.replay(program, &trace, |instruction, state| {
+            if is_systemstack && instruction.flow() == Flow::Call && state.height().is_none() {
+                growth.borrowing_call.get_or_insert(instruction.ip());
+            }
             if let Some(rule) = assembly_rule(program, kind, instruction, state) {
-                push(program, traced, instruction.ip()..instruction.next_ip(), rule);
+                let bytes = instruction.ip()..instruction.next_ip();
+                if kind == RuntimeRole::GrowsStack && rule == Rule::Outermost {
+                    growth.after_switch.push(bytes.clone());
+                }
+                push(program, traced, bytes, rule);
             }
         });
     }

@@ -9,7 +9,7 @@ use super::decode::{Instructions, general};
 use super::{X86_64, epilogue};
 use crate::arch::x86_64::{RBP, RSP};
 use crate::expression::{Expression, Op};
-use crate::rule::{Cfa, Frame, RegisterRule};
+use crate::rule::{Cfa, Frame, Register, RegisterRule};
 use crate::synth::analysis::epilogue::SymbolicState;
 use crate::synth::analysis::instruction_set::{Instruction as _, InstructionSet};
 use crate::synth::analysis::layout::plus;
@@ -62,6 +62,10 @@ impl GoConventions for X86_64 {
         epilogue::step(symbols, instruction);
     }
 
+    fn jump_register(jump: &Instruction) -> Option<Register> {
+        general(jump.op0_register())
+    }
+
     /// The code ends with `mov r, [r+offset]; jmp r`, and is already on the goroutine's stack.
     fn resumption(program: &Program, pc: u64) -> Option<Frame> {
         const MAX_INSTRUCTIONS: usize = 16;
@@ -72,7 +76,7 @@ impl GoConventions for X86_64 {
             load = if is_last { load } else { Some(*instruction) };
             is_last
         })?;
-        let target = general(jump.op0_register())?;
+        let target = Self::jump_register(&jump)?;
         let pc = match load {
             None => RegisterRule::Register(target),
             Some(load) if load.op1_kind() == OpKind::Memory => {
