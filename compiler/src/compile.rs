@@ -36,6 +36,7 @@ pub struct CallFrames {
     pub functions: Vec<Range<u64>>,
     pub bad_entries: u64,
     pub eh_frame_bytes: u64,
+    pub has_debug_frame: bool,
     /// Set when an analysis of the code without CFI hits a limit.
     pub is_cut_short: Cell<bool>,
 }
@@ -68,6 +69,7 @@ impl CallFrames {
             all.functions.append(&mut cfi.functions);
             all.functions.sort_by_key(|function| function.start);
             all.rows.fill(&cfi.rows);
+            all.has_debug_frame = true;
             all.bad_entries += cfi.bad_entries;
         }
         Ok(all)

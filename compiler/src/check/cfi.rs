@@ -16,6 +16,7 @@ pub(super) fn check_table(
     artifact: &Artifact,
     image: &Image,
     debug_file: Option<&dyn Input>,
+    stale: &[Range<u64>],
     report: &mut Report,
 ) -> Result<(), Error> {
     let arch = image.headers.arch;
@@ -24,6 +25,7 @@ pub(super) fn check_table(
         code: image.headers.code(),
         rows: artifact.table().ranges().map(|(range, _)| range).collect(),
         covered: Vec::new(),
+        stale,
         read_all: true,
         report,
     };
@@ -60,6 +62,8 @@ struct TableChecker<'c> {
     rows: Vec<Range<u64>>,
     /// The code of the FDEs so far, sorted.
     covered: Vec<Range<u64>>,
+    /// The code whose `.debug_frame` the compiler drops, sorted.
+    stale: &'c [Range<u64>],
     /// Whether gimli could parse every entry.
     read_all: bool,
     report: &'c mut Report,
@@ -204,6 +208,7 @@ impl TableChecker<'_> {
         match self.artifact.table().lookup(address) {
             Some(Rule::Frame(frame)) if frame.outermost => true,
             Some(_) => !is_cfi(self.artifact.source_at(address)),
+            None if holder(self.stale, address).is_some() => true,
             // A Go binary's `.debug_frame` is dropped entirely, even where no rule replaces it.
             None => self.artifact.source_at(address) == Source::Go,
         }

@@ -77,9 +77,10 @@ pub fn check(
 ) -> Result<Report, Error> {
     let image = Image::open(elf)?;
     let mut report = Report::default();
-    cfi::check_table(artifact, &image, debug_file, &mut report)?;
-
     let cfi = CallFrames::read(&image, debug_file)?;
+    let stale = synth::stale_debug_frame(&image, &cfi);
+    cfi::check_table(artifact, &image, debug_file, &stale, &mut report)?;
+
     if let Some(chunks) = artifact.chunks() {
         for mut finding in chunks::check_chunks(artifact.table(), chunks) {
             let before =

@@ -33,7 +33,20 @@ pub fn complete(image: &Image, cfi: &mut CallFrames) {
     }
 }
 
+/// Returns the code whose `.debug_frame` [`complete`] drops, sorted.
+pub(crate) fn stale_debug_frame(image: &Image, cfi: &CallFrames) -> Vec<Range<u64>> {
+    match image.headers.arch {
+        Arch::X86_64 => analysis::stale_debug_frame::<X86_64>(image, cfi),
+        Arch::Aarch64 => analysis::stale_debug_frame::<Aarch64>(image, cfi),
+    }
+}
+
 fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
+    let stale = analysis::stale_debug_frame::<S>(image, cfi);
+    if !stale.is_empty() {
+        cfi.rows.clip(&subtract(&image.headers.code(), &stale));
+        cfi.functions.retain(|function| cfi.rows.find(function.start).is_some());
+    }
     let mut code = instructions(image);
     if let Some(go) = go::read::<S>(image) {
         // Go's own `.debug_frame` doesn't describe its stack switches, so drop it.
@@ -45,7 +58,8 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     let repaired = analysis::repair::<S>(image, cfi);
     cfi.rows.overlay(&repaired);
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
-    let program = Program::new(image, cfi, gaps.collect());
+    let mut program = Program::new(image, cfi, gaps.collect());
+    program.leave_out(&analysis::haskell_code::<S>(&program));
     let mut found = analysis::discover::<S>(program, &code);
     found.clip(&image.headers.code());
     cfi.rows.overrule(found);

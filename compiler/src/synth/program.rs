@@ -162,8 +162,30 @@ impl<'a> Program<'a> {
         wanted.map(|row| row.start..row.end)
     }
 
+    /// Returns the functions whose CFI is this one rule throughout.
+    pub fn functions_with_only(&self, rule: Rule) -> impl Iterator<Item = Range<u64>> {
+        let wanted = self.known.rows.rules().iter().position(|known| *known == rule);
+        let mut rows = self.known.rows.rows().iter().peekable();
+        let functions = self.known.functions.iter().filter(move |function| {
+            while rows.next_if(|row| row.end <= function.start).is_some() {}
+            rows.peek().is_some_and(|row| {
+                Some(row.rule.0 as usize) == wanted
+                    && row.start <= function.start
+                    && function.end <= row.end
+            })
+        });
+        functions.cloned()
+    }
+
     pub fn gaps(&self) -> &[Range<u64>] {
         &self.gaps
+    }
+
+    /// Keeps `code`, which is sorted, from getting any rule.
+    pub fn leave_out(&mut self, code: &[Range<u64>]) {
+        if !code.is_empty() {
+            self.gaps = super::subtract(&self.gaps, code);
+        }
     }
 
     pub fn gap_at(&self, address: u64) -> Option<Range<u64>> {

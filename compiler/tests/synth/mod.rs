@@ -4,6 +4,7 @@ mod calls;
 mod go;
 mod hostile;
 mod libc;
+mod stale;
 mod trampolines;
 
 use std::process::Command;
@@ -58,6 +59,7 @@ fn describe(arch: Arch, rule: Option<Rule>) -> String {
         None => "gap".into(),
         Some(Rule::Outermost) => "outermost".into(),
         Some(Rule::Frame(frame)) if frame.signal => "signal".into(),
+        Some(Rule::Frame(frame)) if frame.register(arch.sp()).is_some() => "withdrawn".into(),
         Some(Rule::Frame(frame)) => {
             let Cfa::Offset(base, offset) = frame.cfa else {
                 return "expression".into();
@@ -80,13 +82,22 @@ fn describe(arch: Arch, rule: Option<Rule>) -> String {
 
 #[test]
 fn assembly_gets_the_rules_that_it_expects() {
+    check_expectations("without_cfi.S");
+}
+
+#[test]
+fn so_do_retpolines_computed_jumps_fibers_and_undescribed_frames() {
+    check_expectations("odd_flow.S");
+}
+
+fn check_expectations(source: &str) {
     let mut mistakes = Vec::new();
     for &arch in Arch::ALL {
-        let Some(named) = assemble(arch, "-static", "without_cfi.S") else { continue };
-        let stripped = assemble(arch, "-static -s", "without_cfi.S").unwrap();
+        let Some(named) = assemble(arch, "-static", source) else { continue };
+        let stripped = assemble(arch, "-static -s", source).unwrap();
         let mut labels = symbols(&named);
         labels.retain(|(name, _)| name.starts_with("expect "));
-        assert!(labels.len() > 30);
+        assert!(labels.len() > 15);
         for (kind, elf) in [("named", named), ("stripped", stripped)] {
             let artifact = compile(&elf).unwrap();
             for (label, address) in &labels {

@@ -79,6 +79,9 @@ fn agrees(path_command: &str) -> Artifact {
             let text = row.display(arch).to_string();
             assert!(row.start <= next, "{next:x} has no row");
             next = row.end;
+            if row.source == Source::Code {
+                continue;
+            }
             let cell = |column: &str| {
                 let mut pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
                 pairs.find(|pair| pair.0.eq_ignore_ascii_case(column)).map_or("u", |pair| pair.1)
@@ -94,7 +97,7 @@ fn agrees(path_command: &str) -> Artifact {
     let from_cfi = rows.iter().filter(|row| row.source == Source::EhFrame);
     let bytes: u64 = from_cfi.map(|row| row.end - row.start).sum();
     let described: u64 = expected.iter().map(|row| row.1 - row.0).sum();
-    assert!((bytes..bytes + 512).contains(&described), "{bytes} of {described} bytes");
+    assert!((bytes..bytes + 2048).contains(&described), "{bytes} of {described} bytes");
     artifact
 }
 

@@ -1,20 +1,18 @@
 //! Rules for code that is entered with a live frame from code that has CFI, and corrections for CFI
 //! that is known to be misleading.
 
-use std::collections::BTreeSet;
-use std::iter::successors;
 use std::ops::Range;
 
 use super::Aarch64;
 use super::decode::{instruction_at, instructions, search};
 use super::instruction::{Formula, LENGTH, Operand, Operation, Transfer};
 use crate::arch::aarch64::{SP, X29, X30, x};
-use crate::expression::{BinaryOp, Expression, Op};
+use crate::expression::{Expression, Op};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::analysis::instruction_set::{Instruction, InstructionSet};
-use crate::synth::analysis::overwriting_calls;
 use crate::synth::analysis::state::{Role, State};
 use crate::synth::analysis::trace::{TraceScope, Tracer};
+use crate::synth::analysis::withdraw::always_failing;
 use crate::synth::program::Program;
 
 /// Returns rules for erratum veneers. To work around a CPU erratum, a linker moves one instruction
@@ -107,7 +105,7 @@ pub fn after_link_is_lost(program: &Program, code: &Range<u64>) -> Vec<(Range<u6
             && is_undescribed(label)
             && program.spend(1)
         {
-            rows.push(program.counted(rest, always_failing(&at_entry)));
+            rows.push(program.counted(rest, always_failing::<Aarch64>(&at_entry)));
         }
     });
     rows
@@ -129,7 +127,7 @@ pub fn in_context_switches(program: &Program) -> Vec<(Range<u64>, Rule)> {
         let end = program.function_at(row.start).end;
         instructions(program, row.start).take_while(move |i| i.address < end).map_while(|i| {
             let frame = counts_from_buffer(program.rule_at(i.address)?)?;
-            Some(program.counted(i.address..i.next_ip(), always_failing(frame)))
+            Some(program.counted(i.address..i.next_ip(), always_failing::<Aarch64>(frame)))
         })
     });
     rows.collect()
@@ -170,35 +168,6 @@ pub fn in_lazy_resolver(program: &Program) -> Vec<(Range<u64>, Rule)> {
         }
     }
     rows
-}
-
-/// Corrects libgcc's unwinder, which overwrites its own return address early in a call that takes
-/// some 900 instructions. Its caller is lost from there to the end of the epilogue, which a plain
-/// return may share.
-pub fn while_handler_is_installed(program: &Program) -> Vec<(Range<u64>, Rule)> {
-    const MAX_STEPS: usize = 64;
-    let next = |&address: &u64| match instruction_at(program, address)? {
-        i if i.falls_through() => Some(i.next_ip()),
-        i => i.target(),
-    };
-    let calls = overwriting_calls::<Aarch64>(program).into_iter();
-    let lost: BTreeSet<u64> =
-        calls.flat_map(|call| successors(Some(call.start), next).take(MAX_STEPS)).collect();
-    let lost = lost.into_iter().take_while(|_| program.spend(1));
-    let rows = lost.filter_map(|address| match program.rule_at(address)? {
-        Rule::Frame(frame) => {
-            Some(program.counted(address..address + LENGTH, always_failing(frame)))
-        }
-        _ => None,
-    });
-    rows.collect()
-}
-
-/// Returns a rule that always fails, so a walk ends here as incomplete. The rest of `frame` is kept
-/// for `dump`.
-fn always_failing(frame: &Frame) -> Rule {
-    let no_value = Expression(vec![Op::Const(0), Op::Const(0), Op::Binary(BinaryOp::Div)]);
-    Rule::Frame(frame.clone().with(SP, RegisterRule::Value(no_value)))
 }
 
 /// Corrects CFI that names another register as the return address column, as glibc's `rawmemchr`

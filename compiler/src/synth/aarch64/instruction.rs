@@ -199,4 +199,11 @@ impl instruction_set::Instruction for Instruction {
     fn is_implausible(&self) -> bool {
         self.operation == Operation::Invalid
     }
+
+    fn address_base(&self) -> Option<Register> {
+        match self.operation {
+            Operation::Load(transfer) | Operation::Store(transfer) => Some(transfer.base),
+            _ => None,
+        }
+    }
 }

@@ -58,6 +58,7 @@ impl InstructionSet for Aarch64 {
     const VECTOR_GRANULES: Option<Register> = Some(VG);
 
     const SYSTEM_CALL_NUMBER: Register = x(8);
+    const FIRST_ARGUMENT: Register = x(0);
     const RESULT: Register = x(0);
     const CLONE_SYSTEM_CALLS: [u64; 2] = [220, 435];
     const FINAL_SYSTEM_CALLS: [u64; 3] = [139, 93, 94];
@@ -98,6 +99,29 @@ impl InstructionSet for Aarch64 {
                 }
                 _ => true,
             }
+    }
+
+    fn calls_label(program: &Program, call: &Instruction) -> bool {
+        let Operation::Call(target) = call.operation else { return false };
+        let mut code = decode::instructions(program, target);
+        let Some((first, source)) = code.next().and_then(|i| Some((i, i.copies()?))) else {
+            return false;
+        };
+        let jumps = first.writes_to(X30)
+            && code.next().is_some_and(|second| second.operation == Operation::Return(X30));
+        jumps || (source == X30 && target == call.address + LENGTH)
+    }
+
+    fn call_target(state: &State, call: &Instruction) -> Value {
+        match call.operation {
+            Operation::CallTo(target) => state.get(target),
+            _ => Value::Unknown,
+        }
+    }
+
+    fn moves_stack_pointer(program: &Program, function: &Range<u64>) -> bool {
+        let code = decode::instructions(program, function.start).take(2);
+        code.take_while(|i| i.address < function.end).any(|i| i.writes_to(SP))
     }
 
     fn jump_target(state: &State, jump: &Instruction) -> Value {
@@ -149,6 +173,14 @@ impl InstructionSet for Aarch64 {
         references::references(program, code, targets)
     }
 
+    fn taken_by_described_code(
+        program: &Program,
+        code: &[Range<u64>],
+        targets: &[u64],
+    ) -> Vec<u64> {
+        references::taken_by_described_code(program, code, targets)
+    }
+
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> {
         trampolines::signal_trampoline(program, address)
     }
@@ -165,7 +197,6 @@ impl InstructionSet for Aarch64 {
         let mut rows = corrections::before_link_is_copied(program);
         rows.extend(corrections::in_context_switches(program));
         rows.extend(corrections::in_lazy_resolver(program));
-        rows.extend(corrections::while_handler_is_installed(program));
         rows.extend(corrections::jump_to_main(program));
         rows.extend(gaps.iter().flat_map(|gap| corrections::erratum_veneers(program, gap)));
         if !libc.is_empty() {

@@ -1,7 +1,8 @@
-//! Finds the direct calls and jumps to a few addresses.
+//! Finds the references to a few addresses.
 
 use std::ops::Range;
 
+use super::addresses::made_by;
 use super::decode::search;
 use super::instruction::{Instruction, Operation};
 use crate::synth::analysis::References;
@@ -27,4 +28,27 @@ pub fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> Re
     };
     code.iter().for_each(|range| search(program, range, BRANCH_CLASS, &mut note));
     found
+}
+
+/// Searches `code` for an `adr` or `add` that has CFI and makes the address of one of `targets`,
+/// which is sorted.
+pub fn taken_by_described_code(
+    program: &Program,
+    code: &[Range<u64>],
+    targets: &[u64],
+) -> Vec<u64> {
+    const ADR: (u32, u32) = (0x1000_0000, 0x9f00_0000);
+    const ADD_IMMEDIATE: (u32, u32) = (0x9100_0000, 0xffc0_0000);
+    let mut taken = Vec::new();
+    let mut note = |instruction: Instruction, _: &[[u8; 4]]| {
+        if program.gap_at(instruction.address).is_none() {
+            let address = made_by(program, &instruction);
+            taken.extend(address.filter(|address| targets.binary_search(address).is_ok()));
+        }
+    };
+    for range in code {
+        search(program, range, ADR, &mut note);
+        search(program, range, ADD_IMMEDIATE, &mut note);
+    }
+    taken
 }

@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
 
+use super::computed_jumps::ComputedJumps;
+use super::eh_return::while_handler_is_installed;
+use super::fibers::RootCandidates;
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::layout::FrameLayout;
 use super::padding::{FUNCTION_ALIGNMENT, skip_nops, skip_padding};
@@ -13,6 +16,7 @@ use super::sweep::{GapSweep, holds_v8_builtins};
 use super::trace::{Trace, TraceScope, Tracer};
 use super::trampolines::Trampoline;
 use super::unconfirmed::Unconfirmed;
+use super::undescribed::undescribed_frames;
 use crate::rows::{Rows, RuleId};
 use crate::rule::{Row, Rule, Source};
 use crate::synth::linkage::{Dynamic, function_symbols};
@@ -30,6 +34,8 @@ pub struct Discovery<'a, S: InstructionSet> {
     pub program: Program<'a>,
     pub tracer: Tracer<S>,
     pub unconfirmed: Vec<Unconfirmed>,
+    pub computed_jumps: ComputedJumps<S>,
+    pub roots: RootCandidates,
     /// Maps a layout to its index in `rules`.
     layouts: HashMap<FrameLayout, usize>,
     rules: Vec<RuleId>,
@@ -37,7 +43,7 @@ pub struct Discovery<'a, S: InstructionSet> {
     replacements: Vec<Row>,
     tried_callees: HashSet<u64>,
     /// Instructions that a trace reached after the return address was lost. They must not be tried
-    /// as entries: they would seem valid, since a `ret` works whatever the link register holds.
+    /// as entries: they would seem valid, since a `ret` goes to any address that it is given.
     lost: HashSet<u64>,
 }
 
@@ -55,6 +61,8 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         program,
         tracer: Tracer::<S>::default(),
         unconfirmed: Vec::new(),
+        computed_jumps: ComputedJumps::default(),
+        roots: RootCandidates::default(),
         layouts: HashMap::default(),
         rules: Vec::new(),
         replacements: Vec::new(),
@@ -97,7 +105,12 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
         sweep.taken.sort_unstable();
         discovery.settle_unconfirmed(code, &symbols, &sweep.taken);
     }
-    for (bytes, rule) in S::corrections(&discovery.program, &gaps, libc) {
+    discovery.claim_fiber_roots(if size <= SEARCHABLE_CODE { code } else { &[] }, &symbols);
+    let mut corrections = S::corrections(&discovery.program, &gaps, libc);
+    corrections.extend(while_handler_is_installed::<S>(&discovery.program));
+    let may_read_all = size <= SMALL_CODE || may_be_libc;
+    corrections.extend(undescribed_frames(&discovery.program, &mut discovery.tracer, may_read_all));
+    for (bytes, rule) in corrections {
         // A correction may replace the end of a function that was marked as outermost.
         for row in &mut discovery.replacements {
             if row.rule == Rule::Outermost && row.start < bytes.start && row.end == bytes.end {
@@ -149,7 +162,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
 
     /// Returns the next address after a failed guess at which a function may start, or else
     /// `limit`.
-    fn next_guess(&self, failed: u64, limit: u64) -> u64 {
+    pub fn next_guess(&self, failed: u64, limit: u64) -> u64 {
         let boundary = self.program.between_boundaries(failed).end.min(limit);
         for instruction in S::instructions(&self.program, failed) {
             let next = instruction.next_ip();
@@ -179,12 +192,14 @@ impl<S: InstructionSet> Discovery<'_, S> {
         };
         let state = S::state_at_entry(&self.program, entry);
         let Some(trace) = self.tracer.trace(&self.program, entry, &state, &scope) else {
+            self.consider_as_root(entry);
             return false;
         };
-        if scope == TraceScope::Proved || trace.is_confirmed || trace.has_aligned_call {
+        if scope == TraceScope::Proved || trace.shows_function() {
             self.accept(trace);
         } else {
-            let only_loops = !trace.has_open_exit;
+            self.consider_as_root(entry);
+            let only_loops = !trace.has_open_exit && !trace.is_confirmed;
             self.unconfirmed.push(Unconfirmed { entry, only_loops });
         }
         self.program.claim_at(entry).is_some()
@@ -192,7 +207,9 @@ impl<S: InstructionSet> Discovery<'_, S> {
 
     pub fn accept(&mut self, trace: Trace<S>) {
         self.claim(&trace);
-        self.accept_callees(trace.callees);
+        let mut callees = trace.callees;
+        self.follow_computed_jumps(&mut callees);
+        self.accept_callees(callees);
     }
 
     pub fn accept_callees(&mut self, mut pending: Vec<u64>) {
@@ -205,20 +222,26 @@ impl<S: InstructionSet> Discovery<'_, S> {
             {
                 self.claim(&trace);
                 pending.extend(trace.callees);
+                self.follow_computed_jumps(&mut pending);
             }
         }
     }
 
     /// Gives a rule to each run of a trace's instructions that share a layout. Padding inside the
     /// trace joins the run before it.
-    fn claim(&mut self, trace: &Trace<S>) {
+    pub fn claim(&mut self, trace: &Trace<S>) {
         let program = &self.program;
         let mut runs: Vec<(Range<u64>, usize)> = Vec::new();
         let (mut last_layout, mut new_rules) = (None, Vec::new());
         self.tracer.replay(program, trace, |instruction, state| {
             let start = instruction.ip();
+            if !trace.open_jumps.is_empty() {
+                self.computed_jumps.add(program, trace, instruction, state);
+            } else if trace.serves_caller {
+                self.roots.note_taken_address::<S>(program, instruction);
+            }
             let Some(layout) = FrameLayout::of(&state.during(instruction)) else {
-                self.lost.extend(S::LINK.map(|_| start));
+                self.lost.insert(start);
                 return;
             };
             let is_alike = last_layout.replace(layout) == Some(layout);

@@ -6,6 +6,8 @@
 use std::ops::Range;
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
+use super::withdraw::until_exit;
+use crate::rule::Rule;
 use crate::synth::program::Program;
 
 /// The last two calls are the one that overwrites the frame, and a hook for debuggers.
@@ -15,6 +17,13 @@ const LAST_CALLS: usize = 2;
 pub fn overwriting_calls<S: InstructionSet>(program: &Program) -> Vec<Range<u64>> {
     let switches = S::switches_to_handlers(program).into_iter();
     switches.flat_map(|switch| calls_before::<S>(program, switch)).collect()
+}
+
+/// Returns failing rules from those calls to the end of the epilogue, which a plain return may
+/// share.
+pub fn while_handler_is_installed<S: InstructionSet>(program: &Program) -> Vec<(Range<u64>, Rule)> {
+    let calls = overwriting_calls::<S>(program).into_iter();
+    calls.flat_map(|call| until_exit::<S>(program, call.start)).collect()
 }
 
 fn calls_before<S: InstructionSet>(program: &Program, switch: u64) -> Vec<Range<u64>> {

@@ -11,6 +11,10 @@ use super::value::{Base, Value};
 use crate::rule::Rule;
 
 const STACK_ALIGNMENT: i32 = 16;
+/// The most bytes before a thunk's retpoline: a landing pad, and a load from the GOT.
+const MAX_THUNK_PREFIX: u64 = 11;
+/// The most bytes from a retpoline's label to the end of its `ret`.
+const MAX_RETPOLINE_TAIL: u64 = 8;
 
 type Consistency = Result<(), Contradiction>;
 
@@ -33,8 +37,17 @@ impl<S: InstructionSet> Attempt<'_, S> {
             let overlaps = next_block < next && !instruction.has_optional_prefix();
             self.require(!overlaps && next <= limit, via)?;
 
+            self.trace.breaks_convention |=
+                instruction.address_base().is_some_and(|base| state.get(base).is_callers::<S>());
             if flow == Flow::Call {
-                self.call(&instruction, state, via)?;
+                match instruction.target().filter(|_| S::calls_label(self.program, &instruction)) {
+                    Some(label) => {
+                        self.called_labels.insert(label, instruction.ip());
+                        state.call_label();
+                        self.jump(label, &state, via)?;
+                    }
+                    None => self.call(&instruction, state, via)?,
+                }
                 return Ok(next);
             }
             if let Some(target) = instruction.target() {
@@ -54,7 +67,13 @@ impl<S: InstructionSet> Attempt<'_, S> {
                     self.rerun(start);
                 }
             } else if flow == Flow::Return {
-                self.ret(&state, via)?;
+                match self.called_labels.get(&start).filter(|_| next - start <= MAX_RETPOLINE_TAIL)
+                {
+                    Some(&call) if is_retpoline_jump(&state) => {
+                        self.leave_retpoline(call, &instruction, &state);
+                    }
+                    _ => self.ret(&state, via)?,
+                }
             }
             self.trace.has_open_exit |= flow == Flow::Trap;
             let is_final =
@@ -106,6 +125,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
             if state.role == Role::Outermost {
                 return Ok(());
             } else if state.is_like_entry() && (is_called || *self.scope == TraceScope::Audit) {
+                self.note_exit(state);
                 self.trace.callees.push(target);
                 self.trace.is_confirmed = true;
                 return Ok(());
@@ -117,6 +137,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
 
     /// Handles a jump out of the scope. Any existing rule at `target` must agree with `state`.
     fn leave_scope(&mut self, target: u64, state: &State<S>, via: Option<CallEdge>) -> Consistency {
+        self.note_exit(state);
         if let Some(Rule::Frame(frame)) = self.program.rule_at(target)
             && let Value::Stack(Base::Cfa, error) = evaluate_cfa(&frame.cfa, state, target)
         {
@@ -142,6 +163,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
             return Ok(());
         }
         if let Some(slot) = S::pointer_slot(self.program, jump) {
+            self.note_exit(state);
             let expected = S::ENTRY_HEIGHT + S::pushed_by_plt(self.program, jump, slot);
             self.trace.is_confirmed |= state.height() == Some(expected);
             return self.require(state.height().is_none_or(|height| height == expected), via);
@@ -154,11 +176,39 @@ impl<S: InstructionSet> Attempt<'_, S> {
             }
             _ => Vec::new(),
         };
-        self.trace.has_open_exit |= targets.is_empty();
+        if targets.is_empty() {
+            self.note_exit(state);
+            self.trace.has_open_exit = true;
+            self.trace.open_jumps.insert(jump.ip());
+        }
         targets.into_iter().try_for_each(|target| self.jump(target, state, via))
     }
 
+    /// Notes what the state at a jump out of the code says about its calling convention.
+    fn note_exit(&mut self, state: &State<S>) {
+        let mut saved = S::CALLEE_SAVED.iter().copied();
+        if state.is_like_entry() {
+            self.trace.breaks_convention |= saved.any(|r| state.get(r) != Value::Entry(r));
+        } else if state.height().is_none() && !state.has_frame_pointer() {
+            self.trace.serves_caller |=
+                state.keeps_return_address() && saved.all(|register| state.has_saved(register));
+        }
+    }
+
+    /// Handles the `ret` with which a retpoline jumps to its target. `call` is its first instruction.
+    fn leave_retpoline(&mut self, call: u64, ret: &S::Instruction, state: &State<S>) {
+        let is_thunk = call.wrapping_sub(self.entry) <= MAX_THUNK_PREFIX;
+        let is_tail_call = state.height() == Some(2 * S::ENTRY_HEIGHT);
+        self.trace.is_confirmed |= is_thunk && is_tail_call && state.keeps_return_address();
+        self.trace.has_open_exit = true;
+        self.trace.open_jumps.insert(ret.ip());
+    }
+
     fn ret(&mut self, state: &State<S>, via: Option<CallEdge>) -> Consistency {
+        if state.height().is_none() {
+            self.note_exit(state);
+        }
+        self.trace.serves_caller |= state.is_like_entry();
         self.trace.is_confirmed |= state.is_like_entry();
         self.trace.returns = true;
         let holds = match state.height() {
@@ -193,16 +243,20 @@ impl<S: InstructionSet> Attempt<'_, S> {
         }
         self.trace.has_aligned_call |= is_aligned == Some(true) && state.keeps_return_address();
         self.trace.has_open_exit = true;
+        self.trace.breaks_convention |= S::call_target(&state, call).is_callers::<S>();
 
         let target = skip_nops::<S>(self.program, call.next_ip());
-        // A call to the next instruction only pushes its own address, to read the pc.
-        let is_push = call.target() == Some(call.next_ip());
+        // The next instruction can't be both the callee and the place that it returns to.
+        let is_callee_next = call.target() == Some(call.next_ip());
         self.trace.callees.extend(call.target());
         let is_last = match self.scope {
             TraceScope::Within(_) => self.limit(target) == target,
             _ => target >= self.limit(call.ip()) || self.program.is_boundary(target),
         };
-        if is_last || is_push || returns == CanReturn::Never || self.cut_calls.contains(&call.ip())
+        if is_last
+            || is_callee_next
+            || returns == CanReturn::Never
+            || self.cut_calls.contains(&call.ip())
         {
             return Ok(());
         }
@@ -230,4 +284,10 @@ impl<S: InstructionSet> Attempt<'_, S> {
         });
         at_call != after
     }
+}
+
+/// Returns whether a `ret` after a call to a label goes somewhere other than to the caller.
+fn is_retpoline_jump<S: InstructionSet>(state: &State<S>) -> bool {
+    S::LINK.map_or_else(|| state.load(state.get(S::SP)), |link| state.get(link))
+        != Value::Entry(S::PC)
 }

@@ -34,6 +34,9 @@ pub trait Instruction: Copy {
     /// Whether this is more likely data than an instruction of a user program.
     fn is_implausible(&self) -> bool;
 
+    /// Returns the register that the address of the instruction's memory operand is based on.
+    fn address_base(&self) -> Option<Register>;
+
     /// Returns whether a jump may skip the instruction's prefix. Any other overlap of instructions
     /// means that this isn't code.
     fn has_optional_prefix(&self) -> bool {
@@ -72,6 +75,7 @@ pub trait InstructionSet: Clone + Default {
     const VECTOR_GRANULES: Option<Register> = None;
 
     const SYSTEM_CALL_NUMBER: Register;
+    const FIRST_ARGUMENT: Register;
     /// Where a system call leaves its result.
     const RESULT: Register;
     /// `clone` and `clone3`.
@@ -86,6 +90,8 @@ pub trait InstructionSet: Clone + Default {
     const FILLER: u8;
     /// The start of a JavaScript frame among V8's builtins.
     const V8_PROLOGUE: &[u8];
+    /// The jump to the garbage collector with which most of GHC's functions end.
+    const GHC_HEAP_CHECK: Option<&[u8]> = None;
 
     /// Decodes instructions from `address` on, until one is invalid or the work budget is spent.
     fn instructions<'a>(
@@ -124,6 +130,22 @@ pub trait InstructionSet: Clone + Default {
         true
     }
 
+    /// Returns whether `call` only jumps to a label, because the code there drops the return
+    /// address. Retpolines do that, and so does code that reads its own pc.
+    fn calls_label(program: &Program, call: &Self::Instruction) -> bool;
+
+    /// Returns the value of the register through which an indirect call goes.
+    fn call_target(state: &State<Self>, call: &Self::Instruction) -> Value;
+
+    /// Returns whether a function's first bytes show that it moves the stack pointer. This is asked
+    /// of many functions, so it must be quick.
+    fn moves_stack_pointer(program: &Program, function: &Range<u64>) -> bool;
+
+    /// Returns the functions with CFI that hold a retpoline.
+    fn retpoline_users(_: &Program) -> Vec<Range<u64>> {
+        Vec::new()
+    }
+
     /// Returns the target of an indirect jump, if that is worth following.
     fn jump_target(state: &State<Self>, jump: &Self::Instruction) -> Value;
 
@@ -147,6 +169,11 @@ pub trait InstructionSet: Clone + Default {
 
     /// Searches `code` for branches to `targets`, which is sorted.
     fn references(program: &Program, code: &[Range<u64>], targets: &[u64]) -> References;
+
+    /// Searches `code` for instructions that have CFI and take the address of one of `targets`,
+    /// which is sorted. Returns those targets.
+    fn taken_by_described_code(program: &Program, code: &[Range<u64>], targets: &[u64])
+    -> Vec<u64>;
 
     /// Returns the signal trampoline that starts at `address`, if there is one.
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline>;

@@ -84,6 +84,10 @@ impl Callees {
                     break;
                 }
                 if instruction.flow() == Flow::Call {
+                    if S::calls_label(program, &instruction) {
+                        answer = answer.max(CanReturn::Perhaps);
+                        break;
+                    }
                     after_calls.push(instruction);
                     break;
                 }

@@ -135,8 +135,24 @@ impl<S: InstructionSet> State<S> {
     /// Returns whether the return address is on the stack, where the call or the prologue put it.
     pub fn keeps_return_address(&self) -> bool {
         match S::LINK {
-            Some(_) => self.slots.iter().any(|slot| slot.value == Value::Entry(S::PC)),
+            Some(_) => self.has_saved(S::PC),
             None => self.load(Value::Stack(Base::Cfa, -S::ENTRY_HEIGHT)) == Value::Entry(S::PC),
+        }
+    }
+
+    /// Returns whether the stack holds the caller's value of `register`.
+    pub fn has_saved(&self, register: Register) -> bool {
+        self.slots.iter().any(|slot| slot.value == Value::Entry(register))
+    }
+
+    /// Applies a call that only jumps to a label: it leaves a return address that nothing uses.
+    pub fn call_label(&mut self) {
+        match S::LINK {
+            Some(link) => self.set(link, Value::Unknown),
+            None => {
+                self.set(S::SP, self.get(S::SP).plus(-8));
+                self.store(self.get(S::SP), 8, Value::Unknown);
+            }
         }
     }
 

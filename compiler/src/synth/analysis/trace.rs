@@ -76,6 +76,12 @@ pub struct Trace<S: InstructionSet> {
     pub has_open_exit: bool,
     /// Some path ends in `ret`.
     pub returns: bool,
+    /// Some path returns to the caller, or saves all of the caller's registers and switches stacks.
+    pub serves_caller: bool,
+    /// The code uses the caller's value of a callee-saved register, or leaves without restoring it.
+    pub breaks_convention: bool,
+    /// The jumps through a register whose targets aren't known.
+    pub open_jumps: BTreeSet<u64>,
 }
 
 /// The state that all traces of one file share.
@@ -95,6 +101,8 @@ pub(super) struct Attempt<'a, S: InstructionSet> {
     pub cut_calls: &'a HashSet<u64>,
     pub trace: Trace<S>,
     pending: BTreeSet<u64>,
+    /// The labels that were reached by a call, each with the address of that call.
+    pub called_labels: BTreeMap<u64, u64>,
     /// The call edges yet to be followed. They come last, so that jumps, which are certain, set a
     /// block's state first.
     pub call_edges: BTreeMap<u64, (CallEdge, State<S>)>,
@@ -124,6 +132,7 @@ impl<S: InstructionSet> Tracer<S> {
                 cut_calls: &cut_calls,
                 trace: Trace::default(),
                 pending: BTreeSet::new(),
+                called_labels: BTreeMap::new(),
                 call_edges: BTreeMap::new(),
             };
             match attempt.run(state) {
@@ -165,6 +174,18 @@ impl<S: InstructionSet> Tracer<S> {
 }
 
 impl<S: InstructionSet> Trace<S> {
+    /// Returns whether the code shows that the trace began at a function's entry. Code with a stack
+    /// of its own, such as GHC's, makes C calls and tail calls too, but has no caller to return to.
+    pub fn shows_function(&self) -> bool {
+        self.serves_caller
+            || (!self.breaks_convention && (self.is_confirmed || self.has_aligned_call))
+    }
+
+    /// Returns the end of the last block that starts before `limit`.
+    pub fn end_before(&self, limit: u64) -> u64 {
+        self.blocks.range(..limit).next_back().map_or(0, |(_, block)| block.end)
+    }
+
     /// Returns the parts of `function` that the trace didn't reach.
     pub fn unreached(&self, function: &Range<u64>) -> Vec<Range<u64>> {
         let starts = [function.start].into_iter().chain(self.blocks.values().map(|b| b.end));

@@ -1,5 +1,6 @@
 //! What the analysis can know about a register or a stack slot.
 
+use super::instruction_set::InstructionSet;
 use crate::rule::Register;
 
 /// What a stack address is relative to.
@@ -60,6 +61,12 @@ impl Value {
     /// target of a jump.
     pub fn as_table(self) -> Self {
         if let Self::Spilled(address) = self { Self::Const(address) } else { self }
+    }
+
+    /// Returns whether this is what the caller left in a callee-saved register. A function may only
+    /// save and restore that.
+    pub fn is_callers<S: InstructionSet>(self) -> bool {
+        matches!(self, Self::Entry(register) if register != S::PC)
     }
 
     pub fn plus(self, addend: i64) -> Self {

@@ -93,6 +93,10 @@ impl instruction_set::Instruction for Instruction {
             || self.is_call_far_indirect()
     }
 
+    fn address_base(&self) -> Option<Register> {
+        general(self.memory_base())
+    }
+
     /// Old glibc jumps over a `lock` prefix.
     fn has_optional_prefix(&self) -> bool {
         self.has_lock_prefix()

@@ -1,9 +1,11 @@
 //! x86-64 machine code, for the analysis.
 
+mod contexts;
 mod decode;
 mod effects;
 mod epilogue;
 mod go;
+mod labels;
 mod references;
 mod step;
 mod trampolines;
@@ -39,6 +41,7 @@ impl InstructionSet for X86_64 {
     const PREFERS_FRAME_POINTER: bool = true;
 
     const SYSTEM_CALL_NUMBER: Register = RAX;
+    const FIRST_ARGUMENT: Register = RDI;
     const RESULT: Register = RAX;
     const CLONE_SYSTEM_CALLS: [u64; 2] = [56, 435];
     const FINAL_SYSTEM_CALLS: [u64; 3] = [15, 60, 231];
@@ -47,6 +50,8 @@ impl InstructionSet for X86_64 {
     const FILLER: u8 = 0xcc;
     /// `push rbp; mov rbp, rsp; push rsi; push rdi; push rax`
     const V8_PROLOGUE: &[u8] = b"\x55\x48\x89\xe5\x56\x57\x50";
+    /// `jmp [r13-8]`
+    const GHC_HEAP_CHECK: Option<&[u8]> = Some(b"\x41\xff\x65\xf8");
 
     fn instructions<'a>(program: &'a Program<'a>, at: u64) -> impl Iterator<Item = Instruction> {
         Instructions::at(program, at)
@@ -72,6 +77,22 @@ impl InstructionSet for X86_64 {
     /// A function can follow data only after padding.
     fn may_follow_data(program: &Program, address: u64) -> bool {
         matches!(program.memory.data(address - 1), Some([0 | 0x90 | Self::FILLER]))
+    }
+
+    fn calls_label(program: &Program, call: &Instruction) -> bool {
+        labels::calls_label(program, call)
+    }
+
+    fn call_target(state: &State, call: &Instruction) -> Value {
+        general(call.op0_register()).map_or(Value::Unknown, |register| state.get(register))
+    }
+
+    fn moves_stack_pointer(program: &Program, function: &Range<u64>) -> bool {
+        contexts::moves_stack_pointer(program, function)
+    }
+
+    fn retpoline_users(program: &Program) -> Vec<Range<u64>> {
+        labels::retpoline_users(program)
     }
 
     fn jump_target(state: &State, jump: &Instruction) -> Value {
@@ -120,6 +141,14 @@ impl InstructionSet for X86_64 {
         references::references(program, code, targets)
     }
 
+    fn taken_by_described_code(
+        program: &Program,
+        code: &[Range<u64>],
+        targets: &[u64],
+    ) -> Vec<u64> {
+        references::taken_by_described_code(program, code, targets)
+    }
+
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> {
         trampolines::signal_trampoline(program, address)
     }
@@ -133,7 +162,9 @@ impl InstructionSet for X86_64 {
         _: &[Range<u64>],
         _: &[Range<u64>],
     ) -> Vec<(Range<u64>, Rule)> {
-        trampolines::after_signal_trampolines(program)
+        let mut rows = trampolines::after_signal_trampolines(program);
+        rows.extend(contexts::in_setcontext(program));
+        rows
     }
 
     fn switches_to_handlers(program: &Program) -> Vec<u64> {
