@@ -95,6 +95,8 @@ FRAME void contexts(void)
 }
 #endif
 
+#include "fibers.h"
+
 FRAME void *worker(void *argument)
 {
     visit(3);
@@ -207,6 +209,7 @@ int main(void)
 #ifdef __GLIBC__
     contexts();
 #endif
+    fibers();
     tasks();
     for (int n = 0; n < 6; n++)
         branches(n);

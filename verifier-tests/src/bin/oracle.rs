@@ -31,15 +31,15 @@ fn main() -> io::Result<ExitCode> {
     if arguments.is_empty() {
         max_steps = SUITE_STEPS;
         INSTALLED_PROGRAMS.into_iter().for_each(&mut add);
-        for program in &PROGRAMS {
+        for program in PROGRAMS {
             commands.push((program.name.to_owned(), program.build(directory.path())?));
         }
     } else {
         add(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
     }
 
-    println!("| program | steps | whole | ahead | incomplete | wrong CFI | wrong |");
-    println!("|---|--:|--:|--:|--:|--:|--:|");
+    println!("| program | steps | whole | ahead | incomplete | wrong |");
+    println!("|---|--:|--:|--:|--:|--:|");
     let mut reports = Vec::new();
     for (name, mut command) in commands {
         let report = oracle::run(&mut command, max_steps)

@@ -13,7 +13,7 @@ pub struct Program {
     build: &'static str,
 }
 
-pub const PROGRAMS: [Program; 6] = [
+pub const PROGRAMS: &[Program] = &[
     Program { name: "lazy-binding", source: "tour.c", build: "gcc -O2 -Wl,-z,lazy" },
     Program { name: "static-glibc", source: "tour.c", build: "gcc -O2 -static -s" },
     Program {
@@ -32,6 +32,39 @@ pub const PROGRAMS: [Program; 6] = [
         build: "musl-gcc -O0 -static -fno-asynchronous-unwind-tables",
     },
     Program { name: "exceptions", source: "exceptions.cc", build: "g++ -O2 -static-pie" },
+    #[cfg(target_arch = "x86_64")]
+    Program {
+        name: "thunks",
+        source: "retpolines.c",
+        build: "gcc -O2 -static -fcf-protection=none -mindirect-branch=thunk -mfunction-return=thunk",
+    },
+    #[cfg(target_arch = "x86_64")]
+    Program {
+        name: "inline-thunks",
+        source: "retpolines.c",
+        build: "gcc -O2 -static -fcf-protection=none -mindirect-branch=thunk-inline \
+            -mfunction-return=thunk-inline",
+    },
+    #[cfg(target_arch = "x86_64")]
+    Program {
+        name: "no-cfi-thunks",
+        source: "retpolines.c",
+        build: "gcc -O2 -static -s -fcf-protection=none -mindirect-branch=thunk \
+            -mfunction-return=thunk -fno-asynchronous-unwind-tables",
+    },
+    #[cfg(target_arch = "x86_64")]
+    Program {
+        name: "no-cfi-inline-thunks",
+        source: "retpolines.c",
+        build: "gcc -O2 -static -s -fcf-protection=none -mindirect-branch=thunk-inline \
+            -mfunction-return=thunk-inline -fno-asynchronous-unwind-tables",
+    },
+    #[cfg(target_arch = "x86_64")]
+    Program {
+        name: "clang-thunks",
+        source: "retpolines.c",
+        build: "clang -O2 -static -s -mretpoline",
+    },
 ];
 
 impl Program {

@@ -11,14 +11,11 @@ pub enum Verdict {
     Ahead,
     /// The walk gave the start of the true stack, and is marked.
     Incomplete,
-    /// The walk goes wrong above a function that `ehbpf check` reports.
-    WrongCfi,
     Wrong,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 5] =
-        [Self::Whole, Self::Ahead, Self::Incomplete, Self::WrongCfi, Self::Wrong];
+    pub const ALL: [Self; 4] = [Self::Whole, Self::Ahead, Self::Incomplete, Self::Wrong];
 }
 
 #[derive(Debug, Default)]

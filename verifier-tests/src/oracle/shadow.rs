@@ -74,7 +74,11 @@ impl ShadowStack {
             self.root = self.top.is_none().then_some(pc);
         } else if (by == Flow::Return || is_far) && self.frames().all(|frame| frame.sp != sp) {
             self.top = None;
-            self.push(return_address(), sp + PUSHED_BY_CALL);
+            // The root of a fiber has no return address.
+            match return_address() {
+                0 => {}
+                address => self.push(address, sp + PUSHED_BY_CALL),
+            }
         } else {
             // The jump is to an exception's landing pad, so the frames below it are gone.
             while self.top.as_ref().is_some_and(|frame| frame.sp <= sp) {

@@ -1,6 +1,5 @@
 //! A task's memory and mappings, and the tables of the files in them.
 
-use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
@@ -8,9 +7,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
-use ehbpf_compiler::elf::{Headers, Image};
-use ehbpf_compiler::synth::{WrongCfi, audit};
-use ehbpf_compiler::{Artifact, CallFrames, Code, compile};
+use ehbpf_compiler::elf::Headers;
+use ehbpf_compiler::{Artifact, Code, compile};
 
 use super::ptrace::Pid;
 
@@ -20,7 +18,6 @@ pub struct Binary {
     name: String,
     bytes: Vec<u8>,
     artifact: Artifact,
-    wrong_cfi: OnceCell<Vec<WrongCfi>>,
 }
 
 /// The binaries that have been compiled, by their paths.
@@ -105,19 +102,6 @@ impl Mappings {
         }
     }
 
-    /// Whether `ehbpf check` reports the function at `address`.
-    pub fn has_wrong_cfi(&self, address: u64) -> bool {
-        self.find(address).is_some_and(|mapping| {
-            let wrong = mapping.binary.wrong_cfi.get_or_init(|| {
-                let bytes = &mapping.binary.bytes[..];
-                let image = Image::open(&bytes).unwrap();
-                audit(&image, &CallFrames::read(&image, None).unwrap())
-            });
-            let address = address.wrapping_sub(mapping.bias);
-            wrong.iter().any(|w| w.function.contains(&address))
-        })
-    }
-
     fn find(&self, address: u64) -> Option<&Mapping> {
         self.0.iter().find(|m| m.addresses.contains(&address))
     }
@@ -143,7 +127,6 @@ fn parse(line: &str, memory: &Memory, binaries: &mut Binaries) -> Option<Mapping
             name: path.rsplit('/').next()?.to_owned(),
             artifact: compile(&bytes).ok()?,
             bytes,
-            wrong_cfi: OnceCell::new(),
         };
         binaries.insert(path.to_owned(), Rc::new(binary));
     }

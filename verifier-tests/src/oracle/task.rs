@@ -146,11 +146,8 @@ impl Task {
             let common = frames.iter().zip(&truth);
             let common = common.take_while(|&(&frame, &pc)| address(frame) == pc);
             let right = &frames[..common.count()];
-            let mut right_places = right.iter().map(|frame| frame.lookup_address());
             let verdict = if frames.len() > 1 && agrees(&frames[1..], outcome, destination) {
                 Verdict::Ahead
-            } else if right_places.any(|place| self.mappings.has_wrong_cfi(place)) {
-                Verdict::WrongCfi
             } else {
                 Verdict::Wrong
             };

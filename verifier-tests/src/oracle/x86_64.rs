@@ -14,6 +14,7 @@ pub const SYSTEM_CALL_BYTES: u64 = 2;
 pub const SYSTEM_CALL_NUMBER: Register = RAX;
 /// How far a call moves the stack pointer.
 pub const PUSHED_BY_CALL: u64 = 8;
+const PAUSE_AND_LFENCE: [u8; 5] = [0xf3, 0x90, 0x0f, 0xae, 0xe8];
 
 pub fn registers(r: &UserRegisters) -> Registers {
     let by_dwarf_number: [u64; RIP.0 as usize] = [
@@ -38,9 +39,19 @@ pub fn flow(pc: u64, memory: &Memory) -> Flow {
     let instruction = Decoder::with_ip(64, &bytes, pc, DecoderOptions::NONE).decode();
     match (instruction.mnemonic(), instruction.flow_control()) {
         (Mnemonic::Syscall, _) => Flow::SystemCall,
+        // A retpoline's call is never returned to, and its `ret` goes where the register points.
+        (Mnemonic::Call, _) if memory.instruction(instruction.next_ip()) == PAUSE_AND_LFENCE => {
+            Flow::Other
+        }
+        (_, FlowControl::Return) if follows_store_to_top(pc, memory) => Flow::IndirectJump,
         (Mnemonic::Call, _) => Flow::Call { returns_to: instruction.next_ip() },
         (_, FlowControl::Return) => Flow::Return,
         (_, FlowControl::IndirectBranch) => Flow::IndirectJump,
         _ => Flow::Other,
     }
+}
+
+/// Returns whether the instruction before `pc` is `mov [rsp], REGISTER`.
+fn follows_store_to_top(pc: u64, memory: &Memory) -> bool {
+    matches!(memory.instruction(pc - 4), [0x48 | 0x4c, 0x89, operands, 0x24] if operands & 0xc7 == 4)
 }

@@ -2,14 +2,12 @@
 
 use ehbpf_verifier_tests::cross;
 use ehbpf_verifier_tests::guest::Guest;
-use ehbpf_verifier_tests::oracle::{PROGRAMS, Verdict};
+use ehbpf_verifier_tests::oracle::PROGRAMS;
 
-use crate::oracle::assert_good;
+use crate::oracle::{MARKED_THROWS, assert_good};
 
 /// The steps in `swapcontext` and its like, whose CFI is withdrawn on this machine.
 const MARKED_SWITCHES: u64 = 300;
-/// The steps in which libgcc installs a handler's registers, six times in `exceptions`.
-const MARKED_THROWS: u64 = 9200;
 const SIGNED: &str = "-mbranch-protection=standard";
 const B_KEY_AND_SVE: &str = "-mbranch-protection=pac-ret+leaf+b-key -march=armv8.3-a+sve";
 
@@ -42,7 +40,6 @@ fn check(version: &str, compiler: fn(&str) -> &str, programs: &[(&str, &str)]) {
     for (row, (name, _)) in totals.into_iter().zip(programs) {
         let cells = row.split_terminator('|').map(|cell| cell.trim().parse().unwrap());
         let counts: [u64; _] = cells.skip(1).collect::<Vec<_>>().try_into().unwrap();
-        assert_eq!(counts[Verdict::WrongCfi as usize], 0, "{printed}");
         assert_good(
             counts,
             if *name == "exceptions" { MARKED_THROWS } else { MARKED_SWITCHES },
