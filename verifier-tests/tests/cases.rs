@@ -6,7 +6,7 @@ use ehbpf_verifier_tests::cases::{self, Case};
 use ehbpf_verifier_tests::{machine, workloads};
 
 /// A case of each way to find a caller, and of each way for a mapping to change.
-const SPREAD: [&str; 12] = [
+const SPREAD: [&str; 14] = [
     "recursion-1000",
     "syscalls",
     "static",
@@ -17,6 +17,8 @@ const SPREAD: [&str; 12] = [
     "openssl-sha256-avx2",
     "signal-at-entry",
     "cgo",
+    "other-stack",
+    "go-morestack",
     "dlopen-reuse",
     "jit-callback",
 ];
@@ -51,7 +53,15 @@ macro_rules! groups {
     };
 }
 
-groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger);
+groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger, proof);
+
+#[test]
+#[ignore = "the other tests run these cases with `auto`"]
+fn the_proof_group_with_the_other_engines() {
+    for engine in ["table", "code"] {
+        run_all(cases::all().filter(|case| case.group == "proof"), &["--engine", engine]);
+    }
+}
 
 /// One case is enough: `auto` also uses the table engine, and the groups run every case with it.
 #[test]

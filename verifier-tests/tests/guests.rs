@@ -5,7 +5,7 @@ use ehbpf_verifier_tests::guest::Guest;
 use ehbpf_verifier_tests::{cases, workloads};
 
 /// A case, and the engine to run it with.
-const RUNS: [(&str, &str); 7] = [
+const RUNS: [(&str, &str); 8] = [
     ("plain", "auto"),
     ("signal", "auto"),
     ("cfa-deref", "auto"),
@@ -13,6 +13,7 @@ const RUNS: [(&str, &str); 7] = [
     ("plt-resolve", "auto"),
     ("syscalls", "auto"),
     ("cfa-deref", "code"),
+    ("other-stack", "auto"),
 ];
 
 fn check(version: &str) {
@@ -32,4 +33,17 @@ fn linux_6_1() {
 #[test]
 fn linux_6_12() {
     check("6.12");
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_proof_group_on_6_1() {
+    let Some(guest) = Guest::new("6.1") else {
+        return;
+    };
+    let workloads = workloads::directory();
+    let cases = cases::all().filter(|case| case.group == "proof" && workloads::is_built(case.name));
+    let mut runs = Vec::from_iter(cases.map(|case| Run { case, engine: "auto", workloads }));
+    runs.push(Run { case: cases::named("other-stack"), engine: "code", workloads });
+    batch::check(guest, "6.1", &runs);
 }
