@@ -124,6 +124,10 @@ impl<S: InstructionSet> Discovery<'_, S> {
     fn trace_hole(&mut self, jump: &ComputedJump<S>, hole: Range<u64>) -> Option<Trace<S>> {
         let (program, frame) = (&self.program, &jump.frame);
         let trace = self.tracer.trace(program, hole.start, frame, &TraceScope::Candidate)?;
+        // Another function's frame may be as large, and hold other registers.
+        if trace.breaks_convention {
+            return None;
+        }
         if trace.is_confirmed {
             return Some(trace);
         }

@@ -9,6 +9,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::discover::Discovery;
+use super::flow::STACK_ALIGNMENT;
 use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::noreturn::CanReturn;
 use super::padding::skip_nops;
@@ -74,8 +75,13 @@ impl<S: InstructionSet> Discovery<'_, S> {
                         target.is_none() && S::pointer_slot(program, &instruction).is_none();
                     root.calls_given_function |=
                         S::call_target(&state, &instruction).is_callers::<S>();
-                    root.uses_given_value |=
-                        is_indirect || state.get(S::FIRST_ARGUMENT).is_callers::<S>();
+                    let passes_given = state.get(S::FIRST_ARGUMENT).is_callers::<S>();
+                    root.uses_given_value |= is_indirect || passes_given;
+                    let has_prologue = state.keeps_return_address()
+                        && state.height().is_some_and(|height| height % STACK_ALIGNMENT == 0);
+                    if !has_called && has_prologue && !root.calls_given_function && !passes_given {
+                        return None;
+                    }
                     has_called = true;
                     let next = skip_nops::<S>(program, root.code.end);
                     self.tracer.callees.returns::<S>(program, &instruction) == CanReturn::Never
@@ -111,6 +117,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
         };
         roots.retain(|root| {
             program.next_covered(root.code.start) >= root.code.end
+                && !program.is_called(root.code.start)
                 && (root.uses_given_value || is_label(root.code.start))
         });
         if roots.is_empty() {

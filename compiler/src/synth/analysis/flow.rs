@@ -10,7 +10,7 @@ use super::trace::{Attempt, CallEdge, Contradiction, TraceScope};
 use super::value::{Base, Value};
 use crate::rule::Rule;
 
-const STACK_ALIGNMENT: i32 = 16;
+pub const STACK_ALIGNMENT: i32 = 16;
 /// The most bytes before a thunk's retpoline: a landing pad, and a load from the GOT.
 const MAX_THUNK_PREFIX: u64 = 11;
 /// The most bytes from a retpoline's label to the end of its `ret`.
@@ -184,7 +184,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         targets.into_iter().try_for_each(|target| self.jump(target, state, via))
     }
 
-    /// Notes what the state at a jump out of the code says about its calling convention.
+    /// Notes what the state at an exit from the code says about its calling convention.
     fn note_exit(&mut self, state: &State<S>) {
         let mut saved = S::CALLEE_SAVED.iter().copied();
         if state.is_like_entry() {
@@ -205,9 +205,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
     }
 
     fn ret(&mut self, state: &State<S>, via: Option<CallEdge>) -> Consistency {
-        if state.height().is_none() {
-            self.note_exit(state);
-        }
+        self.note_exit(state);
         self.trace.serves_caller |= state.is_like_entry();
         self.trace.is_confirmed |= state.is_like_entry();
         self.trace.returns = true;

@@ -141,8 +141,9 @@ pub trait InstructionSet: Clone + Default {
     /// of many functions, so it must be quick.
     fn moves_stack_pointer(program: &Program, function: &Range<u64>) -> bool;
 
-    /// Returns the functions with CFI that hold a retpoline.
-    fn retpoline_users(_: &Program) -> Vec<Range<u64>> {
+    /// Returns the functions with CFI that hold a retpoline. Unless `may_read_all`, it reads less
+    /// code, and may miss some.
+    fn retpoline_users(_: &Program, _may_read_all: bool) -> Vec<Range<u64>> {
         Vec::new()
     }
 

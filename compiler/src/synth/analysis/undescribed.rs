@@ -22,7 +22,7 @@ pub fn undescribed_frames<S: InstructionSet>(
     tracer: &mut Tracer<S>,
     may_read_all: bool,
 ) -> Vec<(Range<u64>, Rule)> {
-    let mut suspects = S::retpoline_users(program);
+    let mut suspects = S::retpoline_users(program, may_read_all);
     if may_read_all {
         let frameless = program.functions_with_only(Rule::Frame(Frame::at_entry(S::ARCH)));
         suspects.extend(frameless.filter(|function| S::moves_stack_pointer(program, function)));

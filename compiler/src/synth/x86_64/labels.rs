@@ -27,13 +27,15 @@ pub fn calls_label(program: &Program, call: &Instruction) -> bool {
 
 /// Returns the functions with CFI that hold one of gcc's retpolines. The code is searched only if
 /// some FDE ends like one: with a new row for the two instructions after the loop.
-pub fn retpoline_users(program: &Program) -> Vec<Range<u64>> {
-    const TAIL_BYTES: Range<u64> = 5..8;
+pub fn retpoline_users(program: &Program, may_read_all: bool) -> Vec<Range<u64>> {
+    // A jump's tail has 5 bytes, but so has a call of `abort`, with which many functions end. A
+    // return thunk's has 6, or 7 with an `int3`.
+    let tail_bytes = if may_read_all { 5..8 } else { 6..8 };
     const CALL_AND_LOOP_BYTES: u64 = 5 + TRAP_LOOP.len() as u64;
     let has_pushed =
         |rule: &Rule| matches!(rule, Rule::Frame(frame) if frame.cfa == Cfa::Offset(RSP, 16));
     let is_tail = |row: Range<u64>| {
-        TAIL_BYTES.contains(&(row.end - row.start)) && {
+        tail_bytes.contains(&(row.end - row.start)) && {
             let function = program.function_at(row.start);
             function.end == row.end
                 && row.start - function.start >= CALL_AND_LOOP_BYTES

@@ -91,8 +91,8 @@ impl InstructionSet for X86_64 {
         contexts::moves_stack_pointer(program, function)
     }
 
-    fn retpoline_users(program: &Program) -> Vec<Range<u64>> {
-        labels::retpoline_users(program)
+    fn retpoline_users(program: &Program, may_read_all: bool) -> Vec<Range<u64>> {
+        labels::retpoline_users(program, may_read_all)
     }
 
     fn jump_target(state: &State, jump: &Instruction) -> Value {
