@@ -27,7 +27,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The example `walk` unwinds a live process.
+//! [`Stack::proved`] checks a stack against the machine code, and cuts it where wrong unwind
+//! information has led the walk astray. The example `walk` unwinds a live process.
 #![warn(missing_docs)]
 // Hash tables iterate in random order, but our output must be the same in every run.
 #![warn(clippy::iter_over_hash_type)]
@@ -41,6 +42,7 @@ mod check;
 mod compile;
 mod error;
 mod notation;
+mod proof;
 mod rule;
 mod table;
 mod walk;
@@ -51,6 +53,7 @@ pub use check::{Fault, Finding, Report, check};
 pub use compile::{compile, compile_from};
 pub use error::Error;
 pub use expression::Expression;
+pub use proof::{MachineCode, Witness, first_impossible_caller};
 pub use rule::{Cfa, Frame, Register, RegisterRule, Row, Rule, Source};
 pub use table::Table;
 pub use walk::{Code, FrameAddress, Incomplete, Outcome, Registers, Stack, Walker};

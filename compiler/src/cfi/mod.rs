@@ -64,6 +64,36 @@ pub(crate) fn eh_frame(arch: Arch, found: &EhFrame, code: &[Range<u64>]) -> Resu
     CfiParser::new(arch, &section, &bytes, &bases, Source::EhFrame).run(&fdes, broken, code)
 }
 
+/// Returns the code of each FDE in `.eh_frame`, sorted by start, without running its instructions.
+/// Returns `None` if the section is damaged.
+pub(crate) fn function_ranges(
+    arch: Arch,
+    found: &EhFrame,
+    code: &[Range<u64>],
+) -> Option<Vec<Range<u64>>> {
+    let bytes = without_ignored_letters(arch, &found.bytes, RawEntry::is_eh_frame_cie);
+    let bases = BaseAddresses::default().set_eh_frame(found.address);
+    let (offsets, broken) = fde_offsets(&bytes, |entry| !entry.is_eh_frame_cie()).ok()?;
+    let section = eh_frame_section(arch, &bytes);
+    let mut parser = CfiParser::new(arch, &section, &bytes, &bases, Source::EhFrame);
+    let mut ranges = Vec::with_capacity(offsets.len());
+    for offset in offsets {
+        let fde = parser.fde(offset).ok().filter(|_| parser.cies.len() <= MAX_CIES)?;
+        ranges.extend(code_of(&fde, code));
+    }
+    ranges.sort_unstable_by_key(|range| range.start);
+    (!broken && found.stray_fdes.is_empty()).then_some(ranges)
+}
+
+/// Returns the part of `code` that an FDE covers.
+fn code_of(fde: &FrameDescriptionEntry<Reader>, code: &[Range<u64>]) -> Option<Range<u64>> {
+    let start = fde.initial_address();
+    let segment = code.get(code.partition_point(|range| range.end <= start))?;
+    // Linkers leave the FDEs of discarded functions behind, at address 0.
+    (segment.start <= start && start != 0 && fde.len() > 0)
+        .then(|| start..start.saturating_add(fde.len()).min(segment.end))
+}
+
 /// Returns the rows of `.debug_frame` that lie in `code`.
 pub(crate) fn debug_frame(arch: Arch, bytes: &[u8], code: &[Range<u64>]) -> Result<Cfi, Error> {
     let bytes = without_ignored_letters(arch, bytes, RawEntry::is_debug_frame_cie);
@@ -186,14 +216,9 @@ impl<'a, S: UnwindSection<Reader<'a>>> CfiParser<'a, S> {
                 continue;
             };
             parsed_to = offset + fde.entry_len();
-            let start = fde.initial_address();
-            let segment = code.get(code.partition_point(|range| range.end <= start));
-            // Linkers leave the FDEs of discarded functions behind, at address 0.
-            if let Some(segment) =
-                segment.filter(|s| s.start <= start && start != 0 && fde.len() > 0)
-            {
+            if let Some(code) = code_of(&fde, code) {
                 fdes.push(Fde {
-                    code: start..start.saturating_add(fde.len()).min(segment.end),
+                    code,
                     cie: fde.cie().offset(),
                     instructions: fde.instructions(self.section, self.bases),
                 });

@@ -2,8 +2,8 @@
 //!
 //! `docs/internals/no-cfi.md` says what counts as proof of a rule. Code with no proof stays a gap.
 
-mod aarch64;
-mod analysis;
+pub(crate) mod aarch64;
+pub(crate) mod analysis;
 mod audit;
 pub mod calls;
 mod go;

@@ -55,6 +55,8 @@ reasons! {
     SnapshotCut = 14, "snapshot-cut";
     /// The thread was running when its stack was asked for, and no sample of it came in time.
     NoSample = 15, "no-sample";
+    /// The last frame's rule gave a caller that, by the machine code, can't have called it.
+    ImpossibleCaller = 16, "impossible-caller";
 }
 
 impl Incomplete {

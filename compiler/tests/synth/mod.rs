@@ -4,6 +4,7 @@ mod calls;
 mod go;
 mod hostile;
 mod libc;
+mod proof;
 mod stale;
 mod trampolines;
 

@@ -18,6 +18,7 @@ pub const TARGETS: &[Target] = &[
     unwinding::ELF,
     unwinding::EXPRESSION,
     unwinding::ARTIFACT,
+    unwinding::PROOF,
     names::GOPCLNTAB,
     names::SYMBOLIZE,
     names::DEMANGLE,

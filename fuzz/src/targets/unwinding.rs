@@ -9,7 +9,8 @@ use std::sync::LazyLock;
 
 use ehbpf_compiler::expression::Op;
 use ehbpf_compiler::{
-    Artifact, Cfa, Code, Fault, RegisterRule, Registers, Rule, Table, Walker, check, compile,
+    Artifact, Cfa, Code, Fault, FrameAddress, MachineCode, RegisterRule, Registers, Rule, Table,
+    Walker, Witness, check, compile, first_impossible_caller,
 };
 
 use crate::Target;
@@ -32,6 +33,26 @@ pub const ELF: Target = Target {
         assert_eq!(Artifact::from_bytes(&artifact.to_bytes()).unwrap(), artifact);
         assert!(artifact.matches(&elf, None).unwrap());
         walk(artifact.table())
+    },
+};
+
+/// A binary, whose rows' ends stand for callees and for return addresses.
+pub const PROOF: Target = Target {
+    name: "proof",
+    seeds: |binaries| binaries.named(BINARIES),
+    run: |elf| {
+        let (Ok(artifact), Ok(code)) = (compile(elf), MachineCode::new(elf.to_vec())) else {
+            return false;
+        };
+        let witness = Witness { code: &code, table: artifact.table(), bias: 0 };
+        for (row, _) in artifact.table().ranges().take(WALKED_ROWS) {
+            for return_address in row.clone().take(64) {
+                let frames = [FrameAddress::Pc(row.end), FrameAddress::Return(return_address)];
+                let prove = || first_impossible_caller(frames, |_| None, |_| Some(witness));
+                assert_eq!(prove(), prove(), "the kept verdict differs");
+            }
+        }
+        true
     },
 };
 

@@ -136,12 +136,15 @@ impl Compiler {
                 let result = result.unwrap_or_else(|_| {
                     Err("compiling it hit a bug in ehbpf; please report it".to_owned())
                 });
-                let contents = binary.contents.clone();
+                let unleased = binary.unleased();
                 // These fail only if the recording is over.
                 let _ = finished.send((binary, result));
                 let _ = rustix::io::write(&wake, &1u64.to_ne_bytes());
-                // The digest is computed after the table is sent, since samples wait for the table.
-                contents.as_deref().and_then(BinaryContents::name_digest);
+                // The rest is done after the table is sent, since samples wait for the table.
+                if size(&unleased) >= LARGE_BYTES {
+                    unleased.machine_code();
+                }
+                unleased.contents.as_deref().and_then(BinaryContents::name_digest);
             };
             if std::thread::Builder::new()
                 .name("ehbpf-compile".to_owned())

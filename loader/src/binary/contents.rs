@@ -1,11 +1,12 @@
 //! A binary's bytes, and whether they are still those that were mapped.
 
+use std::borrow::Cow;
 use std::fs::{File, Metadata};
 use std::hash::BuildHasher;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use ehbpf_compiler::elf::Headers;
@@ -29,6 +30,19 @@ pub enum BinaryContents {
         names: Box<NameDigest>,
     },
     Vdso(Vec<u8>),
+}
+
+/// A binary's bytes, for a reader that keeps them.
+pub(super) struct SharedContents(pub Arc<BinaryContents>);
+
+impl Input for SharedContents {
+    fn size(&self) -> io::Result<u64> {
+        self.0.input().size()
+    }
+
+    fn bytes_at(&self, offset: u64, len: usize) -> io::Result<Cow<'_, [u8]>> {
+        self.0.input().bytes_at(offset, len)
+    }
 }
 
 /// Identifies a file and the state of its contents: it changes when the file is written to.
@@ -80,11 +94,14 @@ impl BinaryContents {
 
     /// Reads the loadable segments, whatever architecture the binary is for.
     pub(super) fn load_segments(&self) -> Option<LoadSegments> {
-        let input: &dyn Input = match self {
+        Some(Elf::parse(self.input()).ok()?.loads().clone())
+    }
+
+    pub fn input(&self) -> &dyn Input {
+        match self {
             Self::File { file, .. } => file,
             Self::Vdso(image) => image,
-        };
-        Some(Elf::parse(input).ok()?.loads().clone())
+        }
     }
 
     pub fn file(&self) -> Option<&File> {

@@ -17,12 +17,13 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use ehbpf_compiler::Artifact;
 use ehbpf_compiler::elf::Headers;
+use ehbpf_compiler::{Artifact, MachineCode};
 use ehbpf_elf::{ElfAddress, FileOffset, LoadSegments};
 use ehbpf_fs::Root;
 
 pub use compile::Compiler;
+use contents::SharedContents;
 pub use contents::{BinaryContents, FileVersion};
 pub use file_id::FileId;
 pub use lease::Lease;
@@ -48,6 +49,7 @@ pub struct TargetBinary {
     segments: Option<LoadSegments>,
     /// The artifact, or why there is none. It is unset until compiling has ended.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
+    machine_code: OnceLock<Option<MachineCode>>,
     leases: AtomicUsize,
 }
 
@@ -87,6 +89,7 @@ impl TargetBinary {
                 .err()
                 .map_or_else(OnceLock::new, |cause| Err(cause.clone()).into()),
             headers: headers.ok(),
+            machine_code: OnceLock::new(),
             leases: AtomicUsize::new(0),
         }
     }
@@ -104,6 +107,12 @@ impl TargetBinary {
 
     pub fn compiled(&self) -> Option<&Result<Arc<Artifact>, String>> {
         self.compiled.get()
+    }
+
+    /// Returns the code that stacks are proved against. The first call reads the binary's FDEs.
+    pub fn machine_code(&self) -> Option<&MachineCode> {
+        let read = || MachineCode::new(SharedContents(self.contents.clone()?)).ok();
+        self.machine_code.get_or_init(read).as_ref()
     }
 
     /// Returns a warning if compiling the binary has ended, and failed in whole or in part.

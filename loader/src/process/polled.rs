@@ -3,8 +3,8 @@
 //! This needs no privileges. A file is opened only when an address is in it, since the caller may
 //! follow many processes under a low limit on descriptors.
 
-use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, bail};
 use foldhash::HashMap;
@@ -196,8 +196,7 @@ impl PolledProcess {
 
     fn read_memory(&self, region: &Region) -> std::io::Result<Vec<u8>> {
         let mut bytes = vec![0; region.length() as usize];
-        let memory = File::open(format!("/proc/{}/mem", self.tid))?;
-        memory.read_exact_at(&mut bytes, region.addresses.start.0).map(|()| bytes)
+        procfs::Memory::open(self.tid)?.read(region.addresses.start, &mut bytes).map(|()| bytes)
     }
 }
 

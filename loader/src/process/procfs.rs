@@ -3,11 +3,13 @@
 //! The `procfs` crate is not used because it needs `maps` to be UTF-8, and a path may be any bytes.
 
 use std::collections::HashMap;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::{fs, io};
 
 use ehbpf_runtime::COMMAND_LINE_BYTES;
 
+use super::RuntimeAddress;
 use super::region::{Region, parse_maps};
 
 pub fn pids() -> Vec<u32> {
@@ -37,6 +39,24 @@ pub fn regions(pid: u32) -> io::Result<(u32, Vec<Region>)> {
     let mut others =
         threads(pid).into_iter().filter(|&tid| tid != pid).filter_map(|tid| read(tid).ok());
     Ok(others.find(|(_, regions)| !regions.is_empty()).unwrap_or(main))
+}
+
+/// A process's memory, as it is at each read.
+pub struct Memory(fs::File);
+
+impl Memory {
+    pub fn open(tid: u32) -> io::Result<Self> {
+        fs::File::open(format!("/proc/{tid}/mem")).map(Self)
+    }
+
+    pub fn read(&self, address: RuntimeAddress, bytes: &mut [u8]) -> io::Result<()> {
+        self.0.read_exact_at(bytes, address.0)
+    }
+
+    pub fn word(&self, address: RuntimeAddress) -> Option<u64> {
+        let mut bytes = [0; 8];
+        self.read(address, &mut bytes).ok().map(|()| u64::from_le_bytes(bytes))
+    }
 }
 
 /// Returns the main thread's name.

@@ -150,6 +150,9 @@ fn explanation(reason: Incomplete) -> &'static str {
             "a large stack needed a table that wasn't loaded yet; run `ehbpf compile` first"
         }
         Incomplete::NoSample => "a running thread was not sampled within a second; try again",
+        Incomplete::ImpossibleCaller => {
+            "the outermost frame shown has wrong unwind information, or is JIT code with no frame pointer"
+        }
         _ => "see the manual",
     }
 }

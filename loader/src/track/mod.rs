@@ -9,6 +9,7 @@ mod environment;
 mod event;
 mod inputs;
 mod preload;
+mod proof;
 mod snapshots;
 mod stacks;
 mod start;

@@ -69,9 +69,10 @@ impl Tracker {
         WalkedStack { origin, sample, process, kernel, user, space, incomplete: None }
     }
 
-    /// Queues a stack's event, and warns if a fault in its last binary may have cut the stack
-    /// short.
-    pub(super) fn emit(&mut self, stack: WalkedStack) {
+    /// Proves a stack and queues its event. Warns if a fault in its last binary may have cut the
+    /// stack short.
+    pub(super) fn emit(&mut self, mut stack: WalkedStack) {
+        super::proof::prove(&mut stack);
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
         }

@@ -1,4 +1,5 @@
-//! `oracle [COMMAND [ARG...]]` single-steps a command, or else a suite of over five million steps.
+//! `oracle [--corrupt] [COMMAND [ARG...]]` single-steps a command, or else a suite of over five
+//! million steps. `--corrupt` makes rules wrong on purpose, to see what the proof catches.
 
 use std::io;
 use std::process::{Command, ExitCode};
@@ -19,7 +20,10 @@ const SUITE_STEPS: u64 = 800_000;
 const PLACES_SHOWN: usize = 40;
 
 fn main() -> io::Result<ExitCode> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let mut arguments = std::env::args().skip(1).peekable();
+    let is_corrupt = arguments.next_if_eq("--corrupt").is_some();
+    let run = if is_corrupt { oracle::run_corrupted } else { oracle::run };
+    let arguments: Vec<String> = arguments.collect();
     let directory = tempfile::tempdir()?;
     let mut commands = Vec::new();
     let mut add = |words: &[&str]| {
@@ -38,11 +42,11 @@ fn main() -> io::Result<ExitCode> {
         add(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
     }
 
-    println!("| program | steps | whole | ahead | incomplete | wrong |");
-    println!("|---|--:|--:|--:|--:|--:|");
+    println!("| program | steps | whole | ahead | incomplete | disproved | wrong |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
     let mut reports = Vec::new();
     for (name, mut command) in commands {
-        let report = oracle::run(&mut command, max_steps)
+        let report = run(&mut command, max_steps)
             .map_err(|error| io::Error::other(format!("{name}: {error}")))?;
         print_row(&name, std::slice::from_ref(&report));
         reports.push(report);
@@ -53,7 +57,8 @@ fn main() -> io::Result<ExitCode> {
             eprintln!("{count:8} {verdict:?}: {place}");
         }
     }
-    let is_bad = |report: &Report| report.has_failed || report.count(Verdict::Wrong) > 0;
+    let is_bad =
+        |report: &Report| report.has_failed || !is_corrupt && report.count(Verdict::Wrong) > 0;
     Ok(ExitCode::from(u8::from(reports.iter().any(is_bad))))
 }
 

@@ -4,6 +4,7 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod arch;
+mod corrupt;
 mod programs;
 mod ptrace;
 mod report;
@@ -21,18 +22,28 @@ use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 pub use programs::{PROGRAMS, Program};
 use ptrace::Stop;
 pub use report::{Report, Verdict};
+use space::{Binaries, Compile};
 use task::{Judge, Task};
 
 const MAX_DEPTH: usize = 4096;
 
 /// Steps through `command` and its descendants, until they end or `max_steps` are done.
 pub fn run(command: &mut Command, max_steps: u64) -> io::Result<Report> {
-    command.stdin(Stdio::null()).stdout(Stdio::null());
-    // When the tracing thread exits, the kernel kills the processes that it still traces.
-    std::thread::scope(|scope| scope.spawn(|| trace(command, max_steps)).join().unwrap())
+    run_with(command, max_steps, |elf| Some(ehbpf_compiler::compile(elf).ok()?.table().clone()))
 }
 
-fn trace(command: &mut Command, max_steps: u64) -> io::Result<Report> {
+/// Like [`run`], but with wrong rules, to measure how many of their stacks the proof catches.
+pub fn run_corrupted(command: &mut Command, max_steps: u64) -> io::Result<Report> {
+    run_with(command, max_steps, corrupt::table)
+}
+
+fn run_with(command: &mut Command, max_steps: u64, compile: Compile) -> io::Result<Report> {
+    command.stdin(Stdio::null()).stdout(Stdio::null());
+    // When the tracing thread exits, the kernel kills the processes that it still traces.
+    std::thread::scope(|scope| scope.spawn(|| trace(command, max_steps, compile)).join().unwrap())
+}
+
+fn trace(command: &mut Command, max_steps: u64, compile: Compile) -> io::Result<Report> {
     // Tracer and program take turns, which is several times quicker on one CPU.
     let mut cpus = CpuSet::new();
     cpus.set(sched_getcpu());
@@ -40,7 +51,7 @@ fn trace(command: &mut Command, max_steps: u64) -> io::Result<Report> {
 
     let mut judge = Judge {
         walker: Walker::new(MAX_DEPTH),
-        binaries: HashMap::new(),
+        binaries: Binaries { compile, known: HashMap::new() },
         generation: 0,
         report: Report::default(),
     };

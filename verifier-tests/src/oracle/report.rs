@@ -11,11 +11,14 @@ pub enum Verdict {
     Ahead,
     /// The walk gave the start of the true stack, and is marked.
     Incomplete,
+    /// The walk went wrong, and the proof cut it to the start of the true stack.
+    Disproved,
     Wrong,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 4] = [Self::Whole, Self::Ahead, Self::Incomplete, Self::Wrong];
+    pub const ALL: [Self; 5] =
+        [Self::Whole, Self::Ahead, Self::Incomplete, Self::Disproved, Self::Wrong];
 }
 
 #[derive(Debug, Default)]

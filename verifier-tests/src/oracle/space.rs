@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use ehbpf_compiler::elf::Headers;
-use ehbpf_compiler::{Artifact, Code, compile};
+use ehbpf_compiler::{Code, MachineCode, Table, Witness};
 
 use super::ptrace::Pid;
 
@@ -17,11 +17,18 @@ const PAGE_SIZE: usize = 4096;
 pub struct Binary {
     name: String,
     bytes: Vec<u8>,
-    artifact: Artifact,
+    table: Table,
+    code: MachineCode,
 }
 
-/// The binaries that have been compiled, by their paths.
-pub type Binaries = HashMap<String, Rc<Binary>>;
+/// Makes the table of an ELF file.
+pub type Compile = fn(&[u8]) -> Option<Table>;
+
+pub struct Binaries {
+    pub compile: Compile,
+    /// The binaries that have been compiled, by their paths.
+    pub known: HashMap<String, Rc<Binary>>,
+}
 
 struct Mapping {
     addresses: Range<u64>,
@@ -88,10 +95,13 @@ impl Mappings {
     }
 
     pub fn code_at(&self, address: u64) -> Code<'_> {
-        self.find(address).map_or(Code::Unknown, |m| Code::Table {
-            table: m.binary.artifact.table(),
-            bias: m.bias,
-        })
+        self.find(address)
+            .map_or(Code::Unknown, |m| Code::Table { table: &m.binary.table, bias: m.bias })
+    }
+
+    pub fn witness_at(&self, address: u64) -> Option<Witness<'_>> {
+        let Mapping { binary, bias, .. } = self.find(address)?;
+        Some(Witness { code: &binary.code, table: &binary.table, bias: *bias })
     }
 
     /// Formats an address as the file's name and the ELF address in it.
@@ -115,7 +125,7 @@ fn parse(line: &str, memory: &Memory, binaries: &mut Binaries) -> Option<Mapping
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (start, end) = range.split_once('-').filter(|_| permissions.contains('x'))?;
     let (start, end, path) = (hex(start)?, hex(end)?, path.trim_start());
-    if !binaries.contains_key(path) {
+    if !binaries.known.contains_key(path) {
         let bytes = if path == "[vdso]" {
             let mut bytes = vec![0; (end - start) as usize];
             memory.file.read_exact_at(&mut bytes, start).ok()?;
@@ -125,12 +135,13 @@ fn parse(line: &str, memory: &Memory, binaries: &mut Binaries) -> Option<Mapping
         };
         let binary = Binary {
             name: path.rsplit('/').next()?.to_owned(),
-            artifact: compile(&bytes).ok()?,
+            table: (binaries.compile)(&bytes)?,
+            code: MachineCode::new(bytes.clone()).ok()?,
             bytes,
         };
-        binaries.insert(path.to_owned(), Rc::new(binary));
+        binaries.known.insert(path.to_owned(), Rc::new(binary));
     }
-    let binary = binaries[path].clone();
+    let binary = binaries.known[path].clone();
     let headers = Headers::read(&&binary.bytes[..]).ok()?;
     Some(Mapping {
         addresses: start..end,

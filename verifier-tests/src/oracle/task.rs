@@ -32,7 +32,15 @@ pub struct Task {
     pub is_taking_signal: bool,
     /// Walks that differ from the shadow stack. `longjmp` and its like name their destination as
     /// their caller before they get there, so these wait until control leaves the function.
-    mismatches: Vec<(Vec<FrameAddress>, Outcome, Vec<u64>)>,
+    mismatches: Vec<Mismatch>,
+}
+
+struct Mismatch {
+    frames: Vec<FrameAddress>,
+    outcome: Outcome,
+    /// How many of the frames the proof keeps.
+    proved: usize,
+    truth: Vec<u64>,
 }
 
 impl Task {
@@ -123,6 +131,7 @@ impl Task {
         let (memory, mappings) = (&mut self.memory, &self.mappings);
         let read = |address| memory.word(address);
         let stack = (judge.walker).walk(now, read, |at| mappings.code_at(at));
+        let proved = stack.proved(|at| memory.word(at), |at| mappings.witness_at(at)).frames.len();
         let mut truth = self.truth(now.pc());
         // The code that a context returns to may go on by a jump, and still be in the link register.
         if truth.len() == 1 && stack.frames.len() > 1 {
@@ -130,7 +139,14 @@ impl Task {
             truth.extend(self.shadow.root.filter(|&root| root == link));
         }
         if !agrees(stack.frames, stack.outcome, &truth) {
-            self.mismatches.push((stack.frames.to_vec(), stack.outcome, truth));
+            let (frames, outcome) = (stack.frames.to_vec(), stack.outcome);
+            self.mismatches.push(Mismatch { frames, outcome, proved, truth });
+        } else if let Some(caller) = stack.frames.get(proved) {
+            let [caller, callee] =
+                [caller, &stack.frames[proved - 1]].map(|it| self.mappings.describe(address(*it)));
+            judge
+                .report
+                .add(Verdict::Wrong, || format!("the proof denies that {caller} called {callee}"));
         } else if let Outcome::Incomplete(reason) = stack.outcome {
             let last = stack.frames.last().map_or(0, |f| f.lookup_address());
             let place = format!("{reason} at {}", self.mappings.describe(last));
@@ -142,11 +158,13 @@ impl Task {
 
     /// Judges the mismatched walks, now that control has gone to the stack `destination`.
     pub fn resolve_mismatches(&mut self, report: &mut Report, destination: &[u64]) {
-        for (frames, outcome, truth) in self.mismatches.drain(..) {
+        for Mismatch { frames, outcome, proved, truth } in self.mismatches.drain(..) {
             let common = frames.iter().zip(&truth);
             let common = common.take_while(|&(&frame, &pc)| address(frame) == pc);
             let right = &frames[..common.count()];
-            let verdict = if frames.len() > 1 && agrees(&frames[1..], outcome, destination) {
+            let verdict = if proved < frames.len() && proved <= right.len() {
+                Verdict::Disproved
+            } else if frames.len() > 1 && agrees(&frames[1..], outcome, destination) {
                 Verdict::Ahead
             } else {
                 Verdict::Wrong

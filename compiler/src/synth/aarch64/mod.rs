@@ -2,11 +2,11 @@
 
 mod addresses;
 mod corrections;
-mod decode;
+pub mod decode;
 mod effects;
 mod epilogue;
 mod go;
-mod instruction;
+pub mod instruction;
 mod references;
 mod start;
 mod step;
