@@ -84,6 +84,15 @@ impl FileHeader {
         by_class!(self.format, Header = FileHeader32 | FileHeader64, parse::<Header>(&self.bytes))
     }
 
+    /// Returns the file offset after the table of section headers, which has `count` entries.
+    pub(crate) fn sections_end(&self, count: usize) -> u64 {
+        by_class!(self.format, Header = FileHeader32 | FileHeader64, {
+            let (header, endian) = (view::<Header>(&self.bytes), self.format.endian);
+            let bytes = count as u64 * u64::from(header.e_shentsize.get(endian));
+            widen(header.e_shoff.get(endian)).saturating_add(bytes)
+        })
+    }
+
     /// Reads the program headers.
     pub(crate) fn segments(&self, input: &dyn Input) -> Result<Vec<ElfSegment>, Error> {
         self.read_table(input, |data| {

@@ -67,6 +67,16 @@ impl<I: Input + Clone> Elf<I> {
         Ok(())
     }
 
+    /// Returns how many bytes of the input belong to the ELF file. Other data may follow them.
+    pub fn extent(&self) -> u64 {
+        let sections = self.sections().iter().filter(|section| section.has_data());
+        let ends = sections.map(|section| section.offsets().end);
+        let ends = ends.chain(self.segments().iter().map(|segment| segment.offsets().end));
+        let table = (!self.sections().is_empty())
+            .then(|| self.header().sections_end(self.sections().len()));
+        ends.chain(table).max().unwrap_or(0).min(self.size())
+    }
+
     /// Returns the section headers, in the file's order.
     pub fn sections(&self) -> &[Section] {
         &self.section_table.sections

@@ -9,6 +9,7 @@ mod fingerprint;
 mod lease;
 pub mod libraries;
 mod load_policy;
+mod members;
 mod name_digest;
 mod registry;
 
@@ -19,7 +20,7 @@ use std::sync::{Arc, OnceLock};
 
 use ehbpf_compiler::elf::Headers;
 use ehbpf_compiler::{Artifact, MachineCode};
-use ehbpf_elf::{ElfAddress, FileOffset, LoadSegments};
+use ehbpf_elf::{ElfAddress, ElfSegment, FileOffset, LoadSegments};
 use ehbpf_fs::Root;
 
 pub use compile::Compiler;
@@ -28,6 +29,7 @@ pub use contents::{BinaryContents, FileVersion};
 pub use file_id::FileId;
 pub use lease::Lease;
 pub use load_policy::LoadPolicy;
+pub use members::{Member, Members};
 pub use registry::BinaryRegistry;
 
 /// The warning to give when [`ehbpf_compiler::Summary::is_cut_short`] is set.
@@ -63,6 +65,11 @@ impl TargetBinary {
     /// segments can share a page, so there may be several, in the order that a loader maps them.
     pub fn mapping_addresses(&self, offset: FileOffset, length: u64) -> Vec<ElfAddress> {
         self.segments.iter().flat_map(|it| it.mapping_addresses(offset, length)).collect()
+    }
+
+    /// Returns the loadable segments, which are none if the file couldn't be read.
+    pub fn segments(&self) -> &[ElfSegment] {
+        self.segments.as_deref().unwrap_or_default()
     }
 
     pub fn is_leased(&self) -> bool {

@@ -3,16 +3,19 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use ehbpf_elf::FileOffset;
 use foldhash::HashMap;
 
 use super::region::Region;
-use super::{AddressSpace, CodeMapping, MappedCode, open, outcome, procfs};
-use crate::binary::{BinaryId, BinaryRegistry, FileId, Lease};
+use super::{AddressSpace, CodeMapping, MappedCode, copied_text, open, outcome, procfs};
+use crate::binary::{BinaryId, BinaryRegistry, FileId, Lease, Member, Members};
 use crate::host::sys::memory::copy_own;
 use crate::host::sys::monotonic_ns;
 
 /// Anonymous memory that the kernel backs with a file of its own.
 const PSEUDO_FILES: [&[u8]; 3] = [b"/dev/zero", b"/SYSV", b"/anon_hugepage"];
+/// A copy of a binary's code is recognized if its file's next mapping is among this many.
+const MAX_COPY_PIECES: usize = 4;
 
 /// All that a record says of a file: its id, its inode's generation and its path.
 type AliasKey = (FileId, Option<u64>, Vec<u8>);
@@ -33,7 +36,13 @@ pub struct MappedFiles {
     /// On overlayfs and btrfs, records give a file another id than `stat` does, and not a unique
     /// one. These aliases find an open binary when its process exits before we can open the file.
     aliases: HashMap<AliasKey, Alias>,
+    members: Members,
     vdso: Option<Lease>,
+}
+
+/// Returns whether the region maps a file that is more than anonymous memory.
+fn is_real_file(region: &Region) -> bool {
+    region.file.is_some() && !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name))
 }
 
 impl MappedFiles {
@@ -53,21 +62,68 @@ impl MappedFiles {
         if i64::try_from(region.addresses.end.0).is_err() || region.path.starts_with(b"[uprobes") {
             return None;
         }
-        let binary = match region.file {
-            None if region.is_vdso() => Some(self.vdso()),
+        let (binary, start) = match region.file {
+            None if region.is_vdso() => (Some(self.vdso()), FileOffset(0)),
             // A jitdump file may still be empty, and would then be mistaken for a truncated binary.
-            Some(_) if open::is_jitdump_marker(region) => None,
-            Some(id) if !PSEUDO_FILES.iter().any(|name| region.path.starts_with(name)) => {
+            Some(id) if is_real_file(region) && !open::is_jitdump_marker(region) => {
                 let (binary, outcome) = self.binary(tid, time, region, id);
+                let member = self.member(tid, time, region, binary.as_ref());
+                let outcome = if member.is_some() { outcome::OPENED } else { outcome };
                 *self.outcomes.entry(outcome).or_default() += 1;
-                binary.inspect(|binary| binary.learn_root(|| open::known_root(tid)))
+                member.map_or((binary, FileOffset(0)), |it| (Some(it.binary), it.start))
             }
-            _ => None,
+            _ => (None, FileOffset(0)),
         };
-        Some(match binary {
-            Some(binary) => CodeMapping::of_binary(binary, region, space),
-            None => CodeMapping { addresses: region.addresses.clone(), code: MappedCode::Jit },
+        let Some(binary) = binary else {
+            return Some(CodeMapping {
+                addresses: region.addresses.clone(),
+                code: MappedCode::Jit,
+            });
+        };
+        binary.learn_root(|| open::known_root(tid));
+        let offset = FileOffset(region.offset.0 - start.0);
+        Some(CodeMapping::of_binary(
+            binary,
+            &Region { offset, path: Vec::new(), addresses: region.addresses.clone(), ..*region },
+            space,
+        ))
+    }
+
+    /// Returns the mapping of a binary if `copy`, which looks like JIT code, is a copy of that
+    /// binary's code in its original place. `all` is every mapping of the process, sorted.
+    pub fn copied_text(&mut self, tid: u32, copy: &Region, all: &[Region]) -> Option<CodeMapping> {
+        // A binary's data follows its code, and is still mapped from the file. A copy may have been
+        // made in a few pieces.
+        let later = &all[all.partition_point(|it| it.addresses.start < copy.addresses.end)..];
+        let mut files = later.iter().take(MAX_COPY_PIECES).filter(|it| is_real_file(it));
+        let next = files.next().filter(|next| copied_text::could_precede(copy, next))?;
+        let binary = self.binary(tid, monotonic_ns(), next, next.file?).0?;
+        let bias = copied_text::bias(tid, copy, &binary, next)?;
+        binary.learn_root(|| open::known_root(tid));
+        Some(CodeMapping {
+            addresses: copy.addresses.clone(),
+            code: MappedCode::Binary { binary, bias },
         })
+    }
+
+    /// Returns the ELF file inside the region's file that the region maps, if there is one. `whole`
+    /// is the binary of the region's file, if that is an ELF file too.
+    fn member(
+        &mut self,
+        tid: u32,
+        time: u64,
+        region: &Region,
+        whole: Option<&Lease>,
+    ) -> Option<Member> {
+        let extent = (region.offset, region.length());
+        let is_past_segments = |whole: &Lease| {
+            !whole.segments().is_empty() && whole.mapping_addresses(extent.0, extent.1).is_empty()
+        };
+        let id = region.file.filter(|_| whole.is_none_or(is_past_segments))?;
+        let open = || open::mapped_file(tid, time, region, id).ok();
+        let (file, metadata) = self.members.is_worth_a_search(id, region.offset).then(open)??;
+        let path = open::display_path(region, Some(&metadata));
+        self.members.find(&mut self.binaries, id, (&file, &metadata), &path, extent)
     }
 
     /// Returns our own vDSO, which every process of our architecture shares.

@@ -7,6 +7,7 @@
 
 mod address;
 mod address_space;
+mod copied_text;
 mod frame;
 mod identity;
 mod jit;

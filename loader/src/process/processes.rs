@@ -3,6 +3,7 @@
 //! The model is fed perf's records in time order. It is asked about a sample only once every
 //! earlier record has been applied, so it answers for the sample's own moment.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,6 +17,9 @@ use super::{AddressSpace, CodeMapping, MappedFiles, RuntimeAddress, exists, proc
 /// `munmap` sends no record, so the model only grows. After this many new mappings, a process is
 /// read from `/proc` again.
 const MAPPINGS_BETWEEN_READS: usize = 32;
+/// Checking a new mapping for a copy of a binary's code means reading `/proc`, so it is done at most
+/// this often between two reads of the process.
+const MAX_COPY_CHECKS: u8 = 8;
 
 #[derive(Clone, Default)]
 pub struct ProcessState {
@@ -32,6 +36,11 @@ pub struct ProcessState {
     /// before `valid_from`.
     read_in: Option<u64>,
     mappings_when_read: usize,
+    /// The addresses at which anonymous code last replaced a binary's. It may be a copy that is
+    /// still being filled.
+    replaced: Range<RuntimeAddress>,
+    /// How many mappings have been taken for possible copies of a binary's code.
+    copy_checks: u8,
     /// Whether the process has exited. It is kept until the next sweep, for samples that are still
     /// in the ring buffer.
     exited: bool,
@@ -157,11 +166,20 @@ impl Processes {
         let Some(space) = &mut process.space else {
             return;
         };
-        let Some(mapping) = self.files.mapping(tid, time, region, space) else {
+        let Some(mut mapping) = self.files.mapping(tid, time, region, space) else {
             return;
         };
         if space.overlapping(&region.addresses).iter().any(|old| old.binary().is_some()) {
             process.valid_from = time;
+            process.replaced = region.addresses.clone();
+        }
+        if mapping.binary().is_none()
+            && process.replaced.contains(&region.addresses.start)
+            && process.copy_checks < MAX_COPY_CHECKS
+        {
+            process.copy_checks += 1;
+            let copy = self.files.copied_text(tid, region, &procfs::all_regions(tid));
+            mapping = copy.unwrap_or(mapping);
         }
         process.read_in = None;
         space.insert(mapping);
@@ -203,17 +221,21 @@ impl Processes {
             return Ok(());
         }
         let mut space = AddressSpace::default();
+        let all = LazyCell::new(|| procfs::all_regions(tid));
         for region in &regions {
-            if let Some(mapping) = self.files.mapping(tid, time, region, &space) {
-                space.insert(mapping);
-            }
+            let Some(mapping) = self.files.mapping(tid, time, region, &space) else { continue };
+            let copy =
+                mapping.binary().is_none().then(|| self.files.copied_text(tid, region, &all));
+            space.insert(copy.flatten().unwrap_or(mapping));
         }
+        let replaced = self.by_pid.get(&pid).map(|old| old.replaced.clone()).unwrap_or_default();
         let process = ProcessState {
             name: procfs::name(pid).unwrap_or_default().into(),
             mappings_when_read: regions.len(),
             space: Some(space),
             valid_from: time,
             read_in,
+            replaced,
             ..ProcessState::default()
         };
         self.by_pid.insert(pid, process);

@@ -10,7 +10,7 @@ use std::{fs, io};
 use ehbpf_runtime::COMMAND_LINE_BYTES;
 
 use super::RuntimeAddress;
-use super::region::{Region, parse_maps};
+use super::region::{Region, parse_all_maps, parse_maps};
 
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
@@ -39,6 +39,11 @@ pub fn regions(pid: u32) -> io::Result<(u32, Vec<Region>)> {
     let mut others =
         threads(pid).into_iter().filter(|&tid| tid != pid).filter_map(|tid| read(tid).ok());
     Ok(others.find(|(_, regions)| !regions.is_empty()).unwrap_or(main))
+}
+
+/// Returns all the mappings that a thread has, executable or not.
+pub fn all_regions(tid: u32) -> Vec<Region> {
+    parse_all_maps(&fs::read(format!("/proc/{tid}/maps")).unwrap_or_default()).collect()
 }
 
 /// A process's memory, as it is at each read.

@@ -1,4 +1,4 @@
-//! An executable mapping as the kernel describes it, in a perf record or in `/proc`.
+//! A mapping as the kernel describes it, in a perf record or in `/proc`.
 
 use std::ops::Range;
 
@@ -31,15 +31,20 @@ impl Region {
 
 /// Returns the executable mappings in the text of `/proc/PID/maps`.
 pub fn parse_maps(text: &[u8]) -> impl Iterator<Item = Region> {
-    text.split(|&byte| byte == b'\n').filter_map(parse_line)
+    text.split(|&byte| byte == b'\n').filter_map(|line| parse_line(line, true))
 }
 
-fn parse_line(line: &[u8]) -> Option<Region> {
+/// Returns all the mappings in that text, executable or not.
+pub fn parse_all_maps(text: &[u8]) -> impl Iterator<Item = Region> {
+    text.split(|&byte| byte == b'\n').filter_map(|line| parse_line(line, false))
+}
+
+fn parse_line(line: &[u8], wants_only_code: bool) -> Option<Region> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || std::str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = field()?.split_once('-')?;
-    if field()?.as_bytes().get(2) != Some(&b'x') {
+    if field()?.as_bytes().get(2) != Some(&b'x') && wants_only_code {
         return None;
     }
     let offset = FileOffset(hex(field()?)?);

@@ -43,6 +43,33 @@ fn a_file_made_executable_over_jit_code_is_not_taken_for_it() {
 }
 
 #[test]
+fn a_copy_of_a_binarys_code_is_that_binary_and_other_code_is_not() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    recorder.record("-- ./mappings copied").assert_whole(&[
+        ("mappings;MAIN;copied", 50),
+        ("mappings;MAIN;copied;use_moved;red", 225),
+        ("mappings;MAIN;copied;use_moved;blue", 225),
+        ("mappings;MAIN;copied;*", 225),
+    ]);
+}
+
+#[test]
+fn a_library_inside_another_file_is_unwound_and_named() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    for container in ["/dev/null", "blue.so"] {
+        recorder.succeed(&format!(
+            "cat {container} >bundle; truncate -s 1M bundle; cat red.so blue.so >>bundle"
+        ));
+        let recorded = recorder.record("-- ./mappings appended bundle 1048576");
+        recorded.assert_whole(&[("mappings;MAIN;appended;use_moved;red", 225)]);
+    }
+}
+
+#[test]
 fn thousands_of_mappings_are_unwound_in_the_kernel() {
     let Some(recorder) = Recorder::new() else {
         return;

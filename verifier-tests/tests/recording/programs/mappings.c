@@ -116,6 +116,43 @@ FRAME void protected(UNUSED char **arguments)
     use_moved((relay *)(code + offset % PAGE));
 }
 
+/* Replaces a library's code by a copy, which is filled while it has this protection. */
+static inline __attribute__((always_inline)) relay *copy_in_place(const char *path, int protection)
+{
+    relay *entry = load(path).entry;
+    char *page = PAGE_OF(entry), *saved = memcpy(reserve(NULL, PAGE), page, PAGE);
+    CHECK(mmap(page, PAGE, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == page);
+    burn(50);
+    memcpy(page, saved, PAGE);
+    __builtin___clear_cache(page, page + PAGE);
+    CHECK(mprotect(page, PAGE, PROT_READ | PROT_EXEC) == 0);
+    usleep(200000);
+    return entry;
+}
+
+/* Two libraries run from copies of their code, and then other code takes a copy's place. */
+FRAME void copied(UNUSED char **arguments)
+{
+    use_moved(copy_in_place("./red.so", PROT_READ | PROT_WRITE));
+    relay *entry = copy_in_place("./blue.so", PROT_READ | PROT_WRITE | PROT_EXEC);
+    use_moved(entry);
+    CHECK(mmap(PAGE_OF(entry), PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != MAP_FAILED);
+    generate(entry)(burn, 300);
+    _exit(0);
+}
+
+/* Runs red's code from a file that has red.so appended at this offset. */
+FRAME void appended(char **arguments)
+{
+    struct library red = load("./red.so");
+    Dl_info info;
+    CHECK(dladdr(red.entry, &info) != 0);
+    long offset = atol(arguments[1]) + ((char *)red.entry - (char *)info.dli_fbase);
+    char *code = mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, open(arguments[0], O_RDONLY), offset & -PAGE);
+    CHECK(code != MAP_FAILED);
+    use_moved((relay *)(code + offset % PAGE));
+}
+
 /* Code is never writable and executable at once. */
 FRAME void toggled(UNUSED char **arguments)
 {
@@ -202,6 +239,6 @@ int main(UNUSED int argc, char **argv)
 {
     MODE(libraries) MODE(thousands) MODE(replaced) MODE(moved) MODE(toggled)
     MODE(overflow) MODE(beside) MODE(shrunk) MODE(bad_map) MODE(protected) MODE(too_many)
-    MODE(steady) MODE(flood)
+    MODE(steady) MODE(flood) MODE(copied) MODE(appended)
     return 2;
 }
