@@ -2,6 +2,7 @@
  * The new stack lies above the old one, so the CFA falls at the switch. */
 #include "burn.h"
 #include <pthread.h>
+#include <unistd.h>
 
 enum { SIZE = 1 << 18 };
 static char stacks[2][SIZE] __attribute__((aligned(4096)));
@@ -33,6 +34,8 @@ int main(int argc, char **argv)
 {
     pthread_t thread;
     pthread_attr_t attributes;
+    /* A sample that is taken before the tables are loaded has a copy of only one stack. */
+    usleep(300000);
     pthread_attr_init(&attributes);
     pthread_attr_setstack(&attributes, stacks[0], SIZE);
     CHECK(pthread_create(&thread, &attributes, worker, (void *)duration_ms(argc, argv)) == 0);
