@@ -5,7 +5,7 @@ void switch_fiber(void **from, void *to);
 /* Returns a fiber that runs `function`, and then returns to a label that calls `leave_fiber`. */
 void *make_fiber(void **top, void (*function)(void));
 /* Calls the function in the first saved register. It has no caller. */
-void fiber_entry(void);
+__attribute__((visibility("hidden"))) void fiber_entry(void);
 
 #ifdef __aarch64__
 enum { SAVED_WORDS = 14, RESUME_AT = 12 };
