@@ -85,6 +85,39 @@ mod tests {
     }
 
     #[test]
+    fn back_references_that_compilers_number_differently_are_unknown() {
+        for (symbol, name) in [
+            // gcc 12 and clang 14 on a lambda that takes `(B, C, D, B)` and initializes a variable.
+            ("_Z4callIN1vMUl1B1C1DS0_E_EEvT_", "call<v::{lambda(B, C, D, ?)#1}>"),
+            ("_Z4callIN1vMUl1B1C1DS1_E_EEvT_", "call<v::{lambda(B, C, D, ?)#1}>"),
+            // Only a compiler that counts the variable can refer to the last substitution.
+            ("_Z4callIN1vMUl1BPS1_S1_E_EEvT_", "call<v::{lambda(B, B*, B)#1}>"),
+            // Both on a lambda that takes `(B, C*)`, in a function whose signature has `T::in::n`.
+            (
+                "_Z4callIZ1fI1AEv1NIXsrNT_2inE1nEE1B1C1DEUlS6_PS7_E_EvT_",
+                "call<f<A>::{lambda(?, ?*)#1}>",
+            ),
+            (
+                "_Z4callIZ1fI1AEv1NIXsrNT_2inE1nEE1B1C1DEUlS5_PS6_E_EvT_",
+                "call<f<A>::{lambda(?, ?*)#1}>",
+            ),
+            // A reference to what comes before the doubtful part has one meaning.
+            ("_Z4callIZ1fI1AEv1NIXsrNT_2inE1nEEEUlS1_E_EvT_", "call<f<A>::{lambda(A)#1}>"),
+            // With `Box<T>::n` instead, the syntax shows the compiler.
+            (
+                "_Z4callIZ1fI1AEv1NIXsr3BoxIT_E1nEE1B1C1DEUlS7_PS8_E_EvT_",
+                "call<f<A>::{lambda(B, C*)#1}>",
+            ),
+            (
+                "_Z4callIZ1fI1AEv1NIXsr3BoxIT_EE1nEE1B1C1DEUlS5_PS6_E_EvT_",
+                "call<f<A>::{lambda(B, C*)#1}>",
+            ),
+        ] {
+            assert_eq!(demangle(symbol), name);
+        }
+    }
+
+    #[test]
     fn names_are_as_people_write_them() {
         for (symbol, name) in [
             ("main", "main"),

@@ -129,14 +129,25 @@ impl Parser<'_> {
     /// name. clang may instead write several names up to an `E`, and then one more.
     fn member_of_scope(&mut self) -> Option<NodeId> {
         let mut scope = None;
+        self.has_used_dialect |= self.peek()[0].is_ascii_digit();
         if self.dialect == Dialect::Clang && self.peek()[0].is_ascii_digit() {
             while !self.eat("E") {
                 scope = Some(self.unresolved_name(scope)?);
             }
+        } else if self.dialect == Dialect::Clang && self.may_be_qualified_parameter() {
+            // Both compilers write `T::a::b` as `srNT_1aE1b`, but only gcc counts `T::a`.
+            scope = Some(self.nested(|parser| parser.qualified_name(Self::doubt_latest))?);
+            self.substitutions.extend(scope);
+            self.doubt_latest();
         } else {
             scope = Some(self.type_()?);
         }
         self.unresolved_name(scope)
+    }
+
+    /// Returns whether a nested name follows that may begin with a template parameter or `decltype`.
+    fn may_be_qualified_parameter(&self) -> bool {
+        matches!(self.peek(), [b'N', b'T' | b'D', _] | [b'N', b'S', b'_' | b'0'..=b'9' | b'A'..=b'Z'])
     }
 
     fn unresolved_name(&mut self, scope: Option<NodeId>) -> Option<NodeId> {

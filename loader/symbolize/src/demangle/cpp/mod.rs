@@ -1,4 +1,4 @@
-//! Demangles C++ names, as the Itanium ABI mangles them. A function's own signature is never read.
+//! Demangles C++ names, as the Itanium ABI mangles them. A function's own signature is not printed.
 //!
 //! The parser never backtracks, so it takes linear time. The `cpp_demangle` crate backtracks with
 //! no limit on its work, so a crafted name of a few hundred bytes hangs it.
@@ -62,9 +62,22 @@ pub(super) fn demangle(symbol: &str) -> Option<String> {
     let rest = symbol.strip_prefix("_Z")?;
     let read_as = |dialect| {
         let mut parser = parser::Parser::new(rest, dialect);
-        let name = parser.symbol()?;
-        print::print(&parser.nodes, name)
+        (parser.symbol(), parser)
     };
-    // The dialects differ only in what follows the code `sr`.
-    read_as(Dialect::Clang).or_else(|| rest.contains("sr").then(|| read_as(Dialect::Gcc))?)
+    let (by_clang, mut clang) = read_as(Dialect::Clang);
+    if !clang.has_used_dialect {
+        return print::print(&clang.nodes, by_clang?);
+    }
+    // The wrong dialect may parse too, but it ends the name in the wrong place, where no signature
+    // follows.
+    let (by_gcc, mut gcc) = read_as(Dialect::Gcc);
+    let by_clang = by_clang.filter(|_| by_gcc.is_none() || clang.skip_signature());
+    match (by_clang, by_gcc.filter(|_| gcc.skip_signature())) {
+        (Some(name), None) => print::print(&clang.nodes, name),
+        (None, Some(name)) => print::print(&gcc.nodes, name),
+        (by_clang, by_gcc) => {
+            let text = print::print(&clang.nodes, by_clang?)?;
+            (print::print(&gcc.nodes, by_gcc?)? == text).then_some(text)
+        }
+    }
 }

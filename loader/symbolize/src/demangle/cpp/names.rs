@@ -69,6 +69,17 @@ impl Parser<'_> {
         Some(kind)
     }
 
+    /// Skips the signature that follows a symbol's name. Returns whether that reaches the symbol's
+    /// end, or a suffix such as `.cold`.
+    pub fn skip_signature(&mut self) -> bool {
+        while !matches!(self.peek()[0], 0 | b'.') {
+            if self.type_or_constraint().is_none() {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Parses a function or variable inside another name, including its closing `E`. Returns only
     /// its name.
     pub fn encoding(&mut self) -> Option<NodeId> {
@@ -100,11 +111,16 @@ impl Parser<'_> {
     }
 
     fn nested_name(&mut self) -> Option<NodeId> {
+        self.qualified_name(|_| {})
+    }
+
+    /// Parses `N...E`. Calls `on_prefix` after it adds each prefix but the first as a substitution.
+    pub fn qualified_name(&mut self, on_prefix: fn(&mut Self)) -> Option<NodeId> {
         self.expect("N")?;
         self.take_while(|byte| b"rVKROH".contains(byte))?;
         let mut scope = None;
         while !self.eat("E") {
-            let is_substitution = self.rest.starts_with('S');
+            let (is_first, is_substitution) = (scope.is_none(), self.rest.starts_with('S'));
             scope = Some(match (self.peek(), scope) {
                 ([b'S', b't', _], None) => self.take(2).map(|_| self.text("std"))?,
                 ([b'S', ..], None) => self.substitution()?,
@@ -113,9 +129,17 @@ impl Parser<'_> {
                 ([b'I', ..], Some(template)) => self.with_arguments(template)?,
                 _ => self.name_in(scope)?,
             });
-            self.substitutions.extend(scope.filter(|_| !is_substitution && self.peek()[0] != b'E'));
-            // An `M` marks the member whose initializer contains a lambda.
-            self.eat("M");
+            if !is_substitution && self.peek()[0] != b'E' {
+                self.substitutions.extend(scope);
+                if !is_first {
+                    on_prefix(self);
+                }
+            }
+            // An `M` marks the variable whose initializer contains a lambda. clang 14 counts that as
+            // a substitution, and gcc 12 doesn't.
+            if self.eat("M") && !is_substitution {
+                self.doubt_latest();
+            }
         }
         scope
     }
@@ -221,7 +245,7 @@ impl Parser<'_> {
         }
         self.expect("S")?;
         let position = self.position(36)?;
-        self.substitutions.get(position).copied()
+        self.back_reference(position)
     }
 
     pub fn parameter(&mut self) -> Option<NodeId> {

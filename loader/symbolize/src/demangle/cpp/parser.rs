@@ -8,6 +8,11 @@ pub(super) struct Parser<'a> {
     pub nodes: Vec<NameNode<'a>>,
     /// What `S_`, `S0_` and so on stand for.
     pub substitutions: Vec<NodeId>,
+    /// The index of the first of `substitutions` that only some compilers count. A back reference to
+    /// it, or to a later one, has more than one meaning.
+    pub first_doubtful: Option<usize>,
+    /// Whether the parser has met syntax that depends on `dialect`.
+    pub has_used_dialect: bool,
     /// Whether the type of a conversion operator is being parsed. There, template arguments that
     /// follow a template parameter belong to the operator and not to the parameter.
     pub is_in_conversion: bool,
@@ -17,7 +22,16 @@ pub(super) struct Parser<'a> {
 impl<'a> Parser<'a> {
     pub fn new(rest: &'a str, dialect: Dialect) -> Self {
         let (nodes, substitutions) = (Vec::with_capacity(64), Vec::new());
-        Self { rest, dialect, nodes, substitutions, is_in_conversion: false, depth: 0 }
+        Self {
+            rest,
+            dialect,
+            nodes,
+            substitutions,
+            first_doubtful: None,
+            has_used_dialect: false,
+            is_in_conversion: false,
+            depth: 0,
+        }
     }
 
     pub fn add(&mut self, node: NameNode<'a>) -> NodeId {
@@ -32,6 +46,22 @@ impl<'a> Parser<'a> {
     pub fn between(&mut self, before: &'a str, node: NodeId, after: &'a str) -> NodeId {
         let parts = vec![self.text(before), node, self.text(after)];
         self.add(NameNode::Phrase(parts))
+    }
+
+    /// Records that some compilers don't count the latest substitution.
+    pub fn doubt_latest(&mut self) {
+        self.first_doubtful = self.first_doubtful.or(self.substitutions.len().checked_sub(1));
+    }
+
+    /// Returns what the back reference to `position` stands for, or `?` if compilers disagree.
+    pub fn back_reference(&mut self, position: usize) -> Option<NodeId> {
+        let node = *self.substitutions.get(position)?;
+        if position + 1 == self.substitutions.len() {
+            // A compiler that counted fewer substitutions could not have written this.
+            self.first_doubtful = None;
+        }
+        let is_doubtful = self.first_doubtful.is_some_and(|first| position >= first);
+        Some(if is_doubtful { self.text("?") } else { node })
     }
 
     /// Calls `parse`, unless the recursion is too deep. Every recursive call must go through this.
