@@ -6,6 +6,7 @@ use crate::bytes::{string_at, u32_at};
 use crate::{PcLineTable, PcValues, SourcePositions};
 
 // The byte offsets of fields in a `_func` record.
+const ENTRY: usize = 0;
 const NAME: usize = 4;
 const PCSP: usize = 16;
 const PCFILE: usize = 20;
@@ -123,20 +124,43 @@ impl<'a> GoFunction<'a> {
 
     /// The call that a value of [`Self::inline_indexes`] stands for.
     pub fn inlined_call(&self, index: i32) -> Option<InlinedCall<'a>> {
+        let (name, call_site) = self.inline_node(self.table.funcdata, index)?;
+        Some(InlinedCall { name: string_at(self.table.header.names, name)?, call_site })
+    }
+
+    /// Returns whether the record is that of the function's address, and has a whole name.
+    pub(crate) fn has_valid_record(&self) -> bool {
+        let name = self.field(NAME);
+        self.table.text_start.checked_add(self.field(ENTRY).into()) == Some(self.start())
+            && (name == 0 || self.follows_a_name(name))
+    }
+
+    /// Returns whether a node of the inline tree makes sense if the tree is in `funcdata`. It must
+    /// have a whole name, and a call site in this function.
+    pub(crate) fn has_valid_inlined_call(&self, funcdata: &[u8], index: i32) -> bool {
+        let is_valid = |(name, site)| self.follows_a_name(name) && self.addresses.contains(&site);
+        self.inline_node(funcdata, index).is_some_and(is_valid)
+    }
+
+    /// Returns whether one name ends right before this offset, and another starts at it.
+    fn follows_a_name(&self, offset: u32) -> bool {
+        let before = (offset as usize).checked_sub(1);
+        matches!(before.and_then(|at| self.table.header.names.get(at..)), Some([0, 1..=255, ..]))
+    }
+
+    /// Returns the offset of an inlined call's name, and the address of its call site.
+    fn inline_node(&self, funcdata: &[u8], index: i32) -> Option<(u32, u64)> {
         let layout = self.table.header.layout;
         if usize::from(self.record[layout.function_size - 1]) <= FUNCDATA_INLINE_TREE {
             return None;
         }
         let slot = (self.field(PCDATA_COUNT) as usize).checked_add(FUNCDATA_INLINE_TREE)?;
-        let tree = self.table.funcdata.get(self.trailer(slot)? as usize..)?;
+        let tree = funcdata.get(self.trailer(slot)? as usize..)?;
         let index = usize::try_from(index).ok()?;
         let node = tree.get(index.checked_mul(layout.inlined_call_size)?..)?;
         let name = u32_at(node, layout.inlined_name_offset)?;
         let call_site = u32_at(node, layout.inlined_parent_pc_offset)?;
-        Some(InlinedCall {
-            name: string_at(self.table.header.names, name)?,
-            call_site: self.start().checked_add(call_site.into())?,
-        })
+        Some((name, self.start().checked_add(call_site.into())?))
     }
 
     /// The source frames at `address`, innermost first. All but the last are inlined.

@@ -11,8 +11,6 @@ pub(crate) struct VersionLayout {
     pub inlined_call_size: usize,
     pub inlined_name_offset: usize,
     pub inlined_parent_pc_offset: usize,
-    /// The index of the word `gofunc` in `moduledata`.
-    pub module_funcdata_word: u64,
 }
 
 const GO_1_18: VersionLayout = VersionLayout {
@@ -20,7 +18,6 @@ const GO_1_18: VersionLayout = VersionLayout {
     inlined_call_size: 20,
     inlined_name_offset: 12,
     inlined_parent_pc_offset: 16,
-    module_funcdata_word: 38,
 };
 
 const GO_1_20: VersionLayout = VersionLayout {
@@ -28,7 +25,6 @@ const GO_1_20: VersionLayout = VersionLayout {
     inlined_call_size: 16,
     inlined_name_offset: 4,
     inlined_parent_pc_offset: 8,
-    module_funcdata_word: 40,
 };
 
 /// The byte offset of the header's `textStart`, which Go 1.26 leaves at zero.
@@ -41,6 +37,8 @@ pub(crate) const INDEX_ENTRY_SIZE: usize = 8;
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PcHeader<'a> {
     pub layout: &'static VersionLayout,
+    /// The magic number, if it is of a later Go than we know. `layout` is then only the latest one.
+    pub unknown_magic: Option<u32>,
     pub instruction_quantum: u8,
     pub function_count: usize,
     pub names_offset: u64,
@@ -63,6 +61,12 @@ impl<'a> PcHeader<'a> {
         let layout = match u32_at(bytes, 0).ok_or(Error::CorruptHeader)? {
             0xffff_fff0 => &GO_1_18,
             0xffff_fff1 => &GO_1_20,
+            // The numbers above these are those of Go 1.17 and earlier.
+            magic @ 0xffff_fff2..=0xffff_fff9 => {
+                let header = Self::parse_fields(bytes, &GO_1_20);
+                let header = header.map(|header| Self { unknown_magic: Some(magic), ..header });
+                return header.ok_or(Error::UnsupportedFormat(magic));
+            }
             magic => return Err(Error::UnsupportedFormat(magic)),
         };
         Self::parse_fields(bytes, layout).ok_or(Error::CorruptHeader)
@@ -81,6 +85,7 @@ impl<'a> PcHeader<'a> {
         }
         Some(PcHeader {
             layout,
+            unknown_magic: None,
             instruction_quantum,
             function_count,
             names_offset: word(4)? as u64,

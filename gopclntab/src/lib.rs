@@ -18,6 +18,7 @@
 #![doc(hidden)]
 
 mod bytes;
+mod confirm;
 mod function;
 mod header;
 mod location;

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use ehbpf_elf::{Elf, Input, RecordFormat, Section};
 
-use crate::Error;
+use crate::bytes::u32_at;
 use crate::header::{PcHeader, TEXT_START_OFFSET};
 use crate::memory::LoadedMemory;
+use crate::{Error, PcLineTable, confirm};
 
 /// The names that the table's own section may have.
 const TABLE_SECTIONS: [&str; 2] = [".gopclntab", ".data.rel.ro.gopclntab"];
@@ -18,6 +19,11 @@ const MARKER_SECTIONS: [&str; 3] = [".go.buildinfo", ".note.go.buildid", ".noptr
 const MODULE_NAMES_WORD: u64 = 1;
 /// The index of the word in the runtime's `moduledata` that holds the start of the code.
 const MODULE_TEXT_WORD: u64 = 22;
+/// The index of the word in `moduledata` that holds the start of the first function.
+const MODULE_MIN_PC_WORD: u64 = 20;
+/// The words of `moduledata` among which `gofunc` is looked for. It is word 38 in Go 1.18, word 40
+/// in Go 1.20, and word 43 in Go 1.27.
+const MODULE_FUNCDATA_WORDS: Range<u64> = 32..64;
 
 /// The most candidates for the table, or for the module data, that are checked. Each check may scan
 /// the whole file.
@@ -42,6 +48,7 @@ pub struct TableLocation {
     pub(crate) text_start: u64,
     /// The file offsets of the symbol `go:func.*`, which holds the inline trees.
     pub(crate) funcdata: Option<Range<usize>>,
+    is_confirmed: bool,
 }
 
 impl TableLocation {
@@ -68,19 +75,33 @@ impl TableLocation {
             .and_then(|(address, _)| Self::at(&memory, address).ok()))
     }
 
+    /// Returns whether the table's contents confirm its layout. If they don't, only the functions'
+    /// names and addresses can be trusted: a line may be that of an inlined function.
+    pub fn is_confirmed(&self) -> bool {
+        self.is_confirmed
+    }
+
     fn at(memory: &LoadedMemory, address: u64) -> Result<Self, Error> {
         let (table, header) = header_at(memory, address)?;
         let module = find_module(memory, address, &header);
         let field = |word: u64| memory.pointer_at(module?.checked_add(8 * word)?);
+        let first_offset = u64::from(u32_at(header.functions, 0).unwrap_or(0));
         let text_start = field(MODULE_TEXT_WORD)
+            .filter(|text| Some(text.wrapping_add(first_offset)) == field(MODULE_MIN_PC_WORD))
             .or_else(|| memory.pointer_at(address + TEXT_START_OFFSET))
             .ok_or(Error::NoTextStart)?;
-        let funcdata = field(header.layout.module_funcdata_word);
-        Ok(Self {
-            table,
-            text_start,
-            funcdata: funcdata.and_then(|address| memory.file_range_from(address)),
-        })
+        let mut location = Self { table, text_start, funcdata: None, is_confirmed: false };
+        let table = PcLineTable::at(memory.bytes, &location)?;
+        if let Some(magic) = header.unknown_magic {
+            let has_names = confirm::has_valid_names(&table);
+            return if has_names { Ok(location) } else { Err(Error::UnsupportedFormat(magic)) };
+        }
+        let sample = confirm::with_inlined_calls(&table);
+        location.funcdata = MODULE_FUNCDATA_WORDS
+            .filter_map(|word| memory.file_range_from(field(word)?))
+            .find(|range| confirm::holds_inline_trees(&memory.bytes[range.clone()], &sample));
+        location.is_confirmed = location.funcdata.is_some() || sample.is_empty();
+        Ok(location)
     }
 }
 

@@ -9,13 +9,16 @@ use crate::{Error, GoFunction, TableLocation};
 pub struct PcLineTable<'a> {
     pub(crate) header: PcHeader<'a>,
     pub(crate) funcdata: &'a [u8],
-    text_start: u64,
+    pub(crate) text_start: u64,
 }
 
 impl<'a> PcLineTable<'a> {
     /// Finds and opens the table of an ELF file. Returns `None` if it is not a Go binary.
+    /// Unlike [`Self::at`], it refuses a format of which only the names can be read.
     pub fn parse(elf: &'a [u8]) -> Result<Option<Self>, Error> {
-        TableLocation::find(elf)?.map(|at| Self::at(elf, &at)).transpose()
+        let table = TableLocation::find(elf)?.map(|at| Self::at(elf, &at)).transpose()?;
+        let unknown_magic = table.and_then(|table| table.header.unknown_magic);
+        unknown_magic.map_or(Ok(table), |magic| Err(Error::UnsupportedFormat(magic)))
     }
 
     /// Opens the table that [`TableLocation::find`] found in the same bytes.

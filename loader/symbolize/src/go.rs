@@ -39,6 +39,12 @@ impl GoTable {
         Ok(Some(Self { image, location, starts, positions: None }))
     }
 
+    /// Fails if the table's layout is not confirmed, so that only its functions' names are used.
+    pub fn check_layout(&self) -> io::Result<()> {
+        let cause = "this version of Go lays out its tables in a way that is not recognized";
+        if self.location.is_confirmed() { Ok(()) } else { Err(malformed(cause)) }
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.image.len() + size_of_val(self.starts.as_slice())
     }
@@ -65,11 +71,15 @@ impl GoTable {
         *until = next.map_or(*until, |&next| next.min(*until));
         let function = PcLineTable::at(&self.image, &self.location).ok()?.function_at(address)?;
         *until = function.end().min(*until);
+        let text = |bytes| String::from_utf8_lossy(bytes).into();
+        if !self.location.is_confirmed() {
+            let frames = vec![Frame::named(text(function.name()))];
+            return Some(InlineStack { frames, function_start: function.start() });
+        }
         self.positions.take_if(|(start, _)| *start != function.start());
         let decode = || (function.start(), SourcePositions::of(&function));
         let (_, positions) = self.positions.get_or_insert_with(decode);
         *until = positions.next_change(address).map_or(*until, |end| end.min(*until));
-        let text = |bytes| String::from_utf8_lossy(bytes).into();
         let frames = function.frames_in(positions, address).into_iter().map(|frame| Frame {
             function: text(frame.name),
             file: frame.file.filter(|file| !file.is_empty()).map(text),

@@ -164,8 +164,11 @@ impl Symbolizer {
         let stack = dwarf.and_then(|dwarf| dwarf.find(address, name, until, &mut self.warnings));
         stack.and_then(complete).or_else(|| {
             let elf = &self.search.binary.elf;
-            let load =
-                || self.warnings.check(&elf.path, ".gopclntab", GoTable::load(elf)).flatten();
+            let load = || {
+                let go = self.warnings.check(&elf.path, ".gopclntab", GoTable::load(elf))??;
+                self.warnings.check(&elf.path, "Go's inlined frames and lines", go.check_layout());
+                Some(go)
+            };
             let go = self.go.get_or_insert_with(load).as_mut()?;
             go.find(address, until).and_then(complete)
         })

@@ -1,6 +1,6 @@
 //! Go binaries.
 
-use ehbpf_symbolize::{Records, Symbfile};
+use ehbpf_symbolize::{Binary, Options, Records, Symbfile, Symbolizer};
 
 use crate::workshop::{Workshop, describe, has_tool};
 
@@ -33,6 +33,57 @@ fn stripped_go_for_aarch64_agrees_too() {
         go build -o full $SRC/inlined.go; go build -ldflags='-s -w' -o stripped $SRC/inlined.go",
     );
     agrees_with_addr2line(&shop);
+}
+
+/// Go 1.27 moved a word of the module data, and kept the table's magic number. This does the same
+/// to a binary of whichever Go is installed, and then makes changes that can't be followed.
+#[test]
+fn the_layout_is_confirmed_by_the_contents() {
+    if !has_tool("go") {
+        return;
+    }
+    let shop = Workshop::new();
+    shop.run("go build -ldflags=-w -o full $SRC/inlined.go; strip -o stripped full");
+    let call = shop.call_to("full", "main.leaf");
+    let original = std::fs::read(shop.path("stripped")).unwrap();
+    let address_of = |pattern: &str| {
+        let line = shop.run(&format!("nm full | grep -m1 ' {pattern}$'"));
+        u64::from_str_radix(&line[..16], 16).unwrap()
+    };
+    let offset_of = |pattern| {
+        let address = address_of(pattern);
+        let binary = Binary::open(shop.path("stripped")).unwrap();
+        let mut offsets = (0..original.len()).step_by(8);
+        offsets.find(|&offset| binary.address_of_offset(offset as u64) == Some(address)).unwrap()
+    };
+    let (module, table) = (offset_of("runtime.firstmoduledata"), offset_of("runtime.pclntab"));
+    let (trees, decoy) = (address_of(r"go[.:]func\.\*"), address_of("runtime.rodata"));
+    let with_trees_at = |word: Option<usize>| {
+        let mut image = original.clone();
+        for index in 36..48 {
+            let value = if Some(index) == word { trees } else { decoy };
+            image[module + 8 * index..][..8].copy_from_slice(&value.to_le_bytes());
+        }
+        image
+    };
+    let look_up = |image: Vec<u8>| {
+        let binary = Binary::from_bytes(image, "go").unwrap();
+        let mut symbolizer = Symbolizer::new(binary, &Options::default());
+        let frames = describe(&symbolizer.lookup(call));
+        (frames, String::from_iter(symbolizer.take_warnings().iter().map(ToString::to_string)))
+    };
+
+    for word in [38, 40, 43, 47] {
+        let whole = "main.low inlined.go:8 < main.outer inlined.go:11";
+        assert_eq!(look_up(with_trees_at(Some(word))), (whole.into(), String::new()), "{word}");
+    }
+    let mut later_format = original.clone();
+    later_format[table] = 0xf2;
+    for image in [with_trees_at(None), later_format] {
+        let (frames, warning) = look_up(image);
+        assert_eq!(frames, "main.outer");
+        assert!(warning.starts_with("go: skipping Go's inlined frames and lines"), "{warning}");
+    }
 }
 
 fn agrees_with_addr2line(shop: &Workshop) {
