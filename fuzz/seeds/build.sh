@@ -26,6 +26,7 @@ for machine in x86_64 aarch64; do
     build "code-prologues-$machine" -shared -s "$src/prologues.c"
     build "code-no-cfi-$machine" -shared "${no_cfi[@]}" "$src/prologues.c"
     build "code-noreturn-$machine" -shared -s "${no_cfi[@]}" "$src"/{noreturn,alloca}.c
+    build "functions-$machine" -shared -s "${no_cfi[@]}" "$seeds/../../loader/symbolize/tests/programs/shapes.c"
     cp "code-cfi-$machine" "code-bare-$machine"
     drop_section_headers "code-bare-$machine"
     build "go-new-$machine" -static -s "$seeds/go.S"

@@ -21,6 +21,7 @@ pub const TARGETS: &[Target] = &[
     unwinding::PROOF,
     names::GOPCLNTAB,
     names::SYMBOLIZE,
+    names::FUNCTIONS,
     names::DEMANGLE,
     names::SYMBFILE,
     process::PROBES,

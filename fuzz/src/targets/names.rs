@@ -70,6 +70,25 @@ pub const SYMBOLIZE: Target = Target {
     },
 };
 
+pub const FUNCTIONS: Target = Target {
+    name: "functions",
+    seeds: |binaries| binaries.named(&["functions-"]),
+    run: |input| {
+        let Some(binary) = open(input) else { return false };
+        let offsets = (0..input.len() as u64).step_by(input.len() / 256 + 1);
+        let addresses = Vec::from_iter(offsets.filter_map(|at| binary.address_of_offset(at)));
+        let mut symbolizer = Symbolizer::new(binary, &Options::default());
+        let mut has_found = false;
+        for address in addresses {
+            let start = symbolizer.function_start_from_code(address);
+            assert!(start <= Some(address));
+            has_found |= start.is_some();
+            symbolizer.lookup(address);
+        }
+        has_found
+    },
+};
+
 pub const DEMANGLE: Target = Target {
     name: "demangle",
     seeds: |_| {
@@ -78,6 +97,7 @@ pub const DEMANGLE: Target = Target {
             "_ZZZ1fiENKUlvE_clEvENKUlcE_clEc.isra.0",
             "_ZZ1fIiEDTcl1gfp_EET_ENKUlOT_E0_clIM1AKFivOERA3_iXadL_Z1giEEEEDaS0_",
             "_ZN1AcvPT_IcEEv",
+            "_Z4callIZ1fI1AEv1NIXsrNT_2inE1nEE1B1C1DEUlS5_PS6_E_EvT_",
             "_ZTch0_v0_n32_N1D5cloneEv",
             "_ZN1a2eqIcEEN1b9enable_ifIXsrSt9__is_charIT_E7__valueEbE4typeEv",
             "_ZN5chain4main17h0123456789abcdefE.llvm.77",

@@ -91,7 +91,10 @@ impl ProfileSymbolizer {
             }
             let names = profile.names_mut(location);
             if names.frames.is_empty() {
-                names.function_start = symbolizer.function_start(address).or(names.function_start);
+                names.function_start = symbolizer
+                    .function_start(address)
+                    .or_else(|| symbolizer.function_start_from_code(address))
+                    .or(names.function_start);
             }
         }
         self.warnings.extend(symbolizer.take_warnings());

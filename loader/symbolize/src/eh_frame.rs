@@ -144,12 +144,13 @@ impl FunctionExtents {
         fde.ok().map(|fde| fde.initial_address()..fde.end_address())
     }
 
-    /// Returns the furthest that a function which begins at `start` can reach: the end of the FDE
-    /// that covers it, or else the start of the next FDE.
-    pub fn limit(&mut self, start: u64) -> u64 {
-        let own = self.find(start).map(|extent| extent.end);
-        let next = || self.fdes.get(self.count_up_to(start)).map(|fde| fde.0);
-        own.or_else(next).unwrap_or(u64::MAX)
+    /// Returns the addresses between the FDEs on either side of `address`, which none may cover.
+    pub fn gap_around(&mut self, address: u64) -> Range<u64> {
+        let (before, after) = self.fdes.split_at(self.count_up_to(address));
+        let end = after.first().map_or(u64::MAX, |next| next.0);
+        let previous = before.last().map(|previous| previous.0);
+        let start = previous.map_or(0, |start| self.find(start).map_or(start, |it| it.end));
+        start.min(address)..end
     }
 
     /// Returns the number of FDEs that start at or before `address`.

@@ -19,6 +19,8 @@ pub(crate) struct ElfFile {
     pub section_error: Option<Error>,
     pub build_id: Option<Vec<u8>>,
     code: Vec<Range<u64>>,
+    /// Whether the executable sections have their contents.
+    keeps_code: bool,
 }
 
 impl ElfFile {
@@ -34,7 +36,9 @@ impl ElfFile {
             result => result.err().map(|error| Error::io(path, error)),
         };
         let (build_id, code) = (reader.gnu_build_id(), find_code(&reader));
-        Ok(Self { reader, path: path.to_owned(), section_error, build_id, code })
+        let is_dropped = |it: &Section| it.is_executable() && it.kind == abi::SHT_NOBITS;
+        let keeps_code = !reader.sections().iter().any(is_dropped);
+        Ok(Self { reader, path: path.to_owned(), section_error, build_id, code, keeps_code })
     }
 
     pub fn endian(&self) -> RunTimeEndian {
@@ -53,6 +57,11 @@ impl ElfFile {
     /// there are no such sections.
     pub fn code(&self) -> &[Range<u64>] {
         &self.code
+    }
+
+    /// Returns whether the file holds the instructions at `address`, as a debug file does not.
+    pub fn has_code_at(&self, address: u64) -> bool {
+        self.keeps_code && self.loads().iter().any(|load| load.addresses().contains(&address))
     }
 
     /// Returns the file offsets of the parts that names are read from.

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ehbpf_elf::{SymbolTable, abi};
 use foldhash::HashMap;
@@ -27,6 +27,10 @@ pub(crate) struct FunctionSymbols {
     extents: IntervalMap<u32>,
     /// The names that have been chosen so far, by index in `symbols`.
     names: HashMap<u32, Option<Arc<str>>>,
+    /// The addresses that symbols with a size cover. It is built only if code has to be decoded.
+    sized: OnceLock<IntervalMap<()>>,
+    /// Whether a local function has a symbol, which shows that the binary is not stripped.
+    pub has_locals: bool,
 }
 
 struct FunctionSymbol {
@@ -82,6 +86,7 @@ impl FunctionSymbols {
         if binary.header().machine == abi::EM_AARCH64 {
             table.drop_mapping_symbols();
         }
+        table.has_locals = table.symbols.iter().any(|symbol| symbol.rank == SymbolRank::Local);
         table.extents = table.extents(code);
         table
     }
@@ -90,6 +95,7 @@ impl FunctionSymbols {
         const USUAL_NAME_BYTES: usize = 128;
         size_of_val(self.symbols.as_slice())
             + size_of_val(self.extents.iter().as_slice())
+            + self.sized.get().map_or(0, |sized| size_of_val(sized.iter().as_slice()))
             + self.names.len() * USUAL_NAME_BYTES
     }
 
@@ -172,6 +178,31 @@ impl FunctionSymbols {
         let index = self.extents.find(address, until)?;
         let symbol = &self.symbols[index as usize];
         Some(SymbolMatch { start: symbol.start, has_size: symbol.size > 0, index })
+    }
+
+    /// Narrows `range` to the part around `address` that no symbol with a size covers.
+    pub fn between_sized(&self, address: u64, range: Range<u64>) -> Range<u64> {
+        let sized = self.sized.get_or_init(|| {
+            let sized = self.extents.iter().filter(|it| self.symbols[it.value as usize].size > 0);
+            let layers =
+                sized.map(|it| AddressInterval { start: it.start, end: it.end, value: () });
+            IntervalMap::from_layers(&Vec::from_iter(layers))
+        });
+        let before = sized.overlapping(&(range.start..address)).last();
+        let after = sized.overlapping(&(address..range.end)).first();
+        let start = before.map_or(range.start, |before| before.end.min(address));
+        start..after.map_or(range.end, |after| after.start.max(address))
+    }
+
+    /// Returns the start of each symbol in `range`.
+    pub fn starts_in(&self, range: Range<u64>) -> impl Iterator<Item = u64> {
+        let overlapping = self.extents.overlapping(&range).iter();
+        overlapping.map(|it| self.symbols[it.value as usize].start)
+    }
+
+    /// Returns the size of the largest symbol at address 0, if one there has a size.
+    pub fn size_at_zero(&self) -> Option<u64> {
+        self.symbols.first().filter(|it| it.start == 0 && it.size > 0).map(|it| it.size)
     }
 
     pub fn forget_names(&mut self) {

@@ -4,6 +4,7 @@
 //! which a sorted vector is smaller and faster than a tree.
 
 use std::collections::BinaryHeap;
+use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AddressInterval<T> {
@@ -69,6 +70,12 @@ impl<T: Copy> IntervalMap<T> {
 
     pub fn iter(&self) -> std::slice::Iter<'_, AddressInterval<T>> {
         self.0.iter()
+    }
+
+    /// Returns the intervals that overlap `range`.
+    pub fn overlapping(&self, range: &Range<u64>) -> &[AddressInterval<T>] {
+        let rest = &self.0[self.0.partition_point(|i| i.end <= range.start)..];
+        &rest[..rest.partition_point(|i| i.start < range.end)]
     }
 
     pub fn get(&self, address: u64) -> Option<T> {

@@ -22,6 +22,7 @@ mod aarch64;
 mod binary;
 mod bindings;
 mod byte_source;
+mod code;
 mod debug_files;
 mod demangle;
 mod dwarf;

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use ehbpf_elf::SymbolTable;
 
 use crate::byte_source::ByteSource;
+use crate::code::{CodeFunctions, Owner};
 use crate::demangle::demangle;
 use crate::eh_frame::FunctionExtents;
 use crate::elf_file::ElfFile;
 use crate::error::{WarningList, malformed};
-use crate::function_symbols::FunctionSymbols;
+use crate::function_symbols::{FunctionSymbols, containing};
 use crate::intervals::IntervalMap;
 use crate::machine::MachineSupport;
 use crate::plt::{self, PltStub, StubTarget};
@@ -27,6 +28,7 @@ pub(crate) struct LinkerNames {
     /// damaged.
     imports: Option<Option<SymbolTable<ByteSource>>>,
     extents: Option<Option<FunctionExtents>>,
+    code: CodeFunctions,
 }
 
 pub(crate) struct LinkerFunction {
@@ -49,6 +51,7 @@ impl LinkerNames {
             stubs: None,
             imports: None,
             extents: None,
+            code: CodeFunctions::default(),
         }
     }
 
@@ -58,7 +61,7 @@ impl LinkerNames {
 
     pub fn held_bytes(&self) -> usize {
         let extents = self.extents.iter().flatten().map(FunctionExtents::held_bytes);
-        self.symbols.held_bytes() + extents.sum::<usize>()
+        self.symbols.held_bytes() + extents.sum::<usize>() + self.code.held_bytes()
     }
 
     /// Returns the function at `address`. Lowers `until` to the next address at which the answer
@@ -79,18 +82,64 @@ impl LinkerNames {
         warnings: &mut WarningList,
     ) -> Option<LinkerFunction> {
         let hit = self.symbols.find(address, until)?;
-        if !hit.has_size
-            && let Some(extents) = self.extents(warnings)
-        {
-            // The code after a symbol with no size may be another function, whose symbol was
-            // stripped.
-            let limit = extents.limit(hit.start);
-            if address >= limit {
-                return None;
-            }
-            *until = limit.min(*until);
+        if !hit.has_size && !self.is_in_function(hit.start, address, until, warnings) {
+            return None;
         }
         Some(LinkerFunction { name: self.symbols.name(hit)?, start: hit.start })
+    }
+
+    /// Returns whether `address` is in the function whose symbol is at `start` and has no size. The
+    /// code after such a symbol may be another function, whose symbol was stripped.
+    fn is_in_function(
+        &mut self,
+        start: u64,
+        address: u64,
+        until: &mut u64,
+        warnings: &mut WarningList,
+    ) -> bool {
+        let own = self.extents(warnings).and_then(|extents| extents.find(start));
+        let end = own.as_ref().map_or_else(|| self.gap_around(start, warnings).end, |fde| fde.end);
+        if address >= end {
+            return false;
+        }
+        *until = end.min(*until);
+        if own.is_some() {
+            return true;
+        }
+        // If nothing was stripped, only another function's start takes the name away.
+        let owner = self.owner(address, until, warnings);
+        match self.symbols.has_locals {
+            true => owner.start.is_none_or(|found| found <= start),
+            false => address == start || owner == Owner { start: Some(start), is_certain: true },
+        }
+    }
+
+    /// Returns the start of the function at `address` as its code shows it, if no FDE covers it.
+    pub fn start_from_code(&mut self, address: u64, warnings: &mut WarningList) -> Option<u64> {
+        let has_fde = self.extents(warnings).is_some_and(|extents| extents.find(address).is_some());
+        if has_fde || containing(self.elf.code(), address).is_none() {
+            return None;
+        }
+        let owner = self.owner(address, &mut { u64::MAX }, warnings);
+        owner.start.filter(|_| owner.is_certain)
+    }
+
+    fn owner(&mut self, address: u64, until: &mut u64, warnings: &mut WarningList) -> Owner {
+        let gap = self.gap_around(address, warnings);
+        self.code.find(&self.elf, &self.symbols, gap, address, until, warnings)
+    }
+
+    /// Returns the code around `address` that is in its section, and that no FDE covers.
+    fn gap_around(&mut self, address: u64, warnings: &mut WarningList) -> Range<u64> {
+        let gap = self.extents(warnings).map_or(0..u64::MAX, |it| it.gap_around(address));
+        let section = containing(self.elf.code(), address).cloned().unwrap_or(address..address);
+        gap.start.max(section.start)..gap.end.min(section.end)
+    }
+
+    /// Returns the size of the function at address 0, if there is one.
+    pub fn size_at_zero(&mut self, warnings: &mut WarningList) -> Option<u64> {
+        containing(self.elf.code(), 0)?;
+        self.symbols.size_at_zero().or_else(|| Some(self.extents(warnings)?.find(0)?.end))
     }
 
     fn stub(

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ehbpf_elf::abi::{self, RelocationType};
 
+use crate::code::Step;
 use crate::elf_file::ElfFile;
 use crate::plt::StubOperand;
 use crate::{aarch64, x86_64};
@@ -16,6 +17,10 @@ pub(crate) struct MachineSupport {
     pub return_addresses: CodeScanner<u64>,
     /// Finds the PLT stubs, in order of address. Where two overlap, the later one counts.
     pub stubs: CodeScanner<(Range<u64>, StubOperand)>,
+    /// Decodes every instruction, in order of address.
+    pub steps: CodeScanner<Step>,
+    /// The alignment that compilers usually give a function.
+    pub function_alignment: u64,
     /// The relocations that bind a slot of the GOT to a symbol.
     pub imports: [RelocationType; 2],
     /// The relocation that binds a slot of the GOT to what an IFUNC resolver returns.
@@ -29,12 +34,16 @@ impl MachineSupport {
             abi::EM_X86_64 => Self {
                 return_addresses: x86_64::calls::return_addresses,
                 stubs: x86_64::plt::decode,
+                steps: x86_64::steps::decode,
+                function_alignment: x86_64::steps::FUNCTION_ALIGNMENT,
                 imports: [abi::R_X86_64_JUMP_SLOT, abi::R_X86_64_GLOB_DAT],
                 indirect: abi::R_X86_64_IRELATIVE,
             },
             abi::EM_AARCH64 => Self {
                 return_addresses: aarch64::calls::return_addresses,
                 stubs: aarch64::plt::decode,
+                steps: aarch64::steps::decode,
+                function_alignment: aarch64::steps::FUNCTION_ALIGNMENT,
                 imports: [abi::R_AARCH64_JUMP_SLOT, abi::R_AARCH64_GLOB_DAT],
                 indirect: abi::R_AARCH64_IRELATIVE,
             },

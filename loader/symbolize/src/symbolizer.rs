@@ -2,7 +2,7 @@
 
 use crate::binary::Binary;
 use crate::debug_files::{DebugFileSearch, FoundFile, mini_debug_info};
-use crate::dwarf::{Dwarf, Signature};
+use crate::dwarf::{Dwarf, FunctionAtZero, Signature};
 use crate::error::{Error, WarningList};
 use crate::frame::{Frame, InlineStack};
 use crate::go::GoTable;
@@ -92,6 +92,13 @@ impl Symbolizer {
         })
     }
 
+    /// Returns the start of a function that has neither an FDE nor a name, if the machine code around
+    /// `address` shows it. That is good enough to group samples by, but not to put a breakpoint on.
+    #[doc(hidden)]
+    pub fn function_start_from_code(&mut self, address: u64) -> Option<u64> {
+        self.linker_names.start_from_code(address, &mut self.warnings)
+    }
+
     /// Returns the parameter and result types that DWARF gives for the function at `address`.
     #[doc(hidden)]
     pub fn signature(&mut self, address: u64) -> Option<Signature> {
@@ -176,7 +183,12 @@ impl Symbolizer {
 
     fn load_dwarf(&mut self) {
         if let Some(file) = self.dwarf_file.take() {
-            self.dwarf = Some(Dwarf::load(&file, &self.search, &mut self.warnings));
+            let (names, warnings) = (&mut self.linker_names, &mut self.warnings);
+            let at_zero = names.size_at_zero(warnings).map(|size| FunctionAtZero {
+                size,
+                name: names.find(0, &mut { u64::MAX }, warnings).map(|symbol| symbol.name),
+            });
+            self.dwarf = Some(Dwarf::load(&file, &self.search, at_zero, warnings));
         }
     }
 

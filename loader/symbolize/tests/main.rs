@@ -1,6 +1,8 @@
 //! Tests on programs that are built on the spot.
 
 mod aarch64;
+mod address_zero;
+mod code;
 mod damage;
 mod debug_files;
 mod debuginfod;

@@ -22,6 +22,42 @@ fn compile(scratch: &Scratch, function: &str) -> Option<u64> {
 }
 
 #[test]
+fn a_stripped_function_with_no_fde_is_one_frame() {
+    let scratch = Scratch::new();
+    scratch
+        .put("lib.c", "int first(void) { return 1; }\nstatic int hot(int x) { return x * x; }\n");
+    let build = ["-shared", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "lib.c"];
+    if scratch.tool("gcc", &build).is_none() {
+        return;
+    }
+    let bytes = fs::read(scratch.path("a.out")).unwrap();
+    let file = object::File::parse(&*bytes).unwrap();
+    let hot = file.symbol_by_name("hot").unwrap();
+    scratch.tool("strip", &["a.out"]).unwrap();
+    let path = scratch.path("a.out");
+    let mut profile = Profile::new(Unit::SAMPLES);
+    let module =
+        profile.add_module(Module::file(&path, Binary::open(&path).unwrap().build_id().unwrap()));
+    profile.module_mut(module).code = code_segment(&File::open(&path).unwrap());
+    for address in hot.address()..hot.address() + hot.size() {
+        let location = profile.location(module, address);
+        let sample = Sample::of(profile.stack(&[location], None));
+        let sample = profile.sample(sample);
+        profile.add(sample, 1);
+    }
+    let expected = format!("[a.out+{:#x}] {}\n", hot.address(), hot.size());
+    scratch.save("raw.pb.gz", &profile);
+    assert_eq!(scratch.report("raw.pb.gz -o -"), expected);
+
+    // A recording keeps the start, so the binary is not needed again.
+    let mut symbolizer = ProfileSymbolizer::new(&Default::default(), &Default::default()).unwrap();
+    symbolizer.name_binary(&mut profile, module, Binary::open(&path).unwrap());
+    scratch.save("named.pb.gz", &profile);
+    fs::remove_file(path).unwrap();
+    assert_eq!(scratch.report("named.pb.gz -o -"), expected);
+}
+
+#[test]
 fn only_the_same_build_gives_names() {
     let scratch = Scratch::new();
     let Some(address) = compile(&scratch, "square") else {

@@ -2,6 +2,7 @@
 
 pub(crate) mod calls;
 pub(crate) mod plt;
+pub(crate) mod steps;
 
 const INSTRUCTION_BYTES: u64 = 4;
 

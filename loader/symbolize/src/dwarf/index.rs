@@ -1,6 +1,6 @@
 //! Maps an address to the unit that covers it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use gimli::DebugAranges;
@@ -18,6 +18,9 @@ pub(super) struct UnitIndex {
     /// The offsets of the units that `.debug_aranges` lists. It is `None` once the other units have
     /// been added too.
     listed: Option<BTreeSet<u64>>,
+    /// For each unit with a range that starts at address 0, the end of the longest such range. They
+    /// are left out of `units`, and are recorded only if a function lies there.
+    pub claims_to_zero: BTreeMap<u64, u64>,
 }
 
 impl UnitIndex {
@@ -28,10 +31,17 @@ impl UnitIndex {
         // Several units may claim an inline function. The linker kept the first unit's copy, so
         // that must win.
         layers.reverse();
-        Self {
-            units: IntervalMap::from_layers(&layers),
-            listed: Some(layers.iter().map(|layer| layer.value).collect()),
-        }
+        let mut claims_to_zero = BTreeMap::new();
+        let listed = Some(layers.iter().map(|layer| layer.value).collect());
+        move_claims_to_zero(&mut layers, &mut claims_to_zero);
+        Self { units: IntervalMap::from_layers(&layers), listed, claims_to_zero }
+    }
+
+    /// Gives a unit the addresses below `end` that no other unit covers.
+    pub fn add_unit_at_zero(&mut self, offset: u64, end: u64) {
+        let mut layers = vec![AddressInterval { start: 0, end, value: offset }];
+        layers.extend(self.units.iter());
+        self.units = IntervalMap::from_layers(&layers);
     }
 
     pub fn find(
@@ -68,7 +78,7 @@ impl UnitIndex {
                     unit.ranges(&info.sections, &unit.root, &mut ranges, &mut budget)
                 });
                 info.check(offset, read, warnings);
-                let kept = ranges.iter().filter(|range| code.has(range.start));
+                let kept = ranges.iter().filter(|range| code.may_have(range.start));
                 layers.extend(kept.map(|range| AddressInterval {
                     start: range.start,
                     end: range.end,
@@ -79,10 +89,18 @@ impl UnitIndex {
             let known = listed.range(offset + 1..).next().copied();
             offset = end.unwrap_or(u64::MAX).min(known.unwrap_or(u64::MAX));
         }
+        move_claims_to_zero(&mut layers, &mut self.claims_to_zero);
         layers.reverse();
         layers.extend(self.units.iter());
         self.units = IntervalMap::from_layers(&layers);
         &self.units
+    }
+}
+
+fn move_claims_to_zero(layers: &mut Vec<AddressInterval<u64>>, claims: &mut BTreeMap<u64, u64>) {
+    for layer in layers.extract_if(.., |layer| layer.start == 0) {
+        let end = claims.entry(layer.value).or_default();
+        *end = layer.end.max(*end);
     }
 }
 
@@ -97,7 +115,7 @@ fn read_aranges(
         let mut entries = header.entries();
         while let Ok(Some(entry)) = entries.next() {
             let gimli::Range { begin: start, end } = entry.range();
-            if code.has(start) {
+            if code.may_have(start) {
                 let value = header.debug_info_offset().0 as u64;
                 layers.push(AddressInterval { start, end, value });
             }

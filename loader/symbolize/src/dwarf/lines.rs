@@ -44,6 +44,7 @@ impl LineTable {
         sections: &DwarfSections,
         supplement: Option<&DwarfSections>,
         code: &CodeRanges,
+        is_function_end: &dyn Fn(u64) -> bool,
         budget: &mut ReadBudget,
     ) -> io::Result<Self> {
         let Some(offset) = unit.root.line_program else {
@@ -71,13 +72,14 @@ impl LineTable {
                 sequence.push(LineRow { address, file, line });
             }
             if is_end {
-                if code.has(sequence[0].address) {
+                if code.may_have(sequence[0].address) {
                     sequences.push(sequence.clone());
                 }
                 sequence.clear();
             }
         }
         sequences.sort_by_key(|sequence| sequence[0].address);
+        drop_false_starts_at_zero(&mut sequences, is_function_end);
         let mut rows: Vec<LineRow> = Vec::with_capacity(sequences.iter().map(Vec::len).sum());
         for sequence in sequences {
             if rows.last().is_none_or(|end| end.address <= sequence[0].address) {
@@ -135,6 +137,20 @@ impl LineTable {
     pub fn bytes(&self) -> usize {
         size_of_val(self.rows.as_slice()) + size_of_val(self.files.as_slice())
     }
+}
+
+/// Removes the sequences of the code that the linker dropped, which start at address 0. A real one
+/// there is the longest that ends with a function, before the next sequence. `sequences` is sorted.
+fn drop_false_starts_at_zero(
+    sequences: &mut Vec<Vec<LineRow>>,
+    is_function_end: &dyn Fn(u64) -> bool,
+) {
+    let count = sequences.partition_point(|sequence| sequence[0].address == 0);
+    let limit = sequences.get(count).map_or(u64::MAX, |next| next[0].address);
+    let end = |sequence: &Vec<LineRow>| sequence.last().map_or(0, |row| row.address);
+    let fits = |sequence: &Vec<LineRow>| end(sequence) <= limit && is_function_end(end(sequence));
+    let real = sequences.drain(..count).filter(fits).max_by_key(end);
+    sequences.splice(..0, real);
 }
 
 /// Returns the directories and the files, at the indexes that rows use. Before DWARF 5, those start

@@ -4,6 +4,7 @@
 //! The `addr2line` crate is not used, since it needs whole sections in memory and sets no limits on them.
 
 mod abbreviations;
+mod address_zero;
 mod entry;
 mod index;
 mod info;
@@ -28,6 +29,7 @@ use crate::frame::{Frame, InlineStack};
 use crate::function_symbols::containing;
 use crate::intervals::AddressInterval;
 use crate::limits::ReadBudget;
+pub(crate) use address_zero::FunctionAtZero;
 use index::UnitIndex;
 use info::DebugInfo;
 use lines::LineTable;
@@ -71,20 +73,39 @@ struct ParsedUnit {
 
 /// The sorted addresses of the binary's code. They filter out the functions that the linker
 /// dropped, which DWARF still describes.
-struct CodeRanges(Vec<Range<u64>>);
+struct CodeRanges {
+    ranges: Vec<Range<u64>>,
+    /// The size of the function at address 0, if there is one.
+    size_at_zero: Option<u64>,
+}
 
 impl CodeRanges {
+    /// Returns whether a range that starts at `address` is surely of code that the linker kept. It
+    /// moves the code that it drops to address 0, so a range that starts there needs more proof.
     fn has(&self, address: u64) -> bool {
-        address != 0 && containing(&self.0, address).is_some()
+        address != 0 && containing(&self.ranges, address).is_some()
+    }
+
+    /// Like [`Self::has`], but also accepts address 0 if a function lies there.
+    fn may_have(&self, address: u64) -> bool {
+        self.has(address) || address == 0 && self.size_at_zero.is_some()
     }
 }
 
 impl Dwarf {
-    pub fn load(file: &FoundFile, search: &DebugFileSearch, warnings: &mut WarningList) -> Self {
+    pub fn load(
+        file: &FoundFile,
+        search: &DebugFileSearch,
+        at_zero: Option<FunctionAtZero>,
+        warnings: &mut WarningList,
+    ) -> Self {
         let info = DebugInfo::new(DwarfSections::load(&file.elf, "", warnings));
         let supplement = search.supplement(file, warnings);
-        let code = CodeRanges(search.binary.elf.code().to_vec());
-        Self {
+        let code = CodeRanges {
+            ranges: search.binary.elf.code().to_vec(),
+            size_at_zero: at_zero.as_ref().map(|function| function.size),
+        };
+        let mut dwarf = Self {
             index: UnitIndex::from_aranges(&file.elf, &code, warnings),
             budget: info.sections.budget(),
             charged_units: HashSet::default(),
@@ -96,7 +117,11 @@ impl Dwarf {
             units: HashMap::default(),
             cached_bytes: 0,
             long_name_bytes: 0,
+        };
+        if let Some(function) = at_zero {
+            dwarf.index_unit_at_zero(&function, warnings);
         }
+        dwarf
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -168,9 +193,7 @@ impl Dwarf {
         let offset = self.index.find(address, until, &mut self.info, &self.code, warnings)?;
         self.load_unit(offset, warnings);
         let unit = self.units.get_mut(&offset)?;
-        let innermost = unit.scopes.find(address, until);
-        let function =
-            std::iter::successors(innermost, |&scope| unit.scopes.caller(scope)).last()?;
+        let function = unit.scopes.function_at(address)?;
         let own = unit.split.as_mut().unwrap_or(&mut self.info);
         signature::TypeReader { own, supplement: self.supplement.as_mut() }
             .signature(function.entry)
@@ -203,12 +226,14 @@ impl Dwarf {
         let unit = self.info.unit(offset, budget)?;
         let sections = &self.info.sections;
         let supplement = self.supplement.as_ref().map(|info| &info.sections);
-        let lines = LineTable::parse(&unit, sections, supplement, &self.code, budget);
         let split = self.split_units.find(&unit, sections, budget, warnings);
         let scopes = match &split {
             Some((info, unit)) => Scopes::parse(unit, &info.sections, &self.code, budget),
             None => Scopes::parse(&unit, sections, &self.code, budget),
         };
+        let is_function_end = |end| scopes.as_ref().is_ok_and(|it| it.function_ends_at(end));
+        let lines =
+            LineTable::parse(&unit, sections, supplement, &self.code, &is_function_end, budget);
         self.charged_units.extend((!budget.is_spent()).then_some(offset));
         // If the split unit is missing there are no scopes, and the lines of inlined code would be
         // attributed to the wrong function.

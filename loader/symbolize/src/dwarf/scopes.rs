@@ -1,6 +1,8 @@
 //! A unit's functions and inlined calls, by address.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::ops::Range;
 
 use super::CodeRanges;
 use super::entry::DebugEntry;
@@ -43,6 +45,8 @@ impl Scopes {
         // The depth of each function entry around the current one, and its scope if it has code.
         let mut enclosing: Vec<(isize, Option<u32>)> = Vec::new();
         let mut room = MAX_RANGES;
+        // The scopes of the functions at address 0, and of the calls that are inlined in them.
+        let (mut scopes_at_zero, mut functions_at_zero) = (BTreeSet::new(), 0);
         while !entries.is_empty() {
             let (offset, depth) = (entries.next_offset().0 as u64, entries.next_depth());
             let Some(abbreviation) = entries.read_abbreviation().map_err(malformed)? else {
@@ -72,9 +76,22 @@ impl Scopes {
             let entry = DebugEntry::read(&mut entries, abbreviation).map_err(malformed)?;
             ranges.clear();
             unit.ranges(sections, &entry, &mut ranges, budget)?;
+            let is_caller_at_zero = caller.is_some_and(|caller| scopes_at_zero.contains(&caller));
+            if is_caller_at_zero && ranges.is_empty() {
+                unit.ranges_after_false_end(sections, &entry, &mut ranges, budget)?;
+            }
             room = room.checked_sub(ranges.len()).ok_or_else(|| malformed("too many ranges"))?;
-            ranges.retain(|range| code.has(range.start));
+            // Of the functions that claim address 0, only one of the right size can be there.
+            let is_at_zero = |range: &Range<u64>| match caller {
+                Some(_) => is_caller_at_zero,
+                None => code.size_at_zero == Some(range.end),
+            };
+            ranges.retain(|range| code.has(range.start) || range.start == 0 && is_at_zero(range));
             let value = scopes.len() as u32;
+            if is_caller_at_zero || ranges.iter().any(|range| range.start == 0) {
+                scopes_at_zero.insert(value);
+                functions_at_zero += usize::from(!inlined);
+            }
             let is_kept = inlined || !ranges.is_empty();
             enclosing.push((depth, is_kept.then_some(value)));
             if is_kept {
@@ -93,6 +110,10 @@ impl Scopes {
                 }));
             }
         }
+        if functions_at_zero > 1 {
+            // All but one were dropped by the linker, and their lines can't be told apart.
+            layers.retain(|layer| Some(layer.start) >= code.size_at_zero);
+        }
         scopes.shrink_to_fit();
         let innermost = IntervalMap::from_layers(&layers);
         Ok(Self { scopes, innermost })
@@ -102,6 +123,19 @@ impl Scopes {
     /// changes.
     pub fn find(&self, address: u64, until: &mut u64) -> Option<FunctionScope> {
         Some(self.scopes[self.innermost.find(address, until)? as usize])
+    }
+
+    /// Returns the function, not an inlined call, that has code at `address`.
+    pub fn function_at(&self, address: u64) -> Option<FunctionScope> {
+        let innermost = self.find(address, &mut { u64::MAX });
+        std::iter::successors(innermost, |&scope| self.caller(scope)).last()
+    }
+
+    /// Returns whether the code of one of the functions ends at `end`.
+    pub fn function_ends_at(&self, end: u64) -> bool {
+        let entry_at = |address| self.function_at(address).map(|function| function.entry);
+        let last = end.checked_sub(1).and_then(entry_at);
+        last.is_some() && last != entry_at(end)
     }
 
     pub fn caller(&self, scope: FunctionScope) -> Option<FunctionScope> {

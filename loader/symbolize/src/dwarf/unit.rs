@@ -176,6 +176,28 @@ impl DwarfUnit {
         result.map_err(malformed)
     }
 
+    /// Appends the address ranges of an entry whose list seems to end at once. gcc may begin a list
+    /// with empty ranges, and before DWARF 5 one at address 0 looks like the end of the list.
+    pub fn ranges_after_false_end(
+        &self,
+        sections: &DwarfSections,
+        entry: &DebugEntry,
+        ranges: &mut Vec<Range<u64>>,
+        budget: &mut ReadBudget,
+    ) -> io::Result<()> {
+        const MAX_EMPTY_RANGES: usize = 4;
+        let (Some(RangeList::Offset(offset)), ..5) = (entry.ranges, self.encoding.version) else {
+            return Ok(());
+        };
+        let size = 2 * usize::from(self.encoding.address_size);
+        let list = sections.whole(&sections.ranges).slice();
+        let list = list.get(offset.saturating_add(self.ranges_offset)..).unwrap_or_default();
+        let pairs = list.chunks_exact(size).take(MAX_EMPTY_RANGES);
+        let empty = pairs.take_while(|pair| pair.iter().all(|&byte| byte == 0)).count();
+        let rest = Some(RangeList::Offset(offset.saturating_add(empty * size)));
+        self.ranges(sections, &DebugEntry { ranges: rest, ..DebugEntry::default() }, ranges, budget)
+    }
+
     /// Appends the address ranges of `entry`, and adds the number of list entries to `read`. A list
     /// may have any number of entries that give no range, and they cost time too.
     fn read_ranges(
