@@ -121,7 +121,7 @@ fn explanation(reason: Incomplete) -> &'static str {
             "code with no unwind information; build it with -fasynchronous-unwind-tables"
         }
         Incomplete::UnsupportedCfi => {
-            "unwind information that is corrupt or past a limit; see `ehbpf check`"
+            "a jump to an exception handler or another context, or faulty unwind information; see `ehbpf check`"
         }
         Incomplete::TooDeep => "raise --max-depth",
         Incomplete::UnreadableStack => {
