@@ -13,6 +13,7 @@ mod x86_64;
 
 pub use machine_code::MachineCode;
 
+use crate::expression::Op;
 use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 use crate::table::Table;
 use crate::walk::{FrameAddress, Incomplete, Stack};
@@ -101,8 +102,13 @@ impl Witness<'_> {
     /// Returns whether the code at `address` is a signal trampoline or the root of a stack. The
     /// kernel or a runtime writes such a return address by hand.
     fn is_entered_without_a_call(&self, address: u64) -> bool {
-        let rule = self.table.lookup(self.elf_address(address));
-        rule.is_some_and(|it| it.is_outermost() || matches!(it, Rule::Frame(it) if it.signal))
+        // A root that follows another function's `ret` shares a rule with it, which tests the pc.
+        let may_be_root =
+            |cfa: &Cfa| matches!(cfa, Cfa::Expression(it) if it.0.contains(&Op::Outermost));
+        self.table.lookup(self.elf_address(address)).is_some_and(|rule| {
+            rule.is_outermost()
+                || matches!(rule, Rule::Frame(it) if it.signal || may_be_root(&it.cfa))
+        })
     }
 
     /// Returns whether the callee is of a kind that its caller need not have called.
