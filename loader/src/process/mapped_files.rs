@@ -92,6 +92,12 @@ impl MappedFiles {
     /// Returns the mapping of a binary if `copy`, which looks like JIT code, is a copy of that
     /// binary's code in its original place. `all` is every mapping of the process, sorted.
     pub fn copied_text(&mut self, tid: u32, copy: &Region, all: &[Region]) -> Option<CodeMapping> {
+        // The record of `copy` may be old, and the binary's own file may be in its place by now.
+        let now = all.get(all.partition_point(|it| it.addresses.end <= copy.addresses.start))?;
+        if !now.addresses.contains(&copy.addresses.start) || is_real_file(now) != is_real_file(copy)
+        {
+            return None;
+        }
         // A binary's data follows its code, and is still mapped from the file. A copy may have been
         // made in a few pieces.
         let later = &all[all.partition_point(|it| it.addresses.start < copy.addresses.end)..];
