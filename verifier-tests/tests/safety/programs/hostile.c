@@ -12,8 +12,12 @@ loop loop_by_sp, loop_by_fp, loop_signal, loop_standing, loop_creeping, loop_end
 void run_on(long turns, uintptr_t stack, loop *where);
 
 #define WORDS 512
-/* A return address that is inside a loop on both machines. */
-#define INSIDE(function) ((uintptr_t)function + 4)
+/* The return address of the call at the end of a loop. */
+#ifdef __aarch64__
+#define INSIDE(function) ((uintptr_t)function + 16)
+#else
+#define INSIDE(function) ((uintptr_t)function + 9)
+#endif
 
 static _Alignas(4096) uintptr_t stack[WORDS];
 static long ms;

@@ -1,16 +1,17 @@
 /* Loops whose CFI, or whose stack, would lead a walk astray. */
 #include "asm.h"
 
+/* Each loop ends in a call that never runs, so that a forged return address can follow it. */
 #ifdef __aarch64__
 #define SP sp
 #define FP x29
 #define RA x30
-#define LOOP 1: subs x0, x0, 1; b.ne 1b; br x3
+#define LOOP 1: subs x0, x0, 1; b.ne 1b; br x3; blr x3
 #else
 #define SP rsp
 #define FP rbp
 #define RA rip
-#define LOOP 1: dec %rdi; jnz 1b; jmp *%rcx
+#define LOOP 1: dec %rdi; jnz 1b; jmp *%rcx; call *%rcx
 #endif
 #define DW_OP_skip 0x2f
 
@@ -56,9 +57,9 @@ END(loop_standing)
 BEGIN(loop_creeping)
     .cfi_def_cfa SP, 16; .cfi_register RA, FP; .cfi_same_value FP
 #ifdef __aarch64__
-    adr x29, 1f + 4
+    adr x29, 1f + 16
 #else
-    lea 1f + 1(%rip), %rbp
+    lea 1f + 9(%rip), %rbp
 #endif
     LOOP
 END(loop_creeping)
