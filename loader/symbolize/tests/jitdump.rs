@@ -79,16 +79,24 @@ fn names_the_functions_of_node() {
         return;
     }
     let shop = Workshop::new();
-    let name = shop.run("node --perf-prof $SRC/hot.js; ls jit-*.dump");
+    let run = |_| {
+        let name = shop.run("rm -f jit-*.dump; node --perf-prof $SRC/hot.js; ls jit-*.dump");
+        // The last load of the function: its address and size are just before its name.
+        let bytes = std::fs::read(shop.path(name.trim())).unwrap();
+        let star = bytes.windows(8).rposition(|window| window == b"*hotLoop").unwrap();
+        let prefix = [&b"JS:"[..], b"LazyCompile:", b"Function:"]
+            .into_iter()
+            .find(|p| bytes[..star].ends_with(p));
+        let (before, fields) = bytes.split_at(star - prefix.unwrap().len() - 24);
+        let [start, size] =
+            [0, 8].map(|at| u64::from_le_bytes(*fields[at..].first_chunk().unwrap()));
+        // In some runs V8 writes stray bytes for the first line's path, so those are left out.
+        let lines = before[..before.len() - 8].windows(8).rposition(|it| *it == fields[..8])?;
+        let path = before[lines + 32..].split(|&byte| byte == 0).next()?;
+        path.ends_with(b"hot.js").then_some((name, start, size))
+    };
+    let (name, start, size) = (0..30).find_map(run).expect("node never wrote the script's path");
     assert!(JitDump::is_marker(name.trim()));
-    // The last load of the function: its address and size are just before its name.
-    let bytes = std::fs::read(shop.path(name.trim())).unwrap();
-    let star = bytes.windows(8).rposition(|window| window == b"*hotLoop").unwrap();
-    let prefix = [&b"JS:"[..], b"LazyCompile:", b"Function:"]
-        .into_iter()
-        .find(|p| bytes[..star].ends_with(p));
-    let fields = &bytes[star - prefix.unwrap().len() - 24..];
-    let [start, size] = [0, 8].map(|at| u64::from_le_bytes(*fields[at..].first_chunk().unwrap()));
 
     let dump = read(&shop, name.trim());
     let frames = Vec::from_iter(
