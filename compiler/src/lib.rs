@@ -64,6 +64,8 @@ pub mod chunk;
 #[doc(hidden)]
 pub mod expression;
 #[doc(hidden)]
+pub mod jit;
+#[doc(hidden)]
 pub mod rows;
 #[doc(hidden)]
 pub mod synth;

@@ -76,6 +76,11 @@ impl Stack<'_> {
     }
 }
 
+/// Returns whether `bytes`, which end at the address `end`, end in a call.
+pub(crate) fn is_after_call(arch: crate::Arch, bytes: &[u8], end: u64) -> bool {
+    instruction::call_before(arch, bytes, end) != CallSite::None
+}
+
 /// What the caller's code has against a step.
 enum Objection {
     /// The return address follows no call.

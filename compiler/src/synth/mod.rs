@@ -10,7 +10,7 @@ mod go;
 mod linkage;
 mod memory;
 mod program;
-mod x86_64;
+pub(crate) mod x86_64;
 
 use std::ops::Range;
 

@@ -41,7 +41,7 @@ reasons! {
     LostRegister = 7, "lost-register";
     /// The rule computed an impossible caller: its pc is 0, or its stack pointer didn't increase.
     BadFrame = 8, "bad-frame";
-    /// The code had to be walked by its frame pointer, but has no plausible one.
+    /// The code is a JIT's, and neither its machine code nor a frame pointer gives its caller.
     NoFramePointer = 9, "no-frame-pointer";
     /// The file's table wasn't compiled yet.
     NotReady = 10, "not-ready";

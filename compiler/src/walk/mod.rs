@@ -3,6 +3,7 @@
 mod descent;
 mod frame_pointer;
 mod incomplete;
+mod jit;
 mod registers;
 mod step;
 
@@ -10,8 +11,10 @@ pub use incomplete::Incomplete;
 pub use registers::Registers;
 
 use crate::arch::Arch;
+use crate::jit::{CodeSource, JitCode};
 use crate::table::Table;
 use crate::table::layout::{KIND_MASK, RuleKind, RuleWord, SIGNAL};
+use jit::JitSteps;
 use step::CoreRegisters;
 
 /// Where a frame is.
@@ -50,7 +53,8 @@ pub enum Code<'a> {
         /// The load bias: a runtime address minus its ELF address, wrapping.
         bias: u64,
     },
-    /// Generated code, to be walked by its frame pointer.
+    /// Generated code. It is walked by rules from its machine code if the walk can read that, and
+    /// otherwise by its frame pointer.
     Jit,
     /// A binary whose table isn't there yet.
     NotReady,
@@ -101,6 +105,7 @@ pub struct Walker {
     max_depth: usize,
     frames: Vec<FrameAddress>,
     cache: Box<[Cached; CACHE_ENTRIES]>,
+    jit: Option<Box<JitCode>>,
 }
 
 impl Walker {
@@ -111,6 +116,7 @@ impl Walker {
             max_depth,
             frames: Vec::with_capacity(max_depth.min(USUAL_DEPTH)),
             cache: Box::new([empty; CACHE_ENTRIES]),
+            jit: None,
         }
     }
 
@@ -120,8 +126,20 @@ impl Walker {
     pub fn walk<'t>(
         &mut self,
         registers: &Registers,
+        read: impl FnMut(u64) -> Option<u64>,
+        code_at: impl FnMut(u64) -> Code<'t>,
+    ) -> Stack<'_> {
+        self.walk_with(registers, read, code_at, None)
+    }
+
+    /// Like [`Self::walk`], for a caller that keeps a process's JIT rules and reads its code.
+    #[doc(hidden)]
+    pub fn walk_with<'t>(
+        &mut self,
+        registers: &Registers,
         mut read: impl FnMut(u64) -> Option<u64>,
         mut code_at: impl FnMut(u64) -> Code<'t>,
+        process: Option<(&mut JitCode, &mut dyn CodeSource)>,
     ) -> Stack<'_> {
         // Each arm inlines `walk_simple`, specialised for its architecture.
         let outcome = match registers.arch() {
@@ -130,7 +148,10 @@ impl Walker {
         };
         let outcome = outcome.unwrap_or_else(|| {
             let mut read = |address| read(address & !registers.arch().tag_mask());
-            let Err(outcome) = self.walk_all(*registers, &mut read, &mut code_at);
+            let mut own = self.jit.take();
+            let mut jit = JitSteps::new(process, &mut own);
+            let Err(outcome) = self.walk_all(*registers, &mut read, &mut code_at, &mut jit);
+            self.jit = own;
             outcome
         });
         Stack { frames: &self.frames, outcome }
@@ -176,9 +197,10 @@ impl Walker {
         mut registers: Registers,
         read: &mut impl FnMut(u64) -> Option<u64>,
         code_at: &mut impl FnMut(u64) -> Code<'t>,
+        jit: &mut JitSteps<'_, '_>,
     ) -> Result<std::convert::Infallible, Outcome> {
         self.frames.clear();
-        let mut exact = true;
+        let (mut exact, mut is_sp_exact, mut has_left_jit) = (true, true, false);
         for _ in 0..self.max_depth {
             let pc = registers.pc();
             let frame = FrameAddress::new(pc, exact);
@@ -186,9 +208,20 @@ impl Walker {
             if exact || !matches!(code, Code::Unknown) {
                 self.frames.push(frame);
             }
+            let word = match code {
+                Code::Table { table, bias } => {
+                    self.rule(table, frame.lookup_address().wrapping_sub(bias))
+                }
+                _ => RuleWord::NO_CFI,
+            };
+            if matches!(code, Code::Jit) || word.kind() == RuleKind::FramePointer {
+                is_sp_exact = jit.step(&mut registers, exact, is_sp_exact, read, code_at)?;
+                (exact, has_left_jit) = (false, true);
+                continue;
+            }
+            is_sp_exact = true;
             exact = match code {
                 Code::Table { table, bias } => {
-                    let word = self.rule(table, frame.lookup_address().wrapping_sub(bias));
                     if word.kind() == RuleKind::Extended
                         && table.record(word).is_some_and(|(flags, _)| flags & SIGNAL != 0)
                     {
@@ -197,12 +230,14 @@ impl Walker {
                         self.frames.pop();
                         self.frames.push(FrameAddress::Pc(pc));
                     }
+                    has_left_jit = false;
                     table.step(word, bias, &mut registers, exact, read)?
                 }
-                Code::Jit => frame_pointer::step(&mut registers, exact, read).map(|()| false)?,
                 Code::NotReady => Err(Incomplete::NotReady)?,
                 Code::Unusable => Err(Incomplete::BadBinary)?,
-                Code::Unknown => Err(Incomplete::UnknownMapping)?,
+                // A step out of JIT code that leads to no code has followed a register that held data.
+                _ if has_left_jit => Err(Incomplete::NoFramePointer)?,
+                _ => Err(Incomplete::UnknownMapping)?,
             };
         }
         Err(Incomplete::TooDeep.into())

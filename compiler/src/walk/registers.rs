@@ -80,6 +80,11 @@ impl Registers {
         (self.known >> cell & 1 != 0).then_some(value)
     }
 
+    /// Forgets the cells that are not in the mask.
+    pub(crate) fn keep_only(&mut self, cells: u64) {
+        self.known &= cells;
+    }
+
     #[inline]
     pub(crate) fn put(&mut self, cell: u8, value: Option<u64>) {
         // Clear the stack pointer's tag: a frame's sp is compared with its caller's, which may have

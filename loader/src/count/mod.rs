@@ -111,6 +111,9 @@ impl SampleCounter {
                 Event::Mapped { pid, tid, region, is_jit: true } => {
                     self.modules.jit_files(pid).note_mapping(tid, &region)
                 }
+                Event::JitFunction { pid, address, start } => {
+                    self.modules.add_jit_function(pid, address, start)
+                }
                 Event::Started { pid } | Event::Exited { pid } => {
                     retired.extend(self.modules.end_program(&self.profile, pid))
                 }

@@ -18,6 +18,9 @@ use crate::profile::{
 /// named early, and closed.
 const MAX_IDLE_FILES: usize = 128;
 
+/// A process's JIT functions are forgotten when this many addresses have one.
+const MAX_JIT_ADDRESSES: usize = 1 << 16;
+
 #[derive(Default)]
 pub struct Modules {
     by_binary: HashMap<BinaryId, ModuleId>,
@@ -29,6 +32,8 @@ pub struct Modules {
     jit_files: HashMap<u32, JitFiles>,
     /// The module of each process that has a JIT frame in the profile, by pid.
     jit_modules: HashMap<u32, KeyedModule<(RuntimeAddress, Option<u64>)>>,
+    /// The start of the function around each JIT address, where that is known, by pid.
+    jit_functions: HashMap<u32, HashMap<RuntimeAddress, RuntimeAddress>>,
     kernel: Option<KeyedModule<RuntimeAddress>>,
     unknown: Option<ModuleId>,
 }
@@ -74,7 +79,11 @@ impl Modules {
                 let time = self.jit_files(pid).has_dump().then_some(time);
                 let add = || KeyedModule::new(profile, Module::jit(pid));
                 let module = self.jit_modules.entry(pid).or_insert_with(add);
-                module.location(profile, (address, time), address.0)
+                let location = module.location(profile, (address, time), address.0);
+                if let Some(start) = self.jit_functions.get(&pid).and_then(|it| it.get(&address)) {
+                    profile.names_mut(location).function_start = Some(start.0);
+                }
+                location
             }
             StackFrame::Kernel(address) => {
                 let add = || KeyedModule::new(profile, Module::kernel(&[]));
@@ -112,9 +121,18 @@ impl Modules {
         self.jit_files.entry(pid).or_insert_with(|| JitFiles::open(pid))
     }
 
+    pub fn add_jit_function(&mut self, pid: u32, address: RuntimeAddress, start: RuntimeAddress) {
+        let functions = self.jit_functions.entry(pid).or_default();
+        if functions.len() == MAX_JIT_ADDRESSES {
+            functions.clear();
+        }
+        functions.insert(address, start);
+    }
+
     /// Retires the JIT code of a program that has ended. The next program with its pid may
     /// overwrite its perf map.
     pub fn end_program(&mut self, profile: &Profile, pid: u32) -> Option<Retired> {
+        self.jit_functions.remove(&pid);
         let (mut files, module) = (self.jit_files.remove(&pid)?, self.jit_modules.remove(&pid)?);
         Some(Retired::new(profile, module.id, jit_source(&mut files, module)))
     }
@@ -149,7 +167,8 @@ impl Modules {
     /// Returns the source of each module's names, and forgets the modules, so that the next profile
     /// starts with none.
     pub fn take_sources(&mut self) -> Vec<(ModuleId, NameSource)> {
-        let Self { files, mut jit_files, jit_modules, kernel, .. } = std::mem::take(self);
+        let Self { files, mut jit_files, jit_modules, jit_functions, kernel, .. } =
+            std::mem::take(self);
         let jits = jit_modules.into_iter().filter_map(|(pid, module)| {
             Some((module.id, jit_source(jit_files.get_mut(&pid)?, module)))
         });
@@ -157,7 +176,7 @@ impl Modules {
         let kernel =
             kernel.map(|it| (it.id, NameSource::Kernel { addresses: it.into_keys().collect() }));
         let sources = jits.chain(files).chain(kernel).collect();
-        self.jit_files = jit_files;
+        (self.jit_files, self.jit_functions) = (jit_files, jit_functions);
         sources
     }
 }

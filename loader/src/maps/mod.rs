@@ -9,6 +9,7 @@ mod cpu_timer;
 mod directory;
 mod files;
 mod introspection;
+mod jit_rules;
 mod kernel_symbols;
 mod map_hook;
 mod map_set;
@@ -29,6 +30,7 @@ mod waits;
 
 pub use cpu_timer::CpuTimer;
 pub use introspection::introspect;
+pub use jit_rules::JitRules;
 pub use kernel_symbols::{KernelSymbol, KernelSymbols};
 pub use map_set::{Maps, create as create_map};
 pub use members::Members;

@@ -1,7 +1,7 @@
 //! What BPF sends of a thread when user space has to walk its stack.
 
 use ehbpf_compiler::Arch;
-use ehbpf_runtime::layout::{PendingReturn, SampleHeader, UserRegisters};
+use ehbpf_runtime::layout::{MAX_SCANNED, PAGE, PendingReturn, SampleHeader, UserRegisters};
 
 use crate::host::sys::cpu::pointer_auth_mask;
 use crate::process::RuntimeAddress;
@@ -84,18 +84,30 @@ impl Snapshot {
         size_of::<Self>() + self.memory.iter().map(|(_, bytes)| bytes.capacity()).sum::<usize>()
     }
 
-    /// Returns whether the snapshot has any memory besides the instruction at the pc.
+    /// Returns whether any of the stack was copied.
     pub fn has_stack(&self) -> bool {
-        let pc = self.context.registers.pc();
-        self.memory.iter().any(|(start, bytes)| pc.wrapping_sub(*start) >= bytes.len() as u64)
+        let lowest = self.context.registers.sp().saturating_sub(PAGE as u64);
+        self.memory.iter().any(|(start, _)| start.wrapping_sub(lowest) < MAX_SCANNED.into())
     }
 
     /// Returns the word at `address`, if it was copied.
     pub fn read(&self, address: u64) -> Option<u64> {
+        self.read_bytes(address).map(u64::from_ne_bytes)
+    }
+
+    pub fn read_bytes<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
         self.memory.iter().rev().find_map(|(start, bytes)| {
-            let word =
-                bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk()?;
-            Some(u64::from_ne_bytes(*word))
+            bytes.get(usize::try_from(address.checked_sub(*start)?).ok()?..)?.first_chunk().copied()
         })
+    }
+
+    /// Returns the pc and every word that was copied. The frames' addresses are among them.
+    pub fn words(&self) -> impl Iterator<Item = u64> {
+        let registers = &self.context.registers;
+        let link = Arch::HOST.link().and_then(|link| registers.get(link));
+        let copied = self.memory.iter().flat_map(|(_, bytes)| bytes.as_chunks().0);
+        let words = link.into_iter().chain(copied.map(|&word| u64::from_ne_bytes(word)));
+        let stripped = pointer_auth_mask() | Arch::HOST.tag_mask();
+        [registers.pc()].into_iter().chain(words.map(move |word| word & !stripped))
     }
 }

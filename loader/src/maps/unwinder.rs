@@ -18,7 +18,7 @@ use super::map_hook::MapHook;
 use super::programs::{self, LoadedProgram, find, tracepoint_error};
 use super::scratch::ScratchCounters;
 use super::tables::TableStore;
-use super::{Maps, Members, Specs, outstanding, sizes};
+use super::{JitRules, Maps, Members, Specs, outstanding, sizes};
 use crate::binary::{BinaryId, TargetBinary};
 use crate::host::Warnings;
 use crate::host::sys::bpf::{ProgramInfo, attach_raw_tracepoint, program_info, set_slot};
@@ -35,6 +35,7 @@ pub struct KernelUnwinder {
     pub directory: CodeDirectory,
     pub scratch: ScratchCounters,
     pub members: Members,
+    pub jit_rules: JitRules,
     /// The loader of chunks, which exists only under the `code` engine.
     pub chunks: Option<ChunkLoader>,
     /// The most that the maps have taken at once.
@@ -78,6 +79,7 @@ impl KernelUnwinder {
             directory: CodeDirectory::new(&maps, &config)?,
             scratch: ScratchCounters::new(&maps, &config)?,
             members: Members::new(&maps, &config)?,
+            jit_rules: JitRules::new(&maps, &config)?,
             counts: Counts::new(&maps, &config)?,
             files: FileIndex::new(&maps)?,
             specs: Specs::new(maps.memory(Map::Specs, &config)?, config.sizes.specs),

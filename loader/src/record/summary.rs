@@ -136,7 +136,7 @@ fn explanation(reason: Incomplete) -> &'static str {
             "an impossible caller frame; the stack or its unwind information is wrong"
         }
         Incomplete::NoFramePointer => {
-            "JIT code with no frame pointer; turn them on, as with -XX:+PreserveFramePointer"
+            "JIT code whose frame couldn't be worked out; turn on frame pointers, as with -XX:+PreserveFramePointer"
         }
         Incomplete::NotReady => {
             "a table took too long to compile; run `ehbpf compile` on the binary first"
@@ -150,9 +150,7 @@ fn explanation(reason: Incomplete) -> &'static str {
             "a large stack needed a table that wasn't loaded yet; run `ehbpf compile` first"
         }
         Incomplete::NoSample => "a running thread was not sampled within a second; try again",
-        Incomplete::ImpossibleCaller => {
-            "the outermost frame shown has wrong unwind information, or is JIT code with no frame pointer"
-        }
+        Incomplete::ImpossibleCaller => "the outermost frame shown has wrong unwind information",
         _ => "see the manual",
     }
 }

@@ -33,6 +33,12 @@ pub enum Event {
         region: Box<Region>,
         is_jit: bool,
     },
+    /// The JIT code at `address` is in a function that begins at `start`.
+    JitFunction {
+        pid: u32,
+        address: RuntimeAddress,
+        start: RuntimeAddress,
+    },
     /// A process has exited, and all its stacks have come.
     Exited {
         pid: u32,

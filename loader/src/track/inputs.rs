@@ -70,6 +70,7 @@ impl Tracker {
         match &change {
             Change::Exec { .. } | Change::Forked { .. } => {
                 self.probes.follow(pid);
+                self.forget_jit(pid);
                 self.exited.retain(|&exited| exited != pid);
                 self.events.push(Event::Started { pid });
             }

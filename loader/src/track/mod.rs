@@ -8,6 +8,8 @@ mod cgroups;
 mod environment;
 mod event;
 mod inputs;
+mod jit;
+mod live_code;
 mod preload;
 mod proof;
 mod snapshots;
@@ -41,6 +43,7 @@ use crate::probe::Probes;
 use crate::process::Processes;
 use cgroups::Cgroups;
 use inputs::RingInput;
+use jit::Jits;
 use snapshots::Snapshots;
 use tracers::TracerFrames;
 
@@ -65,6 +68,7 @@ pub struct Tracker {
     /// Inputs that have been read but not applied, because earlier ones may still be unread.
     deferred: Vec<(u64, RingInput)>,
     snapshots: Snapshots,
+    jits: Jits,
     cgroups: Cgroups,
     /// This is set only if stacks are taken at tracepoints.
     tracers: Option<TracerFrames>,
@@ -117,6 +121,7 @@ impl Tracker {
             events: Vec::new(),
             deferred: Vec::new(),
             snapshots: Snapshots::new(config.max_depth),
+            jits: Jits::default(),
             cgroups: Cgroups::default(),
             tracers: TracerFrames::for_triggers(&config.triggers),
             target_cgroup: None,
@@ -142,6 +147,7 @@ impl Tracker {
         self.load_tables();
         self.unwinder.directory.time_jit_stacks(self.processes.with_jitdump());
         self.publish_changes();
+        self.publish_jit_rules();
         if self.compiler.is_idle() {
             self.probes.tables_are_loaded();
         }

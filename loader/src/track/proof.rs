@@ -20,13 +20,6 @@ pub fn prove(stack: &mut WalkedStack) {
         stack.user.truncate(kept);
         stack.incomplete = Some(Incomplete::ImpossibleCaller);
     }
-    // A step out of JIT code that leads to no code has followed a register that held data.
-    let last = stack.user.last().map(|&address| stack.space.frame(address));
-    if matches!(last, Some(StackFrame::Jit(_)))
-        && matches!(stack.incomplete, Some(Incomplete::UnknownMapping | Incomplete::BadFrame))
-    {
-        stack.incomplete = Some(Incomplete::NoFramePointer);
-    }
 }
 
 fn witness(space: &AddressSpace, address: RuntimeAddress) -> Option<Witness<'_>> {

@@ -1,8 +1,11 @@
 //! Walks in user space the stacks that BPF couldn't, as soon as their tables are compiled.
 
 use ehbpf_compiler::{Code, Incomplete, Outcome, Walker};
+use ehbpf_runtime::layout::PAGE;
 use foldhash::HashSet;
 
+use super::jit::JitProcess;
+use super::live_code::{KeptPages, SampledCode};
 use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::maps::{Snapshot, ThreadContext};
@@ -13,9 +16,16 @@ const MAX_WAITING_BYTES: usize = 256 << 20;
 
 pub struct Snapshots {
     walker: Walker,
-    /// Each snapshot that waits for a table, with the stack that it is to complete.
-    waiting: Vec<(Box<Snapshot>, WalkedStack)>,
+    waiting: Vec<Waiting>,
     waiting_bytes: usize,
+}
+
+/// A snapshot, with the stack that it is to complete.
+struct Waiting {
+    snapshot: Box<Snapshot>,
+    stack: WalkedStack,
+    /// This is `None` until the snapshot has had to wait.
+    code: Option<KeptPages>,
 }
 
 impl Snapshots {
@@ -25,53 +35,56 @@ impl Snapshots {
 
     /// Returns the processes that have a snapshot waiting for a table.
     pub fn waiting_pids(&self) -> HashSet<u32> {
-        self.waiting.iter().map(|(snapshot, _)| snapshot.sample.pid).collect()
+        self.waiting.iter().map(|waiting| waiting.snapshot.sample.pid).collect()
     }
+}
 
+impl Tracker {
     /// Fills in a stack's user frames, from a thread's registers and the words that `read` gives.
     /// If the walk ends at a binary that isn't compiled yet, returns that binary.
-    pub fn walk(
+    pub(super) fn walk(
         &mut self,
         stack: &mut WalkedStack,
         context: &ThreadContext,
+        snapshot: Option<(&Snapshot, &KeptPages)>,
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Lease> {
-        let mut uncompiled = None;
-        let code_at = |address| match stack.space.find(RuntimeAddress(address)).map(|it| &it.code) {
+        let (space, sample) = (&stack.space, &stack.sample);
+        let code_at = |address| match space.find(RuntimeAddress(address)).map(|it| &it.code) {
             None => Code::Unknown,
             Some(MappedCode::Jit) => Code::Jit,
             Some(MappedCode::Binary { binary, bias }) => match binary.compiled() {
                 Some(Ok(artifact)) => Code::Table { table: artifact.table(), bias: bias.0 },
                 Some(Err(_)) => Code::Unusable,
-                None => {
-                    uncompiled = Some(binary.clone());
-                    Code::NotReady
-                }
+                None => Code::NotReady,
             },
         };
         let read = |address| Some(context.returns.undo(read(address)?, address));
-        let walked = self.walker.walk(&context.registers, read, code_at);
+        let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
+        let mut code = SampledCode { tid: sample.tid, space, pages, snapshot };
+        let walker = &mut self.snapshots.walker;
+        let walked = walker.walk_with(&context.registers, read, code_at, Some((rules, &mut code)));
         stack.user = walked.frames.iter().map(|it| RuntimeAddress(it.lookup_address())).collect();
         stack.incomplete = match walked.outcome {
             Outcome::Whole => None,
             Outcome::Incomplete(reason) => Some(reason),
         };
-        uncompiled
+        stack.outermost_binary().filter(|_| stack.incomplete == Some(Incomplete::NotReady)).cloned()
     }
 
     /// Like [`Self::walk`], but reads only the snapshot. The live stack has changed since, so a
     /// walk that leaves the snapshot ends there.
-    fn walk_snapshot(&mut self, stack: &mut WalkedStack, snapshot: &Snapshot) -> Option<Lease> {
-        let uncompiled = self.walk(stack, &snapshot.context, |address| snapshot.read(address));
+    fn walk_snapshot(&mut self, Waiting { snapshot, stack, code }: &mut Waiting) -> Option<Lease> {
+        let none = KeptPages::default();
+        let kept = Some((&**snapshot, code.as_ref().unwrap_or(&none)));
+        let uncompiled = self.walk(stack, &snapshot.context, kept, |at| snapshot.read(at));
         // If none of the stack could be read, a larger snapshot would not have helped.
         if stack.incomplete == Some(Incomplete::UnreadableStack) && snapshot.has_stack() {
             stack.incomplete = Some(Incomplete::SnapshotCut);
         }
         uncompiled
     }
-}
 
-impl Tracker {
     /// Returns how many snapshots wait for a table.
     pub fn waiting_snapshots(&self) -> usize {
         self.snapshots.waiting.len()
@@ -80,8 +93,8 @@ impl Tracker {
     /// Returns the stacks of the waiting snapshots, as far as they can be walked now.
     pub fn abandon_snapshots(&mut self) -> Vec<Event> {
         self.snapshots.waiting_bytes = MAX_WAITING_BYTES;
-        for (snapshot, stack) in std::mem::take(&mut self.snapshots.waiting) {
-            self.finish_or_wait(snapshot, stack);
+        for waiting in std::mem::take(&mut self.snapshots.waiting) {
+            self.finish_or_wait(waiting);
         }
         self.snapshots.waiting_bytes = 0;
         std::mem::take(&mut self.events)
@@ -90,8 +103,8 @@ impl Tracker {
     /// Walks the waiting snapshots again, now that more binaries are compiled.
     pub(super) fn retry_snapshots(&mut self) {
         self.snapshots.waiting_bytes = 0;
-        for (snapshot, stack) in std::mem::take(&mut self.snapshots.waiting) {
-            self.finish_or_wait(snapshot, stack);
+        for waiting in std::mem::take(&mut self.snapshots.waiting) {
+            self.finish_or_wait(waiting);
         }
     }
 
@@ -105,32 +118,33 @@ impl Tracker {
         let kernel = std::mem::take(&mut snapshot.kernel);
         let stack = self.new_stack(StackOrigin::Snapshot, snapshot.sample, kernel);
         if snapshot.sample.status == Incomplete::NotReady as u8 {
-            self.finish_or_wait(
-                snapshot,
-                WalkedStack { space: space.unwrap_or_default(), ..stack },
-            );
+            let stack = WalkedStack { space: space.unwrap_or_default(), ..stack };
+            self.finish_or_wait(Waiting { snapshot, stack, code: None });
         } else if let Some(space) = space {
-            let mut stack = WalkedStack { origin: StackOrigin::CrossCheck, space, ..stack };
-            self.snapshots.walk_snapshot(&mut stack, &snapshot);
-            if stack.incomplete != Some(Incomplete::SnapshotCut) {
-                self.emit(stack);
+            let stack = WalkedStack { origin: StackOrigin::CrossCheck, space, ..stack };
+            let mut checked = Waiting { snapshot, stack, code: None };
+            self.walk_snapshot(&mut checked);
+            if checked.stack.incomplete != Some(Incomplete::SnapshotCut) {
+                self.emit(checked.stack);
             }
         }
     }
 
-    fn finish_or_wait(&mut self, snapshot: Box<Snapshot>, mut stack: WalkedStack) {
-        let uncompiled = self.snapshots.walk_snapshot(&mut stack, &snapshot);
+    fn finish_or_wait(&mut self, mut waiting: Waiting) {
+        let uncompiled = self.walk_snapshot(&mut waiting);
+        let Waiting { snapshot, stack, code } = &mut waiting;
         // The last binary is requested even if it is unusable. BPF is then told so, and sends no
         // more snapshots for it.
-        for binary in uncompiled.iter().chain(stack.outermost_binary()) {
-            self.compiler.request(binary);
-        }
+        stack.outermost_binary().into_iter().for_each(|binary| self.compiler.request(binary));
         if uncompiled.is_some() && self.snapshots.waiting_bytes < MAX_WAITING_BYTES {
             stack.user = Vec::new();
-            self.snapshots.waiting_bytes += snapshot.bytes() + size_of_val(&stack.kernel[..]);
-            self.snapshots.waiting.push((snapshot, stack));
+            let code = code.get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space));
+            // Snapshots share most of their pages, so a tenth of each is charged.
+            self.snapshots.waiting_bytes +=
+                snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;
+            self.snapshots.waiting.push(waiting);
         } else {
-            self.emit(stack);
+            self.emit(waiting.stack);
         }
     }
 }

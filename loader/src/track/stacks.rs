@@ -5,12 +5,17 @@ use std::sync::Arc;
 use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 
+use super::jit::take_marks;
 use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
 
 impl Tracker {
-    pub(super) fn apply_sample(&mut self, sampled: Sampled, command_line: Option<Arc<[u8]>>) {
+    pub(super) fn apply_sample(&mut self, mut sampled: Sampled, command_line: Option<Arc<[u8]>>) {
+        let marks = match &mut sampled {
+            Sampled::Stack { sample, user, .. } => take_marks(sample, user),
+            _ => Vec::new(),
+        };
         let space = match &sampled {
             Sampled::Stack { sample, user, .. } => self.space_of_stack(sample, user),
             Sampled::Snapshot(snapshot) => self.space_of_snapshot(&snapshot.sample),
@@ -28,12 +33,12 @@ impl Tracker {
                 }
                 let stack = self.new_stack(StackOrigin::Bpf, sample, kernel);
                 self.new_stacks += 1;
-                self.emit(WalkedStack {
-                    user,
-                    space: space.unwrap_or_default(),
-                    incomplete,
-                    ..stack
-                });
+                let space = space.unwrap_or_default();
+                let mut stack = WalkedStack { user, space, incomplete, ..stack };
+                if !marks.is_empty() {
+                    self.check_guesses(&mut stack, &marks);
+                }
+                self.emit(stack);
             }
             Sampled::Birth(sample) => {
                 let stack = self.new_stack(StackOrigin::NewThread, sample, Vec::new());
@@ -73,6 +78,7 @@ impl Tracker {
     /// stack short.
     pub(super) fn emit(&mut self, mut stack: WalkedStack) {
         super::proof::prove(&mut stack);
+        self.find_jit_functions(&stack);
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
         }

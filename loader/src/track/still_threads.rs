@@ -56,7 +56,7 @@ impl Tracker {
                 let returns =
                     ReplacedReturns { trampoline: saved.trampoline, pending: pending.collect() };
                 let context = ThreadContext::new(saved.registers, returns);
-                uncompiled = self.snapshots.walk(&mut stack, &context, |it| open.memory.word(it));
+                uncompiled = self.walk(&mut stack, &context, None, |it| open.memory.word(it));
             }
             _ => stack.incomplete = Some(Incomplete::ForeignProcess),
         }

@@ -130,8 +130,11 @@ impl Tracker {
     pub(super) fn sweep(&mut self) {
         self.exited.extend(self.processes.sweep());
         let waiting = self.snapshots.waiting_pids();
-        let done = self.exited.extract_if(.., |pid| !waiting.contains(pid));
-        self.events.extend(done.map(|pid| Event::Exited { pid }));
+        for pid in Vec::from_iter(self.exited.extract_if(.., |pid| !waiting.contains(pid))) {
+            self.forget_jit(pid);
+            self.events.push(Event::Exited { pid });
+        }
+        self.sweep_jits();
         let mut outdated = self.processes.with_many_new_mappings();
         if self.load_policy == LoadPolicy::Continuous {
             outdated.extend(self.processes.with_missing_files());

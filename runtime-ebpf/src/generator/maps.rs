@@ -69,10 +69,12 @@ pub enum Map {
     Members,
     /// Maps a thread to the CPU time that it had used when that was last read.
     CpuTimes,
+    /// Holds the [`JitEntry`](crate::layout::JitEntry)s.
+    JitRules,
 }
 
 impl Map {
-    pub const ALL: [Self; 24] = {
+    pub const ALL: [Self; 25] = {
         use Map::*;
         [
             Spaces,
@@ -99,6 +101,7 @@ impl Map {
             Specs,
             Members,
             CpuTimes,
+            JitRules,
         ]
     };
 
@@ -128,6 +131,7 @@ impl Map {
             Self::Specs => "ehbpf_specs",
             Self::Members => "ehbpf_members",
             Self::CpuTimes => "ehbpf_cpu_times",
+            Self::JitRules => "ehbpf_jit_rules",
         }
     }
 
@@ -193,6 +197,7 @@ impl Map {
             Self::Tables => array(sizes.tables_bytes + SLACK),
             Self::Scratch => array(config.slots() * config.scratch_bytes()),
             Self::Counts => array(2 * config.counts_half_bytes() as u32),
+            Self::JitRules => array(config.jit_rules_bytes() as u32),
             Self::Ring => MapDef::new(name, MapType::RingBuf, 0, 0, sizes.ring_bytes),
             Self::Programs => MapDef::new(name, MapType::ProgArray, 4, 4, 1 + sizes.chunks),
             Self::Entered => {

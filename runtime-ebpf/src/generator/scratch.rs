@@ -13,6 +13,7 @@ use crate::record::command_line::CommandLine;
 use crate::trigger::clock::Ticks;
 use crate::walk::cache::RuleCache;
 use crate::walk::chunk::ChunkHandoff;
+use crate::walk::jit::JitState;
 
 /// The size of the stack window. It holds the rest of one page, and also any registers that a frame
 /// saved in the page before.
@@ -32,6 +33,8 @@ pub struct Scratch {
     pub window: StackWindow,
     /// The bytes written to the ring buffer since this slot last woke user space.
     pub bytes_since_wakeup: u64,
+    /// When this slot last woke user space for a stack that it should see soon.
+    pub last_prompt_wakeup: u64,
     /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
     pub return_address: u64,
     /// The mask that strips the pointer authentication code and tag from a return address. Only an
@@ -43,6 +46,7 @@ pub struct Scratch {
     pub file: FileKey,
     pub found: MappingEntry,
     pub replay: ReplayState,
+    pub jit: JitState,
     pub interpreter: InterpreterState,
     pub scan: Scan,
     /// The thread's user-mode registers at the time of the sample.
@@ -84,7 +88,9 @@ pub struct WalkState {
     pub hash: u64,
     /// One of the constants in [`progress`], or the reason why the walk ended early.
     pub progress: u32,
-    pub has_jit_frames: u32,
+    pub has_jit_frames: u16,
+    /// Whether a frame has been left by the frame pointer, for want of a rule.
+    pub has_guessed: u16,
 }
 
 /// The states of a walk. Any other value is the number of an `Incomplete`.
@@ -138,6 +144,10 @@ pub struct ReplayState {
     /// How often the stack pointer has fallen, and where to when that count was last a power of two.
     pub descents: u64,
     pub landmark: u64,
+    /// The depth of the last frame that JIT code returned to, and of the last whose stack pointer it
+    /// left inexact. Each is 0 if there is none.
+    pub after_jit: u32,
+    pub after_inexact: u32,
 }
 
 #[repr(C)]

@@ -1,5 +1,6 @@
 //! The layouts that BPF and user space share. This file has the maps' keys and values.
 
+mod jit;
 mod leaks;
 mod probes;
 mod ring;
@@ -9,6 +10,7 @@ use std::mem::size_of;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub use jit::*;
 pub use leaks::*;
 pub use probes::*;
 pub use ring::*;

@@ -6,6 +6,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 /// The most kernel frames in a sample.
 pub const KERNEL_FRAMES: usize = 127;
 
+/// The pieces of a snapshot's stack lie within this many bytes above its stack pointer.
+pub const MAX_SCANNED: u32 = 8 << 20;
+
 /// The values of the `kind` field that starts each record.
 pub mod kind {
     /// A [`SampleHeader`](super::SampleHeader) and its frames: user, then kernel, each innermost
@@ -67,6 +70,9 @@ pub struct SampleHeader {
     pub time: u64,
     pub generation: u64,
     pub hash: u64,
+    /// If the first frame is [guessed](super::guessed), the word that is its return address in case it
+    /// has no frame.
+    pub link: u64,
     pub comm: [u8; 16],
 }
 

@@ -11,17 +11,19 @@ use crate::generator::scratch::{Scratch, WINDOW_BYTES};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
 use crate::kernel::{read_kernel, read_user};
-use crate::layout::{PAGE, Piece, UserRegisters, kind};
+use crate::layout::{MAX_SCANNED, PAGE, Piece, UserRegisters, kind};
 use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
 use crate::sample::take_kernel_frames;
 use crate::walk::memory::{StackReader, line_start};
+use crate::walk::replay::FrameRegisters;
 use crate::walk::uprobes::define_send_returns;
 
-/// Most pages of a large frame were never touched and can't be read, so more is scanned than sent.
-const MAX_SCANNED: u32 = 8 << 20;
+/// Most pages of a large frame were never touched and can't be read, so less is sent than scanned.
 const MAX_SENT: u32 = 256 << 10;
 /// How much is sent of a stack whose top isn't known, such as a coroutine's.
 const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
+
+const CODE_BYTES: u32 = 512;
 
 /// `BPF_RB_AVAIL_DATA`, which asks `bpf_ringbuf_query` for the number of unread bytes.
 const UNREAD_BYTES: u32 = 0;
@@ -49,9 +51,12 @@ pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> 
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
-        // Send the code at the pc too, since a frame-pointer step checks it for a prologue or
-        // epilogue.
-        b.call(send_range, (slot, register(arch.pc().0), register(arch.pc().0) + 8));
+        // If the walk has ended in JIT code, send some of that too. It may be gone by the time that
+        // user space reads it.
+        b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0), || {
+            let pc = FrameRegisters::current(scratch).get(arch.pc());
+            b.call(send_range, (slot, pc - CODE_BYTES / 4, line_start(pc + CODE_BYTES)));
+        });
         let (sp, task) = (register(arch.sp().0), b.call(Helper::GetCurrentTask, ()));
         let (signal_stack, size) = (
             g.untagged(read_kernel(task, kernel.task_signal_stack)),

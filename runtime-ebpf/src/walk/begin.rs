@@ -31,6 +31,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, walk.depth), 0);
         scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
         scratch.store(field!(Scratch, walk.has_jit_frames), 0);
+        scratch.store(field!(Scratch, walk.has_guessed), 0);
         scratch.store(field!(Scratch, window.length), 0);
         if g.reads_address_bits() {
             scratch.store(field!(Scratch, address_bits), g.stripped(b.int(-1)));
@@ -188,6 +189,8 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, replay.exact), 1);
         scratch.store(field!(Scratch, replay.descents), 0);
         scratch.store(field!(Scratch, replay.landmark), 0);
+        scratch.store(field!(Scratch, replay.after_jit), 0);
+        scratch.store(field!(Scratch, replay.after_inexact), 0);
         b.ret(0);
     })
 }

@@ -19,7 +19,6 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
     g.slot_function("frame_pointer_step", 0, |b, claimed| {
         let (frame, cfa, pc) = (FrameRegisters::current(claimed.scratch), b.var(0), b.var(0));
-        claimed.scratch.store(field!(Scratch, walk.has_jit_frames), 1);
         let (on_edge, on_stack, found) = (b.label(), b.label(), b.label());
         b.if_(claimed.scratch.load(field!(Scratch, replay.exact)).ne(0), || {
             b.if_(memory.try_read(claimed, frame.get(arch.pc())).eq(0), || {

@@ -12,6 +12,7 @@ pub mod extended;
 pub mod fast_path;
 pub mod files;
 pub mod frame_pointer;
+pub mod jit;
 pub mod lookup;
 pub mod memory;
 pub mod replay;
@@ -94,6 +95,9 @@ impl Unwind {
         b.if_(progress.eq(Incomplete::UnknownMapping as u32).unlikely(), || {
             ask_for_new_mappings(g, claimed.scratch, progress)
         });
+        if g.trigger.is_some() {
+            jit::explain_failure(claimed.scratch, progress);
+        }
         claimed.scratch.store(field!(Scratch, walk.progress), progress);
     }
 

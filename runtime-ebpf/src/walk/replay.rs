@@ -14,6 +14,7 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::extended;
 use crate::walk::frame_pointer::{self, recover_sp};
+use crate::walk::jit;
 use crate::walk::lookup::NO_TABLE;
 use crate::walk::memory::StackReader;
 use crate::walk::simple::{FrameRecord, for_each_saved, is_in_link};
@@ -121,7 +122,11 @@ impl ReplayFunctions {
 fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> FuncId {
     let arch = g.config.arch;
     let (simple, real_return) = (define_simple(g, memory), define_real_return(g, "real_return"));
-    let frame_pointer = frame_pointer::define(g, memory);
+    // An embedder's walk sends no snapshots, so nothing would teach it rules for JIT code.
+    let jit_step = match g.trigger {
+        Some(_) => jit::define_step(g, memory),
+        None => frame_pointer::define(g, memory),
+    };
     g.slot_function("replay", 0, |b, ScratchSlot { slot, scratch }| {
         let load = |field: Field| scratch.load(field);
         let (frame, depth, exact) = (
@@ -160,7 +165,7 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
             rule.when(kind.eq(RuleKind::Sp as u8).or(kind.eq(RuleKind::Fp as u8)), || {
                 result.set(b.call(simple, (slot, word)))
             });
-            rule.case(RuleKind::FramePointer as u8, || result.set(b.call(frame_pointer, (slot,))));
+            rule.case(RuleKind::FramePointer as u8, || result.set(b.call(jit_step, (slot,))));
             rule.case(RuleKind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
             rule.case(RuleKind::Outermost as u8, || result.set(progress::WHOLE));
             rule.case(RuleKind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));

@@ -1,7 +1,7 @@
 //! x86-64 machine code, for the analysis.
 
 mod contexts;
-mod decode;
+pub mod decode;
 mod effects;
 mod epilogue;
 mod go;

@@ -51,6 +51,12 @@ impl Arch {
         1 << self.fp().0 | 1 << self.sp().0 | ((1 << self.cfa_cell()) - (1 << self.pc().0))
     }
 
+    /// Returns a mask of the cells that may be known after a step out of JIT code.
+    pub fn jit_cells(self) -> u64 {
+        let callee_saved = self.callee_saved().iter();
+        callee_saved.fold(self.frame_pointer_cells(), |cells, register| cells | 1 << register.0)
+    }
+
     /// Returns whether a rule may restore this cell. The pc is excluded, since its rule is the
     /// return address.
     #[inline]

@@ -1,0 +1,162 @@
+//! The registers and the stack on one path, in terms of their values at the path's start.
+
+use crate::Arch;
+use crate::rule::Register;
+
+/// Stands for the stack pointer after it was set to an unknown value, as when it is realigned.
+const MOVED: Register = Register(u8::MAX);
+const MAX_STORES: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Value {
+    Unknown,
+    Const(u64),
+    /// The register's first value, plus the offset.
+    Initial(Register, i32),
+    /// The word that was in memory at the start, at that address.
+    Saved(Register, i32),
+}
+
+impl Value {
+    pub fn plus(self, addend: i64) -> Self {
+        match self {
+            _ if addend == 0 => self,
+            Self::Const(value) => Self::Const(value.wrapping_add_signed(addend)),
+            Self::Initial(register, offset) => i32::try_from(addend.saturating_add(offset.into()))
+                .ok()
+                // This leaves room to add a small offset anywhere, with no overflow.
+                .filter(|offset| offset.unsigned_abs() < 1 << 30)
+                .map_or(Self::Unknown, |offset| Self::Initial(register, offset)),
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn sum(self, other: Self) -> Self {
+        match (self, other) {
+            (value, Self::Const(addend)) | (Self::Const(addend), value) => {
+                value.plus(addend as i64)
+            }
+            _ => Self::Unknown,
+        }
+    }
+
+    pub fn difference(self, other: Self) -> Self {
+        match other {
+            Self::Const(value) => self.plus((value as i64).wrapping_neg()),
+            _ => Self::Unknown,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct State {
+    pub arch: Arch,
+    registers: [Value; 32],
+    /// The words that the path has written, each with its address as a register and an offset. A
+    /// store through an unknown pointer is assumed not to hit a saved register.
+    stores: Vec<(Register, i32, Value)>,
+    /// Whether the stack pointer has been set from the first frame pointer, or from its frame.
+    pub has_taken_sp_from_frame: bool,
+}
+
+impl State {
+    pub fn new(arch: Arch) -> Self {
+        let registers = std::array::from_fn(|number| Value::Initial(Register(number as u8), 0));
+        Self { arch, registers, stores: Vec::new(), has_taken_sp_from_frame: false }
+    }
+
+    pub fn get(&self, register: Register) -> Value {
+        self.registers[usize::from(register.0)]
+    }
+
+    pub fn sp(&self) -> Value {
+        self.get(self.arch.sp())
+    }
+
+    pub fn set(&mut self, register: Register, mut value: Value) {
+        if let Value::Initial(base, _) | Value::Saved(base, _) = value {
+            self.has_taken_sp_from_frame |= (register, base) == (self.arch.sp(), self.arch.fp());
+        }
+        if register == self.arch.sp() && !matches!(value, Value::Initial(..)) {
+            let is_stale = |value: Value| matches!(value, Value::Initial(MOVED, _));
+            self.stores.retain(|&(base, _, value)| base != MOVED && !is_stale(value));
+            let stale = self.registers.iter_mut().filter(|value| is_stale(**value));
+            stale.for_each(|value| *value = Value::Unknown);
+            value = Value::Initial(MOVED, 0);
+        }
+        self.registers[usize::from(register.0)] = value;
+    }
+
+    pub fn load(&self, address: Value) -> Value {
+        let Value::Initial(base, offset) = address else { return Value::Unknown };
+        match self.stores.iter().find(|store| (store.0, store.1) == (base, offset)) {
+            Some(&(.., value)) => value,
+            None if self.is_frame_base(base) => Value::Saved(base, offset),
+            None => Value::Unknown,
+        }
+    }
+
+    pub fn store(&mut self, address: Value, value: Value) {
+        let Value::Initial(base, offset) = address else { return };
+        let value = if matches!(value, Value::Const(_)) { Value::Unknown } else { value };
+        let has_room = self.stores.len() < MAX_STORES;
+        // Code doesn't overwrite its own return address, except just before it jumps by a `ret`.
+        let matters = value != Value::Unknown || address == self.sp();
+        match self.stores.iter_mut().find(|store| (store.0, store.1) == (base, offset)) {
+            Some(store) => store.2 = value,
+            None if matters && has_room => self.stores.push((base, offset, value)),
+            None => {}
+        }
+    }
+
+    /// Returns the address at which the path has stored `value`, if it has.
+    pub fn stored_at(&self, value: Value) -> Option<Value> {
+        let store = self.stores.iter().find(|store| store.2 == value)?;
+        Some(Value::Initial(store.0, store.1))
+    }
+
+    pub fn push(&mut self, value: Value) {
+        self.set(self.arch.sp(), self.sp().plus(-8));
+        self.store(self.sp(), value);
+    }
+
+    pub fn pop(&mut self) -> Value {
+        let top = self.sp();
+        let value = self.load(top);
+        self.stores.retain(|store| Value::Initial(store.0, store.1) != top);
+        self.set(self.arch.sp(), top.plus(8));
+        value
+    }
+
+    /// Forgets the registers that a callee may overwrite.
+    pub fn clobber_by_call(&mut self) {
+        for register in (0..self.arch.pc().0).map(Register) {
+            if !self.is_frame_base(register) {
+                self.set(register, Value::Unknown);
+            }
+        }
+    }
+
+    /// Returns the address that a `ret` from here would go to.
+    pub fn return_address(&self) -> Value {
+        self.arch.link().map_or_else(|| self.load(self.sp()), |link| self.get(link))
+    }
+
+    /// Returns whether a rule may count from this register.
+    pub fn is_frame_base(&self, register: Register) -> bool {
+        register == self.arch.sp() || self.arch.callee_saved().contains(&register)
+    }
+}
+
+/// Where control goes after an instruction.
+#[derive(Clone, Copy)]
+pub enum Control {
+    Next,
+    /// To this address, or to the next instruction.
+    Branch(u64),
+    Call,
+    Jump(Value),
+    Return(Value),
+    /// Nowhere: the instruction traps, or is likely to be data.
+    Stop,
+}

@@ -1,0 +1,194 @@
+//! Learns the rules of each process's JIT code, and checks the steps that BPF took without one.
+
+use ehbpf_compiler::jit::{Guess, JitCode, Verdict};
+use ehbpf_compiler::layout::{RuleKind, RuleWord};
+use ehbpf_compiler::{Arch, FrameAddress, Incomplete};
+use ehbpf_runtime::layout::{PAGE, SampleHeader, guessed};
+use foldhash::HashMap;
+
+use super::live_code::{CodePages, KeptPages, SampledCode, page_start};
+use super::{Event, Tracker, WalkedStack};
+use crate::maps::Snapshot;
+use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
+
+/// The most pages of code that are kept for a snapshot that waits for a table.
+const MAX_KEPT_PAGES: usize = 64;
+/// A process's rules and pages are dropped when no stack has needed them for this many sweeps.
+const IDLE_SWEEPS: u32 = 30;
+
+#[derive(Default)]
+pub struct Jits {
+    by_pid: HashMap<u32, JitProcess>,
+    /// The processes whose code the present round has needed.
+    used: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct JitProcess {
+    pub rules: JitCode,
+    pub pages: CodePages,
+    /// How many sweeps ago the process was last used, or `None` if that was in this round.
+    idle_sweeps: Option<u32>,
+}
+
+impl Jits {
+    pub fn of(&mut self, pid: u32) -> &mut JitProcess {
+        let new = || JitProcess { idle_sweeps: Some(0), ..JitProcess::default() };
+        let process = self.by_pid.entry(pid).or_insert_with(new);
+        self.used.extend(process.idle_sweeps.take().map(|_| pid));
+        process
+    }
+
+    /// Copies the JIT code that a snapshot's words point to, which may change while it waits.
+    pub fn keep_pages(&mut self, snapshot: &Snapshot, space: &AddressSpace) -> KeptPages {
+        let mut kept = KeptPages::default();
+        let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)));
+        for address in snapshot.words().filter(is_jit) {
+            let pages = &mut self.of(snapshot.sample.pid).pages;
+            for start in [address, address + PAGE as u64 / 4].map(page_start).into_iter() {
+                if kept.len() < MAX_KEPT_PAGES && is_jit(&start) {
+                    let page = pages.page(snapshot.sample.tid, start);
+                    kept.extend(page.map(|page| (start, page.clone())));
+                }
+            }
+        }
+        kept
+    }
+}
+
+/// Removes the marks of guesses from the frames that BPF has sent, and returns each frame's. The
+/// result is empty if there are none.
+pub fn take_marks(sample: &SampleHeader, frames: &mut [RuntimeAddress]) -> Vec<u64> {
+    // A walk that has gone astray may end in any word, but BPF sends no such stack with a guess.
+    let may_have_marks = [0, Incomplete::TooDeep as u8].contains(&sample.status);
+    let is_marked = |frame: &RuntimeAddress| frame.0 & guessed::FLAG != 0;
+    if !may_have_marks || !frames.iter().any(is_marked) {
+        return Vec::new();
+    }
+    let take = |frame: &mut RuntimeAddress| {
+        let high_bits = frame.0 >> guessed::WORDS_SHIFT << guessed::WORDS_SHIFT;
+        let marks = if is_marked(frame) { high_bits } else { 0 };
+        frame.0 -= marks;
+        marks
+    };
+    frames.iter_mut().map(take).collect()
+}
+
+impl Tracker {
+    /// Checks each step that `marks` shows to be a guess. One that has skipped a frame is mended if
+    /// that is possible, and otherwise the stack is cut there.
+    pub(super) fn check_guesses(&mut self, stack: &mut WalkedStack, marks: &[u64]) {
+        let WalkedStack { sample, space, user, incomplete, .. } = stack;
+        let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
+        let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
+        let (mut skipped, mut popped) = (None, Some(0));
+        for (index, (pair, &marks)) in user.windows(2).zip(marks).enumerate() {
+            if marks == 0 {
+                popped = (!is_jit(space.frame(pair[0]))).then_some(0);
+                continue;
+            }
+            let size = 8 * (marks >> guessed::WORDS_SHIFT & guessed::WORDS_MASK);
+            let exact_size = popped.and_then(|popped| size.checked_sub(popped));
+            let guess = Guess {
+                frame: match index {
+                    0 => FrameAddress::Pc(pair[0].0),
+                    _ => FrameAddress::Return(pair[0].0 + 1),
+                },
+                size: exact_size.unwrap_or(size),
+                is_sp_exact: exact_size.is_some(),
+                caller: pair[1].0.wrapping_add(1),
+                link: (index == 0).then_some(sample.link),
+                has_pushed_fp: marks & guessed::HAS_PUSHED_FP != 0,
+            };
+            let mut verdict = rules.check(Arch::HOST, &guess, &mut code);
+            if let Verdict::Skipped(caller) = verdict {
+                let address = RuntimeAddress(caller.frame.lookup_address());
+                skipped = Some(address);
+                verdict = match space.frame(address) {
+                    frame if is_jit(frame) => rules.check(Arch::HOST, &caller, &mut code),
+                    frame if has_frame_pointer(frame) => Verdict::Right { popped: Some(0) },
+                    _ => Verdict::Wrong,
+                };
+            }
+            let Verdict::Right { popped: more } = verdict else {
+                user.truncate(index + 1);
+                *incomplete = Some(Incomplete::NoFramePointer);
+                break;
+            };
+            popped = more;
+        }
+        if let Some(address) = skipped.filter(|&address| space.find(address).is_some()) {
+            user.insert(1, address);
+        }
+        let max_depth = self.unwinder.config().max_depth as usize;
+        if user.len() > max_depth {
+            user.truncate(max_depth);
+            *incomplete = Some(Incomplete::TooDeep);
+        }
+    }
+
+    /// Reports the function of each JIT frame that is new.
+    pub(super) fn find_jit_functions(&mut self, stack: &WalkedStack) {
+        let WalkedStack { sample, space, .. } = stack;
+        if !self.jits.by_pid.contains_key(&sample.pid) {
+            return;
+        }
+        for &address in &stack.user {
+            let StackFrame::Jit(_) = space.frame(address) else { continue };
+            let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
+            let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
+            if let Some(start) = rules.new_function_start(Arch::HOST, address.0, &mut code) {
+                let (pid, start) = (sample.pid, RuntimeAddress(start));
+                self.events.push(Event::JitFunction { pid, address, start });
+            }
+        }
+    }
+
+    /// Gives BPF the rules that have been used since the last call.
+    pub(super) fn publish_jit_rules(&mut self) {
+        for pid in self.jits.used.drain(..) {
+            let Some(process) = self.jits.by_pid.get_mut(&pid) else { continue };
+            let published = &mut self.unwinder.jit_rules;
+            process.rules.lessons.drain(..).for_each(|lesson| published.add(pid, lesson));
+            published.set_guessing(pid, process.rules.keeps_frame_pointers());
+            process.pages.end_round();
+            process.idle_sweeps = Some(0);
+        }
+    }
+
+    /// Forgets the JIT code of a program that has ended.
+    pub(super) fn forget_jit(&mut self, pid: u32) {
+        if self.jits.by_pid.remove(&pid).is_some() {
+            self.unwinder.jit_rules.set_guessing(pid, false);
+        }
+    }
+
+    pub(super) fn sweep_jits(&mut self) {
+        let mut idle = Vec::new();
+        for (&pid, process) in &mut self.jits.by_pid {
+            process.rules.refill();
+            process.idle_sweeps.iter_mut().for_each(|sweeps| *sweeps += 1);
+            idle.extend((process.idle_sweeps > Some(IDLE_SWEEPS)).then_some(pid));
+        }
+        idle.into_iter().for_each(|pid| self.forget_jit(pid));
+    }
+}
+
+fn table_rule(frame: StackFrame<'_>) -> Option<RuleWord> {
+    let StackFrame::Native { binary, address } = frame else { return None };
+    Some(binary.compiled()?.as_ref().ok()?.table().word_at(address.0))
+}
+
+/// Returns whether a frame is in generated code. V8's builtins are, though a file holds them.
+fn is_jit(frame: StackFrame<'_>) -> bool {
+    matches!(frame, StackFrame::Jit(_))
+        || table_rule(frame).is_some_and(|word| word.kind() == RuleKind::FramePointer)
+}
+
+/// Returns whether a native frame's rule is the step by the frame pointer.
+fn has_frame_pointer(frame: StackFrame<'_>) -> bool {
+    table_rule(frame).is_some_and(|word| {
+        let depths = (word.return_depth(Arch::HOST), word.fp_depth(Arch::HOST));
+        (word.kind(), word.operand(), depths) == (RuleKind::Fp, 16, (Some(8), Some(16)))
+    })
+}
