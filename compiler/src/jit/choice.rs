@@ -3,6 +3,7 @@
 use super::code::{CodeSource, follows_call};
 use super::paths::{Budget, Path, Paths};
 use super::rule::{JitFrame, JitRule};
+use super::state::{FrameUse, Value};
 use super::{Habits, epilogue, prologue};
 use crate::walk::Incomplete;
 
@@ -18,7 +19,7 @@ pub enum Choice {
         rule: JitRule,
         /// The lines of code that the rule depends on.
         lines: Vec<u64>,
-        /// Whether the code shows the rule. If not, it is the frame pointer's, as a last resort.
+        /// Whether the code or the stack shows the rule. If not, it is only the process's habit.
         is_shown: bool,
     },
     /// The code gives this rule, but this stack can't confirm it.
@@ -44,50 +45,95 @@ pub struct Chooser<'a> {
 
 impl Chooser<'_> {
     pub fn choose(&mut self) -> Choice {
-        let (arch, pc) = (self.frame.registers.arch(), self.frame.registers.pc());
-        let start = Path::new(arch, pc);
-        let mut paths = Paths::new(if self.frame.is_pc_exact { start } else { start.after_call() });
-        let mut tried = Vec::new();
-        while tried.len() < MAX_PROPOSALS
-            && let Some((path, end)) = paths.next(self.code, self.budget, None)
+        let JitFrame { registers, is_pc_exact, .. } = *self.frame;
+        let (arch, start) = (registers.arch(), Path::new(registers.arch(), registers.pc()));
+        let rule = JitRule::frame_pointer(arch);
+        let fits = self.judge(&rule, false) == Verdict::Fits;
+        let by_frame_pointer = |is_shown| Choice::Found { rule, lines: Vec::new(), is_shown };
+
+        let mut paths = Paths::new(if is_pc_exact { start } else { start.after_call() });
+        // In such a process nearly every call has this rule, so the first sign of it will do.
+        paths.stops_at_frame_use = fits && !is_pc_exact && self.habits.keeps_frame_pointers();
+        if let Some(choice) = self.choose_by_epilogue(&mut paths) {
+            return choice;
+        }
+        if let Some(path) = paths.first_record.take().filter(|_| is_pc_exact)
+            && let Some(rule) = epilogue::rule_before_record(&path)
+            && self.judge(&rule, false) == Verdict::Fits
         {
+            return Choice::Found { rule, lines: path.deciding_lines().to_vec(), is_shown: true };
+        }
+        // An interpreter's handler uses the locals of the frame that has called it, but it builds its
+        // own before it makes a call.
+        let least_use = if is_pc_exact { FrameUse::StackPointer } else { FrameUse::Locals };
+        if fits && (paths.frame_use >= least_use || self.skipped_words() == Verdict::Fits) {
+            return by_frame_pointer(true);
+        }
+        let choice = self.choose_by_prologue().or_else(|| {
+            let may_pass = arch.link().is_none() && paths.pass_jumps();
+            may_pass.then(|| self.choose_by_epilogue(&mut paths))?
+        });
+        if let Some(choice) = choice {
+            return choice;
+        }
+        let has_grounds = self.habits.keeps_frame_pointers()
+            || paths.frame_use == FrameUse::Locals && arch.link().is_none();
+        if fits && has_grounds && self.budget.0 > 0 && !self.has_just_been_called() {
+            return by_frame_pointer(false);
+        }
+        if !fits && !is_pc_exact {
+            self.habits.note_frame(false);
+        }
+        Choice::None
+    }
+
+    fn choose_by_epilogue(&mut self, paths: &mut Paths) -> Option<Choice> {
+        let (arch, mut tried) = (self.frame.registers.arch(), Vec::new());
+        while tried.len() < MAX_PROPOSALS {
+            let (path, end) = paths.next(self.code, self.budget, None)?;
             let rule = epilogue::rule_at_start(&path, end).filter(|rule| !tried.contains(rule));
             let Some(rule) = rule else { continue };
             tried.push(rule);
+            if path.passed_jump.is_some_and(|sp| !self.is_inside_frame(sp, &rule)) {
+                continue;
+            }
             let rule = if path.sets_frame_pointer { rule } else { self.settle_frame_record(rule) };
             let lines = match rule.follows_frame_pointer(arch) {
                 // Most frames have this rule, so its guard is kept cheap.
                 true => path.last_line().into_iter().collect(),
                 false => path.deciding_lines().to_vec(),
             };
-            match self.judge(&rule, rule.has(JitRule::IN_REGISTER) && arch.link().is_none()) {
-                Verdict::Fits => return Choice::Found { rule, lines, is_shown: true },
-                Verdict::Unknown => return Choice::Unconfirmed(rule, lines),
-                Verdict::Wrong => {}
+            let is_unusual = rule.has(JitRule::IN_REGISTER) && arch.link().is_none();
+            match self.judge(&rule, is_unusual || path.passed_jump.is_some()) {
+                Verdict::Fits => return Some(Choice::Found { rule, lines, is_shown: true }),
+                Verdict::Unknown if path.passed_jump.is_none() => {
+                    return Some(Choice::Unconfirmed(rule, lines));
+                }
+                _ => {}
             }
         }
-
-        let rule = JitRule::frame_pointer(arch);
-        let last_resort = Choice::Found { rule, lines: Vec::new(), is_shown: false };
-        let fits = self.judge(&rule, false) == Verdict::Fits;
-        if fits && (paths.takes_sp_from_frame || self.skipped_words() == Verdict::Fits) {
-            return last_resort;
-        }
-        match self.choose_by_prologue() {
-            Choice::None if fits && self.budget.0 > 0 && self.may_trust_frame_pointer() => {
-                last_resort
-            }
-            choice => choice,
-        }
+        None
     }
 
-    fn choose_by_prologue(&mut self) -> Choice {
+    /// Returns whether an indirect jump with this stack pointer is inside the frame that `rule` takes
+    /// down. A tail call would have a return address at the top of the stack.
+    fn is_inside_frame(&mut self, sp: Value, rule: &JitRule) -> bool {
+        let registers = &self.frame.registers;
+        let Value::Initial(base, offset) = sp else { return false };
+        base == registers.arch().sp()
+            && rule.base == base.0
+            && !rule.has(JitRule::IN_REGISTER)
+            && rule.return_address > offset
+            && (offset < 0
+                || (self.stack)(registers.sp().wrapping_add_signed(offset.into()))
+                    .is_some_and(|top| !self.code.is_code(top)))
+    }
+
+    fn choose_by_prologue(&mut self) -> Option<Choice> {
         let (arch, pc) = (self.frame.registers.arch(), self.frame.registers.pc());
         let mut last = self.frame.lookup_address();
         for _ in 0..MAX_STARTS {
-            let Some(start) = prologue::start_before(self.code, self.budget, arch, pc, last) else {
-                break;
-            };
+            let start = prologue::start_before(self.code, self.budget, arch, pc, last)?;
             last = start.address - 1;
             let found = prologue::rule_from(self.code, self.budget, arch, start.address, pc);
             let Some((rule, path)) = found else { continue };
@@ -97,12 +143,14 @@ impl Chooser<'_> {
                 continue;
             }
             match self.judge(&rule, !rule.follows_frame_pointer(arch)) {
-                Verdict::Fits => return Choice::Found { rule, lines, is_shown: true },
-                Verdict::Unknown if start.is_likely => return Choice::Unconfirmed(rule, lines),
+                Verdict::Fits => return Some(Choice::Found { rule, lines, is_shown: true }),
+                Verdict::Unknown if start.is_likely => {
+                    return Some(Choice::Unconfirmed(rule, lines));
+                }
                 _ => {}
             }
         }
-        Choice::None
+        None
     }
 
     /// An epilogue that pops a frame record doesn't show whether the frame pointer points to it.
@@ -170,13 +218,12 @@ impl Chooser<'_> {
         verdict
     }
 
-    /// In a process that keeps frame pointers, a return address in a frame is likely to be a stale
-    /// one. That isn't so at the top of a running frame, where a call has just left its own.
-    fn may_trust_frame_pointer(&mut self) -> bool {
+    /// Returns whether the frame is running and has a return address at its top. Anywhere else in a
+    /// frame, one is likely to be stale.
+    fn has_just_been_called(&mut self) -> bool {
         let (registers, arch) = (&self.frame.registers, self.frame.registers.arch());
         let is_running = self.frame.is_pc_exact && arch.link().is_none();
         let top = is_running.then(|| (self.stack)(registers.sp())).flatten();
-        self.habits.keeps_frame_pointers()
-            && !top.is_some_and(|top| follows_call(self.code, arch, top))
+        top.is_some_and(|top| follows_call(self.code, arch, top))
     }
 }

@@ -8,15 +8,39 @@ use super::state::{State, Value};
 /// Returns the rule at the start of a path, if the path ends by leaving its function.
 pub fn rule_at_start(path: &Path, end: End) -> Option<JitRule> {
     let (state, arch) = (&path.state, path.state.arch);
-    let (return_address, sp) = match end {
-        End::Return(target) => (target, state.sp()),
-        End::Jump(target) if is_return(state, target) => (target, state.sp()),
+    let top = state.return_address();
+    // An adapter copies its return address when it moves the arguments.
+    let is_carried = path.last_call.is_none()
+        && top == Value::Saved(arch.sp(), 0)
+        && state.stored_at(top) == Some(state.sp());
+    match end {
+        End::Return(target) => rule_of(path, state, target),
+        End::Jump(target) if is_return(state, target) => rule_of(path, state, target),
         // Any other jump may be within the function, unless its frame record has been popped.
-        End::Jump(_) if is_above_saved_fp(state, state.return_address()) => {
-            (state.return_address(), state.sp().plus(if arch.link().is_some() { 0 } else { 8 }))
+        End::Jump(_) if is_carried || is_above_saved_fp(state, top) => {
+            let mut state = state.clone();
+            if arch.link().is_none() {
+                state.pop();
+            }
+            rule_of(path, &state, top)
         }
-        End::Jump(_) | End::Goal => return None,
-    };
+        End::Jump(_) | End::Goal => None,
+    }
+}
+
+/// Returns the rule at the start of a path that has just built a frame record, by taking the record
+/// apart again. The code may have moved its return address first, so the new sp is inexact.
+pub fn rule_before_record(path: &Path) -> Option<JitRule> {
+    let (mut state, arch) = (path.state.clone(), path.state.arch);
+    let return_address = state.load(state.get(arch.fp()).plus(8));
+    state.set(arch.fp(), Value::Initial(arch.fp(), 0));
+    state.set(arch.sp(), Value::Unknown);
+    rule_of(path, &state, return_address)
+}
+
+/// `state` is the one that the caller is left with.
+fn rule_of(path: &Path, state: &State, return_address: Value) -> Option<JitRule> {
+    let (arch, sp) = (state.arch, state.sp());
     let mut rule = JitRule::with_flags(0);
     let (base, lowest_sp) = match (return_address, sp) {
         (Value::Saved(base, offset), _) => {

@@ -24,19 +24,40 @@ pub use guess::{Guess, Verdict};
 pub(crate) use rule::JitFrame;
 pub use rule::JitRule;
 
-use crate::Arch;
+use crate::{Arch, FrameAddress};
 use choice::{Choice, Chooser};
 use functions::Functions;
 use habits::Habits;
-use paths::Budget;
+use paths::{Budget, Path, Paths};
 
 /// The most instructions that one process's analyses may decode between two calls of
 /// [`JitCode::refill`].
 const BUDGET: u64 = 2 << 20;
 /// All rules are dropped when there are this many.
-const MAX_RULES: usize = 1 << 16;
+const MAX_RULES: usize = 1 << 15;
 /// An address is given up on when this many stacks have failed to settle its rule.
 const MAX_DOUBTS: u8 = 8;
+
+/// Returns the rule that the nearest return gives, if that is within `limit` instructions. Nothing
+/// has confirmed it. Also returns whether the frame pointer is set on the way.
+pub(crate) fn rule_by_nearest_return(
+    arch: Arch,
+    frame: FrameAddress,
+    code: &mut dyn CodeSource,
+    limit: u64,
+) -> Option<(JitRule, bool)> {
+    let mut paths = Paths::new(match frame {
+        FrameAddress::Pc(pc) => Path::new(arch, pc),
+        FrameAddress::Return(pc) => Path::new(arch, pc).after_call(),
+    });
+    let mut budget = Budget(limit);
+    loop {
+        let (path, end) = paths.next(code, &mut budget, None)?;
+        if let Some(rule) = epilogue::rule_at_start(&path, end) {
+            return Some((rule, path.sets_frame_pointer));
+        }
+    }
+}
 
 /// A rule for BPF to use from now on.
 pub struct Lesson {
@@ -84,6 +105,10 @@ impl JitCode {
         self.budget = Budget(BUDGET);
     }
 
+    pub fn rule_count(&self) -> usize {
+        self.rules.len()
+    }
+
     /// Returns whether so much of the code has frame pointers that BPF may guess that the rest does.
     /// Each such step must be passed to [`Self::check`].
     pub fn keeps_frame_pointers(&self) -> bool {
@@ -100,10 +125,11 @@ impl JitCode {
     ) -> Option<u64> {
         let known = self.rules.get_mut(&address).filter(|known| !known.has_function)?;
         known.has_function = true;
-        // Rules come first, so this search leaves them half of the budget.
-        let mut spare = Budget(self.budget.0.checked_sub(BUDGET / 2)?);
+        // Rules come first, so this search leaves them most of the budget.
+        let reserved = BUDGET / 4 * 3;
+        let mut spare = Budget(self.budget.0.checked_sub(reserved)?);
         let start = self.functions.start_of(code, &mut spare, arch, known.pc, &known.rule);
-        self.budget.0 = spare.0 + BUDGET / 2;
+        self.budget.0 = spare.0 + reserved;
         start
     }
 
@@ -131,9 +157,12 @@ impl JitCode {
         };
         let guard = Guard::new(code, pc, &lines);
         let has_frame_pointer = rule.follows_frame_pointer(frame.registers.arch());
-        // Where no code can be read, the stacks are all the evidence that there is.
-        if (is_shown || guard.is_none()) && (has_frame_pointer || !frame.is_pc_exact) {
+        if is_shown && (has_frame_pointer || !frame.is_pc_exact) {
+            let had_habit = self.keeps_frame_pointers();
             self.habits.note_frame(has_frame_pointer);
+            if self.keeps_frame_pointers() && !had_habit {
+                self.reconsider_missing_rules();
+            }
         }
         if let Some(guard) = guard {
             if self.rules.len() == MAX_RULES {
@@ -143,6 +172,12 @@ impl JitCode {
             self.lessons.push(Lesson { address, rule, guard });
         }
         Some(rule)
+    }
+
+    fn reconsider_missing_rules(&mut self) {
+        let missing = self.rules.extract_if(|_, known| known.rule.has(JitRule::MISSING));
+        let rule = JitRule::with_flags(JitRule::UNDECIDED);
+        self.lessons.extend(missing.map(|(address, it)| Lesson { address, rule, guard: it.guard }));
     }
 
     fn has_run_out_of_doubts(&mut self, address: u64) -> bool {

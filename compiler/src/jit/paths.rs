@@ -1,7 +1,7 @@
 //! Follows the paths through code from one address.
 //!
 //! A jump is certain, but a call may never return, and then the code after it is unrelated. So the
-//! paths that pass the fewest calls come first. Each instruction is on only one path.
+//! paths that pass the fewest calls come first, and of those the shortest. Each instruction is on only one path.
 
 use std::collections::VecDeque;
 
@@ -10,12 +10,12 @@ use iced_x86::InstructionInfoFactory;
 
 use super::code::{CodeSource, Window};
 use super::guard::RecentLines;
-use super::state::{Control, State, Value};
+use super::state::{Control, FrameUse, State, Value};
 use super::{aarch64, x86_64};
 use crate::Arch;
 
 /// The most instructions that are followed from one address.
-const MAX_INSTRUCTIONS: usize = 16_384;
+const MAX_INSTRUCTIONS: usize = 4096;
 
 #[derive(Clone)]
 pub struct Path {
@@ -28,6 +28,9 @@ pub struct Path {
     pub last_call: Option<(Value, bool)>,
     /// Whether the frame pointer has been pointed at the stack.
     pub sets_frame_pointer: bool,
+    /// The stack pointer at an indirect jump, if the path has gone on with the code after one. That is
+    /// only likely to be another part of the same function.
+    pub passed_jump: Option<Value>,
 }
 
 impl Path {
@@ -40,6 +43,7 @@ impl Path {
             frame_lines: RecentLines::default(),
             last_call: None,
             sets_frame_pointer: false,
+            passed_jump: None,
         }
     }
 
@@ -75,25 +79,39 @@ pub enum End {
 pub struct Budget(pub u64);
 
 pub struct Paths {
-    ready: Vec<Path>,
+    ready: VecDeque<Path>,
     after_calls: VecDeque<Path>,
+    after_jumps: VecDeque<Path>,
     seen: HashSet<u64>,
     window: Window,
     info: InstructionInfoFactory,
-    /// Whether some path takes its stack pointer from the frame that the frame pointer points to.
-    pub takes_sp_from_frame: bool,
+    /// The most that any path has used the frame pointer for.
+    pub frame_use: FrameUse,
+    /// Whether to stop as soon as a path uses the frame pointer.
+    pub stops_at_frame_use: bool,
+    /// The first path that builds a frame record before any call, up to that point.
+    pub first_record: Option<Path>,
 }
 
 impl Paths {
     pub fn new(start: Path) -> Self {
         Self {
-            ready: vec![start],
+            ready: VecDeque::from([start]),
             after_calls: VecDeque::new(),
+            after_jumps: VecDeque::new(),
             seen: HashSet::default(),
             window: Window::new(),
             info: InstructionInfoFactory::new(),
-            takes_sp_from_frame: false,
+            frame_use: FrameUse::None,
+            stops_at_frame_use: false,
+            first_record: None,
         }
+    }
+
+    /// Goes on with the code after the indirect jumps so far. Returns whether there are any.
+    pub fn pass_jumps(&mut self) -> bool {
+        self.ready.append(&mut self.after_jumps);
+        !self.ready.is_empty()
     }
 
     /// Returns the next path that leaves the code or reaches `goal`.
@@ -104,12 +122,13 @@ impl Paths {
         goal: Option<u64>,
     ) -> Option<(Path, End)> {
         loop {
-            let mut path = self.ready.pop().or_else(|| self.after_calls.pop_front())?;
+            let mut path = self.ready.pop_front().or_else(|| self.after_calls.pop_front())?;
             loop {
                 if goal == Some(path.address) {
                     return Some((path, End::Goal));
                 }
-                if self.seen.len() == MAX_INSTRUCTIONS {
+                let has_stopped = self.stops_at_frame_use && self.frame_use != FrameUse::None;
+                if self.seen.len() == MAX_INSTRUCTIONS || has_stopped {
                     return None;
                 }
                 if !self.seen.insert(path.address) {
@@ -118,9 +137,18 @@ impl Paths {
                 budget.0 = budget.0.checked_sub(1)?;
                 match self.step(code, &mut path) {
                     Control::Next => {}
-                    Control::Branch(address) => self.ready.push(Path { address, ..path.clone() }),
+                    Control::Branch(address) => {
+                        self.ready.push_back(Path { address, ..path.clone() });
+                        break self.ready.push_back(path);
+                    }
                     Control::Jump(Value::Const(target)) => path.address = target,
-                    Control::Jump(target) => return Some((path, End::Jump(target))),
+                    Control::Jump(target) => {
+                        if path.passed_jump.is_none() {
+                            let passed_jump = Some(path.state.sp());
+                            self.after_jumps.push_back(Path { passed_jump, ..path.clone() });
+                        }
+                        return Some((path, End::Jump(target)));
+                    }
                     Control::Return(target) => return Some((path, End::Return(target))),
                     Control::Call => break self.after_calls.push_back(path.after_call()),
                     Control::Stop => break,
@@ -145,8 +173,24 @@ impl Paths {
         if (sp, fp) != (old_sp, old_fp) || leaves {
             path.frame_lines.add(address, path.address);
         }
-        path.sets_frame_pointer |= fp != old_fp && matches!(fp, Value::Initial(..));
-        self.takes_sp_from_frame |= state.has_taken_sp_from_frame;
+        if fp != old_fp && matches!(fp, Value::Initial(..)) {
+            path.sets_frame_pointer = true;
+            let is_first = path.last_call.is_none() && self.first_record.is_none();
+            if is_first && state.has_new_record() {
+                self.first_record = Some(path.clone());
+            }
+        }
+        let state = &mut path.state;
+        // Some callers build their callee's frame record, and leave it to fill in and to pop.
+        if matches!(control, Control::Call) && path.sets_frame_pointer && state.has_open_record() {
+            state.set(arch.sp(), fp);
+            let saved = state.pop();
+            state.set(arch.fp(), saved);
+            state.pop();
+        }
+        if path.passed_jump.is_none() {
+            self.frame_use = self.frame_use.max(state.frame_use);
+        }
         if let (Some((Value::Initial(base, height), is_lower)), Value::Initial(same, now)) =
             (&mut path.last_call, sp)
         {

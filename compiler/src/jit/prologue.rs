@@ -96,8 +96,10 @@ pub fn rule_from(
 ) -> Option<(JitRule, Path)> {
     let mut paths = Paths::new(Path::new(arch, start));
     loop {
-        if let (path, End::Goal) = paths.next(code, budget, Some(pc))? {
-            return Some((rule_of(&path.state)?, path));
+        if let (path, End::Goal) = paths.next(code, budget, Some(pc))?
+            && let Some(rule) = rule_of(&path.state)
+        {
+            return Some((rule, path));
         }
     }
 }

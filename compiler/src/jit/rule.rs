@@ -52,13 +52,13 @@ impl JitRule {
         rule
     }
 
-    pub(super) fn has(&self, flag: u8) -> bool {
+    pub(crate) fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
 
     /// Returns the offset of the frame record, if the caller's frame pointer is saved just below the
     /// return address.
-    pub(super) fn frame_record(&self) -> Option<i32> {
+    pub(crate) fn frame_record(&self) -> Option<i32> {
         let offset = 8 * i32::from(self.saved[0]);
         let is_saved = ![Self::UNCHANGED, Self::LOST].contains(&self.saved[0]);
         (is_saved && !self.has(Self::IN_REGISTER) && offset + 8 == self.return_address)

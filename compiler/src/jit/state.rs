@@ -55,14 +55,31 @@ pub struct State {
     /// The words that the path has written, each with its address as a register and an offset. A
     /// store through an unknown pointer is assumed not to hit a saved register.
     stores: Vec<(Register, i32, Value)>,
-    /// Whether the stack pointer has been set from the first frame pointer, or from its frame.
-    pub has_taken_sp_from_frame: bool,
+    /// Where the frame pointer was last pushed.
+    pushed_fp: Value,
+    pub frame_use: FrameUse,
+}
+
+/// How a path uses the frame that the frame pointer points to at its start.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FrameUse {
+    None,
+    /// It reads or writes a word below the frame pointer.
+    Locals,
+    /// It takes its stack pointer from there.
+    StackPointer,
 }
 
 impl State {
     pub fn new(arch: Arch) -> Self {
         let registers = std::array::from_fn(|number| Value::Initial(Register(number as u8), 0));
-        Self { arch, registers, stores: Vec::new(), has_taken_sp_from_frame: false }
+        Self {
+            arch,
+            registers,
+            stores: Vec::new(),
+            pushed_fp: Value::Unknown,
+            frame_use: FrameUse::None,
+        }
     }
 
     pub fn get(&self, register: Register) -> Value {
@@ -74,8 +91,14 @@ impl State {
     }
 
     pub fn set(&mut self, register: Register, mut value: Value) {
-        if let Value::Initial(base, _) | Value::Saved(base, _) = value {
-            self.has_taken_sp_from_frame |= (register, base) == (self.arch.sp(), self.arch.fp());
+        match value {
+            Value::Initial(base, _) | Value::Saved(base, _)
+                if (register, base) == (self.arch.sp(), self.arch.fp()) =>
+            {
+                self.frame_use = FrameUse::StackPointer
+            }
+            Value::Saved(base, offset) => self.note_access(base, offset),
+            _ => {}
         }
         if register == self.arch.sp() && !matches!(value, Value::Initial(..)) {
             let is_stale = |value: Value| matches!(value, Value::Initial(MOVED, _));
@@ -85,6 +108,12 @@ impl State {
             value = Value::Initial(MOVED, 0);
         }
         self.registers[usize::from(register.0)] = value;
+    }
+
+    fn note_access(&mut self, base: Register, offset: i32) {
+        if base == self.arch.fp() && offset < 0 {
+            self.frame_use = self.frame_use.max(FrameUse::Locals);
+        }
     }
 
     pub fn load(&self, address: Value) -> Value {
@@ -98,6 +127,7 @@ impl State {
 
     pub fn store(&mut self, address: Value, value: Value) {
         let Value::Initial(base, offset) = address else { return };
+        self.note_access(base, offset);
         let value = if matches!(value, Value::Const(_)) { Value::Unknown } else { value };
         let has_room = self.stores.len() < MAX_STORES;
         // Code doesn't overwrite its own return address, except just before it jumps by a `ret`.
@@ -118,6 +148,28 @@ impl State {
     pub fn push(&mut self, value: Value) {
         self.set(self.arch.sp(), self.sp().plus(-8));
         self.store(self.sp(), value);
+        if value == self.get(self.arch.fp()) {
+            self.pushed_fp = self.sp();
+        }
+    }
+
+    /// Returns whether the frame pointer points to a record that a prologue has just built.
+    pub fn has_new_record(&self) -> bool {
+        let (fp, record) = (self.arch.fp(), self.get(self.arch.fp()));
+        (self.arch.link().is_some() || self.pushed_fp == record)
+            && self.load(record) == Value::Initial(fp, 0)
+    }
+
+    /// Returns whether the frame pointer points to a new record that has no return address yet. A
+    /// prologue's record is pushed, or is stored just below a word that was there before.
+    pub fn has_open_record(&self) -> bool {
+        let record = self.get(self.arch.fp());
+        let is_filled =
+            matches!(self.load(record.plus(8)), Value::Saved(_, 0..) | Value::Initial(..));
+        self.arch.link().is_none()
+            && self.stores.iter().any(|store| Value::Initial(store.0, store.1) == record)
+            && self.pushed_fp != record
+            && (record == self.sp() || !is_filled)
     }
 
     pub fn pop(&mut self) -> Value {

@@ -8,7 +8,7 @@ use iced_x86::{
 use super::state::{Control, State, Value};
 use crate::arch::x86_64::{RBP, RSP};
 use crate::synth::analysis::instruction_set::{Flow, Instruction as _};
-use crate::synth::x86_64::decode::general;
+use crate::synth::x86_64::decode::{fixed_operand, general};
 
 /// Runs the instruction at the start of `bytes`. Returns its length, and where control goes.
 pub fn execute(
@@ -103,6 +103,9 @@ fn forget_outputs(info: &mut InstructionInfoFactory, state: &mut State, instruct
 }
 
 fn address(state: &State, instruction: &Instruction) -> Value {
+    if let Some(address) = fixed_operand(instruction) {
+        return Value::Const(address);
+    }
     let base = instruction.memory_base();
     let is_plain = base.is_gpr64()
         && instruction.memory_index() == iced_x86::Register::None
