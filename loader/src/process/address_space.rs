@@ -3,9 +3,8 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use ehbpf_elf::ElfAddress;
+use ehbpf_elf::{ElfAddress, FileOffset};
 
-use super::region::Region;
 use super::{Bias, RuntimeAddress, StackFrame};
 use crate::binary::Lease;
 
@@ -26,12 +25,17 @@ pub enum MappedCode {
 }
 
 impl CodeMapping {
-    /// Returns the mapping of `binary` that `region` describes. If the region could be any of
+    /// Returns the mapping of `binary` from `offset` on at `addresses`. If that could be any of
     /// several segments, it is the one that agrees with a mapping in `space`, or else the first.
-    pub fn of_binary(binary: Lease, region: &Region, space: &AddressSpace) -> Self {
-        let (start, addresses) = (region.addresses.start, region.addresses.clone());
-        let candidates = binary.mapping_addresses(region.offset, region.length());
-        let first = candidates.first().copied().unwrap_or(ElfAddress(region.offset.0));
+    pub fn of_binary(
+        binary: Lease,
+        addresses: Range<RuntimeAddress>,
+        offset: FileOffset,
+        space: &AddressSpace,
+    ) -> Self {
+        let start = addresses.start;
+        let candidates = binary.mapping_addresses(offset, addresses.end.0 - start.0);
+        let first = candidates.first().copied().unwrap_or(ElfAddress(offset.0));
         let agreeing = |mapping: &Self| match &mapping.code {
             MappedCode::Binary { binary: other, bias } if other.id == binary.id => {
                 candidates.contains(&bias.elf_address(start)).then_some(*bias)

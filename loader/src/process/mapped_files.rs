@@ -82,11 +82,7 @@ impl MappedFiles {
         };
         binary.learn_root(|| open::known_root(tid));
         let offset = FileOffset(region.offset.0 - start.0);
-        Some(CodeMapping::of_binary(
-            binary,
-            &Region { offset, path: Vec::new(), addresses: region.addresses.clone(), ..*region },
-            space,
-        ))
+        Some(CodeMapping::of_binary(binary, region.addresses.clone(), offset, space))
     }
 
     /// Returns the mapping of a binary if `copy`, which looks like JIT code, is a copy of that

@@ -185,7 +185,8 @@ impl PolledProcess {
             let mapping = if region.is_vdso() {
                 // A process of another architecture has another vDSO than ours.
                 let image = self.read_memory(region).map_err(|error| error.to_string());
-                CodeMapping::of_binary(self.files.binaries.add_vdso(image), region, &space)
+                let vdso = self.files.binaries.add_vdso(image);
+                CodeMapping::of_binary(vdso, region.addresses.clone(), region.offset, &space)
             } else {
                 self.files.mapping(self.tid, time, region, &space)?
             };

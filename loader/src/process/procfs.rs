@@ -58,6 +58,11 @@ impl Memory {
         self.0.read_exact_at(bytes, address.0)
     }
 
+    /// Reads as many of the bytes as are mapped, and returns their number.
+    pub fn read_some(&self, address: RuntimeAddress, bytes: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(bytes, address.0)
+    }
+
     pub fn word(&self, address: RuntimeAddress) -> Option<u64> {
         let mut bytes = [0; 8];
         self.read(address, &mut bytes).ok().map(|()| u64::from_le_bytes(bytes))

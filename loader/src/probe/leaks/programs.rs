@@ -6,7 +6,7 @@
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use ehbpf_compiler::elf::Headers;
@@ -15,6 +15,7 @@ use ehbpf_runtime::layout::Action;
 
 use crate::binary::libraries::{Needs, script_interpreter};
 use crate::process::open::root_of;
+use crate::process::{RuntimeAddress, procfs};
 
 /// The kernel follows up to four scripts to a program, and then loads that program's dynamic
 /// loader.
@@ -51,7 +52,8 @@ pub fn about_to_run(tid: u32, action: Action, arguments: [u64; 2]) -> Vec<(File,
 /// Reads a path from the thread's memory. It ends at a zero byte or after `length` bytes.
 fn path_at(tid: u32, address: u64, length: u64) -> Option<PathBuf> {
     let mut bytes = vec![0; length.min(libc::PATH_MAX as u64) as usize];
-    let read = File::open(format!("/proc/{tid}/mem")).ok()?.read_at(&mut bytes, address).ok()?;
+    let read =
+        procfs::Memory::open(tid).ok()?.read_some(RuntimeAddress(address), &mut bytes).ok()?;
     bytes.truncate(read);
     bytes.push(0);
     Some(OsStr::from_bytes(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes()).into())
