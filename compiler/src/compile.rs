@@ -17,12 +17,31 @@ pub fn compile(elf: &[u8]) -> Result<Artifact, Error> {
 ///
 /// `debug_file` is its separate debug file, whose `.debug_frame` covers code that has no other CFI.
 pub fn compile_from(elf: &dyn Input, debug_file: Option<&dyn Input>) -> Result<Artifact, Error> {
+    compile_with(elf, debug_file, Analysis::UpFront)
+}
+
+/// When a binary's code with no CFI is analysed, if there is a great deal of it.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Analysis {
+    UpFront,
+    /// The artifact is [cut short](crate::Summary::is_cut_short), and is to be
+    /// [amended](crate::amend) where stacks reach.
+    OnDemand,
+}
+
+#[doc(hidden)]
+pub fn compile_with(
+    elf: &dyn Input,
+    debug_file: Option<&dyn Input>,
+    analysis: Analysis,
+) -> Result<Artifact, Error> {
     let elf = HashingInput::new(elf)?;
     let image = Image::open(&elf)?;
     image.require_code()?;
     let code = image.headers.code();
     let mut cfi = CallFrames::read(&image, debug_file)?;
-    crate::synth::complete(&image, &mut cfi);
+    crate::synth::complete_with(&image, &mut cfi, analysis);
     let table = Table::build(image.headers.arch, &cfi.rows, &code)?;
     Ok(Artifact::new(table, &cfi, image.headers.build_id, elf.finish(debug_file)?))
 }

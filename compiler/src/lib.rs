@@ -60,6 +60,8 @@ pub use walk::{Code, FrameAddress, Incomplete, Outcome, Registers, Stack, Walker
 
 // The rest is for ehbpf's own crates, and may change at any time.
 #[doc(hidden)]
+pub mod amend;
+#[doc(hidden)]
 pub mod chunk;
 #[doc(hidden)]
 pub mod expression;
@@ -70,4 +72,8 @@ pub mod rows;
 #[doc(hidden)]
 pub mod synth;
 #[doc(hidden)]
-pub use {artifact::ArtifactKey, compile::CallFrames, table::layout};
+pub use {
+    artifact::ArtifactKey,
+    compile::{Analysis, CallFrames, compile_with},
+    table::layout,
+};

@@ -28,6 +28,7 @@ impl Rule {
         fmt::from_fn(move |f| {
             match self {
                 Self::Unsupported => write!(f, "cfa=? ra=? {fp}=? rule=unsupported")?,
+                Self::Pending => write!(f, "cfa=? ra=? {fp}=? rule=pending")?,
                 Self::Outermost => write!(f, "cfa=u ra=u {fp}=u")?,
                 Self::FramePointer => write!(f, "cfa={fp}+16 ra=c-8 {fp}=c-16 rule=frame-pointer")?,
                 Self::Frame(frame) => columns(f, arch, frame)?,

@@ -166,6 +166,21 @@ impl Rows {
         }
     }
 
+    /// Removes the rows that have `rule`, and returns their ranges.
+    pub fn take(&mut self, rule: &Rule) -> Vec<Range<u64>> {
+        let id = self.ids.get(rule).copied();
+        let taken = self.rows.extract_if(.., |row| Some(row.rule) == id);
+        taken.map(|row| row.start..row.end).collect()
+    }
+
+    /// Returns rows that give `rule` to `ranges`, which are sorted.
+    pub fn uniform(ranges: &[Range<u64>], rule: Rule) -> Self {
+        let mut rows = Self::default();
+        let rule = rows.intern(rule);
+        ranges.iter().for_each(|range| rows.push(range.clone(), rule, Source::Code));
+        rows
+    }
+
     /// Interns the rules of `other`, and returns its rows with our rule numbers.
     fn adopt(&mut self, other: &Rows) -> Vec<PackedRow> {
         let ids: Vec<_> = other.rules.iter().map(|r| self.intern(r.clone())).collect();

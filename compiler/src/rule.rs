@@ -65,6 +65,9 @@ pub enum Rule {
     FramePointer,
     /// Compute the caller's registers.
     Frame(Frame),
+    /// The code will be analysed when a stack reaches it. No stored artifact has this rule.
+    #[doc(hidden)]
+    Pending,
 }
 
 impl Rule {

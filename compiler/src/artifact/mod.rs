@@ -153,6 +153,19 @@ impl Artifact {
         Ok(())
     }
 
+    /// Returns this artifact with a table that has been amended. It is not for storing.
+    pub(crate) fn with_table(&self, table: Table) -> Self {
+        Self {
+            table,
+            sources: Vec::new(),
+            summary: Summary { is_cut_short: false, ..self.summary },
+            build_id: self.build_id.clone(),
+            origin: self.origin.clone(),
+            compiler: self.compiler,
+            chunks: None,
+        }
+    }
+
     /// Returns the source of the row that contains an address.
     pub(crate) fn source_at(&self, address: u64) -> Source {
         let passed = self.sources.partition_point(|change| change.0 <= address);

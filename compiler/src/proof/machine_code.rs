@@ -7,11 +7,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use ehbpf_elf::{ElfAddress, ElfSegment, Input, LoadSegments};
 use foldhash::HashMap;
 
+use super::audit::Audits;
 use super::functions::Functions;
 use super::instruction::{CallSite, MAX_CALL_BYTES, call_before};
 use super::reach::Reach;
 use crate::elf::Image;
-use crate::{Arch, Error};
+use crate::rows::Rows;
+use crate::{Arch, Error, Table};
 
 /// The verdicts on calls are dropped when there are this many.
 const MAX_CALLS: usize = 200_000;
@@ -34,6 +36,7 @@ pub(super) struct Verdicts {
     /// The calls, by their return addresses.
     calls: HashMap<u64, CallSite>,
     pub reach: Reach,
+    pub audits: Audits,
 }
 
 impl MachineCode {
@@ -53,6 +56,28 @@ impl MachineCode {
             has_hidden_entries,
             verdicts: Mutex::default(),
         })
+    }
+
+    /// Returns whether a call ends at an ELF address.
+    #[doc(hidden)]
+    pub fn is_return_address(&self, address: u64) -> bool {
+        self.verdicts().call_before(self, address) != CallSite::None
+    }
+
+    /// Checks the CFI of the function around an ELF address, at which a walk has gone astray.
+    #[doc(hidden)]
+    pub fn audit(&self, table: &Table, address: u64) {
+        self.verdicts().audits.analyse(self, table, address);
+    }
+
+    /// Returns the rules for the wrong CFI that has been found since the last call, if there is any.
+    #[doc(hidden)]
+    pub fn take_repairs(&self) -> Option<Rows> {
+        self.verdicts().audits.take_repairs()
+    }
+
+    pub(super) fn image(&self) -> Option<Image<'_>> {
+        Image::open(&*self.elf).ok()
     }
 
     pub(super) fn verdicts(&self) -> MutexGuard<'_, Verdicts> {

@@ -5,6 +5,7 @@
 //! is impossible is refused. `docs/internals/proof.md` lists the exceptions.
 
 mod aarch64;
+mod audit;
 mod functions;
 mod instruction;
 mod machine_code;
@@ -42,18 +43,26 @@ pub fn first_impossible_caller<'a>(
     mut witness_at: impl FnMut(u64) -> Option<Witness<'a>>,
 ) -> Option<usize> {
     let mut frames = frames.into_iter();
-    let mut callee = frames.next()?.lookup_address();
+    let mut callee = frames.next()?;
+    let mut callee_witness = witness_at(callee.lookup_address());
     for (index, frame) in (1..).zip(frames) {
-        if let FrameAddress::Return(return_address) = frame
-            && let Some(caller) = witness_at(frame.lookup_address())
-            && let Some(objection) = caller.objection(return_address, callee)
-            && !caller.is_entered_without_a_call(frame.lookup_address())
-            && !witness_at(callee).is_some_and(|witness| witness.excuses(callee, &objection))
-            && !caller.is_patched(return_address, &objection, &mut read)
-        {
+        let (address, caller) = (callee.lookup_address(), witness_at(frame.lookup_address()));
+        let testimony = match (frame, caller) {
+            (FrameAddress::Return(to), Some(caller)) => caller.testimony(to, address),
+            _ => Testimony::Silent,
+        };
+        let is_refused = match (&testimony, frame, caller) {
+            (Testimony::Objects(objection), FrameAddress::Return(to), Some(caller)) => {
+                !caller.is_entered_without_a_call(frame.lookup_address())
+                    && !callee_witness.is_some_and(|witness| witness.excuses(address, objection))
+                    && !caller.is_patched(to, objection, &mut read)
+            }
+            _ => false,
+        };
+        if is_refused || callee_witness.is_some_and(|it| it.has_wrong_rule(callee, &testimony)) {
             return Some(index);
         }
-        callee = frame.lookup_address();
+        (callee, callee_witness) = (frame, caller);
     }
     None
 }
@@ -81,6 +90,14 @@ pub(crate) fn is_after_call(arch: crate::Arch, bytes: &[u8], end: u64) -> bool {
     instruction::call_before(arch, bytes, end) != CallSite::None
 }
 
+/// What the caller's code says of a step.
+enum Testimony {
+    /// Its call goes straight to the callee's function.
+    Confirms,
+    Silent,
+    Objects(Objection),
+}
+
 /// What the caller's code has against a step.
 enum Objection {
     /// The return address follows no call.
@@ -91,17 +108,31 @@ enum Objection {
 }
 
 impl Witness<'_> {
-    fn objection(&self, return_address: u64, callee: u64) -> Option<Objection> {
+    fn testimony(&self, return_address: u64, callee: u64) -> Testimony {
         let [return_address, callee] = [return_address, callee].map(|it| self.elf_address(it));
         let mut verdicts = self.code.verdicts();
         match verdicts.call_before(self.code, return_address) {
-            CallSite::None => Some(Objection::NoCall),
-            CallSite::ToAnywhere => None,
-            CallSite::To { function, .. } if function.contains(&callee) => None,
-            CallSite::To { target, .. } => {
-                verdicts.reach.misses(self.code, target, callee).map(Objection::OtherTarget)
-            }
+            CallSite::None => Testimony::Objects(Objection::NoCall),
+            CallSite::ToAnywhere => Testimony::Silent,
+            CallSite::To { function, .. } if function.contains(&callee) => Testimony::Confirms,
+            CallSite::To { target, .. } => match verdicts.reach.misses(self.code, target, callee) {
+                Some(starts) => Testimony::Objects(Objection::OtherTarget(starts)),
+                None => Testimony::Silent,
+            },
         }
+    }
+
+    /// Returns whether a frame's own code contradicts its rule.
+    fn has_wrong_rule(&self, frame: FrameAddress, testimony: &Testimony) -> bool {
+        let frame = match frame {
+            FrameAddress::Pc(pc) => FrameAddress::Pc(self.elf_address(pc)),
+            FrameAddress::Return(pc) => FrameAddress::Return(self.elf_address(pc)),
+        };
+        let audits = &mut self.code.verdicts().audits;
+        if !matches!(testimony, Testimony::Confirms) {
+            audits.look_at(self.code, self.table, frame);
+        }
+        audits.is_wrong(self.table, frame.lookup_address())
     }
 
     /// Returns whether the code at `address` is a signal trampoline or the root of a stack. The

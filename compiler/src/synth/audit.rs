@@ -9,7 +9,8 @@ use super::{Aarch64, X86_64, analysis, instructions};
 use crate::Arch;
 use crate::compile::CallFrames;
 use crate::elf::Image;
-use crate::rule::Register;
+use crate::rule::{Register, Rule, Source};
+use crate::table::Table;
 
 /// A function whose CFI is wrong.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,4 +94,42 @@ fn audit_for<S: InstructionSet>(image: &Image, cfi: &CallFrames) -> Vec<WrongCfi
         }
     }
     wrong
+}
+
+/// The right rule for an instruction whose CFI is wrong.
+pub struct Correction {
+    pub code: Range<u64>,
+    pub wrong: Rule,
+    pub rule: Rule,
+    /// Whether the wrong rule misses the return address, and not just a saved register.
+    pub moves_caller: bool,
+}
+
+/// Returns the corrections to `table` for the code of one FDE, in order. The work is taken from
+/// `budget`, which counts instructions.
+pub fn corrections(
+    image: &Image,
+    table: &Table,
+    fde: &Range<u64>,
+    budget: &mut u64,
+) -> Vec<Correction> {
+    let mut known = CallFrames { functions: vec![fde.clone()], ..CallFrames::default() };
+    let mut last = None;
+    for address in fde.clone() {
+        let word = table.word_at(address);
+        let (_, id) = match last.filter(|&(same, _)| same == word) {
+            Some(last) => last,
+            None => *last.insert((word, table.decode(word).map(|rule| known.rows.intern(rule)))),
+        };
+        id.into_iter().for_each(|id| known.rows.push(address..address + 1, id, Source::EhFrame));
+    }
+    let program = Program::new(image, &known, vec![fde.clone()]);
+    let allowed = program.budget().min(*budget);
+    program.set_budget(allowed);
+    let found = match image.headers.arch {
+        Arch::X86_64 => analysis::corrections::<X86_64>(&program, fde),
+        Arch::Aarch64 => analysis::corrections::<Aarch64>(&program, fde),
+    };
+    *budget = budget.saturating_sub(allowed - program.budget() + (fde.end - fde.start));
+    found
 }

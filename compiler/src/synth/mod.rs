@@ -9,15 +9,18 @@ pub mod calls;
 mod go;
 mod linkage;
 mod memory;
+mod on_demand;
 mod program;
 pub(crate) mod x86_64;
 
 use std::ops::Range;
 
 pub use audit::{CfiFault, WrongCfi, audit};
+pub(crate) use audit::{Correction, corrections};
+pub(crate) use on_demand::{BinaryFacts, gaps_to_defer};
 
 use crate::Arch;
-use crate::compile::CallFrames;
+use crate::compile::{Analysis, CallFrames};
 use crate::elf::Image;
 use aarch64::Aarch64;
 use go::GoConventions;
@@ -27,9 +30,13 @@ use x86_64::X86_64;
 /// Adds rules for the gaps in `cfi`, and repairs rules that miss an outermost frame, an epilogue or
 /// a stack switch.
 pub fn complete(image: &Image, cfi: &mut CallFrames) {
+    complete_with(image, cfi, Analysis::UpFront);
+}
+
+pub(crate) fn complete_with(image: &Image, cfi: &mut CallFrames, analysis: Analysis) {
     match image.headers.arch {
-        Arch::X86_64 => complete_for::<X86_64>(image, cfi),
-        Arch::Aarch64 => complete_for::<Aarch64>(image, cfi),
+        Arch::X86_64 => complete_for::<X86_64>(image, cfi, analysis),
+        Arch::Aarch64 => complete_for::<Aarch64>(image, cfi, analysis),
     }
 }
 
@@ -41,7 +48,7 @@ pub(crate) fn stale_debug_frame(image: &Image, cfi: &CallFrames) -> Vec<Range<u6
     }
 }
 
-fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
+fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames, analysis: Analysis) {
     let stale = analysis::stale_debug_frame::<S>(image, cfi);
     if !stale.is_empty() {
         cfi.rows.clip(&subtract(&image.headers.code(), &stale));
@@ -59,6 +66,9 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     cfi.rows.overlay(&repaired);
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
     let mut program = Program::new(image, cfi, gaps.collect());
+    if analysis == Analysis::OnDemand {
+        on_demand::leave_out_large_gaps::<S>(&mut program, &code);
+    }
     program.leave_out(&analysis::haskell_code::<S>(&program));
     let mut found = analysis::discover::<S>(program, &code);
     found.clip(&image.headers.code());

@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 
@@ -25,6 +26,10 @@ const OPERATIONS_PER_RULE: usize = 32;
 /// The memory that a new row uses until the table is built.
 const ROW_BYTES: u64 = 64;
 
+/// The value of each pointer that a relative relocation sets, once those have been read. Programs of
+/// one binary can share it.
+pub type Relocations = Arc<OnceLock<HashMap<u64, u64>>>;
+
 pub struct Program<'a> {
     pub image: &'a Image<'a>,
     pub memory: SegmentCache<'a>,
@@ -38,8 +43,10 @@ pub struct Program<'a> {
     boundaries: Vec<u64>,
     /// The boundaries that some instruction seems to call, sorted.
     called: Vec<u64>,
+    /// Recognizes more such boundaries by the code around them, where no sweep has listed them.
+    pub is_sure_start: fn(&Program, u64) -> bool,
     imports: OnceCell<Imports>,
-    relocations: OnceCell<HashMap<u64, u64>>,
+    pub relocations: Relocations,
     budget: Cell<u64>,
     rules_made: Cell<usize>,
 }
@@ -57,11 +64,22 @@ impl<'a> Program<'a> {
             rules: Rows::default(),
             boundaries: Vec::new(),
             called: Vec::new(),
+            is_sure_start: |_, _| false,
             imports: OnceCell::new(),
-            relocations: OnceCell::new(),
+            relocations: Relocations::default(),
             budget: Cell::new(budget.clamp(BUDGET.start, BUDGET.end)),
             rules_made: Cell::new(0),
         }
+    }
+
+    /// Allows this much work from now on, and as many new rules as at first.
+    pub fn set_budget(&self, work: u64) {
+        self.budget.set(work);
+        self.rules_made.set(0);
+    }
+
+    pub fn budget(&self) -> u64 {
+        self.budget.get()
     }
 
     /// Takes work from the budget. Returns whether there was enough.
@@ -129,11 +147,11 @@ impl<'a> Program<'a> {
     }
 
     pub fn is_boundary(&self, address: u64) -> bool {
-        self.boundaries.binary_search(&address).is_ok()
+        self.boundaries.binary_search(&address).is_ok() || (self.is_sure_start)(self, address)
     }
 
     pub fn is_called(&self, address: u64) -> bool {
-        self.called.binary_search(&address).is_ok()
+        self.called.binary_search(&address).is_ok() || (self.is_sure_start)(self, address)
     }
 
     /// Returns the range between the boundaries on either side of `address`, limited to its gap.

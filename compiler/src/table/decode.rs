@@ -25,6 +25,7 @@ impl Table {
                 return_address: RegisterRule::Undefined,
                 ..simple(arch, arch.sp(), word)
             }),
+            RuleKind::Pending => Rule::Pending,
             RuleKind::FramePointer => Rule::FramePointer,
             RuleKind::Sp if !rises(arch, word) => return None,
             RuleKind::Sp => Rule::Frame(simple(arch, arch.sp(), word)),

@@ -18,6 +18,7 @@ pub(super) fn encode(arch: Arch, rule: &Rule) -> Encoded {
     let plain = |kind| Encoded::Word(RuleWord::new(kind, 0));
     match rule {
         Rule::Unsupported => plain(RuleKind::Unsupported),
+        Rule::Pending => plain(RuleKind::Pending),
         Rule::Outermost => plain(RuleKind::Outermost),
         Rule::FramePointer => plain(RuleKind::FramePointer),
         Rule::Frame(frame) if rule.is_outermost() => Encoded::Word(outermost(arch, frame)),

@@ -16,7 +16,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::expression::Expression;
-use crate::rule::Rule;
+use crate::rows::Rows;
+use crate::rule::{Rule, Source};
 use crate::{Arch, Error};
 use layout::*;
 
@@ -28,6 +29,7 @@ pub struct Table {
     header: TableHeader,
     arch: Arch,
     words: Box<[RuleWord]>,
+    has_pending_rules: bool,
     /// A unique id, which keys a walker's cache. That cache may outlive the table.
     id: u64,
 }
@@ -53,8 +55,11 @@ impl Table {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let arch =
             *Arch::ALL.get(usize::from(header.arch)).ok_or(Error::Corrupt("unwind table"))?;
-        let table = Self { blob, header, arch, words: Box::default(), id };
-        Ok(Self { words: table.unpack_words().ok_or(Error::Corrupt("unwind table"))?, ..table })
+        let table =
+            Self { blob, header, arch, words: Box::default(), has_pending_rules: false, id };
+        let words: Box<[RuleWord]> = table.unpack_words().ok_or(Error::Corrupt("unwind table"))?;
+        let has_pending_rules = words.iter().any(|word| word.kind() == RuleKind::Pending);
+        Ok(Self { words, has_pending_rules, ..table })
     }
 
     /// The architecture that the binary is built for.
@@ -122,6 +127,24 @@ impl Table {
             }
             (number != 0 && start < change.0).then_some((start..change.0, number))
         })
+    }
+
+    #[doc(hidden)]
+    pub fn has_pending_rules(&self) -> bool {
+        self.has_pending_rules
+    }
+
+    /// Decodes the table back to rows. It doesn't know their sources.
+    pub(crate) fn to_rows(&self) -> Rows {
+        let mut rows = Rows::default();
+        let intern = |&word: &RuleWord| Some(rows.intern(self.decode(word)?));
+        let ids: Vec<_> = self.words().iter().map(intern).collect();
+        for (range, number) in self.ranges() {
+            ids[number as usize]
+                .into_iter()
+                .for_each(|id| rows.push(range.clone(), id, Source::Code));
+        }
+        rows
     }
 
     /// Returns each row's rule number, including gaps, in reverse order. This is much quicker than

@@ -12,7 +12,7 @@ impl Table {
         require(gap == RuleWord::NO_CFI && rules.len() >= usize::from(is_packed(self.arch)))?;
         let mut next_record = 0;
         for &word in rules {
-            require(word.kind() as u64 == word.0 & KIND_MASK)?;
+            require(word.kind() as u64 == word.0 & KIND_MASK && word.kind() != RuleKind::Pending)?;
             // Records must not overlap, or many words could share one long record and make
             // validation slow.
             if word.kind() == RuleKind::Extended {

@@ -25,6 +25,7 @@ impl Table {
         match word.kind() {
             RuleKind::NoCfi => Err(Incomplete::NoCfi)?,
             RuleKind::Unsupported => Err(Incomplete::UnsupportedCfi)?,
+            RuleKind::Pending => Err(Incomplete::NotReady)?,
             RuleKind::Outermost => Err(Outcome::Whole)?,
             RuleKind::Sp | RuleKind::Fp => simple(word, registers, read)?,
             RuleKind::FramePointer => frame_pointer::step(registers, exact, read)?,

@@ -8,13 +8,13 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 
 use anyhow::Result;
-use ehbpf_compiler::{Arch, Artifact};
+use ehbpf_compiler::{Analysis, Arch, Artifact, amend};
 use ehbpf_symbolize::Options;
 use foldhash::{HashMap, HashSet};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::cache::ArtifactCache;
-use super::{BinaryContents, BinaryId, Lease, LoadPolicy, TargetBinary};
+use super::{Amendments, BinaryContents, BinaryId, Lease, LoadPolicy, TargetBinary};
 
 /// A file this large may take a second to compile. Large and small files have separate threads.
 const LARGE_BYTES: u64 = 8 << 20;
@@ -23,6 +23,8 @@ const SMALL_THREADS: usize = 2;
 type Finished = (Lease, Result<Artifact, String>);
 
 pub struct Compiler {
+    pub amendments: Amendments,
+    analysis: Analysis,
     cache: Arc<ArtifactCache>,
     /// Where to look for a debug file with `.debug_frame`. It has no debuginfod client, so that a
     /// table never waits for a server.
@@ -41,12 +43,16 @@ pub struct Compiler {
 impl Compiler {
     pub fn new(
         load_policy: LoadPolicy,
+        analysis: Analysis,
         cache: Arc<ArtifactCache>,
         debug_dirs: &[PathBuf],
     ) -> Result<Self> {
         let mut debug_files = Options::default();
         debug_files.debug_dirs = debug_dirs.into();
+        let wake = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         Ok(Self {
+            amendments: Amendments::new(wake.clone()),
+            analysis,
             cache,
             debug_files,
             large_threads: load_policy.large_compiles(),
@@ -54,7 +60,7 @@ impl Compiler {
             waiting: Vec::new(),
             running: Vec::new(),
             finished: channel(),
-            wake: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
+            wake,
             artifacts: HashMap::default(),
         })
     }
@@ -90,7 +96,7 @@ impl Compiler {
         self.running.len() + self.waiting.len()
     }
 
-    /// Returns a descriptor that is readable when [`Self::take_finished`] has binaries to return.
+    /// Returns a descriptor that is readable when a compile or an amendment has finished.
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
     }
@@ -98,6 +104,7 @@ impl Compiler {
     pub fn forget(&mut self, binaries: &[BinaryId]) {
         for binary in binaries {
             self.requested.remove(binary);
+            self.amendments.forget(*binary);
         }
         self.artifacts.retain(|_, same_size| {
             same_size.retain(|artifact| artifact.upgrade().is_some());
@@ -130,9 +137,10 @@ impl Compiler {
             self.running.push(binary.clone());
             let (finished, wake) = (self.finished.0.clone(), self.wake.clone());
             let (cache, debug_files) = (self.cache.clone(), self.debug_files.clone());
+            let analysis = self.analysis;
             let work = move || {
-                let result =
-                    catch_unwind(AssertUnwindSafe(|| compile(&binary, &cache, &debug_files)));
+                let compile = || compile(&binary, &cache, &debug_files, analysis);
+                let result = catch_unwind(AssertUnwindSafe(compile));
                 let result = result.unwrap_or_else(|_| {
                     Err("compiling it hit a bug in ehbpf; please report it".to_owned())
                 });
@@ -168,6 +176,7 @@ fn compile(
     binary: &TargetBinary,
     cache: &ArtifactCache,
     debug_files: &Options,
+    analysis: Analysis,
 ) -> Result<Artifact, String> {
     let contents = match (binary.compiled(), binary.contents.as_deref()) {
         (Some(Err(cause)), _) => return Err(cause.clone()),
@@ -177,7 +186,12 @@ fn compile(
         BinaryContents::File { file, .. } => {
             let named = contents.open(&binary.path).ok();
             let debug_file = named.and_then(|named| named.debug_file(debug_files));
-            cache.artifact(file, debug_file.as_ref())
+            cache.artifact(file, debug_file.as_ref(), analysis).and_then(|artifact| {
+                match artifact.summary().is_cut_short && analysis == Analysis::OnDemand {
+                    true => amend::defer_gaps(file, &artifact),
+                    false => Ok(artifact),
+                }
+            })
         }
         BinaryContents::Vdso(image) => ehbpf_compiler::compile(image),
     };

@@ -1,6 +1,7 @@
 //! Binaries: each file is opened once, compiled once, and evicted when nothing has leased it for a
 //! while. Nothing here knows of processes.
 
+mod amend;
 pub mod cache;
 mod compile;
 mod contents;
@@ -23,6 +24,7 @@ use ehbpf_compiler::{Artifact, MachineCode};
 use ehbpf_elf::{ElfAddress, ElfSegment, FileOffset, LoadSegments};
 use ehbpf_fs::Root;
 
+pub use amend::{Amendment, Amendments};
 pub use compile::Compiler;
 use contents::SharedContents;
 pub use contents::{BinaryContents, FileVersion};
@@ -33,8 +35,8 @@ pub use members::{Member, Members};
 pub use registry::BinaryRegistry;
 
 /// The warning to give when [`ehbpf_compiler::Summary::is_cut_short`] is set.
-pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our analysis, so some may \
-    have no rules; build it with -fasynchronous-unwind-tables";
+pub const CUT_SHORT: &str = "its code with no CFI is past the limits of our analysis, so only a \
+    recording has rules for all of it; build it with -fasynchronous-unwind-tables";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BinaryId(u64);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use ehbpf_compiler::Analysis;
 use ehbpf_runtime::Config;
 use foldhash::HashSet;
 use rustix::process::Rlimit;
@@ -57,7 +58,8 @@ impl Follower {
         }
         let load_policy =
             if target.is_system_wide() { LoadPolicy::OnDemand } else { LoadPolicy::Eager };
-        let mut preloader = Preloader::new(&target, load_policy, cache, &[])?;
+        // An embedder's walk sends no snapshots, so nothing would ask for more rules later.
+        let mut preloader = Preloader::new(&target, load_policy, Analysis::UpFront, cache, &[])?;
         for path in programs.iter().flat_map(|program| with_libraries(program)) {
             preloader.add_path(path);
         }

@@ -96,7 +96,8 @@ impl CodeDirectory {
         let _ = self.spaces.insert(pid, space, condition);
     }
 
-    fn announce_change(&self) {
+    /// Has BPF look up again the mappings and tables that it remembers.
+    pub(super) fn announce_change(&self) {
         self.memory.word(offset_of!(Control, changes)).fetch_add(1, Ordering::SeqCst);
     }
 

@@ -101,6 +101,15 @@ impl Snapshot {
         })
     }
 
+    /// Returns the return addresses that frame pointers lead to. They are only a guess.
+    pub fn frame_pointer_chain(&self) -> impl Iterator<Item = u64> {
+        let first = self.context.registers.get(Arch::HOST.fp());
+        let next = |&fp: &u64| self.read(fp).filter(|&next| next > fp);
+        let stripped = pointer_auth_mask() | Arch::HOST.tag_mask();
+        std::iter::successors(first, next)
+            .filter_map(move |fp| Some(self.read(fp.checked_add(8)?)? & !stripped))
+    }
+
     /// Returns the pc and every word that was copied. The frames' addresses are among them.
     pub fn words(&self) -> impl Iterator<Item = u64> {
         let registers = &self.context.registers;

@@ -17,6 +17,8 @@ pub struct TableStore {
     allocator: Allocator,
     /// The table of each binary. Binaries with the same table share one artifact, and so one entry.
     stored: HashMap<BinaryId, Arc<StoredTable>>,
+    /// The tables that a newer one has replaced, and that BPF may still be reading.
+    replaced: Vec<Arc<StoredTable>>,
 }
 
 struct StoredTable {
@@ -26,7 +28,13 @@ struct StoredTable {
 
 impl TableStore {
     pub fn new(memory: SharedMemory, bytes: usize) -> Self {
-        Self { memory, bytes, allocator: Allocator::new(0..bytes), stored: HashMap::default() }
+        Self {
+            memory,
+            bytes,
+            allocator: Allocator::new(0..bytes),
+            stored: HashMap::default(),
+            replaced: Vec::new(),
+        }
     }
 
     /// Stores a binary's table, and returns its offset, or `None` if there is no room.
@@ -42,8 +50,25 @@ impl TableStore {
                 }
             };
         let offset = stored.range.start;
-        self.stored.insert(binary, stored);
+        self.replaced.extend(self.stored.insert(binary, stored));
         Some(offset)
+    }
+
+    /// Returns whether a table is likely to fit, though the free space is in pieces.
+    pub fn has_room_for(&self, artifact: &Artifact) -> bool {
+        artifact.table().as_bytes().len() <= self.allocator.free_bytes() / 2
+    }
+
+    pub fn has_replaced(&self) -> bool {
+        !self.replaced.is_empty()
+    }
+
+    /// Frees the replaced tables that no other binary shares. No running BPF program may still be
+    /// reading them.
+    pub fn free_replaced(&mut self) {
+        for stored in self.replaced.drain(..).filter_map(Arc::into_inner) {
+            self.allocator.release(stored.range);
+        }
     }
 
     /// Frees a binary's table, unless another binary shares it. No running BPF program may still be

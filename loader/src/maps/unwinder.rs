@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
+use ehbpf_compiler::Artifact;
 use ehbpf_compiler::layout::MAX_TABLE_BYTES;
 use ehbpf_ir::Module;
 use ehbpf_runtime::{ADD_FILE, Config, Map, Trigger, WALKER_SLOT, layout};
@@ -123,20 +125,28 @@ impl KernelUnwinder {
             .context("can't give BPF the cgroup")
     }
 
-    /// Lets BPF unwind through a binary that has finished compiling. Returns whether there was room
-    /// for its table.
-    pub fn add(&mut self, binary: &TargetBinary) -> Result<bool> {
-        let table = match binary.compiled() {
-            Some(Ok(artifact)) => {
+    /// Lets BPF unwind through a binary that has finished compiling, by the table of `artifact`. That
+    /// replaces any earlier table, and is `None` if the binary is unusable. Returns whether there was
+    /// room.
+    pub fn add(&mut self, binary: &TargetBinary, artifact: Option<&Arc<Artifact>>) -> Result<bool> {
+        let table = match artifact {
+            Some(artifact) => {
                 let mut offset = self.tables.add(binary.id, artifact);
                 if offset.is_none() && self.grow(artifact.table().as_bytes().len())? {
                     offset = self.tables.add(binary.id, artifact);
                 }
                 offset.map(|offset| offset as u64)
             }
-            _ => Some(layout::BinaryEntry::UNUSABLE),
+            None => Some(layout::BinaryEntry::UNUSABLE),
         };
         let is_placed = table.is_some_and(|table| self.directory.set_table(binary.id, table));
+        if self.tables.has_replaced() {
+            self.chunks.iter().for_each(|chunks| chunks.remove(binary.id));
+            self.directory.announce_change();
+            self.scratch.wait_for_samples();
+            self.tables.free_replaced();
+            return Ok(is_placed);
+        }
         if let Some(entry) =
             self.directory.known_entry(binary.id).filter(|_| self.config.finds_files())
         {
@@ -147,9 +157,8 @@ impl KernelUnwinder {
 
     /// Returns whether [`Self::add`] is likely to need a larger array of tables, which means
     /// loading new walker programs.
-    pub fn must_grow_for(&self, binary: &TargetBinary) -> bool {
-        let free = self.config.sizes.tables_bytes as usize - self.tables.used_bytes();
-        matches!(binary.compiled(), Some(Ok(artifact)) if artifact.table().as_bytes().len() > free)
+    pub fn must_grow_for(&self, artifact: &Artifact) -> bool {
+        !self.tables.has_room_for(artifact)
     }
 
     /// Moves the tables to an array with room for `more` bytes, and reloads the walkers to use it.

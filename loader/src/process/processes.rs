@@ -13,6 +13,7 @@ use super::open::is_jitdump_marker;
 use super::records::Change;
 use super::region::Region;
 use super::{AddressSpace, CodeMapping, MappedFiles, RuntimeAddress, exists, procfs};
+use crate::binary::BinaryId;
 
 /// `munmap` sends no record, so the model only grows. After this many new mappings, a process is
 /// read from `/proc` again.
@@ -58,6 +59,13 @@ pub struct Processes {
 impl Processes {
     pub fn new(files: MappedFiles) -> Self {
         Self { files, by_pid: HashMap::default(), gap_until: 0, with_jitdump: HashSet::default() }
+    }
+
+    pub fn with_binary(&self, id: BinaryId) -> Vec<u32> {
+        let has_binary = |&pid: &u32| {
+            self.space(pid).is_some_and(|space| space.binaries().any(|binary| binary.id == id))
+        };
+        self.by_pid.keys().copied().filter(has_binary).collect()
     }
 
     /// Returns the processes whose JIT code has different names at different times.

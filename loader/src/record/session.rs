@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use ehbpf_compiler::Analysis;
 use ehbpf_runtime::Trigger;
 use foldhash::HashSet;
 
@@ -47,7 +48,13 @@ impl Session {
         symbolizer.check_vmlinux()?;
         let (cache, debug_dirs) =
             (options.unwinding.cache.clone(), &options.naming.lookup.debug_dirs);
-        let mut preloader = Preloader::new(target, options.load_policy(target), cache, debug_dirs)?;
+        let mut preloader = Preloader::new(
+            target,
+            options.load_policy(target),
+            Analysis::OnDemand,
+            cache,
+            debug_dirs,
+        )?;
         for file in plan.points.iter().flat_map(|(point, _)| point.files()) {
             preloader.add_file(file.file.try_clone()?, file.path.clone(), file.root.clone());
         }

@@ -6,7 +6,7 @@ use ehbpf_runtime::layout::{SavedState, Thread};
 use super::StopCondition;
 use super::session::Session;
 use crate::maps::Threads;
-use crate::track::StillThread;
+use crate::track::{StillThread, Tracker};
 
 /// What a thread was doing when we tried to read it.
 pub enum ThreadState {
@@ -35,7 +35,11 @@ impl Session {
             };
             if let Some(binary) = &still.uncompiled {
                 self.tracker.compiler.request(binary);
-                if self.wait_for_tables(stop_condition, |_| binary.compiled().is_some()) {
+                let is_ready = |tracker: &Tracker| {
+                    binary.compiled().is_some()
+                        && !tracker.compiler.amendments.is_amending(binary.id)
+                };
+                if self.wait_for_tables(stop_condition, is_ready) {
                     continue;
                 }
             }

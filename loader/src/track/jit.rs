@@ -8,13 +8,16 @@ use foldhash::HashMap;
 
 use super::live_code::{CodePages, KeptPages, SampledCode, page_start};
 use super::{Event, Tracker, WalkedStack};
+use crate::binary::Amendments;
 use crate::maps::Snapshot;
 use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
 
 /// The most pages of code that are kept for a snapshot that waits for a table.
 const MAX_KEPT_PAGES: usize = 64;
-/// A process's rules and pages are dropped when no stack has needed them for this many sweeps.
+/// A process's rules are dropped when no stack has needed them for this many sweeps.
 const IDLE_SWEEPS: u32 = 30;
+/// While all processes together have more rules than this, each sweep drops those of the largest.
+const MAX_RULES: usize = 1 << 17;
 
 #[derive(Default)]
 pub struct Jits {
@@ -40,9 +43,14 @@ impl Jits {
     }
 
     /// Copies the JIT code that a snapshot's words point to, which may change while it waits.
-    pub fn keep_pages(&mut self, snapshot: &Snapshot, space: &AddressSpace) -> KeptPages {
+    pub fn keep_pages(
+        &mut self,
+        snapshot: &Snapshot,
+        space: &AddressSpace,
+        amendments: &Amendments,
+    ) -> KeptPages {
         let mut kept = KeptPages::default();
-        let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)));
+        let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)), amendments);
         for address in snapshot.words().filter(is_jit) {
             let pages = &mut self.of(snapshot.sample.pid).pages;
             for start in [address, address + PAGE as u64 / 4].map(page_start).into_iter() {
@@ -81,10 +89,11 @@ impl Tracker {
         let WalkedStack { sample, space, user, incomplete, .. } = stack;
         let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
         let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
+        let amendments = &self.compiler.amendments;
         let (mut skipped, mut popped) = (None, Some(0));
         for (index, (pair, &marks)) in user.windows(2).zip(marks).enumerate() {
             if marks == 0 {
-                popped = (!is_jit(space.frame(pair[0]))).then_some(0);
+                popped = (!is_jit(space.frame(pair[0]), amendments)).then_some(0);
                 continue;
             }
             let size = 8 * (marks >> guessed::WORDS_SHIFT & guessed::WORDS_MASK);
@@ -105,8 +114,12 @@ impl Tracker {
                 let address = RuntimeAddress(caller.frame.lookup_address());
                 skipped = Some(address);
                 verdict = match space.frame(address) {
-                    frame if is_jit(frame) => rules.check(Arch::HOST, &caller, &mut code),
-                    frame if has_frame_pointer(frame) => Verdict::Right { popped: Some(0) },
+                    frame if is_jit(frame, amendments) => {
+                        rules.check(Arch::HOST, &caller, &mut code)
+                    }
+                    frame if has_frame_pointer(frame, amendments) => {
+                        Verdict::Right { popped: Some(0) }
+                    }
                     _ => Verdict::Wrong,
                 };
             }
@@ -167,27 +180,32 @@ impl Tracker {
         let mut idle = Vec::new();
         for (&pid, process) in &mut self.jits.by_pid {
             process.rules.refill();
+            process.pages = CodePages::default();
             process.idle_sweeps.iter_mut().for_each(|sweeps| *sweeps += 1);
             idle.extend((process.idle_sweeps > Some(IDLE_SWEEPS)).then_some(pid));
+        }
+        let counts = || self.jits.by_pid.iter().map(|(&pid, it)| (it.rules.rule_count(), pid));
+        if counts().map(|(count, _)| count).sum::<usize>() > MAX_RULES {
+            idle.extend(counts().max().map(|(_, pid)| pid));
         }
         idle.into_iter().for_each(|pid| self.forget_jit(pid));
     }
 }
 
-fn table_rule(frame: StackFrame<'_>) -> Option<RuleWord> {
+fn table_rule(frame: StackFrame<'_>, amendments: &Amendments) -> Option<RuleWord> {
     let StackFrame::Native { binary, address } = frame else { return None };
-    Some(binary.compiled()?.as_ref().ok()?.table().word_at(address.0))
+    Some(amendments.table(binary)?.word_at(address.0))
 }
 
 /// Returns whether a frame is in generated code. V8's builtins are, though a file holds them.
-fn is_jit(frame: StackFrame<'_>) -> bool {
+fn is_jit(frame: StackFrame<'_>, amendments: &Amendments) -> bool {
     matches!(frame, StackFrame::Jit(_))
-        || table_rule(frame).is_some_and(|word| word.kind() == RuleKind::FramePointer)
+        || table_rule(frame, amendments).is_some_and(|word| word.kind() == RuleKind::FramePointer)
 }
 
 /// Returns whether a native frame's rule is the step by the frame pointer.
-fn has_frame_pointer(frame: StackFrame<'_>) -> bool {
-    table_rule(frame).is_some_and(|word| {
+fn has_frame_pointer(frame: StackFrame<'_>, amendments: &Amendments) -> bool {
+    table_rule(frame, amendments).is_some_and(|word| {
         let depths = (word.return_depth(Arch::HOST), word.fp_depth(Arch::HOST));
         (word.kind(), word.operand(), depths) == (RuleKind::Fp, 16, (Some(8), Some(16)))
     })

@@ -11,7 +11,7 @@ use crate::maps::Snapshot;
 use crate::process::{AddressSpace, RuntimeAddress, procfs};
 
 /// A process's pages are dropped when it has this many.
-const MAX_PAGES: usize = 1024;
+const MAX_PAGES: usize = 512;
 
 type Page = Arc<[u8; PAGE]>;
 

@@ -53,6 +53,9 @@ const SETTLING_TIME: Duration = Duration::from_millis(1);
 /// New stacks show which chunks to load, but BPF sends them without waking us. So the ring is
 /// polled this often.
 const CHUNK_DEMAND_INTERVAL: Duration = Duration::from_millis(20);
+/// A stack that wrong CFI has led astray may look whole to BPF, and then wakes nobody. Its samples are
+/// marked until the CFI is repaired, so the ring is read this often.
+const PROOF_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Tracker {
     pub perf_events: PerfEvents,
@@ -217,6 +220,10 @@ impl Tracker {
             SETTLING_TIME
         } else if self.unwinder.chunks.is_some() {
             CHUNK_DEMAND_INTERVAL
+        } else if self.load_policy != LoadPolicy::Continuous
+            && !self.unwinder.config().triggers.is_empty()
+        {
+            self.until_sweep().min(PROOF_INTERVAL)
         } else {
             self.until_sweep()
         }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use ehbpf_compiler::Analysis;
 use ehbpf_fs::Root;
 
 use crate::binary::cache::ArtifactCache;
@@ -26,10 +27,11 @@ impl Preloader {
     pub fn new(
         target: &Target,
         load_policy: LoadPolicy,
+        analysis: Analysis,
         cache: Arc<ArtifactCache>,
         debug_dirs: &[PathBuf],
     ) -> Result<Self> {
-        let compiler = Compiler::new(load_policy, cache, debug_dirs)?;
+        let compiler = Compiler::new(load_policy, analysis, cache, debug_dirs)?;
         let mut preloader =
             Self { leases: Vec::new(), files: MappedFiles::default(), compiler, load_policy };
         if let Target::Command(command) = target {

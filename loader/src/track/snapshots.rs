@@ -9,10 +9,13 @@ use super::live_code::{KeptPages, SampledCode};
 use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::maps::{Snapshot, ThreadContext};
-use crate::process::{AddressSpace, MappedCode, RuntimeAddress};
+use crate::process::{AddressSpace, CodeMapping, MappedCode, RuntimeAddress, StackFrame};
 
 /// The most memory for snapshots that wait for a table.
 const MAX_WAITING_BYTES: usize = 256 << 20;
+/// When a snapshot's walk has stopped this often at code that is yet to be analysed, all the code that
+/// its words point to is analysed.
+const STOPS_BEFORE_ALL_WORDS: u32 = 3;
 
 pub struct Snapshots {
     walker: Walker,
@@ -26,6 +29,15 @@ struct Waiting {
     stack: WalkedStack,
     /// This is `None` until the snapshot has had to wait.
     code: Option<KeptPages>,
+    /// How often the walk has stopped at code that is yet to be analysed, and at which depth it last did.
+    stops: u32,
+    depth: usize,
+}
+
+impl Waiting {
+    fn new(snapshot: Box<Snapshot>, stack: WalkedStack) -> Self {
+        Self { snapshot, stack, code: None, stops: 0, depth: 0 }
+    }
 }
 
 impl Snapshots {
@@ -41,7 +53,7 @@ impl Snapshots {
 
 impl Tracker {
     /// Fills in a stack's user frames, from a thread's registers and the words that `read` gives.
-    /// If the walk ends at a binary that isn't compiled yet, returns that binary.
+    /// If the walk ends at a binary whose rules aren't there yet, returns that binary.
     pub(super) fn walk(
         &mut self,
         stack: &mut WalkedStack,
@@ -50,12 +62,13 @@ impl Tracker {
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Lease> {
         let (space, sample) = (&stack.space, &stack.sample);
+        let amendments = &self.compiler.amendments;
         let code_at = |address| match space.find(RuntimeAddress(address)).map(|it| &it.code) {
             None => Code::Unknown,
             Some(MappedCode::Jit) => Code::Jit,
-            Some(MappedCode::Binary { binary, bias }) => match binary.compiled() {
-                Some(Ok(artifact)) => Code::Table { table: artifact.table(), bias: bias.0 },
-                Some(Err(_)) => Code::Unusable,
+            Some(MappedCode::Binary { binary, bias }) => match amendments.table(binary) {
+                Some(table) => Code::Table { table, bias: bias.0 },
+                None if binary.compiled().is_some() => Code::Unusable,
                 None => Code::NotReady,
             },
         };
@@ -69,12 +82,18 @@ impl Tracker {
             Outcome::Whole => None,
             Outcome::Incomplete(reason) => Some(reason),
         };
-        stack.outermost_binary().filter(|_| stack.incomplete == Some(Incomplete::NotReady)).cloned()
+        let last = stack.user.last().filter(|_| stack.incomplete == Some(Incomplete::NotReady))?;
+        let StackFrame::Native { binary, address } = stack.space.frame(*last) else { return None };
+        self.compiler.amendments.request_analysis(binary, [address].into_iter());
+        Some(binary.clone())
     }
 
     /// Like [`Self::walk`], but reads only the snapshot. The live stack has changed since, so a
     /// walk that leaves the snapshot ends there.
-    fn walk_snapshot(&mut self, Waiting { snapshot, stack, code }: &mut Waiting) -> Option<Lease> {
+    fn walk_snapshot(
+        &mut self,
+        Waiting { snapshot, stack, code, .. }: &mut Waiting,
+    ) -> Option<Lease> {
         let none = KeptPages::default();
         let kept = Some((&**snapshot, code.as_ref().unwrap_or(&none)));
         let uncompiled = self.walk(stack, &snapshot.context, kept, |at| snapshot.read(at));
@@ -119,10 +138,10 @@ impl Tracker {
         let stack = self.new_stack(StackOrigin::Snapshot, snapshot.sample, kernel);
         if snapshot.sample.status == Incomplete::NotReady as u8 {
             let stack = WalkedStack { space: space.unwrap_or_default(), ..stack };
-            self.finish_or_wait(Waiting { snapshot, stack, code: None });
+            self.finish_or_wait(Waiting::new(snapshot, stack));
         } else if let Some(space) = space {
             let stack = WalkedStack { origin: StackOrigin::CrossCheck, space, ..stack };
-            let mut checked = Waiting { snapshot, stack, code: None };
+            let mut checked = Waiting::new(snapshot, stack);
             self.walk_snapshot(&mut checked);
             if checked.stack.incomplete != Some(Incomplete::SnapshotCut) {
                 self.emit(checked.stack);
@@ -132,19 +151,46 @@ impl Tracker {
 
     fn finish_or_wait(&mut self, mut waiting: Waiting) {
         let uncompiled = self.walk_snapshot(&mut waiting);
-        let Waiting { snapshot, stack, code } = &mut waiting;
         // The last binary is requested even if it is unusable. BPF is then told so, and sends no
         // more snapshots for it.
-        stack.outermost_binary().into_iter().for_each(|binary| self.compiler.request(binary));
-        if uncompiled.is_some() && self.snapshots.waiting_bytes < MAX_WAITING_BYTES {
-            stack.user = Vec::new();
-            let code = code.get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space));
-            // Snapshots share most of their pages, so a tenth of each is charged.
-            self.snapshots.waiting_bytes +=
-                snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;
-            self.snapshots.waiting.push(waiting);
-        } else {
-            self.emit(waiting.stack);
+        waiting.stack.outermost_binary().into_iter().for_each(|it| self.compiler.request(it));
+        if uncompiled.is_none() || self.snapshots.waiting_bytes >= MAX_WAITING_BYTES {
+            return self.emit(waiting.stack);
         }
+        self.analyse_ahead(&mut waiting);
+        let Waiting { snapshot, stack, code, .. } = &mut waiting;
+        stack.user = Vec::new();
+        let amendments = &self.compiler.amendments;
+        let code =
+            code.get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space, amendments));
+        // Snapshots share most of their pages, so a tenth of each is charged.
+        self.snapshots.waiting_bytes +=
+            snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;
+        self.snapshots.waiting.push(waiting);
+    }
+
+    /// If a walk has stopped at code that is yet to be analysed, has the likely later frames analysed
+    /// with it. Frame pointers are tried first, since most return addresses on a stack are stale.
+    fn analyse_ahead(&mut self, Waiting { snapshot, stack, stops, depth, .. }: &mut Waiting) {
+        let last = stack.user.last().and_then(|&last| stack.space.find(last));
+        let Some(CodeMapping { addresses, code: MappedCode::Binary { binary, bias } }) = last
+        else {
+            return;
+        };
+        if binary.compiled().is_none() || std::mem::replace(depth, stack.user.len()) == *depth {
+            return;
+        }
+        *stops += 1;
+        let words = match *stops {
+            1 => Vec::from_iter(snapshot.frame_pointer_chain()),
+            STOPS_BEFORE_ALL_WORDS => snapshot.words().collect(),
+            _ => return,
+        };
+        let words = words.into_iter().map(RuntimeAddress).filter(|word| addresses.contains(word));
+        let returns = words.filter(|&word| {
+            binary.machine_code().is_some_and(|it| it.is_return_address(bias.elf_address(word).0))
+        });
+        let frames = returns.map(|word| bias.elf_address(word.previous()));
+        self.compiler.amendments.request_analysis(binary, frames);
     }
 }

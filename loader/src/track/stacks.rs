@@ -77,7 +77,7 @@ impl Tracker {
     /// Proves a stack and queues its event. Warns if a fault in its last binary may have cut the
     /// stack short.
     pub(super) fn emit(&mut self, mut stack: WalkedStack) {
-        super::proof::prove(&mut stack);
+        super::proof::prove(&mut stack, &mut self.compiler.amendments);
         self.find_jit_functions(&stack);
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
@@ -101,7 +101,12 @@ impl Tracker {
         })?;
         if let Some(chunks) = &mut self.unwinder.chunks {
             let frames = user.iter().map(|&address| space.frame(address));
-            chunks.want(frames, |binary| self.unwinder.directory.entry(binary));
+            chunks.want(frames, |binary| {
+                // A table with pending rules is replaced too often for chunks to pay.
+                let artifact = self.compiler.amendments.artifact(binary)?;
+                let entry = self.unwinder.directory.entry(binary.id)?;
+                (!artifact.table().has_pending_rules()).then(|| (entry, artifact.clone()))
+            });
         }
         Some(space)
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Event, SETTLING_TIME, Tracker};
-use crate::binary::{LoadPolicy, TargetBinary};
+use crate::binary::{Amendment, BinaryId, LoadPolicy, TargetBinary};
 use crate::host::sys::{monotonic_ns, wait};
 
 /// The time between sweeps while a map is filling up.
@@ -62,8 +62,15 @@ impl Tracker {
     /// that waited for them.
     pub(super) fn load_tables(&mut self) {
         let mut compiled = self.compiler.take_finished();
-        if compiled.is_empty() {
+        let mut amended = self.compiler.amendments.take_finished();
+        if compiled.is_empty() && amended.is_empty() {
             return;
+        }
+        amended.retain(|_| !self.has_stopped);
+        for Amendment { binary, is_repair } in amended {
+            if self.load_table(binary.unleased()) && is_repair {
+                self.drop_cached_rules(binary.id);
+            }
         }
         compiled.retain(|_| !self.has_stopped);
         for binary in compiled {
@@ -76,6 +83,16 @@ impl Tracker {
             }
         }
         self.retry_snapshots();
+    }
+
+    /// BPF caches rules by generation, so each process that has mapped the binary gets a new one.
+    fn drop_cached_rules(&mut self, binary: BinaryId) {
+        for pid in self.processes.with_binary(binary) {
+            self.unwinder.directory.advance(pid);
+            self.changed.insert(pid, monotonic_ns());
+        }
+        self.unwinder.scratch.wait_for_samples();
+        self.compiler.amendments.note_repair_in_effect(binary);
     }
 
     /// Puts a binary's table in the kernel, and returns whether there was room.
@@ -94,6 +111,7 @@ impl Tracker {
         self.warnings.add(format!(
             "no room in the kernel for the table of {path}, so its stacks {effect}: {cause}"
         ));
+        self.awaiting_room.retain(|waiting| waiting.id != binary.id);
         self.awaiting_room.push(binary);
         false
     }
@@ -102,12 +120,13 @@ impl Tracker {
     /// milliseconds, in which snapshots of a large stack would fill the ring. So the ring is
     /// drained meanwhile.
     fn add_table(&mut self, binary: &TargetBinary) -> Result<bool> {
-        if !self.unwinder.must_grow_for(binary) {
-            return self.unwinder.add(binary);
+        let artifact = self.compiler.amendments.artifact(binary);
+        if !artifact.is_some_and(|artifact| self.unwinder.must_grow_for(artifact)) {
+            return self.unwinder.add(binary, artifact);
         }
         std::thread::scope(|scope| {
-            let adding =
-                std::thread::Builder::new().spawn_scoped(scope, || self.unwinder.add(binary))?;
+            let adding = std::thread::Builder::new()
+                .spawn_scoped(scope, || self.unwinder.add(binary, artifact))?;
             while !adding.is_finished() {
                 wait([self.ring.as_fd()], SETTLING_TIME);
                 let messages = self.ring.drain(monotonic_ns()).into_iter();

@@ -169,6 +169,7 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
             rule.case(RuleKind::Extended as u8, || b.ret(extended::begin(arch, scratch, record)));
             rule.case(RuleKind::Outermost as u8, || result.set(progress::WHOLE));
             rule.case(RuleKind::NoCfi as u8, || result.set(Incomplete::NoCfi as u32));
+            rule.case(RuleKind::Pending as u8, || result.set(Incomplete::NotReady as u32));
             rule.case(NO_TABLE, || result.set(operand));
         });
         b.ret_if(result.ne(DONE), result);

@@ -36,6 +36,8 @@ pub struct Discovery<'a, S: InstructionSet> {
     pub unconfirmed: Vec<Unconfirmed>,
     pub computed_jumps: ComputedJumps<S>,
     pub roots: RootCandidates,
+    /// Whether the callees of an accepted function are traced too.
+    pub follows_calls: bool,
     /// Maps a layout to its index in `rules`.
     layouts: HashMap<FrameLayout, usize>,
     rules: Vec<RuleId>,
@@ -57,18 +59,7 @@ pub fn discover<S: InstructionSet>(program: Program, code: &[Range<u64>]) -> Row
     symbols.dedup();
     let dynamic = Dynamic::read(program.image);
     let mut gaps = unexplained_gaps::<S>(&program, size);
-    let mut discovery = Discovery {
-        program,
-        tracer: Tracer::<S>::default(),
-        unconfirmed: Vec::new(),
-        computed_jumps: ComputedJumps::default(),
-        roots: RootCandidates::default(),
-        layouts: HashMap::default(),
-        rules: Vec::new(),
-        replacements: Vec::new(),
-        tried_callees: HashSet::default(),
-        lost: HashSet::default(),
-    };
+    let mut discovery = Discovery::<S>::new(program);
 
     for gap in
         Vec::from_iter(gaps.extract_if(.., |gap| holds_v8_builtins::<S>(&discovery.program, gap)))
@@ -136,10 +127,26 @@ fn unexplained_gaps<S: InstructionSet>(program: &Program, code_size: u64) -> Vec
     gaps.cloned().collect()
 }
 
-impl<S: InstructionSet> Discovery<'_, S> {
+impl<'a, S: InstructionSet> Discovery<'a, S> {
+    pub fn new(program: Program<'a>) -> Self {
+        Self {
+            program,
+            tracer: Tracer::default(),
+            unconfirmed: Vec::new(),
+            computed_jumps: ComputedJumps::default(),
+            roots: RootCandidates::default(),
+            follows_calls: true,
+            layouts: HashMap::default(),
+            rules: Vec::new(),
+            replacements: Vec::new(),
+            tried_callees: HashSet::default(),
+            lost: HashSet::default(),
+        }
+    }
+
     /// Guesses function entries in a gap. It tries the first instruction after each range that has
     /// a rule or that failed to trace.
-    fn guess_entries(&mut self, gap: Range<u64>) {
+    pub fn guess_entries(&mut self, gap: Range<u64>) {
         let mut address = gap.start;
         while address < gap.end && self.program.spend(1) {
             if let Some((end, _)) = self.program.claim_at(address) {
@@ -209,7 +216,9 @@ impl<S: InstructionSet> Discovery<'_, S> {
         self.claim(&trace);
         let mut callees = trace.callees;
         self.follow_computed_jumps(&mut callees);
-        self.accept_callees(callees);
+        if self.follows_calls {
+            self.accept_callees(callees);
+        }
     }
 
     pub fn accept_callees(&mut self, mut pending: Vec<u64>) {

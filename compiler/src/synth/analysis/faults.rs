@@ -3,7 +3,7 @@
 use super::instruction_set::{Instruction, InstructionSet};
 use super::layout::{FrameLayout, evaluate, evaluate_cfa};
 use super::state::{Role, State};
-use super::trace::{TraceScope, Tracer};
+use super::trace::{Trace, TraceScope, Tracer};
 use super::value::{Base, Value};
 use crate::rule::{Cfa, Frame, Register, RegisterRule, Rule};
 use crate::synth::CfiFault;
@@ -12,39 +12,53 @@ use crate::synth::program::Program;
 /// Returns each instruction with wrong CFI. Traces from each of `entries` whose CFI describes a
 /// function entry.
 pub fn faults<S: InstructionSet>(program: &Program, entries: &[u64]) -> Vec<(u64, CfiFault)> {
-    let frame_at = |address| plain_frame::<S>(program, address);
-    let start = State::<S>::entry();
     let mut tracer = Tracer::<S>::default();
     let mut faults = Vec::new();
-    for &entry in entries {
-        let is_entry = frame_at(entry).is_some_and(|frame| {
-            evaluate_cfa(&frame.cfa, &start, entry) == Value::Stack(Base::Cfa, 0)
-                && frame.registers.is_empty()
-        });
-        let trace = is_entry.then(|| tracer.trace(program, entry, &start, &TraceScope::Audit));
-        let Some(trace) = trace.flatten().filter(|t| t.is_confirmed || t.has_aligned_call) else {
-            continue;
-        };
-        // The end address of the previous instruction, and the CFA that the CFI gave for it.
-        let mut previous = None;
-        tracer.replay(program, &trace, |instruction, state| {
-            let pc = instruction.ip();
-            let Some(frame) = frame_at(pc).filter(|_| state.role == Role::Callee) else {
-                return;
-            };
-            let cfa = evaluate_cfa(&frame.cfa, state, pc);
-            // Even on an unknown stack, the CFA must not move from one instruction to the next.
-            let has_drifted = match (previous.replace((instruction.next_ip(), cfa)), cfa) {
-                (Some((next, Value::Stack(old @ Base::Moved(_), a))), Value::Stack(new, b)) => {
-                    next == pc && old == new && a != b
-                }
-                _ => false,
-            };
-            let fault = fault(frame, state, pc).or(has_drifted.then_some(CfiFault::CfaBaseLost));
-            faults.extend(fault.map(|fault| (pc, fault)));
-        });
+    for &entry in entries.iter().filter(|&&entry| is_entry_rule::<S>(program, entry)) {
+        let trace = tracer.trace(program, entry, &State::entry(), &TraceScope::Audit);
+        if let Some(trace) = trace.filter(|trace| trace.is_confirmed || trace.has_aligned_call) {
+            visit_faults(program, &mut tracer, &trace, |pc, fault| faults.push((pc, fault)));
+        }
     }
     faults
+}
+
+/// Returns whether the CFI at `address` describes a function's entry.
+pub fn is_entry_rule<S: InstructionSet>(program: &Program, address: u64) -> bool {
+    plain_frame::<S>(program, address).is_some_and(|frame| {
+        evaluate_cfa(&frame.cfa, &State::<S>::entry(), address) == Value::Stack(Base::Cfa, 0)
+            && frame.registers.is_empty()
+    })
+}
+
+pub fn visit_faults<S: InstructionSet>(
+    program: &Program,
+    tracer: &mut Tracer<S>,
+    trace: &Trace<S>,
+    mut visit: impl FnMut(u64, CfiFault),
+) {
+    // The end address of the previous instruction, and the CFA that the CFI gave for it.
+    let mut previous = None;
+    tracer.replay(program, trace, |instruction, state| {
+        let pc = instruction.ip();
+        let Some(frame) = plain_frame::<S>(program, pc).filter(|_| state.role == Role::Callee)
+        else {
+            return;
+        };
+        let cfa = evaluate_cfa(&frame.cfa, state, pc);
+        // Even on an unknown stack, the CFA must not move from one instruction to the next.
+        let has_drifted = match (previous.replace((instruction.next_ip(), cfa)), cfa) {
+            (Some((next, Value::Stack(old @ Base::Moved(_), a))), Value::Stack(new, b)) => {
+                next == pc && old == new && a != b
+            }
+            _ => false,
+        };
+        if let Some(fault) =
+            fault(frame, state, pc).or(has_drifted.then_some(CfiFault::CfaBaseLost))
+        {
+            visit(pc, fault);
+        }
+    });
 }
 
 /// Returns the rule at `address`, if it is of a kind that [`fault`] can judge.

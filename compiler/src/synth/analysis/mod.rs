@@ -1,6 +1,8 @@
 //! The analysis of machine code, for any [`instruction_set::InstructionSet`].
 
+mod around;
 mod computed_jumps;
+mod corrections;
 mod discover;
 mod eh_return;
 pub mod epilogue;
@@ -24,10 +26,12 @@ mod undescribed;
 pub mod value;
 pub mod withdraw;
 
+pub use around::discover_around;
+pub use corrections::corrections;
 pub use discover::discover;
 pub use eh_return::overwriting_calls;
 pub use faults::faults;
 pub use repair::repair;
 pub use stale::stale_debug_frame;
-pub use sweep::haskell_code;
+pub use sweep::{haskell_code, holds_v8_builtins};
 pub use unconfirmed::References;

@@ -26,12 +26,20 @@ pub struct Callees {
 }
 
 impl Callees {
+    /// Returns callees that are never looked into, for code whose CFI shows which calls return.
+    pub fn unread() -> Self {
+        Self { depth: MAX_CALL_DEPTH, ..Self::default() }
+    }
+
     /// Returns whether the target of a call or tail call can return.
     pub fn returns<S: InstructionSet>(
         &mut self,
         program: &Program,
         call: &S::Instruction,
     ) -> CanReturn {
+        if self.depth == MAX_CALL_DEPTH && self.answers.is_empty() {
+            return CanReturn::Perhaps;
+        }
         let Some(target) = call.target() else {
             let import = S::pointer_slot(program, call).and_then(|slot| program.import(slot));
             return match import {

@@ -8,6 +8,8 @@ use crate::synth::program::Program;
 
 const V8_LEAST_PROLOGUES: usize = 32;
 const V8_LEAST_BYTES: u64 = 128 << 10;
+/// A larger gap holds other code too.
+const V8_MOST_BYTES: u64 = 8 << 20;
 const GHC_LEAST_CHECKS: usize = 4;
 const GHC_LEAST_BYTES: u64 = 1 << 10;
 const GHC_MAX_DISTANCE: u64 = 256 << 10;
@@ -49,7 +51,7 @@ impl GapSweep {
 /// Returns whether a gap holds V8's builtins. They jump to each other with live frames, which
 /// defeats tracing, but they keep a frame pointer.
 pub fn holds_v8_builtins<S: InstructionSet>(program: &Program, gap: &Range<u64>) -> bool {
-    gap.end - gap.start >= V8_LEAST_BYTES
+    (V8_LEAST_BYTES..=V8_MOST_BYTES).contains(&(gap.end - gap.start))
         && program.memory.find(gap.clone(), S::V8_PROLOGUE).len() >= V8_LEAST_PROLOGUES
 }
 

@@ -14,6 +14,7 @@ use super::trace::{TraceScope, Tracer};
 use super::value::{Base, Value};
 use super::withdraw::always_failing;
 use crate::rule::{Frame, Rule};
+use crate::synth::CfiFault;
 use crate::synth::program::Program;
 
 /// Returns the rows that replace such CFI. Unless `may_read_all`, only retpolines are looked for.
@@ -45,7 +46,7 @@ pub fn undescribed_frames<S: InstructionSet>(
         inner.sort_unstable();
         inner.dedup();
         let mut correct = |instruction: &S::Instruction, state: &State<S>| {
-            if let Some(rule) = correction(program, instruction, state) {
+            if let Some((rule, _)) = correction(program, instruction, state) {
                 program.count_row();
                 extend(program, &mut rows, instruction.ip()..instruction.next_ip(), rule);
             }
@@ -60,22 +61,26 @@ pub fn undescribed_frames<S: InstructionSet>(
     rows
 }
 
-/// Returns a rule for `instruction`, unless its CFI is true in `state`.
-fn correction<S: InstructionSet>(
+/// Returns a rule for `instruction`, unless its CFI is true in `state`. Also returns whether the CFI
+/// misses the return address, and not just a saved register.
+pub fn correction<S: InstructionSet>(
     program: &Program,
     instruction: &S::Instruction,
     state: &State<S>,
-) -> Option<Rule> {
+) -> Option<(Rule, bool)> {
     let pc = instruction.ip();
     let frame = plain_frame::<S>(program, pc).filter(|_| state.role == Role::Callee)?;
     let has_cfa = evaluate_cfa(&frame.cfa, state, pc) == Value::Stack(Base::Cfa, 0);
-    if has_cfa && fault(frame, state, pc).is_none() {
-        return None;
-    }
-    Some(match FrameLayout::of(&state.during(instruction)) {
+    let moves_caller = match fault(frame, state, pc).filter(|_| has_cfa) {
+        None if has_cfa => return None,
+        Some(CfiFault::Misplaced(register)) => register == S::PC,
+        _ => true,
+    };
+    let rule = match FrameLayout::of(&state.during(instruction)) {
         Some(layout) => layout.rule::<S>(),
         None => always_failing::<S>(frame),
-    })
+    };
+    Some((rule, moves_caller))
 }
 
 fn extend(program: &Program, rows: &mut Vec<(Range<u64>, Rule)>, bytes: Range<u64>, rule: Rule) {

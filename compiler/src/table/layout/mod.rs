@@ -163,6 +163,8 @@ pub enum RuleKind {
     FramePointer,
     /// The operand is the offset of a [`Record`].
     Extended,
+    /// The code hasn't been analysed yet, so user space must walk the stack.
+    Pending,
 }
 
 /// A rule: its kind in bits 0 to 3, where registers are saved in bits 4 to 31, and an operand.
@@ -189,7 +191,7 @@ impl RuleWord {
     #[inline]
     pub fn kind(self) -> RuleKind {
         use RuleKind::*;
-        let mut kinds = [NoCfi, Sp, Fp, Outermost, FramePointer, Extended].into_iter();
+        let mut kinds = [NoCfi, Sp, Fp, Outermost, FramePointer, Extended, Pending].into_iter();
         kinds.find(|&kind| kind as u64 == self.0 & KIND_MASK).unwrap_or(Unsupported)
     }
 

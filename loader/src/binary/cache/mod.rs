@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use ehbpf_compiler::elf::Input;
-use ehbpf_compiler::{Artifact, ArtifactKey, Error, compile_from};
+use ehbpf_compiler::{Analysis, Artifact, ArtifactKey, Error, compile_with};
 use rustix::process::geteuid;
 
 use crate::host::{Caller, Warnings, quantities};
@@ -103,12 +103,20 @@ impl ArtifactCache {
 
     /// Returns a binary's artifact, which may lack chunks. It compiles the binary if no artifact is
     /// stored. An error always comes from the binary, and never from the cache.
-    pub fn artifact(&self, elf: &File, debug_file: Option<&File>) -> Result<Artifact, Error> {
+    pub fn artifact(
+        &self,
+        elf: &File,
+        debug_file: Option<&File>,
+        analysis: Analysis,
+    ) -> Result<Artifact, Error> {
         if let Some(artifact) = self.find(elf, debug_file)? {
             return Ok(artifact);
         }
-        let artifact = compile_from(elf, debug_file.map(|file| file as _))?;
-        self.keep(&artifact);
+        let artifact = compile_with(elf, debug_file.map(|file| file as _), analysis)?;
+        // Those who can't analyse on demand must not find an artifact that has left work for that.
+        if analysis == Analysis::UpFront || !artifact.summary().is_cut_short {
+            self.keep(&artifact);
+        }
         Ok(artifact)
     }
 

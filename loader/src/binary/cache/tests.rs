@@ -34,7 +34,7 @@ fn file_of(bytes: &[u8]) -> File {
 fn run(args: &CacheOptions, elf: &[u8]) -> String {
     let warnings = Warnings::default();
     let cache = ArtifactCache::open(args, None, &warnings).unwrap();
-    let artifact = cache.artifact(&file_of(elf), None).unwrap();
+    let artifact = cache.artifact(&file_of(elf), None, Analysis::UpFront).unwrap();
     assert_eq!(artifact, ehbpf_compiler::compile(elf).unwrap());
     warnings.take().join("\n")
 }

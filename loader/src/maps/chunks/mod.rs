@@ -7,13 +7,14 @@ mod worker;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
+use ehbpf_compiler::Artifact;
 use ehbpf_compiler::chunk::PAGE_SHIFT;
 use ehbpf_runtime::Config;
 use foldhash::HashMap;
 
 pub use worker::Linker;
 
-use crate::binary::BinaryId;
+use crate::binary::{BinaryId, TargetBinary};
 use crate::host::Warnings;
 use crate::maps::Maps;
 use crate::process::StackFrame;
@@ -77,19 +78,20 @@ impl ChunkLoader {
         Ok(Self { shared, linker: Some(Linker::new(config, maps)?) })
     }
 
-    /// Requests the chunks for a stack's frames. `entry` returns a binary's offset in the
-    /// directory.
+    /// Requests the chunks for a stack's frames. `source` returns a binary's offset in the
+    /// directory, and its artifact.
     pub(crate) fn want<'a>(
         &mut self,
         frames: impl Iterator<Item = StackFrame<'a>>,
-        mut entry: impl FnMut(BinaryId) -> Option<usize>,
+        mut source: impl FnMut(&TargetBinary) -> Option<(usize, Arc<Artifact>)>,
     ) {
         let mut state = self.shared.lock();
         let mut is_wanted = false;
         for frame in frames {
             let StackFrame::Native { binary, address } = frame else { continue };
             if !state.demands.contains_key(&binary.id) {
-                let demand = entry(binary.id).and_then(|entry| Demand::new(binary, entry));
+                let demand =
+                    source(binary).map(|(entry, artifact)| Demand::new(binary, entry, artifact));
                 state.demands.extend(demand.map(|demand| (binary.id, demand)));
             }
             if let Some(demand) = state.demands.get_mut(&binary.id) {

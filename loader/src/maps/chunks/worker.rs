@@ -44,21 +44,21 @@ struct ChunkSource {
 }
 
 impl Demand {
-    /// Returns an empty demand for a binary, or `None` if the binary has no table.
-    pub fn new(binary: &TargetBinary, entry: usize) -> Option<Self> {
+    /// Returns an empty demand for a binary.
+    pub fn new(binary: &TargetBinary, entry: usize, artifact: Arc<Artifact>) -> Self {
         let source = ChunkSource {
             id: binary.id,
             path: binary.path.clone(),
             entry,
-            artifact: binary.compiled()?.as_ref().ok()?.clone(),
+            artifact,
             contents: binary.contents.clone(),
             pages: OnceLock::new(),
         };
-        Some(Self {
+        Self {
             source: Arc::new(source),
             frames: HashMap::default(),
             done_pages: HashSet::default(),
-        })
+        }
     }
 
     /// Counts a frame in this page, and returns whether the page still needs its chunk.

@@ -1,0 +1,103 @@
+//! Chooses the code that is analysed only when a stack reaches it.
+
+use std::ops::Range;
+
+use super::analysis::instruction_set::InstructionSet;
+use super::program::{Program, Relocations};
+use super::{Aarch64, X86_64, analysis, instructions, linkage, subtract};
+use crate::compile::CallFrames;
+use crate::elf::Image;
+use crate::rows::Rows;
+use crate::{Arch, Error, Rule};
+
+/// Large gaps are analysed up front if they add up to no more than this, which takes a few tenths of
+/// a second.
+const MAX_UP_FRONT_BYTES: u64 = 1 << 20;
+const LARGE_GAP_BYTES: u64 = 1 << 10;
+/// V8's builtins need no analysis. They are searched for if the large gaps are no more than this.
+const MAX_SEARCHED_BYTES: u64 = 8 << 20;
+/// This much code is always analysed up front at the entry point, so that it is known as the root.
+const ENTRY_BYTES: u64 = 256;
+/// A smaller gap is padding.
+const MIN_GAP_BYTES: u64 = 16;
+/// GHC's code is searched for in this many pieces of this size, before all of a binary is read for it.
+const PROBES: (u64, u64) = (64, 32 << 10);
+
+/// Removes the large gaps from a program if they are too much to analyse up front. `code` is the
+/// executable sections.
+pub fn leave_out_large_gaps<S: InstructionSet>(program: &mut Program, code: &[Range<u64>]) {
+    // A small section, such as the PLT, has no functions to find a start among.
+    let small = code.iter().filter(|range| range.end - range.start < MAX_UP_FRONT_BYTES);
+    let entry = program.image.headers.entry;
+    let mut large = subtract(program.gaps(), &Vec::from_iter(small.cloned()));
+    large = subtract(&large, std::slice::from_ref(&(entry..entry.saturating_add(ENTRY_BYTES))));
+    large.retain(|gap| gap.end - gap.start >= LARGE_GAP_BYTES);
+    if (MAX_UP_FRONT_BYTES..=MAX_SEARCHED_BYTES).contains(&total(&large)) {
+        large.retain(|gap| !analysis::holds_v8_builtins::<S>(program, gap));
+    }
+    if total(&large) > MAX_UP_FRONT_BYTES {
+        program.leave_out(&large);
+        program.note_limit();
+    }
+}
+
+/// Returns the code that has no rule in `known`, and might get one.
+pub fn gaps_to_defer(image: &Image, known: &CallFrames) -> Vec<Range<u64>> {
+    let code = instructions(image);
+    let gaps = code.iter().flat_map(|range| known.rows.gaps(range.clone()));
+    let gaps = Vec::from_iter(gaps.filter(|gap| gap.end - gap.start >= MIN_GAP_BYTES));
+    let haskell_in = |gaps: Vec<Range<u64>>| {
+        let program = Program::new(image, known, gaps);
+        match image.headers.arch {
+            Arch::X86_64 => analysis::haskell_code::<X86_64>(&program),
+            Arch::Aarch64 => analysis::haskell_code::<Aarch64>(&program),
+        }
+    };
+    let (Some(first), Some(last)) = (gaps.first(), gaps.last()) else { return gaps };
+    let stride = ((last.end - first.start) / PROBES.0).max(PROBES.1);
+    let probes = (first.start..last.end).step_by(stride as usize).map(|at| at..at + PROBES.1);
+    match haskell_in(subtract(&gaps, &subtract(&gaps, &Vec::from_iter(probes)))).is_empty() {
+        true => gaps,
+        false => subtract(&gaps, &haskell_in(gaps.clone())),
+    }
+}
+
+fn total(ranges: &[Range<u64>]) -> u64 {
+    ranges.iter().map(|range| range.end - range.start).sum()
+}
+
+/// What the analysis needs to know of a whole binary. It is read once, for many analyses.
+pub struct BinaryFacts {
+    /// The code of each FDE, and the addresses of the function symbols. Both are sorted.
+    described: Vec<Range<u64>>,
+    symbols: Vec<u64>,
+    relocations: Relocations,
+}
+
+impl BinaryFacts {
+    pub fn read(image: &Image) -> Result<Self, Error> {
+        let mut symbols = linkage::function_symbols(image);
+        symbols.sort_unstable();
+        symbols.dedup();
+        let described = CallFrames::read(image, None)?.functions;
+        Ok(Self { described, symbols, relocations: Relocations::default() })
+    }
+
+    /// Gives rules to the pending functions around `addresses`, so that none of those is pending.
+    pub fn analyse_around(&self, image: &Image, mut rows: Rows, addresses: &[u64]) -> Rows {
+        let pending = rows.take(&Rule::Pending);
+        let mut found = Rows::uniform(&pending, Rule::Pending);
+        let mut known =
+            CallFrames { rows, functions: self.described.clone(), ..Default::default() };
+        let mut program = Program::new(image, &known, pending);
+        program.relocations = self.relocations.clone();
+        found.overlay(&match image.headers.arch {
+            Arch::X86_64 => analysis::discover_around::<X86_64>(program, &self.symbols, addresses),
+            Arch::Aarch64 => {
+                analysis::discover_around::<Aarch64>(program, &self.symbols, addresses)
+            }
+        });
+        known.rows.overlay(&found);
+        known.rows
+    }
+}
