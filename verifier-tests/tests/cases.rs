@@ -6,7 +6,7 @@ use ehbpf_verifier_tests::cases::{self, Case};
 use ehbpf_verifier_tests::{machine, workloads};
 
 /// A case of each way to find a caller, and of each way for a mapping to change.
-const SPREAD: [&str; 14] = [
+const SPREAD: [&str; 16] = [
     "recursion-1000",
     "syscalls",
     "static",
@@ -21,6 +21,8 @@ const SPREAD: [&str; 14] = [
     "go-morestack",
     "dlopen-reuse",
     "jit-callback",
+    "jit-reuse",
+    "wrong-cfi",
 ];
 
 /// Checks each case that was built, and returns the `--stats` of each.

@@ -1,5 +1,6 @@
 //! Rules for code with no CFI, and the audit of CFI against code.
 
+mod amend;
 mod calls;
 mod go;
 mod hostile;

@@ -1,5 +1,6 @@
 //! The targets, each beside its seeds.
 
+mod jit;
 mod kernel;
 mod names;
 mod options;
@@ -19,6 +20,8 @@ pub const TARGETS: &[Target] = &[
     unwinding::EXPRESSION,
     unwinding::ARTIFACT,
     unwinding::PROOF,
+    unwinding::AMEND,
+    jit::JIT,
     names::GOPCLNTAB,
     names::SYMBOLIZE,
     names::FUNCTIONS,

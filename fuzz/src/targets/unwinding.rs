@@ -7,6 +7,7 @@ mod handmade;
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use ehbpf_compiler::amend::{Amender, defer_gaps};
 use ehbpf_compiler::expression::Op;
 use ehbpf_compiler::{
     Artifact, Cfa, Code, Fault, FrameAddress, MachineCode, RegisterRule, Registers, Rule, Table,
@@ -50,9 +51,33 @@ pub const PROOF: Target = Target {
                 let frames = [FrameAddress::Pc(row.end), FrameAddress::Return(return_address)];
                 let prove = || first_impossible_caller(frames, |_| None, |_| Some(witness));
                 assert_eq!(prove(), prove(), "the kept verdict differs");
+                code.audit(artifact.table(), return_address);
             }
         }
         true
+    },
+};
+
+/// A binary, whose gaps are analysed on demand and whose wrong CFI is repaired.
+pub const AMEND: Target = Target {
+    name: "amend",
+    seeds: |binaries| binaries.named(BINARIES),
+    run: |elf| {
+        let (Ok(artifact), Ok(code)) = (compile(elf), MachineCode::new(elf.to_vec())) else {
+            return false;
+        };
+        let Ok(deferred) = defer_gaps(&elf, &artifact) else { return false };
+        let rows = deferred.table().ranges().take(WALKED_ROWS);
+        let addresses = Vec::from_iter(rows.map(|(row, _)| row.start.midpoint(row.end)));
+        addresses.iter().for_each(|&address| code.audit(deferred.table(), address));
+        let repairs = code.take_repairs().unwrap_or_default();
+        let Ok(amended) = Amender::default().amend(&elf, &deferred, &addresses, &repairs) else {
+            return false;
+        };
+        for address in addresses {
+            assert_ne!(amended.table().lookup(address), Some(Rule::Pending));
+        }
+        walk(amended.table())
     },
 };
 

@@ -31,6 +31,7 @@ pub const PROGRAMS: &[Program] = &[
         source: "tour.c",
         build: "musl-gcc -O0 -static -fno-asynchronous-unwind-tables",
     },
+    Program { name: "generated", source: "generated.c", build: "gcc -O2 -static" },
     Program { name: "exceptions", source: "exceptions.cc", build: "g++ -O2 -static-pie" },
     #[cfg(target_arch = "x86_64")]
     Program {

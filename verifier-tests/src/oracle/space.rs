@@ -43,7 +43,10 @@ pub struct Memory {
 }
 
 #[derive(Default)]
-pub struct Mappings(Vec<Mapping>);
+pub struct Mappings {
+    files: Vec<Mapping>,
+    generated: Vec<Range<u64>>,
+}
 
 impl Memory {
     pub fn open(task: Pid) -> io::Result<Self> {
@@ -90,13 +93,22 @@ impl Memory {
 impl Mappings {
     pub fn read(task: Pid, memory: &Memory, binaries: &mut Binaries) -> io::Result<Self> {
         let maps = fs::read_to_string(format!("/proc/{task}/maps"))?;
-        let mappings = maps.lines().filter_map(|line| parse(line, memory, binaries));
-        Ok(Self(mappings.collect()))
+        let mut mappings = Self::default();
+        for (addresses, offset, path) in maps.lines().filter_map(parse) {
+            match path {
+                "" => mappings.generated.push(addresses),
+                _ => mappings.files.extend(open(addresses, offset, path, memory, binaries)),
+            }
+        }
+        Ok(mappings)
     }
 
     pub fn code_at(&self, address: u64) -> Code<'_> {
-        self.find(address)
-            .map_or(Code::Unknown, |m| Code::Table { table: &m.binary.table, bias: m.bias })
+        match self.find(address) {
+            Some(mapping) => Code::Table { table: &mapping.binary.table, bias: mapping.bias },
+            None if self.generated.iter().any(|code| code.contains(&address)) => Code::Jit,
+            None => Code::Unknown,
+        }
     }
 
     pub fn witness_at(&self, address: u64) -> Option<Witness<'_>> {
@@ -113,18 +125,28 @@ impl Mappings {
     }
 
     fn find(&self, address: u64) -> Option<&Mapping> {
-        self.0.iter().find(|m| m.addresses.contains(&address))
+        self.files.iter().find(|m| m.addresses.contains(&address))
     }
 }
 
-fn parse(line: &str, memory: &Memory, binaries: &mut Binaries) -> Option<Mapping> {
+/// Returns the addresses, file offset and path of an executable mapping.
+fn parse(line: &str) -> Option<(Range<u64>, u64, &str)> {
     let fields: Vec<&str> = line.splitn(6, ' ').collect();
     let [range, permissions, offset, _, _, path] = fields[..] else {
         return None;
     };
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let (start, end) = range.split_once('-').filter(|_| permissions.contains('x'))?;
-    let (start, end, path) = (hex(start)?, hex(end)?, path.trim_start());
+    Some((hex(start)?..hex(end)?, hex(offset)?, path.trim_start()))
+}
+
+fn open(
+    Range { start, end }: Range<u64>,
+    offset: u64,
+    path: &str,
+    memory: &Memory,
+    binaries: &mut Binaries,
+) -> Option<Mapping> {
     if !binaries.known.contains_key(path) {
         let bytes = if path == "[vdso]" {
             let mut bytes = vec![0; (end - start) as usize];
@@ -145,7 +167,7 @@ fn parse(line: &str, memory: &Memory, binaries: &mut Binaries) -> Option<Mapping
     let headers = Headers::read(&&binary.bytes[..]).ok()?;
     Some(Mapping {
         addresses: start..end,
-        bias: start.wrapping_sub(headers.mapping_address(hex(offset)?, end - start)?),
+        bias: start.wrapping_sub(headers.mapping_address(offset, end - start)?),
         binary,
     })
 }

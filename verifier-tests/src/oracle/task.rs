@@ -115,6 +115,8 @@ impl Task {
             }
             Flow::Call { returns_to } => return self.shadow.push(returns_to, before.sp()),
             Flow::Return | Flow::IndirectJump => {
+                // A return may pop the arguments too.
+                let sp = if flow == Flow::Return { before.sp() + PUSHED_BY_CALL } else { sp };
                 self.shadow.arrived(flow, pc, sp, || arch::return_address(now, memory));
             }
             _ => return,

@@ -56,7 +56,7 @@ fn sample(version: &str, by_auto: &[&str], by_code: &str) {
 
 #[test]
 fn a_sample_on_6_1() {
-    sample("6.1", &["usdt", "signal-at-entry", "sve", "cgo"], "b-key-prologues");
+    sample("6.1", &["usdt", "signal-at-entry", "sve", "cgo", "jit-reuse"], "b-key-prologues");
 }
 
 #[test]

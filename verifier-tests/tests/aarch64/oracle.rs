@@ -64,6 +64,7 @@ fn no_program_has_a_wrong_frame() {
             ("static-glibc", ""),
             ("static-musl", ""),
             ("static-musl", SIGNED),
+            ("generated", ""),
             ("no-cfi-lld", ""),
             ("no-cfi-unoptimized", ""),
             ("exceptions", SIGNED),
