@@ -21,6 +21,8 @@ pub(crate) struct MachineSupport {
     pub steps: CodeScanner<Step>,
     /// The alignment that compilers usually give a function.
     pub function_alignment: u64,
+    /// The byte that lld and mold put between functions, if they leave room between them.
+    pub filler: Option<u8>,
     /// The relocations that bind a slot of the GOT to a symbol.
     pub imports: [RelocationType; 2],
     /// The relocation that binds a slot of the GOT to what an IFUNC resolver returns.
@@ -36,6 +38,7 @@ impl MachineSupport {
                 stubs: x86_64::plt::decode,
                 steps: x86_64::steps::decode,
                 function_alignment: x86_64::steps::FUNCTION_ALIGNMENT,
+                filler: Some(x86_64::steps::FILLER),
                 imports: [abi::R_X86_64_JUMP_SLOT, abi::R_X86_64_GLOB_DAT],
                 indirect: abi::R_X86_64_IRELATIVE,
             },
@@ -44,6 +47,7 @@ impl MachineSupport {
                 stubs: aarch64::plt::decode,
                 steps: aarch64::steps::decode,
                 function_alignment: aarch64::steps::FUNCTION_ALIGNMENT,
+                filler: None,
                 imports: [abi::R_AARCH64_JUMP_SLOT, abi::R_AARCH64_GLOB_DAT],
                 indirect: abi::R_AARCH64_IRELATIVE,
             },

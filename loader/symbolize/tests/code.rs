@@ -18,7 +18,7 @@ fn instructions(shop: &Workshop, prefix: &str) -> Vec<(u64, String, u64)> {
             label = (name, hex(start)?);
         }
         let (address, rest) = line.split_once(":\t")?;
-        let is_padding = rest.contains("nop") || rest.contains("%ax,%ax");
+        let is_padding = ["nop", "%ax,%ax", "int3"].iter().any(|word| rest.contains(word));
         Some((hex(address).filter(|_| !is_padding)?, label.0.into(), label.1))
     });
     instructions.collect()
@@ -54,6 +54,22 @@ fn a_symbol_with_no_size_ends_with_its_function() {
         for mut symbolizer in [full, stripped, partly, debug] {
             assert_eq!(symbolizer.take_warnings(), []);
         }
+    }
+}
+
+#[test]
+fn functions_between_a_linkers_filler_get_their_starts_in_any_order() {
+    let shop = Workshop::new();
+    shop.run("gcc -shared -nostdlib -o full $SRC/fenced.S; strip -o stripped full");
+    let mut all = instructions(&shop, "");
+    assert!(all.len() > 30_000);
+    for _ in 0..2 {
+        let mut symbolizer = shop.symbolizer("stripped");
+        for (address, label, start) in &all {
+            let found = symbolizer.function_start_from_code(*address);
+            assert_eq!(found, Some(*start), "{address:#x} of {label}");
+        }
+        all.reverse();
     }
 }
 

@@ -8,6 +8,7 @@ mod debug_files;
 mod debuginfod;
 mod dwarf;
 mod go;
+mod hidden_fdes;
 mod jitdump;
 mod roots;
 mod symbfiles;

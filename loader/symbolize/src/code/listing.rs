@@ -6,15 +6,20 @@ use super::step::{Effect, Step};
 
 /// The most steps that are looked at before or after one instruction.
 const HORIZON: usize = 64;
+/// The most steps in a stub that runs on into the next function.
+const MAX_STUB_STEPS: usize = 4;
+const NO_STEP: u32 = u32::MAX;
 
 /// Steps are identified by their index.
 pub(super) struct Listing {
     pub steps: Vec<Step>,
-    /// The alignment that compilers give a function.
+    /// The alignment that compilers give a function. It is a power of two.
     alignment: u64,
     /// For each step, whether a symbol, a call or a linker's filler shows that a function starts.
     is_entry: Vec<bool>,
     is_branch_target: Vec<bool>,
+    /// For each byte from the first step on, the index of the step that starts there, or `NO_STEP`.
+    indices: Vec<u32>,
     outlooks: Vec<Effect>,
     /// The callees that never return, as a call that ends its function shows.
     no_return: BTreeSet<u64>,
@@ -32,11 +37,21 @@ impl Listing {
         }
         let (is_entry, is_branch_target) = (vec![false; steps.len()], vec![false; steps.len()]);
         let no_return = BTreeSet::new();
-        let mut this = Self { steps, alignment, is_entry, is_branch_target, outlooks, no_return };
+        let indices = indices(&steps);
+        let mut this =
+            Self { steps, alignment, is_entry, is_branch_target, indices, outlooks, no_return };
         entries.for_each(|address| this.mark_entry(address));
+        let (mut after_stubs, mut jump_targets) = (Vec::new(), Vec::new());
+        let mut calls = Vec::new();
         for index in 0..this.steps.len() {
             match this.steps[index].effect {
-                Effect::Call(Some(to)) => this.mark_callee(index, to),
+                Effect::Call(Some(to)) => {
+                    this.mark_callee(index, to);
+                    calls.push(index);
+                }
+                Effect::Jump(to) => jump_targets.push(to),
+                Effect::Nop if this.follows_stub(index + 1) => after_stubs.push(index + 1),
+                Effect::Filler if this.follows_filler(index + 1) => this.is_entry[index + 1] = true,
                 Effect::Branch(to) => {
                     if let Some(to) = this.index_of(to) {
                         this.is_branch_target[to] = true;
@@ -44,9 +59,16 @@ impl Listing {
                 }
                 _ => {}
             }
-            this.is_entry[index] |= this.follows_filler(index);
         }
-        let no_return = (0..this.steps.len()).filter_map(|index| this.final_callee(index));
+        if !after_stubs.is_empty() {
+            jump_targets.sort_unstable();
+        }
+        for index in after_stubs {
+            // A compiler aligns only the code that something jumps to.
+            this.is_entry[index] |= !this.is_branch_target[index]
+                && jump_targets.binary_search(&this.steps[index].address).is_err();
+        }
+        let no_return = calls.into_iter().filter_map(|index| this.final_callee(index));
         this.no_return = no_return.collect();
         if this.looks_packed() {
             this.alignment = 1;
@@ -87,10 +109,27 @@ impl Listing {
     fn follows_filler(&self, index: usize) -> bool {
         let is_filler = |step: &Step| step.effect == Effect::Filler;
         self.aligns_functions()
+            && (2..self.steps.len()).contains(&index)
             && self.is_aligned(index)
-            && index >= 2
             && self.steps[index - 2..index].iter().all(is_filler)
             && !matches!(self.outlook(index), Effect::Filler | Effect::Data)
+    }
+
+    /// Returns whether a stub runs on through padding into aligned code at `index`, as glibc's
+    /// `__memcpy_chk` does into `memcpy`. The stub is a few steps that follow the end of other code.
+    fn follows_stub(&self, index: usize) -> bool {
+        let is_code = self.steps.get(index).is_some_and(|step| !step.effect.is_padding());
+        if !(self.aligns_functions() && is_code && self.is_aligned(index)) {
+            return false;
+        }
+        let before = (0..index).rev().take(HORIZON);
+        let stub = before.skip_while(|&at| self.steps[at].effect == Effect::Nop);
+        let stub = stub
+            .take(MAX_STUB_STEPS)
+            .take_while(|&at| matches!(self.steps[at].effect, Effect::Plain | Effect::Branch(_)));
+        stub.last().is_some_and(|start| {
+            self.is_aligned(start) && self.before(start).is_some_and(|last| !last.falls_through())
+        })
     }
 
     /// Returns the target of the step at `index`, if that is a call that ends its function.
@@ -131,7 +170,14 @@ impl Listing {
         let Some(next) = self.after(index) else { return false };
         // Assembly may grow its frame between calls. A function that isn't aligned is taken to do so
         // in its first instruction.
-        let may_start = self.is_aligned(next) || matches!(self.steps[next].effect, Effect::Grow(_));
+        let may_start = match self.steps[next].effect {
+            Effect::Grow(_) => true,
+            // Without padding, an aligned address may be chance, so the prologue must come at once.
+            _ if next == index + 1 && height > 0 && self.aligns_functions() => {
+                self.is_aligned(next) && self.begins_like_function(next)
+            }
+            _ => self.is_aligned(next),
+        };
         let never_returns = callee.is_some_and(|callee| self.no_return.contains(&callee));
         if never_returns || may_start && self.is_prologue(next) {
             return false;
@@ -148,6 +194,14 @@ impl Listing {
             }
             _ => !is_at_boundary,
         }
+    }
+
+    /// Returns whether the stack grows right after the step at `index`, which may be a landing pad,
+    /// or only after a branch, as it does where a fast path needs no frame.
+    fn begins_like_function(&self, index: usize) -> bool {
+        let mut effects = self.line_from(index).map(|at| self.steps[at].effect).enumerate();
+        let first = effects.find(|(_, effect)| *effect != Effect::Plain);
+        matches!(first, Some((..=1, Effect::Grow(_)) | (_, Effect::Branch(_))))
     }
 
     /// Returns whether the code at `index` builds a frame, and doesn't just push a call's arguments.
@@ -191,13 +245,13 @@ impl Listing {
     }
 
     pub fn is_aligned(&self, index: usize) -> bool {
-        self.steps[index].address.is_multiple_of(self.alignment)
+        self.steps[index].address & (self.alignment - 1) == 0
     }
 
     pub fn index_of(&self, address: u64) -> Option<usize> {
-        let (first, last) = (self.steps.first()?, self.steps.last()?);
-        let is_inside = (first.address..=last.address).contains(&address);
-        is_inside.then(|| self.steps.binary_search_by_key(&address, |step| step.address).ok())?
+        let offset = address.wrapping_sub(self.steps.first()?.address);
+        let index = *self.indices.get(usize::try_from(offset).ok()?)?;
+        (index != NO_STEP).then_some(index as usize)
     }
 
     /// Returns the effect of the last step before `index` that is not a no-op.
@@ -211,4 +265,14 @@ impl Listing {
         let mut after = (index + 1..self.steps.len()).take(HORIZON);
         after.find(|&next| self.steps[next].effect != Effect::Nop)
     }
+}
+
+fn indices(steps: &[Step]) -> Vec<u32> {
+    let (Some(first), Some(last)) = (steps.first(), steps.last()) else { return Vec::new() };
+    let offset = |step: &Step| step.address.wrapping_sub(first.address) as usize;
+    let mut indices = vec![NO_STEP; offset(last) + 1];
+    for (step, index) in steps.iter().zip(0..) {
+        indices[offset(step)] = index;
+    }
+    indices
 }

@@ -19,14 +19,21 @@ pub(crate) struct Owner {
     pub is_certain: bool,
 }
 
-/// Returns each address at which the owner changes, with the new owner. `is_between_functions` says
-/// that no function runs on into the listing's first step.
-pub(super) fn partition(code: &Listing, is_between_functions: bool) -> Vec<(u64, Owner)> {
+/// Where a listing starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Start {
+    /// No function runs on into its first step.
+    BetweenFunctions,
+    Anywhere,
+}
+
+/// Returns each address at which the owner changes, with the new owner.
+pub(super) fn partition(code: &Listing, start: Start) -> Vec<(u64, Owner)> {
     let mut partition = Partition {
         code,
         reached_by: vec![None; code.steps.len()],
         function: None,
-        has_hidden_edges: !is_between_functions,
+        has_hidden_edges: start == Start::Anywhere,
         visits_left: MAX_VISITS * code.steps.len(),
     };
     let mut changes: Vec<(u64, Owner)> = Vec::new();
@@ -159,7 +166,8 @@ impl Partition<'_> {
                 }
                 _ => {}
             }
-            if index + 1 < code.steps.len() && code.runs_on(index, height) {
+            let is_plain = code.steps[index].effect == Effect::Plain;
+            if index + 1 < code.steps.len() && (is_plain || code.runs_on(index, height)) {
                 pending.push((index + 1, height));
             }
         }

@@ -6,6 +6,8 @@ use iced_x86::{Mnemonic, OpKind, Register};
 use crate::code::{Effect, Step};
 
 pub(crate) const FUNCTION_ALIGNMENT: u64 = 16;
+/// `int3`
+pub(crate) const FILLER: u8 = 0xcc;
 
 /// Decodes `code`, which lies at `address`. After data, it resumes at the next aligned address.
 pub(crate) fn decode(code: &[u8], address: u64) -> Vec<Step> {
