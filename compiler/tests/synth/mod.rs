@@ -5,6 +5,7 @@ mod go;
 mod hostile;
 mod libc;
 mod proof;
+mod runtimes;
 mod stale;
 mod trampolines;
 
@@ -83,17 +84,17 @@ fn describe(arch: Arch, rule: Option<Rule>) -> String {
 
 #[test]
 fn assembly_gets_the_rules_that_it_expects() {
-    check_expectations("without_cfi.S");
+    check_expectations(Arch::ALL, "without_cfi.S");
 }
 
 #[test]
 fn so_do_retpolines_computed_jumps_fibers_and_undescribed_frames() {
-    check_expectations("odd_flow.S");
+    check_expectations(Arch::ALL, "odd_flow.S");
 }
 
-fn check_expectations(source: &str) {
+fn check_expectations(arches: &[Arch], source: &str) {
     let mut mistakes = Vec::new();
-    for &arch in Arch::ALL {
+    for &arch in arches {
         let Some(named) = assemble(arch, "-static", source) else { continue };
         let stripped = assemble(arch, "-static -s", source).unwrap();
         let mut labels = symbols(&named);

@@ -10,13 +10,16 @@ use foldhash::HashSet;
 
 use super::discover::Discovery;
 use super::instruction_set::{Flow, Instruction, InstructionSet};
-use super::layout::evaluate_cfa;
+use super::layout::{FrameLayout, evaluate_cfa};
 use super::padding::skip_padding;
 use super::state::{Role, State};
 use super::trace::{Trace, TraceScope};
 use super::value::{Base, Value};
 use crate::rule::{Register, Rule};
 use crate::synth::program::Program;
+
+/// The most jumps of one candidate that are tried in order to confirm it.
+const MAX_TRIED_JUMPS: usize = 4;
 
 /// The jumps whose targets have yet to be looked for.
 #[derive(Default)]
@@ -47,18 +50,22 @@ impl<S: InstructionSet> ComputedJumps<S> {
             return;
         }
         let frame = frame_after(instruction, state);
-        let has_frame = match frame.height() {
-            Some(height) => height > S::ENTRY_HEIGHT,
-            None => frame.has_frame_pointer(),
-        };
         let around = program.between_boundaries(instruction.ip());
         let start = trace.blocks.range(around.start..).next().map_or(around.end, |(&at, _)| at);
         let body = start..trace.end_before(around.end);
-        if has_frame && frame.role == Role::Callee && self.tried.insert((body.end, frame.height()))
-        {
+        if is_live(&frame) && self.tried.insert((body.end, frame.height())) {
             self.pending.push(ComputedJump { frame, body, limit: around.end });
         }
     }
+}
+
+/// Returns whether a function has built a frame, so that a jump from it is no tail call.
+fn is_live<S: InstructionSet>(frame: &State<S>) -> bool {
+    let has_frame = match frame.height() {
+        Some(height) => height > S::ENTRY_HEIGHT,
+        None => FrameLayout::of(frame).is_some(),
+    };
+    has_frame && frame.role == Role::Callee
 }
 
 /// Returns the state after a jump, without anything that isn't part of the frame. Another jump may
@@ -66,10 +73,14 @@ impl<S: InstructionSet> ComputedJumps<S> {
 fn frame_after<S: InstructionSet>(jump: &S::Instruction, state: &State<S>) -> State<S> {
     let mut frame = State::unknown(state.role);
     frame.slots = state.slots.clone();
-    frame.slots.retain(|slot| matches!(slot.value, Value::Entry(_)));
+    // A function that realigns its stack with no frame pointer keeps the way back somewhere else.
+    let is_realigned = state.height().is_none() && !state.has_frame_pointer();
+    let leads_back = |value| is_realigned && matches!(value, Value::Stack(Base::Cfa, _));
+    frame.slots.retain(|slot| matches!(slot.value, Value::Entry(_)) || leads_back(slot.value));
     for register in (0..S::UNKNOWN.as_ref().len() as u8).map(Register) {
         let is_kept = match state.get(register) {
             Value::Entry(of) => !state.has_saved(of),
+            value if leads_back(value) => true,
             _ => register == S::SP || (register == S::FP && state.has_frame_pointer()),
         };
         if is_kept {
@@ -83,6 +94,26 @@ fn frame_after<S: InstructionSet>(jump: &S::Instruction, state: &State<S>) -> St
 }
 
 impl<S: InstructionSet> Discovery<'_, S> {
+    /// Returns whether the code after one of a candidate's computed jumps tears down exactly the
+    /// frame that the candidate has built, and returns. That confirms a function whose every path
+    /// leads through such a jump.
+    pub(super) fn has_case(&mut self, trace: &Trace<S>) -> bool {
+        if trace.open_jumps.is_empty() || trace.breaks_convention {
+            return false;
+        }
+        let (program, mut jumps) = (&self.program, Vec::new());
+        self.tracer.replay(program, trace, |instruction, state| {
+            if jumps.len() < MAX_TRIED_JUMPS && trace.open_jumps.contains(&instruction.ip()) {
+                jumps.push((instruction.next_ip(), frame_after(instruction, state)));
+            }
+        });
+        jumps.into_iter().filter(|(_, frame)| is_live(frame)).any(|(next, frame)| {
+            let start = skip_padding::<S>(program, next, program.next_covered(next));
+            let case = self.tracer.trace(program, start, &frame, &TraceScope::Candidate);
+            case.is_some_and(|it| it.is_confirmed && it.serves_caller && !it.breaks_convention)
+        })
+    }
+
     /// Gives rules to the targets of the pending jumps, and adds what they call to `callees`.
     pub(super) fn follow_computed_jumps(&mut self, callees: &mut Vec<u64>) {
         while let Some(jump) = self.computed_jumps.pending.pop() {

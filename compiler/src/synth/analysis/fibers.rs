@@ -106,6 +106,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
     /// Marks the roots as outermost. `searchable` is the code that may be searched for references,
     /// and `symbols` is sorted.
     pub(super) fn claim_fiber_roots(&mut self, searchable: &[Range<u64>], symbols: &[u64]) {
+        self.claim_first_functions(searchable);
         let RootCandidates { shaped_like_roots: mut roots, takers } =
             std::mem::take(&mut self.roots);
         let program = &self.program;

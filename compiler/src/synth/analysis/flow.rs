@@ -190,6 +190,8 @@ impl<S: InstructionSet> Attempt<'_, S> {
         if state.is_like_entry() {
             self.trace.breaks_convention |= saved.any(|r| state.get(r) != Value::Entry(r));
         } else if state.height().is_none() && !state.has_frame_pointer() {
+            self.trace.switches_context |= state.role == Role::Callee
+                && saved.clone().all(|register| state.get(register) == Value::Unknown);
             self.trace.serves_caller |=
                 state.keeps_return_address() && saved.all(|register| state.has_saved(register));
         }
@@ -258,6 +260,7 @@ impl<S: InstructionSet> Attempt<'_, S> {
         {
             return Ok(());
         }
+        state.spared = self.tracer.spared.find(self.program, &state, call);
         S::step(&mut self.tracer.interpreter, &mut state, call);
         if *self.scope == TraceScope::Audit && self.cfi_shows_noreturn(call, target, &state) {
             return Ok(());

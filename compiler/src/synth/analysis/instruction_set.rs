@@ -7,6 +7,7 @@ use super::trampolines::Trampoline;
 use super::unconfirmed::References;
 use super::value::Value;
 use crate::Arch;
+use crate::rows::Rows;
 use crate::rule::{Register, Rule};
 use crate::synth::program::Program;
 
@@ -21,6 +22,13 @@ pub enum Flow {
     Return,
     /// Nowhere: the instruction traps.
     Trap,
+}
+
+/// A function whose address some code stores in memory.
+pub struct StoredFunction {
+    pub entry: u64,
+    /// That code also rounds a pointer down to the alignment of a stack.
+    pub aligns_stack: bool,
 }
 
 pub trait Instruction: Copy {
@@ -90,8 +98,8 @@ pub trait InstructionSet: Clone + Default {
     const FILLER: u8;
     /// The start of a JavaScript frame among V8's builtins.
     const V8_PROLOGUE: &[u8];
-    /// The jump to the garbage collector with which most of GHC's functions end.
-    const GHC_HEAP_CHECK: Option<&[u8]> = None;
+    /// The jumps with which GHC's functions end. The first is the one to the garbage collector.
+    const GHC_MARKS: &[&[u8]] = &[];
 
     /// Decodes instructions from `address` on, until one is invalid or the work budget is spent.
     fn instructions<'a>(
@@ -175,6 +183,20 @@ pub trait InstructionSet: Clone + Default {
     /// which is sorted. Returns those targets.
     fn taken_by_described_code(program: &Program, code: &[Range<u64>], targets: &[u64])
     -> Vec<u64>;
+
+    /// Searches `code` for the stores of addresses that pass `is_function`.
+    fn stored_functions(
+        _: &Program,
+        _code: &[Range<u64>],
+        _is_function: impl Fn(u64) -> bool,
+    ) -> Vec<StoredFunction> {
+        Vec::new()
+    }
+
+    /// Returns the rules for `code`, which is sorted and is GHC's.
+    fn haskell_rules(_: &Program, _code: &[Range<u64>]) -> Rows {
+        Rows::default()
+    }
 
     /// Returns the signal trampoline that starts at `address`, if there is one.
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline>;

@@ -57,6 +57,8 @@ pub struct State<S: InstructionSet> {
     pub slots: Vec<FrameSlot>,
     pub role: Role,
     pub comparison: Option<Comparison>,
+    /// A scratch register that this instruction, which is a call, is known to leave alone.
+    pub spared: Option<Register>,
 }
 
 impl<S: InstructionSet> State<S> {
@@ -80,7 +82,7 @@ impl<S: InstructionSet> State<S> {
     }
 
     pub fn unknown(role: Role) -> Self {
-        Self { registers: S::UNKNOWN, slots: Vec::new(), role, comparison: None }
+        Self { registers: S::UNKNOWN, slots: Vec::new(), role, comparison: None, spared: None }
     }
 
     pub fn get(&self, register: Register) -> Value {
@@ -217,8 +219,10 @@ impl<S: InstructionSet> State<S> {
 
     /// Forgets what a callee may overwrite.
     pub fn clobber_by_call(&mut self) {
+        let spared = self.spared.take();
         for register in (0..S::UNKNOWN.as_ref().len() as u8).map(Register) {
-            if register != S::SP && !S::CALLEE_SAVED.contains(&register) {
+            if register != S::SP && !S::CALLEE_SAVED.contains(&register) && Some(register) != spared
+            {
                 self.set(register, Value::Unknown);
             }
         }

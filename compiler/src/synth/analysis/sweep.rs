@@ -8,9 +8,6 @@ use crate::synth::program::Program;
 
 const V8_LEAST_PROLOGUES: usize = 32;
 const V8_LEAST_BYTES: u64 = 128 << 10;
-const GHC_LEAST_CHECKS: usize = 4;
-const GHC_LEAST_BYTES: u64 = 1 << 10;
-const GHC_MAX_DISTANCE: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct GapSweep {
@@ -51,18 +48,4 @@ impl GapSweep {
 pub fn holds_v8_builtins<S: InstructionSet>(program: &Program, gap: &Range<u64>) -> bool {
     gap.end - gap.start >= V8_LEAST_BYTES
         && program.memory.find(gap.clone(), S::V8_PROLOGUE).len() >= V8_LEAST_PROLOGUES
-}
-
-/// Returns the parts of the gaps that hold GHC's code, sorted. It keeps no return address on the C
-/// stack, and the tables between its functions often decode as code that seems to return.
-pub fn haskell_code<S: InstructionSet>(program: &Program) -> Vec<Range<u64>> {
-    let Some(pattern) = S::GHC_HEAP_CHECK else { return Vec::new() };
-    let large = program.gaps().iter().filter(|gap| gap.end - gap.start >= GHC_LEAST_BYTES);
-    let checks = large.flat_map(|gap| {
-        let found = program.memory.find(gap.clone(), pattern);
-        let runs = found.chunk_by(|a, b| b - a <= GHC_MAX_DISTANCE);
-        let dense = runs.filter(|run| run.len() >= GHC_LEAST_CHECKS);
-        Vec::from_iter(dense.map(|run| run[0]..run[run.len() - 1]))
-    });
-    checks.collect()
 }

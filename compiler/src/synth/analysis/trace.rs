@@ -10,9 +10,10 @@ use std::ops::Range;
 
 use foldhash::HashSet;
 
-use super::instruction_set::{Instruction, InstructionSet};
+use super::instruction_set::{Flow, Instruction, InstructionSet};
 use super::jump_table::NearbyCode;
 use super::noreturn::Callees;
+use super::spared::SparedRegisters;
 use super::state::{Role, State};
 use crate::synth::program::Program;
 
@@ -78,6 +79,8 @@ pub struct Trace<S: InstructionSet> {
     pub returns: bool,
     /// Some path returns to the caller, or saves all of the caller's registers and switches stacks.
     pub serves_caller: bool,
+    /// Some path leaves on another stack, with new values in all callee-saved registers.
+    pub switches_context: bool,
     /// The code uses the caller's value of a callee-saved register, or leaves without restoring it.
     pub breaks_convention: bool,
     /// The jumps through a register whose targets aren't known.
@@ -90,6 +93,9 @@ pub struct Tracer<S: InstructionSet> {
     pub(super) interpreter: S::Interpreter,
     pub(super) callees: Callees,
     pub(super) nearby_code: NearbyCode,
+    pub(super) spared: SparedRegisters,
+    /// The entries of the context switches that have been traced.
+    pub(super) switches: HashSet<u64>,
 }
 
 /// One attempt at a trace.
@@ -141,6 +147,7 @@ impl<S: InstructionSet> Tracer<S> {
                     cut_calls.extend(trace.calls_into_padding());
                     if cut_calls.len() == uncut || matches!(scope, TraceScope::Within(_)) {
                         trace.has_aligned_call &= !was_contradicted;
+                        self.switches.extend(trace.switches_context.then_some(entry));
                         return Some(trace);
                     }
                 }
@@ -166,6 +173,9 @@ impl<S: InstructionSet> Tracer<S> {
         for (&start, block) in &trace.blocks {
             let mut state = block.state.clone();
             for instruction in S::instructions(program, start).take_while(|i| i.ip() < block.end) {
+                if instruction.flow() == Flow::Call {
+                    state.spared = self.spared.find(program, &state, &instruction);
+                }
                 visit(&instruction, &state);
                 S::step(&mut self.interpreter, &mut state, &instruction);
             }

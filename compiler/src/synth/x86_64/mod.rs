@@ -5,22 +5,25 @@ mod decode;
 mod effects;
 mod epilogue;
 mod go;
+mod haskell;
 mod labels;
 mod references;
 mod step;
+mod stored;
 mod trampolines;
 
 use std::ops::Range;
 
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind};
 
-use super::analysis::instruction_set::InstructionSet;
+use super::analysis::instruction_set::{InstructionSet, StoredFunction};
 use super::analysis::trampolines::Trampoline;
 use super::analysis::value::Value;
 use super::analysis::{References, state};
 use super::program::Program;
 use crate::Arch;
 use crate::arch::x86_64::*;
+use crate::rows::Rows;
 use crate::rule::{Cfa, Register, Rule};
 use decode::{Instructions, fixed_operand, general};
 use step::Interpreter;
@@ -50,8 +53,8 @@ impl InstructionSet for X86_64 {
     const FILLER: u8 = 0xcc;
     /// `push rbp; mov rbp, rsp; push rsi; push rdi; push rax`
     const V8_PROLOGUE: &[u8] = b"\x55\x48\x89\xe5\x56\x57\x50";
-    /// `jmp [r13-8]`
-    const GHC_HEAP_CHECK: Option<&[u8]> = Some(b"\x41\xff\x65\xf8");
+    /// `jmp [r13-8]`, `jmp [r13-16]` and `jmp [rbp]`
+    const GHC_MARKS: &[&[u8]] = &[b"\x41\xff\x65\xf8", b"\x41\xff\x65\xf0", b"\xff\x65\x00"];
 
     fn instructions<'a>(program: &'a Program<'a>, at: u64) -> impl Iterator<Item = Instruction> {
         Instructions::at(program, at)
@@ -147,6 +150,18 @@ impl InstructionSet for X86_64 {
         targets: &[u64],
     ) -> Vec<u64> {
         references::taken_by_described_code(program, code, targets)
+    }
+
+    fn stored_functions(
+        program: &Program,
+        code: &[Range<u64>],
+        is_function: impl Fn(u64) -> bool,
+    ) -> Vec<StoredFunction> {
+        stored::stored_functions(program, code, is_function)
+    }
+
+    fn haskell_rules(program: &Program, code: &[Range<u64>]) -> Rows {
+        haskell::rules(program, code)
     }
 
     fn signal_trampoline(program: &Program, address: u64) -> Option<Trampoline> {
