@@ -69,6 +69,23 @@ impl<'a> Dynamic<'a> {
         relative.map(|r| (r.address, r.addend)).collect()
     }
 
+    /// Returns a map from each GOT slot that holds one of the file's own symbols to its address.
+    pub fn slots_of_own_symbols(&self) -> HashMap<u64, u64> {
+        let (bytes, format) = (self.table(abi::DT_RELA, abi::DT_RELASZ), self.image.elf.format());
+        let slot = |relocation: Relocation| {
+            let offset = u64::from(relocation.symbol) * format.symbol_size();
+            let address = self.entries.value(abi::DT_SYMTAB)?.checked_add(offset)?;
+            let symbol = self.image.read(address, format.symbol_size()).ok()?;
+            let symbol = format.symbols(&symbol).next().filter(|s| s.section != abi::SHN_UNDEF)?;
+            Some((relocation.address, symbol.address))
+        };
+        let relocations = format.relocations(&bytes);
+        let is_slot = |relocation: &Relocation| {
+            [abi::R_X86_64_GLOB_DAT, abi::R_AARCH64_GLOB_DAT].contains(&relocation.kind)
+        };
+        relocations.filter(is_slot).filter_map(slot).collect()
+    }
+
     pub fn imports(&self) -> Option<Imports> {
         let (symbols, names) =
             (self.entries.value(abi::DT_SYMTAB)?, self.entries.value(abi::DT_STRTAB)?);

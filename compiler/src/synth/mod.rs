@@ -59,8 +59,10 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames) {
     cfi.rows.overlay(&repaired);
     let gaps = code.iter().flat_map(|range| cfi.rows.gaps(range.clone()));
     let mut program = Program::new(image, cfi, gaps.collect());
-    program.leave_out(&analysis::haskell_code::<S>(&program));
+    let haskell = analysis::haskell_code::<S>(&program);
+    program.leave_out(&haskell.ranges);
     let mut found = analysis::discover::<S>(program, &code);
+    cfi.rows.overlay(&haskell.rows);
     found.clip(&image.headers.code());
     cfi.rows.overrule(found);
 }

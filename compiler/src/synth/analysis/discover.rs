@@ -195,7 +195,7 @@ impl<S: InstructionSet> Discovery<'_, S> {
             self.consider_as_root(entry);
             return false;
         };
-        if scope == TraceScope::Proved || trace.shows_function() {
+        if scope == TraceScope::Proved || trace.shows_function() || self.has_case(&trace) {
             self.accept(trace);
         } else {
             self.consider_as_root(entry);
