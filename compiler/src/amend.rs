@@ -1,7 +1,6 @@
 //! Amends a table that is in use: with rules for code that was left to be analysed on demand, and
 //! with repairs of wrong CFI.
 
-use crate::compile::CallFrames;
 use crate::elf::{Image, Input};
 use crate::rows::Rows;
 use crate::{Artifact, Error, Rule, Table, synth};
@@ -9,10 +8,9 @@ use crate::{Artifact, Error, Rule, Table, synth};
 /// Returns an artifact that was cut short, with [`Rule::Pending`] for the code that has no rules.
 pub fn defer_gaps(elf: &dyn Input, artifact: &Artifact) -> Result<Artifact, Error> {
     let image = Image::open(elf)?;
-    let mut known = CallFrames { rows: artifact.table().to_rows(), ..CallFrames::default() };
-    let gaps = synth::gaps_to_defer(&image, &known);
-    known.rows.overlay(&Rows::uniform(&gaps, Rule::Pending));
-    rebuild(&image, artifact, &known.rows)
+    let mut rows = artifact.table().to_rows();
+    rows.overlay(&Rows::uniform(&synth::gaps_to_defer(&image, &rows), Rule::Pending));
+    rebuild(&image, artifact, &rows)
 }
 
 /// Holds what each amendment of one binary would otherwise read again.

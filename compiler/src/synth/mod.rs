@@ -69,8 +69,10 @@ fn complete_for<S: GoConventions>(image: &Image, cfi: &mut CallFrames, analysis:
     if analysis == Analysis::OnDemand {
         on_demand::leave_out_large_gaps::<S>(&mut program, &code);
     }
-    program.leave_out(&analysis::haskell_code::<S>(&program));
+    let haskell = analysis::haskell_code::<S>(&program);
+    program.leave_out(&haskell.ranges);
     let mut found = analysis::discover::<S>(program, &code);
+    cfi.rows.overlay(&haskell.rows);
     found.clip(&image.headers.code());
     cfi.rows.overrule(found);
 }

@@ -20,8 +20,9 @@ const MAX_SEARCHED_BYTES: u64 = 8 << 20;
 const ENTRY_BYTES: u64 = 256;
 /// A smaller gap is padding.
 const MIN_GAP_BYTES: u64 = 16;
-/// GHC's code is searched for in this many pieces of this size, before all of a binary is read for it.
-const PROBES: (u64, u64) = (64, 32 << 10);
+/// GHC's code is searched for in this many pieces of this size.
+const PROBES: u64 = 64;
+const PROBE_BYTES: u64 = 32 << 10;
 
 /// Removes the large gaps from a program if they are too much to analyse up front. `code` is the
 /// executable sections.
@@ -35,31 +36,26 @@ pub fn leave_out_large_gaps<S: InstructionSet>(program: &mut Program, code: &[Ra
     if (MAX_UP_FRONT_BYTES..=MAX_SEARCHED_BYTES).contains(&total(&large)) {
         large.retain(|gap| !analysis::holds_v8_builtins::<S>(program, gap));
     }
-    if total(&large) > MAX_UP_FRONT_BYTES {
+    // GHC's code is quick to give rules to, and must not be traced.
+    if total(&large) > MAX_UP_FRONT_BYTES && !has_haskell_code::<S>(program, &large) {
         program.leave_out(&large);
         program.note_limit();
     }
 }
 
-/// Returns the code that has no rule in `known`, and might get one.
-pub fn gaps_to_defer(image: &Image, known: &CallFrames) -> Vec<Range<u64>> {
-    let code = instructions(image);
-    let gaps = code.iter().flat_map(|range| known.rows.gaps(range.clone()));
-    let gaps = Vec::from_iter(gaps.filter(|gap| gap.end - gap.start >= MIN_GAP_BYTES));
-    let haskell_in = |gaps: Vec<Range<u64>>| {
-        let program = Program::new(image, known, gaps);
-        match image.headers.arch {
-            Arch::X86_64 => analysis::haskell_code::<X86_64>(&program),
-            Arch::Aarch64 => analysis::haskell_code::<Aarch64>(&program),
-        }
-    };
-    let (Some(first), Some(last)) = (gaps.first(), gaps.last()) else { return gaps };
-    let stride = ((last.end - first.start) / PROBES.0).max(PROBES.1);
-    let probes = (first.start..last.end).step_by(stride as usize).map(|at| at..at + PROBES.1);
-    match haskell_in(subtract(&gaps, &subtract(&gaps, &Vec::from_iter(probes)))).is_empty() {
-        true => gaps,
-        false => subtract(&gaps, &haskell_in(gaps.clone())),
-    }
+fn has_haskell_code<S: InstructionSet>(program: &Program, gaps: &[Range<u64>]) -> bool {
+    let all = gaps[0].start..gaps[gaps.len() - 1].end;
+    let stride = ((all.end - all.start) / PROBES).max(PROBE_BYTES);
+    let probes = Vec::from_iter(all.step_by(stride as usize).map(|at| at..at + PROBE_BYTES));
+    let known = CallFrames::default();
+    let probed = Program::new(program.image, &known, subtract(gaps, &subtract(gaps, &probes)));
+    !analysis::haskell_code::<S>(&probed).ranges.is_empty()
+}
+
+/// Returns the code that has no rule in `rows`, and might get one.
+pub fn gaps_to_defer(image: &Image, rows: &Rows) -> Vec<Range<u64>> {
+    let gaps = instructions(image).into_iter().flat_map(|range| rows.gaps(range));
+    gaps.filter(|gap| gap.end - gap.start >= MIN_GAP_BYTES).collect()
 }
 
 fn total(ranges: &[Range<u64>]) -> u64 {
