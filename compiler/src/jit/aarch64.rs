@@ -13,7 +13,7 @@ pub fn execute(state: &mut State, bytes: &[u8], address: u64) -> (u64, Control) 
     let instruction = decode(u32::from_le_bytes(word), address);
     let control = match instruction.operation {
         Operation::Trap | Operation::Invalid => Control::Stop,
-        Operation::Call(_) | Operation::CallTo(_) => Control::Call,
+        Operation::Call(_) | Operation::CallTo(_) => Control::Call(Value::Unknown),
         Operation::Branch(target, _) => Control::Branch(target),
         Operation::Jump(target) => Control::Jump(Value::Const(target)),
         Operation::Return(register) | Operation::JumpTo(register @ X30) => {

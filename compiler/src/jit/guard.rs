@@ -18,7 +18,7 @@ pub fn mix(hash: u64, value: u64) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Guard {
     /// How many lines each other line is from the pc's. The list ends at the first 0.
-    pub lines: [i32; OTHER_LINES],
+    pub lines: [i16; OTHER_LINES],
     /// All the lines' words, mixed in order into 0. The pc's line comes first.
     pub digest: u64,
 }
@@ -26,7 +26,7 @@ pub struct Guard {
 impl Guard {
     /// Returns the guard of the line at `pc` and of `others`, or `None` if one can't be read.
     pub(super) fn new(code: &mut dyn CodeSource, pc: u64, others: &[u64]) -> Option<Self> {
-        let distance = |&line: &u64| i32::try_from(line.wrapping_sub(pc / LINE_BYTES) as i64).ok();
+        let distance = |&line: &u64| i16::try_from(line.wrapping_sub(pc / LINE_BYTES) as i64).ok();
         let mut distances = others.iter().rev().filter_map(distance).filter(|&it| it != 0);
         let lines = std::array::from_fn(|_| distances.next().unwrap_or(0));
         Some(Self { lines, digest: digest(code, pc, lines)? })
@@ -38,7 +38,7 @@ impl Guard {
     }
 }
 
-fn digest(code: &mut dyn CodeSource, pc: u64, lines: [i32; OTHER_LINES]) -> Option<u64> {
+fn digest(code: &mut dyn CodeSource, pc: u64, lines: [i16; OTHER_LINES]) -> Option<u64> {
     let mut distances = [0].into_iter().chain(lines.into_iter().take_while(|&it| it != 0));
     distances.try_fold(0, |hash, distance| {
         let number = (pc / LINE_BYTES).wrapping_add_signed(distance.into());

@@ -17,13 +17,15 @@ pub struct Guess {
     pub is_sp_exact: bool,
     /// The return address that the step found.
     pub caller: u64,
+    /// Whether the caller's rule has counted from the stack pointer that the step gave.
+    pub caller_uses_sp: bool,
     /// For a running frame, the word that is its return address if it has no frame of its own.
     pub link: Option<u64>,
     /// Whether the frame pointer's value is at the top of the stack. If so, `link` is the word above.
     pub has_pushed_fp: bool,
 }
 
-pub enum Verdict {
+pub enum GuessOutcome {
     /// The step was right. If the caller's stack pointer is known, it is this far above the one that
     /// BPF has assumed.
     Right {
@@ -35,7 +37,7 @@ pub enum Verdict {
 }
 
 impl JitCode {
-    pub fn check(&mut self, arch: Arch, guess: &Guess, code: &mut dyn CodeSource) -> Verdict {
+    pub fn check(&mut self, arch: Arch, guess: &Guess, code: &mut dyn CodeSource) -> GuessOutcome {
         let (FrameAddress::Pc(pc) | FrameAddress::Return(pc)) = guess.frame;
         let (fp, link) = (STACK + guess.size, guess.link);
         let mut registers = Registers::of(arch, pc, STACK);
@@ -50,25 +52,30 @@ impl JitCode {
         };
         let is_pc_exact = matches!(guess.frame, FrameAddress::Pc(_));
         let mut frame = JitFrame { registers, is_pc_exact, is_sp_exact: guess.is_sp_exact };
-        let taught = self.lessons.len();
+        let used_before = self.used_rules.len();
         let rule = self.rule(&frame, &mut stack, code);
-        let is_right = rule.is_some_and(|rule| rule.follows_frame_pointer(arch));
-        if is_right && !is_pc_exact {
-            // BPF's guess costs it less than a rule's guard would.
-            self.lessons.truncate(taught);
-        }
         let Some(rule) = rule else {
             self.ask_for_stack(&frame, code);
-            return Verdict::Wrong;
+            return GuessOutcome::Wrong;
         };
-        if is_right {
-            let popped = u64::try_from(rule.sp_offset - 16).ok();
-            return Verdict::Right { popped: popped.filter(|_| !rule.has(JitRule::INEXACT)) };
+        if rule.follows_frame_pointer(arch) {
+            let is_known = !rule.has(JitRule::INEXACT | JitRule::SP_FROM_SAVED_SP);
+            let popped = u64::try_from(rule.sp_offset - 16).ok().filter(|_| is_known);
+            let is_usual =
+                popped == Some(0) || rule.has(JitRule::USUAL_SP) || arch.link().is_some();
+            if guess.caller_uses_sp && !is_usual {
+                return GuessOutcome::Wrong;
+            }
+            if !is_pc_exact {
+                // BPF's guess costs it less than a rule's guard would.
+                self.used_rules.truncate(used_before);
+            }
+            return GuessOutcome::Right { popped };
         }
         let has_same_fp = rule.apply(&mut frame, &mut stack).is_ok()
             && frame.registers.get(arch.fp()) == Some(fp);
         match fp.checked_sub(frame.registers.sp()).filter(|_| has_same_fp && is_pc_exact) {
-            Some(size) => Verdict::Skipped(Guess {
+            Some(size) => GuessOutcome::Skipped(Guess {
                 frame: FrameAddress::Return(frame.registers.pc()),
                 size,
                 is_sp_exact: frame.is_sp_exact,
@@ -76,7 +83,7 @@ impl JitCode {
                 has_pushed_fp: false,
                 ..*guess
             }),
-            None => Verdict::Wrong,
+            None => GuessOutcome::Wrong,
         }
     }
 }

@@ -9,26 +9,26 @@ mod epilogue;
 mod functions;
 mod guard;
 mod guess;
-mod habits;
 mod paths;
 mod prologue;
 mod rule;
 mod state;
+mod statistics;
 mod x86_64;
 
 use foldhash::HashMap;
 
 pub use code::{CodeSource, LINE_BYTES, Line};
 pub use guard::{Guard, MIX_FACTOR, MIX_SHIFT, OTHER_LINES, mix};
-pub use guess::{Guess, Verdict};
+pub use guess::{Guess, GuessOutcome};
 pub(crate) use rule::JitFrame;
 pub use rule::JitRule;
 
 use crate::{Arch, FrameAddress};
 use choice::{Choice, Chooser};
 use functions::Functions;
-use habits::Habits;
 use paths::{Budget, Path, Paths};
+use statistics::FramePointerStatistics;
 
 /// The most instructions that one process's analyses may decode between two calls of
 /// [`JitCode::refill`].
@@ -36,7 +36,7 @@ const BUDGET: u64 = 2 << 20;
 /// All rules are dropped when there are this many.
 const MAX_RULES: usize = 1 << 15;
 /// An address is given up on when this many stacks have failed to settle its rule.
-const MAX_DOUBTS: u8 = 8;
+const MAX_FAILURES: u8 = 8;
 
 /// Returns the rule that the nearest return gives, if that is within `limit` instructions. Nothing
 /// has confirmed it. Also returns whether the frame pointer is set on the way.
@@ -60,7 +60,7 @@ pub(crate) fn rule_by_nearest_return(
 }
 
 /// A rule for BPF to use from now on.
-pub struct Lesson {
+pub struct GuardedRule {
     /// The pc, less one if it is a return address.
     pub address: u64,
     pub rule: JitRule,
@@ -71,17 +71,21 @@ pub struct Lesson {
 pub struct JitCode {
     /// The rules by their lookup addresses.
     rules: HashMap<u64, Known>,
-    doubts: HashMap<u64, u8>,
-    habits: Habits,
+    failures: HashMap<u64, u8>,
+    statistics: FramePointerStatistics,
     functions: Functions,
     budget: Budget,
+    /// How many rules have given way to others, in this period of the budget and in the last.
+    replacements: [u32; 2],
     /// The rules that walks have used. The owner takes them.
-    pub lessons: Vec<Lesson>,
+    pub used_rules: Vec<GuardedRule>,
 }
 
 struct Known {
     pc: u64,
     rule: JitRule,
+    /// The same rule in terms of the frame pointer, if that pointed to the frame record.
+    by_frame_pointer: Option<JitRule>,
     guard: Guard,
     has_function: bool,
 }
@@ -90,11 +94,12 @@ impl Default for JitCode {
     fn default() -> Self {
         Self {
             rules: HashMap::default(),
-            doubts: HashMap::default(),
-            habits: Habits::default(),
+            failures: HashMap::default(),
+            statistics: FramePointerStatistics::default(),
             functions: Functions::default(),
             budget: Budget(BUDGET),
-            lessons: Vec::new(),
+            replacements: [0; 2],
+            used_rules: Vec::new(),
         }
     }
 }
@@ -103,6 +108,13 @@ impl JitCode {
     /// Allows another [`BUDGET`] of work.
     pub fn refill(&mut self) {
         self.budget = Budget(BUDGET);
+        self.replacements = [0, self.replacements[0]];
+    }
+
+    /// Returns whether code has lately been replaced by code with another frame. What is read after a
+    /// sample may then not be what was running.
+    pub fn is_volatile(&self) -> bool {
+        self.replacements != [0; 2]
     }
 
     pub fn rule_count(&self) -> usize {
@@ -112,7 +124,7 @@ impl JitCode {
     /// Returns whether so much of the code has frame pointers that BPF may guess that the rest does.
     /// Each such step must be passed to [`Self::check`].
     pub fn keeps_frame_pointers(&self) -> bool {
-        self.habits.keeps_frame_pointers()
+        self.statistics.keeps_frame_pointers()
     }
 
     /// Returns the start of the function around a lookup address that has a rule. For each rule, only
@@ -141,58 +153,82 @@ impl JitCode {
         code: &mut dyn CodeSource,
     ) -> Option<JitRule> {
         let (address, pc) = (frame.lookup_address(), frame.registers.pc());
-        if let Some(&Known { rule, guard, .. }) = self.rules.get(&address)
-            && guard.holds(code, pc)
-        {
-            self.lessons.push(Lesson { address, rule, guard });
+        if let Some(known) = self.rules.get_mut(&address).filter(|it| it.guard.holds(code, pc)) {
+            known.rule =
+                known.by_frame_pointer.filter(|_| !frame.is_sp_exact).unwrap_or(known.rule);
+            let Known { rule, guard, .. } = *known;
+            self.used_rules.push(GuardedRule { address, rule, guard });
             return Some(rule);
         }
-        let (budget, habits) = (&mut self.budget, &mut self.habits);
-        let choice = Chooser { frame, stack, code, budget, habits }.choose();
-        let (rule, lines, is_shown) = match choice {
-            Choice::Found { rule, lines, is_shown } => (rule, lines, is_shown),
-            _ if self.budget.0 == 0 || !self.has_run_out_of_doubts(address) => return None,
+        let mut chooser = Chooser::new(frame, stack, code, &mut self.budget, &mut self.statistics);
+        let (choice, by_frame_pointer) = (chooser.choose(), chooser.by_frame_pointer);
+        let (rule, lines, has_evidence) = match choice {
+            Choice::Found { rule, lines, has_evidence } => (rule, lines, has_evidence),
+            _ if self.budget.0 == 0 || !self.count_failure(address) => return None,
             Choice::Unconfirmed(rule, lines) if !frame.is_sp_exact => (rule, lines, true),
             _ => (JitRule::with_flags(JitRule::MISSING), Vec::new(), false),
         };
         let guard = Guard::new(code, pc, &lines);
-        let has_frame_pointer = rule.follows_frame_pointer(frame.registers.arch());
-        if is_shown && (has_frame_pointer || !frame.is_pc_exact) {
-            let had_habit = self.keeps_frame_pointers();
-            self.habits.note_frame(has_frame_pointer);
-            if self.keeps_frame_pointers() && !had_habit {
-                self.reconsider_missing_rules();
+        let has_frame_pointer =
+            by_frame_pointer.unwrap_or(rule).follows_frame_pointer(frame.registers.arch());
+        if has_evidence && (has_frame_pointer || !frame.is_pc_exact) {
+            let kept_them = self.keeps_frame_pointers();
+            self.statistics.note_frame(has_frame_pointer);
+            if self.keeps_frame_pointers() && !kept_them {
+                self.revise_rules();
             }
         }
         if let Some(guard) = guard {
             if self.rules.len() == MAX_RULES {
                 (self.rules, self.functions) = Default::default();
             }
-            self.rules.insert(address, Known { pc, rule, guard, has_function: false });
-            self.lessons.push(Lesson { address, rule, guard });
+            let old = self
+                .rules
+                .insert(address, Known { pc, rule, by_frame_pointer, guard, has_function: false });
+            let place = |rule: &JitRule| (rule.base, rule.return_address);
+            let is_other = |old: Known| {
+                let is_missing = old.rule.has(JitRule::MISSING) || rule.has(JitRule::MISSING);
+                frame.lookup_address() != pc && !is_missing && place(&old.rule) != place(&rule)
+            };
+            self.replacements[0] += u32::from(old.is_some_and(is_other));
+            self.used_rules.push(GuardedRule { address, rule, guard });
         }
         Some(rule)
     }
 
-    fn reconsider_missing_rules(&mut self) {
+    /// Revises the rules for a process that is now known to keep frame pointers. A guess leaves the
+    /// stack pointer inexact, and an address with no rule may get the frame pointer's.
+    #[expect(clippy::iter_over_hash_type, reason = "the order of the rules doesn't matter")]
+    fn revise_rules(&mut self) {
+        for (&address, known) in &mut self.rules {
+            if let Some(rule) = known.by_frame_pointer {
+                known.rule = rule;
+                self.used_rules.push(GuardedRule { address, rule, guard: known.guard });
+            }
+        }
         let missing = self.rules.extract_if(|_, known| known.rule.has(JitRule::MISSING));
         let rule = JitRule::with_flags(JitRule::UNDECIDED);
-        self.lessons.extend(missing.map(|(address, it)| Lesson { address, rule, guard: it.guard }));
+        self.used_rules.extend(missing.map(|(address, it)| GuardedRule {
+            address,
+            rule,
+            guard: it.guard,
+        }));
     }
 
-    fn has_run_out_of_doubts(&mut self, address: u64) -> bool {
-        if self.doubts.len() == MAX_RULES {
-            self.doubts.clear();
+    /// Counts a stack that has failed to settle an address's rule. Returns whether to give up on it.
+    fn count_failure(&mut self, address: u64) -> bool {
+        if self.failures.len() == MAX_RULES {
+            self.failures.clear();
         }
-        let doubts = self.doubts.entry(address).or_default();
-        *doubts = (*doubts + 1) % MAX_DOUBTS;
-        *doubts == 0
+        let failures = self.failures.entry(address).or_default();
+        *failures = (*failures + 1) % MAX_FAILURES;
+        *failures == 0
     }
 
     /// Has BPF send a copy of the stack when it next meets this frame, instead of guessing.
     fn ask_for_stack(&mut self, frame: &JitFrame, code: &mut dyn CodeSource) {
         let (address, rule) = (frame.lookup_address(), JitRule::with_flags(JitRule::UNDECIDED));
         let guard = Guard::new(code, frame.registers.pc(), &[]);
-        self.lessons.extend(guard.map(|guard| Lesson { address, rule, guard }));
+        self.used_rules.extend(guard.map(|guard| GuardedRule { address, rule, guard }));
     }
 }

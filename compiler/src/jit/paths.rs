@@ -1,11 +1,12 @@
 //! Follows the paths through code from one address.
 //!
 //! A jump is certain, but a call may never return, and then the code after it is unrelated. So the
-//! paths that pass the fewest calls come first, and of those the shortest. Each instruction is on only one path.
+//! paths that pass the fewest calls come first, and of those the shortest. Each instruction is on only
+//! one path.
 
 use std::collections::VecDeque;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use iced_x86::InstructionInfoFactory;
 
 use super::code::{CodeSource, Window};
@@ -16,6 +17,8 @@ use crate::Arch;
 
 /// The most instructions that are followed from one address.
 const MAX_INSTRUCTIONS: usize = 4096;
+/// The most instructions that are followed in a callee.
+const MAX_CALLEE_INSTRUCTIONS: u64 = 128;
 
 #[derive(Clone)]
 pub struct Path {
@@ -24,8 +27,12 @@ pub struct Path {
     lines: RecentLines,
     /// The lines with an instruction that moves the stack pointer or the frame pointer.
     frame_lines: RecentLines,
+    /// How many calls the path has passed.
+    pub calls: u32,
     /// The stack pointer at the last call, and whether it has been lower since.
     pub last_call: Option<(Value, bool)>,
+    /// Whether the path is only followed to see what a callee pops.
+    is_in_callee: bool,
     /// Whether the frame pointer has been pointed at the stack.
     pub sets_frame_pointer: bool,
     /// The stack pointer at an indirect jump, if the path has gone on with the code after one. That is
@@ -41,7 +48,9 @@ impl Path {
             state: State::new(arch),
             lines: RecentLines::default(),
             frame_lines: RecentLines::default(),
+            calls: 0,
             last_call: None,
+            is_in_callee: false,
             sets_frame_pointer: false,
             passed_jump: None,
         }
@@ -58,6 +67,15 @@ impl Path {
     /// frame.
     pub fn deciding_lines(&self) -> &[u64] {
         if self.lines.has_dropped_some { self.frame_lines.numbers() } else { self.lines.numbers() }
+    }
+
+    /// Returns whether it matters if a callee pops its arguments. It doesn't once the stack pointer
+    /// can be restored from the frame pointer.
+    fn pushes_arguments(&self) -> bool {
+        self.state.arch.link().is_none()
+            && !self.sets_frame_pointer
+            && self.state.frame_use == FrameUse::None
+            && !self.is_in_callee
     }
 
     pub fn last_line(&self) -> Option<u64> {
@@ -82,11 +100,14 @@ pub struct Paths {
     ready: VecDeque<Path>,
     after_calls: VecDeque<Path>,
     after_jumps: VecDeque<Path>,
-    seen: HashSet<u64>,
+    /// The stack pointer and the number of calls with which each instruction was first reached.
+    seen: HashMap<u64, (Value, u32)>,
     window: Window,
     info: InstructionInfoFactory,
     /// The most that any path has used the frame pointer for.
     pub frame_use: FrameUse,
+    /// Whether any path has reached a return.
+    pub has_returned: bool,
     /// Whether to stop as soon as a path uses the frame pointer.
     pub stops_at_frame_use: bool,
     /// The first path that builds a frame record before any call, up to that point.
@@ -99,10 +120,11 @@ impl Paths {
             ready: VecDeque::from([start]),
             after_calls: VecDeque::new(),
             after_jumps: VecDeque::new(),
-            seen: HashSet::default(),
+            seen: HashMap::default(),
             window: Window::new(),
             info: InstructionInfoFactory::new(),
             frame_use: FrameUse::None,
+            has_returned: false,
             stops_at_frame_use: false,
             first_record: None,
         }
@@ -131,9 +153,11 @@ impl Paths {
                 if self.seen.len() == MAX_INSTRUCTIONS || has_stopped {
                     return None;
                 }
-                if !self.seen.insert(path.address) {
-                    break;
+                let arrival = (path.state.sp(), path.calls);
+                if let Some(&first) = self.seen.get(&path.address) {
+                    break self.note_join(first, arrival);
                 }
+                self.seen.insert(path.address, arrival);
                 budget.0 = budget.0.checked_sub(1)?;
                 match self.step(code, &mut path) {
                     Control::Next => {}
@@ -149,10 +173,35 @@ impl Paths {
                         }
                         return Some((path, End::Jump(target)));
                     }
-                    Control::Return(target) => return Some((path, End::Return(target))),
-                    Control::Call => break self.after_calls.push_back(path.after_call()),
+                    Control::Return(target) => {
+                        self.has_returned |= path.passed_jump.is_none();
+                        return Some((path, End::Return(target)));
+                    }
+                    Control::Call(callee) => {
+                        if let (Value::Const(callee), true) = (callee, path.pushes_arguments()) {
+                            let popped = popped_by(path.state.arch, callee, code, budget);
+                            path.state.set(path.state.arch.sp(), path.state.sp().plus(popped));
+                        }
+                        path.calls += 1;
+                        break self.after_calls.push_back(path.after_call());
+                    }
                     Control::Stop => break,
                 }
+            }
+        }
+    }
+
+    /// If two paths with the same calls meet with different stack pointers, a loop moves that by an
+    /// unknown amount, as one that probes the stack does.
+    fn note_join(&mut self, first: (Value, u32), later: (Value, u32)) {
+        if let ((Value::Initial(base, old), calls), (Value::Initial(same, new), as_many)) =
+            (first, later)
+            && (base, calls) == (same, as_many)
+            && old != new
+        {
+            let in_doubt = |path: &&mut Path| matches!(path.state.sp(), Value::Initial(other, at) if other == base && at <= old.max(new));
+            for path in self.ready.iter_mut().filter(in_doubt) {
+                path.state.set(path.state.arch.sp(), Value::Unknown);
             }
         }
     }
@@ -182,7 +231,8 @@ impl Paths {
         }
         let state = &mut path.state;
         // Some callers build their callee's frame record, and leave it to fill in and to pop.
-        if matches!(control, Control::Call) && path.sets_frame_pointer && state.has_open_record() {
+        if matches!(control, Control::Call(_)) && path.sets_frame_pointer && state.has_open_record()
+        {
             state.set(arch.sp(), fp);
             let saved = state.pop();
             state.set(arch.fp(), saved);
@@ -198,4 +248,22 @@ impl Paths {
         }
         control
     }
+}
+
+/// Returns how many bytes of arguments a function pops when it returns, or 0 if that isn't known.
+fn popped_by(arch: Arch, function: u64, code: &mut dyn CodeSource, budget: &mut Budget) -> i64 {
+    let allowed = budget.0.min(MAX_CALLEE_INSTRUCTIONS);
+    let mut paths = Paths::new(Path { is_in_callee: true, ..Path::new(arch, function) });
+    let mut left = Budget(allowed);
+    let mut ends = std::iter::from_fn(|| paths.next(code, &mut left, None));
+    let popped = ends.find_map(|(path, end)| match (end, path.state.sp()) {
+        (End::Return(Value::Saved(base, 0)), Value::Initial(same, offset @ 8..))
+            if base == same =>
+        {
+            Some(offset - 8)
+        }
+        _ => None,
+    });
+    budget.0 -= allowed - left.0;
+    popped.unwrap_or(0).into()
 }

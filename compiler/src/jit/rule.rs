@@ -15,6 +15,8 @@ const MAX_SAVED: usize = Arch::Aarch64.callee_saved().len();
 /// saved[i] = *(base + 8 * saved[i]), for the callee-saved registers in their order
 /// ```
 ///
+/// A flag may make any of the three count from `*(base + saved_sp)` instead, as in a realigned frame.
+///
 /// The new sp is the one that the caller finds after the return, when the callee has popped any
 /// arguments. The caller's own rule counts from there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -22,6 +24,7 @@ const MAX_SAVED: usize = Arch::Aarch64.callee_saved().len();
 pub struct JitRule {
     pub sp_offset: i32,
     pub return_address: i32,
+    pub saved_sp: i32,
     pub saved: [i16; MAX_SAVED],
     /// The stack pointer, or a callee-saved register.
     pub base: u8,
@@ -40,14 +43,30 @@ impl JitRule {
     pub const MISSING: u8 = 4;
     /// There is no rule yet, and it takes a copy of the stack to find one.
     pub const UNDECIDED: u8 = 8;
+    /// With [`Self::INEXACT`]: a native caller may take the new sp as it is. That is so after a step
+    /// by the frame pointer, unless the architecture lets a frame record lie anywhere in its frame.
+    pub const USUAL_SP: u8 = 16;
+    pub const SP_FROM_SAVED_SP: u8 = 32;
+    pub const PC_FROM_SAVED_SP: u8 = 64;
+    pub const REGISTERS_FROM_SAVED_SP: u8 = 128;
+    pub const USES_SAVED_SP: u8 =
+        Self::SP_FROM_SAVED_SP | Self::PC_FROM_SAVED_SP | Self::REGISTERS_FROM_SAVED_SP;
 
     pub(super) const fn with_flags(flags: u8) -> Self {
-        Self { sp_offset: 0, return_address: 0, saved: [Self::LOST; _], base: 0, flags }
+        Self {
+            sp_offset: 0,
+            return_address: 0,
+            saved_sp: 0,
+            saved: [Self::LOST; _],
+            base: 0,
+            flags,
+        }
     }
 
     /// Returns the step by the frame pointer.
     pub const fn frame_pointer(arch: Arch) -> Self {
-        let mut rule = Self::with_flags(Self::INEXACT);
+        let is_usual = if arch.link().is_none() { Self::USUAL_SP } else { 0 };
+        let mut rule = Self::with_flags(Self::INEXACT | is_usual);
         (rule.base, rule.saved[0], rule.return_address, rule.sp_offset) = (arch.fp().0, 0, 8, 16);
         rule
     }
@@ -61,8 +80,8 @@ impl JitRule {
     pub(crate) fn frame_record(&self) -> Option<i32> {
         let offset = 8 * i32::from(self.saved[0]);
         let is_saved = ![Self::UNCHANGED, Self::LOST].contains(&self.saved[0]);
-        (is_saved && !self.has(Self::IN_REGISTER) && offset + 8 == self.return_address)
-            .then_some(offset)
+        let elsewhere = Self::IN_REGISTER | Self::PC_FROM_SAVED_SP | Self::REGISTERS_FROM_SAVED_SP;
+        (is_saved && !self.has(elsewhere) && offset + 8 == self.return_address).then_some(offset)
     }
 
     /// Returns whether the step by the frame pointer finds the same caller.
@@ -77,7 +96,8 @@ impl JitRule {
             _ => Self::slot(8 * i32::from(place) - offset),
         };
         Self {
-            sp_offset: self.sp_offset.saturating_sub(offset),
+            sp_offset: self.sp_offset - if self.has(Self::SP_FROM_SAVED_SP) { 0 } else { offset },
+            saved_sp: self.saved_sp - offset,
             return_address: self.return_address - offset,
             saved: self.saved.map(moved),
             base: arch.fp().0,
@@ -108,10 +128,21 @@ impl JitRule {
         };
         let base = base.filter(is_usable).filter(|_| !self.has(Self::MISSING | Self::UNDECIDED));
         let base = base.ok_or(Incomplete::NoFramePointer)?;
-        let mut at = |offset: i32| read(base.wrapping_add_signed(offset.into()));
+        let saved_sp = match self.has(Self::USES_SAVED_SP) {
+            true => read(base.wrapping_add_signed(self.saved_sp.into())),
+            false => Some(base),
+        };
+        let saved_sp = saved_sp.ok_or(Incomplete::UnreadableStack)? & !arch.tag_mask();
+        if saved_sp.wrapping_sub(registers.sp()) > MAX_FRAME_POINTER_DISTANCE {
+            return Err(Incomplete::NoFramePointer);
+        }
+        let at = |flag, offset: i32| {
+            (if self.has(flag) { saved_sp } else { base }).wrapping_add_signed(offset.into())
+        };
         let pc = match self.has(Self::IN_REGISTER) {
             true => registers.cell(self.return_address as u8).ok_or(Incomplete::LostRegister)?,
-            false => at(self.return_address).ok_or(Incomplete::UnreadableStack)?,
+            false => read(at(Self::PC_FROM_SAVED_SP, self.return_address))
+                .ok_or(Incomplete::UnreadableStack)?,
         } & !registers.stripped;
         if pc == 0 {
             return Err(Incomplete::NoFramePointer);
@@ -121,13 +152,16 @@ impl JitRule {
             match place {
                 Self::UNCHANGED => {}
                 Self::LOST => registers.put(register.0, None),
-                _ => registers.put(register.0, at(8 * i32::from(place))),
+                _ => {
+                    let address = at(Self::REGISTERS_FROM_SAVED_SP, 8 * i32::from(place));
+                    registers.put(register.0, read(address));
+                }
             }
         }
         registers.put(arch.pc().0, Some(pc));
-        registers.put(arch.sp().0, Some(base.wrapping_add_signed(self.sp_offset.into())));
+        registers.put(arch.sp().0, Some(at(Self::SP_FROM_SAVED_SP, self.sp_offset)));
         (frame.is_pc_exact, frame.is_sp_exact) = (false, !self.has(Self::INEXACT));
-        if !frame.is_sp_exact && arch.link().is_some() {
+        if !frame.is_sp_exact && !self.has(Self::USUAL_SP) {
             registers.keep_only(!(1 << arch.sp().0));
         }
         Ok(())

@@ -5,6 +5,8 @@ use crate::rule::Register;
 
 /// Stands for the stack pointer after it was set to an unknown value, as when it is realigned.
 const MOVED: Register = Register(u8::MAX);
+/// Stands for the word that [`State::saved_sp`] names.
+pub const SAVED_SP: Register = Register(u8::MAX - 1);
 const MAX_STORES: usize = 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,8 @@ pub struct State {
     stores: Vec<(Register, i32, Value)>,
     /// Where the frame pointer was last pushed.
     pushed_fp: Value,
+    /// The address of the first word in memory that the stack pointer has been restored from.
+    pub saved_sp: Option<(Register, i32)>,
     pub frame_use: FrameUse,
 }
 
@@ -78,6 +82,7 @@ impl State {
             registers,
             stores: Vec::new(),
             pushed_fp: Value::Unknown,
+            saved_sp: None,
             frame_use: FrameUse::None,
         }
     }
@@ -100,6 +105,13 @@ impl State {
             Value::Saved(base, offset) => self.note_access(base, offset),
             _ => {}
         }
+        if let Value::Saved(base, offset) = value
+            && register == self.arch.sp()
+            && base != SAVED_SP
+            && *self.saved_sp.get_or_insert((base, offset)) == (base, offset)
+        {
+            value = Value::Initial(SAVED_SP, 0);
+        }
         if register == self.arch.sp() && !matches!(value, Value::Initial(..)) {
             let is_stale = |value: Value| matches!(value, Value::Initial(MOVED, _));
             self.stores.retain(|&(base, _, value)| base != MOVED && !is_stale(value));
@@ -120,7 +132,7 @@ impl State {
         let Value::Initial(base, offset) = address else { return Value::Unknown };
         match self.stores.iter().find(|store| (store.0, store.1) == (base, offset)) {
             Some(&(.., value)) => value,
-            None if self.is_frame_base(base) => Value::Saved(base, offset),
+            None if self.is_frame_base(base) || base == SAVED_SP => Value::Saved(base, offset),
             None => Value::Unknown,
         }
     }
@@ -206,7 +218,7 @@ pub enum Control {
     Next,
     /// To this address, or to the next instruction.
     Branch(u64),
-    Call,
+    Call(Value),
     Jump(Value),
     Return(Value),
     /// Nowhere: the instruction traps, or is likely to be data.

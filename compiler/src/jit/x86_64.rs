@@ -28,7 +28,8 @@ pub fn execute(
             state.push(Value::Unknown);
             Control::Next
         }
-        (Flow::Call, _) => Control::Call,
+        (Flow::Call, Some(target)) => Control::Call(Value::Const(target)),
+        (Flow::Call, None) => Control::Call(read(state, &instruction, 0)),
         (Flow::Return, _) => {
             let target = state.pop();
             let arguments = i64::from(instruction.stack_pointer_increment()) - 8;
@@ -81,6 +82,11 @@ fn execute_exactly(state: &mut State, instruction: &Instruction) -> Option<()> {
         (Or | Add, _) if instruction.op0_kind() == OpKind::Memory => return Some(()),
         (Pop, 8) => state.pop(),
         (Mov, _) => read(state, instruction, 1),
+        // The offset is added apart, since the base may be a saved stack pointer.
+        (Lea, _) if instruction.op0_register() == iced_x86::Register::RSP => {
+            state.set(RSP, base(state, instruction));
+            state.sp().plus(instruction.memory_displacement64() as i64)
+        }
         (Lea, _) => address(state, instruction),
         (Add | Sub, _) => match operands(state) {
             [first, second] if instruction.mnemonic() == Add => first.sum(second),
@@ -106,12 +112,16 @@ fn address(state: &State, instruction: &Instruction) -> Value {
     if let Some(address) = fixed_operand(instruction) {
         return Value::Const(address);
     }
+    base(state, instruction).plus(instruction.memory_displacement64() as i64)
+}
+
+/// Returns what the memory operand's displacement is added to.
+fn base(state: &State, instruction: &Instruction) -> Value {
     let base = instruction.memory_base();
     let is_plain = base.is_gpr64()
         && instruction.memory_index() == iced_x86::Register::None
         && !instruction.has_segment_prefix();
-    let base = general(base).filter(|_| is_plain).map_or(Value::Unknown, |base| state.get(base));
-    base.plus(instruction.memory_displacement64() as i64)
+    general(base).filter(|_| is_plain).map_or(Value::Unknown, |base| state.get(base))
 }
 
 fn read(state: &State, instruction: &Instruction, operand: u32) -> Value {

@@ -1,7 +1,7 @@
 //! Checks a frame's own rule against its code, where its caller's code can't vouch for the step.
 //!
-//! A quick look at the nearest return comes first. Only if that disagrees with the rule is the whole
-//! function analysed, and only that analysis can refuse a step.
+//! A quick look at the nearest return comes first. Unless that agrees with the rule, the whole
+//! function is analysed, and only that analysis can refuse a step.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -96,15 +96,15 @@ fn is_doubtful(code: &MachineCode, table: &Table, frame: FrameAddress) -> bool {
     let base = match word.kind() {
         RuleKind::Sp => arch.sp(),
         RuleKind::Fp => arch.fp(),
-        _ => return false,
+        kind => return kind == RuleKind::Extended,
     };
     let mut file = FileCode { code, start: 0, piece: Cow::Borrowed(&[]) };
     let Some((shown, sets_fp)) = rule_by_nearest_return(arch, frame, &mut file, LOOK_AHEAD) else {
-        return false;
+        return true;
     };
     let described = word.return_depth(arch).map(|depth| word.operand().wrapping_sub(depth) as i64);
     let offset = (!shown.has(JitRule::IN_REGISTER)).then_some(shown.return_address.into());
-    match (shown.base == base.0, base == arch.fp()) {
+    match (shown.base == base.0 && !shown.has(JitRule::USES_SAVED_SP), base == arch.fp()) {
         (true, _) => described != offset,
         // An epilogue needn't use the frame pointer, but it must restore it.
         (false, true) => sets_fp || shown.frame_record().is_none(),

@@ -47,19 +47,19 @@ pub fn first_impossible_caller<'a>(
     let mut callee_witness = witness_at(callee.lookup_address());
     for (index, frame) in (1..).zip(frames) {
         let (address, caller) = (callee.lookup_address(), witness_at(frame.lookup_address()));
-        let testimony = match (frame, caller) {
-            (FrameAddress::Return(to), Some(caller)) => caller.testimony(to, address),
-            _ => Testimony::Silent,
+        let evidence = match (frame, caller) {
+            (FrameAddress::Return(to), Some(caller)) => caller.call_evidence(to, address),
+            _ => CallEvidence::None,
         };
-        let is_refused = match (&testimony, frame, caller) {
-            (Testimony::Objects(objection), FrameAddress::Return(to), Some(caller)) => {
+        let is_refused = match (&evidence, frame, caller) {
+            (CallEvidence::Against(objection), FrameAddress::Return(to), Some(caller)) => {
                 !caller.is_entered_without_a_call(frame.lookup_address())
                     && !callee_witness.is_some_and(|witness| witness.excuses(address, objection))
                     && !caller.is_patched(to, objection, &mut read)
             }
             _ => false,
         };
-        if is_refused || callee_witness.is_some_and(|it| it.has_wrong_rule(callee, &testimony)) {
+        if is_refused || callee_witness.is_some_and(|it| it.has_wrong_rule(callee, &evidence)) {
             return Some(index);
         }
         (callee, callee_witness) = (frame, caller);
@@ -91,11 +91,11 @@ pub(crate) fn is_after_call(arch: crate::Arch, bytes: &[u8], end: u64) -> bool {
 }
 
 /// What the caller's code says of a step.
-enum Testimony {
+enum CallEvidence {
     /// Its call goes straight to the callee's function.
-    Confirms,
-    Silent,
-    Objects(Objection),
+    Direct,
+    None,
+    Against(Objection),
 }
 
 /// What the caller's code has against a step.
@@ -108,28 +108,28 @@ enum Objection {
 }
 
 impl Witness<'_> {
-    fn testimony(&self, return_address: u64, callee: u64) -> Testimony {
+    fn call_evidence(&self, return_address: u64, callee: u64) -> CallEvidence {
         let [return_address, callee] = [return_address, callee].map(|it| self.elf_address(it));
         let mut verdicts = self.code.verdicts();
         match verdicts.call_before(self.code, return_address) {
-            CallSite::None => Testimony::Objects(Objection::NoCall),
-            CallSite::ToAnywhere => Testimony::Silent,
-            CallSite::To { function, .. } if function.contains(&callee) => Testimony::Confirms,
+            CallSite::None => CallEvidence::Against(Objection::NoCall),
+            CallSite::ToAnywhere => CallEvidence::None,
+            CallSite::To { function, .. } if function.contains(&callee) => CallEvidence::Direct,
             CallSite::To { target, .. } => match verdicts.reach.misses(self.code, target, callee) {
-                Some(starts) => Testimony::Objects(Objection::OtherTarget(starts)),
-                None => Testimony::Silent,
+                Some(starts) => CallEvidence::Against(Objection::OtherTarget(starts)),
+                None => CallEvidence::None,
             },
         }
     }
 
     /// Returns whether a frame's own code contradicts its rule.
-    fn has_wrong_rule(&self, frame: FrameAddress, testimony: &Testimony) -> bool {
+    fn has_wrong_rule(&self, frame: FrameAddress, evidence: &CallEvidence) -> bool {
         let frame = match frame {
             FrameAddress::Pc(pc) => FrameAddress::Pc(self.elf_address(pc)),
             FrameAddress::Return(pc) => FrameAddress::Return(self.elf_address(pc)),
         };
         let audits = &mut self.code.verdicts().audits;
-        if !matches!(testimony, Testimony::Confirms) {
+        if !matches!(evidence, CallEvidence::Direct) {
             audits.look_at(self.code, self.table, frame);
         }
         audits.is_wrong(self.table, frame.lookup_address())

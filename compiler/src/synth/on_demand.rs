@@ -16,6 +16,9 @@ const MAX_UP_FRONT_BYTES: u64 = 1 << 20;
 const LARGE_GAP_BYTES: u64 = 1 << 10;
 /// V8's builtins need no analysis. They are searched for if the large gaps are no more than this.
 const MAX_SEARCHED_BYTES: u64 = 8 << 20;
+/// Only the whole code shows what a cold part belongs to, or that a function's address is taken. So
+/// if a function gets no rules, all that is pending is analysed, provided that it is no more than this.
+const MAX_WHOLE_BYTES: u64 = 16 << 20;
 /// This much code is always analysed up front at the entry point, so that it is known as the root.
 const ENTRY_BYTES: u64 = 256;
 /// A smaller gap is padding.
@@ -82,18 +85,38 @@ impl BinaryFacts {
     /// Gives rules to the pending functions around `addresses`, so that none of those is pending.
     pub fn analyse_around(&self, image: &Image, mut rows: Rows, addresses: &[u64]) -> Rows {
         let pending = rows.take(&Rule::Pending);
-        let mut found = Rows::uniform(&pending, Rule::Pending);
         let mut known =
             CallFrames { rows, functions: self.described.clone(), ..Default::default() };
-        let mut program = Program::new(image, &known, pending);
-        program.relocations = self.relocations.clone();
-        found.overlay(&match image.headers.arch {
-            Arch::X86_64 => analysis::discover_around::<X86_64>(program, &self.symbols, addresses),
-            Arch::Aarch64 => {
-                analysis::discover_around::<Aarch64>(program, &self.symbols, addresses)
-            }
-        });
+        let found = match image.headers.arch {
+            Arch::X86_64 => self.analyse::<X86_64>(image, &known, pending, addresses),
+            Arch::Aarch64 => self.analyse::<Aarch64>(image, &known, pending, addresses),
+        };
         known.rows.overlay(&found);
         known.rows
+    }
+
+    fn analyse<S: InstructionSet>(
+        &self,
+        image: &Image,
+        known: &CallFrames,
+        pending: Vec<Range<u64>>,
+        addresses: &[u64],
+    ) -> Rows {
+        let program = || {
+            let mut program = Program::new(image, known, pending.clone());
+            program.relocations = self.relocations.clone();
+            program
+        };
+        let near = analysis::discover_around::<S>(program(), &self.symbols, addresses);
+        let has_failed = near.rows().iter().any(|row| *near.rule(row.rule) == Rule::FramePointer);
+        if has_failed && total(&pending) <= MAX_WHOLE_BYTES {
+            let mut all = analysis::discover::<S>(program(), &instructions(image));
+            all.clip(&pending);
+            all.fill(&near);
+            return all;
+        }
+        let mut all = Rows::uniform(&pending, Rule::Pending);
+        all.overlay(&near);
+        all
     }
 }

@@ -41,7 +41,7 @@ impl<'a, 'c> JitSteps<'a, 'c> {
                     return frame_pointer::step(registers, is_pc_exact, &mut stack).map(|()| false);
                 }
                 let jit = jit.get_or_insert_default();
-                jit.lessons.clear();
+                jit.used_rules.clear();
                 jit.rule(&frame, &mut stack, &mut code)
             }
         };

@@ -146,6 +146,7 @@ fn simple(
 ) -> Result<(), Incomplete> {
     let (arch, mut core) = (registers.arch(), CoreRegisters::of(registers));
     if registers.cell(arch.sp().0).is_none() && word.kind() == RuleKind::Sp {
+        arch.link().ok_or(Incomplete::NoFramePointer)?;
         core.sp = frame_pointer::recover_sp(registers, word)?;
     }
     let descend = |cfa| registers.descents.add(core.sp, cfa);

@@ -55,6 +55,7 @@ pub const JIT: Target = Target {
                 size: 32,
                 is_sp_exact: true,
                 caller: pc,
+                caller_uses_sp: choice & 4 != 0,
                 link: Some(CODE + len),
                 has_pushed_fp: choice & 2 != 0,
             };

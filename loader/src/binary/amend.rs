@@ -106,6 +106,10 @@ impl Amendments {
         self.request(binary, |requests| requests.repairs.overlay(repairs));
     }
 
+    pub fn is_amended(&self, binary: BinaryId) -> bool {
+        self.by_binary.contains_key(&binary)
+    }
+
     pub fn is_amending(&self, binary: BinaryId) -> bool {
         self.by_binary.get(&binary).is_some_and(|amended| amended.amender.is_none())
     }

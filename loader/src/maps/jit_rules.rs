@@ -4,7 +4,7 @@ use std::mem::size_of;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
-use ehbpf_compiler::jit::{Lesson, mix};
+use ehbpf_compiler::jit::{GuardedRule, mix};
 use ehbpf_runtime::layout::{GUESSING_BITS, JIT_WAYS, JitEntry};
 use ehbpf_runtime::{Config, Map};
 use zerocopy::IntoBytes;
@@ -26,8 +26,8 @@ impl JitRules {
         Ok(Self { memory, set_mask: config.jit_set_mask(), replaced: 0 })
     }
 
-    pub fn add(&mut self, pid: u32, Lesson { address, rule, guard }: Lesson) {
-        let mut entry = JitEntry { check: 0, address, pid, lines: guard.lines, rule };
+    pub fn add(&mut self, pid: u32, GuardedRule { address, rule, guard }: GuardedRule) {
+        let mut entry = JitEntry { check: 0, address, pid, lines: guard.lines, padding: 0, rule };
         let words = entry.as_bytes().as_chunks().0.iter().skip(1);
         entry.check = words.map(|&word| u64::from_ne_bytes(word)).fold(guard.digest, mix);
 

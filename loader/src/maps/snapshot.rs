@@ -101,6 +101,12 @@ impl Snapshot {
         })
     }
 
+    /// Returns each whole page that was copied, with its address.
+    pub fn pages(&self) -> impl Iterator<Item = (u64, &[u8; PAGE])> {
+        let aligned = self.memory.iter().filter(|(start, _)| start.is_multiple_of(PAGE as u64));
+        aligned.flat_map(|(start, bytes)| (*start..).step_by(PAGE).zip(bytes.as_chunks().0))
+    }
+
     /// Returns the return addresses that frame pointers lead to. They are only a guess.
     pub fn frame_pointer_chain(&self) -> impl Iterator<Item = u64> {
         let first = self.context.registers.get(Arch::HOST.fp());

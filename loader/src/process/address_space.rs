@@ -47,6 +47,16 @@ impl CodeMapping {
         Self { addresses, code: MappedCode::Binary { binary, bias } }
     }
 
+    /// Returns whether this maps a binary's data, and none of its code.
+    pub(super) fn is_data(&self) -> bool {
+        let MappedCode::Binary { binary, bias } = &self.code else { return false };
+        let [start, end] =
+            [self.addresses.start, self.addresses.end].map(|it| bias.elf_address(it).0);
+        let mapped = binary.segments().iter();
+        let mapped = mapped.filter(|it| it.addresses().start < end && start < it.addresses().end);
+        mapped.map(|segment| !segment.executable).reduce(|a, b| a && b) == Some(true)
+    }
+
     /// Returns the mapped binary, or `None` for JIT code.
     pub fn binary(&self) -> Option<&Lease> {
         match &self.code {

@@ -82,7 +82,13 @@ impl MappedFiles {
         };
         binary.learn_root(|| open::known_root(tid));
         let offset = FileOffset(region.offset.0 - start.0);
-        Some(CodeMapping::of_binary(binary, region.addresses.clone(), offset, space))
+        let mapping = CodeMapping::of_binary(binary, region.addresses.clone(), offset, space);
+        // A program may generate code in its own data.
+        Some(if mapping.is_data() {
+            CodeMapping { code: MappedCode::Jit, ..mapping }
+        } else {
+            mapping
+        })
     }
 
     /// Returns the mapping of a binary if `copy`, which looks like JIT code, is a copy of that

@@ -1,12 +1,12 @@
 //! Learns the rules of each process's JIT code, and checks the steps that BPF took without one.
 
-use ehbpf_compiler::jit::{Guess, JitCode, Verdict};
+use ehbpf_compiler::jit::{Guess, GuessOutcome, JitCode};
 use ehbpf_compiler::layout::{RuleKind, RuleWord};
 use ehbpf_compiler::{Arch, FrameAddress, Incomplete};
 use ehbpf_runtime::layout::{PAGE, SampleHeader, guessed};
 use foldhash::HashMap;
 
-use super::live_code::{CodePages, KeptPages, SampledCode, page_start};
+use super::live_code::{CodePages, KeptCode, Page, SampledCode, page_start};
 use super::{Event, Tracker, WalkedStack};
 use crate::binary::Amendments;
 use crate::maps::Snapshot;
@@ -42,14 +42,25 @@ impl Jits {
         process
     }
 
+    /// Decides whether code that is read from now on may stand for the code at a snapshot's moment.
+    pub fn judge_code(&mut self, snapshot: &Snapshot, space: &AddressSpace) -> KeptCode {
+        let is_jit = |start| matches!(space.frame(RuntimeAddress(start)), StackFrame::Jit(_));
+        let JitProcess { rules, pages, .. } = self.of(snapshot.sample.pid);
+        let has_changed =
+            snapshot.pages().filter(|&(start, _)| is_jit(start)).any(|(start, old)| {
+                pages.page(snapshot.sample.tid, start).is_some_and(|new| **new != *old)
+            });
+        KeptCode { is_volatile: has_changed || rules.is_volatile(), pages: None }
+    }
+
     /// Copies the JIT code that a snapshot's words point to, which may change while it waits.
     pub fn keep_pages(
         &mut self,
         snapshot: &Snapshot,
         space: &AddressSpace,
         amendments: &Amendments,
-    ) -> KeptPages {
-        let mut kept = KeptPages::default();
+    ) -> HashMap<u64, Page> {
+        let mut kept = HashMap::default();
         let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)), amendments);
         for address in snapshot.words().filter(is_jit) {
             let pages = &mut self.of(snapshot.sample.pid).pages;
@@ -106,11 +117,13 @@ impl Tracker {
                 size: exact_size.unwrap_or(size),
                 is_sp_exact: exact_size.is_some(),
                 caller: pair[1].0.wrapping_add(1),
+                caller_uses_sp: table_rule(space.frame(pair[1]), amendments)
+                    .is_some_and(|word| matches!(word.kind(), RuleKind::Sp | RuleKind::Extended)),
                 link: (index == 0).then_some(sample.link),
                 has_pushed_fp: marks & guessed::HAS_PUSHED_FP != 0,
             };
             let mut verdict = rules.check(Arch::HOST, &guess, &mut code);
-            if let Verdict::Skipped(caller) = verdict {
+            if let GuessOutcome::Skipped(caller) = verdict {
                 let address = RuntimeAddress(caller.frame.lookup_address());
                 skipped = Some(address);
                 verdict = match space.frame(address) {
@@ -118,12 +131,12 @@ impl Tracker {
                         rules.check(Arch::HOST, &caller, &mut code)
                     }
                     frame if has_frame_pointer(frame, amendments) => {
-                        Verdict::Right { popped: Some(0) }
+                        GuessOutcome::Right { popped: Some(0) }
                     }
-                    _ => Verdict::Wrong,
+                    _ => GuessOutcome::Wrong,
                 };
             }
-            let Verdict::Right { popped: more } = verdict else {
+            let GuessOutcome::Right { popped: more } = verdict else {
                 user.truncate(index + 1);
                 *incomplete = Some(Incomplete::NoFramePointer);
                 break;
@@ -162,7 +175,7 @@ impl Tracker {
         for pid in self.jits.used.drain(..) {
             let Some(process) = self.jits.by_pid.get_mut(&pid) else { continue };
             let published = &mut self.unwinder.jit_rules;
-            process.rules.lessons.drain(..).for_each(|lesson| published.add(pid, lesson));
+            process.rules.used_rules.drain(..).for_each(|rule| published.add(pid, rule));
             published.set_guessing(pid, process.rules.keeps_frame_pointers());
             process.pages.end_round();
             process.idle_sweeps = Some(0);

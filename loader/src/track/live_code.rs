@@ -8,12 +8,12 @@ use ehbpf_runtime::layout::PAGE;
 use foldhash::HashMap;
 
 use crate::maps::Snapshot;
-use crate::process::{AddressSpace, RuntimeAddress, procfs};
+use crate::process::{AddressSpace, RuntimeAddress, StackFrame, procfs};
 
 /// A process's pages are dropped when it has this many.
 const MAX_PAGES: usize = 512;
 
-type Page = Arc<[u8; PAGE]>;
+pub type Page = Arc<[u8; PAGE]>;
 
 /// The pages of one process that have been read. Each is read again in every round that needs it,
 /// and the old copy serves only once the process is gone.
@@ -51,19 +51,31 @@ impl CodePages {
     }
 }
 
-/// The pages that a snapshot's frames may be in, as they were when the snapshot arrived.
-pub type KeptPages = HashMap<u64, Page>;
+/// What was known of a snapshot's code when the snapshot arrived.
+#[derive(Default)]
+pub struct KeptCode {
+    /// Whether the code changes so quickly that only the snapshot's own copy may be used.
+    pub is_volatile: bool,
+    /// If the snapshot has had to wait, the pages that its frames may be in.
+    pub pages: Option<HashMap<u64, Page>>,
+}
 
 /// The code of a process at the time of one sample, as nearly as that can be had.
 pub struct SampledCode<'a> {
     pub tid: u32,
     pub space: &'a AddressSpace,
     pub pages: &'a mut CodePages,
-    pub snapshot: Option<(&'a Snapshot, &'a KeptPages)>,
+    pub snapshot: Option<(&'a Snapshot, &'a KeptCode)>,
 }
 
 pub fn page_start(address: u64) -> u64 {
     address & !(PAGE as u64 - 1)
+}
+
+impl SampledCode<'_> {
+    fn is_generated(&self, address: u64) -> bool {
+        matches!(self.space.frame(RuntimeAddress(address)), StackFrame::Jit(_))
+    }
 }
 
 impl CodeSource for SampledCode<'_> {
@@ -78,7 +90,12 @@ impl CodeSource for SampledCode<'_> {
             Some((snapshot, _)) if let Some(line) = snapshot.read_bytes(address) => {
                 return Some(line);
             }
-            Some((_, kept)) if let Some(page) = kept.get(&start) => page,
+            Some((_, KeptCode { is_volatile: true, .. })) if self.is_generated(address) => {
+                return None;
+            }
+            Some((_, KeptCode { pages: Some(kept), .. })) if let Some(page) = kept.get(&start) => {
+                page
+            }
             _ => self.pages.page(self.tid, start)?,
         };
         page[(address - start) as usize..].first_chunk().copied()

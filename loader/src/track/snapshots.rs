@@ -5,7 +5,7 @@ use ehbpf_runtime::layout::PAGE;
 use foldhash::HashSet;
 
 use super::jit::JitProcess;
-use super::live_code::{KeptPages, SampledCode};
+use super::live_code::{KeptCode, SampledCode};
 use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::maps::{Snapshot, ThreadContext};
@@ -27,17 +27,10 @@ pub struct Snapshots {
 struct Waiting {
     snapshot: Box<Snapshot>,
     stack: WalkedStack,
-    /// This is `None` until the snapshot has had to wait.
-    code: Option<KeptPages>,
+    code: KeptCode,
     /// How often the walk has stopped at code that is yet to be analysed, and at which depth it last did.
     stops: u32,
     depth: usize,
-}
-
-impl Waiting {
-    fn new(snapshot: Box<Snapshot>, stack: WalkedStack) -> Self {
-        Self { snapshot, stack, code: None, stops: 0, depth: 0 }
-    }
 }
 
 impl Snapshots {
@@ -58,7 +51,7 @@ impl Tracker {
         &mut self,
         stack: &mut WalkedStack,
         context: &ThreadContext,
-        snapshot: Option<(&Snapshot, &KeptPages)>,
+        snapshot: Option<(&Snapshot, &KeptCode)>,
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Lease> {
         let (space, sample) = (&stack.space, &stack.sample);
@@ -94,8 +87,7 @@ impl Tracker {
         &mut self,
         Waiting { snapshot, stack, code, .. }: &mut Waiting,
     ) -> Option<Lease> {
-        let none = KeptPages::default();
-        let kept = Some((&**snapshot, code.as_ref().unwrap_or(&none)));
+        let kept = Some((&**snapshot, &*code));
         let uncompiled = self.walk(stack, &snapshot.context, kept, |at| snapshot.read(at));
         // If none of the stack could be read, a larger snapshot would not have helped.
         if stack.incomplete == Some(Incomplete::UnreadableStack) && snapshot.has_stack() {
@@ -138,15 +130,21 @@ impl Tracker {
         let stack = self.new_stack(StackOrigin::Snapshot, snapshot.sample, kernel);
         if snapshot.sample.status == Incomplete::NotReady as u8 {
             let stack = WalkedStack { space: space.unwrap_or_default(), ..stack };
-            self.finish_or_wait(Waiting::new(snapshot, stack));
+            let waiting = self.receive(snapshot, stack);
+            self.finish_or_wait(waiting);
         } else if let Some(space) = space {
             let stack = WalkedStack { origin: StackOrigin::CrossCheck, space, ..stack };
-            let mut checked = Waiting::new(snapshot, stack);
+            let mut checked = self.receive(snapshot, stack);
             self.walk_snapshot(&mut checked);
             if checked.stack.incomplete != Some(Incomplete::SnapshotCut) {
                 self.emit(checked.stack);
             }
         }
+    }
+
+    fn receive(&mut self, snapshot: Box<Snapshot>, stack: WalkedStack) -> Waiting {
+        let code = self.jits.judge_code(&snapshot, &stack.space);
+        Waiting { snapshot, stack, code, stops: 0, depth: 0 }
     }
 
     fn finish_or_wait(&mut self, mut waiting: Waiting) {
@@ -161,8 +159,9 @@ impl Tracker {
         let Waiting { snapshot, stack, code, .. } = &mut waiting;
         stack.user = Vec::new();
         let amendments = &self.compiler.amendments;
-        let code =
-            code.get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space, amendments));
+        let code = code
+            .pages
+            .get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space, amendments));
         // Snapshots share most of their pages, so a tenth of each is charged.
         self.snapshots.waiting_bytes +=
             snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;

@@ -81,6 +81,12 @@ impl Tracker {
         self.find_jit_functions(&stack);
         if let Some(binary) = stack.incomplete.and_then(|_| stack.outermost_binary()) {
             self.warnings.extend(binary.fault());
+            // Code that the analysis on demand has given up on is unwound like JIT code, but is none.
+            if stack.incomplete == Some(Incomplete::NoFramePointer)
+                && self.compiler.amendments.is_amended(binary.id)
+            {
+                stack.incomplete = Some(Incomplete::NoCfi);
+            }
         }
         self.events.push(Event::Stack(stack.into()));
     }

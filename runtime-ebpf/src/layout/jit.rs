@@ -23,7 +23,8 @@ pub struct JitEntry {
     /// The pc, less one if it is a return address.
     pub address: u64,
     pub pid: u32,
-    pub lines: [i32; OTHER_LINES],
+    pub lines: [i16; OTHER_LINES],
+    pub padding: u16,
     pub rule: JitRule,
 }
 

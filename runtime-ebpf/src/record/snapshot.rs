@@ -23,8 +23,6 @@ const MAX_SENT: u32 = 256 << 10;
 /// How much is sent of a stack whose top isn't known, such as a coroutine's.
 const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
 
-const CODE_BYTES: u32 = 512;
-
 /// `BPF_RB_AVAIL_DATA`, which asks `bpf_ringbuf_query` for the number of unread bytes.
 const UNREAD_BYTES: u32 = 0;
 
@@ -51,11 +49,12 @@ pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> 
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
-        // If the walk has ended in JIT code, send some of that too. It may be gone by the time that
-        // user space reads it.
+        // If the walk has ended in JIT code, send the two pages around it too. They may have changed
+        // by the time that user space reads them.
         b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0), || {
             let pc = FrameRegisters::current(scratch).get(arch.pc());
-            b.call(send_range, (slot, pc - CODE_BYTES / 4, line_start(pc + CODE_BYTES)));
+            let start = (pc - PAGE / 2) & -(PAGE as i64);
+            b.call(send_range, (slot, start, start + 2 * PAGE));
         });
         let (sp, task) = (register(arch.sp().0), b.call(Helper::GetCurrentTask, ()));
         let (signal_stack, size) = (

@@ -145,7 +145,7 @@ fn define_guess(g: &Generator<'_>, memory: StackReader) -> FuncId {
         let rule = JitRule::frame_pointer(arch);
         for (index, &word) in rule.as_bytes().as_chunks().0.iter().enumerate() {
             let place = scratch.at(field!(Scratch, jit.entry.rule));
-            place.store64(8 * index, b.int(u64::from_ne_bytes(word)));
+            place.store32(4 * index, b.int(u32::from_ne_bytes(word)));
         }
         b.ret(0);
     })
@@ -180,35 +180,45 @@ fn define_apply(g: &Generator<'_>, memory: StackReader) -> FuncId {
                 b.ret_if(base.any_bits(7).or(is_far), NO_RULE);
             },
         );
+        let has = |flag: u8| rule.load(field!(JitRule, flags)).any_bits(flag);
+        let saved_sp = b.var(base);
+        b.if_(has(JitRule::USES_SAVED_SP), || {
+            let place = base + rule.load_signed(field!(JitRule, saved_sp));
+            saved_sp.set(g.untagged(memory.read_or_return(claimed, place, UNREADABLE)));
+            b.ret_if((saved_sp - frame.get(arch.sp())).gt(MAX_FRAME_POINTER_DISTANCE), NO_RULE);
+        });
+        let base_for = |flag: u8| b.select(has(flag), saved_sp, base);
         // The stack window extends upward, so the registers are read before the return address.
         let (place, pc) = (rule.load_signed(field!(JitRule, return_address)), b.var(0));
-        let has = |flag: u8| rule.load(field!(JitRule, flags)).any_bits(flag);
         b.if_(has(JitRule::IN_REGISTER), || {
             b.ret_if(!frame.knows(place), LOST_REGISTER);
             pc.set(frame.cell(place));
         });
         frame.keep_only(b.int(arch.jit_cells()));
+        let registers = base_for(JitRule::REGISTERS_FROM_SAVED_SP);
         for (index, register) in arch.callee_saved().iter().enumerate() {
             let place = rule.load_signed(field!(JitRule, saved[index]));
             b.if_(place.ne(i64::from(JitRule::UNCHANGED)), || {
-                b.call(restore, (slot, base, place, register.0));
+                b.call(restore, (slot, registers, place, register.0));
             });
         }
         b.if_(!has(JitRule::IN_REGISTER), || {
             let place = rule.load_signed(field!(JitRule, return_address));
-            pc.set(memory.read_or_return(claimed, base + place, UNREADABLE));
+            let address = base_for(JitRule::PC_FROM_SAVED_SP) + place;
+            pc.set(memory.read_or_return(claimed, address, UNREADABLE));
         });
         let pc = g.stripped(pc.get());
         b.ret_if(pc.eq(0), NO_RULE);
         frame.set(arch.pc(), pc);
-        frame.set(arch.sp(), base + rule.load_signed(field!(JitRule, sp_offset)));
+        frame.set(
+            arch.sp(),
+            base_for(JitRule::SP_FROM_SAVED_SP) + rule.load_signed(field!(JitRule, sp_offset)),
+        );
         let caller = scratch.load(field!(Scratch, replay.depth)) + 1;
         scratch.store(field!(Scratch, replay.after_jit), caller);
         b.if_(has(JitRule::INEXACT), || {
             scratch.store(field!(Scratch, replay.after_inexact), caller);
-            if arch.link().is_some() {
-                frame.lose(b.int(arch.sp().0));
-            }
+            b.if_(!has(JitRule::USUAL_SP), || frame.lose(b.int(arch.sp().0)));
         });
         b.ret(DONE);
     })

@@ -134,6 +134,7 @@ fn ask_for_new_mappings<'f>(g: &Generator<'_>, scratch: Ptr<'f>, progress: Var<'
         let generation = space.load(field!(Space, generation));
         b.if_(generation.ne(scratch.load(field!(Scratch, sample.generation))), || {
             scratch.store(field!(Scratch, sample.generation), generation);
+            scratch.store(field!(Scratch, walk.has_jit_frames), 1);
             progress.set(Incomplete::NotReady as u32);
         });
     });

@@ -238,9 +238,10 @@ fn define_simple(g: &Generator<'_>, memory: StackReader) -> FuncId {
                 base.set(frame.get(arch.fp()));
             },
             || {
-                if arch.link().is_some() {
-                    b.if_(!frame.has(arch.sp()), || base.set(recover_sp(g, frame, word)));
-                }
+                b.if_(!frame.has(arch.sp()), || match arch.link() {
+                    Some(_) => base.set(recover_sp(g, frame, word)),
+                    None => b.ret(Incomplete::NoFramePointer as u32),
+                });
             },
         );
         let cfa = g.untagged(base + (word >> OPERAND_SHIFT));

@@ -25,10 +25,7 @@ pub fn corrections<S: InstructionSet>(program: &Program, fde: &Range<u64>) -> Ve
         // Where the CFI doesn't show a function's entry, only a return can.
         let is_described = entry == fde.start && is_entry_rule::<S>(program, entry);
         let trace = tracer.trace(program, entry, &State::entry(), &TraceScope::Audit);
-        let trace = trace.filter(|trace| match is_described {
-            true => trace.is_confirmed || trace.has_aligned_call,
-            false => trace.serves_caller && trace.returns,
-        });
+        let trace = trace.filter(|trace| is_described || trace.serves_caller && trace.returns);
         let Some(trace) = trace else {
             let mut rest = S::instructions(program, entry).take_while(|it| it.ip() < part.end);
             let next = rest.find(|it| !it.falls_through()).map(|it| it.next_ip());

@@ -2,11 +2,11 @@
 
 /// This many addresses must have the frame pointer's rule before others are presumed to.
 const MIN_ADDRESSES: u32 = 64;
-/// A habit holds while it is broken at no more than one address in this many.
+/// A process keeps frame pointers if no more than one address in this many lacks one.
 const TOLERANCE: u32 = 16;
 
 #[derive(Default)]
-pub struct Habits {
+pub struct FramePointerStatistics {
     /// The addresses at which the frame pointer is right, and the calls at which it isn't. Any
     /// function lacks a frame pointer in its prologue, so an exact pc doesn't count against it.
     frames: Tally,
@@ -31,7 +31,7 @@ impl Tally {
     }
 }
 
-impl Habits {
+impl FramePointerStatistics {
     pub fn note_frame(&mut self, has_frame_pointer: bool) {
         self.frames.add(has_frame_pointer);
     }
