@@ -43,6 +43,8 @@ helpers! {
     GetSmpProcessorId = 8 () -> Int,
     TailCall = 12 (context, map, index) -> Int,
     GetCurrentPidTgid = 14 () -> Int,
+    GetCurrentUidGid = 15 () -> Int,
+    GetCurrentComm = 16 (buffer, size) -> Int,
     GetStackid = 27 (context, map, flags) -> Int,
     GetCurrentTask = 35 () -> Int,
     CurrentTaskUnderCgroup = 37 (map, index) -> Int,

@@ -11,13 +11,6 @@ use serde_json::Value;
 
 use crate::recording::output;
 
-/// Lua's sources are on crates.io, where cargo can fetch them.
-const LUA_MANIFEST: &str = r#"
-package = { name = "fetch", edition = "2021" }
-lib.path = "work.rs"
-dependencies.lua-src = "=551.1.1"
-workspace = {}
-"#;
 const DATA_BYTES: u64 = 4 << 20;
 
 macro_rules! files {
@@ -29,20 +22,29 @@ pub fn write(directory: &Path) -> Result<()> {
     {
         fs::write(directory.join(name), text)?;
     }
-    symlink(fetch_lua(directory)?, directory.join("lua"))?;
+    symlink(fetch_crate(directory, "lua-src", "551.1.1")?, directory.join("lua"))?;
     let compiler = output(Command::new("gcc").arg("-print-prog-name=cc1"))?;
     let mut data = fs::File::open(compiler.trim())?.take(DATA_BYTES);
     std::io::copy(&mut data, &mut fs::File::create(directory.join("data"))?)?;
     Ok(())
 }
 
-fn fetch_lua(directory: &Path) -> Result<PathBuf> {
-    fs::write(directory.join("Cargo.toml"), LUA_MANIFEST)?;
+/// Returns the directory of a crate's sources, which cargo fetches. Some crates hold a C program's.
+pub fn fetch_crate(directory: &Path, name: &str, version: &str) -> Result<PathBuf> {
+    let manifest = format!(
+        r#"
+        package = {{ name = "fetch", edition = "2021" }}
+        lib.path = "work.rs"
+        dependencies.{name} = "={version}"
+        workspace = {{}}
+        "#
+    );
+    fs::write(directory.join("Cargo.toml"), manifest)?;
     let mut cargo = Command::new("cargo");
     cargo.args(["metadata", "--format-version=1"]);
     let metadata: Value = serde_json::from_str(&output(cargo.current_dir(directory))?)?;
     let mut packages = metadata["packages"].as_array().into_iter().flatten();
-    let lua = packages.find(|package| package["name"] == "lua-src");
-    let sources = lua.and_then(|lua| Path::new(lua["manifest_path"].as_str()?).parent());
-    Ok(sources.context("cargo didn't fetch lua-src")?.to_owned())
+    let package = packages.find(|package| package["name"] == name);
+    let sources = package.and_then(|it| Path::new(it["manifest_path"].as_str()?).parent());
+    Ok(sources.with_context(|| format!("cargo didn't fetch {name}"))?.to_owned())
 }

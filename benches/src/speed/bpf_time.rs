@@ -6,152 +6,116 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::call_tree::{CallTree, TreeShape};
+use super::call_tree::{self, TreeShape};
+use super::frame_pointer::{self, MAX_FRAMES};
 use super::series::Series;
-use super::{Args, FREQUENCY, frame_pointer};
+use super::{Args, FREQUENCY, programs};
 use crate::recording::{Stats, output};
 
+/// The agent's frequency. The caches are coldest at this rate.
+const LOW_FREQUENCY: u64 = 19;
+/// At that rate a program is run this many times, so that it gets a few hundred samples.
+const LOW_FREQUENCY_RUNS: u32 = 3;
 const CHURNED_BYTES: u32 = 4 << 20;
 const MANY_STACKS: u64 = 2000;
-/// The most frames that `bpf_get_stackid` returns.
-const HELPER_DEPTH: u32 = 127;
 
 /// One workload's results, in nanoseconds per sample.
 pub struct WorkloadResults {
     pub name: String,
-    workload: Workload,
+    pub frequency: u64,
+    command: Vec<String>,
+    /// The synthetic workload's shape, against which its stacks are checked.
+    shape: Option<TreeShape>,
+    has_frame_pointers: bool,
     pub depth: u32,
     pub frame_pointers: Series,
     /// One series for each engine.
     pub ours: Vec<Series>,
-    /// The first engine's results on the same workload, built without frame pointers.
-    pub without_frame_pointers: Series,
 }
 
-enum Workload {
-    Tree(TreeShape),
-    Program(Vec<String>),
-}
-
-pub fn measure(
-    args: &Args,
-    programs: Vec<(String, Vec<String>)>,
-    directory: &Path,
-) -> Result<Vec<WorkloadResults>> {
-    let tree = CallTree::build(directory)?;
-    let mut workloads = Vec::new();
-    for (name, stacks, churned_bytes) in
-        [("one stack", 1, 0), ("2,000 stacks", MANY_STACKS, CHURNED_BYTES)]
-    {
-        let tree = |depth| {
-            (name.to_owned(), Workload::Tree(TreeShape { stacks, depth, churned_bytes }), depth)
-        };
-        workloads.extend([10, 25, 100, 1000].map(tree));
-    }
-    workloads
-        .extend(programs.into_iter().map(|(name, command)| (name, Workload::Program(command), 0)));
-    workloads.retain(|(name, _, depth)| args.wants(name) || args.wants(&format!("{name}/{depth}")));
-    let row = |(name, workload, depth)| WorkloadResults {
-        name,
-        workload,
-        depth,
+pub fn measure(args: &Args, directory: &Path) -> Result<Vec<WorkloadResults>> {
+    let row = |name: &str, frequency, command| WorkloadResults {
+        name: name.to_owned(),
+        frequency,
+        command,
+        shape: None,
+        has_frame_pointers: true,
+        depth: 0,
         frame_pointers: Series::default(),
-        ours: vec![Series::default(); args.engines.len()],
-        without_frame_pointers: Series::default(),
+        ours: vec![Series::default(); if frequency == FREQUENCY { args.engines.len() } else { 1 }],
     };
-    let mut rows: Vec<WorkloadResults> = workloads.into_iter().map(row).collect();
+    let mut rows = Vec::new();
+    for (frequency, runs) in [(FREQUENCY, 1), (LOW_FREQUENCY, LOW_FREQUENCY_RUNS)] {
+        let real = |(name, command)| row(name, frequency, programs::repeated(command, runs));
+        rows.extend(programs::WITH_FRAME_POINTERS.map(real));
+    }
+    for (name, command) in programs::WITHOUT_FRAME_POINTERS {
+        let command = programs::repeated(command, 1);
+        rows.push(WorkloadResults { has_frame_pointers: false, ..row(name, FREQUENCY, command) });
+    }
+    let tree = call_tree::build(directory)?;
+    for depth in [25, 100] {
+        let shape = TreeShape { stacks: MANY_STACKS, depth, churned_bytes: CHURNED_BYTES };
+        let command = shape.command(&tree, args.seconds);
+        rows.push(WorkloadResults { shape: Some(shape), ..row("synthetic", FREQUENCY, command) });
+    }
+    rows.retain(|row| {
+        args.wants(&row.name) || args.wants(&format!("{}/{}", row.name, row.frequency))
+    });
 
     let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
     for _ in 0..args.rounds {
-        rows.iter_mut().try_for_each(|row| row.take_round(args, &tree, directory))?;
+        rows.iter_mut().try_for_each(|row| row.take_round(args, directory))?;
     }
     Ok(rows)
 }
 
 impl WorkloadResults {
-    fn take_round(&mut self, args: &Args, tree: &CallTree, directory: &Path) -> Result<()> {
-        let checked = |shape: TreeShape, program: &Path, engine: &str| {
-            let run = record(&shape.command(program, args.seconds), engine, args, directory)?;
-            shape.check(&run.folded).map(|()| run.nanoseconds)
-        };
-        for (engine, series) in args.engines.iter().zip(&mut self.ours) {
-            series.0.push(match &self.workload {
-                Workload::Tree(shape) => checked(*shape, &tree.with_frame_pointers, engine)?,
-                Workload::Program(command) => {
-                    let run = record(command, engine, args, directory)?;
-                    self.depth = run.mean_depth.round() as u32;
-                    run.nanoseconds
-                }
-            });
+    fn take_round(&mut self, args: &Args, directory: &Path) -> Result<()> {
+        for index in 0..self.ours.len() {
+            let nanoseconds = self.record(&args.engines[index], directory)?;
+            self.ours[index].0.push(nanoseconds);
         }
-        let baseline = match self.workload {
-            Workload::Tree(shape) => {
-                self.without_frame_pointers.0.push(checked(
-                    shape,
-                    &tree.without,
-                    &args.engines[0],
-                )?);
-                shape
-            }
-            Workload::Program(_) => TreeShape {
-                stacks: MANY_STACKS,
-                depth: self.depth.max(6),
-                churned_bytes: CHURNED_BYTES,
-            },
-        };
-        if baseline.depth <= HELPER_DEPTH {
-            let command = baseline.command(&tree.with_frame_pointers, args.seconds);
-            self.frame_pointers.0.push(frame_pointer::time_per_sample(&command, FREQUENCY)?);
+        if self.has_frame_pointers {
+            let time = frame_pointer::time_per_sample(&self.command, self.frequency, directory)?;
+            self.frame_pointers.0.push(time);
         }
         Ok(())
     }
-}
 
-struct Run {
-    nanoseconds: f64,
-    mean_depth: f64,
-    folded: String,
-}
-
-fn record(command: &[String], engine: &str, args: &Args, directory: &Path) -> Result<Run> {
-    let mut ehbpf = super::record(engine, directory)?;
-    let folded =
-        output(ehbpf.args(["-d", &args.seconds.to_string(), "-o", "-", "--"]).args(command))?;
-    let stats = Stats::read(directory)?;
-    let ratio = |part, all| -> Result<f64> { Ok(stats.get(part)? as f64 / stats.get(all)? as f64) };
-    ensure!(
-        ratio("complete", "samples")? >= 0.995,
-        "{command:?}: too few stacks were whole: {}",
-        stats.incomplete()
-    );
-    let walks = stats.get("samples")? - stats.get("cpu_time/skipped")?;
-    Ok(Run {
+    fn record(&mut self, engine: &str, directory: &Path) -> Result<f64> {
+        let mut ehbpf = super::record(engine, self.frequency, directory)?;
+        ehbpf.args(["--max-depth", &MAX_FRAMES.to_string(), "-o", "stacks.folded", "--"]);
+        output(ehbpf.args(&self.command))?;
+        if let Some(shape) = self.shape {
+            shape.check(&std::fs::read_to_string(directory.join("stacks.folded"))?)?;
+        }
+        let stats = Stats::read(directory)?;
+        let samples = stats.get("samples")?;
+        let walked = stats.get("complete")? + stats.get("incomplete/too-deep").unwrap_or(0);
+        let name = &self.name;
+        ensure!(walked * 100 >= samples * 98, "{name}: too few were whole: {}", stats.incomplete());
+        self.depth = (stats.get("frames")? as f64 / samples as f64).round() as u32;
         // The entry program's time includes everything that it tail-calls, and its runs in other
         // processes.
-        nanoseconds: stats.get("run_time/ehbpf_entry/nanoseconds")? as f64 / walks as f64,
-        mean_depth: ratio("frames", "samples")?,
-        folded,
-    })
+        let walks = samples - stats.get("cpu_time/skipped")?;
+        Ok(stats.get("run_time/ehbpf_entry/nanoseconds")? as f64 / walks as f64)
+    }
 }
 
 pub fn table(args: &Args, rows: &[WorkloadResults]) -> Result<String> {
-    let mut text = "| workload | frames | frame pointers, µs |".to_owned();
+    let mut text = "| workload | Hz | frames | frame pointers, µs |".to_owned();
     args.engines.iter().try_for_each(|engine| write!(text, " `{engine}`, µs |"))?;
-    writeln!(
-        text,
-        " `{0}` to frame pointers | the same, ours built without them |",
-        args.engines[0]
-    )?;
+    writeln!(text, " `{}` to frame pointers |", args.engines[0])?;
     writeln!(text, "|---|{}", "--:|".repeat(args.engines.len() + 4))?;
+    let none = Series::default();
     for row in rows {
-        write!(text, "| {} | {} |", row.name, row.depth)?;
-        [&row.frame_pointers]
-            .into_iter()
-            .chain(&row.ours)
-            .try_for_each(|time| write!(text, " {} |", time.show(1e-3, 1)))?;
-        let ratio = |ours: &Series| ours.over(&row.frame_pointers).show(1.0, 2);
-        writeln!(text, " {} | {} |", ratio(&row.ours[0]), ratio(&row.without_frame_pointers))?;
+        write!(text, "| {} | {} | {} |", row.name, row.frequency, row.depth)?;
+        let ours = (0..args.engines.len()).map(|index| row.ours.get(index).unwrap_or(&none));
+        let mut times = [&row.frame_pointers].into_iter().chain(ours);
+        times.try_for_each(|time| write!(text, " {} |", time.show(1e-3, 1)))?;
+        writeln!(text, " {} |", row.ours[0].over(&row.frame_pointers).show(1.0, 2))?;
     }
     Ok(text)
 }

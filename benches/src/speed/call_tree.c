@@ -1,4 +1,4 @@
-/* Runs STACKS different stacks of DEPTH frames in turn, through the 512 functions that FUNCTIONS
+/* Runs STACKS different stacks of DEPTH frames in turn, through the functions that functions.h
  * defines. Usage: call_tree STACKS DEPTH CHURNED_BYTES MILLISECONDS */
 #include <stdint.h>
 #include <stdlib.h>
@@ -7,9 +7,10 @@
 #define FRAME __attribute__((noipa))
 /* _start, two in libc, main and the leaf. */
 #define OTHER_FRAMES 5
+#define FUNCTION_BITS 14
 
 typedef void step(uint64_t state, long left);
-extern step *const steps[512];
+extern step *const steps[];
 
 static volatile char *buffer;
 static long churned;
@@ -34,7 +35,7 @@ FRAME static void leaf(void)
         if (left == 1)                                     \
             leaf();                                        \
         else                                               \
-            steps[NEXT(state) >> 55](NEXT(state), left - 1); \
+            steps[NEXT(state) >> (64 - FUNCTION_BITS)](NEXT(state), left - 1); \
     }
 
 #include "functions.h"
@@ -53,7 +54,7 @@ int main(int argc, char **argv)
     buffer = calloc(churned + 1, 1);
     for (uint64_t turn = 0; turn % 64 != 0 || milliseconds() < end; turn++) {
         uint64_t state = NEXT(NEXT(turn % stacks));
-        steps[state >> 55](state, depth - OTHER_FRAMES);
+        steps[state >> (64 - FUNCTION_BITS)](state, depth - OTHER_FRAMES);
     }
     return 0;
 }

@@ -8,7 +8,11 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-const FUNCTIONS: u64 = 512;
+use crate::recording::output;
+
+/// Each function has one call site. The number must match `call_tree.c`.
+const FUNCTION_BITS: u32 = 14;
+const FUNCTIONS: u64 = 1 << FUNCTION_BITS;
 /// This must match the constant in `call_tree.c`.
 const OTHER_FRAMES: u32 = 5;
 
@@ -19,44 +23,28 @@ pub struct TreeShape {
     pub churned_bytes: u32,
 }
 
-pub struct CallTree {
-    pub with_frame_pointers: PathBuf,
-    pub without: PathBuf,
-}
-
 fn next(state: u64) -> u64 {
     state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407)
 }
 
-impl CallTree {
-    pub fn build(directory: &Path) -> Result<Self> {
-        let mut functions = String::new();
-        for index in 0..FUNCTIONS {
-            // With the return address and padding, frames are 32 to 160 bytes, as in gcc's cc1.
-            writeln!(functions, "STEP(step{index}, {})", 16 + 16 * (next(next(index)) >> 61))?;
-        }
-        let names: Vec<_> = (0..FUNCTIONS).map(|index| format!("step{index}")).collect();
-        writeln!(functions, "step *const steps[] = {{{}}};", names.join(", "))?;
-        fs::write(directory.join("functions.h"), functions)?;
-        fs::write(directory.join("call_tree.c"), include_str!("call_tree.c"))?;
-        let build = |name: &str, flag: &str| {
-            let mut gcc = Command::new("gcc");
-            gcc.current_dir(directory).args([
-                "-O2",
-                "-fno-optimize-sibling-calls",
-                flag,
-                "call_tree.c",
-                "-o",
-                name,
-            ]);
-            ensure!(gcc.status()?.success(), "gcc failed");
-            Ok(directory.join(name))
-        };
-        Ok(Self {
-            with_frame_pointers: build("tree-fp", "-fno-omit-frame-pointer")?,
-            without: build("tree", "-fomit-frame-pointer")?,
-        })
+/// Builds the workload, unless an earlier run has left it in `directory`.
+pub fn build(directory: &Path) -> Result<PathBuf> {
+    let program = directory.join("call_tree");
+    if program.exists() {
+        return Ok(program);
     }
+    let mut functions = String::new();
+    for index in 0..FUNCTIONS {
+        // With the return address and padding, frames are 32 to 160 bytes, as in gcc's cc1.
+        writeln!(functions, "STEP(step{index}, {})", 16 + 16 * (next(next(index)) >> 61))?;
+    }
+    let names: Vec<_> = (0..FUNCTIONS).map(|index| format!("step{index}")).collect();
+    writeln!(functions, "step *const steps[] = {{{}}};", names.join(", "))?;
+    fs::write(directory.join("functions.h"), functions)?;
+    fs::write(directory.join("call_tree.c"), include_str!("call_tree.c"))?;
+    let flags = "-O1 -fno-optimize-sibling-calls -fno-omit-frame-pointer call_tree.c -o call_tree";
+    output(Command::new("gcc").current_dir(directory).args(flags.split(' ')))?;
+    Ok(program)
 }
 
 impl TreeShape {
@@ -76,7 +64,7 @@ impl TreeShape {
                 std::iter::successors(Some(next(next(number))), |&state| Some(next(state)));
             let steps = states
                 .take((self.depth - OTHER_FRAMES) as usize)
-                .map(|state| format!("step{};", state >> 55));
+                .map(|state| format!("step{};", state >> (64 - FUNCTION_BITS)));
             steps.collect::<String>()
         };
         let paths: HashSet<String> = (0..self.stacks).map(path).collect();

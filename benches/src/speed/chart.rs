@@ -32,10 +32,11 @@ pub fn svg(rows: &[WorkloadResults]) -> Result<String> {
         let y = TOP + ROW_HEIGHT * index;
         writeln!(
             svg,
-            r#"<text x="{}" y="{}" text-anchor="end">{}, {} frames</text>"#,
+            r#"<text x="{}" y="{}" text-anchor="end">{}, {} Hz, {} frames</text>"#,
             LABEL_WIDTH - 8,
             y + 21,
             row.name,
+            row.frequency,
             row.depth
         )?;
         for ((time, colour), y) in times(row).into_iter().zip([THEIRS, OURS]).zip([y, y + 17]) {

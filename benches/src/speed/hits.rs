@@ -12,7 +12,7 @@ use ehbpf::maps::create_map;
 use ehbpf::probe::{Arguments, Armed, TargetFiles, resolve};
 use ehbpf_ir::{MapDef, Module, ProgramType};
 
-use super::call_tree::{CallTree, TreeShape};
+use super::call_tree::{self, TreeShape};
 use super::frame_pointer::{self, Loaded};
 use super::series::Series;
 use crate::recording::{Stats, output};
@@ -44,7 +44,7 @@ impl HitCost {
 
 pub fn run(args: &Args) -> Result<()> {
     let directory = tempfile::tempdir()?;
-    let program = CallTree::build(directory.path())?.with_frame_pointers;
+    let program = call_tree::build(directory.path())?;
     let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
     println!(
@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
         for _ in 0..args.rounds {
             for (cost, module) in [
                 (&mut empty, empty_probe()),
-                (&mut helper, frame_pointer::profiler(ProgramType::Kprobe, None)),
+                (&mut helper, frame_pointer::profiler(ProgramType::Kprobe)),
             ] {
                 let (nanoseconds, hits) = probe_with(&module, &program, &command)?;
                 cost.add(args, nanoseconds, hits);

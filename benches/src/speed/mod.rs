@@ -5,6 +5,7 @@ mod call_tree;
 mod chart;
 mod frame_pointer;
 pub mod hits;
+mod programs;
 mod series;
 mod whole_cost;
 
@@ -15,7 +16,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::coverage;
 use crate::recording::output;
 #[cfg(target_arch = "x86_64")]
 use crate::walker;
@@ -29,19 +29,22 @@ pub struct Args {
     /// How many times each measurement is taken
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The length of each run whose BPF time is measured
+    /// The length of each run of the synthetic workload
     #[arg(long, default_value_t = 1.5)]
     seconds: f64,
     /// The engines to measure; the first is compared with the other profilers
-    #[arg(long, value_delimiter = ',', default_value = "auto,table,code")]
+    #[arg(long, value_delimiter = ',', default_value = "auto,code")]
     engines: Vec<String>,
-    /// Only this row of BPF time, such as `cc1` or `one stack/100`, or only `whole-cost`, `walker`
+    /// Only this row of BPF time, such as `cc1` or `gofmt/19`, or only `whole-cost`, `walker`
     /// or `start-up`; may be repeated
     #[arg(long)]
     only: Vec<String>,
     /// Put the tables into internals/performance.md below this directory, and the chart into it
     #[arg(long, value_name = "DIR", conflicts_with = "only")]
     docs: Option<PathBuf>,
+    /// Build the programs in this directory, and keep them for the next run
+    #[arg(long, value_name = "DIR")]
+    work_dir: Option<PathBuf>,
     #[cfg(target_arch = "x86_64")]
     #[command(flatten)]
     walker: walker::Args,
@@ -54,9 +57,11 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let directory = tempfile::tempdir()?;
-    let directory = directory.path();
-    let programs = programs(directory)?;
+    let temporary = tempfile::tempdir()?;
+    let directory = args.work_dir.as_deref().unwrap_or(temporary.path());
+    fs::create_dir_all(directory)?;
+    let directory = &directory.canonicalize()?;
+    programs::prepare(directory)?;
     let report = |name: &str, table: String| {
         println!("{table}");
         args.docs.as_ref().map_or(Ok(()), |docs| {
@@ -64,7 +69,7 @@ pub fn run(args: &Args) -> Result<()> {
         })
     };
 
-    let rows = bpf_time::measure(args, programs.clone(), directory)?;
+    let rows = bpf_time::measure(args, directory)?;
     if !rows.is_empty() {
         report("bpf-time", bpf_time::table(args, &rows)?)?;
     }
@@ -72,7 +77,9 @@ pub fn run(args: &Args) -> Result<()> {
         fs::write(docs.join("bpf-time.svg"), chart::svg(&rows)?)?;
     }
     if args.wants("whole-cost") {
-        report("whole-cost", whole_cost::table(args, &programs[0].1, directory)?)?;
+        let (_, cc1) = programs::WITHOUT_FRAME_POINTERS[0];
+        let words = Vec::from_iter(cc1.split(' ').skip(1).map(str::to_owned));
+        report("whole-cost", whole_cost::table(args, &words, directory)?)?;
     }
     #[cfg(target_arch = "x86_64")]
     if args.wants("walker") {
@@ -84,26 +91,12 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Returns each real program's name and command, cc1 first.
-fn programs(directory: &Path) -> Result<Vec<(String, Vec<String>)>> {
-    coverage::inputs::write(directory)?;
-    output(Command::new("gcc").args(["-E", "large.c", "-o", "large.i"]).current_dir(directory))?;
-    let cc1 = output(Command::new("gcc").arg("-print-prog-name=cc1"))?;
-    let cc1 = format!("{} -quiet -O2 large.i -o /dev/null", cc1.trim());
-    let others =
-        coverage::PROGRAMS.into_iter().filter(|(name, _)| ["python3", "rustc"].contains(name));
-    let split = |(name, command): (&str, &str)| {
-        (name.to_owned(), command.split(' ').map(str::to_owned).collect())
-    };
-    Ok([("cc1", &*cc1)].into_iter().chain(others).map(split).collect())
-}
-
 /// Returns an `ehbpf record` command whose cache stays warm between runs. The caller adds the
 /// output and the target.
-fn record(engine: &str, directory: &Path) -> Result<Command> {
+fn record(engine: &str, frequency: u64, directory: &Path) -> Result<Command> {
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);
     command.args("record --as-root --no-inlines --cache-dir cache --stats stats.json".split(' '));
-    command.args(["--engine", engine, "-F", &FREQUENCY.to_string()]).current_dir(directory);
+    command.args(["--engine", engine, "-F", &frequency.to_string()]).current_dir(directory);
     Ok(command)
 }
 

@@ -55,7 +55,7 @@ pub fn table(args: &Args, cc1: &[String], directory: &Path) -> Result<String> {
             Ok(())
         };
 
-        let mut ehbpf = super::record(&args.engines[0], directory)?;
+        let mut ehbpf = super::record(&args.engines[0], FREQUENCY, directory)?;
         let usage = run(ehbpf.args(["-o", "cc1.svg", "--"]).args(target), directory)?;
         add(0, &[usage], Stats::read(directory)?.get("bytes_from_kernel")?)?;
         for (row, mode) in [(1, "dwarf"), (2, "fp")] {
