@@ -101,8 +101,7 @@ impl<'a> Chooser<'a> {
             FrameUse::None if paths.has_returned => false,
             FrameUse::None => {
                 self.statistics.keeps_frame_pointers()
-                    && is_pc_exact
-                    && self.skipped_words() != Fit::No
+                    && (!is_pc_exact || self.skipped_words() != Fit::No)
             }
             _ => arch.link().is_none() || self.statistics.keeps_frame_pointers(),
         };
@@ -140,6 +139,13 @@ impl<'a> Chooser<'a> {
                 true => path.last_line().into_iter().collect(),
                 false => path.deciding_lines().to_vec(),
             };
+            // After a call that never returns there may be data, in which a byte looks like a return.
+            let is_suspect = path.calls > 0 && !rule.follows_frame_pointer(arch) && {
+                !self.frame.is_pc_exact && self.statistics.keeps_frame_pointers()
+            };
+            if is_suspect && arch.link().is_none() && rule.return_address % 16 != 8 {
+                continue;
+            }
             let is_unusual = rule.has(JitRule::IN_REGISTER) && arch.link().is_none();
             match self.judge(&rule, is_unusual || path.passed_jump.is_some()) {
                 // A callee may have popped arguments, so a path with no call is the better witness.

@@ -52,7 +52,6 @@ impl JitCode {
         };
         let is_pc_exact = matches!(guess.frame, FrameAddress::Pc(_));
         let mut frame = JitFrame { registers, is_pc_exact, is_sp_exact: guess.is_sp_exact };
-        let used_before = self.used_rules.len();
         let rule = self.rule(&frame, &mut stack, code);
         let Some(rule) = rule else {
             self.ask_for_stack(&frame, code);
@@ -64,12 +63,11 @@ impl JitCode {
             let is_usual =
                 popped == Some(0) || rule.has(JitRule::USUAL_SP) || arch.link().is_some();
             if guess.caller_uses_sp && !is_usual {
+                self.used_rules.last_mut().into_iter().for_each(|it| it.overrides_guess = true);
                 return GuessOutcome::Wrong;
             }
-            if !is_pc_exact {
-                // BPF's guess costs it less than a rule's guard would.
-                self.used_rules.truncate(used_before);
-            }
+            // BPF's guess costs it less than a rule's guard would.
+            self.used_rules.pop_if(|last| last.address == frame.lookup_address());
             return GuessOutcome::Right { popped };
         }
         let has_same_fp = rule.apply(&mut frame, &mut stack).is_ok()

@@ -65,6 +65,14 @@ pub struct GuardedRule {
     pub address: u64,
     pub rule: JitRule,
     pub guard: Guard,
+    /// Whether BPF must not guess at this address, even in a process that keeps frame pointers.
+    pub overrides_guess: bool,
+}
+
+impl GuardedRule {
+    fn new(arch: Arch, address: u64, rule: JitRule, guard: Guard) -> Self {
+        Self { address, rule, guard, overrides_guess: !rule.follows_frame_pointer(arch) }
+    }
 }
 
 /// What has been learnt of one process's JIT code.
@@ -152,16 +160,35 @@ impl JitCode {
         stack: &mut dyn FnMut(u64) -> Option<u64>,
         code: &mut dyn CodeSource,
     ) -> Option<JitRule> {
-        let (address, pc) = (frame.lookup_address(), frame.registers.pc());
+        let (arch, address, pc) =
+            (frame.registers.arch(), frame.lookup_address(), frame.registers.pc());
         if let Some(known) = self.rules.get_mut(&address).filter(|it| it.guard.holds(code, pc)) {
             known.rule =
                 known.by_frame_pointer.filter(|_| !frame.is_sp_exact).unwrap_or(known.rule);
             let Known { rule, guard, .. } = *known;
-            self.used_rules.push(GuardedRule { address, rule, guard });
+            self.used_rules.push(GuardedRule::new(arch, address, rule, guard));
             return Some(rule);
         }
         let mut chooser = Chooser::new(frame, stack, code, &mut self.budget, &mut self.statistics);
         let (choice, by_frame_pointer) = (chooser.choose(), chooser.by_frame_pointer);
+        if std::env::var_os("TRACE").is_some() {
+            match &choice {
+                Choice::Found { rule, .. } if rule.follows_frame_pointer(arch) => {}
+                Choice::Found { rule, .. } => {
+                    eprintln!("found {pc:#x} {} {} {rule:?}", frame.is_pc_exact, frame.is_sp_exact)
+                }
+                Choice::Unconfirmed(rule, _) => eprintln!(
+                    "unconfirmed {pc:#x} {} {} {rule:?}",
+                    frame.is_pc_exact, frame.is_sp_exact
+                ),
+                _ => eprintln!(
+                    "none {pc:#x} {} {} {}",
+                    frame.is_pc_exact,
+                    self.budget.0,
+                    self.keeps_frame_pointers()
+                ),
+            }
+        }
         let (rule, lines, has_evidence) = match choice {
             Choice::Found { rule, lines, has_evidence } => (rule, lines, has_evidence),
             _ if self.budget.0 == 0 || !self.count_failure(address) => return None,
@@ -169,13 +196,12 @@ impl JitCode {
             _ => (JitRule::with_flags(JitRule::MISSING), Vec::new(), false),
         };
         let guard = Guard::new(code, pc, &lines);
-        let has_frame_pointer =
-            by_frame_pointer.unwrap_or(rule).follows_frame_pointer(frame.registers.arch());
+        let has_frame_pointer = by_frame_pointer.unwrap_or(rule).follows_frame_pointer(arch);
         if has_evidence && (has_frame_pointer || !frame.is_pc_exact) {
             let kept_them = self.keeps_frame_pointers();
             self.statistics.note_frame(has_frame_pointer);
             if self.keeps_frame_pointers() && !kept_them {
-                self.revise_rules();
+                self.revise_rules(arch);
             }
         }
         if let Some(guard) = guard {
@@ -191,7 +217,7 @@ impl JitCode {
                 frame.lookup_address() != pc && !is_missing && place(&old.rule) != place(&rule)
             };
             self.replacements[0] += u32::from(old.is_some_and(is_other));
-            self.used_rules.push(GuardedRule { address, rule, guard });
+            self.used_rules.push(GuardedRule::new(arch, address, rule, guard));
         }
         Some(rule)
     }
@@ -199,20 +225,17 @@ impl JitCode {
     /// Revises the rules for a process that is now known to keep frame pointers. A guess leaves the
     /// stack pointer inexact, and an address with no rule may get the frame pointer's.
     #[expect(clippy::iter_over_hash_type, reason = "the order of the rules doesn't matter")]
-    fn revise_rules(&mut self) {
+    fn revise_rules(&mut self, arch: Arch) {
         for (&address, known) in &mut self.rules {
             if let Some(rule) = known.by_frame_pointer {
                 known.rule = rule;
-                self.used_rules.push(GuardedRule { address, rule, guard: known.guard });
+                self.used_rules.push(GuardedRule::new(arch, address, rule, known.guard));
             }
         }
         let missing = self.rules.extract_if(|_, known| known.rule.has(JitRule::MISSING));
         let rule = JitRule::with_flags(JitRule::UNDECIDED);
-        self.used_rules.extend(missing.map(|(address, it)| GuardedRule {
-            address,
-            rule,
-            guard: it.guard,
-        }));
+        self.used_rules
+            .extend(missing.map(|(address, it)| GuardedRule::new(arch, address, rule, it.guard)));
     }
 
     /// Counts a stack that has failed to settle an address's rule. Returns whether to give up on it.
@@ -228,7 +251,7 @@ impl JitCode {
     /// Has BPF send a copy of the stack when it next meets this frame, instead of guessing.
     fn ask_for_stack(&mut self, frame: &JitFrame, code: &mut dyn CodeSource) {
         let (address, rule) = (frame.lookup_address(), JitRule::with_flags(JitRule::UNDECIDED));
-        let guard = Guard::new(code, frame.registers.pc(), &[]);
-        self.used_rules.extend(guard.map(|guard| GuardedRule { address, rule, guard }));
+        let (arch, guard) = (frame.registers.arch(), Guard::new(code, frame.registers.pc(), &[]));
+        self.used_rules.extend(guard.map(|guard| GuardedRule::new(arch, address, rule, guard)));
     }
 }

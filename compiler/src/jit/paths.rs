@@ -106,7 +106,7 @@ pub struct Paths {
     info: InstructionInfoFactory,
     /// The most that any path has used the frame pointer for.
     pub frame_use: FrameUse,
-    /// Whether any path has reached a return.
+    /// Whether any path has reached a return with no call on the way.
     pub has_returned: bool,
     /// Whether to stop as soon as a path uses the frame pointer.
     pub stops_at_frame_use: bool,
@@ -174,7 +174,7 @@ impl Paths {
                         return Some((path, End::Jump(target)));
                     }
                     Control::Return(target) => {
-                        self.has_returned |= path.passed_jump.is_none();
+                        self.has_returned |= path.passed_jump.is_none() && path.calls == 0;
                         return Some((path, End::Return(target)));
                     }
                     Control::Call(callee) => {

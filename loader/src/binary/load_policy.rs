@@ -21,6 +21,12 @@ impl LoadPolicy {
         Duration::from_secs(if self == Self::Continuous { 5 } else { 1 })
     }
 
+    /// Returns how often the ring is read while BPF guesses at JIT code. A guess wakes nobody, and
+    /// should be checked while its code is still there.
+    pub fn guess_interval(self) -> Duration {
+        Duration::from_millis(if self == Self::Continuous { 200 } else { 10 })
+    }
+
     /// Returns how many sweeps an idle binary is kept for. A build runs the same few programs again
     /// and again, and a job that runs every few minutes should find its tables still loaded.
     pub fn idle_sweeps(self) -> u32 {

@@ -24,6 +24,9 @@ pub struct Jits {
     by_pid: HashMap<u32, JitProcess>,
     /// The processes whose code the present round has needed.
     used: Vec<u32>,
+    /// Whether BPF has sent a guess, or has been allowed to guess, since the last sweep and the one
+    /// before.
+    is_guessing: [bool; 2],
 }
 
 #[derive(Default)]
@@ -40,6 +43,11 @@ impl Jits {
         let process = self.by_pid.entry(pid).or_insert_with(new);
         self.used.extend(process.idle_sweeps.take().map(|_| pid));
         process
+    }
+
+    /// Returns whether BPF is likely to send guesses.
+    pub fn expects_guesses(&self) -> bool {
+        self.is_guessing.contains(&true)
     }
 
     /// Decides whether code that is read from now on may stand for the code at a snapshot's moment.
@@ -177,6 +185,7 @@ impl Tracker {
             let published = &mut self.unwinder.jit_rules;
             process.rules.used_rules.drain(..).for_each(|rule| published.add(pid, rule));
             published.set_guessing(pid, process.rules.keeps_frame_pointers());
+            self.jits.is_guessing[0] |= process.rules.keeps_frame_pointers();
             process.pages.end_round();
             process.idle_sweeps = Some(0);
         }
@@ -190,6 +199,7 @@ impl Tracker {
     }
 
     pub(super) fn sweep_jits(&mut self) {
+        self.jits.is_guessing = [false, self.jits.is_guessing[0]];
         let mut idle = Vec::new();
         for (&pid, process) in &mut self.jits.by_pid {
             process.rules.refill();

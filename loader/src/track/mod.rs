@@ -218,6 +218,8 @@ impl Tracker {
             Duration::ZERO
         } else if !self.changed.is_empty() {
             SETTLING_TIME
+        } else if self.jits.expects_guesses() {
+            self.until_sweep().min(self.load_policy.guess_interval())
         } else if self.unwinder.chunks.is_some() {
             CHUNK_DEMAND_INTERVAL
         } else if self.load_policy != LoadPolicy::Continuous

@@ -33,8 +33,6 @@ pub struct Scratch {
     pub window: StackWindow,
     /// The bytes written to the ring buffer since this slot last woke user space.
     pub bytes_since_wakeup: u64,
-    /// When this slot last woke user space for a stack that it should see soon.
-    pub last_prompt_wakeup: u64,
     /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
     pub return_address: u64,
     /// The mask that strips the pointer authentication code and tag from a return address. Only an
@@ -91,6 +89,8 @@ pub struct WalkState {
     pub has_jit_frames: u16,
     /// Whether a frame has been left by the frame pointer, for want of a rule.
     pub has_guessed: u16,
+    /// The depth of the last frame that a signal has interrupted, or 0.
+    pub interrupted: u64,
 }
 
 /// The states of a walk. Any other value is the number of an `Incomplete`.

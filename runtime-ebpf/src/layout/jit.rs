@@ -7,11 +7,19 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Config;
 
-/// The `jit_rules` map starts with a bitmap of this many bits, indexed by pid modulo its size. It
-/// holds the processes in which BPF may guess that code has a frame pointer. Its entries follow.
-pub const GUESSING_BITS: usize = 1 << 15;
+/// The size of each bitmap in [`JitFilters`].
+pub const JIT_FILTER_BITS: usize = 1 << 15;
 /// How many consecutive entries are probed for an address.
 pub const JIT_WAYS: usize = 2;
+
+/// The start of the `jit_rules` map. Its entries follow.
+#[repr(C)]
+pub struct JitFilters {
+    /// The processes in which BPF may guess that code has a frame pointer, by their pids.
+    pub guessing: [u64; JIT_FILTER_BITS / 64],
+    /// The addresses at which it must look for an entry first, by the hashes that choose their sets.
+    pub exceptions: [u64; JIT_FILTER_BITS / 64],
+}
 
 /// The rule for one address of one process.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -24,7 +32,8 @@ pub struct JitEntry {
     pub address: u64,
     pub pid: u32,
     pub lines: [i16; OTHER_LINES],
-    pub padding: u16,
+    /// 1 if the address is among the [`JitFilters::exceptions`].
+    pub overrides_guess: u16,
     pub rule: JitRule,
 }
 
@@ -49,7 +58,7 @@ impl Config {
     }
 
     pub fn jit_rules_bytes(&self) -> usize {
-        GUESSING_BITS / 8 + self.jit_entries() * size_of::<JitEntry>()
+        size_of::<JitFilters>() + self.jit_entries() * size_of::<JitEntry>()
     }
 
     /// Returns the mask that turns a hash into the offset of a set among the entries.

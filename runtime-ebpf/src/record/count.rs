@@ -5,7 +5,6 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::Incomplete;
 use ehbpf_compiler::jit::{MIX_FACTOR, MIX_SHIFT};
 use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 
@@ -24,8 +23,6 @@ pub const FORCE_WAKEUP: u32 = 2;
 /// A JIT reuses addresses. If it logs when, its stacks are sent again with a timestamp every 2²²
 /// ns. For up to that long, samples of new code may get the name of the code that it replaced.
 const JIT_EPOCH_SHIFT: u32 = 22;
-/// A slot wakes user space at most this often for the stacks that it should see soon.
-const PROMPT_WAKEUP_NS: u32 = 8_000_000;
 /// The verifier checks every iteration of a loop, but a global function only once. So the kernel
 /// frames are hashed in batches of this many.
 const HASHED_PER_CALL: usize = 12;
@@ -250,19 +247,6 @@ fn define_send(g: &Generator<'_>) -> FuncId {
                 wakeup.set(FORCE_WAKEUP);
             },
         );
-        // A guess must be checked while its code is still there, and a walk that has gone astray may
-        // show a rule that user space can repair.
-        let status = sample.load(field!(SampleHeader, status));
-        let is_astray = status.ne(0).and(status.ne(Incomplete::TooDeep as u8));
-        let is_pressing = scratch.load(field!(Scratch, walk.has_guessed)).ne(0).or(is_astray);
-        b.if_(is_pressing.and(words.ne(0)).unlikely(), || {
-            let (now, last) =
-                (sample.load(field!(SampleHeader, time)), field!(Scratch, last_prompt_wakeup));
-            b.if_((now - scratch.load(last)).gt(PROMPT_WAKEUP_NS), || {
-                scratch.store(last, now);
-                wakeup.set(FORCE_WAKEUP);
-            });
-        });
         let error = output_sample(g, scratch, words, wakeup.get());
         b.if_(error.ne(0), || {
             let samples = sample.load(field!(SampleHeader, samples));

@@ -32,6 +32,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
         scratch.store(field!(Scratch, walk.has_jit_frames), 0);
         scratch.store(field!(Scratch, walk.has_guessed), 0);
+        scratch.store(field!(Scratch, walk.interrupted), 0);
         scratch.store(field!(Scratch, window.length), 0);
         if g.reads_address_bits() {
             scratch.store(field!(Scratch, address_bits), g.stripped(b.int(-1)));

@@ -94,7 +94,11 @@ pub fn define_add(g: &Generator<'_>) -> FuncId {
         let operand = b.select(kind.eq(RuleKind::Outermost as u8), 0, word >> OPERAND_SHIFT);
         let fits = !operand.any_bits(!(u64::from(u16::MAX) * 8));
         let is_simple = kind.eq(RuleKind::Sp as u8).or(kind.eq(RuleKind::Fp as u8)).and(fits);
-        b.ret_if((!is_simple.or(kind.eq(RuleKind::Outermost as u8))).unlikely(), 1);
+        let mut is_cached = is_simple.or(kind.eq(RuleKind::Outermost as u8));
+        if g.guesses_on_fast_path() {
+            is_cached = is_cached.or(kind.eq(RuleKind::FramePointer as u8));
+        }
+        b.ret_if((!is_cached).unlikely(), 1);
 
         let set = set(scratch, address);
         let way = |way: usize| set + way * size_of::<CachedRule>();

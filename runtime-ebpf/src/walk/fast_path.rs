@@ -12,6 +12,7 @@ use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::cache::{self, CachedRule};
+use crate::walk::guess;
 use crate::walk::memory::{StackReader, window_word};
 use crate::walk::replay::push_frame;
 use crate::walk::simple::{FrameRecord, is_in_link};
@@ -25,6 +26,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
     let cache_rule = cache::define_add(g);
     let arch = g.config.arch;
     let leaf = arch.link().map(|_| define_leaf(g));
+    let guess = g.guesses_on_fast_path().then(|| guess::define_step(g, memory));
     g.slot_function("walk", 0, |b, ScratchSlot { slot, scratch }| {
         let state = [
             field!(Scratch, walk.address),
@@ -67,6 +69,12 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             });
             let bits = rule.load(field!(CachedRule, bits));
             let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
+            if let Some(guess) = guess {
+                b.if_(kind.eq(RuleKind::FramePointer as u8).unlikely(), || {
+                    call_and_reload(&|| b.call(guess, (slot,)));
+                    turns.continue_();
+                });
+            }
             let cfa = g.untagged(b.select(kind.eq(RuleKind::Fp as u8), fp, sp) + operand);
             if let Some(leaf) = leaf {
                 b.if_(is_in_link(bits).unlikely(), || {

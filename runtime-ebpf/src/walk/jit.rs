@@ -12,8 +12,9 @@ use zerocopy::IntoBytes;
 use crate::Map;
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
-use crate::layout::{GUESSING_BITS, JIT_WAYS, JitEntry, guessed};
+use crate::layout::{JIT_WAYS, JitEntry, JitFilters, guessed};
 use crate::record::count::mix;
+use crate::walk::guess;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::{DONE, FrameRegisters, LOST_REGISTER, UNREADABLE};
 
@@ -34,7 +35,23 @@ pub fn define_step(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let apply = define_apply(g, memory);
     g.slot_function("jit_step", 0, |b, ScratchSlot { slot, scratch }| {
         scratch.store(field!(Scratch, walk.has_jit_frames), 1);
-        b.if_(b.call(find, (slot,)).ne(0), || b.ret_if(b.call(guess, (slot,)).ne(0), NOT_READY));
+        let depth = scratch.load(field!(Scratch, replay.depth));
+        b.ret_if(depth.ge(g.config.max_depth), NOT_READY);
+        let address = scratch.element(field!(Scratch, frames[0]), depth).load64(0);
+        b.block(|has_rule| {
+            // The fast path may have guessed already.
+            b.if_(!address.any_bits(guessed::FLAG), || {
+                has_rule.break_if(b.call(find, (slot,)).eq(0));
+                b.ret_if(b.call(guess, (slot,)).ne(0), NOT_READY);
+            });
+            let (rule, place) = (
+                JitRule::frame_pointer(g.config.arch),
+                scratch.at(field!(Scratch, jit.entry.rule)),
+            );
+            for (index, &word) in rule.as_bytes().as_chunks().0.iter().enumerate() {
+                place.store32(4 * index, b.int(u32::from_ne_bytes(word)));
+            }
+        });
         let flags = scratch.load(field!(Scratch, jit.entry.rule.flags));
         b.ret_if(flags.any_bits(JitRule::UNDECIDED), NOT_READY);
         b.ret_if(flags.any_bits(JitRule::MISSING), NO_RULE);
@@ -72,7 +89,7 @@ fn define_find(g: &Generator<'_>) -> FuncId {
         let address = pc - 1 + scratch.load(field!(Scratch, replay.exact));
         let pid = scratch.load(field!(Scratch, sample.pid));
         let set = b.map_value(g.map(Map::JitRules))
-            + GUESSING_BITS / 8
+            + size_of::<JitFilters>()
             + (mix(pid, address) & g.config.jit_set_mask());
         let entry = scratch.at(field!(Scratch, jit.entry));
         b.block(|found| {
@@ -105,49 +122,17 @@ fn mix_words<'f>(hash: Int<'f>, bytes: Ptr<'f>, offsets: std::ops::Range<usize>)
     offsets.step_by(8).fold(hash, |hash, offset| mix(hash, bytes.load64(offset)))
 }
 
-/// Defines `guess_jit_rule(slot)`, which gives the frame the frame pointer's rule and returns 0. It
-/// adds to the frame what user space needs to check that. It returns 1 if it may not guess.
+/// Defines `guess_jit_rule(slot)`, which marks the frame as guessed and returns 0, or returns 1 if it
+/// may not guess.
 fn define_guess(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
-    g.slot_function("guess_jit_rule", 0, |b, claimed @ ScratchSlot { scratch, .. }| {
-        let bit = scratch.load(field!(Scratch, sample.pid)) & (GUESSING_BITS - 1);
-        let bits = b.map_value(g.map(Map::JitRules)).load64((bit >> 6) * 8);
-        b.ret_if(!(bits >> (bit & 63)).any_bits(1), 1);
-
+    let mark = guess::define_mark(g, memory, "mark_replayed_guess");
+    g.slot_function("guess_jit_rule", 0, |b, ScratchSlot { slot, scratch }| {
         let (frame, depth) =
             (FrameRegisters::current(scratch), scratch.load(field!(Scratch, replay.depth)));
-        let (fp, sp) = (g.untagged(frame.get(arch.fp())), frame.get(arch.sp()));
-        let (words, high_bits) = ((fp - sp) >> 3, frame.get(arch.pc()) >> guessed::WORDS_SHIFT);
-        b.ret_if(words.gt(guessed::WORDS_MASK).or(high_bits.ne(0)), 1);
-        let (mark, hash) = (b.var(words << guessed::WORDS_SHIFT), field!(Scratch, walk.hash));
-        b.if_(scratch.load(field!(Scratch, replay.exact)).ne(0), || {
-            b.ret_if(depth.ne(0), 1);
-            let link = b.var(memory.read_or_return(claimed, sp, 1));
-            b.if_else(
-                link.eq(fp),
-                || {
-                    mark.set(mark | guessed::HAS_PUSHED_FP);
-                    link.set(memory.read_or_return(claimed, sp + 8, 1));
-                },
-                || arch.link().into_iter().for_each(|register| link.set(frame.get(register))),
-            );
-            scratch.store(field!(Scratch, sample.link), g.stripped(link.get()));
-            scratch.store(hash, mix(scratch.load(hash), link.get()));
-        });
-        let depth = scratch.load(field!(Scratch, replay.depth));
-        b.ret_if(depth.ge(g.config.max_depth), 1);
-        let (place, mark) =
-            (scratch.element(field!(Scratch, frames[0]), depth), mark | guessed::FLAG);
-        place.store64(0, place.load64(0) | mark);
-        scratch.store(hash, mix(scratch.load(hash), mark));
-        scratch.store(field!(Scratch, walk.has_guessed), 1);
-
-        let rule = JitRule::frame_pointer(arch);
-        for (index, &word) in rule.as_bytes().as_chunks().0.iter().enumerate() {
-            let place = scratch.at(field!(Scratch, jit.entry.rule));
-            place.store32(4 * index, b.int(u32::from_ne_bytes(word)));
-        }
-        b.ret(0);
+        let is_interrupted = scratch.load(field!(Scratch, replay.exact)).ne(0).and(depth.ne(0));
+        b.ret_if(is_interrupted.or(!guess::is_allowed(g, scratch)), 1);
+        b.ret(b.call(mark, (slot, depth, frame.get(arch.sp()), g.untagged(frame.get(arch.fp())))));
     })
 }
 

@@ -12,6 +12,7 @@ pub mod extended;
 pub mod fast_path;
 pub mod files;
 pub mod frame_pointer;
+pub mod guess;
 pub mod jit;
 pub mod lookup;
 pub mod memory;

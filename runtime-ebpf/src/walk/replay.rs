@@ -208,6 +208,7 @@ pub fn advance_replay<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'
             scratch.store(field!(Scratch, walk.address), frame.get(arch.pc()) - 1 + exact);
             scratch.store(field!(Scratch, walk.sp), frame.get(arch.sp()));
             scratch.store(field!(Scratch, walk.fp), frame.get(arch.fp()));
+            scratch.store(field!(Scratch, walk.interrupted), depth * exact);
             progress.set(progress::WALKING);
         },
     );
