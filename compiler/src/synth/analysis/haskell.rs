@@ -73,7 +73,9 @@ fn has_any<S: InstructionSet>(program: &Program, code: Range<u64>, flows: &[Flow
         let mut is_in_table = false;
         for instruction in S::instructions(program, address).take_while(|i| i.ip() < code.end) {
             address = instruction.next_ip();
-            if flows.contains(&instruction.flow()) && !is_in_table && !instruction.is_implausible()
+            if flows.contains(&instruction.flow())
+                && !is_in_table
+                && !is_tail::<S>(program, &instruction)
             {
                 return true;
             }
@@ -82,4 +84,13 @@ fn has_any<S: InstructionSet>(program: &Program, code: Range<u64>, flows: &[Flow
         address += S::INSTRUCTION_ALIGNMENT;
     }
     false
+}
+
+/// Returns whether `instruction` is more likely the last byte of a longer one, since a sweep loses
+/// step in a table. On x86-64, `mov rbx, rax` ends with the byte of `ret`.
+fn is_tail<S: InstructionSet>(program: &Program, instruction: &S::Instruction) -> bool {
+    let longer = S::instructions(program, instruction.ip().wrapping_sub(2)).next();
+    instruction.is_implausible()
+        || (instruction.next_ip() - instruction.ip() == 1
+            && longer.is_some_and(|longer| longer.next_ip() == instruction.next_ip()))
 }
