@@ -1,13 +1,14 @@
-//! Demangles C++ and Rust symbols.
+//! Demangles C++, Rust and D symbols.
 
 mod cpp;
+mod d;
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use ehbpf_elf::limits::MAX_NAME_BYTES;
 
-/// Demangles a C++ or Rust symbol, leaving out parameters, return type, hash and clone suffix.
+/// Demangles a C++, Rust or D symbol, leaving out parameters, return type, hash and clone suffix.
 /// Any other name only loses what a linker appended: `@VERSION`, `.llvm.HASH` and Go's `.abi0`.
 pub fn demangle(symbol: &str) -> Cow<'_, str> {
     let symbol = without_version(symbol);
@@ -20,6 +21,9 @@ pub fn demangle(symbol: &str) -> Cow<'_, str> {
 
 /// Returns the demangled name, or `None` if `symbol` is not a mangled name that we can read.
 pub(crate) fn demangle_mangled(symbol: &str) -> Option<String> {
+    if symbol.starts_with("_D") {
+        return d::demangle(symbol);
+    }
     let is_mangled = symbol.starts_with("_Z") || symbol.starts_with("_R");
     is_mangled.then(|| rust(symbol).or_else(|| cpp::demangle(symbol)))?
 }
@@ -79,6 +83,11 @@ mod tests {
             "_ZN2CvcvOT_IRiEEv".into(),
             "_Z3valIJXadixL_Z3arrELl1EEEEvv".into(),
             "_Z1\u{e9}".into(),
+            format!("_D1aF{}iZv", "P".repeat(60_000)),
+            format!("_D1a{}", "FS1a".repeat(60)),
+            "_D1a__T1bVAiA99999999999nZ1bFZv".into(),
+            "_D1\u{e9}Qa".into(),
+            "_DYNAMIC".into(),
         ] {
             assert_eq!(demangle(&symbol), symbol);
         }
@@ -174,6 +183,17 @@ mod tests {
             ("_Z1fILd3ff8000000000000EEvv", "f<(double)[3ff8000000000000]>"),
             ("_ZTV1A", "vtable for A"),
             ("_ZTC1A0_1B", "construction vtable for B-in-A"),
+            ("_D6fibers7produceFZv", "fibers.produce"),
+            (
+                "_D4core6thread5fiber5Fiber9switchOutMFNbNiZv.cold",
+                "core.thread.fiber.Fiber.switchOut",
+            ),
+            (
+                "_D4core6thread8osthread6Thread7getThisFNbNiNfZCQBtQBrQBnQBh",
+                "core.thread.osthread.Thread.getThis",
+            ),
+            ("_D1m__T4sortVAyaa1_3cTAiZQsFQhZv", "m.sort"),
+            ("_D1m5outerFS1m1SMPiZ5innerMFZv", "m.outer.inner"),
             ("_Znot_mangled!", "_Znot_mangled!"),
         ] {
             assert_eq!(demangle(symbol), name);
