@@ -9,12 +9,12 @@ use std::ops::Range;
 use super::discover::Discovery;
 use super::instruction_set::{Flow, Instruction, InstructionSet, StoredFunction};
 use super::layout::{outermost_unless, plus};
-use super::noreturn::CanReturn;
 use crate::expression::Op;
 use crate::rule::{Cfa, RegisterRule, Rule};
 
-/// The most instructions of a first function that are read.
-const MAX_INSTRUCTIONS: usize = 4096;
+/// The most code that is read for all candidates together. It is a fraction of the smallest work
+/// budget, so that a program with many callbacks doesn't spend that.
+const MAX_READ_BYTES: u64 = 512 << 10;
 
 impl<S: InstructionSet> Discovery<'_, S> {
     /// Makes each first function outermost whenever its return address is 0. `searchable` is the
@@ -27,9 +27,14 @@ impl<S: InstructionSet> Discovery<'_, S> {
         let mut stored = S::stored_functions(&self.program, searchable, is_function);
         stored.sort_unstable_by_key(|function| (function.entry, !function.aligns_stack));
         stored.dedup_by_key(|function| function.entry);
+        // The likeliest come first: a first function is usually short.
+        stored.sort_by_cached_key(|it| (!it.aligns_stack, self.extent(it.entry).end - it.entry));
+        let mut read = 0;
         for StoredFunction { entry, aligns_stack } in stored {
-            if aligns_stack || self.cannot_return(entry) {
-                self.end_stack_at_zero(self.extent(entry));
+            let function = self.extent(entry);
+            read += function.end - function.start;
+            if read <= MAX_READ_BYTES && (aligns_stack || self.cannot_return(&function)) {
+                self.end_stack_at_zero(function);
             }
         }
     }
@@ -45,18 +50,27 @@ impl<S: InstructionSet> Discovery<'_, S> {
 
     /// Returns whether a function never returns, or ends by switching to another fiber. A compiler
     /// doesn't know that such a switch is the last.
-    fn cannot_return(&mut self, entry: u64) -> bool {
-        let (program, end) = (&self.program, self.extent(entry).end);
-        let code = S::instructions(program, entry).take(MAX_INSTRUCTIONS);
-        let mut targets = code.take_while(|i| i.ip() < end).filter_map(|i| i.target());
-        targets.any(|target| self.tracer.switches.contains(&target))
-            || self.tracer.callees.returns_from::<S>(program, entry) == CanReturn::Never
+    fn cannot_return(&self, function: &Range<u64>) -> bool {
+        let mut has_exit = false;
+        let code = S::instructions(&self.program, function.start);
+        for instruction in code.take_while(|i| i.ip() < function.end) {
+            let target = instruction.target();
+            if target.is_some_and(|target| self.tracer.switches.contains(&target)) {
+                return true;
+            }
+            has_exit |= match instruction.flow() {
+                Flow::Return | Flow::IndirectJump => true,
+                Flow::Jump => target.is_some_and(|target| !function.contains(&target)),
+                _ => false,
+            };
+        }
+        !has_exit
     }
 
     fn end_stack_at_zero(&mut self, function: Range<u64>) {
         let program = &self.program;
         let mut runs: Vec<(Range<u64>, &Rule)> = Vec::new();
-        let code = S::instructions(program, function.start).take(MAX_INSTRUCTIONS);
+        let code = S::instructions(program, function.start);
         for instruction in code.take_while(|i| i.next_ip() <= function.end) {
             // The address of a `ret` may also stand for a trampoline that follows it.
             let rule = program.rule_at(instruction.ip());

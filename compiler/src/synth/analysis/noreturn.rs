@@ -39,11 +39,6 @@ impl Callees {
                 _ => CanReturn::Perhaps,
             };
         };
-        self.returns_from::<S>(program, target)
-    }
-
-    /// Returns whether the function at `target` can return.
-    pub fn returns_from<S: InstructionSet>(&mut self, program: &Program, target: u64) -> CanReturn {
         if let Some(&answer) = self.answers.get(&target) {
             return answer;
         }

@@ -3,9 +3,8 @@
 use std::cell::LazyCell;
 use std::ops::Range;
 
-use iced_x86::{Instruction, Mnemonic, OpKind};
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind};
 
-use super::decode::Instructions;
 use crate::synth::analysis::instruction_set::{Instruction as _, StoredFunction};
 use crate::synth::linkage::Dynamic;
 use crate::synth::program::Program;
@@ -54,7 +53,9 @@ pub fn stored_functions(
 
 /// Returns whether the value that the instruction at `taker` makes goes to memory.
 fn stores(program: &Program, taker: u64) -> bool {
-    let mut instructions = Instructions::at(program, taker).take(MAX_INSTRUCTIONS);
+    // This is a part of the search, whose work the size of the code limits, and not the budget.
+    let decoder = Decoder::with_ip(64, program.memory.code(taker), taker, DecoderOptions::NONE);
+    let mut instructions = decoder.into_iter().take(MAX_INSTRUCTIONS);
     let Some(first) = instructions.next() else { return false };
     let holder = first.op0_register().full_register();
     // A compiler may gather neighbouring words in a vector before it stores them.
