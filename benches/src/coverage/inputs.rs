@@ -20,12 +20,15 @@ workspace = {}
 "#;
 const DATA_BYTES: u64 = 4 << 20;
 
+/// Gives the name and the text of each of these files in a folder.
 macro_rules! files {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("programs/", $name)))),*] };
+    ($folder:literal; $($name:literal),*) => { [$(($name, include_str!(concat!($folder, $name)))),*] };
 }
+pub(super) use files;
 
 pub fn write(directory: &Path) -> Result<()> {
-    for (name, text) in files!("large.c", "Makefile", "work.py", "work.rs", "work.js", "Work.java")
+    for (name, text) in
+        files!("programs/"; "large.c", "Makefile", "work.py", "work.rs", "work.js", "Work.java")
     {
         fs::write(directory.join(name), text)?;
     }

@@ -2,6 +2,7 @@
 
 pub mod inputs;
 mod perf;
+mod unusual;
 
 use std::path::Path;
 use std::process::Command;
@@ -29,34 +30,45 @@ pub const PROGRAMS: [(&str, &str); 8] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// Only these programs
-    #[arg(value_parser = PROGRAMS.map(|(name, _)| name))]
+    #[arg(value_parser = names())]
     only: Vec<String>,
     /// Leave perf's column empty
     #[arg(long)]
     no_perf: bool,
 }
 
+fn names() -> Vec<&'static str> {
+    let unusual = unusual::PROGRAMS.iter().map(|program| program.name);
+    PROGRAMS.iter().map(|(name, _)| *name).chain(unusual).collect()
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let directory = directory.path();
     inputs::write(directory)?;
+    unusual::write_sources(directory)?;
     println!(
         "| program | samples | whole | in the kernel after 1 s | lost | incomplete | perf's DWARF mode |"
     );
     println!("|---|--:|--:|--:|--:|---|--:|");
-    for (name, command) in PROGRAMS {
-        if !args.only.is_empty() && !args.only.iter().any(|only| only == name) {
-            continue;
-        }
-        let words: Vec<_> = command.split(' ').collect();
-        let ours = measure(directory, &words)?;
-        let theirs = if args.no_perf {
-            "–".to_owned()
-        } else {
-            perf::share_reaching_entry(directory, &words)?
-        };
-        println!("| {name} | {ours} | {theirs} |");
+    let is_wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|only| only == name);
+    for (name, command) in PROGRAMS.into_iter().filter(|(name, _)| is_wanted(name)) {
+        print_row(directory, name, &Vec::from_iter(command.split(' ')), args)?;
     }
+    for program in unusual::PROGRAMS.iter().filter(|program| is_wanted(program.name)) {
+        match program.prepare(directory)? {
+            Some(words) => print_row(directory, program.name, &words, args)?,
+            None => eprintln!("SKIPPED {}: install {}", program.name, program.packages),
+        }
+    }
+    Ok(())
+}
+
+fn print_row(directory: &Path, name: &str, words: &[&str], args: &Args) -> Result<()> {
+    let ours = measure(directory, words)?;
+    let theirs =
+        if args.no_perf { "–".to_owned() } else { perf::share_reaching_entry(directory, words)? };
+    println!("| {name} | {ours} | {theirs} |");
     Ok(())
 }
 
