@@ -1,6 +1,7 @@
 //! Recognizes GHC's code. It keeps no return address on the C stack, and the tables between its
 //! functions often decode as code that seems to return, so it must not be traced.
 
+use std::iter::once;
 use std::ops::Range;
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
@@ -43,7 +44,7 @@ pub fn haskell_code<S: InstructionSet>(program: &Program) -> HaskellCode {
             let end = if is_edge(last..gap.end) { gap.end } else { last };
             ranges.push(start..end);
             certain.push(start..first);
-            for part in run.windows(2).map(|pair| pair[0]..pair[1]).chain([last..end]) {
+            for part in run.windows(2).map(|pair| pair[0]..pair[1]).chain(once(last..end)) {
                 let is_near = part.end - part.start <= MAX_TRUSTED_DISTANCE;
                 let is_certain = is_near || !has_any::<S>(program, part.clone(), &[Flow::Return]);
                 match certain.last_mut().filter(|it| it.end == part.start) {
