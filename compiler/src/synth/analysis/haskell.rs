@@ -1,6 +1,7 @@
 //! Recognizes GHC's code. It keeps no return address on the C stack, and the tables between its
 //! functions often decode as code that seems to return, so it must not be traced.
 
+use std::iter::once;
 use std::ops::Range;
 
 use super::instruction_set::{Flow, Instruction, InstructionSet};
@@ -43,7 +44,7 @@ pub fn haskell_code<S: InstructionSet>(program: &Program) -> HaskellCode {
             let end = if is_edge(last..gap.end) { gap.end } else { last };
             ranges.push(start..end);
             certain.push(start..first);
-            for part in run.windows(2).map(|pair| pair[0]..pair[1]).chain([last..end]) {
+            for part in run.windows(2).map(|pair| pair[0]..pair[1]).chain(once(last..end)) {
                 let is_near = part.end - part.start <= MAX_TRUSTED_DISTANCE;
                 let is_certain = is_near || !has_any::<S>(program, part.clone(), &[Flow::Return]);
                 match certain.last_mut().filter(|it| it.end == part.start) {
@@ -73,7 +74,9 @@ fn has_any<S: InstructionSet>(program: &Program, code: Range<u64>, flows: &[Flow
         let mut is_in_table = false;
         for instruction in S::instructions(program, address).take_while(|i| i.ip() < code.end) {
             address = instruction.next_ip();
-            if flows.contains(&instruction.flow()) && !is_in_table && !instruction.is_implausible()
+            if flows.contains(&instruction.flow())
+                && !is_in_table
+                && !is_tail::<S>(program, &instruction)
             {
                 return true;
             }
@@ -82,4 +85,13 @@ fn has_any<S: InstructionSet>(program: &Program, code: Range<u64>, flows: &[Flow
         address += S::INSTRUCTION_ALIGNMENT;
     }
     false
+}
+
+/// Returns whether `instruction` is more likely the last byte of a longer one, since a sweep loses
+/// step in a table. On x86-64, `mov rbx, rax` ends with the byte of `ret`.
+fn is_tail<S: InstructionSet>(program: &Program, instruction: &S::Instruction) -> bool {
+    let longer = S::instructions(program, instruction.ip().wrapping_sub(2)).next();
+    instruction.is_implausible()
+        || (instruction.next_ip() - instruction.ip() == 1
+            && longer.is_some_and(|longer| longer.next_ip() == instruction.next_ip()))
 }
