@@ -18,6 +18,9 @@ __asm__(".section .rodata\n"
         "    ldr x30, [sp, 16]; ldp x29, x19, [sp], 32; ret\n"
         "dynamic: stp x29, x30, [sp, -16]!; mov x29, sp; and x2, x0, 0x30; sub sp, sp, x2\n"
         "    bl framed; mov sp, x29; ldp x29, x30, [sp], 16; ret\n"
+        "realigned: stp x19, x30, [sp, -16]!; mov x19, sp; sub x2, sp, 64; and sp, x2, -64\n"
+        "    blr x1; mov sp, x19; ldp x19, x30, [sp], 16; ret\n"
+        "two_calls: str x30, [sp, -16]!; bl leaf; blr x1; ldr x30, [sp], 16; ret\n"
 #else
         "trampoline: push %rax; call *%rsi; pop %rcx; ret\n"
         "tail_call: inc %rdi; cmp $5, %rdi; jl tail_call; jmp trampoline\n"
@@ -33,11 +36,17 @@ __asm__(".section .rodata\n"
         "helper: pop %rdx; inc %rdi; dec %rdi; push %rdx; ret\n"
         "dynamic: push %rbp; mov %rsp, %rbp; sub %rdi, %rsp; and $-32, %rsp\n"
         "    call framed; mov %rbp, %rsp; pop %rbp; ret\n"
+        /* It keeps the old stack pointer in its frame. */
+        "realigned: mov %rsp, %rax; and $-64, %rsp; sub $64, %rsp; mov %rax, 56(%rsp)\n"
+        "    call *%rsi; mov 56(%rsp), %rsp; ret\n"
+        /* It has no frame pointer, and a callee on the way to its return pops an argument. */
+        "two_calls: sub $24, %rsp; call *%rsi; push %rax; call leaf; add $24, %rsp; ret\n"
 #endif
         "end:\n"
         ".text");
 
 extern const char code[], end[], trampoline[], tail_call[], framed[], data_in_fp[], dynamic[];
+extern const char realigned[], two_calls[];
 
 static long callback(long number)
 {
@@ -46,15 +55,15 @@ static long callback(long number)
 
 int main(void)
 {
-    const char *functions[] = {trampoline, tail_call, framed, data_in_fp, dynamic};
+    const char *functions[] = {trampoline, tail_call, framed, data_in_fp, dynamic, realigned, two_calls};
     char *page = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     long sum = 0;
     /* Each copy puts other code at the addresses of the last. */
     for (char *copy = page; copy < page + 160; copy += 4) {
         memcpy(copy, code, end - code);
         __builtin___clear_cache(copy, copy + (end - code));
-        for (int index = 0; index < 5; index++)
+        for (int index = 0; index < 7; index++)
             sum += ((long (*)(long, long (*)(long)))(copy + (functions[index] - code)))(16, callback);
     }
-    return sum != 40 * 81;
+    return sum != 40 * 113;
 }

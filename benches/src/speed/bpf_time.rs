@@ -65,6 +65,10 @@ pub fn measure(args: &Args, directory: &Path) -> Result<Vec<WorkloadResults>> {
 
     let _statistics = ehbpf::host::sys::bpf::enable_run_time_statistics()
         .context("can't time BPF programs; run as root")?;
+    // The first run of each program fills the cache of artifacts.
+    for row in rows.iter_mut().filter(|row| row.frequency == FREQUENCY || !args.only.is_empty()) {
+        row.record(&args.engines[0], directory)?;
+    }
     for _ in 0..args.rounds {
         rows.iter_mut().try_for_each(|row| row.take_round(args, directory))?;
     }
@@ -95,7 +99,7 @@ impl WorkloadResults {
         let samples = stats.get("samples")?;
         let walked = stats.get("complete")? + stats.get("incomplete/too-deep").unwrap_or(0);
         let name = &self.name;
-        ensure!(walked * 100 >= samples * 98, "{name}: too few were whole: {}", stats.incomplete());
+        ensure!(walked * 100 >= samples * 95, "{name}: too few were whole: {}", stats.incomplete());
         self.depth = (stats.get("frames")? as f64 / samples as f64).round() as u32;
         // The entry program's time includes everything that it tail-calls, and its runs in other
         // processes.

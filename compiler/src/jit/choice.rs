@@ -195,9 +195,11 @@ impl<'a> Chooser<'a> {
     /// from the nearest start that is sure.
     fn choose_by_prologue(&mut self, rival: Option<&JitRule>) -> Option<Choice> {
         let (arch, pc) = (self.frame.registers.arch(), self.frame.registers.pc());
-        let mut last = self.frame.lookup_address();
+        let (mut last, mut unconfirmed) = (self.frame.lookup_address(), None);
         for _ in 0..MAX_STARTS {
-            let start = prologue::start_before(self.code, self.budget, arch, pc, last)?;
+            let Some(start) = prologue::start_before(self.code, self.budget, arch, pc, last) else {
+                break;
+            };
             last = start.address - 1;
             if rival.is_some() && (!start.is_likely || self.frame.registers.arch().link().is_some())
             {
@@ -211,6 +213,9 @@ impl<'a> Chooser<'a> {
                 })?;
             }
             let Some((rule, path)) = found else { continue };
+            if unconfirmed.is_some() && !(start.is_likely && rule.follows_frame_pointer(arch)) {
+                continue;
+            }
             let lines = path.deciding_lines().to_vec();
             // The link register nearly always holds some old return address, so it confirms nothing.
             if rule.has(JitRule::IN_REGISTER) && !start.is_likely {
@@ -218,13 +223,17 @@ impl<'a> Chooser<'a> {
             }
             match self.judge(&rule, !rule.follows_frame_pointer(arch)) {
                 Fit::Yes => return Some(Choice::Found { rule, lines, has_evidence: true }),
-                Fit::Unknown if start.is_likely => {
-                    return Some(Choice::Unconfirmed(rule, lines));
+                // Filler may also follow a call that never returns, so an earlier start can still win.
+                Fit::Unknown if start.is_likely && unconfirmed.is_none() => {
+                    unconfirmed = Some(Choice::Unconfirmed(rule, lines));
+                    if self.frame.is_pc_exact || !self.statistics.keeps_frame_pointers() {
+                        break;
+                    }
                 }
                 _ => {}
             }
         }
-        None
+        unconfirmed
     }
 
     /// An epilogue that pops a frame record doesn't show whether the frame pointer points to it. If it

@@ -97,8 +97,12 @@ fn rule_of(path: &Path, state: &State, return_address: Value) -> Option<JitRule>
         _ => (rule.sp_offset, rule.flags) = (lowest_sp.max(0), rule.flags | JitRule::INEXACT),
     }
     let restored = arch.callee_saved().iter().map(|&register| (register, state.get(register)));
-    let is_indirect = root(SAVED_SP) == Some((base, true))
-        && restored.clone().any(|(_, value)| matches!(value, Value::Saved(SAVED_SP, _)));
+    // The frame pointer matters most, so the first register that is restored decides.
+    let first = restored.clone().find_map(|(_, value)| match value {
+        Value::Saved(from, _) => root(from).filter(|&(root, _)| root == base),
+        _ => None,
+    });
+    let is_indirect = first.is_some_and(|(_, is_indirect)| is_indirect);
     rule.flags |= flag(is_indirect, JitRule::REGISTERS_FROM_SAVED_SP);
     for (place, (register, value)) in rule.saved.iter_mut().zip(restored) {
         *place = match value {

@@ -37,6 +37,11 @@ pub enum GuessOutcome {
 }
 
 impl JitCode {
+    /// Lets BPF go on guessing at an address, since its stacks can be mended.
+    pub fn keep_guessing(&mut self, address: u64) {
+        self.used_rules.pop_if(|last| last.address == address);
+    }
+
     pub fn check(&mut self, arch: Arch, guess: &Guess, code: &mut dyn CodeSource) -> GuessOutcome {
         let (FrameAddress::Pc(pc) | FrameAddress::Return(pc)) = guess.frame;
         let (fp, link) = (STACK + guess.size, guess.link);
@@ -67,7 +72,7 @@ impl JitCode {
                 return GuessOutcome::Wrong;
             }
             // BPF's guess costs it less than a rule's guard would.
-            self.used_rules.pop_if(|last| last.address == frame.lookup_address());
+            self.keep_guessing(frame.lookup_address());
             return GuessOutcome::Right { popped };
         }
         let has_same_fp = rule.apply(&mut frame, &mut stack).is_ok()

@@ -70,8 +70,19 @@ pub struct GuardedRule {
 }
 
 impl GuardedRule {
-    fn new(arch: Arch, address: u64, rule: JitRule, guard: Guard) -> Self {
-        Self { address, rule, guard, overrides_guess: !rule.follows_frame_pointer(arch) }
+    fn of(arch: Arch, address: u64, known: &Known) -> Self {
+        let is_guessed = known.by_frame_pointer.unwrap_or(known.rule).follows_frame_pointer(arch);
+        Self { address, rule: known.rule, guard: known.guard, overrides_guess: !is_guessed }
+    }
+
+    /// Returns the rule that has BPF send a snapshot.
+    fn undecided(address: u64, guard: Guard) -> Self {
+        Self {
+            address,
+            rule: JitRule::with_flags(JitRule::UNDECIDED),
+            guard,
+            overrides_guess: true,
+        }
     }
 }
 
@@ -165,30 +176,11 @@ impl JitCode {
         if let Some(known) = self.rules.get_mut(&address).filter(|it| it.guard.holds(code, pc)) {
             known.rule =
                 known.by_frame_pointer.filter(|_| !frame.is_sp_exact).unwrap_or(known.rule);
-            let Known { rule, guard, .. } = *known;
-            self.used_rules.push(GuardedRule::new(arch, address, rule, guard));
-            return Some(rule);
+            self.used_rules.push(GuardedRule::of(arch, address, known));
+            return Some(known.rule);
         }
         let mut chooser = Chooser::new(frame, stack, code, &mut self.budget, &mut self.statistics);
         let (choice, by_frame_pointer) = (chooser.choose(), chooser.by_frame_pointer);
-        if std::env::var_os("TRACE").is_some() {
-            match &choice {
-                Choice::Found { rule, .. } if rule.follows_frame_pointer(arch) => {}
-                Choice::Found { rule, .. } => {
-                    eprintln!("found {pc:#x} {} {} {rule:?}", frame.is_pc_exact, frame.is_sp_exact)
-                }
-                Choice::Unconfirmed(rule, _) => eprintln!(
-                    "unconfirmed {pc:#x} {} {} {rule:?}",
-                    frame.is_pc_exact, frame.is_sp_exact
-                ),
-                _ => eprintln!(
-                    "none {pc:#x} {} {} {}",
-                    frame.is_pc_exact,
-                    self.budget.0,
-                    self.keeps_frame_pointers()
-                ),
-            }
-        }
         let (rule, lines, has_evidence) = match choice {
             Choice::Found { rule, lines, has_evidence } => (rule, lines, has_evidence),
             _ if self.budget.0 == 0 || !self.count_failure(address) => return None,
@@ -208,16 +200,15 @@ impl JitCode {
             if self.rules.len() == MAX_RULES {
                 (self.rules, self.functions) = Default::default();
             }
-            let old = self
-                .rules
-                .insert(address, Known { pc, rule, by_frame_pointer, guard, has_function: false });
+            let known = Known { pc, rule, by_frame_pointer, guard, has_function: false };
+            self.used_rules.push(GuardedRule::of(arch, address, &known));
+            let old = self.rules.insert(address, known);
             let place = |rule: &JitRule| (rule.base, rule.return_address);
             let is_other = |old: Known| {
                 let is_missing = old.rule.has(JitRule::MISSING) || rule.has(JitRule::MISSING);
                 frame.lookup_address() != pc && !is_missing && place(&old.rule) != place(&rule)
             };
             self.replacements[0] += u32::from(old.is_some_and(is_other));
-            self.used_rules.push(GuardedRule::new(arch, address, rule, guard));
         }
         Some(rule)
     }
@@ -229,13 +220,12 @@ impl JitCode {
         for (&address, known) in &mut self.rules {
             if let Some(rule) = known.by_frame_pointer {
                 known.rule = rule;
-                self.used_rules.push(GuardedRule::new(arch, address, rule, known.guard));
+                self.used_rules.push(GuardedRule::of(arch, address, known));
             }
         }
         let missing = self.rules.extract_if(|_, known| known.rule.has(JitRule::MISSING));
-        let rule = JitRule::with_flags(JitRule::UNDECIDED);
-        self.used_rules
-            .extend(missing.map(|(address, it)| GuardedRule::new(arch, address, rule, it.guard)));
+        let undecided = missing.map(|(address, it)| GuardedRule::undecided(address, it.guard));
+        self.used_rules.extend(undecided);
     }
 
     /// Counts a stack that has failed to settle an address's rule. Returns whether to give up on it.
@@ -250,8 +240,7 @@ impl JitCode {
 
     /// Has BPF send a copy of the stack when it next meets this frame, instead of guessing.
     fn ask_for_stack(&mut self, frame: &JitFrame, code: &mut dyn CodeSource) {
-        let (address, rule) = (frame.lookup_address(), JitRule::with_flags(JitRule::UNDECIDED));
-        let (arch, guard) = (frame.registers.arch(), Guard::new(code, frame.registers.pc(), &[]));
-        self.used_rules.extend(guard.map(|guard| GuardedRule::new(arch, address, rule, guard)));
+        let guard = Guard::new(code, frame.registers.pc(), &[]);
+        self.used_rules.extend(guard.map(|it| GuardedRule::undecided(frame.lookup_address(), it)));
     }
 }

@@ -3,7 +3,7 @@
 /// This many addresses must have the frame pointer's rule before others are presumed to.
 const MIN_ADDRESSES: u32 = 64;
 /// A process keeps frame pointers if no more than one address in this many lacks one.
-const TOLERANCE: u32 = 16;
+const TOLERANCE: u32 = 8;
 
 #[derive(Default)]
 pub struct FramePointerStatistics {

@@ -135,7 +135,7 @@ impl Witness<'_> {
         audits.is_wrong(self.table, frame.lookup_address())
     }
 
-    /// Returns whether the code at `address` is a signal trampoline or the root of a stack. The
+    /// Returns whether the code at `address` is a signal trampoline, the root of a stack or a JIT's. The
     /// kernel or a runtime writes such a return address by hand.
     fn is_entered_without_a_call(&self, address: u64) -> bool {
         // A root that follows another function's `ret` shares a rule with it, which tests the pc.
@@ -143,6 +143,7 @@ impl Witness<'_> {
             |cfa: &Cfa| matches!(cfa, Cfa::Expression(it) if it.0.contains(&Op::Outermost));
         self.table.lookup(self.elf_address(address)).is_some_and(|rule| {
             rule.is_outermost()
+                || rule == Rule::FramePointer
                 || matches!(rule, Rule::Frame(it) if it.signal || may_be_root(&it.cfa))
         })
     }

@@ -3,6 +3,7 @@
 mod build;
 mod decode;
 mod encode;
+mod frame_pointers;
 #[doc(hidden)]
 pub mod layout;
 mod listing;

@@ -146,3 +146,32 @@ fn a_bad_entry_costs_only_itself() {
     1028..1038 cfa=rsp+24 ra=c-8 rbp=u
     ");
 }
+
+#[test]
+fn the_frame_pointer_bitmap_has_exactly_the_granules_with_that_rule() {
+    use ehbpf_compiler::arch::x86_64::{RBP, RBX};
+    use ehbpf_compiler::{Arch, Cfa, Frame, RegisterRule, Source, Table, rows::Rows};
+    let plain = Frame::new(Cfa::Offset(RBP, 16), RegisterRule::AtCfa(-8))
+        .with(RBP, RegisterRule::AtCfa(-16));
+    let frames = [
+        plain.clone(),
+        plain.clone().with(RBX, RegisterRule::AtCfa(-24)),
+        Frame::at_entry(Arch::X86_64),
+        Frame::new(Cfa::Offset(RBP, 24), RegisterRule::AtCfa(-8)),
+    ];
+    let (mut rows, mut start) = (Rows::default(), 0x1003);
+    for index in 0..500_u64 {
+        let (rule, end) = (frames[index as usize % 4].clone(), start + 1 + index * index % 1201);
+        let rule = rows.intern(Rule::Frame(rule));
+        rows.push(start..end, rule, Source::Code);
+        start = end + index % 7 / 6;
+    }
+    let table = Table::build(Arch::X86_64, &rows, std::slice::from_ref(&(0..1 << 20))).unwrap();
+    let (first, words) = table.frame_pointer_bitmap().unwrap();
+    let is_plain = |at| matches!(table.lookup(at), Some(Rule::Frame(it)) if it.cfa == plain.cfa);
+    for granule in 0..64 * words.len() {
+        let code = first + 8 * granule as u64;
+        let is_set = words[granule / 64] >> (granule % 64) & 1 != 0;
+        assert_eq!(is_set, (code..code + 8).all(is_plain), "{code:#x}");
+    }
+}

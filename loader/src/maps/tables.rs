@@ -1,11 +1,16 @@
 //! Stores unwind tables in their BPF array, with one copy of each distinct table.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ehbpf_compiler::Artifact;
+use ehbpf_compiler::layout::FRAME_POINTER_GRANULE_SHIFT;
+use ehbpf_compiler::{Artifact, Table};
+use ehbpf_runtime::Config;
+use ehbpf_runtime::layout::BitmapHeader;
 use foldhash::HashMap;
+use zerocopy::IntoBytes;
 
 use super::allocator::Allocator;
 use crate::binary::BinaryId;
@@ -14,6 +19,7 @@ use crate::host::sys::memory::SharedMemory;
 pub struct TableStore {
     memory: SharedMemory,
     bytes: usize,
+    has_bitmaps: bool,
     allocator: Allocator,
     /// The table of each binary. Binaries with the same table share one artifact, and so one entry.
     stored: HashMap<BinaryId, Arc<StoredTable>>,
@@ -27,10 +33,12 @@ struct StoredTable {
 }
 
 impl TableStore {
-    pub fn new(memory: SharedMemory, bytes: usize) -> Self {
+    pub fn new(memory: SharedMemory, config: &Config) -> Self {
+        let bytes = config.sizes.tables_bytes as usize;
         Self {
             memory,
             bytes,
+            has_bitmaps: config.has_bitmaps(),
             allocator: Allocator::new(0..bytes),
             stored: HashMap::default(),
             replaced: Vec::new(),
@@ -43,15 +51,32 @@ impl TableStore {
             match self.stored.values().find(|stored| Arc::ptr_eq(&stored.artifact, artifact)) {
                 Some(stored) => stored.clone(),
                 None => {
-                    let table = artifact.table().as_bytes();
-                    let range = self.allocator.allocate(table.len())?;
-                    self.memory.write(range.start, table);
+                    let bytes = self.encode(artifact.table());
+                    let range = self.allocator.allocate(bytes.len())?;
+                    self.memory.write(range.start, &bytes);
                     Arc::new(StoredTable { artifact: artifact.clone(), range })
                 }
             };
-        let offset = stored.range.start;
+        let offset =
+            stored.range.start + if self.has_bitmaps { size_of::<BitmapHeader>() } else { 0 };
         self.replaced.extend(self.stored.insert(binary, stored));
         Some(offset)
+    }
+
+    /// Returns a table's bytes, with its frame-pointer bitmap if BPF reads those.
+    fn encode<'a>(&self, table: &'a Table) -> Cow<'a, [u8]> {
+        if !self.has_bitmaps {
+            return table.as_bytes().into();
+        }
+        let (start, words) = table.frame_pointer_bitmap().unwrap_or_default();
+        let length = (64 * words.len() as u32) << FRAME_POINTER_GRANULE_SHIFT;
+        let header = BitmapHeader { start, length, offset: table.as_bytes().len() as u32 };
+        [header.as_bytes(), table.as_bytes(), words.as_bytes()].concat().into()
+    }
+
+    /// Returns how many bytes a table takes in the array.
+    pub fn size_of(&self, artifact: &Artifact) -> usize {
+        self.encode(artifact.table()).len()
     }
 
     /// Returns whether a table is likely to fit, though the free space is in pieces.

@@ -85,10 +85,7 @@ impl KernelUnwinder {
             counts: Counts::new(&maps, &config)?,
             files: FileIndex::new(&maps)?,
             specs: Specs::new(maps.memory(Map::Specs, &config)?, config.sizes.specs),
-            tables: TableStore::new(
-                maps.memory(Map::Tables, &config)?,
-                config.sizes.tables_bytes as usize,
-            ),
+            tables: TableStore::new(maps.memory(Map::Tables, &config)?, &config),
             peak_map_bytes: config.map_bytes(),
             _hooks: hooks.map(attach).collect::<Result<_>>()?,
             map_hook,
@@ -132,7 +129,7 @@ impl KernelUnwinder {
         let table = match artifact {
             Some(artifact) => {
                 let mut offset = self.tables.add(binary.id, artifact);
-                if offset.is_none() && self.grow(artifact.table().as_bytes().len())? {
+                if offset.is_none() && self.grow(self.tables.size_of(artifact))? {
                     offset = self.tables.add(binary.id, artifact);
                 }
                 offset.map(|offset| offset as u64)

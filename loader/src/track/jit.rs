@@ -130,11 +130,11 @@ impl Tracker {
                 link: (index == 0).then_some(sample.link),
                 has_pushed_fp: marks & guessed::HAS_PUSHED_FP != 0,
             };
-            let mut verdict = rules.check(Arch::HOST, &guess, &mut code);
-            if let GuessOutcome::Skipped(caller) = verdict {
+            let mut outcome = rules.check(Arch::HOST, &guess, &mut code);
+            if let GuessOutcome::Skipped(caller) = outcome {
                 let address = RuntimeAddress(caller.frame.lookup_address());
                 skipped = Some(address);
-                verdict = match space.frame(address) {
+                outcome = match space.frame(address) {
                     frame if is_jit(frame, amendments) => {
                         rules.check(Arch::HOST, &caller, &mut code)
                     }
@@ -143,8 +143,11 @@ impl Tracker {
                     }
                     _ => GuessOutcome::Wrong,
                 };
+                if matches!(outcome, GuessOutcome::Right { .. }) {
+                    rules.keep_guessing(pair[0].0);
+                }
             }
-            let GuessOutcome::Right { popped: more } = verdict else {
+            let GuessOutcome::Right { popped: more } = outcome else {
                 user.truncate(index + 1);
                 *incomplete = Some(Incomplete::NoFramePointer);
                 break;

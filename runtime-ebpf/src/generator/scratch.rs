@@ -30,6 +30,7 @@ pub struct Scratch {
     pub process: CachedProcess,
     pub walk: WalkState,
     pub mapping: CachedMapping,
+    pub bitmap: CachedBitmap,
     pub window: StackWindow,
     /// The bytes written to the ring buffer since this slot last woke user space.
     pub bytes_since_wakeup: u64,
@@ -90,7 +91,9 @@ pub struct WalkState {
     /// Whether a frame has been left by the frame pointer, for want of a rule.
     pub has_guessed: u16,
     /// The depth of the last frame that a signal has interrupted, or 0.
-    pub interrupted: u64,
+    pub interrupted: u32,
+    /// How many frames the rule cache has been asked for.
+    pub cache_uses: u32,
 }
 
 /// The states of a walk. Any other value is the number of an `Incomplete`.
@@ -113,6 +116,18 @@ pub struct CachedMapping {
     pub length: u64,
     pub bias: u64,
     pub table: u64,
+}
+
+/// The last such mapping whose table has a frame-pointer bitmap.
+#[repr(C)]
+pub struct CachedBitmap {
+    /// The runtime addresses that both the mapping and the bitmap cover.
+    pub start: u64,
+    pub length: u64,
+    /// The runtime address of the first granule.
+    pub origin: u64,
+    /// The bitmap's offset in the `tables` map.
+    pub bits: u64,
 }
 
 /// The range of the target's stack that is copied in [`Scratch::bytes`].

@@ -91,6 +91,19 @@ impl BinaryEntry {
     pub const UNUSABLE: u64 = 2 << 32;
 }
 
+/// Locates a table's frame-pointer bitmap. Unless the maps are an embedder's, this directly precedes
+/// each table in the `tables` map.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct BitmapHeader {
+    /// The ELF address of the first granule.
+    pub start: u64,
+    /// How many bytes of code the bitmap covers, or 0 if there is none.
+    pub length: u32,
+    /// The offset of the bitmap from the start of the table.
+    pub offset: u32,
+}
+
 /// A page of a binary's code. It is the key in `routes`.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -26,13 +26,14 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
         // hot.
         if g.hits().is_sampled {
-            cache::warm(scratch, scratch.load(field!(Scratch, walk.depth)));
+            cache::warm(scratch, scratch.load(field!(Scratch, walk.cache_uses)));
         }
         scratch.store(field!(Scratch, walk.depth), 0);
         scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
         scratch.store(field!(Scratch, walk.has_jit_frames), 0);
         scratch.store(field!(Scratch, walk.has_guessed), 0);
         scratch.store(field!(Scratch, walk.interrupted), 0);
+        scratch.store(field!(Scratch, walk.cache_uses), 0);
         scratch.store(field!(Scratch, window.length), 0);
         if g.reads_address_bits() {
             scratch.store(field!(Scratch, address_bits), g.stripped(b.int(-1)));
@@ -142,6 +143,7 @@ fn define_find_process(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, process.changes), b.param(2));
         scratch.store(field!(Scratch, process.layout), 0);
         scratch.store(field!(Scratch, mapping.length), 0);
+        scratch.store(field!(Scratch, bitmap.length), 0);
         b.if_(g.space(pid).is_null(), || {
             g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
         });

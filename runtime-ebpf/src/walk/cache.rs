@@ -14,8 +14,8 @@ const SETS: usize = 256;
 /// One set fills one cache line.
 const WAYS: usize = 4;
 const SET_BYTES: usize = WAYS * size_of::<CachedRule>();
-/// For a shallower stack, prefetching the whole cache costs more than the misses that it saves.
-const DEPTH_WORTH_WARMING: u32 = 9;
+/// For fewer look-ups, prefetching the whole cache costs more than the misses that it saves.
+const USES_WORTH_WARMING: u32 = 9;
 
 #[repr(C, align(64))]
 pub struct RuleCache {
@@ -48,10 +48,10 @@ fn set<'f>(scratch: Ptr<'f>, address: Int<'f>) -> Ptr<'f> {
 
 /// Prefetches the rule cache, which the target has had a millisecond to evict from the CPU's
 /// caches. Reading all of its lines in order takes as long as nine dependent misses.
-pub fn warm<'f>(scratch: Ptr<'f>, expected_depth: Int<'f>) {
+pub fn warm<'f>(scratch: Ptr<'f>, expected_uses: Int<'f>) {
     const UNROLLED: usize = 8;
     let b = scratch.builder();
-    b.if_(expected_depth.ge(DEPTH_WORTH_WARMING), || {
+    b.if_(expected_uses.ge(USES_WORTH_WARMING), || {
         let sum = b.var(0);
         b.for_range(0, SETS / UNROLLED, |index, _| {
             let sets = scratch.at(field!(Scratch, cache)) + index * (UNROLLED * SET_BYTES);

@@ -12,10 +12,10 @@ use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::cache::{self, CachedRule};
-use crate::walk::guess;
 use crate::walk::memory::{StackReader, window_word};
 use crate::walk::replay::push_frame;
 use crate::walk::simple::{FrameRecord, is_in_link};
+use crate::walk::{bitmap, guess};
 
 /// Each frame takes one iteration, and so does each miss. The verifier checks every iteration at
 /// each start-up, so the loop is short and a deeper stack takes more calls.
@@ -61,14 +61,29 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             b.if_(index.ge(g.config.max_depth).unlikely(), || stop(Incomplete::TooDeep as u32));
             scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
 
-            let rule = cache::find(scratch, address.get(), || {
-                call_and_reload(&|| {
-                    b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get()))))
+            let (bits, words) = (b.var(0), b.var(0));
+            b.block(|found| {
+                if g.config.has_bitmaps() {
+                    bitmap::test(g, scratch, address.get(), || {
+                        bits.set(bitmap::RULE.0);
+                        words.set(bitmap::RULE.1);
+                        found.break_();
+                    });
+                }
+                let rule = cache::find(scratch, address.get(), || {
+                    call_and_reload(&|| {
+                        b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get()))))
+                    });
+                    turns.continue_();
                 });
-                turns.continue_();
+                if g.hits().is_sampled {
+                    let uses = field!(Scratch, walk.cache_uses);
+                    scratch.store(uses, scratch.load(uses) + 1);
+                }
+                bits.set(rule.load(field!(CachedRule, bits)));
+                words.set(rule.load(field!(CachedRule, words)));
             });
-            let bits = rule.load(field!(CachedRule, bits));
-            let (kind, operand) = (bits & KIND_MASK, rule.load(field!(CachedRule, words)) * 8);
+            let (bits, kind, operand) = (bits.get(), bits & KIND_MASK, words * 8);
             if let Some(guess) = guess {
                 b.if_(kind.eq(RuleKind::FramePointer as u8).unlikely(), || {
                     call_and_reload(&|| b.call(guess, (slot,)));

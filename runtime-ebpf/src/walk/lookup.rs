@@ -15,8 +15,8 @@ use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{BinaryEntry, MappingEntry};
 use crate::process::space::define_find_mapping;
-use crate::walk::files;
 use crate::walk::simple::bits;
+use crate::walk::{bitmap, files};
 
 /// A pseudo-kind of rule word which means that no table covers the address. Its operand is the
 /// [`Incomplete`] reason.
@@ -82,6 +82,9 @@ fn cache_mapping_or_return<'f>(
     scratch.store(field!(Scratch, mapping.length), length);
     scratch.store(field!(Scratch, mapping.bias), mapping.load(field!(MappingEntry, bias)));
     scratch.store(field!(Scratch, mapping.table), table);
+    if g.config.has_bitmaps() {
+        bitmap::remember(g, scratch);
+    }
 }
 
 fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<'f> {

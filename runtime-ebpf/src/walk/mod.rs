@@ -5,6 +5,7 @@
 //! every kind of step, and the walk goes at most 4 calls below the function that asks for it.
 
 pub mod begin;
+pub mod bitmap;
 pub mod bytecode;
 pub mod cache;
 pub mod chunk;

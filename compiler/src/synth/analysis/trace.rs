@@ -156,7 +156,8 @@ impl<S: InstructionSet> Tracer<S> {
                     // isn't to blame.
                     let edge = edge.filter(|e| e.is_aligned != Some(false) || e.is_padded)?;
                     cut_calls.insert(edge.call);
-                    was_contradicted = true;
+                    // Padding after a call is a sign of its own that the function ends there.
+                    was_contradicted |= !edge.is_padded;
                 }
             }
         }

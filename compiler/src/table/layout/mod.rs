@@ -50,6 +50,9 @@ pub const VERSION: u16 = 1;
 /// The verifier allows no larger offset into an array.
 pub const MAX_TABLE_BYTES: u64 = 1 << 29;
 
+/// Each bit of a table's frame-pointer bitmap covers 8 bytes of code.
+pub const FRAME_POINTER_GRANULE_SHIFT: u32 = 3;
+
 /// A block covers 256 possible instruction addresses.
 pub const BLOCK_SHIFT: u32 = 8;
 /// A group is 64 blocks, so that its blocks start fewer than 65,536 slots apart.
