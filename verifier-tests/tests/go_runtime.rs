@@ -53,11 +53,15 @@ fn stacks_are_whole_across_every_switch() {
         assert!(output.status.success(), "{output:?}");
         let folded = String::from_utf8_lossy(&output.stdout).replace(".abi0", "");
         let [select, expect] = [select, expect].map(|pattern| Regex::new(pattern).unwrap());
-        let (mut samples, mut whole, mut judged) = (0, 0, 0);
+        let (mut early, mut samples, mut whole, mut judged) = (0, 0, 0, 0);
         for line in folded.lines() {
             let (stack, count) = line.rsplit_once(' ').unwrap();
             let count: u64 = count.parse().unwrap();
             let (_comm, stack) = stack.split_once(';').unwrap_or_default();
+            if stack.starts_with("[incomplete: snapshot-cut]") {
+                early += count;
+                continue;
+            }
             samples += count;
             if !stack.starts_with("[incomplete") {
                 whole += count;
@@ -67,6 +71,8 @@ fn stacks_are_whole_across_every_switch() {
                 }
             }
         }
+        // How many samples come before the tables are loaded depends on the machine's load.
+        assert!(early * 4 < samples, "{work}:\n{folded}");
         assert!(judged > 0 && whole * 100 >= samples * 98, "{work}:\n{folded}");
     }
 }

@@ -7,6 +7,9 @@ use ehbpf_verifier_tests::oracle::{self, PROGRAMS, Verdict};
 
 /// The steps in which libgcc installs a handler's registers, six times in `exceptions`.
 pub const MARKED_THROWS: u64 = 9200;
+/// The steps in `generated` that lead to an indirect jump, with a stale return address on top of the
+/// stack. That jump might be a tail call.
+const MARKED_JUMPS: u64 = 100;
 
 #[test]
 fn every_instruction_has_the_true_stack_or_a_marked_one() {
@@ -24,7 +27,11 @@ fn every_instruction_has_the_true_stack_or_a_marked_one() {
         assert!(!report.has_failed, "{name}");
         assert_good(
             Verdict::ALL.map(|verdict| report.count(verdict)),
-            if name == "exceptions" { MARKED_THROWS } else { 0 },
+            match name {
+                "exceptions" => MARKED_THROWS,
+                "generated" => MARKED_JUMPS,
+                _ => 0,
+            },
             &format!("{name}: {report:#?}"),
         );
     }

@@ -147,7 +147,7 @@ fn a_rejection_shows_the_end_of_the_verifiers_log() {
 }
 
 #[test]
-fn a_binary_that_is_past_the_limits_of_analysis_is_named_and_costs_no_frame() {
+fn a_binary_that_is_past_the_limits_of_analysis_costs_no_frame() {
     let Some(recorder) = Recorder::new() else {
         return;
     };
@@ -162,7 +162,8 @@ fn a_binary_that_is_past_the_limits_of_analysis_is_named_and_costs_no_frame() {
         "echo '{maze}' >maze.s; echo '{main}' >main.c; cc main.c maze.s -o maze"
     ));
     let recorded = recorder.record("-- ./maze");
-    recorded.assert_stderr_has("maze: its code with no CFI is past the limits of our analysis");
+    // The rest of the code is left for analysis on demand, so there is nothing to warn of.
+    assert!(!recorded.stderr.contains("past the limits"), "{}", recorded.stderr);
     recorded.assert_whole(&[("maze;MAIN", 10)]);
 }
 

@@ -18,7 +18,7 @@ const STATES: [(&str, &str, usize); 13] = [
     ("creeping", "too-deep", MAX_DEPTH),
     ("endless", "unsupported-cfi", 1),
     ("return-to-data", "unknown-mapping", 1),
-    ("run-in-data", "no-cfi", 1),
+    ("run-in-data", "no-frame-pointer", 1),
     ("corrupted", "unknown-mapping", 5),
     ("jump-to-data", "unknown-mapping", 4),
 ];
@@ -31,9 +31,9 @@ fn assert_marked(recorded: &Recorded) {
             let is_in_state = match frames[..] {
                 [.., "loop_in_handler", "spin"] => true,
                 [.., "loop_in_handler"] => false,
-                // Code in data has no name.
+                // Code in data counts as JIT code, and has no name.
                 [.., leaf] => {
-                    leaf.starts_with(if state == "run-in-data" { "[hostile+" } else { "loop_" })
+                    leaf.starts_with(if state == "run-in-data" { "[jit+" } else { "loop_" })
                 }
                 [] => false,
             };

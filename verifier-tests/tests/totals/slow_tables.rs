@@ -26,15 +26,20 @@ int main() {
         ((void (*)(long))page)(1000000);
 }"#;
 
+/// A section of more than 1 MiB would be analysed on demand, and its table would be ready at once.
+const JUMPS_IN_SECTION: u32 = 250_000;
+
 /// Builds the C program `main` as `maze`, with so many jumps that its table takes seconds to
 /// compile.
 pub fn build_maze(recorder: &Recorder, main: &str, jumps: u32) {
     // With no CFI, each of the jumps may start a function, and that has to be ruled out.
-    let maze = if cfg!(target_arch = "aarch64") {
-        format!(".fill {jumps}, 4, 0x14000001; add sp, sp, 16; ret\n")
+    let piece = if cfg!(target_arch = "aarch64") {
+        format!(".fill {JUMPS_IN_SECTION}, 4, 0x14000001; add sp, sp, 16; ret")
     } else {
-        format!(".fill {jumps}, 2, 0x00eb; pop %rbp; ret\n")
+        format!(".fill {JUMPS_IN_SECTION}, 2, 0x00eb; pop %rbp; ret")
     };
+    let section = |index| format!(".section maze{index}, \"ax\"; {piece}\n");
+    let maze = String::from_iter((0..jumps / JUMPS_IN_SECTION).map(section));
     std::fs::write(recorder.path("maze.s"), maze).unwrap();
     std::fs::write(recorder.path("main.c"), main).unwrap();
     recorder.succeed("cc -w main.c maze.s -o maze");
