@@ -54,11 +54,16 @@ impl Jits {
     pub fn judge_code(&mut self, snapshot: &Snapshot, space: &AddressSpace) -> KeptCode {
         let is_jit = |start| matches!(space.frame(RuntimeAddress(start)), StackFrame::Jit(_));
         let JitProcess { rules, pages, .. } = self.of(snapshot.sample.pid);
-        let has_changed =
-            snapshot.pages().filter(|&(start, _)| is_jit(start)).any(|(start, old)| {
-                pages.page(snapshot.sample.tid, start).is_some_and(|new| **new != *old)
-            });
-        KeptCode { is_volatile: has_changed || rules.is_volatile(), pages: None }
+        let is_unchanged = snapshot
+            .pages()
+            .filter(|&(start, _)| is_jit(start))
+            .filter_map(|(start, old)| Some(**pages.page(snapshot.sample.tid, start)? == *old))
+            .reduce(|first, second| first && second);
+        KeptCode {
+            is_volatile: is_unchanged == Some(false) || rules.is_volatile(),
+            is_confirmed: is_unchanged == Some(true),
+            pages: None,
+        }
     }
 
     /// Copies the JIT code that a snapshot's words point to, which may change while it waits.

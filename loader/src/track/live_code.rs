@@ -33,6 +33,10 @@ impl CodePages {
         self.round += 1;
     }
 
+    pub fn clear(&mut self) {
+        self.pages.clear();
+    }
+
     pub fn page(&mut self, tid: u32, address: u64) -> Option<&Page> {
         if self.pages.len() > MAX_PAGES {
             self.pages.clear();
@@ -56,6 +60,8 @@ impl CodePages {
 pub struct KeptCode {
     /// Whether the code changes so quickly that only the snapshot's own copy may be used.
     pub is_volatile: bool,
+    /// Whether the snapshot has JIT code of its own, which the process still had afterwards.
+    pub is_confirmed: bool,
     /// If the snapshot has had to wait, the pages that its frames may be in.
     pub pages: Option<HashMap<u64, Page>>,
 }

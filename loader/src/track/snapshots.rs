@@ -148,7 +148,13 @@ impl Tracker {
     }
 
     fn finish_or_wait(&mut self, mut waiting: Waiting) {
-        let uncompiled = self.walk_snapshot(&mut waiting);
+        let is_new = waiting.code.pages.is_none();
+        let mut uncompiled = self.walk_snapshot(&mut waiting);
+        let WalkedStack { user, space, .. } = &waiting.stack;
+        let has_jit_frame = || user.iter().any(|&it| matches!(space.frame(it), StackFrame::Jit(_)));
+        if is_new && has_jit_frame() && self.distrust_remapped_code(&mut waiting) {
+            uncompiled = self.walk_snapshot(&mut waiting);
+        }
         // The last binary is requested even if it is unusable. BPF is then told so, and sends no
         // more snapshots for it.
         waiting.stack.outermost_binary().into_iter().for_each(|it| self.compiler.request(it));
@@ -165,7 +171,24 @@ impl Tracker {
         // Snapshots share most of their pages, so a tenth of each is charged.
         self.snapshots.waiting_bytes +=
             snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;
+        if is_new && !code.is_empty() {
+            self.distrust_remapped_code(&mut waiting);
+        }
         self.snapshots.waiting.push(waiting);
+    }
+
+    /// A file may have taken the place of JIT code between a snapshot and the reading of that code. If
+    /// so, keeps the snapshot's walks from using what was read, and returns `true`.
+    fn distrust_remapped_code(&mut self, Waiting { snapshot, code, .. }: &mut Waiting) -> bool {
+        let (pid, generation) = (snapshot.sample.pid, snapshot.sample.generation);
+        let is_in_doubt = !code.is_volatile
+            && !code.is_confirmed
+            && self.unwinder.directory.generation(pid).is_some_and(|now| now != generation);
+        if is_in_doubt {
+            code.is_volatile = true;
+            self.jits.of(pid).pages.clear();
+        }
+        is_in_doubt
     }
 
     /// If a walk has stopped at code that is yet to be analysed, has the likely later frames analysed
