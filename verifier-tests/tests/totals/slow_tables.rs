@@ -26,7 +26,7 @@ int main() {
         ((void (*)(long))page)(1000000);
 }"#;
 
-/// A section of more than 1 MiB would be analysed on demand, and its table would be ready at once.
+/// More than 1 MiB of code in one piece would be analysed on demand, and its table would be ready at once.
 const JUMPS_IN_SECTION: u32 = 250_000;
 
 /// Builds the C program `main` as `maze`, with so many jumps that its table takes seconds to
@@ -38,7 +38,7 @@ pub fn build_maze(recorder: &Recorder, main: &str, jumps: u32) {
     } else {
         format!(".fill {JUMPS_IN_SECTION}, 2, 0x00eb; pop %rbp; ret")
     };
-    let section = |index| format!(".section maze{index}, \"ax\"; {piece}\n");
+    let section = |index| format!(".section maze{index}, \"ax\"; .p2align 12; {piece}\n");
     let maze = String::from_iter((0..jumps / JUMPS_IN_SECTION).map(section));
     std::fs::write(recorder.path("maze.s"), maze).unwrap();
     std::fs::write(recorder.path("main.c"), main).unwrap();
