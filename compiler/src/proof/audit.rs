@@ -1,7 +1,7 @@
 //! Checks a frame's own rule against its code, where its caller's code can't vouch for the step.
 //!
-//! A quick look at the nearest return comes first. Unless that agrees with the rule, the whole
-//! function is analysed, and only that analysis can refuse a step.
+//! A quick look at the nearest return comes first. If that disagrees with the rule, the whole function
+//! is analysed, and only that analysis can refuse a step.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -23,6 +23,10 @@ const PIECE_BYTES: u64 = 1024;
 const MAX_FUNCTION_BYTES: u64 = 256 << 10;
 /// How many instructions all analyses of one binary may decode.
 const BUDGET: u64 = 32 << 20;
+/// A function with no return nearby is analysed too, within these two limits. Compilers' large
+/// functions often have none, and analysing them all takes seconds.
+const MAX_UNSUSPECTED_BYTES: u64 = 4 << 10;
+const UNSUSPECTED_BUDGET: u64 = 32 << 10;
 /// The addresses that have had their look are forgotten when there are this many.
 const MAX_ADDRESSES: usize = 200_000;
 
@@ -45,12 +49,16 @@ impl Audits {
             self.looked_at.clear();
         }
         let address = frame.lookup_address();
-        let is_open =
-            || code.function_at(address).is_some_and(|it| !self.analysed.contains(&it.start));
-        if !self.looked_at.contains(&address) && is_open() && is_doubtful(code, table, frame) {
+        if !self.looked_at.insert(address) {
+            return;
+        }
+        let function = code.function_at(address).filter(|it| !self.analysed.contains(&it.start));
+        let Some(function) = function else { return };
+        let is_cheap = function.end - function.start <= MAX_UNSUSPECTED_BYTES
+            && self.work < UNSUSPECTED_BUDGET;
+        if contradicts_nearest_return(code, table, frame).unwrap_or(is_cheap) {
             self.analyse(code, table, address);
         }
-        self.looked_at.insert(address);
     }
 
     /// Analyses the function around `address`, unless that has been done.
@@ -91,26 +99,29 @@ impl Audits {
     }
 }
 
-fn is_doubtful(code: &MachineCode, table: &Table, frame: FrameAddress) -> bool {
+/// Returns `None` if no return is near.
+fn contradicts_nearest_return(
+    code: &MachineCode,
+    table: &Table,
+    frame: FrameAddress,
+) -> Option<bool> {
     let (arch, word) = (table.arch(), table.word_at(frame.lookup_address()));
     let base = match word.kind() {
         RuleKind::Sp => arch.sp(),
         RuleKind::Fp => arch.fp(),
-        kind => return kind == RuleKind::Extended,
+        kind => return Some(kind == RuleKind::Extended),
     };
     let mut file = FileCode { code, start: 0, piece: Cow::Borrowed(&[]) };
-    let Some((shown, sets_fp)) = rule_by_nearest_return(arch, frame, &mut file, LOOK_AHEAD) else {
-        return true;
-    };
+    let (shown, sets_fp) = rule_by_nearest_return(arch, frame, &mut file, LOOK_AHEAD)?;
     let described = word.return_depth(arch).map(|depth| word.operand().wrapping_sub(depth) as i64);
     let offset = (!shown.has(JitRule::IN_REGISTER)).then_some(shown.return_address.into());
-    match (shown.base == base.0 && !shown.has(JitRule::USES_SAVED_SP), base == arch.fp()) {
+    Some(match (shown.base == base.0 && !shown.has(JitRule::USES_SAVED_SP), base == arch.fp()) {
         (true, _) => described != offset,
         // An epilogue needn't use the frame pointer, but it must restore it.
         (false, true) => sets_fp || shown.frame_record().is_none(),
         // On aarch64, CFI counts from the stack pointer even in a frame that has a frame pointer.
         (false, false) => arch.link().is_none(),
-    }
+    })
 }
 
 struct FileCode<'a> {

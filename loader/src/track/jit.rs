@@ -74,6 +74,9 @@ impl Jits {
         amendments: &Amendments,
     ) -> HashMap<u64, Page> {
         let mut kept = HashMap::default();
+        if space.mappings().iter().all(|mapping| mapping.binary().is_some()) {
+            return kept;
+        }
         let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)), amendments);
         for address in snapshot.words().filter(is_jit) {
             let pages = &mut self.of(snapshot.sample.pid).pages;
