@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::MachineCode;
 use crate::jit::{CodeSource, JitRule, Line, rule_by_nearest_return};
@@ -27,12 +27,17 @@ const BUDGET: u64 = 32 << 20;
 /// functions often have none, and analysing them all takes seconds.
 const MAX_UNSUSPECTED_BYTES: u64 = 4 << 10;
 const UNSUSPECTED_BUDGET: u64 = 32 << 10;
+/// How many looks may find no return, for one function under one caller.
+const MAX_LOOKS: u8 = 3;
 /// The addresses that have had their look are forgotten when there are this many.
 const MAX_ADDRESSES: usize = 200_000;
 
 #[derive(Default)]
 pub struct Audits {
     looked_at: HashSet<u64>,
+    /// How many looks a function has had under a caller, by its start and the return address. Once one
+    /// agrees, that caller vouches for the function as a direct call would.
+    looks: HashMap<(u64, u64), u8>,
     /// The starts of the functions that have been analysed.
     analysed: HashSet<u64>,
     work: u64,
@@ -44,9 +49,9 @@ pub struct Audits {
 
 impl Audits {
     /// Analyses a frame's function if a quick look casts doubt on its rule.
-    pub fn look_at(&mut self, code: &MachineCode, table: &Table, frame: FrameAddress) {
+    pub fn look_at(&mut self, code: &MachineCode, table: &Table, frame: FrameAddress, caller: u64) {
         if self.looked_at.len() == MAX_ADDRESSES {
-            self.looked_at.clear();
+            (self.looked_at, self.looks) = Default::default();
         }
         let address = frame.lookup_address();
         if !self.looked_at.insert(address) {
@@ -54,9 +59,17 @@ impl Audits {
         }
         let function = code.function_at(address).filter(|it| !self.analysed.contains(&it.start));
         let Some(function) = function else { return };
+        let looks = self.looks.entry((function.start, caller)).or_default();
+        if *looks == MAX_LOOKS {
+            // Under another caller, the address must still have its look.
+            self.looked_at.remove(&address);
+            return;
+        }
+        let is_contradicted = contradicts_nearest_return(code, table, frame);
+        *looks = if is_contradicted.is_some() { MAX_LOOKS } else { *looks + 1 };
         let is_cheap = function.end - function.start <= MAX_UNSUSPECTED_BYTES
             && self.work < UNSUSPECTED_BUDGET;
-        if contradicts_nearest_return(code, table, frame).unwrap_or(is_cheap) {
+        if is_contradicted.unwrap_or(is_cheap) {
             self.analyse(code, table, address);
         }
     }

@@ -59,7 +59,9 @@ pub fn first_impossible_caller<'a>(
             }
             _ => false,
         };
-        if is_refused || callee_witness.is_some_and(|it| it.has_wrong_rule(callee, &evidence)) {
+        if is_refused
+            || callee_witness.is_some_and(|it| it.has_wrong_rule(callee, frame, &evidence))
+        {
             return Some(index);
         }
         (callee, callee_witness) = (frame, caller);
@@ -123,14 +125,19 @@ impl Witness<'_> {
     }
 
     /// Returns whether a frame's own code contradicts its rule.
-    fn has_wrong_rule(&self, frame: FrameAddress, evidence: &CallEvidence) -> bool {
+    fn has_wrong_rule(
+        &self,
+        frame: FrameAddress,
+        caller: FrameAddress,
+        evidence: &CallEvidence,
+    ) -> bool {
         let frame = match frame {
             FrameAddress::Pc(pc) => FrameAddress::Pc(self.elf_address(pc)),
             FrameAddress::Return(pc) => FrameAddress::Return(self.elf_address(pc)),
         };
         let audits = &mut self.code.verdicts().audits;
         if !matches!(evidence, CallEvidence::Direct) {
-            audits.look_at(self.code, self.table, frame);
+            audits.look_at(self.code, self.table, frame, caller.lookup_address());
         }
         audits.is_wrong(self.table, frame.lookup_address())
     }
