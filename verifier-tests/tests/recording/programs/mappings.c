@@ -58,12 +58,13 @@ FRAME void thousands(UNUSED char **arguments)
     use_blue(1000);
 }
 
-/* Makes more mappings than a kernel allows by default, and prints a line when done. */
+/* Makes more mappings than a kernel allows by default, and prints a line when done. Each is of the
+ * library's code, since neighbouring mappings of its headers would count as one. */
 FRAME void too_many(UNUSED char **arguments)
 {
     int file = open("red.so", O_RDONLY);
     for (int i = 0; i < 66000; i++)
-        CHECK(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) != MAP_FAILED);
+        CHECK(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, PAGE) != MAP_FAILED);
     CHECK(write(1, "\n", 1) == 1);
     burn(1000000);
 }
