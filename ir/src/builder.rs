@@ -6,7 +6,7 @@ use cranelift_entity::EntityRef;
 
 use super::{
     Block, BlockData, Callee, Constant, FuncId, Function, Helper, Inst, Int, IntoInt, Linkage,
-    MapId, Module, Operand, Param, Ptr, PtrVar, Terminator, Type, Value, Var,
+    MapId, Module, Operand, Param, Ptr, PtrVar, Terminator, Type, Value, Var, Variable,
 };
 
 /// Builds a function. Each method appends IR when it is called, so ordinary Rust control flow runs
@@ -16,6 +16,8 @@ pub struct Builder<'f> {
     pub(super) function: RefCell<Function>,
     current: Cell<Block>,
     temp_word: Cell<Option<Operand>>,
+    /// While [`Self::inline`] runs, the variable that a return sets and the block that it jumps to.
+    inlined: Cell<Option<(Variable, Block)>>,
 }
 
 /// An integer or a pointer.
@@ -65,7 +67,8 @@ tuple_args!(A 0, B 1, C 2, D 3, E 4);
 impl<'f> Builder<'f> {
     pub(super) fn new(module: &'f Module, function: Function) -> Self {
         let current = Cell::new(function.entry());
-        Self { module, current, function: RefCell::new(function), temp_word: Cell::new(None) }
+        let (temp_word, inlined) = Default::default();
+        Self { module, current, function: RefCell::new(function), temp_word, inlined }
     }
 
     pub(super) fn finish(&self) -> Function {
@@ -176,8 +179,23 @@ impl<'f> Builder<'f> {
         self.call(Helper::Loop, (turns, callback, data, 0))
     }
 
+    /// Emits `body` in place of a call. A return in it ends only `body`, and gives the result. If
+    /// `body` ends with no return, the result is 0.
+    pub fn inline(&'f self, body: impl FnOnce()) -> Int<'f> {
+        let (result, end) = (self.var(0), self.new_block());
+        let outer = self.inlined.replace(Some((result.variable, end)));
+        body();
+        self.inlined.set(outer);
+        self.enter(end);
+        result.get()
+    }
+
     pub fn ret(&'f self, result: impl Arg<'f>) {
         let result = result.operand(self);
+        if let Some((variable, end)) = self.inlined.get() {
+            self.perform(Inst::Set(variable, result));
+            return self.terminate(Terminator::Jump(end));
+        }
         if self.function.borrow().type_of(result) == Type::Ptr {
             self.function.borrow_mut().result = Type::Ptr;
         }

@@ -77,7 +77,8 @@ fn split_critical_edges(function: &mut Function) {
         };
         for target in targets.iter_mut().filter(|target| predecessors[**target].len() > 1) {
             let terminator = Terminator::Jump(*target);
-            let edge = function.blocks.push(BlockData { terminator, ..BlockData::default() });
+            let cold = function.blocks[*target].cold;
+            let edge = function.blocks.push(BlockData { terminator, cold, ..BlockData::default() });
             let is_forward = position[*target] > position[block];
             position[edge] = if is_forward { position[*target] - 1 } else { position[block] + 1 };
             function.layout.push(edge);
