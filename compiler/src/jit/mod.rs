@@ -46,10 +46,13 @@ pub(crate) fn rule_by_nearest_return(
     code: &mut dyn CodeSource,
     limit: u64,
 ) -> Option<(JitRule, bool)> {
-    let mut paths = Paths::new(match frame {
+    let mut start = match frame {
         FrameAddress::Pc(pc) => Path::new(arch, pc),
         FrameAddress::Return(pc) => Path::new(arch, pc).after_call(),
-    });
+    };
+    // No C function pops its arguments, and looking into each callee would double the work.
+    start.ignores_callees = true;
+    let mut paths = Paths::new(start);
     let mut budget = Budget(limit);
     loop {
         let (path, end) = paths.next(code, &mut budget, None)?;
@@ -94,6 +97,8 @@ pub struct JitCode {
     statistics: FramePointerStatistics,
     functions: Functions,
     budget: Budget,
+    /// How many instructions the searches for functions have decoded since the last refill.
+    searched: u64,
     /// How many rules have given way to others, in this period of the budget and in the last.
     replacements: [u32; 2],
     /// The rules that walks have used. The owner takes them.
@@ -117,6 +122,7 @@ impl Default for JitCode {
             statistics: FramePointerStatistics::default(),
             functions: Functions::default(),
             budget: Budget(BUDGET),
+            searched: 0,
             replacements: [0; 2],
             used_rules: Vec::new(),
         }
@@ -126,7 +132,7 @@ impl Default for JitCode {
 impl JitCode {
     /// Allows another [`BUDGET`] of work.
     pub fn refill(&mut self) {
-        self.budget = Budget(BUDGET);
+        (self.budget, self.searched) = (Budget(BUDGET), 0);
         self.replacements = [0, self.replacements[0]];
     }
 
@@ -147,20 +153,21 @@ impl JitCode {
     }
 
     /// Returns the start of the function around a lookup address that has a rule. For each rule, only
-    /// the first call returns it.
+    /// one call returns it. All such searches may decode `limit` instructions between two calls of
+    /// [`Self::refill`].
     pub fn new_function_start(
         &mut self,
         arch: Arch,
         address: u64,
         code: &mut dyn CodeSource,
+        limit: u64,
     ) -> Option<u64> {
+        // An address gets only one search, so that waits until it can have a fair share.
+        let mut spare = Budget(limit.checked_sub(self.searched).filter(|&it| it >= limit / 8)?);
         let known = self.rules.get_mut(&address).filter(|known| !known.has_function)?;
         known.has_function = true;
-        // Rules come first, so this search leaves them most of the budget.
-        let reserved = BUDGET / 4 * 3;
-        let mut spare = Budget(self.budget.0.checked_sub(reserved)?);
         let start = self.functions.start_of(code, &mut spare, arch, known.pc, &known.rule);
-        self.budget.0 = spare.0 + reserved;
+        self.searched = limit - spare.0;
         start
     }
 

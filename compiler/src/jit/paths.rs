@@ -17,6 +17,7 @@ use crate::Arch;
 
 /// The most instructions that are followed from one address.
 const MAX_INSTRUCTIONS: usize = 4096;
+const USUAL_INSTRUCTIONS: usize = 128;
 /// The most instructions that are followed in a callee.
 const MAX_CALLEE_INSTRUCTIONS: u64 = 128;
 
@@ -31,8 +32,8 @@ pub struct Path {
     pub calls: u32,
     /// The stack pointer at the last call, and whether it has been lower since.
     pub last_call: Option<(Value, bool)>,
-    /// Whether the path is only followed to see what a callee pops.
-    is_in_callee: bool,
+    /// Whether to assume that no callee pops its arguments.
+    pub ignores_callees: bool,
     /// Whether the frame pointer has been pointed at the stack.
     pub sets_frame_pointer: bool,
     /// The stack pointer at an indirect jump, if the path has gone on with the code after one. That is
@@ -50,17 +51,21 @@ impl Path {
             frame_lines: RecentLines::default(),
             calls: 0,
             last_call: None,
-            is_in_callee: false,
+            ignores_callees: false,
             sets_frame_pointer: false,
             passed_jump: None,
         }
     }
 
-    /// Notes that a call has just returned.
+    /// Returns the path as it is when a call has just returned.
     pub fn after_call(mut self) -> Self {
+        self.note_return();
+        self
+    }
+
+    fn note_return(&mut self) {
         self.state.clobber_by_call();
         self.last_call = Some((self.state.sp(), false));
-        self
     }
 
     /// Returns the lines to guard a rule by: all of a short path, or else the last that move the
@@ -75,7 +80,7 @@ impl Path {
         self.state.arch.link().is_none()
             && !self.sets_frame_pointer
             && self.state.frame_use == FrameUse::None
-            && !self.is_in_callee
+            && !self.ignores_callees
     }
 
     pub fn last_line(&self) -> Option<u64> {
@@ -97,9 +102,10 @@ pub enum End {
 pub struct Budget(pub u64);
 
 pub struct Paths {
-    ready: VecDeque<Path>,
-    after_calls: VecDeque<Path>,
-    after_jumps: VecDeque<Path>,
+    /// A path is large, and is queued at each branch, so it is boxed.
+    ready: VecDeque<Box<Path>>,
+    after_calls: VecDeque<Box<Path>>,
+    after_jumps: VecDeque<Box<Path>>,
     /// The stack pointer and the number of calls with which each instruction was first reached.
     seen: HashMap<u64, (Value, u32)>,
     window: Window,
@@ -117,10 +123,10 @@ pub struct Paths {
 impl Paths {
     pub fn new(start: Path) -> Self {
         Self {
-            ready: VecDeque::from([start]),
+            ready: VecDeque::from([start.into()]),
             after_calls: VecDeque::new(),
             after_jumps: VecDeque::new(),
-            seen: HashMap::default(),
+            seen: HashMap::with_capacity_and_hasher(USUAL_INSTRUCTIONS, Default::default()),
             window: Window::new(),
             info: InstructionInfoFactory::new(),
             frame_use: FrameUse::None,
@@ -147,7 +153,7 @@ impl Paths {
             let mut path = self.ready.pop_front().or_else(|| self.after_calls.pop_front())?;
             loop {
                 if goal == Some(path.address) {
-                    return Some((path, End::Goal));
+                    return Some((*path, End::Goal));
                 }
                 let has_stopped = self.stops_at_frame_use && self.frame_use != FrameUse::None;
                 if self.seen.len() == MAX_INSTRUCTIONS || has_stopped {
@@ -162,20 +168,23 @@ impl Paths {
                 match self.step(code, &mut path) {
                     Control::Next => {}
                     Control::Branch(address) => {
-                        self.ready.push_back(Path { address, ..path.clone() });
+                        let mut taken = path.clone();
+                        taken.address = address;
+                        self.ready.push_back(taken);
                         break self.ready.push_back(path);
                     }
                     Control::Jump(Value::Const(target)) => path.address = target,
                     Control::Jump(target) => {
                         if path.passed_jump.is_none() {
-                            let passed_jump = Some(path.state.sp());
-                            self.after_jumps.push_back(Path { passed_jump, ..path.clone() });
+                            let mut next = path.clone();
+                            next.passed_jump = Some(path.state.sp());
+                            self.after_jumps.push_back(next);
                         }
-                        return Some((path, End::Jump(target)));
+                        return Some((*path, End::Jump(target)));
                     }
                     Control::Return(target) => {
                         self.has_returned |= path.passed_jump.is_none() && path.calls == 0;
-                        return Some((path, End::Return(target)));
+                        return Some((*path, End::Return(target)));
                     }
                     Control::Call(callee) => {
                         if let (Value::Const(callee), true) = (callee, path.pushes_arguments()) {
@@ -183,7 +192,8 @@ impl Paths {
                             path.state.set(path.state.arch.sp(), path.state.sp().plus(popped));
                         }
                         path.calls += 1;
-                        break self.after_calls.push_back(path.after_call());
+                        path.note_return();
+                        break self.after_calls.push_back(path);
                     }
                     Control::Stop => break,
                 }
@@ -199,7 +209,7 @@ impl Paths {
             && (base, calls) == (same, as_many)
             && old != new
         {
-            let in_doubt = |path: &&mut Path| matches!(path.state.sp(), Value::Initial(other, at) if other == base && at <= old.max(new));
+            let in_doubt = |path: &&mut Box<Path>| matches!(path.state.sp(), Value::Initial(other, at) if other == base && at <= old.max(new));
             for path in self.ready.iter_mut().filter(in_doubt) {
                 path.state.set(path.state.arch.sp(), Value::Unknown);
             }
@@ -253,7 +263,7 @@ impl Paths {
 /// Returns how many bytes of arguments a function pops when it returns, or 0 if that isn't known.
 fn popped_by(arch: Arch, function: u64, code: &mut dyn CodeSource, budget: &mut Budget) -> i64 {
     let allowed = budget.0.min(MAX_CALLEE_INSTRUCTIONS);
-    let mut paths = Paths::new(Path { is_in_callee: true, ..Path::new(arch, function) });
+    let mut paths = Paths::new(Path { ignores_callees: true, ..Path::new(arch, function) });
     let mut left = Budget(allowed);
     let mut ends = std::iter::from_fn(|| paths.next(code, &mut left, None));
     let popped = ends.find_map(|(path, end)| match (end, path.state.sp()) {

@@ -50,21 +50,20 @@ pub struct Audits {
 impl Audits {
     /// Analyses a frame's function if a quick look casts doubt on its rule.
     pub fn look_at(&mut self, code: &MachineCode, table: &Table, frame: FrameAddress, caller: u64) {
-        if self.looked_at.len() == MAX_ADDRESSES {
+        if self.looked_at.len().max(self.looks.len()) >= MAX_ADDRESSES {
             (self.looked_at, self.looks) = Default::default();
         }
         let address = frame.lookup_address();
-        if !self.looked_at.insert(address) {
+        if self.looked_at.contains(&address) {
             return;
         }
         let function = code.function_at(address).filter(|it| !self.analysed.contains(&it.start));
         let Some(function) = function else { return };
         let looks = self.looks.entry((function.start, caller)).or_default();
         if *looks == MAX_LOOKS {
-            // Under another caller, the address must still have its look.
-            self.looked_at.remove(&address);
             return;
         }
+        self.looked_at.insert(address);
         let is_contradicted = contradicts_nearest_return(code, table, frame);
         *looks = if is_contradicted.is_some() { MAX_LOOKS } else { *looks + 1 };
         let is_cheap = function.end - function.start <= MAX_UNSUSPECTED_BYTES

@@ -28,6 +28,12 @@ struct Body {
     exits: Box<[u64]>,
 }
 
+pub enum Search {
+    Found,
+    /// The call can be running only the bodies with these starts.
+    Missed(Vec<u64>),
+}
+
 #[derive(Default)]
 pub struct Reach {
     /// The bodies by their starts. `None` stands for one that could jump anywhere.
@@ -36,14 +42,14 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// If a call to `target` can't be running the code at `address`, returns the start of each body
-    /// that it could be running.
-    pub fn misses(&mut self, code: &MachineCode, target: u64, address: u64) -> Option<Vec<u64>> {
+    /// Searches for `address` in the code that a call to `target` can be running. Returns `None` if that
+    /// could be any code.
+    pub fn search(&mut self, code: &MachineCode, target: u64, address: u64) -> Option<Search> {
         if self.kept > MAX_KEPT {
             *self = Self::default();
         }
         let start_of = |address| code.function_at(address).map_or(address, |it| it.start);
-        let mut starts = vec![start_of(target)];
+        let (mut starts, wanted) = (vec![start_of(target)], start_of(address));
         let mut done = 0;
         while let Some(&start) = starts.get(done) {
             let body = self.bodies.entry(start).or_insert_with(|| {
@@ -51,8 +57,15 @@ impl Reach {
                 self.kept += body.as_ref().map_or(1, |it| 1 + it.ranges.len() + it.exits.len());
                 body
             });
-            let body = body.as_ref().filter(|body| !body.contains(address))?;
+            let body = body.as_ref()?;
+            if body.contains(address) {
+                return Some(Search::Found);
+            }
             for start in body.exits.iter().copied().map(start_of) {
+                // The callee itself needn't be read, and it may well jump anywhere.
+                if start == wanted {
+                    return Some(Search::Found);
+                }
                 if !starts.contains(&start) {
                     starts.push(start);
                 }
@@ -62,7 +75,7 @@ impl Reach {
             }
             done += 1;
         }
-        Some(starts)
+        Some(Search::Missed(starts))
     }
 }
 

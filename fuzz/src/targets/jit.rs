@@ -48,7 +48,7 @@ pub const JIT: Target = Target {
             arch.link().into_iter().for_each(|link| registers.set(link, CODE + step));
             let stack = walker.walk_with(&registers, read, code_at, Some((&mut jit, &mut code)));
             has_stepped |= stack.frames.len() > 1;
-            let start = jit.new_function_start(arch, pc, &mut code);
+            let start = jit.new_function_start(arch, pc, &mut code, 1 << 16);
             assert!(start.is_none_or(|start| (CODE..=pc).contains(&start)));
             let guess = Guess {
                 frame: FrameAddress::Pc(pc + step),

@@ -27,6 +27,12 @@ impl LoadPolicy {
         Duration::from_millis(if self == Self::Continuous { 200 } else { 10 })
     }
 
+    /// Returns how many instructions may be decoded between two sweeps to find where one process's
+    /// unnamed JIT functions start.
+    pub fn function_search_limit(self) -> u64 {
+        if self == Self::Continuous { 16 << 10 } else { 512 << 10 }
+    }
+
     /// Returns how many sweeps an idle binary is kept for. A build runs the same few programs again
     /// and again, and a job that runs every few minutes should find its tables still loaded.
     pub fn idle_sweeps(self) -> u32 {

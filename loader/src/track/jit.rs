@@ -74,7 +74,7 @@ impl Jits {
         amendments: &Amendments,
     ) -> HashMap<u64, Page> {
         let mut kept = HashMap::default();
-        if space.mappings().iter().all(|mapping| mapping.binary().is_some()) {
+        if space.extents().iter().all(|mapping| mapping.binary().is_some()) {
             return kept;
         }
         let is_jit = |&address: &u64| is_jit(space.frame(RuntimeAddress(address)), amendments);
@@ -122,6 +122,12 @@ impl Tracker {
             if marks == 0 {
                 popped = (!is_jit(space.frame(pair[0]), amendments)).then_some(0);
                 continue;
+            }
+            // BPF takes a gap between two JIT mappings for JIT code too.
+            if space.find(pair[0]).is_none() {
+                user.truncate(index);
+                *incomplete = Some(Incomplete::NoFramePointer);
+                break;
             }
             let size = 8 * (marks >> guessed::WORDS_SHIFT & guessed::WORDS_MASK);
             let exact_size = popped.and_then(|popped| size.checked_sub(popped));
@@ -182,7 +188,8 @@ impl Tracker {
             let StackFrame::Jit(_) = space.frame(address) else { continue };
             let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
             let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
-            if let Some(start) = rules.new_function_start(Arch::HOST, address.0, &mut code) {
+            let limit = self.load_policy.function_search_limit();
+            if let Some(start) = rules.new_function_start(Arch::HOST, address.0, &mut code, limit) {
                 let (pid, start) = (sample.pid, RuntimeAddress(start));
                 self.events.push(Event::JitFunction { pid, address, start });
             }
@@ -239,8 +246,5 @@ fn is_jit(frame: StackFrame<'_>, amendments: &Amendments) -> bool {
 
 /// Returns whether a native frame's rule is the step by the frame pointer.
 fn has_frame_pointer(frame: StackFrame<'_>, amendments: &Amendments) -> bool {
-    table_rule(frame, amendments).is_some_and(|word| {
-        let depths = (word.return_depth(Arch::HOST), word.fp_depth(Arch::HOST));
-        (word.kind(), word.operand(), depths) == (RuleKind::Fp, 16, (Some(8), Some(16)))
-    })
+    table_rule(frame, amendments).is_some_and(|word| word.is_frame_record(Arch::HOST))
 }
