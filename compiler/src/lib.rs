@@ -55,6 +55,8 @@ pub use error::Error;
 pub use expression::Expression;
 pub use proof::{MachineCode, Witness, first_impossible_caller};
 pub use rule::{Cfa, Frame, Register, RegisterRule, Row, Rule, Source};
+#[doc(hidden)]
+pub use table::ChainMap;
 pub use table::Table;
 pub use walk::{Code, FrameAddress, Incomplete, Outcome, Registers, Stack, Walker};
 

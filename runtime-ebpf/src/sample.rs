@@ -5,7 +5,7 @@ use ehbpf_compiler::Incomplete;
 use ehbpf_ir::{FuncId, Helper, ProgramType, Ptr, field};
 
 use crate::Trigger;
-use crate::generator::scratch::{Scratch, progress};
+use crate::generator::scratch::Scratch;
 use crate::generator::slot::{self, NO_SLOT, Slots};
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{Control, KERNEL_FRAMES};
@@ -13,13 +13,15 @@ use crate::record::count::{Counter, kernel_frames_address, mix};
 use crate::record::{command_line, snapshot};
 use crate::trigger::returns::ReturnTracker;
 use crate::trigger::{clock, hit};
-use crate::walk::Unwind;
-use crate::walk::chunk::ChunkDispatch;
+use crate::walk::{Unwind, chunk};
 
+/// A sample runs with cold caches, where each call costs as much as a miss. So the steps that every
+/// sample takes are inlined here, and only the rare ones are functions.
 pub fn define(g: &Generator<'_>, trigger: Trigger) {
     let (slots, unwind, counter) = (Slots::define(g), Unwind::define(g), Counter::define(g));
-    let finish = define_finish(g, &unwind, counter.count);
-    let (dispatch, returns) = (ChunkDispatch::define(g), ReturnTracker::define(g));
+    let (snapshot, note_command_line) =
+        (snapshot::define(g, unwind.memory), command_line::define_note(g));
+    let returns = ReturnTracker::define(g);
 
     g.module.program(trigger.walker(), trigger.program_type(), |b, context| {
         if trigger.program_type() == ProgramType::Kprobe {
@@ -28,14 +30,17 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
             // fails.
             b.tail_call(context, g.map(g.config.programs_of(trigger)), i32::MAX);
         }
+        if g.hits().is_sampled {
+            slot::prefetch(g, b);
+        }
         let (slot, progress) = (b.var(0), b.var(0));
+        let (walked, done) = (b.label(), b.label());
         b.block(|begun| {
-            if dispatch.is_some() {
-                let own = slot::own(g, b);
+            chunk::on_return(g, context, |own| {
                 slot.set(own.slot);
                 progress.set(own.scratch.load(field!(Scratch, walk.progress)));
-                ChunkDispatch::on_return(context, own.scratch, || begun.break_());
-            }
+                begun.break_();
+            });
             let hit = hit::filter_or_return(g, trigger, context, slots, counter, returns);
             slot.set(slots.claim(g, b));
             if g.config.may_nest() {
@@ -51,71 +56,66 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
                 scratch.store(field!(Scratch, sample.weight), hit.weight);
                 scratch.store(field!(Scratch, return_address), hit.return_address);
             }
-            clock::begin(g, context, claimed, counter.count);
+            clock::begin(g, context, scratch, walked);
             hit::store_samples(g, trigger, &hit, scratch);
             progress.set(unwind.begin(g, Some(context), claimed));
-            if let Some(dispatch) = &dispatch {
-                // Chunks can use only their CPU's own slot, so a walk in a spare slot skips them.
-                begun.break_if(progress.ne(progress::WALKING).or(slot.ne(slot::own(g, b).slot)));
-                unwind.save_registers(g, Some(context), claimed);
-                dispatch.enter_chunk(g, context, claimed);
-            }
         });
-        let claimed @ ScratchSlot { slot, scratch } = g.slot_or_return(slot.get());
+        let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
         unwind.run(g, Some(context), claimed, progress);
-        b.call(finish, (context, slot));
-        if dispatch.is_some() {
-            ChunkDispatch::tally(scratch);
-        }
-        hit::after_walk(g, trigger, scratch);
-        slot::release(scratch);
-        b.ret(trigger.result());
-    });
-}
-
-/// Defines `finish(context, slot)`, which counts the stack, or sends a snapshot for user space to
-/// walk. Afterwards `SampleHeader::hash` identifies the stack to user space, or is 0 if it couldn't
-/// be sent.
-fn define_finish(g: &Generator<'_>, unwind: &Unwind, count: FuncId) -> FuncId {
-    let (weigh, note_command_line) = (clock::define_weigh(g), command_line::define_note(g));
-    let snapshot = snapshot::define(g, unwind.memory, weigh);
-    g.context_function("finish", |b, context, claimed @ ScratchSlot { slot, scratch }| {
-        let status = scratch.load(field!(Scratch, walk.progress));
-        scratch.store(field!(Scratch, sample.status), status);
-        note_command_line.into_iter().for_each(|note| _ = b.call(note, (slot,)));
-        b.if_(status.eq(Incomplete::NotReady as u32).unlikely(), || {
-            let seed = || g.control(b).load(field!(Control, seed));
-            if g.config.has_deferred_weight() {
-                let unique = mix(mix(seed(), slot), scratch.load(field!(Scratch, tally.activity)));
-                scratch.store(field!(Scratch, sample.hash), unique | 1);
-            }
-            b.ret_if(b.call(snapshot, (context, slot)).eq(0), 0);
-            scratch.store(field!(Scratch, sample.status), Incomplete::NoRoom as u32);
-            scratch.store(field!(Scratch, walk.depth), 0);
-            scratch.store(field!(Scratch, walk.hash), seed());
+        scratch.store(field!(Scratch, sample.status), progress);
+        note_command_line.into_iter().for_each(|note| _ = b.call(note, (claimed.slot,)));
+        b.if_(progress.eq(Incomplete::NotReady as u32).unlikely(), || {
+            send_snapshot(g, context, claimed, snapshot, || done.jump())
         });
         scratch
             .store(field!(Scratch, sample.user_frames), scratch.load(field!(Scratch, walk.depth)));
         take_kernel_frames(g, context, scratch);
-        weigh
-            .into_iter()
-            .for_each(|weigh| _ = b.call(weigh, (slot, u32::from(!g.config.cross_check))));
-        b.call(count, (slot,));
 
+        walked.place();
+        let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
+        counter.count(g, claimed);
         if g.config.cross_check {
-            b.ret_if(scratch.load(field!(Scratch, walk.depth)).eq(0), 0);
-            unwind.save_registers(g, Some(context), claimed);
-            b.call(snapshot, (context, slot));
+            b.if_(scratch.load(field!(Scratch, walk.depth)).ne(0), || {
+                unwind.save_registers(g, Some(context), claimed);
+                b.call(snapshot, (context, claimed.slot));
+            });
         }
-        b.ret(0);
-    })
+
+        done.place();
+        let scratch = g.slot_or_return(slot.get()).scratch;
+        chunk::tally(g, scratch);
+        hit::after_walk(g, trigger, scratch);
+        slot::release(g, scratch);
+        b.ret(trigger.result());
+    });
+}
+
+/// Sends a snapshot for user space to walk, and runs `sent`. If there is no room for it, makes the
+/// sample one with no user frames instead.
+fn send_snapshot<'f>(
+    g: &Generator<'_>,
+    context: Ptr<'f>,
+    ScratchSlot { slot, scratch }: ScratchSlot<'f>,
+    snapshot: FuncId,
+    sent: impl FnOnce(),
+) {
+    let b = context.builder();
+    let seed = || g.control(b).load(field!(Control, seed));
+    if g.config.has_deferred_weight() {
+        let unique = mix(mix(seed(), slot), scratch.load(field!(Scratch, tally.activity)));
+        scratch.store(field!(Scratch, sample.hash), unique | 1);
+    }
+    b.if_(b.call(snapshot, (context, slot)).eq(0), sent);
+    scratch.store(field!(Scratch, sample.status), Incomplete::NoRoom as u32);
+    scratch.store(field!(Scratch, walk.depth), 0);
+    scratch.store(field!(Scratch, walk.hash), seed());
 }
 
 /// Stores the kernel stack after the sample's user frames.
 pub fn take_kernel_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
     let b = context.builder();
     let frames = b.var(0);
-    b.if_(hit::is_in_kernel(g, context), || {
+    b.if_(hit::is_in_kernel(g, context).unlikely(), || {
         let bytes = b.call(
             Helper::GetStack,
             (context, kernel_frames_address(g, scratch), KERNEL_FRAMES * 8, 0),

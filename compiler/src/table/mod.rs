@@ -20,6 +20,7 @@ use crate::expression::Expression;
 use crate::rows::Rows;
 use crate::rule::{Rule, Source};
 use crate::{Arch, Error};
+pub use frame_pointers::ChainMap;
 use layout::*;
 
 /// The unwind table of one binary: the bytes that the kernel holds for it.

@@ -150,7 +150,7 @@ fn a_bad_entry_costs_only_itself() {
 #[test]
 fn the_frame_pointer_bitmap_has_exactly_the_granules_with_that_rule() {
     use ehbpf_compiler::arch::x86_64::{RBP, RBX};
-    use ehbpf_compiler::{Arch, Cfa, Frame, RegisterRule, Source, Table, rows::Rows};
+    use ehbpf_compiler::{Arch, Cfa, ChainMap, Frame, RegisterRule, Source, Table, rows::Rows};
     let plain = Frame::new(Cfa::Offset(RBP, 16), RegisterRule::AtCfa(-8))
         .with(RBP, RegisterRule::AtCfa(-16));
     let frames = [
@@ -166,12 +166,59 @@ fn the_frame_pointer_bitmap_has_exactly_the_granules_with_that_rule() {
         rows.push(start..end, rule, Source::Code);
         start = end + index % 7 / 6;
     }
-    let table = Table::build(Arch::X86_64, &rows, std::slice::from_ref(&(0..1 << 20))).unwrap();
-    let (first, words) = table.frame_pointer_bitmap().unwrap();
-    let is_plain = |at| matches!(table.lookup(at), Some(Rule::Frame(it)) if it.cfa == plain.cfa);
-    for granule in 0..64 * words.len() {
-        let code = first + 8 * granule as u64;
-        let is_set = words[granule / 64] >> (granule % 64) & 1 != 0;
-        assert_eq!(is_set, (code..code + 8).all(is_plain), "{code:#x}");
+    for (bytes, granule_bytes) in [(1 << 20, 2_u64), (8 << 20, 4), (64 << 20, 8)] {
+        let mut rows = rows.clone();
+        let rule = rows.intern(Rule::Frame(plain.clone()));
+        rows.push(bytes - 64..bytes, rule, Source::Code);
+        let table = Table::build(Arch::X86_64, &rows, std::slice::from_ref(&(0..bytes))).unwrap();
+        let map = ChainMap::Bitmap { shift: granule_bytes.ilog2() };
+        assert_eq!(table.chain_map(), Some(map));
+        let words = table.build_chain_map(map);
+        let is_plain =
+            |at| matches!(table.lookup(at), Some(Rule::Frame(it)) if it.cfa == plain.cfa);
+        for granule in 0..start / granule_bytes {
+            let code = table.spans()[0].start + granule_bytes * granule;
+            let is_set = words[granule as usize / 64] >> (granule % 64) & 1 != 0;
+            assert_eq!(is_set, (code..code + granule_bytes).all(is_plain), "{code:#x}");
+        }
+    }
+}
+
+#[test]
+fn a_sized_chain_map_has_the_body_of_each_function_and_no_wrong_size() {
+    use ehbpf_compiler::arch::x86_64::{RBP, RSP};
+    use ehbpf_compiler::{Arch, Cfa, ChainMap, Frame, RegisterRule, Source, Table, rows::Rows};
+    let framed = |bytes| {
+        let frame = Frame::new(Cfa::Offset(RSP, bytes), RegisterRule::AtCfa(-8));
+        Rule::Frame(frame.with(RBP, RegisterRule::AtCfa(-16)))
+    };
+    let (mut rows, mut start, mut bodies) = (Rows::default(), 0x1000, Vec::new());
+    for index in 0..600_u64 {
+        let (entry, bytes) = (Rule::Frame(Frame::at_entry(Arch::X86_64)), 24 + 8 * (index % 300));
+        let body = 9 + index * index % 200;
+        bodies.extend((bytes < 2048).then_some(start + 14..start + 14 + body));
+        let parts =
+            [(entry.clone(), 7), (framed(16), 7), (framed(bytes as i64), body), (framed(16), 1)];
+        for (rule, length) in parts.into_iter().chain([(entry, 1)]) {
+            let rule = rows.intern(rule);
+            rows.push(start..start + length, rule, Source::Code);
+            start += length;
+        }
+        start = start.next_multiple_of(32);
+    }
+    let table = Table::build(Arch::X86_64, &rows, std::slice::from_ref(&(0..start))).unwrap();
+    assert_eq!(table.chain_map(), Some(ChainMap::Sized));
+    let bytes = Vec::from_iter(
+        table.build_chain_map(ChainMap::Sized).into_iter().flat_map(u64::to_le_bytes),
+    );
+    for granule in 0..4 * bytes.len() {
+        let code = table.spans()[0].start + 4 * granule as u64;
+        let [mask, size] = [0, 1].map(|byte| bytes[granule / 8 * 2 + byte]);
+        if mask >> (granule % 8) & 1 != 0 {
+            let rule = Some(framed(8 * i64::from(size)));
+            assert!((code..code + 4).all(|at| table.lookup(at) == rule), "{code:#x}");
+        } else {
+            assert!(!bodies.iter().any(|it| it.start <= code && code + 4 <= it.end), "{code:#x}");
+        }
     }
 }

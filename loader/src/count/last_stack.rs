@@ -21,8 +21,8 @@ impl LastStack {
         locations: &mut Vec<LocationId>,
         mut locate: impl FnMut(StackFrame<'a>) -> LocationId,
     ) {
-        if !space.has_id(&self.space) {
-            self.space = space.id();
+        if !space.mappings().has_id(&self.space) {
+            self.space = space.mappings().id();
             self.frames.clear();
         }
         let pairs = self.frames.iter().zip(addresses.iter().rev());

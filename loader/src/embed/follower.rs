@@ -159,7 +159,7 @@ impl Follower {
         if self.members.insert(pid) {
             self.newcomers.push(pid);
         }
-        for mapping in space.mappings() {
+        for mapping in space.extents().iter() {
             match mapping.binary() {
                 Some(binary) => self.tracker.compiler.request(binary),
                 None => _ = self.polled.insert(pid),

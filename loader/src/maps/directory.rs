@@ -36,6 +36,9 @@ pub struct CodeDirectory {
     /// Ranges that BPF can no longer find, but may still be reading.
     withdrawn: Vec<Range<usize>>,
     max_layouts: usize,
+    /// User space checks each step through JIT code, so BPF needn't know the gaps in that code. Nobody
+    /// checks an embedder's steps.
+    is_exact: bool,
 }
 
 struct Published {
@@ -63,6 +66,7 @@ impl CodeDirectory {
             published: HashMap::default(),
             withdrawn: Vec::new(),
             max_layouts: config.sizes.processes as usize,
+            is_exact: config.triggers.is_empty(),
         })
     }
 
@@ -110,16 +114,17 @@ impl CodeDirectory {
     pub fn publish(&mut self, generation: u64, space: &AddressSpace) {
         let is_published =
             self.published.get(&generation).is_some_and(|published| published.range.is_some());
+        let mappings = if self.is_exact { space.mappings() } else { space.extents() };
         if is_published
             || generation == 0
             || generation & Space::UNFOLLOWED != 0
-            || space.mappings().is_empty()
-            || space.mappings().len() > MAX_MAPPINGS
+            || mappings.is_empty()
+            || mappings.len() > MAX_MAPPINGS
         {
             return;
         }
         let Some(mappings) =
-            space.mappings().iter().map(|mapping| self.encode(mapping)).collect::<Option<Vec<_>>>()
+            mappings.iter().map(|mapping| self.encode(mapping)).collect::<Option<Vec<_>>>()
         else {
             return;
         };
@@ -256,6 +261,11 @@ impl CodeDirectory {
 
     pub(super) fn cpu_time(&self) -> u64 {
         self.memory.word(offset_of!(Control, cpu_time)).load(Ordering::SeqCst)
+    }
+
+    /// Keeps BPF from ever waking us for perf's records.
+    pub fn silence_news(&self) {
+        self.memory.word(offset_of!(Control, news_due)).store(u64::MAX, Ordering::SeqCst);
     }
 
     /// Starts or stops every trigger but the clock.

@@ -1,13 +1,17 @@
-//! Reads the BPF ring buffer: new stacks, snapshots and notices.
+//! Reads the BPF ring buffer and the queues beside it: new stacks, snapshots and notices.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
 use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, SampleHeader, UserRegisters, kind};
+use ehbpf_runtime::{Config, Map};
 use foldhash::HashMap;
 use zerocopy::FromBytes;
 
+use super::Maps;
+use super::queues::StackQueues;
 use super::snapshot::{ReplacedReturns, Snapshot, ThreadContext};
 use crate::process::RuntimeAddress;
 use crate::process::procfs::join_arguments;
@@ -57,7 +61,10 @@ impl Sampled {
 
 pub struct BpfRing {
     ring: RingBuf<MapData>,
+    queues: Option<StackQueues>,
     slots: HashMap<u32, SlotState>,
+    /// Whether BPF has announced records of perf's since this was last cleared.
+    pub has_news: bool,
     pub bytes_read: u64,
 }
 
@@ -79,8 +86,9 @@ struct Pieces {
 }
 
 impl BpfRing {
-    pub fn new(ring: RingBuf<MapData>) -> Self {
-        Self { ring, slots: HashMap::default(), bytes_read: 0 }
+    pub fn new(maps: &Maps, config: &Config) -> Result<Self> {
+        let (ring, queues) = (maps.typed(Map::Ring)?, StackQueues::new(maps, config)?);
+        Ok(Self { ring, queues, slots: HashMap::default(), has_news: false, bytes_read: 0 })
     }
 
     /// Returns the waiting messages. It stops a little past the time `horizon`, since BPF may never
@@ -96,7 +104,11 @@ impl BpfRing {
                 break;
             };
             self.bytes_read += record.len() as u64;
+            self.has_news |= record.starts_with(&kind::NEWS.to_ne_bytes());
             messages.extend(parse(&record, &mut self.slots));
+        }
+        if let Some(queues) = &self.queues {
+            self.bytes_read += queues.drain(|stack| messages.push(Message::Sampled(stack, None)));
         }
         messages
     }

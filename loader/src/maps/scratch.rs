@@ -60,6 +60,7 @@ impl ScratchCounters {
     }
 
     fn each(&self, field: usize) -> impl Iterator<Item = &AtomicU64> {
-        (0..self.slots).map(move |slot| self.memory.word(slot * self.stride + field))
+        (0..self.slots)
+            .map(move |slot| self.memory.word(slot * self.stride + SlotCounters::OFFSET + field))
     }
 }

@@ -1,14 +1,12 @@
 //! Stores unwind tables in their BPF array, with one copy of each distinct table.
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ehbpf_compiler::layout::FRAME_POINTER_GRANULE_SHIFT;
-use ehbpf_compiler::{Artifact, Table};
+use ehbpf_compiler::{Artifact, ChainMap, Table};
 use ehbpf_runtime::Config;
-use ehbpf_runtime::layout::BitmapHeader;
+use ehbpf_runtime::layout::ChainHeader;
 use foldhash::HashMap;
 use zerocopy::IntoBytes;
 
@@ -19,7 +17,7 @@ use crate::host::sys::memory::SharedMemory;
 pub struct TableStore {
     memory: SharedMemory,
     bytes: usize,
-    has_bitmaps: bool,
+    has_chain_maps: bool,
     allocator: Allocator,
     /// The table of each binary. Binaries with the same table share one artifact, and so one entry.
     stored: HashMap<BinaryId, Arc<StoredTable>>,
@@ -38,7 +36,7 @@ impl TableStore {
         Self {
             memory,
             bytes,
-            has_bitmaps: config.has_bitmaps(),
+            has_chain_maps: config.follows_chains(),
             allocator: Allocator::new(0..bytes),
             stored: HashMap::default(),
             replaced: Vec::new(),
@@ -51,37 +49,54 @@ impl TableStore {
             match self.stored.values().find(|stored| Arc::ptr_eq(&stored.artifact, artifact)) {
                 Some(stored) => stored.clone(),
                 None => {
-                    let bytes = self.encode(artifact.table());
-                    let range = self.allocator.allocate(bytes.len())?;
-                    self.memory.write(range.start, &bytes);
+                    let range = self.allocator.allocate(self.size_of(artifact))?;
+                    self.write(range.start, artifact.table());
                     Arc::new(StoredTable { artifact: artifact.clone(), range })
                 }
             };
-        let offset =
-            stored.range.start + if self.has_bitmaps { size_of::<BitmapHeader>() } else { 0 };
+        let offset = stored.range.start + self.header_bytes();
         self.replaced.extend(self.stored.insert(binary, stored));
         Some(offset)
     }
 
-    /// Returns a table's bytes, with its frame-pointer bitmap if BPF reads those.
-    fn encode<'a>(&self, table: &'a Table) -> Cow<'a, [u8]> {
-        if !self.has_bitmaps {
-            return table.as_bytes().into();
+    fn header_bytes(&self) -> usize {
+        if self.has_chain_maps { size_of::<ChainHeader>() } else { 0 }
+    }
+
+    /// Writes a table, with its chain map if BPF reads those.
+    fn write(&self, offset: usize, table: &Table) {
+        let (start, bytes) = (offset + self.header_bytes(), table.as_bytes());
+        self.memory.write(start, bytes);
+        if self.has_chain_maps {
+            let generated = table.generated_code().unwrap_or_default();
+            let mut header = ChainHeader {
+                offset: bytes.len() as u32,
+                generated_start: generated.start,
+                generated_end: generated.end,
+                ..ChainHeader::default()
+            };
+            if let Some((map, span)) = table.chain_map().zip(table.spans().first()) {
+                (header.start, header.length) = (span.start, span.len);
+                header.shift = match map {
+                    ChainMap::Bitmap { shift } => shift,
+                    ChainMap::Sized => ChainHeader::SIZED,
+                };
+                self.memory.write(start + bytes.len(), table.build_chain_map(map).as_bytes());
+            }
+            self.memory.write(offset, header.as_bytes());
         }
-        let (start, words) = table.frame_pointer_bitmap().unwrap_or_default();
-        let length = (64 * words.len() as u32) << FRAME_POINTER_GRANULE_SHIFT;
-        let header = BitmapHeader { start, length, offset: table.as_bytes().len() as u32 };
-        [header.as_bytes(), table.as_bytes(), words.as_bytes()].concat().into()
     }
 
     /// Returns how many bytes a table takes in the array.
     pub fn size_of(&self, artifact: &Artifact) -> usize {
-        self.encode(artifact.table()).len()
+        let table = artifact.table();
+        let map = table.chain_map().filter(|_| self.has_chain_maps);
+        self.header_bytes() + table.as_bytes().len() + map.map_or(0, |it| table.chain_map_bytes(it))
     }
 
     /// Returns whether a table is likely to fit, though the free space is in pieces.
     pub fn has_room_for(&self, artifact: &Artifact) -> bool {
-        artifact.table().as_bytes().len() <= self.allocator.free_bytes() / 2
+        self.size_of(artifact) <= self.allocator.free_bytes() / 2
     }
 
     pub fn has_replaced(&self) -> bool {

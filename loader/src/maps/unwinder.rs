@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use aya::maps::{MapData, RingBuf};
 use ehbpf_compiler::Artifact;
 use ehbpf_compiler::layout::MAX_TABLE_BYTES;
 use ehbpf_ir::Module;
@@ -18,6 +17,7 @@ use super::directory::CodeDirectory;
 use super::files::FileIndex;
 use super::map_hook::MapHook;
 use super::programs::{self, LoadedProgram, find, tracepoint_error};
+use super::ring::BpfRing;
 use super::scratch::ScratchCounters;
 use super::tables::TableStore;
 use super::{JitRules, Maps, Members, Specs, outstanding, sizes};
@@ -113,8 +113,8 @@ impl KernelUnwinder {
         &self.specs
     }
 
-    pub fn ring(&self) -> Result<RingBuf<MapData>> {
-        self.maps.typed(Map::Ring)
+    pub fn ring(&self) -> Result<BpfRing> {
+        BpfRing::new(&self.maps, &self.config)
     }
 
     pub fn set_cgroup(&self, directory: &File) -> Result<()> {

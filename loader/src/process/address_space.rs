@@ -1,11 +1,11 @@
 //! A process's executable mappings at one moment.
 
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use ehbpf_elf::{ElfAddress, FileOffset};
 
-use super::{Bias, RuntimeAddress, StackFrame};
+use super::{Bias, MappingList, RuntimeAddress, StackFrame};
 use crate::binary::Lease;
 
 #[derive(Clone)]
@@ -42,7 +42,7 @@ impl CodeMapping {
             }
             _ => None,
         };
-        let agreed = (candidates.len() > 1).then(|| space.mappings().iter().find_map(agreeing));
+        let agreed = (candidates.len() > 1).then(|| space.extents().iter().find_map(agreeing));
         let bias = agreed.flatten().unwrap_or(Bias::between(start, first));
         Self { addresses, code: MappedCode::Binary { binary, bias } }
     }
@@ -66,30 +66,31 @@ impl CodeMapping {
     }
 }
 
-/// Recognizes one state of an [`AddressSpace`], and holds no lease on its binaries.
-#[derive(Default)]
-pub struct SpaceId(Weak<Vec<CodeMapping>>);
+/// A JIT that leaves a few pages between its mappings still has one extent.
+const MAX_GAP_IN_EXTENT: u64 = 1 << 20;
 
-/// Sorted mappings that don't overlap. A copy is cheap, and doesn't see later changes.
+/// A copy is cheap, and doesn't see later changes.
 #[derive(Clone, Default)]
-pub struct AddressSpace(Arc<Vec<CodeMapping>>);
+pub struct AddressSpace {
+    mappings: MappingList,
+    extents: MappingList,
+    /// This is replaced whenever a binary is mapped or mapped over.
+    binaries_version: Arc<()>,
+}
 
 impl AddressSpace {
-    pub fn mappings(&self) -> &[CodeMapping] {
-        &self.0
+    pub fn mappings(&self) -> &MappingList {
+        &self.mappings
+    }
+
+    /// Returns the same mappings, but with nearby JIT code merged across its gaps. A JIT may have tens
+    /// of thousands of mappings, and yet only a few extents.
+    pub fn extents(&self) -> &MappingList {
+        &self.extents
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = &Lease> {
-        self.0.iter().filter_map(CodeMapping::binary)
-    }
-
-    pub fn id(&self) -> SpaceId {
-        SpaceId(Arc::downgrade(&self.0))
-    }
-
-    /// Returns whether this is an unchanged copy of the space that `id` was taken of.
-    pub fn has_id(&self, id: &SpaceId) -> bool {
-        std::ptr::eq(Arc::as_ptr(&self.0), id.0.as_ptr())
+        self.extents.iter().filter_map(CodeMapping::binary)
     }
 
     pub fn frame(&self, address: RuntimeAddress) -> StackFrame<'_> {
@@ -103,8 +104,12 @@ impl AddressSpace {
     }
 
     pub fn find(&self, address: RuntimeAddress) -> Option<&CodeMapping> {
-        let next = self.0.partition_point(|mapping| mapping.addresses.end <= address);
-        self.0.get(next).filter(|mapping| mapping.addresses.start <= address)
+        self.mappings.find(address)
+    }
+
+    /// Returns whether one space has come from the other by nothing but new JIT code.
+    pub fn differs_only_in_jit_code(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.binaries_version, &other.binaries_version)
     }
 
     /// Returns whether this space has each of `other`'s binaries at the same addresses, and has no
@@ -112,8 +117,8 @@ impl AddressSpace {
     pub fn has_binaries_of(&self, other: &Self) -> bool {
         let is_here = |mapping: &CodeMapping| {
             let MappedCode::Binary { binary, bias } = &mapping.code else {
-                let own = self.overlapping(&mapping.addresses);
-                return own.iter().all(|own| matches!(own.code, MappedCode::Jit));
+                let mut own = self.extents.overlapping(mapping.addresses.clone());
+                return own.all(|own| matches!(own.code, MappedCode::Jit));
             };
             [mapping.addresses.start, mapping.addresses.end.previous()].into_iter().all(|address| {
                 matches!(self.find(address).map(|own| &own.code),
@@ -121,50 +126,23 @@ impl AddressSpace {
                         if own.id == binary.id && own_bias == bias)
             })
         };
-        Arc::ptr_eq(&self.0, &other.0) || other.mappings().iter().all(is_here)
+        self.differs_only_in_jit_code(other) || other.extents.iter().all(is_here)
     }
 
-    pub fn overlapping(&self, addresses: &Range<RuntimeAddress>) -> &[CodeMapping] {
-        &self.0[self.indexes(addresses)]
+    pub fn overlapping<'a>(
+        &'a self,
+        addresses: &Range<RuntimeAddress>,
+    ) -> impl Iterator<Item = &'a CodeMapping> + use<'a> {
+        self.mappings.overlapping(addresses.clone())
     }
 
     /// Adds a mapping, which replaces those parts of others that it overlaps.
-    pub fn insert(&mut self, mut new: CodeMapping) {
-        if matches!(new.code, MappedCode::Jit) {
-            // A JIT maps its code page by page, and repeatedly, so adjacent JIT mappings are
-            // merged.
-            let Range { start, end } = new.addresses;
-            let touching =
-                RuntimeAddress(start.0.saturating_sub(1))..RuntimeAddress(end.0.saturating_add(1));
-            for old in
-                self.overlapping(&touching).iter().filter(|old| matches!(old.code, MappedCode::Jit))
-            {
-                if old.addresses.start <= new.addresses.start
-                    && new.addresses.end <= old.addresses.end
-                {
-                    return;
-                }
-                new.addresses.start = new.addresses.start.min(old.addresses.start);
-                new.addresses.end = new.addresses.end.max(old.addresses.end);
-            }
+    pub fn insert(&mut self, new: CodeMapping) {
+        if self.overlapping(&new.addresses).chain([&new]).any(|it| it.binary().is_some()) {
+            self.binaries_version = Arc::default();
         }
-        let replaced = self.indexes(&new.addresses);
-        let part = |old: &CodeMapping, addresses: Range<RuntimeAddress>| {
-            (!addresses.is_empty()).then(|| CodeMapping { addresses, code: old.code.clone() })
-        };
-        let old = &self.0[replaced.clone()];
-        let before =
-            old.first().and_then(|old| part(old, old.addresses.start..new.addresses.start));
-        let after = old.last().and_then(|old| part(old, new.addresses.end..old.addresses.end));
-        Arc::make_mut(&mut self.0)
-            .splice(replaced, [before, Some(new), after].into_iter().flatten());
-    }
-
-    fn indexes(&self, addresses: &Range<RuntimeAddress>) -> Range<usize> {
-        let first = self.0.partition_point(|mapping| mapping.addresses.end <= addresses.start);
-        let count =
-            self.0[first..].partition_point(|mapping| mapping.addresses.start < addresses.end);
-        first..first + count
+        self.extents.insert(new.clone(), MAX_GAP_IN_EXTENT);
+        self.mappings.insert(new, 0);
     }
 }
 
@@ -243,10 +221,43 @@ mod tests {
         let (binary, mut space) = (binary(), AddressSpace::default());
         let unleased = binary.unleased();
         space.insert(mapping(&(10..20), MappedCode::Binary { binary, bias: Bias(0) }));
-        let id = space.id();
-        assert!(space.clone().has_id(&id));
+        let id = space.mappings().id();
+        assert!(space.clone().mappings().has_id(&id));
         space.insert(mapping(&(10..20), MappedCode::Jit));
-        assert!(!space.has_id(&id) && !unleased.is_leased());
+        assert!(!space.mappings().has_id(&id) && !unleased.is_leased());
+    }
+
+    #[test]
+    fn thousands_of_changes_leave_what_a_table_of_pages_has() {
+        const PAGES: u64 = 20_000;
+        let (file, mut space) = (binary(), AddressSpace::default());
+        let (mut pages, mut state) = (vec![None; PAGES as usize], 1_u64);
+        let mut random = |limit: u64| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) % limit
+        };
+        let bias = |found: Option<&CodeMapping>| match found?.code {
+            MappedCode::Binary { bias, .. } => Some(bias.0),
+            MappedCode::Jit => Some(0),
+        };
+        for turn in 1..=6000 {
+            let (start, length) =
+                (random(PAGES), if turn % 1500 == 700 { 4000 } else { 1 + random(3) });
+            let (end, new) = (PAGES.min(start + length), turn * random(2));
+            let code = match new {
+                0 => MappedCode::Jit,
+                _ => MappedCode::Binary { binary: file.clone(), bias: Bias(new) },
+            };
+            space.insert(mapping(&(start << 12..end << 12), code));
+            pages[start as usize..end as usize].fill(Some(new));
+        }
+        assert!(space.mappings().len() > 1000 && space.extents().len() < space.mappings().len());
+        for (page, &expected) in (0..).zip(&pages) {
+            let address = RuntimeAddress(page << 12);
+            assert_eq!(bias(space.find(address)), expected, "{page}");
+            let extent = bias(space.extents().find(address));
+            assert!(extent == expected || (extent, expected) == (Some(0), None), "{page}");
+        }
     }
 
     #[test]

@@ -12,6 +12,7 @@ mod frame;
 mod identity;
 mod jit;
 mod mapped_files;
+mod mapping_list;
 pub mod open;
 pub mod outcome;
 mod polled;
@@ -24,10 +25,11 @@ pub mod target;
 use rustix::process::{Pid, test_kill_process};
 
 pub use address::{Bias, RuntimeAddress};
-pub use address_space::{AddressSpace, CodeMapping, MappedCode, SpaceId};
+pub use address_space::{AddressSpace, CodeMapping, MappedCode};
 pub use frame::StackFrame;
 pub use jit::{JitFiles, JitVersion};
 pub use mapped_files::MappedFiles;
+pub use mapping_list::{MappingList, SpaceId};
 pub use polled::PolledProcess;
 pub use processes::Processes;
 

@@ -14,9 +14,11 @@ use super::records::Change;
 use super::region::Region;
 use super::{AddressSpace, CodeMapping, MappedFiles, RuntimeAddress, exists, procfs};
 use crate::binary::BinaryId;
+use crate::host::sys::monotonic_ns;
 
-/// `munmap` sends no record, so the model only grows. After this many new mappings, a process is
-/// read from `/proc` again.
+/// `munmap` sends no record, so the model only grows. A process is read from `/proc` again when it has
+/// this many more mappings than twice what it had. That read holds up the process, for a time that
+/// grows with its mappings.
 const MAPPINGS_BETWEEN_READS: usize = 32;
 /// Checking a new mapping for a copy of a binary's code means reading `/proc`, so it is done at most
 /// this often between two reads of the process.
@@ -36,6 +38,9 @@ pub struct ProcessState {
     /// The generation in which `space` was read from `/proc`. It is valid for that generation even
     /// before `valid_from`.
     read_in: Option<u64>,
+    /// The span of time of that read, if the process changed meanwhile. The records from then are
+    /// applied on top of what was read.
+    unsteady_read: Range<u64>,
     mappings_when_read: usize,
     /// The addresses at which anonymous code last replaced a binary's. It may be a copy that is
     /// still being filled.
@@ -86,8 +91,8 @@ impl Processes {
     }
 
     /// Returns the present mappings that overlap these addresses, as far as they are known.
-    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> &[CodeMapping] {
-        self.space(pid).map_or(&[], |space| space.overlapping(addresses))
+    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> Vec<&CodeMapping> {
+        self.space(pid).into_iter().flat_map(|space| space.overlapping(addresses)).collect()
     }
 
     /// Reads a known process's command line from `/proc`, unless it has one already.
@@ -122,7 +127,10 @@ impl Processes {
 
     pub fn apply(&mut self, time: u64, change: &Change) {
         let Some(pid) = change.pid() else { return };
-        if self.by_pid.get(&pid).is_some_and(|process| time < process.valid_from) {
+        let is_included = |process: &ProcessState| {
+            time < process.valid_from && !process.unsteady_read.contains(&time)
+        };
+        if self.by_pid.get(&pid).is_some_and(is_included) {
             // `/proc` was read after this change, so the model already includes it.
             return;
         }
@@ -177,8 +185,8 @@ impl Processes {
         let Some(mut mapping) = self.files.mapping(tid, time, region, space) else {
             return;
         };
-        if space.overlapping(&region.addresses).iter().any(|old| old.binary().is_some()) {
-            process.valid_from = time;
+        if space.overlapping(&region.addresses).any(|old| old.binary().is_some()) {
+            process.valid_from = process.valid_from.max(time);
             process.replaced = region.addresses.clone();
         }
         if mapping.binary().is_none()
@@ -197,7 +205,7 @@ impl Processes {
     /// holding leases on binaries that they have unmapped.
     pub fn with_many_new_mappings(&self) -> Vec<u32> {
         let has_grown = |process: &ProcessState| {
-            let limit = process.mappings_when_read + MAPPINGS_BETWEEN_READS;
+            let limit = process.mappings_when_read * 2 + MAPPINGS_BETWEEN_READS;
             !process.exited
                 && process.space.as_ref().is_some_and(|space| space.mappings().len() > limit)
         };
@@ -215,17 +223,27 @@ impl Processes {
             .iter()
             .filter(|(_, process)| !process.exited && process.mappings_when_read == 0);
         let has_one = |process: &ProcessState| {
-            process.space.iter().flat_map(AddressSpace::mappings).any(is_missing)
+            process.space.iter().flat_map(|space| space.extents().iter()).any(is_missing)
         };
         unread.filter(|(_, process)| has_one(process)).map(|(&pid, _)| pid).collect()
     }
 
-    /// Reads a process's mappings from `/proc`. A long `maps` file is not read atomically, so they
-    /// are kept only if `generation` returns the same value before and after.
+    /// Reads a process's mappings from `/proc`. A long `maps` file is not read atomically, so unless
+    /// `generation` returns the same value before and after, they hold only from the end of the read.
     pub fn read(&mut self, pid: u32, generation: impl Fn() -> Option<u64>) -> std::io::Result<()> {
-        let (read_in, time) = (generation(), crate::host::sys::monotonic_ns());
+        let (read_in, time) = (generation(), monotonic_ns());
         let (tid, regions) = procfs::regions(pid)?;
-        if regions.is_empty() || generation() != read_in {
+        let end = if generation() == read_in { time } else { monotonic_ns() };
+        if regions.is_empty() {
+            return Ok(());
+        }
+        if let Some(process) =
+            self.by_pid.get_mut(&pid).filter(|it| it.space.is_some() && end != time)
+        {
+            // The model is better than this read. A long one isn't worth trying again soon.
+            if regions.len() > MAPPINGS_BETWEEN_READS {
+                process.mappings_when_read = regions.len().max(2 * process.mappings_when_read);
+            }
             return Ok(());
         }
         let mut space = AddressSpace::default();
@@ -241,8 +259,9 @@ impl Processes {
             name: procfs::name(pid).unwrap_or_default().into(),
             mappings_when_read: regions.len(),
             space: Some(space),
-            valid_from: time,
-            read_in,
+            valid_from: end,
+            read_in: read_in.filter(|_| end == time),
+            unsteady_read: time..end,
             replaced,
             ..ProcessState::default()
         };
@@ -254,10 +273,11 @@ impl Processes {
     }
 
     /// Forgets a process's mappings if `mremap` has moved code from these addresses, since the
-    /// notice doesn't say where to.
-    pub fn remapped(&mut self, pid: u32, addresses: &Range<RuntimeAddress>) {
+    /// notice doesn't say where to. A read at that time may have seen the code in neither place.
+    pub fn remapped(&mut self, pid: u32, time: u64, addresses: &Range<RuntimeAddress>) {
         if let Some(process) = self.by_pid.get_mut(&pid) {
-            process.space.take_if(|space| !space.overlapping(addresses).is_empty());
+            let is_in_read = process.unsteady_read.contains(&time);
+            process.space.take_if(|it| is_in_read || it.overlapping(addresses).next().is_some());
         }
     }
 

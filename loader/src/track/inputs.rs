@@ -7,8 +7,8 @@ use crate::binary::LoadPolicy;
 use crate::host::kernel::privileges;
 use crate::host::sys::monotonic_ns;
 use crate::maps::ring::Message;
+use crate::process::RuntimeAddress;
 use crate::process::records::Change;
-use crate::process::{CodeMapping, RuntimeAddress};
 
 pub enum RingInput {
     Change(Change),
@@ -54,7 +54,11 @@ impl Tracker {
                 }
                 RingInput::Message(Message::Remap(notice)) => {
                     let end = RuntimeAddress(notice.start.saturating_add(notice.length));
-                    self.processes.remapped(notice.subject, &(RuntimeAddress(notice.start)..end));
+                    self.processes.remapped(
+                        notice.subject,
+                        time,
+                        &(RuntimeAddress(notice.start)..end),
+                    );
                 }
                 RingInput::Message(Message::Hotplug(notice)) => {
                     if hotplugged.insert(notice.subject) {
@@ -83,7 +87,7 @@ impl Tracker {
             if self.load_policy == LoadPolicy::Eager {
                 mappings
                     .iter()
-                    .filter_map(CodeMapping::binary)
+                    .filter_map(|mapping| mapping.binary())
                     .for_each(|it| self.compiler.request(it));
             }
             let is_jit = mappings.iter().any(|mapping| mapping.binary().is_none());

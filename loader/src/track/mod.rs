@@ -19,13 +19,14 @@ mod still_threads;
 mod tracers;
 mod upkeep;
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ehbpf_runtime::layout::Sum;
+use ehbpf_runtime::layout::{NEWS_INTERVAL_NS, Sum};
 use foldhash::HashMap;
 
 pub use environment::{Environment, load_unwinder};
@@ -48,14 +49,18 @@ use snapshots::Snapshots;
 use tracers::TracerFrames;
 
 /// A mapping's record comes a moment before BPF starts a generation for it, so a process that has
-/// changed is checked again after this long.
-const SETTLING_TIME: Duration = Duration::from_millis(1);
+/// changed is checked again after this long. BPF may also keep further changes quiet for this long.
+const SETTLING_TIME: Duration = Duration::from_nanos(NEWS_INTERVAL_NS);
 /// New stacks show which chunks to load, but BPF sends them without waking us. So the ring is
 /// polled this often.
 const CHUNK_DEMAND_INTERVAL: Duration = Duration::from_millis(20);
 /// A stack that wrong CFI has led astray may look whole to BPF, and then wakes nobody. Its samples are
-/// marked until the CFI is repaired, so the ring is read this often.
-const PROOF_INTERVAL: Duration = Duration::from_millis(50);
+/// marked until the CFI is repaired, so the ring is read this often. Larger batches cost less, so
+/// the interval grows with the time since a table was last loaded.
+const PROOF_INTERVALS: Range<Duration> = Duration::from_millis(50)..Duration::from_millis(200);
+/// Publishing takes time in proportion to a process's mappings. With more than this many, it waits
+/// until a sample shows that the process has stopped changing them.
+const MANY_MAPPINGS: usize = 1024;
 
 pub struct Tracker {
     pub perf_events: PerfEvents,
@@ -87,6 +92,7 @@ pub struct Tracker {
     awaiting_room: Vec<Arc<TargetBinary>>,
     /// How many new stacks BPF has sent since its counts were last taken.
     new_stacks: usize,
+    last_table: Instant,
     last_sweep: Instant,
     hurried_sweeps: u32,
     lost_notices: u64,
@@ -113,6 +119,9 @@ impl Tracker {
     ) -> Result<Self> {
         let Preloader { files, compiler, load_policy, .. } = preloader;
         let config = unwinder.config();
+        if load_policy == LoadPolicy::Continuous {
+            unwinder.directory.silence_news();
+        }
         Ok(Self {
             perf_events: PerfEvents::new(unwinder.members.clone(), load_policy)?,
             probes,
@@ -120,7 +129,7 @@ impl Tracker {
             compiler,
             warnings: warnings.clone(),
             load_policy,
-            ring: BpfRing::new(unwinder.ring()?),
+            ring: unwinder.ring()?,
             events: Vec::new(),
             deferred: Vec::new(),
             snapshots: Snapshots::new(config.max_depth),
@@ -133,6 +142,7 @@ impl Tracker {
             has_adopted: false,
             awaiting_room: Vec::new(),
             new_stacks: 0,
+            last_table: Instant::now(),
             last_sweep: Instant::now(),
             hurried_sweeps: 0,
             lost_notices: 0,
@@ -145,9 +155,11 @@ impl Tracker {
     pub fn round(&mut self) -> Vec<Event> {
         // A sweep frees what the previous sweep withdrew, so the rings must be read in between.
         let is_sweep_due = self.until_sweep().is_zero();
+        self.ring.has_news = false;
         self.read_inputs();
         // Tables go in before the mappings that refer to them, or BPF would find them pending.
         self.load_tables();
+        self.use_new_chunks();
         self.unwinder.directory.time_jit_stacks(self.processes.with_jitdump());
         self.publish_changes();
         self.publish_jit_rules();
@@ -216,7 +228,7 @@ impl Tracker {
     fn until_round(&self) -> Duration {
         if !self.deferred.is_empty() || self.has_adopted {
             Duration::ZERO
-        } else if !self.changed.is_empty() {
+        } else if !self.changed.is_empty() || self.ring.has_news {
             SETTLING_TIME
         } else if self.jits.expects_guesses() {
             self.until_sweep().min(self.load_policy.guess_interval())
@@ -225,7 +237,8 @@ impl Tracker {
         } else if self.load_policy != LoadPolicy::Continuous
             && !self.unwinder.config().triggers.is_empty()
         {
-            self.until_sweep().min(PROOF_INTERVAL)
+            let interval = self.last_table.elapsed() / 10;
+            self.until_sweep().min(interval.clamp(PROOF_INTERVALS.start, PROOF_INTERVALS.end))
         } else {
             self.until_sweep()
         }

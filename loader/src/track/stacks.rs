@@ -6,7 +6,7 @@ use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use super::jit::take_marks;
-use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
+use super::{Event, MANY_MAPPINGS, ProcessLabels, StackOrigin, Tracker, WalkedStack};
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
 
@@ -97,12 +97,20 @@ impl Tracker {
         sample: &SampleHeader,
         user: &[RuntimeAddress],
     ) -> Option<AddressSpace> {
-        let space = self.unwinder.directory.published(sample.generation).cloned();
-        let space = space.or_else(|| {
+        // BPF may have stepped through JIT code that is newer than the published mappings.
+        let space = self.unwinder.directory.published(sample.generation).map(|published| {
+            let is_better = |newest: &&AddressSpace| {
+                newest.differs_only_in_jit_code(published)
+                    || user.iter().any(|&frame| published.find(frame).is_none())
+                        && newest.has_binaries_of(published)
+            };
+            self.processes.space(sample.pid).filter(is_better).unwrap_or(published)
+        });
+        let space = space.cloned().or_else(|| {
             // BPF walked this stack by looking up files itself, which is slower than using
             // published mappings.
             let space = (!user.is_empty()).then(|| self.space_of(sample))??;
-            self.unwinder.directory.publish(sample.generation, &space);
+            self.publish_for(sample, &space);
             Some(space)
         })?;
         if let Some(chunks) = &mut self.unwinder.chunks {
@@ -121,10 +129,21 @@ impl Tracker {
     /// next.
     fn space_of_snapshot(&mut self, sample: &SampleHeader) -> Option<AddressSpace> {
         let space = self.space_of(sample);
-        let directory = &mut self.unwinder.directory;
-        let space = space.or_else(|| directory.published(sample.generation).cloned())?;
-        directory.publish(sample.generation, &space);
+        let space =
+            space.or_else(|| self.unwinder.directory.published(sample.generation).cloned())?;
+        self.publish_for(sample, &space);
         Some(space)
+    }
+
+    /// Publishes the mappings of a sample's generation, unless they are many and the process has
+    /// changed them again.
+    fn publish_for(&mut self, sample: &SampleHeader, space: &AddressSpace) {
+        let directory = &mut self.unwinder.directory;
+        if space.extents().len() <= MANY_MAPPINGS
+            || directory.generation(sample.pid) == Some(sample.generation)
+        {
+            directory.publish(sample.generation, space);
+        }
     }
 
     fn space_of(&mut self, sample: &SampleHeader) -> Option<AddressSpace> {

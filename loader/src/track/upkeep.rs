@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Event, SETTLING_TIME, Tracker};
+use super::{Event, MANY_MAPPINGS, SETTLING_TIME, Tracker};
 use crate::binary::{Amendment, BinaryId, LoadPolicy, TargetBinary};
 use crate::host::sys::{monotonic_ns, wait};
 
@@ -51,6 +51,7 @@ impl Tracker {
         for (pid, generation) in before {
             let directory = &mut self.unwinder.directory;
             if let Some(space) = self.processes.space_at(pid, monotonic_ns(), generation)
+                && space.extents().len() <= MANY_MAPPINGS
                 && directory.generation(pid) == Some(generation)
             {
                 directory.publish(generation, space);
@@ -66,10 +67,13 @@ impl Tracker {
         if compiled.is_empty() && amended.is_empty() {
             return;
         }
+        self.last_table = Instant::now();
         amended.retain(|_| !self.has_stopped);
         for Amendment { binary, is_repair } in amended {
             if self.load_table(binary.unleased()) && is_repair {
                 self.drop_cached_rules(binary.id);
+                self.unwinder.scratch.wait_for_samples();
+                self.compiler.amendments.note_repair_in_effect(binary.id);
             }
         }
         compiled.retain(|_| !self.has_stopped);
@@ -85,14 +89,18 @@ impl Tracker {
         self.retry_snapshots();
     }
 
+    /// BPF asks a chunk only for a rule that it hasn't cached, so it must forget the table's.
+    pub(super) fn use_new_chunks(&mut self) {
+        let binaries = Vec::from_iter(self.unwinder.chunks.iter().flat_map(|it| it.take_new()));
+        binaries.into_iter().for_each(|binary| self.drop_cached_rules(binary));
+    }
+
     /// BPF caches rules by generation, so each process that has mapped the binary gets a new one.
     fn drop_cached_rules(&mut self, binary: BinaryId) {
         for pid in self.processes.with_binary(binary) {
             self.unwinder.directory.advance(pid);
             self.changed.insert(pid, monotonic_ns());
         }
-        self.unwinder.scratch.wait_for_samples();
-        self.compiler.amendments.note_repair_in_effect(binary);
     }
 
     /// Puts a binary's table in the kernel, and returns whether there was room.

@@ -44,7 +44,7 @@ fn define_slots(g: &Generator<'_>) {
         b.ret(slot / g.config.scratch_bytes());
     });
     g.function("release", 1, |b| {
-        slot::release(numbered_slot_or_return(g, b.param(0)).scratch);
+        slot::release(g, numbered_slot_or_return(g, b.param(0)).scratch);
         b.ret(0);
     });
     // `frames(slot)` returns the kernel address of the slot's frames. The verifier allows only a
@@ -62,12 +62,13 @@ fn define_slots(g: &Generator<'_>) {
 /// stack's status and the number of frames after the first `skip`, which is at most `room`.
 fn define_unwind(g: &Generator<'_>) {
     let unwind = Unwind::define(g);
+    let begin = g.slot_function("begin", 0, |b, claimed| b.ret(unwind.begin(g, None, claimed)));
     g.function("unwind", 3, |b| {
         // Packing both arguments leaves fewer values to spill across the walk, which saves BPF
         // stack for the caller.
         let wanted = b.param(1) << 32 | b.param(2);
         let claimed @ ScratchSlot { scratch, .. } = numbered_slot_or_return(g, b.param(0));
-        let status = b.var(unwind.begin(g, None, claimed));
+        let status = b.var(b.call(begin, (claimed.slot,)));
         unwind.run(g, None, claimed, status);
 
         let (skip, room) = (wanted >> 32, wanted.low32());

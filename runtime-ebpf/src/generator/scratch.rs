@@ -2,45 +2,34 @@
 
 use std::mem::size_of;
 
+use ehbpf_compiler::chunk::StepState;
 use ehbpf_compiler::expression::MAX_STACK;
 use ehbpf_compiler::layout::CELLS;
 
 use crate::Config;
 use crate::layout::{
-    FileKey, KERNEL_FRAMES, MappingEntry, PAGE, Piece, SampleHeader, SlotCounters, UserRegisters,
+    FileKey, KERNEL_FRAMES, MAX_QUEUED_BYTES, MappingEntry, PAGE, Piece, SampleHeader,
+    SlotCounters, UserRegisters,
 };
 use crate::record::command_line::CommandLine;
 use crate::trigger::clock::Ticks;
-use crate::walk::cache::RuleCache;
+use crate::walk::cache::RECENT_RULES;
+use crate::walk::chain::Chain;
 use crate::walk::chunk::ChunkHandoff;
 use crate::walk::jit::JitState;
+use crate::walk::short_cut::ShortCut;
 
-/// The size of the stack window. It holds the rest of one page, and also any registers that a frame
-/// saved in the page before.
-pub const WINDOW_BYTES: usize = 2 * PAGE;
+/// The size of the stack window. Most stacks fit in it whole.
+pub const WINDOW_BYTES: usize = 4 * PAGE;
 
 /// The size of a cache line. The window is aligned to this both here and in the target, so that
 /// whole lines are copied.
 pub const LINE: usize = 64;
 const _: () = assert!(std::mem::offset_of!(Scratch, bytes).is_multiple_of(LINE));
 
+/// The fields that every sample uses come last, so that they share a page with its frames.
 #[repr(C)]
 pub struct Scratch {
-    pub tally: SlotCounters,
-    pub process: CachedProcess,
-    pub walk: WalkState,
-    pub mapping: CachedMapping,
-    pub bitmap: CachedBitmap,
-    pub window: StackWindow,
-    /// The bytes written to the ring buffer since this slot last woke user space.
-    pub bytes_since_wakeup: u64,
-    /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
-    pub return_address: u64,
-    /// The mask that strips the pointer authentication code and tag from a return address. Only an
-    /// embedder's walk reads it.
-    pub address_bits: u64,
-    pub ticks: Ticks,
-    pub command_line: CommandLine,
     /// The key that `walk::files` looks up. Its result goes in `found`.
     pub file: FileKey,
     pub found: MappingEntry,
@@ -50,18 +39,38 @@ pub struct Scratch {
     pub scan: Scan,
     /// The thread's user-mode registers at the time of the sample.
     pub registers: UserRegisters,
-    pub handoff: ChunkHandoff,
-    pub cache: RuleCache,
+    pub step_state: StepState,
+    pub short_cut: ShortCut,
+    _line: [Line; 0],
     padding: [u8; LINE - size_of::<Piece>()],
     /// The record header for `bytes`. It directly precedes them, so both can be sent at once.
     pub piece: Piece,
-    /// A copy of part of the target's stack. The extra word allows a read that starts at the last
+    /// A copy of part of the target's stack. The extra line allows a read that starts at the last
     /// byte.
-    pub bytes: [u8; WINDOW_BYTES + 8],
+    pub bytes: [u8; WINDOW_BYTES + LINE],
+    pub tally: SlotCounters,
+    /// The bytes written to the ring buffer since this slot last woke user space.
+    pub bytes_since_wakeup: u64,
+    pub process: CachedProcess,
+    pub window: StackWindow,
+    pub walk: WalkState,
+    pub ticks: Ticks,
+    pub mapping: CachedMapping,
+    pub chain: Chain,
+    /// At a uretprobe, the address that the function is about to return to. Otherwise 0.
+    pub return_address: u64,
+    /// The mask that strips the pointer authentication code and tag from a return address. Only an
+    /// embedder's walk reads it.
+    pub address_bits: u64,
+    pub command_line: CommandLine,
+    pub handoff: ChunkHandoff,
     pub sample: SampleHeader,
-    /// The frames continue past the end of the struct, up to [`Config::scratch_bytes`].
+    /// The frames continue past the end of the struct. The rule cache and the queue follow them.
     pub frames: [u64; 1],
 }
+
+#[repr(C, align(64))]
+struct Line;
 
 /// The cached map entries of the last process that was sampled in this slot.
 #[repr(C)]
@@ -94,6 +103,8 @@ pub struct WalkState {
     pub interrupted: u32,
     /// How many frames the rule cache has been asked for.
     pub cache_uses: u32,
+    /// The offsets in the rule cache of the last few entries that were used.
+    pub recent_rules: [u16; RECENT_RULES],
 }
 
 /// The states of a walk. Any other value is the number of an `Incomplete`.
@@ -107,6 +118,8 @@ pub mod progress {
     pub const EXTENDING: u32 = 0x102;
     /// The walk is between two instructions of a step's bytecode.
     pub const INTERPRETING: u32 = 0x103;
+    /// The fast path needs a rule, and a chunk has it.
+    pub const ROUTING: u32 = 0x104;
 }
 
 /// The last mapping with an unwind table that was looked up in [`CachedProcess::generation`].
@@ -116,18 +129,8 @@ pub struct CachedMapping {
     pub length: u64,
     pub bias: u64,
     pub table: u64,
-}
-
-/// The last such mapping whose table has a frame-pointer bitmap.
-#[repr(C)]
-pub struct CachedBitmap {
-    /// The runtime addresses that both the mapping and the bitmap cover.
-    pub start: u64,
-    pub length: u64,
-    /// The runtime address of the first granule.
-    pub origin: u64,
-    /// The bitmap's offset in the `tables` map.
-    pub bits: u64,
+    /// The same value as `MappingEntry::binary`.
+    pub binary: u64,
 }
 
 /// The range of the target's stack that is copied in [`Scratch::bytes`].
@@ -195,10 +198,15 @@ pub struct Scan {
 }
 
 impl Config {
-    /// Returns the size of one scratch slot, including its frames.
+    /// Returns the size of one scratch slot, including its frames, rule cache and queue.
     pub fn scratch_bytes(&self) -> u32 {
+        let queue = self.queue_bytes().map_or(0, |bytes| bytes + MAX_QUEUED_BYTES);
+        (self.queue_offset() + queue).next_multiple_of(PAGE) as u32
+    }
+
+    pub(crate) fn rule_cache_offset(&self) -> usize {
         let frames = self.user_words() as usize + KERNEL_FRAMES;
-        (size_of::<Scratch>() + 8 * frames).next_multiple_of(PAGE) as u32
+        (size_of::<Scratch>() + 8 * frames).next_multiple_of(LINE)
     }
 
     /// Returns the most words that can precede a sample's kernel frames. They are either user

@@ -1,10 +1,10 @@
 //! Claims and releases slots of scratch space. Each CPU has its own slot. If that is held by a
 //! program that was interrupted or preempted, a spare slot is claimed instead.
 
-use ehbpf_ir::{Builder, Cond, FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{Builder, Cond, Field, FuncId, Helper, Int, Ptr, field};
 
 use crate::Config;
-use crate::generator::scratch::Scratch;
+use crate::generator::scratch::{LINE, Scratch};
 use crate::generator::{Generator, ScratchSlot};
 
 /// A thread that is preempted in a probe's program holds its slot until it runs again, so many
@@ -63,13 +63,32 @@ pub fn own<'f>(g: &Generator<'_>, b: &'f Builder<'f>) -> ScratchSlot<'f> {
     g.slot_or_return(number * g.config.scratch_bytes())
 }
 
+/// Loads the lines of the CPU's slot that every sample uses, so that their cache misses overlap.
+pub fn prefetch<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
+    let scratch = own(g, b).scratch;
+    let hot = field!(Scratch, tally).offset..=field!(Scratch, frames).offset;
+    for offset in hot.step_by(LINE).chain([field!(Scratch, bytes).offset]) {
+        scratch.load8(offset);
+    }
+}
+
 fn try_claim(scratch: Ptr<'_>) -> Cond {
     let activity = field!(Scratch, tally.activity);
     let idle = scratch.load(activity) & -2;
     scratch.compare_exchange(activity, idle, idle + 1).eq(idle)
 }
 
-pub fn release(scratch: Ptr<'_>) {
-    // Only a fetching atomic is ordered after our stores on every architecture.
-    scratch.fetch_add(field!(Scratch, tally.activity), 1);
+pub fn release(g: &Generator<'_>, scratch: Ptr<'_>) {
+    add_after_stores(g, scratch, field!(Scratch, tally.activity), scratch.builder().int(1));
+}
+
+/// Adds to a counter that only the slot's holder changes. Whoever sees the new value also sees all
+/// that the holder has stored before.
+pub fn add_after_stores<'f>(g: &Generator<'_>, scratch: Ptr<'f>, counter: Field, more: Int<'f>) {
+    if g.abi().reorders_loads {
+        scratch.fetch_add(counter, more);
+    } else {
+        // An atomic would wait for every earlier store to reach the cache.
+        scratch.store(counter, scratch.load(counter) + more);
+    }
 }

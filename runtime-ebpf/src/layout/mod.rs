@@ -91,17 +91,27 @@ impl BinaryEntry {
     pub const UNUSABLE: u64 = 2 << 32;
 }
 
-/// Locates a table's frame-pointer bitmap. Unless the maps are an embedder's, this directly precedes
-/// each table in the `tables` map.
+/// Says where in a binary a walk can follow the chain of frame pointers. Unless the maps are an
+/// embedder's, this directly precedes each table in the `tables` map.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct BitmapHeader {
-    /// The ELF address of the first granule.
+pub struct ChainHeader {
+    /// The ELF address at which the binary's `ChainMap` starts.
     pub start: u64,
-    /// How many bytes of code the bitmap covers, or 0 if there is none.
-    pub length: u32,
-    /// The offset of the bitmap from the start of the table.
+    /// How many bytes of code the map covers, or 0 if there is none.
+    pub length: u64,
+    /// The offset of the map from the start of the table.
     pub offset: u32,
+    /// A bitmap's granule has `1 << shift` bytes. Any other map has [`Self::SIZED`] here.
+    pub shift: u32,
+    /// The ELF addresses of code that is unwound like JIT code. Both are 0 if there is none.
+    pub generated_start: u64,
+    pub generated_end: u64,
+}
+
+impl ChainHeader {
+    /// A sized map has one byte for every `1 << SIZED` bytes of code.
+    pub const SIZED: u32 = 4;
 }
 
 /// A page of a binary's code. It is the key in `routes`.
@@ -144,6 +154,8 @@ pub struct Control {
     pub is_armed: u64,
     /// The clock takes samples only while this is set.
     pub is_sampling: u64,
+    /// The time from which a hook may next wake user space for perf's records.
+    pub news_due: u64,
     /// The command's pid between our `fork` and its `exec`, or [`Self::AWAITS_FORK`], or 0.
     pub launching: u64,
     /// The command's pid, or 0.
@@ -248,7 +260,7 @@ pub struct StackCount {
     pub sum: Sum,
 }
 
-/// The counters at the start of each scratch slot, which user space reads.
+/// The counters in each scratch slot that user space reads.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct SlotCounters {
@@ -263,6 +275,14 @@ pub struct SlotCounters {
     pub periods: u64,
     /// How many of those periods had no walk of their own.
     pub skipped: u64,
+    /// How many bytes BPF has ever written to the slot's queue, and how many user space has read.
+    pub queue_written: u64,
+    pub queue_read: u64,
+}
+
+impl SlotCounters {
+    /// The offset of the counters in their slot.
+    pub const OFFSET: usize = std::mem::offset_of!(crate::generator::scratch::Scratch, tally);
 }
 
 impl Config {

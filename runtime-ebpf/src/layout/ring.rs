@@ -1,13 +1,41 @@
-//! The records that BPF sends through the ring buffer.
+//! The records that BPF sends through the ring buffer, and through each slot's queue.
 
 use ehbpf_compiler::layout::CELLS;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::PAGE;
+use crate::Config;
 
 /// The most kernel frames in a sample.
 pub const KERNEL_FRAMES: usize = 127;
 
 /// The pieces of a snapshot's stack lie within this many bytes above its stack pointer.
 pub const MAX_SCANNED: u32 = 8 << 20;
+
+/// A wake-up costs the target more than most changes to its mappings do. So in the long run BPF sends
+/// at most one [`kind::NEWS`] in this time, and user space looks again this long after each.
+pub const NEWS_INTERVAL_NS: u64 = 1_000_000;
+
+/// A record in a slot's queue is padded to a multiple of this many bytes.
+pub const QUEUE_ALIGNMENT: usize = 64;
+/// A larger record goes through the ring buffer. This holds 127 frames.
+pub const MAX_QUEUED_BYTES: usize = 18 * QUEUE_ALIGNMENT;
+
+impl Config {
+    /// Returns the size of each slot's queue of new stacks, or `None` if there are no queues. There
+    /// are none where a record in the ring buffer may refer to a stack, or a stack to such a record.
+    pub fn queue_bytes(&self) -> Option<usize> {
+        let share = self.sizes.ring_bytes / 16 / self.cpus.next_power_of_two();
+        (!self.may_nest() && !self.timeline && !self.by_command_line)
+            .then(|| (share as usize).clamp(PAGE, 128 << 10))
+    }
+
+    /// Returns the offset of the queue in its slot. A record that starts near the queue's end runs on
+    /// past it, and doesn't wrap.
+    pub fn queue_offset(&self) -> usize {
+        self.rule_cache_offset() + crate::walk::cache::CACHE_BYTES
+    }
+}
 
 /// The values of the `kind` field that starts each record.
 pub mod kind {

@@ -12,8 +12,10 @@ use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{
     Control, KERNEL_FRAMES, MAX_PROBES, NEARBY_COUNTS, SampleHeader, StackCount, Sum,
-    TIMED_JIT_BITS, kind,
+    TIMED_JIT_BITS, guessed, kind,
 };
+use crate::record::queue;
+use crate::trigger::clock;
 use crate::{Map, Trigger};
 
 /// Flags of `bpf_ringbuf_output`.
@@ -36,9 +38,8 @@ pub fn mix<'f>(hash: Int<'f>, value: Int<'f>) -> Int<'f> {
 
 #[derive(Clone, Copy)]
 pub struct Counter {
-    /// `count(slot)` counts a sample. `Scratch::sample` and its frames must be complete, and
-    /// `WalkState::hash` must cover the user frames.
-    pub count: FuncId,
+    send: FuncId,
+    hash_kernel_frames: FuncId,
     /// `credit(slot, hash, weight)` adds weight to a stack or snapshot that was sent earlier.
     pub credit: Option<FuncId>,
 }
@@ -47,41 +48,99 @@ impl Counter {
     pub fn define(g: &Generator<'_>) -> Self {
         let send = define_send(g);
         let credit = (g.trigger == Some(Trigger::Switch)).then(|| define_credit(g, send));
-        Self { count: define_count(g, send), credit }
+        Self { send, hash_kernel_frames: define_hash_kernel_frames(g), credit }
     }
-}
 
-fn define_count(g: &Generator<'_>, send: FuncId) -> FuncId {
-    let key = define_key(g);
-    g.slot_function("count", 0, |b, ScratchSlot { slot, scratch }| {
-        let hash = b.call(key, (slot,)) | 1;
-        scratch.store(field!(Scratch, sample.hash), hash);
-        let candidates = candidates(g, hash);
-        search(&candidates, hash, |count| {
-            if g.config.timeline {
-                b.call(send, (slot, kind::REPEAT));
-            } else {
-                let samples = scratch.load(field!(Scratch, sample.samples));
-                count.atomic_add(field!(StackCount, sum.samples), samples);
-                if g.config.weight.is_some() {
-                    let weight = scratch.load(field!(Scratch, sample.weight));
-                    count.atomic_add(field!(StackCount, sum.weight), weight);
+    /// Counts a sample. `Scratch::sample` and its frames must be complete, and `WalkState::hash` must
+    /// cover the user frames. Afterwards `SampleHeader::hash` identifies the stack to user space, or is
+    /// 0 if it couldn't be sent.
+    pub fn count(
+        self,
+        g: &Generator<'_>,
+        claimed @ ScratchSlot { slot, scratch }: ScratchSlot<'_>,
+    ) {
+        let b = slot.builder();
+        b.inline(|| {
+            let hash = self.key(g, claimed) | 1;
+            scratch.store(field!(Scratch, sample.hash), hash);
+            let candidates = candidates(g, hash);
+            // This load starts the cache miss, which then overlaps with reading the clock.
+            candidates[0].load(field!(StackCount, hash));
+            let is_timed = clock::weigh_stack(g, scratch);
+            search(&candidates, hash, |count| {
+                if g.config.timeline {
+                    b.call(self.send, (slot, kind::REPEAT));
+                } else {
+                    let samples = scratch.load(field!(Scratch, sample.samples));
+                    count.atomic_add(field!(StackCount, sum.samples), samples);
+                    if g.config.weight.is_some() {
+                        let weight = scratch.load(field!(Scratch, sample.weight));
+                        count.atomic_add(field!(StackCount, sum.weight), weight);
+                    }
                 }
+            });
+            // The stack is new, and its record stands for this sample. It enters the table only if
+            // that record is sure to arrive. If all of its candidate entries are taken, it is sent
+            // every time until the table is emptied.
+            let is_queued = b.var(0);
+            if is_timed {
+                queue::if_room(g, scratch, || is_queued.set(1));
             }
+            b.if_(is_queued.eq(0).unlikely(), || {
+                b.if_(b.call(self.send, (slot, kind::STACK)).ne(0), || {
+                    scratch.store(field!(Scratch, sample.hash), 0);
+                    b.ret(0);
+                })
+            });
+            b.block(|entered| {
+                for count in candidates {
+                    let found = count.compare_exchange(field!(StackCount, hash), 0, hash);
+                    entered.break_if(found.eq(0).likely().or(found.eq(hash)));
+                }
+            });
+            // An atomic waits for all earlier stores, so the queue's come after it.
+            b.if_(is_queued.ne(0), || queue::push(g, scratch));
         });
-        // The stack is new, and its record stands for this sample. It enters the table only once
-        // the ring buffer has accepted it. If all of its candidate entries are taken, it is sent
-        // every time until the table is emptied.
-        b.if_(b.call(send, (slot, kind::STACK)).ne(0), || {
-            scratch.store(field!(Scratch, sample.hash), 0);
-            b.ret(0);
+    }
+
+    /// Returns the hash of the frames and labels that identify a count.
+    fn key<'f>(self, g: &Generator<'_>, ScratchSlot { slot, scratch }: ScratchSlot<'f>) -> Int<'f> {
+        let (b, sample) = (slot.builder(), scratch.at(field!(Scratch, sample)));
+        let hash = b.var(scratch.load(field!(Scratch, walk.hash)));
+        let add = |value| hash.set(mix(hash.get(), value));
+        b.if_(sample.load(field!(SampleHeader, kernel_frames)).ne(0).unlikely(), || {
+            hash.set(b.call(self.hash_kernel_frames, (slot,)))
         });
-        for count in candidates {
-            let found = count.compare_exchange(field!(StackCount, hash), 0, hash);
-            b.ret_if(found.eq(0).or(found.eq(hash)), 0);
+        add(sample.load(field!(SampleHeader, pid)) << 32
+            | sample.load(field!(SampleHeader, user_frames)) << 8
+            | sample.load(field!(SampleHeader, status)));
+        add(sample.load(field!(SampleHeader, generation)));
+        let comm = sample.at(field!(SampleHeader, comm));
+        add(comm.load64(0));
+        add(comm.load64(8));
+        if g.hits().is_named_probe {
+            add(sample.load(field!(SampleHeader, probe)));
         }
-        b.ret(0);
-    })
+        if g.config.by_thread {
+            add(sample.load(field!(SampleHeader, tid)));
+        }
+        if g.config.by_cgroup {
+            add(sample.load(field!(SampleHeader, cgroup)));
+        }
+        if g.config.by_command_line {
+            add(scratch.load(field!(Scratch, command_line.hash)));
+        }
+        b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0).unlikely(), || {
+            b.if_(scratch.load(field!(Scratch, frames[0])).any_bits(guessed::FLAG), || {
+                add(sample.load(field!(SampleHeader, link)))
+            });
+            let bit = sample.load(field!(SampleHeader, pid)) & (TIMED_JIT_BITS - 1);
+            let word = g.control(b).element(field!(Control, timed_jits[0]), bit >> 6).load64(0);
+            let is_timed = (word >> (bit & 63)).any_bits(1);
+            b.if_(is_timed, || add(b.call(Helper::KtimeGetNs, ()) >> JIT_EPOCH_SHIFT));
+        });
+        hash.get()
+    }
 }
 
 fn define_credit(g: &Generator<'_>, send: FuncId) -> FuncId {
@@ -119,11 +178,11 @@ fn search<'f>(candidates: &[Ptr<'f>], hash: Int<'f>, add: impl Fn(Ptr<'f>)) {
     b.block(|search| {
         for &count in candidates {
             let found = count.load(field!(StackCount, hash));
-            b.if_(found.eq(hash), || {
+            b.if_(found.eq(hash).unlikely(), || {
                 add(count);
                 b.ret(0);
             });
-            search.break_if(found.eq(0));
+            search.break_if(found.eq(0).likely());
         }
     });
 }
@@ -138,52 +197,24 @@ impl Generator<'_> {
     }
 }
 
-/// Defines `count_key(slot)`, which returns the hash of the frames and labels that identify a
-/// count.
-fn define_key(g: &Generator<'_>) -> FuncId {
-    let hash_kernel_frames = define_hash_kernel_frames(g);
-    g.slot_function("count_key", 0, |b, ScratchSlot { slot, scratch }| {
-        let sample = scratch.at(field!(Scratch, sample));
+/// Defines `hash_kernel_frames(slot)`, which returns `WalkState::hash` with the kernel frames mixed in.
+fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
+    let hash_batch = define_hash_batch(g);
+    g.slot_function("hash_kernel_frames", 0, |b, ScratchSlot { slot, scratch }| {
         let hash = b.var(scratch.load(field!(Scratch, walk.hash)));
-        let add = |value| hash.set(mix(hash.get(), value));
         b.for_range(0, KERNEL_FRAMES.div_ceil(HASHED_PER_CALL), |call, calls| {
             let first = call * HASHED_PER_CALL;
-            calls.break_if(first.ge(sample.load(field!(SampleHeader, kernel_frames))));
-            hash.set(b.call(hash_kernel_frames, (slot, first, hash.get())));
-        });
-        add(sample.load(field!(SampleHeader, pid)) << 32
-            | sample.load(field!(SampleHeader, user_frames)) << 8
-            | sample.load(field!(SampleHeader, status)));
-        add(sample.load(field!(SampleHeader, generation)));
-        let comm = sample.at(field!(SampleHeader, comm));
-        add(comm.load64(0));
-        add(comm.load64(8));
-        if g.hits().is_named_probe {
-            add(sample.load(field!(SampleHeader, probe)));
-        }
-        if g.config.by_thread {
-            add(sample.load(field!(SampleHeader, tid)));
-        }
-        if g.config.by_cgroup {
-            add(sample.load(field!(SampleHeader, cgroup)));
-        }
-        if g.config.by_command_line {
-            add(scratch.load(field!(Scratch, command_line.hash)));
-        }
-        b.if_(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0).unlikely(), || {
-            let bit = sample.load(field!(SampleHeader, pid)) & (TIMED_JIT_BITS - 1);
-            let word = g.control(b).element(field!(Control, timed_jits[0]), bit >> 6).load64(0);
-            let is_timed = (word >> (bit & 63)).any_bits(1);
-            b.if_(is_timed, || add(b.call(Helper::KtimeGetNs, ()) >> JIT_EPOCH_SHIFT));
+            calls.break_if(first.ge(scratch.load(field!(Scratch, sample.kernel_frames))));
+            hash.set(b.call(hash_batch, (slot, first, hash.get())));
         });
         b.ret(hash);
     })
 }
 
-/// Defines `hash_kernel_frames(slot, first, hash)`, which mixes the next batch of kernel frames
-/// into `hash` and returns it.
-fn define_hash_kernel_frames(g: &Generator<'_>) -> FuncId {
-    g.slot_function("hash_kernel_frames", 2, |b, ScratchSlot { scratch, .. }| {
+/// Defines `hash_batch(slot, first, hash)`, which mixes the next batch of kernel frames into `hash`
+/// and returns it.
+fn define_hash_batch(g: &Generator<'_>) -> FuncId {
+    g.slot_function("hash_batch", 2, |b, ScratchSlot { scratch, .. }| {
         let (frames, hash) = (kernel_frames_address(g, scratch), b.var(b.param(2)));
         b.for_range(0, HASHED_PER_CALL, |turn, turns| {
             let index = b.param(1) + turn;

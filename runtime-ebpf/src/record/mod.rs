@@ -3,4 +3,5 @@
 pub mod command_line;
 pub mod count;
 pub mod notice;
+pub mod queue;
 pub mod snapshot;

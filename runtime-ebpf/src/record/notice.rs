@@ -5,17 +5,28 @@ use std::mem::size_of;
 use ehbpf_ir::{Helper, Int, IntoInt, field};
 
 use crate::generator::Generator;
-use crate::layout::{Control, Notice, kind};
+use crate::layout::{Control, NEWS_INTERVAL_NS, Notice, kind};
 use crate::record::count::FORCE_WAKEUP;
 use crate::{Filter, Map};
+
+/// After a quiet time, this many changes in a row each wake user space.
+const NEWS_BURST: u64 = 32;
 
 /// Wakes user space to read perf's records about a target process. perf's rings hold the records of
 /// every process on the machine, so they are set not to wake it by themselves.
 pub fn announce_records(g: &Generator<'_>, pid: Int<'_>) {
-    if g.config.filter == Filter::Followed {
+    if g.config.filter != Filter::Followed {
+        return;
+    }
+    let (b, due) = (pid.builder(), field!(Control, news_due));
+    let now = b.call(Helper::KtimeGetNs, ());
+    let last = g.control(b).load(due);
+    b.if_(last.le(now), || {
+        let earliest = now - NEWS_BURST * NEWS_INTERVAL_NS;
+        g.control(b).store(due, b.select(last.sgt(earliest), last, earliest) + NEWS_INTERVAL_NS);
         // A failure can be ignored: if the ring buffer is full, user space is already awake.
         send(g, kind::NEWS, pid, 0, 0);
-    }
+    });
 }
 
 /// Sends a [`Notice`] that user space can't do without, or counts it as lost.

@@ -14,6 +14,7 @@ use crate::kernel::{read_kernel, read_user};
 use crate::layout::{MAX_SCANNED, PAGE, Piece, UserRegisters, kind};
 use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
 use crate::sample::take_kernel_frames;
+use crate::trigger::clock;
 use crate::walk::memory::{StackReader, line_start};
 use crate::walk::replay::FrameRegisters;
 use crate::walk::uprobes::define_send_returns;
@@ -27,8 +28,8 @@ const UNKNOWN_STACK_BYTES: u32 = 64 << 10;
 const UNREAD_BYTES: u32 = 0;
 
 /// Defines `snapshot(context, slot)`, which returns 0 if the snapshot was sent. It overwrites the
-/// sample's frames. `weigh` is the function from `clock::define_weigh`, if there is one.
-pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> FuncId {
+/// sample's frames.
+pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let send_range = define_send_range(g, memory);
     let send_stack = define_send_stack(g, send_range);
     let (interrupted_sp, send_returns) = (define_interrupted_sp(g), define_send_returns(g));
@@ -46,6 +47,8 @@ pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> 
         b.ret_if(unread.gt(room - MAX_SENT.min(room / 2)), 1);
         scratch.store(field!(Scratch, scan.budget), MAX_SENT.min(room / 2));
 
+        // Each piece is one page, so no read should go on to the top of the stack.
+        scratch.store(field!(Scratch, window.top), 0);
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
         let register = |cell: u8| scratch.load(field!(Scratch, registers.cells[cell as usize]));
@@ -77,8 +80,8 @@ pub fn define(g: &Generator<'_>, memory: StackReader, weigh: Option<FuncId>) -> 
             .copy_from(scratch.at(field!(Scratch, registers)), size_of::<UserRegisters>());
         scratch.store(field!(Scratch, sample.user_frames), CELLS);
         take_kernel_frames(g, context, scratch);
-        if let Some(weigh) = weigh.filter(|_| !g.config.cross_check) {
-            b.call(weigh, (slot, 0));
+        if !g.config.cross_check {
+            clock::weigh_snapshot(g, scratch);
         }
         b.ret(output_sample(
             g,

@@ -5,10 +5,10 @@
 //! They are counted without walking the stack again, or slow walks would leave the thread no time
 //! to run.
 
-use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
+use ehbpf_ir::{Field, Helper, Int, Label, Ptr, field};
 
+use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
-use crate::generator::{Generator, ScratchSlot, slot};
 use crate::kernel::current_task;
 use crate::{Clock, SampleWeight, Trigger};
 
@@ -19,7 +19,8 @@ const LONGEST_WALK_NS: u64 = 20_000_000;
 pub struct Ticks {
     /// When the sample began.
     start: u64,
-    /// A tick before this time and at the same `place` counts the previous sample again.
+    /// A tick before this time and at the same `place` counts the previous sample again. It is 0
+    /// during a walk.
     repeats_until: u64,
     /// The task that the sample interrupted, and its pc and sp.
     place: [u64; 3],
@@ -30,11 +31,9 @@ fn clock(g: &Generator<'_>) -> Option<Clock> {
 }
 
 /// Starts timing a sample, and must be called as soon as the slot is claimed. If the thread hasn't
-/// moved since the slot's last sample, the emitted code counts that sample again with `count` and
-/// returns from the program.
-pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, claimed: ScratchSlot<'f>, count: FuncId) {
-    let (b, scratch, until) =
-        (context.builder(), claimed.scratch, field!(Scratch, ticks.repeats_until));
+/// moved since the slot's last sample, the emitted code jumps to `repeat`, to count that sample again.
+pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>, repeat: Label<'f>) {
+    let (b, until) = (context.builder(), field!(Scratch, ticks.repeats_until));
     scratch.store(field!(Scratch, sample.samples), 1);
     let Some(clock) = clock(g) else {
         if g.config.clock.is_some() {
@@ -43,46 +42,62 @@ pub fn begin<'f>(g: &Generator<'_>, context: Ptr<'f>, claimed: ScratchSlot<'f>, 
         return;
     };
     let (now, arch) = (b.call(Helper::KtimeGetNs, ()), g.config.arch);
+    scratch.store(field!(Scratch, ticks.start), now);
+    let task = current_task(b);
     let [pc, sp] = [arch.pc(), arch.sp()].map(|register| context.load(g.abi().saved(register)));
     let place = [
-        (field!(Scratch, ticks.place[0]), current_task(b)),
+        (field!(Scratch, ticks.place[0]), task),
         (field!(Scratch, ticks.place[1]), pc),
         (field!(Scratch, ticks.place[2]), sp),
     ];
     b.block(|walk| {
-        walk.break_if(now.ge(scratch.load(until)));
+        walk.break_if(now.ge(scratch.load(until)).likely());
         place.into_iter().for_each(|(last, value)| walk.break_if(scratch.load(last).ne(value)));
         set_periods(g, scratch, b.int(clock.periods_per_tick));
-        b.call(count, (claimed.slot,));
-        tally(scratch, 0);
-        slot::release(scratch);
-        b.ret(Trigger::PerfEvent.result());
+        repeat.jump();
     });
-    scratch.store(field!(Scratch, ticks.start), now);
     scratch.store(until, 0);
     place.into_iter().for_each(|(last, value)| scratch.store(last, value));
 }
 
-/// Defines `weigh(slot, can_repeat)`, which sets the sample's `samples` and `weight` after its
-/// walk. `can_repeat` says that the frames will stay in the slot, to be counted again.
-///
-/// Returns `None` unless the trigger is a clock.
-pub fn define_weigh(g: &Generator<'_>) -> Option<FuncId> {
-    let clock = clock(g)?;
-    Some(g.slot_function("weigh", 1, |b, ScratchSlot { scratch, .. }| {
-        let now = b.call(Helper::KtimeGetNs, ());
-        let taken = now - scratch.load(field!(Scratch, ticks.start));
-        let taken = b.select(taken.lt(LONGEST_WALK_NS), taken, LONGEST_WALK_NS);
-        b.if_(b.param(1).ne(0), || {
-            scratch.store(field!(Scratch, ticks.repeats_until), now + (taken >> 1));
-        });
-        // A timer that expires twice during one walk fires only once, so add the ticks that were
-        // missed.
-        let (ticks, round) = (b.var(1), clock.timer_period_ns());
-        b.if_(taken.gt(round).unlikely(), || ticks.set((taken - round) / clock.tick_ns() + 1));
-        set_periods(g, scratch, ticks * clock.periods_per_tick);
-        b.ret(0);
-    }))
+/// Sets the `time`, `samples` and `weight` of a stack that is about to be counted. Does nothing unless
+/// the trigger is a clock, and returns whether it is.
+pub fn weigh_stack(g: &Generator<'_>, scratch: Ptr<'_>) -> bool {
+    let Some(clock) = clock(g) else { return false };
+    let (b, until) = (scratch.builder(), field!(Scratch, ticks.repeats_until));
+    let now = b.call(Helper::KtimeGetNs, ());
+    scratch.store(field!(Scratch, sample.time), now);
+    b.if_else(
+        scratch.load(until).eq(0).likely(),
+        || {
+            let taken = weigh_walk(g, clock, scratch, now);
+            // The snapshot of a cross-check overwrites the frames.
+            if !g.config.cross_check {
+                scratch.store(until, now + (taken >> 1));
+            }
+        },
+        || add_unless_idle(scratch, field!(Scratch, tally.skipped), b.int(1)),
+    );
+    true
+}
+
+/// Sets the `samples` and `weight` of a snapshot, if the trigger is a clock.
+pub fn weigh_snapshot(g: &Generator<'_>, scratch: Ptr<'_>) {
+    if let Some(clock) = clock(g) {
+        weigh_walk(g, clock, scratch, scratch.builder().call(Helper::KtimeGetNs, ()));
+    }
+}
+
+/// Sets the periods of a sample whose walk has ended at `now`. Returns how long it took.
+fn weigh_walk<'f>(g: &Generator<'_>, clock: Clock, scratch: Ptr<'f>, now: Int<'f>) -> Int<'f> {
+    let b = scratch.builder();
+    let taken = now - scratch.load(field!(Scratch, ticks.start));
+    let taken = b.select(taken.gt(LONGEST_WALK_NS).unlikely(), LONGEST_WALK_NS, taken);
+    // A timer that expires twice during one walk fires only once, so add the ticks that were missed.
+    let (ticks, round) = (b.var(1), clock.timer_period_ns());
+    b.if_(taken.gt(round).unlikely(), || ticks.set((taken - round) / clock.tick_ns() + 1));
+    set_periods(g, scratch, ticks * clock.periods_per_tick);
+    taken
 }
 
 fn set_periods<'f>(g: &Generator<'_>, scratch: Ptr<'f>, periods: Int<'f>) {
@@ -92,16 +107,14 @@ fn set_periods<'f>(g: &Generator<'_>, scratch: Ptr<'f>, periods: Int<'f>) {
     }
 }
 
-/// Adds a finished sample's periods to its slot's counters. `walks` is 0 for a repeated sample, and
-/// otherwise 1.
-pub fn tally(scratch: Ptr<'_>, walks: u32) {
+/// Adds a finished sample's periods to its slot's counters. All but one of them had no walk.
+pub fn tally(scratch: Ptr<'_>) {
     let periods = scratch.load(field!(Scratch, sample.samples));
-    scratch.builder().if_(scratch.load(field!(Scratch, sample.pid)).ne(0), || {
-        for (sum, more) in [
-            (field!(Scratch, tally.periods), periods),
-            (field!(Scratch, tally.skipped), periods - walks),
-        ] {
-            scratch.store(sum, scratch.load(sum) + more);
-        }
-    });
+    add_unless_idle(scratch, field!(Scratch, tally.periods), periods);
+    add_unless_idle(scratch, field!(Scratch, tally.skipped), periods - 1);
+}
+
+fn add_unless_idle<'f>(scratch: Ptr<'f>, sum: Field, more: Int<'f>) {
+    let is_task = scratch.load(field!(Scratch, sample.pid)).ne(0);
+    scratch.builder().if_(is_task, || scratch.store(sum, scratch.load(sum) + more));
 }

@@ -87,7 +87,7 @@ pub fn after_walk(g: &Generator<'_>, trigger: Trigger, scratch: Ptr<'_>) {
     match trigger {
         Trigger::Switch => off_cpu::switch_out(g, scratch),
         Trigger::Allocator => leaks::attribute(g, scratch),
-        Trigger::PerfEvent => clock::tally(scratch, 1),
+        Trigger::PerfEvent => clock::tally(scratch),
         Trigger::Probe | Trigger::Tracepoint => {}
     }
 }

@@ -44,7 +44,7 @@ pub fn switch_in(g: &Generator<'_>, arguments: Ptr<'_>, slots: Slots, credit: Fu
                 || g.count_unattributed(b.int(0), b.int(0), time),
                 || {
                     b.call(credit, (slot, hash, time));
-                    slot::release(g.slot_or_return(slot).scratch);
+                    slot::release(g, g.slot_or_return(slot).scratch);
                 },
             );
         });

@@ -10,15 +10,19 @@ use crate::kernel::member;
 use crate::layout::{Control, SampleHeader, Space};
 use crate::process::space::Insert;
 use crate::trigger::returns;
-use crate::walk::{cache, uprobes};
+use crate::walk::short_cut::thread_pointer;
+use crate::walk::{cache, chain, uprobes};
 
-/// Defines `begin(slot)`, which records the current thread and sets up the walk's first frame, if
-/// there is one. It returns the walk's `progress`. Call it with
-/// [`Generator::call_with_perf_context`].
-pub fn define_begin(g: &Generator<'_>) -> FuncId {
-    let (abi, arch) = (g.abi(), g.config.arch);
-    let find_process = define_find_process(g);
-    g.perf_context_function("begin", |b, context, ScratchSlot { slot, scratch }| {
+/// Records the current thread and sets up the walk's first frame, if there is one. Returns the walk's
+/// `progress`. `context` is a perf event's.
+pub fn begin<'f>(
+    g: &Generator<'_>,
+    find_process: FuncId,
+    context: Option<Ptr<'f>>,
+    ScratchSlot { slot, scratch }: ScratchSlot<'f>,
+) -> Int<'f> {
+    let (b, abi, arch) = (scratch.builder(), g.abi(), g.config.arch);
+    b.inline(|| {
         let sample = scratch.at(field!(Scratch, sample));
         let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
         sample.store(field!(SampleHeader, pid), pid);
@@ -26,7 +30,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
         // hot.
         if g.hits().is_sampled {
-            cache::warm(scratch, scratch.load(field!(Scratch, walk.cache_uses)));
+            cache::warm(g, scratch);
         }
         scratch.store(field!(Scratch, walk.depth), 0);
         scratch.store(field!(Scratch, walk.hash), g.control(b).load(field!(Control, seed)));
@@ -35,6 +39,9 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, walk.interrupted), 0);
         scratch.store(field!(Scratch, walk.cache_uses), 0);
         scratch.store(field!(Scratch, window.length), 0);
+        if g.config.follows_chains() {
+            chain::restart(scratch);
+        }
         if g.reads_address_bits() {
             scratch.store(field!(Scratch, address_bits), g.stripped(b.int(-1)));
         }
@@ -56,7 +63,7 @@ pub fn define_begin(g: &Generator<'_>) -> FuncId {
             .load(field!(Scratch, process.pid))
             .eq(pid)
             .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
-        b.if_(!is_known, || {
+        b.if_((!is_known).unlikely(), || {
             if abi.reorders_loads {
                 // This is a memory barrier. Without it, a stale generation could be cached under
                 // the new `changes`.
@@ -126,7 +133,7 @@ fn with_user_registers<'f>(
     };
     match clock_context {
         Some(context) => b.if_else(
-            (abi.is_user_mode)(context),
+            (abi.is_user_mode)(context).likely(),
             || body(context, context.load(abi.saved(g.config.arch.pc()))),
             from_task,
         ),
@@ -136,14 +143,16 @@ fn with_user_registers<'f>(
 
 /// Defines `find_process(slot, pid, changes)`, which fills `Scratch::process`. A process that isn't
 /// in the `spaces` map is added to it.
-fn define_find_process(g: &Generator<'_>) -> FuncId {
+pub fn define_find_process(g: &Generator<'_>) -> FuncId {
     g.slot_function("find_process", 2, |b, ScratchSlot { scratch, .. }| {
         let pid = b.param(1);
         scratch.store(field!(Scratch, process.pid), pid);
         scratch.store(field!(Scratch, process.changes), b.param(2));
         scratch.store(field!(Scratch, process.layout), 0);
         scratch.store(field!(Scratch, mapping.length), 0);
-        scratch.store(field!(Scratch, bitmap.length), 0);
+        if g.config.follows_chains() {
+            chain::forget_regions(scratch);
+        }
         b.if_(g.space(pid).is_null(), || {
             g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
         });
@@ -177,8 +186,7 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
         });
         let sp = returns::first_sp(g, scratch, scratch.load(cell(arch.sp().0)));
         scratch.store(cell(arch.sp().0), g.untagged(sp));
-        let thread_pointer = g.task_field(b, member!(task_thread_pointer), Width::U64);
-        scratch.store(cell(arch.thread_pointer_cell()), thread_pointer);
+        scratch.store(cell(arch.thread_pointer_cell()), thread_pointer(g, b));
         let known = (1_u64 << arch.cfa_cell()) - 1;
         if let Some(vg) = arch.cell(VG) {
             let bytes = g.task_field(b, member!(task_vector_bytes), Width::U32);
@@ -192,6 +200,7 @@ pub fn define_save_registers(g: &Generator<'_>) -> FuncId {
         scratch.store(field!(Scratch, replay.exact), 1);
         scratch.store(field!(Scratch, replay.descents), 0);
         scratch.store(field!(Scratch, replay.landmark), 0);
+        scratch.store(field!(Scratch, jit.checked), 0);
         scratch.store(field!(Scratch, replay.after_jit), 0);
         scratch.store(field!(Scratch, replay.after_inexact), 0);
         b.ret(0);

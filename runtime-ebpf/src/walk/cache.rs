@@ -4,23 +4,22 @@
 use std::mem::size_of;
 
 use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, RuleKind};
-use ehbpf_ir::{FuncId, Int, Ptr, field};
+use ehbpf_ir::{Int, Ptr, field};
 
+use crate::generator::Generator;
 use crate::generator::scratch::Scratch;
-use crate::generator::{Generator, ScratchSlot};
 
 /// The cache is small enough to be prefetched whole before a walk.
 const SETS: usize = 256;
 /// One set fills one cache line.
 const WAYS: usize = 4;
 const SET_BYTES: usize = WAYS * size_of::<CachedRule>();
+pub const CACHE_BYTES: usize = SETS * SET_BYTES;
+/// This bit of [`CachedRule::words`] says that the rule came from a chunk.
+pub const FROM_CHUNK: u16 = 1 << 15;
+pub const RECENT_RULES: usize = 4;
 /// For fewer look-ups, prefetching the whole cache costs more than the misses that it saves.
 const USES_WORTH_WARMING: u32 = 9;
-
-#[repr(C, align(64))]
-pub struct RuleCache {
-    sets: [[CachedRule; WAYS]; SETS],
-}
 
 /// `cfa = sp or fp + 8 * words`
 #[repr(C)]
@@ -41,32 +40,54 @@ fn generation(scratch: Ptr<'_>) -> Int<'_> {
 
 /// Returns the set for an address. The generation is hashed in, since different processes may use
 /// the same addresses.
-fn set<'f>(scratch: Ptr<'f>, address: Int<'f>) -> Ptr<'f> {
+fn set<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) -> Ptr<'f> {
     let index = ((address + generation(scratch)) * 0x61c8_8647).low32() >> (32 - SETS.ilog2());
-    scratch.at(field!(Scratch, cache)) + index * SET_BYTES
+    scratch + g.config.rule_cache_offset() + index * SET_BYTES
 }
 
-/// Prefetches the rule cache, which the target has had a millisecond to evict from the CPU's
-/// caches. Reading all of its lines in order takes as long as nine dependent misses.
-pub fn warm<'f>(scratch: Ptr<'f>, expected_uses: Int<'f>) {
+/// Prefetches the rules that the walk is likely to need, which the target has had a millisecond to
+/// evict from the CPU's caches. If the last walk used few, they are those of the outermost frames.
+pub fn warm(g: &Generator<'_>, scratch: Ptr<'_>) {
     const UNROLLED: usize = 8;
-    let b = scratch.builder();
-    b.if_(expected_uses.ge(USES_WORTH_WARMING), || {
-        let sum = b.var(0);
-        b.for_range(0, SETS / UNROLLED, |index, _| {
-            let sets = scratch.at(field!(Scratch, cache)) + index * (UNROLLED * SET_BYTES);
-            (0..UNROLLED).for_each(|set| sum.set(sum + sets.load8(set * SET_BYTES)));
-        });
-        // The sum is meaningless, and `begin` overwrites it at once.
-        scratch.store(field!(Scratch, walk.hash), sum);
-    });
+    let (b, cache) = (scratch.builder(), scratch + g.config.rule_cache_offset());
+    b.if_else(
+        scratch.load(field!(Scratch, walk.cache_uses)).lt(USES_WORTH_WARMING),
+        || {
+            for index in 0..RECENT_RULES {
+                cache.load8(
+                    scratch.load(field!(Scratch, walk.recent_rules[index])) & (CACHE_BYTES - 1),
+                );
+            }
+        },
+        || {
+            b.for_range(0, SETS / UNROLLED, |index, _| {
+                let sets = cache + index * (UNROLLED * SET_BYTES);
+                (0..UNROLLED).for_each(|set| _ = sets.load8(set * SET_BYTES));
+            })
+        },
+    );
+}
+
+/// Notes that the walk has used an entry, for the next walk's [`warm`].
+pub fn note_use<'f>(g: &Generator<'_>, scratch: Ptr<'f>, entry: Ptr<'f>) {
+    let uses = scratch.load(field!(Scratch, walk.cache_uses));
+    let offset = entry.address() - scratch.address() - g.config.rule_cache_offset();
+    scratch
+        .element(field!(Scratch, walk.recent_rules[0]), uses & (RECENT_RULES - 1))
+        .store16(0, offset);
+    scratch.store(field!(Scratch, walk.cache_uses), uses + 1);
 }
 
 /// Returns the [`CachedRule`] for an address. On a miss the emitted code runs `missed`, which must
 /// not fall through.
-pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Ptr<'f> {
+pub fn find<'f>(
+    g: &Generator<'_>,
+    scratch: Ptr<'f>,
+    address: Int<'f>,
+    missed: impl FnOnce(),
+) -> Ptr<'f> {
     let b = scratch.builder();
-    let (entry, has_address) = (b.ptr_var(set(scratch, address)), b.label());
+    let (entry, has_address) = (b.ptr_var(set(g, scratch, address)), b.label());
     let matches = || entry.get().load(field!(CachedRule, address)).eq(address);
     b.block(|found| {
         for _ in 1..WAYS {
@@ -85,22 +106,22 @@ pub fn find<'f>(scratch: Ptr<'f>, address: Int<'f>, missed: impl FnOnce()) -> Pt
     entry.get()
 }
 
-/// Defines `cache_rule(slot, word)`, which caches the rule for the walk's next frame and returns 0.
-/// It returns 1 if the rule isn't simple enough to cache.
-pub fn define_add(g: &Generator<'_>) -> FuncId {
-    g.slot_function("cache_rule", 1, |b, ScratchSlot { scratch, .. }| {
-        let (address, word) = (scratch.load(field!(Scratch, walk.address)), b.param(1));
-        let kind = word & KIND_MASK;
-        let operand = b.select(kind.eq(RuleKind::Outermost as u8), 0, word >> OPERAND_SHIFT);
-        let fits = !operand.any_bits(!(u64::from(u16::MAX) * 8));
-        let is_simple = kind.eq(RuleKind::Sp as u8).or(kind.eq(RuleKind::Fp as u8)).and(fits);
-        let mut is_cached = is_simple.or(kind.eq(RuleKind::Outermost as u8));
-        if g.guesses_on_fast_path() {
-            is_cached = is_cached.or(kind.eq(RuleKind::FramePointer as u8));
-        }
-        b.ret_if((!is_cached).unlikely(), 1);
-
-        let set = set(scratch, address);
+/// Caches the rule for the walk's next frame and runs `added`, if the rule is simple enough. `flag` is
+/// 0 or [`FROM_CHUNK`].
+pub fn add<'f>(
+    g: &Generator<'_>,
+    scratch: Ptr<'f>,
+    word: Int<'f>,
+    flag: u16,
+    added: impl FnOnce(),
+) {
+    let (b, address) = (scratch.builder(), scratch.load(field!(Scratch, walk.address)));
+    let kind = word & KIND_MASK;
+    let operand = b.select(kind.eq(RuleKind::Outermost as u8), 0, word >> OPERAND_SHIFT);
+    let fits = !operand.any_bits(!(u64::from(FROM_CHUNK - 1) * 8));
+    let is_simple = (kind - RuleKind::Sp as u8).le(RuleKind::Outermost as u8 - RuleKind::Sp as u8);
+    b.if_(is_simple.and(fits).likely(), || {
+        let set = set(g, scratch, address);
         let way = |way: usize| set + way * size_of::<CachedRule>();
         let entry = b.ptr_var(way(WAYS - 1));
         b.block(|chosen| {
@@ -123,11 +144,11 @@ pub fn define_add(g: &Generator<'_>) -> FuncId {
         let entry = entry.get();
         entry.store(field!(CachedRule, address), address);
         entry.store(field!(CachedRule, generation), generation(scratch));
-        entry.store(field!(CachedRule, words), operand >> 3);
+        entry.store(field!(CachedRule, words), operand >> 3 | flag);
         entry.store(
             field!(CachedRule, bits),
             b.select(kind.eq(RuleKind::Outermost as u8), kind, word),
         );
-        b.ret(0);
-    })
+        added();
+    });
 }

@@ -1,184 +1,165 @@
-//! The `code` engine: the driver that is linked to each chunk, and the tail calls between chunks.
+//! The `code` engine: the driver that is linked to each chunk, and the tail calls to it and back.
 //!
-//! The walker starts a sample and tail-calls the chunk that covers its pc. A chunk unwinds frames
-//! while the pc stays within it. It then tail-calls the next chunk, or the walker, which continues
-//! with the table and counts the stack.
+//! When the fast path lacks a rule, the walker tail-calls the chunk that covers the address. The chunk
+//! puts a simple rule in the rule cache, or unwinds the frame itself by an extended one, and tail-calls
+//! the walker again. If it can do neither, the walker uses the table.
 //!
-//! A chunk can end a walk only as whole or too deep, and leaves any frame that fails to the walker.
-//! It never reads `Map::Tables`, so it needn't be reloaded when that array grows.
+//! A chunk never reads `Map::Tables`, so it needn't be reloaded when that array grows.
 
 use std::mem::size_of;
 
-use ehbpf_compiler::chunk::{self, ELSEWHERE, Imported, PAGE_SHIFT, Stepped};
+use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::chunk::{Imported, PAGE_SHIFT, Stepped};
 use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, RuleKind};
-use ehbpf_compiler::{Arch, Incomplete, Register};
-use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, field};
+use ehbpf_ir::{Field, FuncId, Int, Ptr, Var, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot, slot};
-use crate::layout::{MappingEntry, Route, RouteKey};
-use crate::process::space::define_find_mapping;
-use crate::walk::memory::StackReader;
-use crate::walk::replay::{push_frame, read_frame_record_or_return};
-use crate::walk::simple::{MAX_SAVED, for_each_saved, is_in_link};
+use crate::layout::{Route, RouteKey};
+use crate::walk::begin::define_save_registers;
+use crate::walk::cache::{self, FROM_CHUNK};
+use crate::walk::short_cut::{next_pc, step_to, thread_pointer};
 use crate::{CHUNK, Map, WALKER_SLOT};
 
-/// The kernel allows 33 tail calls in a run. One reaches the walker, and one is needed to return to
-/// it.
-const MAX_CHUNKS_PER_SAMPLE: u32 = 33 - 2;
+/// The kernel allows 33 tail calls in a run. One reaches the walker, and each chunk takes two.
+const MAX_CHUNKS_PER_SAMPLE: u32 = 16;
 
-/// The `frame` function returns this, instead of a `progress` value, when the chunk should try the
-/// next frame too.
-const SAME_CHUNK: u32 = u32::MAX >> 1;
+const CHUNKS_LEFT: Field = field!(Scratch, handoff.chunks_left);
+const FRAMES: Field = field!(Scratch, handoff.frames);
+const KNOWN: Field = field!(Scratch, step_state.frame.known);
 
-const ADDRESS: Field = field!(Scratch, walk.address);
-const DEPTH: Field = field!(Scratch, walk.depth);
-const KNOWN: Field = field!(Scratch, handoff.state.frame.known);
-
-/// The state that chunks pass to one another, in addition to `WalkState`.
+/// The state that the walker and the chunks pass to one another, in addition to `WalkState`.
 #[repr(C)]
 pub struct ChunkHandoff {
     /// The address of the program's context, set while a chunk tail-calls back to the walker. A
     /// program that interrupts this one has a different context, and so won't match.
     returning: u64,
-    chunks: u64,
-    /// The number of frames that chunks have unwound.
-    frames: u64,
-    /// The [`Route::ticket`] of the chunk that is being tail-called.
-    ticket: u64,
-    mapping: MappingEntry,
-    /// The depth of the frame whose registers `state` holds.
-    state_depth: u64,
-    /// For each callee-saved register except fp, the address where it was last saved since
-    /// `state_depth`, or 0. Few rules need these registers, so they are read lazily.
-    saved_at: [u64; MAX_SAVED],
-    state: chunk::StepState,
+    chunks_left: u32,
+    /// The depth of the last frame that a chunk was asked about, plus one.
+    asked: u32,
+    /// The number of frames whose rules came from chunks.
+    frames: u32,
+    /// 1 if the next frame's rule did.
+    is_from_chunk: u32,
+    route: Route,
 }
 
 fn cell(cell: u8) -> Field {
-    field!(Scratch, handoff.state.frame.values[cell.into()])
+    field!(Scratch, step_state.frame.values[cell.into()])
 }
 
-fn knows(scratch: Ptr<'_>, register: Register) -> Cond {
-    scratch.load(KNOWN).any_bits(1_u64 << register.0)
-}
-
-/// The part of the walker that enters chunks and resumes after them.
-pub struct ChunkDispatch {
-    route: FuncId,
-}
-
-impl ChunkDispatch {
-    /// Defines the routing function. Returns `None` if the trigger has no chunks.
-    pub fn define(g: &Generator<'_>) -> Option<Self> {
-        (g.config.chunked_trigger() == g.trigger).then(|| Self { route: define_route(g) })
+impl Generator<'_> {
+    fn has_chunks(&self) -> bool {
+        self.trigger.is_some() && self.config.chunked_trigger() == self.trigger
     }
+}
 
-    /// Runs `resume` if the walker was entered from a chunk, in the middle of a sample.
-    pub fn on_return<'f>(context: Ptr<'f>, scratch: Ptr<'f>, resume: impl FnOnce()) {
-        let is_return = scratch.load(field!(Scratch, handoff.returning)).eq(context.address());
-        scratch.builder().if_(is_return, || {
-            scratch.store(field!(Scratch, handoff.returning), 0);
-            resume();
+/// Runs `resume` if the walker was entered from a chunk, in the middle of a sample.
+pub fn on_return<'f>(g: &Generator<'_>, context: Ptr<'f>, resume: impl FnOnce(ScratchSlot<'f>)) {
+    if g.has_chunks() {
+        let (b, returning) = (context.builder(), field!(Scratch, handoff.returning));
+        let own = slot::own(g, b);
+        b.if_(own.scratch.load(returning).eq(context.address()), || {
+            own.scratch.store(returning, 0);
+            resume(own);
         });
     }
+}
 
-    /// Tail-calls the chunk that covers the first frame, if it is loaded. The replay must be at
-    /// that frame.
-    pub fn enter_chunk<'f>(&self, g: &Generator<'_>, context: Ptr<'f>, claimed: ScratchSlot<'f>) {
-        let scratch = claimed.scratch;
-        scratch.at(field!(Scratch, handoff)).zero(field!(ChunkHandoff, state).offset);
-        scratch.store(field!(Scratch, walk.progress), progress::WALKING);
-        scratch
-            .at(cell(0))
-            .copy_from(scratch.at(field!(Scratch, replay.frame.values)), 8 * g.config.arch.cells());
-        scratch.store(
-            field!(Scratch, handoff.state.address_mask),
-            g.stripped(context.builder().int(-1)),
-        );
-        scratch.store(KNOWN, scratch.load(field!(Scratch, replay.frame.known)));
-        jump_to_chunk(g, self.route, context, claimed);
+pub fn begin(g: &Generator<'_>, ScratchSlot { slot, scratch }: ScratchSlot<'_>) {
+    if g.has_chunks() {
+        // Chunks can use only their CPU's own slot, so a walk in a spare slot skips them.
+        let b = scratch.builder();
+        let is_own = slot.eq(slot::own(g, b).slot);
+        scratch.store(CHUNKS_LEFT, b.select(is_own, MAX_CHUNKS_PER_SAMPLE, 0));
+        scratch.store(field!(Scratch, handoff.asked), 0);
+        scratch.store(FRAMES, 0);
     }
+}
 
-    /// Adds the frames that chunks unwound to `SlotCounters::frames_by_code`, unless the sample's
-    /// frames were discarded.
-    pub fn tally(scratch: Ptr<'_>) {
+/// Runs `found` if the walk should now enter a chunk for `address`, which is in `Scratch::mapping`.
+pub fn route<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>, found: impl FnOnce()) {
+    if !g.has_chunks() {
+        return;
+    }
+    let (b, asked) = (scratch.builder(), field!(Scratch, handoff.asked));
+    let (left, next) = (scratch.load(CHUNKS_LEFT), scratch.load(field!(Scratch, walk.depth)) + 1);
+    b.if_(left.ne(0).and(scratch.load(asked).ne(next)), || {
+        scratch.store(asked, next);
+        let key = b.slot(size_of::<RouteKey>());
+        key.store(field!(RouteKey, binary), scratch.load(field!(Scratch, mapping.binary)));
+        let page = (address - scratch.load(field!(Scratch, mapping.bias))) >> PAGE_SHIFT;
+        key.store(field!(RouteKey, page), page);
+        let route = b.lookup(g.map(Map::Routes), key);
+        b.if_(!route.is_null(), || {
+            scratch.at(field!(Scratch, handoff.route)).copy_from(route, size_of::<Route>());
+            scratch.store(CHUNKS_LEFT, scratch.load(CHUNKS_LEFT) - 1);
+            found();
+        });
+    });
+}
+
+/// Tail-calls the chunk that [`route`] has found, if the fast path has stopped for one. Otherwise the
+/// rest of the walk does without chunks, since it can't make a tail call.
+pub fn enter<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>, progress: Var<'f>) {
+    if g.has_chunks() {
+        let b = scratch.builder();
+        b.if_(progress.eq(progress::ROUTING), || {
+            progress.set(progress::WALKING);
+            scratch.store(field!(Scratch, walk.progress), progress);
+            let index = scratch.load(field!(Scratch, handoff.route.slot));
+            b.tail_call(context, g.map(Map::Programs), index);
+        });
+        scratch.store(CHUNKS_LEFT, 0);
+    }
+}
+
+/// Returns a cached rule's `words` without [`FROM_CHUNK`], which it keeps for [`count_frame`].
+pub fn take_flag<'f>(g: &Generator<'_>, scratch: Ptr<'f>, words: Int<'f>) -> Int<'f> {
+    if g.config.sizes.chunks == 0 {
+        return words;
+    }
+    scratch.store(field!(Scratch, handoff.is_from_chunk), words >> FROM_CHUNK.ilog2());
+    words & (FROM_CHUNK - 1)
+}
+
+pub fn count_frame(g: &Generator<'_>, scratch: Ptr<'_>) {
+    if g.has_chunks() {
+        let more = scratch.load(field!(Scratch, handoff.is_from_chunk));
+        scratch.store(FRAMES, scratch.load(FRAMES) + more);
+    }
+}
+
+/// Adds the sample's frames to `SlotCounters::frames_by_code`, unless they were discarded.
+pub fn tally(g: &Generator<'_>, scratch: Ptr<'_>) {
+    if g.has_chunks() {
         let (status, total) =
             (scratch.load(field!(Scratch, sample.status)), field!(Scratch, tally.frames_by_code));
         let is_kept =
             status.ne(Incomplete::NotReady as u8).and(status.ne(Incomplete::NoRoom as u8));
-        let frames = scratch.load(field!(Scratch, handoff.frames));
+        let frames = scratch.load(FRAMES);
         scratch.builder().if_(is_kept, || scratch.store(total, scratch.load(total) + frames));
-        scratch.store(field!(Scratch, handoff.frames), 0);
+        scratch.store(FRAMES, 0);
     }
-}
-
-fn jump_to_chunk<'f>(g: &Generator<'_>, route: FuncId, context: Ptr<'f>, claimed: ScratchSlot<'f>) {
-    let b = context.builder();
-    let next = b.call(route, (claimed.slot,));
-    b.if_(next.ne(WALKER_SLOT), || b.tail_call(context, g.map(Map::Programs), next));
-}
-
-/// Defines `route(slot)`, which returns the index in `Map::Programs` of the chunk for the walk's
-/// next frame, or else the walker's index.
-fn define_route(g: &Generator<'_>) -> FuncId {
-    let find_mapping = define_find_mapping(g, "route_mapping");
-    g.slot_function("route", 0, |b, ScratchSlot { scratch, .. }| {
-        let chunks = scratch.load(field!(Scratch, handoff.chunks));
-        b.ret_if(chunks.ge(MAX_CHUNKS_PER_SAMPLE), WALKER_SLOT);
-        scratch.store(field!(Scratch, handoff.chunks), chunks + 1);
-
-        let (address, mapping) =
-            (scratch.load(ADDRESS), scratch.at(field!(Scratch, handoff.mapping)));
-        b.if_(is_outside(mapping, address), || {
-            let layout = g.current_layout(scratch);
-            b.ret_if(layout.eq(0), WALKER_SLOT);
-            let found = b.call(find_mapping, (layout, address));
-            mapping.copy_from(g.directory(found), size_of::<MappingEntry>());
-            b.ret_if(is_outside(mapping, address), WALKER_SLOT);
-        });
-        let key = b.slot(size_of::<RouteKey>());
-        key.store(field!(RouteKey, binary), mapping.load(field!(MappingEntry, binary)));
-        key.store(
-            field!(RouteKey, page),
-            (address - mapping.load(field!(MappingEntry, bias))) >> PAGE_SHIFT,
-        );
-        let route = b.lookup(g.map(Map::Routes), key);
-        b.ret_if(route.is_null(), WALKER_SLOT);
-        scratch.store(field!(Scratch, handoff.ticket), route.load(field!(Route, ticket)));
-        b.ret(route.load(field!(Route, slot)));
-    })
-}
-
-fn is_outside<'f>(mapping: Ptr<'f>, address: Int<'f>) -> Cond {
-    address
-        .lt(mapping.load(field!(MappingEntry, start)))
-        .or(address.ge(mapping.load(field!(MappingEntry, end))))
 }
 
 /// Defines [`CHUNK`].
 pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
-    let (route, frame) = (define_route(g), define_frame(g, chunk));
+    let extended = define_extended(g, chunk.step);
+    let save_registers = define_save_registers(g);
     let trigger = g.trigger.expect("a chunk is loaded for a trigger");
     g.module.program(CHUNK, trigger.program_type(), |b, context| {
-        let claimed = slot::own(g, b);
-        let scratch = claimed.scratch;
+        let claimed @ ScratchSlot { slot, scratch } = slot::own(g, b);
         // The array entry may have been given to another binary's chunk since the route was read.
-        b.if_(scratch.load(field!(Scratch, handoff.ticket)).eq(ticket), || {
-            g.repeat(
-                "frames",
-                g.config.max_depth + 1,
-                claimed,
-                |b, ScratchSlot { slot, scratch }| {
-                    let progress = b.call(frame, (slot,));
-                    b.ret_if(progress.eq(SAME_CHUNK), 0);
-                    scratch.store(field!(Scratch, walk.progress), progress);
-                    b.ret(1);
-                },
-            );
-            scratch.store(field!(Scratch, handoff.frames), scratch.load(DEPTH));
-            b.if_(scratch.load(field!(Scratch, walk.progress)).eq(progress::WALKING), || {
-                jump_to_chunk(g, route, context, claimed)
+        b.if_(scratch.load(field!(Scratch, handoff.route.ticket)).eq(ticket).likely(), || {
+            let address = scratch.load(field!(Scratch, walk.address));
+            let word = b.call(chunk.find, (address - scratch.load(field!(Scratch, mapping.bias)),));
+            cache::add(g, scratch, word, FROM_CHUNK, || {});
+            b.if_((word & KIND_MASK).eq(RuleKind::Extended as u8).unlikely(), || {
+                b.if_(scratch.load(field!(Scratch, walk.depth)).eq(0), || {
+                    g.call_with_perf_context(save_registers, Some(context), claimed);
+                });
+                b.call(extended, (slot, word >> OPERAND_SHIFT));
             });
         });
         scratch.store(field!(Scratch, handoff.returning), context);
@@ -186,124 +167,43 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
 
         // The tail call failed because the walker has been removed, as at the end of a recording.
         scratch.store(field!(Scratch, handoff.returning), 0);
-        scratch.store(field!(Scratch, handoff.frames), 0);
         scratch.atomic_add(field!(Scratch, tally.lost), 1);
-        slot::release(scratch);
+        slot::release(g, scratch);
         b.ret(trigger.result());
     });
 }
 
-/// Defines `frame(slot)`, which unwinds the next frame if this chunk covers it. It returns
-/// [`SAME_CHUNK`] or the walk's `progress`.
-fn define_frame(g: &Generator<'_>, chunk: &Imported) -> FuncId {
-    let memory = StackReader::define(g);
-    let extended = define_extended(g, memory, chunk.step);
+/// Defines `extended_frame(slot, operand)`, which unwinds the next frame with the chunk's code for an
+/// extended rule, if it can. Only the first frame has more registers than the fast path has.
+fn define_extended(g: &Generator<'_>, step: FuncId) -> FuncId {
     let arch = g.config.arch;
-    g.slot_function("frame", 0, |b, claimed| {
-        let ScratchSlot { slot, scratch } = claimed;
-        let (address, mapping) =
-            (scratch.load(ADDRESS), scratch.at(field!(Scratch, handoff.mapping)));
-        b.ret_if(scratch.load(DEPTH).ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
-        b.ret_if(is_outside(mapping, address).unlikely(), progress::WALKING);
-        let word = b.call(chunk.find, (address - mapping.load(field!(MappingEntry, bias)),));
-        let (kind, operand) = (word & KIND_MASK, word >> OPERAND_SHIFT);
-
-        let sp = scratch.load(field!(Scratch, walk.sp));
-        let base = b.var(sp);
-        b.switch(kind, |rule| {
-            rule.case(RuleKind::Sp as u8, || {});
-            rule.case(RuleKind::Fp as u8, || base.set(scratch.load(field!(Scratch, walk.fp))));
-            rule.case(ELSEWHERE.0, || b.ret(progress::WALKING));
-            rule.case(RuleKind::Extended as u8, || b.ret(b.call(extended, (slot, operand))));
-            b.ret_if(kind.ne(RuleKind::Outermost as u8), progress::REPLAYING);
-            push_frame(g, scratch, address);
-            b.ret(progress::WHOLE);
-        });
-        let cfa = g.untagged(base + operand);
-        let may_stay = arch.link().map(|_| cfa.eq(sp).and(is_in_link(word)));
-        let is_wrong = may_stay.map_or(cfa.le(sp), |may_stay| cfa.le(sp).and(!may_stay));
-        b.ret_if(is_wrong.unlikely(), progress::REPLAYING);
-
-        let fp = b.var(scratch.load(field!(Scratch, walk.fp)));
-        let pc = read_frame_record_or_return(
-            g,
-            memory,
-            claimed,
-            word,
-            cfa,
-            progress::REPLAYING,
-            |saved| fp.set(saved),
+    let [pc, sp, fp] = [arch.pc(), arch.sp(), arch.fp()].map(|register| register.0);
+    g.slot_function("extended_frame", 1, |b, ScratchSlot { scratch, .. }| {
+        b.if_else(
+            scratch.load(field!(Scratch, walk.depth)).eq(0),
+            || {
+                let registers = scratch.at(field!(Scratch, replay.frame.values));
+                scratch.at(cell(0)).copy_from(registers, 8 * arch.cells());
+                scratch.store(KNOWN, scratch.load(field!(Scratch, replay.frame.known)));
+            },
+            || {
+                scratch.store(cell(pc), next_pc(scratch));
+                scratch.store(cell(sp), scratch.load(field!(Scratch, walk.sp)));
+                scratch.store(cell(fp), scratch.load(field!(Scratch, walk.fp)));
+                let thread = arch.thread_pointer_cell();
+                scratch.store(cell(thread), thread_pointer(g, b));
+                scratch.store(KNOWN, 1_u64 << pc | 1 << sp | 1 << fp | 1 << thread);
+            },
         );
-        if let Some(link) = arch.link() {
-            b.if_(is_in_link(word), || {
-                let is_behind =
-                    scratch.load(field!(Scratch, handoff.state_depth)).ne(scratch.load(DEPTH));
-                b.ret_if(is_behind.or(!knows(scratch, link)), progress::REPLAYING);
-                pc.set(scratch.load(cell(link.0)));
-            });
-        }
-        let pc = g.stripped(pc.get());
-        b.ret_if(pc.eq(0).unlikely(), progress::REPLAYING);
+        scratch.store(cell(arch.bias_cell()), scratch.load(field!(Scratch, mapping.bias)));
+        scratch.store(field!(Scratch, step_state.address_mask), g.stripped(b.int(-1)));
 
-        push_frame(g, scratch, scratch.load(ADDRESS));
-        scratch.store(ADDRESS, pc - 1);
-        scratch.store(field!(Scratch, walk.sp), cfa);
-        scratch.store(field!(Scratch, walk.fp), fp);
-        for_each_saved(arch, word, cfa, |index, _, place| {
-            scratch.store(field!(Scratch, handoff.saved_at[index]), place)
-        });
-        b.ret(SAME_CHUNK);
+        let stepped = b.call(step, (b.param(1), scratch.at(field!(Scratch, step_state))));
+        let is_signal = b.select(stepped.eq(Stepped::Interrupted as u8), 1, 0);
+        b.ret_if(stepped.ne(Stepped::Caller as u8).and(is_signal.eq(0)), 0);
+        b.ret_if(!scratch.load(KNOWN).any_bits(1_u64 << fp), 0);
+        step_to(g, scratch, [pc, sp, fp].map(|register| scratch.load(cell(register))), is_signal);
+        scratch.store(FRAMES, scratch.load(FRAMES) + 1);
+        b.ret(0);
     })
-}
-
-/// Defines `extended_frame(slot, operand)`, which unwinds a frame with the chunk's code for an
-/// extended rule.
-fn define_extended(g: &Generator<'_>, memory: StackReader, step: FuncId) -> FuncId {
-    let arch = g.config.arch;
-    g.slot_function("extended_frame", 1, |b, claimed| {
-        let scratch = claimed.scratch;
-        b.if_(scratch.load(field!(Scratch, handoff.state_depth)).ne(scratch.load(DEPTH)), || {
-            catch_up(arch, memory, claimed)
-        });
-        scratch.store(cell(arch.bias_cell()), scratch.load(field!(Scratch, handoff.mapping.bias)));
-
-        let pc = scratch.load(cell(arch.pc().0));
-        let stepped = b.call(step, (b.param(1), scratch.at(field!(Scratch, handoff.state))));
-        b.ret_if(stepped.eq(Stepped::Declined as u8), progress::REPLAYING);
-        let (frame, next) = (b.var(scratch.load(ADDRESS)), b.var(scratch.load(cell(arch.pc().0))));
-        // A signal trampoline's frame keeps its exact pc. Nothing called it, so the byte before
-        // belongs to another function.
-        b.if_else(stepped.eq(Stepped::Interrupted as u8), || frame.set(pc), || next.set(next - 1));
-        push_frame(g, scratch, frame.get());
-        b.ret_if(stepped.eq(Stepped::Outermost as u8), progress::WHOLE);
-        b.ret_if(!knows(scratch, arch.fp()), progress::REPLAYING);
-
-        scratch.store(ADDRESS, next);
-        scratch.store(field!(Scratch, walk.sp), scratch.load(cell(arch.sp().0)));
-        scratch.store(field!(Scratch, walk.fp), scratch.load(cell(arch.fp().0)));
-        scratch.store(field!(Scratch, handoff.state_depth), scratch.load(DEPTH));
-        b.ret(SAME_CHUNK);
-    })
-}
-
-/// Updates the registers in `ChunkHandoff::state` to the walk's current frame, after frames with
-/// simple rules.
-fn catch_up(arch: Arch, memory: StackReader, claimed: ScratchSlot<'_>) {
-    let (b, scratch) = (claimed.slot.builder(), claimed.scratch);
-    scratch.store(KNOWN, scratch.load(KNOWN) & arch.preserved_cells());
-    scratch.store(cell(arch.pc().0), scratch.load(ADDRESS) + 1);
-    scratch.store(cell(arch.sp().0), scratch.load(field!(Scratch, walk.sp)));
-    scratch.store(cell(arch.fp().0), scratch.load(field!(Scratch, walk.fp)));
-    for (index, register) in arch.callee_saved()[1..].iter().enumerate() {
-        let saved_at = field!(Scratch, handoff.saved_at[index]);
-        let place = scratch.load(saved_at);
-        b.if_(place.ne(0), || {
-            scratch.store(saved_at, 0);
-            scratch.store(KNOWN, scratch.load(KNOWN) & !(1_u64 << register.0));
-            b.if_(memory.try_read(claimed, place).eq(0), || {
-                scratch.store(cell(register.0), scratch.load(field!(Scratch, replay.value)));
-                scratch.store(KNOWN, scratch.load(KNOWN) | 1_u64 << register.0);
-            });
-        });
-    }
 }

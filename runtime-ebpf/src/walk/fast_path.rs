@@ -1,107 +1,136 @@
-//! The fast path of a walk. It unwinds frames whose rules need only sp and fp, using the rule
-//! cache.
+//! The fast path of a walk. It unwinds frames whose rules need only sp and fp, by the
+//! [chain](super::chain) of frame pointers or else by the rule cache.
 //!
 //! It can end a walk only as whole or too deep. It leaves any other unusual frame to `replay`, so
 //! that failures are classified in one place.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_compiler::layout::{KIND_MASK, RuleKind};
-use ehbpf_ir::{FuncId, Int, field};
+use ehbpf_compiler::layout::{KIND_MASK, OPERAND_SHIFT, RuleKind};
+use ehbpf_ir::{Field, FuncId, Int, IntoInt, Ptr, Var, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::cache::{self, CachedRule};
+use crate::walk::lookup::{IN_CHUNK, IN_NEW_REGION};
 use crate::walk::memory::{StackReader, window_word};
 use crate::walk::replay::push_frame;
 use crate::walk::simple::{FrameRecord, is_in_link};
-use crate::walk::{bitmap, guess};
+use crate::walk::{chain, chunk, short_cut};
 
 /// Each frame takes one iteration, and so does each miss. The verifier checks every iteration at
 /// each start-up, so the loop is short and a deeper stack takes more calls.
 const TURNS_PER_CALL: u32 = 16;
 
+/// The fields of `WalkState` that change at each frame, held in variables.
+#[derive(Clone, Copy)]
+pub struct FastState<'f> {
+    pub scratch: Ptr<'f>,
+    pub address: Var<'f>,
+    pub sp: Var<'f>,
+    pub fp: Var<'f>,
+    pub depth: Var<'f>,
+    pub hash: Var<'f>,
+}
+
+impl<'f> FastState<'f> {
+    pub fn load(scratch: Ptr<'f>) -> Self {
+        let [address, sp, fp, depth, hash] = [(); 5].map(|()| scratch.builder().var(0));
+        let state = Self { scratch, address, sp, fp, depth, hash };
+        state.reload();
+        state
+    }
+
+    fn fields(self) -> [(Field, Var<'f>); 5] {
+        [
+            (field!(Scratch, walk.address), self.address),
+            (field!(Scratch, walk.sp), self.sp),
+            (field!(Scratch, walk.fp), self.fp),
+            (field!(Scratch, walk.depth), self.depth),
+            (field!(Scratch, walk.hash), self.hash),
+        ]
+    }
+
+    fn reload(self) {
+        self.fields().into_iter().for_each(|(field, value)| value.set(self.scratch.load(field)));
+    }
+
+    pub fn save(self) {
+        self.fields().into_iter().for_each(|(field, value)| self.scratch.store(field, value));
+    }
+
+    /// Keeps the state in scratch space during a call, which may change it there. No BPF register is
+    /// then tied up preserving it.
+    pub fn around(self, call: impl FnOnce() -> Int<'f>) -> Int<'f> {
+        self.save();
+        let result = call();
+        self.reload();
+        result
+    }
+
+    fn stop(self, progress: impl IntoInt<'f>) {
+        let b = self.scratch.builder();
+        let progress = b.int(progress);
+        self.save();
+        self.scratch.store(field!(Scratch, walk.progress), progress);
+        b.ret(progress);
+    }
+}
+
 /// Defines `walk(slot)`, which unwinds a batch of frames and returns the walk's `progress`.
 pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> FuncId {
-    let cache_rule = cache::define_add(g);
-    let arch = g.config.arch;
+    let (arch, use_rule) = (g.config.arch, define_use_rule(g, memory));
     let leaf = arch.link().map(|_| define_leaf(g));
-    let guess = g.guesses_on_fast_path().then(|| guess::define_step(g, memory));
+    let follow = g.config.follows_chains().then(|| chain::define_follow(g, memory));
     g.slot_function("walk", 0, |b, ScratchSlot { slot, scratch }| {
-        let state = [
-            field!(Scratch, walk.address),
-            field!(Scratch, walk.sp),
-            field!(Scratch, walk.fp),
-            field!(Scratch, walk.depth),
-            field!(Scratch, walk.hash),
-        ]
-        .map(|field| (field, b.var(scratch.load(field))));
-        let [address, sp, fp, depth, hash] = state.map(|(_, value)| value);
-        let save = || state.iter().for_each(|&(field, value)| scratch.store(field, value));
-        let stop = |progress: u32| {
-            save();
-            scratch.store(field!(Scratch, walk.progress), progress);
-            b.ret(progress);
-        };
-        // The state is saved to scratch space around a call, so that no BPF register is tied up
-        // preserving it.
-        let call_and_reload = |call: &dyn Fn() -> _| {
-            save();
-            let failed: Int = call();
-            state.iter().for_each(|&(field, value)| value.set(scratch.load(field)));
-            b.if_(failed.ne(0), || stop(progress::REPLAYING));
+        let state @ FastState { address, sp, fp, depth, hash, .. } = FastState::load(scratch);
+        let call_or_replay = |call: &dyn Fn() -> _| {
+            b.if_(state.around(call).ne(0), || state.stop(progress::REPLAYING));
         };
         let push_frame = || {
             hash.set(mix(hash.get(), address.get()));
             depth.set(depth + 1);
+            chunk::count_frame(g, scratch);
         };
 
         b.for_range(0, TURNS_PER_CALL, |_, turns| {
-            let index = depth.get();
-            b.if_(index.ge(g.config.max_depth).unlikely(), || stop(Incomplete::TooDeep as u32));
-            scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
-
-            let (bits, words) = (b.var(0), b.var(0));
-            b.block(|found| {
-                if g.config.has_bitmaps() {
-                    bitmap::test(g, scratch, address.get(), || {
-                        bits.set(bitmap::RULE.0);
-                        words.set(bitmap::RULE.1);
-                        found.break_();
-                    });
-                }
-                let rule = cache::find(scratch, address.get(), || {
-                    call_and_reload(&|| {
-                        b.call(cache_rule, (slot, b.call(find_rule, (slot, address.get()))))
-                    });
-                    turns.continue_();
-                });
-                if g.hits().is_sampled {
-                    let uses = field!(Scratch, walk.cache_uses);
-                    scratch.store(uses, scratch.load(uses) + 1);
-                }
-                bits.set(rule.load(field!(CachedRule, bits)));
-                words.set(rule.load(field!(CachedRule, words)));
-            });
-            let (bits, kind, operand) = (bits.get(), bits & KIND_MASK, words * 8);
-            if let Some(guess) = guess {
-                b.if_(kind.eq(RuleKind::FramePointer as u8).unlikely(), || {
-                    call_and_reload(&|| b.call(guess, (slot,)));
+            if let Some(follow) = follow {
+                chain::if_untried(scratch, depth.get(), || {
+                    state.around(|| b.call(follow, (slot,)));
                     turns.continue_();
                 });
             }
+            let index = depth.get();
+            b.if_(index.ge(g.config.max_depth).unlikely(), || {
+                state.stop(Incomplete::TooDeep as u32)
+            });
+            scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
+
+            let rule = cache::find(g, scratch, address.get(), || {
+                let progress = state
+                    .around(|| b.call(use_rule, (slot, b.call(find_rule, (slot, address, 1)))));
+                b.if_(progress.ne(0), || state.stop(progress));
+                turns.continue_();
+            });
+            if g.hits().is_sampled {
+                cache::note_use(g, scratch, rule);
+            }
+            let bits = rule.load(field!(CachedRule, bits));
+            let words = chunk::take_flag(g, scratch, rule.load(field!(CachedRule, words)));
+            let (kind, operand) = (bits & KIND_MASK, words * 8);
             let cfa = g.untagged(b.select(kind.eq(RuleKind::Fp as u8), fp, sp) + operand);
             if let Some(leaf) = leaf {
                 b.if_(is_in_link(bits).unlikely(), || {
-                    call_and_reload(&|| b.call(leaf, (slot, bits, cfa)));
+                    call_or_replay(&|| b.call(leaf, (slot, bits, cfa)));
+                    chunk::count_frame(g, scratch);
                     turns.continue_();
                 });
             }
             b.if_(cfa.le(sp).unlikely(), || {
-                b.if_(kind.ne(RuleKind::Outermost as u8), || stop(progress::REPLAYING));
+                b.if_(kind.ne(RuleKind::Outermost as u8), || state.stop(progress::REPLAYING));
                 push_frame();
                 scratch.store(field!(Scratch, window.top), sp);
-                stop(progress::WHOLE);
+                state.stop(progress::WHOLE);
             });
 
             let pair = FrameRecord::of(arch, bits, operand);
@@ -110,7 +139,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             let is_outside =
                 top.gt(scratch.load(field!(Scratch, window.length))).or(top.lt(needed));
             b.if_(is_outside.unlikely(), || {
-                call_and_reload(&|| b.call(memory.fill, (slot, end - needed, end)));
+                call_or_replay(&|| b.call(memory.fill, (slot, end - needed, end)));
                 turns.continue_();
             });
             let word = window_word(scratch, top - 8);
@@ -121,14 +150,34 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             } else {
                 g.stripped(word)
             };
-            b.if_(return_address.eq(0).unlikely(), || stop(progress::REPLAYING));
+            b.if_(return_address.eq(0).unlikely(), || state.stop(progress::REPLAYING));
 
             push_frame();
             b.if_(saved.ne(0), || fp.set(window_word(scratch, top - saved)));
             sp.set(cfa);
             address.set(return_address - 1);
         });
-        stop(progress::WALKING);
+        state.stop(progress::WALKING);
+    })
+}
+
+/// Defines `use_rule(slot, word)`, which acts on what `find_rule` has returned for the walk's next
+/// frame. It returns 0 if the fast path can go on, and otherwise the walk's `progress`.
+fn define_use_rule(g: &Generator<'_>, memory: StackReader) -> FuncId {
+    // The short cut would take an embedder's walk too many calls deep.
+    let short_cut = g.trigger.map(|_| short_cut::define(g, memory));
+    g.slot_function("use_rule", 1, |b, ScratchSlot { slot, scratch }| {
+        let word = b.param(1);
+        cache::add(g, scratch, word, 0, || b.ret(0));
+        b.ret_if(word.eq(IN_NEW_REGION), 0);
+        b.ret_if(word.eq(IN_CHUNK), progress::ROUTING);
+        if let Some(short_cut) = short_cut {
+            b.if_((word & KIND_MASK).eq(RuleKind::Extended as u8), || {
+                let record = scratch.load(field!(Scratch, mapping.table)) + (word >> OPERAND_SHIFT);
+                b.ret(b.call(short_cut, (slot, record)));
+            });
+        }
+        b.ret(progress::REPLAYING);
     })
 }
 

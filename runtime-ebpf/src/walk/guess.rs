@@ -1,15 +1,16 @@
 //! Steps out of JIT code by the frame pointer, in a process whose code nearly always has one. Each such
 //! frame is marked with what user space needs to check the step.
 
-use ehbpf_ir::{Cond, Field, FuncId, Int, Ptr, field};
+use ehbpf_ir::{Cond, Field, FuncId, Int, Label, Ptr, field};
 
 use crate::Map;
 use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
-use crate::layout::{JIT_FILTER_BITS, JitFilters, guessed};
+use crate::layout::{JIT_FILTER_BITS, JitEntry, JitFilters, PAGE, guessed};
 use crate::record::count::mix;
-use crate::walk::memory::StackReader;
-use crate::walk::replay::push_frame;
+use crate::walk::fast_path::FastState;
+use crate::walk::jit;
+use crate::walk::memory::{StackReader, window_word};
 
 /// Returns whether the sampled process is one in which BPF may guess.
 pub fn is_allowed(g: &Generator<'_>, scratch: Ptr<'_>) -> Cond {
@@ -19,41 +20,71 @@ pub fn is_allowed(g: &Generator<'_>, scratch: Ptr<'_>) -> Cond {
 fn has_bit(g: &Generator<'_>, bitmap: Field, number: Int<'_>) -> Cond {
     let (filters, bit) =
         (number.builder().map_value(g.map(Map::JitRules)), number & (JIT_FILTER_BITS - 1));
-    (filters.element(bitmap, bit >> 6).load64(0) >> (bit & 63)).any_bits(1)
+    (filters.at(bitmap).load8(bit >> 3) >> (bit & 7)).any_bits(1)
 }
 
-/// Defines `guess_frame(slot)` for the fast path. It unwinds the walk's next frame and returns 0, or
-/// returns 1 and leaves that frame to the replay.
-pub fn define_step(g: &Generator<'_>, memory: StackReader) -> FuncId {
-    let mark = define_mark(g, memory, "mark_guess");
-    g.slot_function("guess_frame", 0, |b, claimed @ ScratchSlot { slot, scratch }| {
-        let load = |field| scratch.load(field);
-        let hash = mix(load(field!(Scratch, sample.pid)), load(field!(Scratch, walk.address)));
-        b.ret_if(
-            (!is_allowed(g, scratch)).or(has_bit(g, field!(JitFilters, exceptions[0]), hash)),
-            1,
-        );
-        // The marks can describe only the first frame's exact pc.
-        let depth = load(field!(Scratch, walk.depth));
-        b.ret_if(depth.ne(0).and(depth.eq(load(field!(Scratch, walk.interrupted)))), 1);
+/// What [`prepare`] has worked out for a batch of frames.
+#[repr(C)]
+pub struct GuessState {
+    /// A guess needs fp to be fewer than this many bytes above sp. It is 0 if BPF may not guess.
+    limit: u64,
+    /// The marks that only the batch's first frame gets.
+    pub first_marks: u64,
+}
 
-        let (sp, fp) = (load(field!(Scratch, walk.sp)), load(field!(Scratch, walk.fp)));
-        b.ret_if(fp.any_bits(7).or(((fp - sp) >> 3).gt(guessed::WORDS_MASK)), 1);
-        let caller_fp = memory.read_or_return(claimed, fp, 1);
-        let pc = memory.read_or_return(claimed, fp + 8, 1);
-        b.ret_if(pc.eq(0), 1);
-        let old_hash = load(field!(Scratch, walk.hash));
-        push_frame(g, scratch, load(field!(Scratch, walk.address)));
-        b.if_(b.call(mark, (slot, depth, sp, fp)).ne(0), || {
-            scratch.store(field!(Scratch, walk.depth), depth);
-            scratch.store(field!(Scratch, walk.hash), old_hash);
-            b.ret(1);
+/// Gets ready for [`marks`], at the walk's next frame and its callers.
+pub fn prepare(g: &Generator<'_>, memory: StackReader, claimed: ScratchSlot<'_>) {
+    let (b, ScratchSlot { slot, scratch }) = (claimed.slot.builder(), claimed);
+    let (limit, marks) =
+        (field!(Scratch, chain.guess.limit), field!(Scratch, chain.guess.first_marks));
+    scratch.store(limit, 0);
+    scratch.store(marks, 0);
+    b.block(|refused| {
+        refused.break_if(!is_allowed(g, scratch));
+        let depth = scratch.load(field!(Scratch, walk.depth));
+        b.if_(depth.eq(scratch.load(field!(Scratch, walk.interrupted))), || {
+            // The marks can describe only the first frame's exact pc.
+            refused.break_if(depth.ne(0));
+            let sp = || scratch.load(field!(Scratch, walk.sp));
+            b.if_(scratch.load(field!(Scratch, window.length)).eq(0), || {
+                let fp = scratch.load(field!(Scratch, walk.fp));
+                let last = b.select((fp - sp()).lt(PAGE), fp, sp());
+                b.call(memory.fill, (slot, sp(), last + 16));
+            });
+            let offset = sp() - scratch.load(field!(Scratch, window.start));
+            let length = scratch.load(field!(Scratch, window.length));
+            refused.break_if(offset.ge(length).or((offset + 16).gt(length)));
+            let link = b.var(window_word(scratch, offset));
+            b.if_(link.eq(scratch.load(field!(Scratch, walk.fp))), || {
+                scratch.store(marks, guessed::HAS_PUSHED_FP);
+                link.set(window_word(scratch, offset + 8));
+            });
+            scratch.store(field!(Scratch, sample.link), link);
         });
-        scratch.store(field!(Scratch, walk.address), pc - 1);
-        scratch.store(field!(Scratch, walk.sp), fp + 16);
-        scratch.store(field!(Scratch, walk.fp), caller_fp);
-        b.ret(0);
-    })
+        scratch.store(limit, 8 * (guessed::WORDS_MASK + 1));
+    });
+}
+
+/// Returns the marks for a step by the frame pointer from the walk's next frame, which is in JIT code.
+/// The emitted code jumps to `refused` if it may not guess.
+pub fn marks<'f>(g: &Generator<'_>, state: FastState<'f>, refused: Label<'f>) -> Int<'f> {
+    let FastState { scratch, address, sp, fp, .. } = state;
+    let refuse_if = |condition: Cond| refused.jump_if(condition.unlikely());
+    let hash = mix(scratch.load(field!(Scratch, sample.pid)), address.get());
+    scratch.builder().if_(has_bit(g, field!(JitFilters, exceptions[0]), hash).unlikely(), || {
+        // Other addresses share the bit, and most stacks would meet one of them.
+        for way in jit::ways(g, hash) {
+            refused.jump_if(way.load(field!(JitEntry, address)).eq(address));
+        }
+    });
+    refuse_if(((fp & 7) | address >> guessed::WORDS_SHIFT).ne(0));
+    let distance = fp - sp;
+    refuse_if(distance.ge(scratch.load(field!(Scratch, chain.guess.limit))));
+    scratch.store(field!(Scratch, walk.has_jit_frames), 1);
+    scratch.store(field!(Scratch, walk.has_guessed), 1);
+    distance >> 3 << guessed::WORDS_SHIFT
+        | guessed::FLAG
+        | scratch.load(field!(Scratch, chain.guess.first_marks))
 }
 
 /// Defines a function of `(slot, depth, sp, fp)`, which marks the frame at that depth as guessed and
@@ -82,7 +113,6 @@ pub fn define_mark(g: &Generator<'_>, memory: StackReader, name: &str) -> FuncId
                 },
             );
             scratch.store(field!(Scratch, sample.link), g.stripped(link.get()));
-            scratch.store(hash, mix(scratch.load(hash), link.get()));
         });
         place.store64(0, place.load64(0) | mark);
         scratch.store(hash, mix(scratch.load(hash), mark.get()));
@@ -90,14 +120,4 @@ pub fn define_mark(g: &Generator<'_>, memory: StackReader, name: &str) -> FuncId
         scratch.store(field!(Scratch, walk.has_guessed), 1);
         b.ret(0);
     })
-}
-
-impl Generator<'_> {
-    /// An embedder's walk never guesses. On aarch64 a guess loses the stack pointer, which the fast
-    /// path needs, and a chunk doesn't know which frames a signal has interrupted.
-    pub fn guesses_on_fast_path(&self) -> bool {
-        self.trigger.is_some()
-            && self.config.arch.link().is_none()
-            && self.config.chunked_trigger() != self.trigger
-    }
 }

@@ -27,6 +27,9 @@ pub struct JitState {
     /// A copy of the present frame's entry, which user space may be rewriting in the map.
     entry: JitEntry,
     line: [u64; LINE_BYTES as usize / 8],
+    /// The address of `entry` if this walk has checked its guard, and otherwise 0. An interpreter's
+    /// frames all return to the same few addresses.
+    pub checked: u64,
 }
 
 /// Defines `jit_step(slot)`, which returns [`DONE`] or the reason why the walk ends.
@@ -44,6 +47,7 @@ pub fn define_step(g: &Generator<'_>, memory: StackReader) -> FuncId {
                 has_rule.break_if(b.call(find, (slot,)).eq(0));
                 b.ret_if(b.call(guess, (slot,)).ne(0), NOT_READY);
             });
+            scratch.store(field!(Scratch, jit.checked), 0);
             let (rule, place) = (
                 JitRule::frame_pointer(g.config.arch),
                 scratch.at(field!(Scratch, jit.entry.rule)),
@@ -63,16 +67,26 @@ pub fn define_step(g: &Generator<'_>, memory: StackReader) -> FuncId {
 pub fn explain_failure<'f>(scratch: Ptr<'f>, outcome: Var<'f>) {
     let b = scratch.builder();
     let has_failed = outcome.ne(progress::WHOLE).and(outcome.ne(Incomplete::TooDeep as u32));
-    b.if_(has_failed.and(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0)), || {
-        let is_after_jit = scratch
-            .load(field!(Scratch, replay.after_jit))
-            .eq(scratch.load(field!(Scratch, replay.depth)));
-        b.if_(outcome.eq(Incomplete::UnknownMapping as u32).and(is_after_jit), || {
-            outcome.set(NO_RULE)
-        });
-        // Any of the guesses may be at fault.
-        b.if_(scratch.load(field!(Scratch, walk.has_guessed)).ne(0), || outcome.set(NOT_READY));
-    });
+    b.if_(
+        has_failed.unlikely().and(scratch.load(field!(Scratch, walk.has_jit_frames)).ne(0)),
+        || {
+            let is_after_jit = scratch
+                .load(field!(Scratch, replay.after_jit))
+                .eq(scratch.load(field!(Scratch, replay.depth)));
+            b.if_(outcome.eq(Incomplete::UnknownMapping as u32).and(is_after_jit), || {
+                outcome.set(NO_RULE)
+            });
+            // Any of the guesses may be at fault.
+            b.if_(scratch.load(field!(Scratch, walk.has_guessed)).ne(0), || outcome.set(NOT_READY));
+        },
+    );
+}
+
+/// Returns the entries that may be for the pid and address with this hash.
+pub fn ways<'f>(g: &Generator<'_>, hash: Int<'f>) -> [Ptr<'f>; JIT_WAYS] {
+    let entries = hash.builder().map_value(g.map(Map::JitRules)) + size_of::<JitFilters>();
+    let set = entries + (hash & g.config.jit_set_mask());
+    std::array::from_fn(|way| set + way * size_of::<JitEntry>())
 }
 
 /// Defines `find_jit_rule(slot)`, which returns 0 if the frame has an entry and the code is still as
@@ -87,13 +101,13 @@ fn define_find(g: &Generator<'_>) -> FuncId {
     g.slot_function("find_jit_rule", 0, |b, ScratchSlot { slot, scratch }| {
         let pc = FrameRegisters::current(scratch).get(g.config.arch.pc());
         let address = pc - 1 + scratch.load(field!(Scratch, replay.exact));
-        let pid = scratch.load(field!(Scratch, sample.pid));
-        let set = b.map_value(g.map(Map::JitRules))
-            + size_of::<JitFilters>()
-            + (mix(pid, address) & g.config.jit_set_mask());
+        let (pid, checked) =
+            (scratch.load(field!(Scratch, sample.pid)), field!(Scratch, jit.checked));
+        b.ret_if(scratch.load(checked).eq(address).and(address.ne(0)), 0);
+        scratch.store(checked, 0);
         let entry = scratch.at(field!(Scratch, jit.entry));
         b.block(|found| {
-            for way in (0..JIT_WAYS).map(|way| set + way * size_of::<JitEntry>()) {
+            for way in ways(g, mix(pid, address)) {
                 let is_here = way.load(field!(JitEntry, address)).eq(address);
                 b.if_(is_here.and(way.load(field!(JitEntry, pid)).eq(pid)), || {
                     entry.copy_from(way, size_of::<JitEntry>());
@@ -113,8 +127,9 @@ fn define_find(g: &Generator<'_>) -> FuncId {
         });
         let check = mix_words(hash.get(), entry, 8..size_of::<JitEntry>());
         let is_other = entry.load(field!(JitEntry, address)).ne(address);
-        b.ret_if(is_other, 1);
-        b.ret(check ^ entry.load(field!(JitEntry, check)));
+        b.ret_if(is_other.or(check.ne(entry.load(field!(JitEntry, check)))), 1);
+        scratch.store(checked, address);
+        b.ret(0);
     })
 }
 

@@ -16,23 +16,35 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{BinaryEntry, MappingEntry};
 use crate::process::space::define_find_mapping;
 use crate::walk::simple::bits;
-use crate::walk::{bitmap, files};
+use crate::walk::{chain, chunk, files};
 
 /// A pseudo-kind of rule word which means that no table covers the address. Its operand is the
 /// [`Incomplete`] reason.
 pub const NO_TABLE: u64 = KIND_MASK;
+/// Two more pseudo-words, which only the fast path gets. The address is in a region that has just
+/// been added to the chain's, or a chunk has its rule.
+pub const IN_NEW_REGION: u64 = KIND_MASK - 1;
+pub const IN_CHUNK: u64 = KIND_MASK - 2;
 /// A table has at most one span for each ELF segment, and `e_phnum` has 16 bits.
 const MAX_SPANS: usize = 1 << 16;
 
-/// Defines `find_rule(slot, address)`, which returns the rule word. If the word came from a table,
-/// `Scratch::mapping` then describes the mapping.
+/// Defines `find_rule(slot, address, is_fast_path)`, which returns the rule word. If the word came from
+/// a table, `Scratch::mapping` then describes the mapping.
 pub fn define_find_rule(g: &Generator<'_>) -> FuncId {
     let find_mapping = define_find_mapping(g, "find_mapping");
-    g.slot_function("find_rule", 1, |b, claimed @ ScratchSlot { scratch, .. }| {
+    g.slot_function("find_rule", 2, |b, claimed @ ScratchSlot { scratch, .. }| {
         let address = b.param(1);
         let within = address - scratch.load(field!(Scratch, mapping.start));
         b.if_(within.ge(scratch.load(field!(Scratch, mapping.length))), || {
             cache_mapping_or_return(g, claimed, find_mapping, address)
+        });
+        b.if_(b.param(2).ne(0), || {
+            if g.config.follows_chains() {
+                chain::if_outside(scratch, || {
+                    chain::add_binary_region(g, scratch, address, || b.ret(IN_NEW_REGION))
+                });
+            }
+            chunk::route(g, scratch, address, || b.ret(IN_CHUNK));
         });
         let table = scratch.load(field!(Scratch, mapping.table));
         b.ret(search_table(g, table, address - scratch.load(field!(Scratch, mapping.bias))));
@@ -72,7 +84,17 @@ fn cache_mapping_or_return<'f>(
     b.ret_if((address - start).ge(length), no_table(Incomplete::UnknownMapping));
 
     let binary = mapping.load(field!(MappingEntry, binary));
-    b.ret_if(binary.eq(MappingEntry::JIT), RuleWord::new(RuleKind::FramePointer, 0).0);
+    b.if_(binary.eq(MappingEntry::JIT), || {
+        if g.config.follows_chains() {
+            b.if_(b.param(2).ne(0), || {
+                chain::if_outside(scratch, || {
+                    chain::add_jit_region(scratch, start, start + length);
+                    b.ret(IN_NEW_REGION);
+                })
+            });
+        }
+        b.ret(RuleWord::new(RuleKind::FramePointer, 0).0)
+    });
     let table = g.directory(binary).load(field!(BinaryEntry, table));
     b.ret_if(table.eq(BinaryEntry::UNUSABLE), no_table(Incomplete::BadBinary));
     // The table is pending, or is in a larger array than the one that this program was loaded with.
@@ -82,9 +104,7 @@ fn cache_mapping_or_return<'f>(
     scratch.store(field!(Scratch, mapping.length), length);
     scratch.store(field!(Scratch, mapping.bias), mapping.load(field!(MappingEntry, bias)));
     scratch.store(field!(Scratch, mapping.table), table);
-    if g.config.has_bitmaps() {
-        bitmap::remember(g, scratch);
-    }
+    scratch.store(field!(Scratch, mapping.binary), binary);
 }
 
 fn search_table<'f>(g: &Generator<'_>, table: Int<'f>, address: Int<'f>) -> Int<'f> {

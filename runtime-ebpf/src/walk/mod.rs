@@ -1,13 +1,13 @@
-//! Drives a whole walk, from the thread's registers to `Scratch::frames`. It makes no tail call,
-//! and needs a context only for a perf event, so any type of program can call it.
+//! Drives a whole walk, from the thread's registers to `Scratch::frames`. Unless there are chunks,
+//! it makes no tail call and needs a context only for a perf event, so any type of program can call it.
 //!
 //! Stock kernels allow calls only 8 deep, and an embedder needs some of those. So one loop drives
 //! every kind of step, and the walk goes at most 4 calls below the function that asks for it.
 
 pub mod begin;
-pub mod bitmap;
 pub mod bytecode;
 pub mod cache;
+pub mod chain;
 pub mod chunk;
 pub mod extended;
 pub mod fast_path;
@@ -18,6 +18,7 @@ pub mod jit;
 pub mod lookup;
 pub mod memory;
 pub mod replay;
+pub mod short_cut;
 pub mod simple;
 pub mod uprobes;
 
@@ -38,7 +39,7 @@ const DIRECT_CALLS: u32 = 8;
 
 pub struct Unwind {
     pub memory: StackReader,
-    begin: FuncId,
+    find_process: FuncId,
     save_registers: FuncId,
     walk: FuncId,
     replay: ReplayFunctions,
@@ -50,7 +51,7 @@ impl Unwind {
         let find_rule = lookup::define_find_rule(g);
         Self {
             memory,
-            begin: begin::define_begin(g),
+            find_process: begin::define_find_process(g),
             save_registers: begin::define_save_registers(g),
             walk: fast_path::define(g, memory, find_rule),
             replay: ReplayFunctions::define(g, memory, find_rule),
@@ -64,7 +65,8 @@ impl Unwind {
         context: Option<Ptr<'f>>,
         claimed: ScratchSlot<'f>,
     ) -> Int<'f> {
-        g.call_with_perf_context(self.begin, context, claimed)
+        chunk::begin(g, claimed);
+        begin::begin(g, self.find_process, context.filter(|_| g.hits().is_sampled), claimed)
     }
 
     pub fn save_registers<'f>(
@@ -90,7 +92,8 @@ impl Unwind {
             calls.break_if(progress.ne(progress::WALKING));
             progress.set(b.call(self.walk, (claimed.slot,)));
         });
-        b.if_(progress.ge(progress::WALKING), || {
+        context.into_iter().for_each(|it| chunk::enter(g, it, claimed.scratch, progress));
+        b.if_(progress.ge(progress::WALKING).unlikely(), || {
             self.save_registers(g, context, claimed);
             progress.set(self.run_slow_loop(g, claimed));
         });

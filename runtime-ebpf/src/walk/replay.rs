@@ -14,11 +14,11 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::record::count::mix;
 use crate::walk::extended;
 use crate::walk::frame_pointer::{self, recover_sp};
-use crate::walk::jit;
 use crate::walk::lookup::NO_TABLE;
 use crate::walk::memory::StackReader;
 use crate::walk::simple::{FrameRecord, for_each_saved, is_in_link};
 use crate::walk::uprobes::define_real_return;
+use crate::walk::{guess, jit};
 
 /// A step, or a part of one, returns this on success. Any other result says how the walk ends.
 pub const DONE: u32 = progress::REPLAYING;
@@ -136,7 +136,7 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
         );
         b.ret_if(depth.ge(g.config.max_depth), Incomplete::TooDeep as u32);
         let address = b.var(frame.get(arch.pc()) - 1 + exact);
-        let word = b.call(find_rule, (slot, address));
+        let word = b.call(find_rule, (slot, address, 0));
         b.if_(lacks_cfi(word), || {
             let real = b.call(real_return, (frame.get(arch.pc()), frame.get(arch.sp())));
             b.if_(real.ne(frame.get(arch.pc())), || {
@@ -173,7 +173,13 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
             rule.case(NO_TABLE, || result.set(operand));
         });
         b.ret_if(result.ne(DONE), result);
-        b.ret(advance_replay(arch, scratch, b.int(0)));
+        let next = advance_replay(arch, scratch, b.int(0));
+        // JIT code is mostly called by more of it, which the fast path can leave only by guessing.
+        b.if_(kind.eq(RuleKind::FramePointer as u8), || match g.config.follows_chains() {
+            true => b.ret_if(!guess::is_allowed(g, scratch), progress::REPLAYING),
+            false => b.ret(progress::REPLAYING),
+        });
+        b.ret(next);
     })
 }
 

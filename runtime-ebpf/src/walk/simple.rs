@@ -4,9 +4,6 @@ use ehbpf_compiler::layout::{Bits, OPERAND_SHIFT, aarch64, x86_64};
 use ehbpf_compiler::{Arch, Register};
 use ehbpf_ir::{Cond, Int};
 
-/// The most callee-saved registers on any architecture, not counting the frame pointer.
-pub const MAX_SAVED: usize = Arch::Aarch64.callee_saved().len() - 1;
-
 pub fn bits(word: Int<'_>, field: Bits) -> Int<'_> {
     word >> field.shift & field.mask
 }

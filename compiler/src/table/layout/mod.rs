@@ -50,9 +50,6 @@ pub const VERSION: u16 = 1;
 /// The verifier allows no larger offset into an array.
 pub const MAX_TABLE_BYTES: u64 = 1 << 29;
 
-/// Each bit of a table's frame-pointer bitmap covers 8 bytes of code.
-pub const FRAME_POINTER_GRANULE_SHIFT: u32 = 3;
-
 /// A block covers 256 possible instruction addresses.
 pub const BLOCK_SHIFT: u32 = 8;
 /// A group is 64 blocks, so that its blocks start fewer than 65,536 slots apart.
@@ -221,6 +218,13 @@ impl RuleWord {
             Arch::X86_64 => x86_64::fp_depth(self),
             Arch::Aarch64 => aarch64::fp_depth(self),
         }
+    }
+
+    /// Returns whether this is the frame pointer's rule: `cfa = fp + 16`, with the caller's fp at `fp`
+    /// and the return address above it.
+    pub fn is_frame_record(self, arch: Arch) -> bool {
+        (self.kind(), self.operand()) == (RuleKind::Fp, 16)
+            && (self.return_depth(arch), self.fp_depth(arch)) == (Some(8), Some(16))
     }
 
     /// Returns where a simple rule saves each of the other callee-saved registers.

@@ -37,6 +37,8 @@ struct LoaderShared {
 struct LoaderState {
     demands: HashMap<BinaryId, Demand>,
     installed: Installed,
+    /// The binaries that have got a chunk since this was last taken.
+    new: Vec<BinaryId>,
     costs: ChunkCosts,
     is_over: bool,
 }
@@ -67,6 +69,7 @@ impl ChunkLoader {
         let state = LoaderState {
             demands: HashMap::default(),
             installed: Installed::new(config, maps, allowance)?,
+            new: Vec::new(),
             costs: ChunkCosts::default(),
             is_over: false,
         };
@@ -117,6 +120,11 @@ impl ChunkLoader {
         let mut state = self.shared.lock();
         state.demands.remove(&binary);
         state.installed.remove(binary);
+    }
+
+    /// Returns the binaries that have got a chunk since the last call.
+    pub(crate) fn take_new(&self) -> Vec<BinaryId> {
+        std::mem::take(&mut self.shared.lock().new)
     }
 
     pub(crate) fn costs(&self) -> ChunkCosts {

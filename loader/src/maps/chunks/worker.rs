@@ -194,6 +194,7 @@ fn load_hottest(
     let is_current = |demand: &Demand| std::ptr::eq(&*demand.source, source);
     if state.demands.get(&source.id).is_some_and(is_current) {
         state.installed.add(source.id, source.entry, &chunk, program.as_fd(), ticket)?;
+        state.new.push(source.id);
     }
     state.costs.peak_bytes = state.costs.peak_bytes.max(state.installed.bytes());
     state.costs.verified_instructions = state.costs.verified_instructions.max(verified);

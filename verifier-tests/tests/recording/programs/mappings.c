@@ -17,10 +17,10 @@ static char *reserve(void *address, long bytes)
     return memory;
 }
 
-static void map_code(const char *path)
+static void map_code(const char *path, off_t offset)
 {
     int file = open(path, O_RDONLY);
-    CHECK(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, 0) != MAP_FAILED);
+    CHECK(mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE, file, offset) != MAP_FAILED);
     close(file);
 }
 
@@ -54,7 +54,7 @@ FRAME void libraries(char **paths)
 FRAME void thousands(UNUSED char **arguments)
 {
     for (int i = 0; i < 6000; i++)
-        map_code("red.so");
+        map_code("red.so", PAGE);
     use_blue(1000);
 }
 
@@ -206,7 +206,7 @@ FRAME void flood(UNUSED char **arguments)
 FRAME void beside(char **paths)
 {
     while (*paths)
-        map_code(*paths++);
+        map_code(*paths++, 0);
     burn(200);
 }
 
