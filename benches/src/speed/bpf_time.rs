@@ -28,6 +28,8 @@ pub struct WorkloadResults {
     shape: Option<TreeShape>,
     has_frame_pointers: bool,
     pub depth: u32,
+    /// The share of stacks that were whole, or that reached the limit on depth.
+    walked: Series,
     pub frame_pointers: Series,
     /// One series for each engine.
     pub ours: Vec<Series>,
@@ -41,6 +43,7 @@ pub fn measure(args: &Args, directory: &Path) -> Result<Vec<WorkloadResults>> {
         shape: None,
         has_frame_pointers: true,
         depth: 0,
+        walked: Series::default(),
         frame_pointers: Series::default(),
         ours: vec![Series::default(); if frequency == FREQUENCY { args.engines.len() } else { 1 }],
     };
@@ -99,7 +102,14 @@ impl WorkloadResults {
         let samples = stats.get("samples")?;
         let walked = stats.get("complete")? + stats.get("incomplete/too-deep").unwrap_or(0);
         let name = &self.name;
-        ensure!(walked * 100 >= samples * 95, "{name}: too few were whole: {}", stats.incomplete());
+        self.walked.0.push(walked as f64 / samples as f64);
+        // A few hundred samples teach ehbpf too little of a JIT's code for all of them to be whole.
+        let least = if self.frequency == FREQUENCY { 95 } else { 75 };
+        ensure!(
+            walked * 100 >= samples * least,
+            "{name}: too few were whole: {}",
+            stats.incomplete()
+        );
         self.depth = (stats.get("frames")? as f64 / samples as f64).round() as u32;
         // The entry program's time includes everything that it tail-calls, and its runs in other
         // processes.
@@ -109,13 +119,14 @@ impl WorkloadResults {
 }
 
 pub fn table(args: &Args, rows: &[WorkloadResults]) -> Result<String> {
-    let mut text = "| workload | Hz | frames | frame pointers, µs |".to_owned();
+    let mut text = "| workload | Hz | frames | unwound, % | frame pointers, µs |".to_owned();
     args.engines.iter().try_for_each(|engine| write!(text, " `{engine}`, µs |"))?;
     writeln!(text, " `{}` to frame pointers |", args.engines[0])?;
-    writeln!(text, "|---|{}", "--:|".repeat(args.engines.len() + 4))?;
+    writeln!(text, "|---|{}", "--:|".repeat(args.engines.len() + 5))?;
     let none = Series::default();
     for row in rows {
         write!(text, "| {} | {} | {} |", row.name, row.frequency, row.depth)?;
+        write!(text, " {:.1} |", 100.0 * row.walked.median())?;
         let ours = (0..args.engines.len()).map(|index| row.ours.get(index).unwrap_or(&none));
         let mut times = [&row.frame_pointers].into_iter().chain(ours);
         times.try_for_each(|time| write!(text, " {} |", time.show(1e-3, 1)))?;

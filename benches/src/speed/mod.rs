@@ -3,6 +3,7 @@
 mod bpf_time;
 mod call_tree;
 mod chart;
+mod churn;
 mod frame_pointer;
 pub mod hits;
 mod programs;
@@ -35,8 +36,8 @@ pub struct Args {
     /// The engines to measure; the first is compared with the other profilers
     #[arg(long, value_delimiter = ',', default_value = "auto,code")]
     engines: Vec<String>,
-    /// Only this row of BPF time, such as `cc1` or `gofmt/19`, or only `whole-cost`, `walker`
-    /// or `start-up`; may be repeated
+    /// Only this row of BPF time, such as `cc1` or `gofmt/19`, or only `whole-cost`, `walker`,
+    /// `churn` or `start-up`; may be repeated
     #[arg(long)]
     only: Vec<String>,
     /// Put the tables into internals/performance.md below this directory, and the chart into it
@@ -84,6 +85,9 @@ pub fn run(args: &Args) -> Result<()> {
     #[cfg(target_arch = "x86_64")]
     if args.wants("walker") {
         report("walker", walker::table(&args.walker)?)?;
+    }
+    if args.wants("churn") {
+        report("churn", churn::table(args, directory)?)?;
     }
     if args.wants("start-up") {
         report("start-up", start_up(args, directory)?)?;
