@@ -162,7 +162,7 @@ impl JitCode {
         code: &mut dyn CodeSource,
         limit: u64,
     ) -> Option<u64> {
-        // An address gets only one search, so that waits until it can have a fair share.
+        // Each address is searched from only once, so no search starts when little of the limit is left.
         let mut spare = Budget(limit.checked_sub(self.searched).filter(|&it| it >= limit / 8)?);
         let known = self.rules.get_mut(&address).filter(|known| !known.has_function)?;
         known.has_function = true;

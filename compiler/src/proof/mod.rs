@@ -19,7 +19,6 @@ use crate::rule::{Cfa, Frame, RegisterRule, Rule};
 use crate::table::Table;
 use crate::walk::{FrameAddress, Incomplete, Stack};
 use instruction::CallSite;
-use reach::Search;
 
 /// A binary as it is mapped into a process.
 #[derive(Clone, Copy)]
@@ -95,7 +94,7 @@ pub(crate) fn is_after_call(arch: crate::Arch, bytes: &[u8], end: u64) -> bool {
 
 /// What the caller's code says of a step.
 enum CallEvidence {
-    /// Its call leads to the callee's function, straight or by direct jumps.
+    /// Its call goes straight to the callee's function.
     Direct,
     None,
     Against(Objection),
@@ -118,11 +117,8 @@ impl Witness<'_> {
             CallSite::None => CallEvidence::Against(Objection::NoCall),
             CallSite::ToAnywhere => CallEvidence::None,
             CallSite::To { function, .. } if function.contains(&callee) => CallEvidence::Direct,
-            CallSite::To { target, .. } => match verdicts.reach.search(self.code, target, callee) {
-                Some(Search::Found) => CallEvidence::Direct,
-                Some(Search::Missed(starts)) => {
-                    CallEvidence::Against(Objection::OtherTarget(starts))
-                }
+            CallSite::To { target, .. } => match verdicts.reach.misses(self.code, target, callee) {
+                Some(starts) => CallEvidence::Against(Objection::OtherTarget(starts)),
                 None => CallEvidence::None,
             },
         }

@@ -28,12 +28,6 @@ struct Body {
     exits: Box<[u64]>,
 }
 
-pub enum Search {
-    Found,
-    /// The call can be running only the bodies with these starts.
-    Missed(Vec<u64>),
-}
-
 #[derive(Default)]
 pub struct Reach {
     /// The bodies by their starts. `None` stands for one that could jump anywhere.
@@ -42,9 +36,9 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// Searches for `address` in the code that a call to `target` can be running. Returns `None` if that
-    /// could be any code.
-    pub fn search(&mut self, code: &MachineCode, target: u64, address: u64) -> Option<Search> {
+    /// If a call to `target` can't be running the code at `address`, returns the start of each body
+    /// that it could be running.
+    pub fn misses(&mut self, code: &MachineCode, target: u64, address: u64) -> Option<Vec<u64>> {
         if self.kept > MAX_KEPT {
             *self = Self::default();
         }
@@ -57,25 +51,18 @@ impl Reach {
                 self.kept += body.as_ref().map_or(1, |it| 1 + it.ranges.len() + it.exits.len());
                 body
             });
-            let body = body.as_ref()?;
-            if body.contains(address) {
-                return Some(Search::Found);
-            }
+            let body = body.as_ref().filter(|body| !body.contains(address))?;
             for start in body.exits.iter().copied().map(start_of) {
-                // The callee itself needn't be read, and it may well jump anywhere.
-                if start == wanted {
-                    return Some(Search::Found);
-                }
                 if !starts.contains(&start) {
                     starts.push(start);
                 }
-                if starts.len() > MAX_BODIES {
+                if start == wanted || starts.len() > MAX_BODIES {
                     return None;
                 }
             }
             done += 1;
         }
-        Some(Search::Missed(starts))
+        Some(starts)
     }
 }
 

@@ -40,7 +40,7 @@ in_root:
     .cfi_endproc
 
 function caller
-    .irp name, leaf, tail_caller, stub, thunk, bare_thunk, runs_on, split, bare, no_return
+    .irp name, leaf, tail_caller, stub, thunk, bare_thunk, runs_on, split, bare, no_return, calls_or_jumps
     CALL \name
 called_\name:
     .endr
@@ -126,3 +126,21 @@ in_bare:
 
 bare_thunk:
     THUNK
+
+/* A jump leads to the callee, but so does a call, and the callee's CFI skips that caller. */
+function calls_or_jumps
+    BRANCH 1f
+    CALL claims_a_frame
+    TRAP
+1:  JUMP claims_a_frame
+    .cfi_endproc
+
+function claims_a_frame
+    nop
+#ifdef __x86_64__
+    .cfi_def_cfa_offset 16
+#endif
+in_claimed_frame:
+    WORK
+    ret
+    .cfi_endproc

@@ -81,6 +81,12 @@ fn only_impossible_steps_are_refused() {
 }
 
 #[test]
+fn a_jump_to_the_callee_does_not_vouch_for_its_rule() {
+    let Some(binary) = Binary::of(Arch::X86_64) else { return };
+    assert!(binary.refuses(("in_claimed_frame", "called_calls_or_jumps"), |_| None));
+}
+
+#[test]
 fn code_that_the_process_has_patched_is_no_witness() {
     let Some(binary) = Binary::of(Arch::HOST) else { return };
     let patched_at = |address: u64| move |at| (at == address).then_some(0x1234);

@@ -1,13 +1,5 @@
-/* Control flow that isn't calls and returns. `expect` is as in without_cfi.S. */
-    .intel_syntax noprefix
-.macro expect rule
-"expect \@ \rule":
-.endm
-.macro function name
-    .p2align 4
-    .type \name, @function
-\name:
-.endm
+/* Control flow that isn't calls and returns. */
+#include "expect.h"
 .macro call_label
     call 9f
 8:  pause

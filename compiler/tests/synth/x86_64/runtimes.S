@@ -1,13 +1,5 @@
-/* What the assembly of codecs and of language runtimes does. `expect` is as in without_cfi.S. */
-    .intel_syntax noprefix
-.macro expect rule
-"expect \@ \rule":
-.endm
-.macro function name
-    .p2align 4
-    .type \name, @function
-\name:
-.endm
+/* What the assembly of codecs and of language runtimes does. */
+#include "expect.h"
 
     .text
     .globl _start
