@@ -1,6 +1,5 @@
-//! Compares BPF's walk, which has a rule cache and a window on the stack, with the user-space walk
-//! of
-//! a snapshot of the same sample.
+//! Compares BPF's walk, with all its short cuts, with the user-space walk of a snapshot of the same
+//! sample.
 
 use std::fs;
 use std::process::Command;
@@ -38,12 +37,23 @@ fn short_cuts_change_no_stack_while_stacks_and_libraries_change() {
     if !is_root() {
         return;
     }
-    for engine in ["auto", "code"] {
-        let (folded, _) = cross_checked(&["./restless"], engine);
+    for (program, engine) in
+        [("./restless", "auto"), ("./restless", "code"), ("./restless-fp", "auto")]
+    {
+        let (folded, _) = cross_checked(&[program], engine);
         for frame in [";handler;", ";sparse;", ";both;", ";red_work;", ";blue_work;"] {
-            assert!(folded.contains(frame), "no {frame} by {engine}");
+            assert!(folded.contains(frame), "no {frame} in {program} by {engine}");
         }
     }
+}
+
+#[test]
+fn short_cuts_change_no_stack_of_go_across_its_switches() {
+    if !is_root() {
+        return;
+    }
+    let (folded, _) = cross_checked(&["./go-morestack"], "auto");
+    assert!(folded.contains(";runtime.morestack"), "{folded}");
 }
 
 #[test]

@@ -39,6 +39,20 @@ fn random_programs_compute_what_they_say() {
 }
 
 #[test]
+fn a_return_ends_only_the_innermost_inlined_body() {
+    for (first, expected) in [(10, 112), (11, 102)] {
+        let result = run_program(|b, context| {
+            let outer = b.inline(|| {
+                let inner = b.inline(|| b.ret_if(context.load64(0).eq(first), 10));
+                b.ret(inner + 2);
+            });
+            b.ret(outer + 100);
+        });
+        assert_eq!(result, Ok(expected));
+    }
+}
+
+#[test]
 fn a_switch_runs_one_case() {
     for (offset, expected) in [(0, 1), (10, 2), (11, 3)] {
         let result = run_program(|b, context| {

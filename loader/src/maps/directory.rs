@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use aya::maps::{HashMap as BpfHashMap, MapData};
 use ehbpf_runtime::layout::{
-    self, Control, LayoutEntry, MAX_MAPPINGS, ProbeCounts, Space, TIMED_JIT_BITS,
+    self, Control, LayoutEntry, MAX_MAPPINGS, MappingEntry, ProbeCounts, Space, TIMED_JIT_BITS,
 };
 use ehbpf_runtime::{Config, Map};
 use foldhash::{HashMap, HashSet};
@@ -21,10 +21,13 @@ use super::Maps;
 use super::allocator::Allocator;
 use crate::binary::BinaryId;
 use crate::host::sys::memory::SharedMemory;
-use crate::process::{self, AddressSpace, MappedCode};
+use crate::process::{self, AddressSpace, MappedCode, MappingList};
 
 pub const ONLY_IF_ABSENT: u64 = aya_obj::generated::BPF_NOEXIST as u64;
 const ONLY_IF_PRESENT: u64 = aya_obj::generated::BPF_EXIST as u64;
+/// Publishing takes time in proportion to a process's mappings, so it is sparing with more than this
+/// many.
+pub const MANY_MAPPINGS: usize = 1024;
 
 pub struct CodeDirectory {
     memory: SharedMemory,
@@ -123,17 +126,28 @@ impl CodeDirectory {
         {
             return;
         }
-        let Some(mappings) =
-            mappings.iter().map(|mapping| self.encode(mapping)).collect::<Option<Vec<_>>>()
+        let exact = Some(space.mappings())
+            .filter(|exact| (mappings.len() + 1..=MANY_MAPPINGS).contains(&exact.len()));
+        let both = mappings.iter().chain(exact.into_iter().flat_map(MappingList::iter));
+        let Some(entries) = both.map(|mapping| self.encode(mapping)).collect::<Option<Vec<_>>>()
         else {
             return;
         };
-        let Some(range) = self.allocator.allocate(mappings.as_bytes().len()) else {
+        let Some(range) =
+            self.allocator.allocate(size_of::<LayoutEntry>() + entries.as_bytes().len())
+        else {
             return;
         };
-        self.memory.write(range.start, mappings.as_bytes());
-        let layout: [u8; size_of::<LayoutEntry>()] =
-            transmute!(LayoutEntry { offset: range.start as u32, mappings: mappings.len() as u32 });
+        let list = |first: usize, list: &MappingList| LayoutEntry {
+            offset: (range.start + size_of::<LayoutEntry>() + first * size_of::<MappingEntry>())
+                as u32,
+            mappings: list.len() as u32,
+        };
+        let layout = list(0, mappings);
+        self.memory
+            .write(range.start, exact.map_or(layout, |it| list(mappings.len(), it)).as_bytes());
+        self.memory.write(layout.offset as usize, entries.as_bytes());
+        let layout: [u8; size_of::<LayoutEntry>()] = transmute!(layout);
         if self.layouts.insert(generation, layout, ONLY_IF_ABSENT).is_ok() {
             self.published
                 .insert(generation, Published { space: space.clone(), range: Some(range) });
@@ -142,12 +156,12 @@ impl CodeDirectory {
         }
     }
 
-    fn encode(&mut self, mapping: &process::CodeMapping) -> Option<layout::MappingEntry> {
+    fn encode(&mut self, mapping: &process::CodeMapping) -> Option<MappingEntry> {
         let (binary, bias) = match &mapping.code {
             MappedCode::Binary { binary, bias } => (self.entry(binary.id)? as u64, bias.0),
-            MappedCode::Jit => (layout::MappingEntry::JIT, 0),
+            MappedCode::Jit => (MappingEntry::JIT, 0),
         };
-        Some(layout::MappingEntry {
+        Some(MappingEntry {
             start: mapping.addresses.start.0,
             end: mapping.addresses.end.0,
             bias,

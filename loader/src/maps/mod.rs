@@ -6,7 +6,7 @@ pub mod chunks;
 pub mod clocks;
 mod counts;
 mod cpu_timer;
-mod directory;
+pub(crate) mod directory;
 mod files;
 mod introspection;
 mod jit_rules;

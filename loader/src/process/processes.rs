@@ -41,6 +41,8 @@ pub struct ProcessState {
     /// The span of time of that read, if the process changed meanwhile. The records from then are
     /// applied on top of what was read.
     unsteady_read: Range<u64>,
+    was_read: bool,
+    /// How many mappings the last read found, even if it was discarded.
     mappings_when_read: usize,
     /// The addresses at which anonymous code last replaced a binary's. It may be a copy that is
     /// still being filled.
@@ -218,10 +220,7 @@ impl Processes {
     pub fn with_missing_files(&self) -> Vec<u32> {
         let is_missing =
             |mapping: &CodeMapping| mapping.binary().is_some_and(|it| it.contents.is_none());
-        let unread = self
-            .by_pid
-            .iter()
-            .filter(|(_, process)| !process.exited && process.mappings_when_read == 0);
+        let unread = self.by_pid.iter().filter(|(_, process)| !process.exited && !process.was_read);
         let has_one = |process: &ProcessState| {
             process.space.iter().flat_map(|space| space.extents().iter()).any(is_missing)
         };
@@ -233,17 +232,17 @@ impl Processes {
     pub fn read(&mut self, pid: u32, generation: impl Fn() -> Option<u64>) -> std::io::Result<()> {
         let (read_in, time) = (generation(), monotonic_ns());
         let (tid, regions) = procfs::regions(pid)?;
-        let end = if generation() == read_in { time } else { monotonic_ns() };
+        let is_steady = generation() == read_in;
+        let end = if is_steady { time } else { monotonic_ns() };
         if regions.is_empty() {
             return Ok(());
         }
         if let Some(process) =
-            self.by_pid.get_mut(&pid).filter(|it| it.space.is_some() && end != time)
+            self.by_pid.get_mut(&pid).filter(|it| it.space.is_some() && !is_steady)
         {
-            // The model is better than this read. A long one isn't worth trying again soon.
-            if regions.len() > MAPPINGS_BETWEEN_READS {
-                process.mappings_when_read = regions.len().max(2 * process.mappings_when_read);
-            }
+            // The mappings that we have hold for the samples during the read too, so they are kept.
+            // Noting the count puts off the next attempt.
+            process.mappings_when_read = regions.len();
             return Ok(());
         }
         let mut space = AddressSpace::default();
@@ -260,7 +259,8 @@ impl Processes {
             mappings_when_read: regions.len(),
             space: Some(space),
             valid_from: end,
-            read_in: read_in.filter(|_| end == time),
+            read_in: read_in.filter(|_| is_steady),
+            was_read: true,
             unsteady_read: time..end,
             replaced,
             ..ProcessState::default()

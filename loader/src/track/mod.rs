@@ -58,9 +58,6 @@ const CHUNK_DEMAND_INTERVAL: Duration = Duration::from_millis(20);
 /// marked until the CFI is repaired, so the ring is read this often. Larger batches cost less, so
 /// the interval grows with the time since a table was last loaded.
 const PROOF_INTERVALS: Range<Duration> = Duration::from_millis(50)..Duration::from_millis(200);
-/// Publishing takes time in proportion to a process's mappings. With more than this many, it waits
-/// until a sample shows that the process has stopped changing them.
-const MANY_MAPPINGS: usize = 1024;
 
 pub struct Tracker {
     pub perf_events: PerfEvents,

@@ -6,7 +6,8 @@ use ehbpf_compiler::Incomplete;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use super::jit::take_marks;
-use super::{Event, MANY_MAPPINGS, ProcessLabels, StackOrigin, Tracker, WalkedStack};
+use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
+use crate::maps::directory::MANY_MAPPINGS;
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
 

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Event, MANY_MAPPINGS, SETTLING_TIME, Tracker};
+use super::{Event, SETTLING_TIME, Tracker};
 use crate::binary::{Amendment, BinaryId, LoadPolicy, TargetBinary};
 use crate::host::sys::{monotonic_ns, wait};
+use crate::maps::directory::MANY_MAPPINGS;
 
 /// The time between sweeps while a map is filling up.
 const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);

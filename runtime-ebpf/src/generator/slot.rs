@@ -85,7 +85,7 @@ pub fn release(g: &Generator<'_>, scratch: Ptr<'_>) {
 /// Adds to a counter that only the slot's holder changes. Whoever sees the new value also sees all
 /// that the holder has stored before.
 pub fn add_after_stores<'f>(g: &Generator<'_>, scratch: Ptr<'f>, counter: Field, more: Int<'f>) {
-    if g.abi().reorders_loads {
+    if g.abi().is_weakly_ordered {
         scratch.fetch_add(counter, more);
     } else {
         // An atomic would wait for every earlier store to reach the cache.

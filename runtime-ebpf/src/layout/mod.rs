@@ -52,6 +52,9 @@ impl Space {
 
 /// Locates a generation's sorted [`MappingEntry`]s in the `directory` map. It is the value in
 /// `layouts`.
+///
+/// Those entries may cover the gaps in JIT code too. So another `LayoutEntry` directly precedes them,
+/// which locates the most exact list that was published.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LayoutEntry {

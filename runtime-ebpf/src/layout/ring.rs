@@ -22,8 +22,9 @@ pub const QUEUE_ALIGNMENT: usize = 64;
 pub const MAX_QUEUED_BYTES: usize = 18 * QUEUE_ALIGNMENT;
 
 impl Config {
-    /// Returns the size of each slot's queue of new stacks, or `None` if there are no queues. There
-    /// are none where a record in the ring buffer may refer to a stack, or a stack to such a record.
+    /// Returns the size of each slot's queue of new stacks, or `None` if there are no queues. A
+    /// queue isn't ordered with the ring buffer. So there is none if a stack needs an earlier record, such
+    /// as its command line, or if later records need the stack, as credits and repeats do.
     pub fn queue_bytes(&self) -> Option<usize> {
         let share = self.sizes.ring_bytes / 16 / self.cpus.next_power_of_two();
         (!self.may_nest() && !self.timeline && !self.by_command_line)

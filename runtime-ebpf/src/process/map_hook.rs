@@ -13,7 +13,7 @@ use ehbpf_ir::{FuncId, ProgramType, Ptr, field};
 use crate::MAP_HOOK;
 use crate::generator::Generator;
 use crate::kernel::{current_task, member};
-use crate::layout::{MappingEntry, Space, kind};
+use crate::layout::{LayoutEntry, MappingEntry, Space, kind};
 use crate::process::hooks::space_or_return;
 use crate::process::space::{define_find_mapping, first_mapping};
 use crate::record::notice::{announce_records, notify};
@@ -112,6 +112,9 @@ fn define_overlaps(g: &Generator<'_>) -> FuncId {
     g.function("may_overlap", 4, |b| {
         let (layout, start, counts_jit) = (g.layout(b.param(0)), b.param(1), b.param(3));
         b.ret_if(layout.eq(0), 1);
+        // Data may lie between two JIT mappings, and `realloc` may move it again and again.
+        let exact = g.directory(first_mapping(layout) - size_of::<LayoutEntry>()).load64(0);
+        let layout = b.select(counts_jit.ne(0), exact, layout);
         let last = start + b.param(2) - 1;
         let offset = b.var(b.call(find_mapping, (layout, last)));
         for _ in 0..MAPPINGS_CHECKED {

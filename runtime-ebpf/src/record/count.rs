@@ -66,7 +66,7 @@ impl Counter {
             let candidates = candidates(g, hash);
             // This load starts the cache miss, which then overlaps with reading the clock.
             candidates[0].load(field!(StackCount, hash));
-            let is_timed = clock::weigh_stack(g, scratch);
+            let is_clock = clock::weigh_stack(g, scratch);
             search(&candidates, hash, |count| {
                 if g.config.timeline {
                     b.call(self.send, (slot, kind::REPEAT));
@@ -83,7 +83,8 @@ impl Counter {
             // that record is sure to arrive. If all of its candidate entries are taken, it is sent
             // every time until the table is emptied.
             let is_queued = b.var(0);
-            if is_timed {
+            // Only a clock's sample has its time by now.
+            if is_clock {
                 queue::if_room(g, scratch, || is_queued.set(1));
             }
             b.if_(is_queued.eq(0).unlikely(), || {

@@ -64,7 +64,7 @@ pub fn begin<'f>(
             .eq(pid)
             .and(scratch.load(field!(Scratch, process.changes)).eq(changes));
         b.if_((!is_known).unlikely(), || {
-            if abi.reorders_loads {
+            if abi.is_weakly_ordered {
                 // This is a memory barrier. Without it, a stale generation could be cached under
                 // the new `changes`.
                 scratch.fetch_add(field!(Scratch, tally.activity), 0);

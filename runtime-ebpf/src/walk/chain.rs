@@ -6,8 +6,8 @@
 
 use std::mem::size_of;
 
-use ehbpf_compiler::ChainMap;
 use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
+use ehbpf_compiler::{Arch, ChainMap};
 use ehbpf_ir::{FuncId, Int, Label, Ptr, Var, field};
 
 use crate::Config;
@@ -58,7 +58,7 @@ impl Config {
     /// On aarch64 the frame pointer doesn't give the stack pointer. And an embedder sizes the `tables`
     /// map by the tables alone.
     pub fn follows_chains(&self) -> bool {
-        !self.triggers.is_empty() && self.arch.link().is_none()
+        !self.triggers.is_empty() && self.arch == Arch::X86_64
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem::size_of;
 
 use ehbpf_compiler::Arch;
 use ehbpf_compiler::layout::{MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, Record, RuleStep, step};
-use ehbpf_ir::{FuncId, Int, Ptr, field};
+use ehbpf_ir::{Cond, FuncId, Int, Ptr, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
@@ -25,6 +25,14 @@ pub fn begin<'f>(arch: Arch, scratch: Ptr<'f>, record: Int<'f>) -> Int<'f> {
     scratch.store(field!(Scratch, replay.record), record);
     scratch.store(field!(Scratch, replay.step), record + size_of::<Record>());
     b.int(progress::EXTENDING)
+}
+
+/// Returns whether a rule with these flags may take the stack pointer from `old` to `new` with no
+/// further check.
+pub fn has_moved<'f>(old: Int<'f>, new: Int<'f>, flags: Int<'f>) -> Cond {
+    new.gt(old)
+        .or(flags.any_bits(MAY_SWITCH_STACK))
+        .or(new.eq(old).and(flags.any_bits(MAY_KEEP_SP)))
 }
 
 /// Defines the functions that run one step of a rule and one bytecode instruction, and returns them
@@ -48,10 +56,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> (FuncId, FuncId) {
             caller.get(arch.sp()),
             g.tables(record).load(field!(Record, flags)),
         );
-        let moved = new
-            .gt(old)
-            .or(flags.any_bits(MAY_SWITCH_STACK))
-            .or(new.eq(old).and(flags.any_bits(MAY_KEEP_SP)));
+        let moved = has_moved(old, new, flags);
         caller.set(arch.pc(), g.stripped(caller.get(arch.pc())));
         b.if_((!moved).unlikely(), || descend_or_return(scratch, old, new));
         b.ret_if(caller.get(arch.pc()).eq(0), BAD_FRAME);

@@ -87,10 +87,10 @@ pub fn marks<'f>(g: &Generator<'_>, state: FastState<'f>, refused: Label<'f>) ->
         | scratch.load(field!(Scratch, chain.guess.first_marks))
 }
 
-/// Defines a function of `(slot, depth, sp, fp)`, which marks the frame at that depth as guessed and
+/// Defines `mark_guess(slot, depth, sp, fp)` for the replay. It marks the frame at that depth as guessed and
 /// returns 0. It returns 1 if the marks can't hold what they must.
-pub fn define_mark(g: &Generator<'_>, memory: StackReader, name: &str) -> FuncId {
-    g.slot_function(name, 3, |b, claimed @ ScratchSlot { scratch, .. }| {
+pub fn define_mark(g: &Generator<'_>, memory: StackReader) -> FuncId {
+    g.slot_function("mark_guess", 3, |b, claimed @ ScratchSlot { scratch, .. }| {
         let (depth, sp, fp) = (b.param(1), b.param(2), b.param(3));
         let words = (fp - sp) >> 3;
         b.ret_if(words.gt(guessed::WORDS_MASK).or(depth.ge(g.config.max_depth)), 1);

@@ -141,7 +141,7 @@ fn mix_words<'f>(hash: Int<'f>, bytes: Ptr<'f>, offsets: std::ops::Range<usize>)
 /// may not guess.
 fn define_guess(g: &Generator<'_>, memory: StackReader) -> FuncId {
     let arch = g.config.arch;
-    let mark = guess::define_mark(g, memory, "mark_replayed_guess");
+    let mark = guess::define_mark(g, memory);
     g.slot_function("guess_jit_rule", 0, |b, ScratchSlot { slot, scratch }| {
         let (frame, depth) =
             (FrameRegisters::current(scratch), scratch.load(field!(Scratch, replay.depth)));

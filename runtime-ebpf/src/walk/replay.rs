@@ -223,7 +223,7 @@ pub fn advance_replay<'f>(arch: Arch, scratch: Ptr<'f>, exact: Int<'f>) -> Int<'
 
 /// Records a step from `old` to a stack pointer that is no higher. Emits a return of `BAD_FRAME` if
 /// that can't be on another stack, or if the walk has been there before. The fast path and the
-/// chunks leave every such step to the replay, so this sees them all.
+/// chunks take such a step only by a rule that may switch stacks, which needs no check.
 pub fn descend_or_return<'f>(scratch: Ptr<'f>, old: Int<'f>, new: Int<'f>) {
     let (descents, landmark) = (field!(Scratch, replay.descents), field!(Scratch, replay.landmark));
     let (b, earlier) = (scratch.builder(), scratch.load(descents));

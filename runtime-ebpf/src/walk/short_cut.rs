@@ -6,14 +6,14 @@ use std::mem::size_of;
 
 use ehbpf_compiler::expression::BinaryOp;
 use ehbpf_compiler::layout::{
-    BytecodeOp, MAY_KEEP_SP, MAY_SWITCH_STACK, PLT_MASK, Record, RuleStep, SIGNAL,
-    max_record_steps, opcode, step,
+    BytecodeOp, PLT_MASK, Record, RuleStep, SIGNAL, max_record_steps, opcode, step,
 };
 use ehbpf_ir::{Builder, Field, FuncId, Helper, Int, Ptr, Width, field};
 
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::member;
+use crate::walk::extended::has_moved;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::push_frame;
 
@@ -77,11 +77,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
             (scratch.load(field!(Scratch, walk.sp)), record().load(field!(Record, flags)));
         let pc = g.stripped(scratch.load(field!(Scratch, short_cut.pc)));
         let sp = g.untagged(scratch.load(field!(Scratch, short_cut.sp)));
-        let moved = sp
-            .gt(old)
-            .or(flags.any_bits(MAY_SWITCH_STACK))
-            .or(sp.eq(old).and(flags.any_bits(MAY_KEEP_SP)));
-        b.ret_if((!moved).or(pc.eq(0)), progress::REPLAYING);
+        b.ret_if((!has_moved(old, sp, flags)).or(pc.eq(0)), progress::REPLAYING);
         step_to(g, scratch, [pc, sp, scratch.load(field!(Scratch, short_cut.fp))], flags & SIGNAL);
         b.ret(0);
     })

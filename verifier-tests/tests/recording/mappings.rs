@@ -80,6 +80,38 @@ fn thousands_of_mappings_are_unwound_in_the_kernel() {
 }
 
 #[test]
+fn thousands_of_jit_regions_are_unwound_in_the_kernel() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let recorded = recorder.record("-- ./mappings scattered");
+    recorded.assert_whole(&[("mappings;MAIN;scattered;*", 1100)]);
+    recorded.assert_in_kernel(80);
+}
+
+#[test]
+fn data_between_jit_regions_is_not_taken_for_code_when_it_is_resized() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let recorded = recorder.record("-- ./mappings resized");
+    assert!(recorded.count_with(";main;resized") > 750, "{}", recorded.stderr);
+    recorded.assert_in_kernel(60);
+}
+
+#[test]
+fn a_process_that_never_stops_changing_its_mappings_can_be_joined() {
+    let Some(recorder) = Recorder::new() else {
+        return;
+    };
+    let mut target = recorder.start_until_ready("exec ./mappings changing");
+    let output = recorder.run(&format!("$RECORD -d 2 -F 199 -p {}", target.id()));
+    target.kill().unwrap();
+    target.wait().unwrap();
+    recorder.read(output, 0).assert_whole(&[("mappings;MAIN;changing;use_blue;blue", 30)]);
+}
+
+#[test]
 fn more_mappings_than_the_limit_are_unwound_in_user_space() {
     let Some(guest) = Guest::new(KERNELS[0]) else {
         return;

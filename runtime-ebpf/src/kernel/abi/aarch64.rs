@@ -37,7 +37,7 @@ pub const ABI: Abi = Abi {
     signal_sp: 432,
     // This covers the SVE state, and the SME state for vectors of up to 1,024 bits.
     signal_depth: 32 << 10,
-    reorders_loads: true,
+    is_weakly_ordered: true,
     is_user_mode: |registers| !registers.load(PSTATE).any_bits(EXCEPTION_LEVEL),
     is_native: |registers| !registers.load(PSTATE).any_bits(IS_32_BIT),
     pc_in_kernel,

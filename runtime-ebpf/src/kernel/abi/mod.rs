@@ -42,8 +42,8 @@ pub struct Abi {
     pub signal_sp: u32,
     /// The largest distance from that `ucontext_t` to the top of a signal stack.
     pub signal_depth: u32,
-    /// Whether the CPU may reorder two loads.
-    pub reorders_loads: bool,
+    /// Whether the CPU may reorder two loads, or two stores.
+    pub is_weakly_ordered: bool,
     pub is_user_mode: fn(Ptr<'_>) -> Cond,
     pub is_native: fn(Ptr<'_>) -> Cond,
     /// Returns the user-mode pc of a thread that is in the kernel. A signal trampoline ends with

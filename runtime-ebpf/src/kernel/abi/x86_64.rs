@@ -31,7 +31,7 @@ pub const ABI: Abi = Abi {
     signal_sp: 160,
     // This covers the FPU state, including AMX.
     signal_depth: 16 << 10,
-    reorders_loads: false,
+    is_weakly_ordered: false,
     is_user_mode: |registers| registers.load(CODE_SEGMENT).any_bits(3),
     is_native: |registers| (registers.load(CODE_SEGMENT) & 0xff).eq(USER_SEGMENT_64),
     pc_in_kernel,

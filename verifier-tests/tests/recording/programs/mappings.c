@@ -58,6 +58,41 @@ FRAME void thousands(UNUSED char **arguments)
     use_blue(1000);
 }
 
+/* Each region of generated code has a page of data beside it, so the kernel can't merge them. */
+FRAME void scattered(UNUSED char **arguments)
+{
+    enum { REGIONS = 20000 };
+    char *memory = reserve(NULL, 2 * REGIONS * PAGE);
+    for (long i = 0; i < 1500; i++) {
+        /* More regions appear while the first ones run. */
+        for (long region = i; region < REGIONS; region += 1500)
+            generate(memory + 2 * region * PAGE);
+        ((relay *)(memory + 2 * (i % 16) * PAGE))(burn, 1);
+    }
+}
+
+/* Resizes data that lies between two pages of generated code, as realloc may. */
+FRAME void resized(UNUSED char **arguments)
+{
+    char *memory = reserve(NULL, 16 * PAGE), *data = memory + PAGE;
+    generate(memory);
+    generate(memory + 15 * PAGE);
+    REPEAT_FOR(1000) {
+        CHECK(mremap(data, 14 * PAGE, 7 * PAGE, 0) == data);
+        CHECK(mremap(data, 7 * PAGE, 14 * PAGE, 0) == data);
+    }
+}
+
+/* Has so many mappings that it changes them during every read of its maps file. */
+FRAME void changing(UNUSED char **arguments)
+{
+    for (int i = 0; i < 20000; i++)
+        map_code("red.so", PAGE);
+    CHECK(write(1, "\n", 1) == 1);
+    for (alarm(60);;)
+        use_blue(2);
+}
+
 /* Makes more mappings than a kernel allows by default, and prints a line when done. Each is of the
  * library's code, since neighbouring mappings of its headers would count as one. */
 FRAME void too_many(UNUSED char **arguments)
@@ -240,6 +275,6 @@ int main(UNUSED int argc, char **argv)
 {
     MODE(libraries) MODE(thousands) MODE(replaced) MODE(moved) MODE(toggled)
     MODE(overflow) MODE(beside) MODE(shrunk) MODE(bad_map) MODE(protected) MODE(too_many)
-    MODE(steady) MODE(flood) MODE(copied) MODE(appended)
+    MODE(steady) MODE(flood) MODE(copied) MODE(appended) MODE(scattered) MODE(changing) MODE(resized)
     return 2;
 }
