@@ -65,7 +65,12 @@ fn under_a_debugger() {
     if !tracer.run("strace -V").status.success() {
         return skip("it needs strace");
     }
-    assert_exact(&tracer, "strace -f -e trace=none -o /dev/null ./jemalloc");
+    // A debugged thread waits by spinning. If another test removes a uprobe just then, ours can't be
+    // set in time, and the leaks are rightly reported as unknown.
+    let attempt = |_| trace(&tracer, "--leaks -- strace -f -e trace=none -o /dev/null ./jemalloc");
+    let traced = (0..4).map(attempt).find(|it| !it.stderr.contains("ran before it had probes"));
+    let traced = traced.expect("the allocator never got its probes in time");
+    assert_leaked(&traced, declared_leaks(&traced.stdout));
 }
 
 /// Breakpoints at the first program's offsets would crash the second.
