@@ -48,6 +48,7 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
         scratch.store(field!(Scratch, scan.budget), MAX_SENT.min(room / 2));
 
         // Each piece is one page, so no read should go on to the top of the stack.
+        let top = scratch.load(field!(Scratch, window.top));
         scratch.store(field!(Scratch, window.top), 0);
         b.call(send_returns, (slot,));
         scratch.store(field!(Scratch, piece.kind), kind::PIECE);
@@ -73,6 +74,8 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
             },
             || _ = b.call(send_stack, (slot, sp)),
         );
+
+        scratch.store(field!(Scratch, window.top), top);
 
         scratch.store(field!(Scratch, sample.kind), kind::SNAPSHOT);
         scratch
