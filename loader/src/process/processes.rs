@@ -92,11 +92,6 @@ impl Processes {
         self.by_pid.get(&pid)
     }
 
-    /// Returns the present mappings that overlap these addresses, as far as they are known.
-    pub fn overlapping(&self, pid: u32, addresses: &Range<RuntimeAddress>) -> Vec<&CodeMapping> {
-        self.space(pid).into_iter().flat_map(|space| space.overlapping(addresses)).collect()
-    }
-
     /// Reads a known process's command line from `/proc`, unless it has one already.
     pub fn read_command_line(&mut self, pid: u32) {
         if let Some(process) = self.by_pid.get_mut(&pid).filter(|it| it.command_line.is_none()) {

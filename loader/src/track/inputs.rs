@@ -83,14 +83,14 @@ impl Tracker {
         }
         self.processes.apply(time, &change);
         if let Change::Mapped { tid, region, .. } = change {
-            let mappings = self.processes.overlapping(pid, &region.addresses);
-            if self.load_policy == LoadPolicy::Eager {
-                mappings
-                    .iter()
-                    .filter_map(|mapping| mapping.binary())
-                    .for_each(|it| self.compiler.request(it));
+            let (space, mut is_jit) = (self.processes.space(pid), false);
+            for mapping in space.into_iter().flat_map(|it| it.overlapping(&region.addresses)) {
+                match mapping.binary() {
+                    Some(it) if self.load_policy == LoadPolicy::Eager => self.compiler.request(it),
+                    Some(_) => {}
+                    None => is_jit = true,
+                }
             }
-            let is_jit = mappings.iter().any(|mapping| mapping.binary().is_none());
             self.events.push(Event::Mapped { pid, tid, region: region.into(), is_jit });
         }
         self.read_command_line(pid);

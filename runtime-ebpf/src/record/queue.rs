@@ -39,5 +39,5 @@ pub fn push(g: &Generator<'_>, scratch: Ptr<'_>) {
         (record + offset).copy_from(scratch.at(field!(Scratch, sample)) + offset, QUEUE_ALIGNMENT);
         lines.break_if((offset + QUEUE_ALIGNMENT).ge(bytes));
     });
-    slot::add_after_stores(g, scratch, written, record_bytes(scratch));
+    slot::add_after_stores(g, scratch, written, bytes);
 }
