@@ -190,8 +190,8 @@ fn unpack<'f>(g: &Generator<'_>, rules: Int<'f>, entry: Int<'f>) -> Int<'f> {
 /// `wanted`, or else of the first, whose key isn't read. Keys must be below 2⁶³, and `count` in
 /// `1..=limit`.
 ///
-/// It is unrolled and has no branch on a key: the CPU couldn't predict one, and the verifier would
-/// follow both ways of each.
+/// It has no branch on a key: the CPU couldn't predict one, and the verifier would follow both ways
+/// of each.
 pub fn last_at_most<'f>(
     wanted: Int<'f>,
     first: Int<'f>,
@@ -202,14 +202,12 @@ pub fn last_at_most<'f>(
 ) -> Int<'f> {
     let b = wanted.builder();
     let (found, left, above) = (b.var(first), b.var(count), wanted + 1);
-    b.block(|search| {
-        for _ in 0..limit.next_power_of_two().ilog2() {
-            search.break_if(left.le(1));
-            let half = left >> 1;
-            left.set(left - half);
-            let step = half * stride;
-            found.set(found + (step & (key(found + step) - above).sar(63)));
-        }
+    b.for_range(0, limit.next_power_of_two().ilog2(), |_, search| {
+        search.break_if(left.le(1));
+        let half = left >> 1;
+        left.set(left - half);
+        let step = half * stride;
+        found.set(found + (step & (key(found + step) - above).sar(63)));
     });
     found.get()
 }
