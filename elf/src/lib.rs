@@ -23,6 +23,7 @@ mod address;
 mod compression;
 mod dynamic;
 mod error;
+mod exports;
 mod file;
 mod header;
 mod input;

@@ -21,6 +21,8 @@ pub mod maps;
 #[doc(hidden)]
 pub mod probe;
 
+mod runtimes;
+
 mod track;
 
 #[doc(hidden)]

@@ -9,6 +9,8 @@
 //! 2. `walk`: from the thread's registers to its frames.
 //! 3. `record`: a count in the kernel, or a record in the ring.
 //!
+//! In a process with a language runtime, a program from `runtimes` adds its frames after the walk.
+//!
 //! Between samples, `process` follows the target's forks, mappings and threads. All of them are
 //! written with `generator`, read the kernel's structs through `kernel`, and share `layout` with
 //! user space. `embed` offers the walk to other people's programs.
@@ -20,6 +22,7 @@ mod kernel;
 pub mod layout;
 mod process;
 mod record;
+mod runtimes;
 mod sample;
 mod trigger;
 mod walk;
@@ -37,6 +40,7 @@ pub use process::hooks::Hook;
 pub use process::threads::{LIST_THREADS, READ_THREAD, thread_query_map};
 use process::{cpu_time, hooks, map_hook, threads};
 pub use record::command_line::COMMAND_LINE_BYTES;
+pub use runtimes::python;
 pub use trigger::leaks::holds;
 pub use trigger::{Trigger, usdt};
 use walk::{chunk, files};

@@ -11,6 +11,7 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{Control, KERNEL_FRAMES};
 use crate::record::count::{Counter, kernel_frames_address, mix};
 use crate::record::{command_line, snapshot};
+use crate::runtimes;
 use crate::trigger::returns::ReturnTracker;
 use crate::trigger::{clock, hit};
 use crate::walk::{Unwind, chunk};
@@ -34,12 +35,16 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
             slot::prefetch(g, b);
         }
         let (slot, progress) = (b.var(0), b.var(0));
-        let (walked, done) = (b.label(), b.label());
+        let (unwound, walked, done) = (b.label(), b.label(), b.label());
         b.block(|begun| {
             chunk::on_return(g, context, |own| {
                 slot.set(own.slot);
                 progress.set(own.scratch.load(field!(Scratch, walk.progress)));
                 begun.break_();
+            });
+            runtimes::on_return(g, context, |own| {
+                slot.set(own);
+                unwound.jump();
             });
             let hit = hit::filter_or_return(g, trigger, context, slots, counter, returns);
             slot.set(slots.claim(g, b));
@@ -63,12 +68,16 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
         unwind.run(g, Some(context), claimed, progress);
         scratch.store(field!(Scratch, sample.status), progress);
+        runtimes::enter(g, context, claimed);
+
+        unwound.place();
+        let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
         note_command_line.into_iter().for_each(|note| _ = b.call(note, (claimed.slot,)));
-        b.if_(progress.eq(Incomplete::NotReady as u32).unlikely(), || {
+        let status = scratch.load(field!(Scratch, sample.status));
+        b.if_(status.eq(Incomplete::NotReady as u32).unlikely(), || {
             send_snapshot(g, context, claimed, snapshot, || done.jump())
         });
-        scratch
-            .store(field!(Scratch, sample.user_frames), scratch.load(field!(Scratch, walk.depth)));
+        scratch.store(field!(Scratch, sample.user_frames), runtimes::user_words(scratch));
         take_kernel_frames(g, context, scratch);
 
         walked.place();
@@ -108,6 +117,7 @@ fn send_snapshot<'f>(
     b.if_(b.call(snapshot, (context, slot)).eq(0), sent);
     scratch.store(field!(Scratch, sample.status), Incomplete::NoRoom as u32);
     scratch.store(field!(Scratch, walk.depth), 0);
+    runtimes::clear(g, scratch);
     scratch.store(field!(Scratch, walk.hash), seed());
 }
 

@@ -9,14 +9,17 @@ use foldhash::HashMap;
 
 use super::audit::Audits;
 use super::functions::Functions;
-use super::instruction::{CallSite, MAX_CALL_BYTES, call_before};
+use super::instruction::{CallSite, MAX_CALL_BYTES, call_before, transfers};
 use super::reach::Reach;
 use crate::elf::Image;
 use crate::rows::Rows;
+use crate::synth::analysis::instruction_set::Flow;
 use crate::{Arch, Error, Table};
 
 /// The verdicts on calls are dropped when there are this many.
 const MAX_CALLS: usize = 200_000;
+/// Only this much of a function is searched for jumps to its cold parts.
+const MAX_SPLIT_FUNCTION_BYTES: u64 = 1 << 20;
 
 /// The machine code of a binary, for [`Stack::proved`](crate::Stack::proved). Keep one for many
 /// stacks, of any processes: it reads code on demand, and remembers what it has found.
@@ -74,6 +77,22 @@ impl MachineCode {
     #[doc(hidden)]
     pub fn take_repairs(&self) -> Option<Rows> {
         self.verdicts().audits.take_repairs()
+    }
+
+    /// Returns the code that the compiler has split off a function as cold. That is each other FDE into
+    /// whose middle the function jumps.
+    #[doc(hidden)]
+    pub fn cold_parts(&self, function: &Range<u64>) -> Vec<Range<u64>> {
+        let len = function.end.saturating_sub(function.start).min(MAX_SPLIT_FUNCTION_BYTES);
+        let bytes = self.read(function.start, len).unwrap_or_default();
+        let jumps = transfers(self.arch, &bytes, function.start).filter(|it| it.flow != Flow::Call);
+        let targets = jumps.filter_map(|jump| jump.target).filter(|it| !function.contains(it));
+        let mut parts = Vec::from_iter(
+            targets.filter_map(|to| self.function_at(to).filter(|it| it.start != to)),
+        );
+        parts.sort_unstable_by_key(|part| part.start);
+        parts.dedup();
+        parts
     }
 
     pub(super) fn image(&self) -> Option<Image<'_>> {

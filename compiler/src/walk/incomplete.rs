@@ -57,6 +57,10 @@ reasons! {
     NoSample = 15, "no-sample";
     /// The last frame's rule gave a caller that, by the machine code, can't have called it.
     ImpossibleCaller = 16, "impossible-caller";
+    /// An interpreter's own chain of frames was half made, corrupt or unreadable.
+    RuntimeChain = 17, "runtime-chain";
+    /// The stack is in an interpreter whose frames BPF couldn't read yet.
+    RuntimeNotReady = 18, "runtime-not-ready";
 }
 
 impl Incomplete {

@@ -104,6 +104,8 @@ struct Cached {
 pub struct Walker {
     max_depth: usize,
     frames: Vec<FrameAddress>,
+    /// The stack pointer of each frame. Only [`Self::walk_all`] fills it.
+    stack_pointers: Vec<u64>,
     cache: Box<[Cached; CACHE_ENTRIES]>,
     jit: Option<Box<JitCode>>,
 }
@@ -115,6 +117,7 @@ impl Walker {
         Self {
             max_depth,
             frames: Vec::with_capacity(max_depth.min(USUAL_DEPTH)),
+            stack_pointers: Vec::new(),
             cache: Box::new([empty; CACHE_ENTRIES]),
             jit: None,
         }
@@ -143,6 +146,7 @@ impl Walker {
     ) -> Stack<'_> {
         // Each arm inlines `walk_simple`, specialised for its architecture.
         let outcome = match registers.arch() {
+            _ if process.is_some() => None,
             arch @ Arch::X86_64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
             arch @ Arch::Aarch64 => self.walk_simple(arch, registers, &mut read, &mut code_at),
         };
@@ -155,6 +159,12 @@ impl Walker {
             outcome
         });
         Stack { frames: &self.frames, outcome }
+    }
+
+    /// Returns the stack pointer of each frame of the last [`Self::walk_with`] that had a process.
+    #[doc(hidden)]
+    pub fn stack_pointers(&self) -> &[u64] {
+        &self.stack_pointers
     }
 
     /// The fast path, which tracks only the [`CoreRegisters`]. Returns `None` at any frame that is
@@ -200,6 +210,7 @@ impl Walker {
         jit: &mut JitSteps<'_, '_>,
     ) -> Result<std::convert::Infallible, Outcome> {
         self.frames.clear();
+        self.stack_pointers.clear();
         let (mut exact, mut is_sp_exact, mut has_left_jit) = (true, true, false);
         for _ in 0..self.max_depth {
             let pc = registers.pc();
@@ -207,6 +218,7 @@ impl Walker {
             let code = code_at(frame.lookup_address());
             if exact || !matches!(code, Code::Unknown) {
                 self.frames.push(frame);
+                self.stack_pointers.push(registers.sp());
             }
             let word = match code {
                 Code::Table { table, bias } => {

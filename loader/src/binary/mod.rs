@@ -21,6 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 use ehbpf_compiler::elf::Headers;
 use ehbpf_compiler::{Artifact, MachineCode};
+use ehbpf_cpython::Recognized;
 use ehbpf_elf::{ElfAddress, ElfSegment, FileOffset, LoadSegments};
 use ehbpf_fs::Root;
 
@@ -54,6 +55,8 @@ pub struct TargetBinary {
     /// The artifact, or why there is none. It is unset until compiling has ended.
     compiled: OnceLock<Result<Arc<Artifact>, String>>,
     machine_code: OnceLock<Option<MachineCode>>,
+    /// What the binary is to Python's frames, if anything.
+    pub python: Option<Recognized>,
     leases: AtomicUsize,
 }
 
@@ -74,6 +77,11 @@ impl TargetBinary {
         self.segments.as_deref().unwrap_or_default()
     }
 
+    /// Returns whether the binary holds a language runtime, even one whose frames can't be read.
+    pub fn is_runtime(&self) -> bool {
+        matches!(self.python, Some(Recognized::Interpreter(_) | Recognized::Unconfirmed(_)))
+    }
+
     pub fn is_leased(&self) -> bool {
         self.leases.load(Ordering::Relaxed) > 0
     }
@@ -88,8 +96,10 @@ impl TargetBinary {
             Ok(headers) => Some(headers.segments.clone()),
             Err(_) => contents.as_ref().and_then(BinaryContents::load_segments),
         };
+        let usable = contents.as_ref().filter(|_| headers.is_ok());
         Self {
             segments,
+            python: usable.and_then(|contents| ehbpf_cpython::recognize(contents.input())),
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             path,
             contents: contents.map(Arc::new),

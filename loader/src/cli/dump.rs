@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use ehbpf_compiler::chunk::Chunks;
 use ehbpf_compiler::elf::Input;
 use ehbpf_compiler::{Artifact, Error};
+use ehbpf_cpython::Recognized;
 
 use super::binary_file::{BinaryFile, DebugArgs};
 use super::warn;
@@ -46,11 +47,19 @@ struct DumpFormat {
     /// The chunks, as BPF instructions
     #[arg(long)]
     bpf: bool,
+    /// The description of the Python interpreter in the binary, and the IR that reads its frames
+    #[arg(long)]
+    runtime: bool,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     args.debug.warn_of_missing_directories();
     let named = || format!("'{}'", args.file.display());
+    if args.view.runtime {
+        let text = runtime(args).with_context(named)?;
+        write_whole(Path::new("-"), None, |out| out.write_all(text.as_bytes()))?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let artifact = load(args).with_context(named)?;
     let made;
     let chunks = match artifact.chunks() {
@@ -63,6 +72,16 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     };
     write_whole(Path::new("-"), None, |out| print(&args.view, &artifact, chunks, out))?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn runtime(args: &Args) -> Result<String> {
+    match ehbpf_cpython::recognize(&BinaryFile::open(&args.file, &args.debug.options())?.file) {
+        Some(Recognized::Interpreter(description)) => {
+            Ok(format!("{description}\n{}", ehbpf_runtime::python::example_program(&description)))
+        }
+        Some(Recognized::Unconfirmed(cause)) => bail!("its Python frames can't be read: {cause}"),
+        _ => bail!("it holds no language runtime; if it only starts Python, give its libpython"),
+    }
 }
 
 fn load(args: &Args) -> Result<Artifact> {

@@ -22,6 +22,9 @@ pub struct UnwindingArgs {
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = quantities::size)]
     max_map_memory: u64,
 
+    /// Leave out Python's frames, and show only native ones
+    #[arg(long)]
+    no_runtimes: bool,
     /// Also walk every sample in user space, and count in --stats whether the two agree
     #[arg(long, hide = true)]
     cross_check: bool,
@@ -37,6 +40,7 @@ impl UnwindingArgs {
             max_depth: self.max_depth,
             max_map_memory: self.max_map_memory,
             cross_check: self.cross_check,
+            reads_runtimes: !self.no_runtimes,
             cache: self.artifacts.open(caller, warnings)?,
         })
     }

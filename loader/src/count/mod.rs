@@ -5,6 +5,7 @@ mod labels;
 mod last_stack;
 mod modules;
 mod progress;
+mod python;
 mod totals;
 mod unnamed;
 
@@ -21,6 +22,7 @@ pub use totals::Totals;
 pub use unnamed::{NameSource, Retired, Unnamed};
 
 use crate::host::sys::clock::{SECOND_NS, monotonic_ns};
+use crate::process::StackFrame;
 use crate::profile::{LocationId, Module, ModuleKind, Profile, SampleId, StackId};
 use crate::track::{Event, StackOrigin, WalkedStack};
 use last_stack::LastStack;
@@ -162,8 +164,8 @@ impl SampleCounter {
             return;
         }
         let labelled = self.labels.sample(&mut self.profile, id, &sample, &stack.process);
-        let known =
-            KnownStack { sample: labelled, user_frames: stack.user.len() as u32, incomplete };
+        let user_frames = (stack.user.len() + stack.interpreted.len()) as u32;
+        let known = KnownStack { sample: labelled, user_frames, incomplete };
         let (sum, [recent, older]) = (sum_of(&sample), &mut self.known);
         if origin != StackOrigin::Snapshot {
             recent.insert(sample.hash, known);
@@ -218,7 +220,17 @@ impl SampleCounter {
         let mut locations = Vec::with_capacity(1 + stack.kernel.len() + stack.user.len());
         locations.extend(self.probe_frames.get(usize::from(probe)));
         locations.extend(stack.kernel_frames().map(&mut locate));
-        self.last_stack.locate(&stack.space, &stack.user, &mut locations, locate);
+        let first_user = locations.len();
+        self.last_stack.locate(&stack.space, &stack.user, &mut locations, &mut locate);
+        if !stack.interpreted.is_empty() {
+            let (natives, mut next) = (locations.split_off(first_user), 0);
+            for (runner, frame) in &stack.interpreted {
+                let runner = natives.len().min(*runner);
+                locations.extend(&natives[std::mem::replace(&mut next, runner)..runner]);
+                locations.push(locate(StackFrame::Interpreted(frame)));
+            }
+            locations.extend(&natives[next..]);
+        }
         profile.stack(&locations, stack.incomplete.map(Incomplete::token))
     }
 

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use aya::maps::{HashMap as BpfHashMap, MapData};
 use ehbpf_runtime::layout::{
-    self, Control, LayoutEntry, MAX_MAPPINGS, MappingEntry, ProbeCounts, Space, TIMED_JIT_BITS,
+    self, Control, KnownExecutable, LayoutEntry, MAX_MAPPINGS, MappingEntry, ProbeCounts, Space,
+    TIMED_JIT_BITS,
 };
 use ehbpf_runtime::{Config, Map};
 use foldhash::{HashMap, HashSet};
@@ -75,29 +76,52 @@ impl CodeDirectory {
 
     /// Returns a process's current generation, or `None` if BPF has not seen the process.
     pub fn generation(&self, pid: u32) -> Option<u64> {
-        let space: Space = transmute!(self.spaces.get(&pid, 0).ok()?);
-        Some(space.generation)
+        self.space(pid).map(|space| space.generation)
+    }
+
+    /// Returns the word of the runtime that BPF takes a process to have, or `None` if BPF has not seen
+    /// the process.
+    pub fn runtime(&self, pid: u32) -> Option<u64> {
+        self.space(pid).map(|space| space.runtime)
+    }
+
+    fn space(&self, pid: u32) -> Option<Space> {
+        Some(transmute!(self.spaces.get(&pid, 0).ok()?))
     }
 
     /// Makes BPF follow a process even before its first sample.
     pub fn follow(&mut self, pid: u32) {
         if self.generation(pid).is_none() {
-            self.start_generation(pid, ONLY_IF_ABSENT);
+            self.start_generation(pid, 0, ONLY_IF_ABSENT);
         }
     }
 
     /// Starts a new generation for a process that BPF follows, so that BPF stops using the mappings
     /// that were published for it.
     pub fn advance(&mut self, pid: u32) {
-        self.start_generation(pid, ONLY_IF_PRESENT);
+        self.set_runtime(pid, self.runtime(pid).unwrap_or(0));
+    }
+
+    /// Sets a process's [`Space::runtime`]. An entry can only be written whole, so this also starts a
+    /// generation.
+    pub fn set_runtime(&mut self, pid: u32, runtime: u64) {
+        self.start_generation(pid, runtime, ONLY_IF_PRESENT);
         self.announce_change();
     }
 
-    fn start_generation(&mut self, pid: u32, condition: u64) {
+    /// Lets BPF guess the runtime of each process that runs this executable.
+    pub fn add_executable(&self, executable: &KnownExecutable) {
+        let offset =
+            offset_of!(Control, executables) + executable.index() * size_of_val(executable);
+        self.memory.write(offset, executable.as_bytes());
+        self.memory.word(offset_of!(Control, has_executables)).store(1, Ordering::SeqCst);
+    }
+
+    fn start_generation(&mut self, pid: u32, runtime: u64, condition: u64) {
         let generation =
             self.memory.word(offset_of!(Control, generations)).fetch_add(1, Ordering::SeqCst) + 1;
         let space: [u8; size_of::<Space>()] =
-            transmute!(Space { generation, has_unpublished_code: 0 });
+            transmute!(Space { generation, has_unpublished_code: 0, runtime });
         // This fails if the condition doesn't hold, or if the map is full. In that case user space
         // unwinds the process's samples.
         let _ = self.spaces.insert(pid, space, condition);

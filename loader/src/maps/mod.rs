@@ -17,6 +17,7 @@ mod members;
 mod outstanding;
 pub mod perf_events;
 pub mod programs;
+mod python;
 mod queues;
 pub mod ring;
 mod scratch;

@@ -52,7 +52,7 @@ impl StackQueues {
                 total += bytes as u64;
                 next += bytes.next_multiple_of(QUEUE_ALIGNMENT) as u64;
                 read.store(next, Ordering::Release);
-                receive(Sampled::Stack { sample, user, kernel });
+                receive(Sampled::Stack { sample, user, runtime: Default::default(), kernel });
             }
         }
         total

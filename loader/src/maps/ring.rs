@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use aya::maps::{MapData, RingBuf};
-use ehbpf_runtime::layout::{Notice, PendingReturn, Piece, SampleHeader, UserRegisters, kind};
+use ehbpf_runtime::layout::{
+    CodePiece, Notice, PendingReturn, Piece, SampleHeader, UserRegisters, kind,
+};
 use ehbpf_runtime::{Config, Map};
 use foldhash::HashMap;
 use zerocopy::FromBytes;
@@ -21,6 +23,15 @@ pub enum Message {
     Sampled(Sampled, Option<Arc<[u8]>>),
     Remap(Notice),
     Hotplug(Notice),
+    Code(CodePiece, Vec<u8>),
+}
+
+/// What a runtime's program has added to a sample.
+#[derive(Default)]
+pub struct RuntimeWords {
+    /// The stack pointer of each native frame.
+    pub stack_pointers: Vec<u64>,
+    pub links: Vec<u64>,
 }
 
 pub enum Sampled {
@@ -28,6 +39,7 @@ pub enum Sampled {
     Stack {
         sample: SampleHeader,
         user: Vec<RuntimeAddress>,
+        runtime: RuntimeWords,
         kernel: Vec<RuntimeAddress>,
     },
     Repeat(SampleHeader),
@@ -43,6 +55,7 @@ impl Message {
         match self {
             Self::Sampled(sampled, _) => sampled.sample().time,
             Self::Remap(notice) | Self::Hotplug(notice) => notice.time,
+            Self::Code(piece, _) => piece.time,
         }
     }
 }
@@ -83,6 +96,7 @@ struct Pieces {
     time: u64,
     memory: Vec<(u64, Vec<u8>)>,
     returns: ReplacedReturns,
+    links: Vec<u64>,
 }
 
 impl BpfRing {
@@ -136,7 +150,19 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, SlotState>) -> Option<Message> 
         kind::STACK => {
             let (sample, frames) = SampleHeader::read_from_prefix(record).ok()?;
             let (user, kernel) = frames.split_at_checked(sample.user_frames as usize * 8)?;
-            Sampled::Stack { sample, user: addresses(user), kernel: addresses(kernel) }
+            let (user, runtime) = split_user_words(&sample, user)?;
+            Sampled::Stack { sample, user: addresses(user), runtime, kernel: addresses(kernel) }
+        }
+        kind::RUNTIME => {
+            let (sample, words) = SampleHeader::read_from_prefix(record).ok()?;
+            let links = split_user_words(&sample, words)?.1.links;
+            slots.entry(sample.slot).or_default().pieces =
+                Pieces { time: sample.time, links, ..Pieces::default() };
+            return None;
+        }
+        kind::CODE => {
+            let (piece, bytes) = CodePiece::read_from_prefix(record).ok()?;
+            return Some(Message::Code(piece, bytes.to_vec()));
         }
         kind::REPEAT => Sampled::Repeat(SampleHeader::read_from_prefix(record).ok()?.0),
         kind::CREDIT => Sampled::Credit(SampleHeader::read_from_prefix(record).ok()?.0),
@@ -176,7 +202,8 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, SlotState>) -> Option<Message> 
                 .filter(|pieces| pieces.time == sample.time)
                 .unwrap_or_default();
             let context = ThreadContext::new(registers, pieces.returns);
-            let snapshot = Snapshot::new(sample, context, addresses(kernel), pieces.memory);
+            let mut snapshot = Snapshot::new(sample, context, addresses(kernel), pieces.memory);
+            snapshot.links = pieces.links;
             Sampled::Snapshot(Box::new(snapshot))
         }
         kind::REMAP => return notice().map(Message::Remap),
@@ -187,6 +214,22 @@ fn parse(record: &[u8], slots: &mut HashMap<u32, SlotState>) -> Option<Message> 
     let sent = slots.get(&sample.slot).and_then(|slot| slot.command_line.as_ref());
     let text = sent.filter(|(hash, _)| *hash == sample.command_line).map(|(_, text)| text.clone());
     Some(Message::Sampled(sampled, text))
+}
+
+/// Divides the words before a sample's kernel frames into its native frames and the rest.
+fn split_user_words<'a>(
+    sample: &SampleHeader,
+    bytes: &'a [u8],
+) -> Option<(&'a [u8], RuntimeWords)> {
+    if sample.runtime_words == 0 {
+        return Some((bytes, RuntimeWords::default()));
+    }
+    let words =
+        |bytes: &[u8]| bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
+    let (frames, rest) =
+        bytes.split_at(bytes.len().checked_sub(sample.runtime_words as usize * 8)?);
+    let (stack_pointers, links) = rest.split_at_checked(frames.len())?;
+    Some((frames, RuntimeWords { stack_pointers: words(stack_pointers), links: words(links) }))
 }
 
 /// Returns the command line that `/proc` would show for this memory, which begins with `length`

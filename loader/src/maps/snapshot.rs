@@ -12,6 +12,8 @@ pub struct Snapshot {
     pub context: ThreadContext,
     /// The kernel's frames, innermost first.
     pub kernel: Vec<RuntimeAddress>,
+    /// The words of a runtime's chain, which BPF has read since no copy of the stack holds them.
+    pub links: Vec<u64>,
     /// Stretches of memory, each with its address.
     memory: Vec<(u64, Vec<u8>)>,
 }
@@ -76,7 +78,7 @@ impl Snapshot {
                 _ => memory.push((address, bytes)),
             }
         }
-        Self { sample, context, kernel, memory }
+        Self { sample, context, kernel, links: Vec::new(), memory }
     }
 
     /// Returns how much of our memory the snapshot takes.

@@ -98,13 +98,17 @@ pub struct ThreadMemory<'a> {
 impl ThreadMemory<'_> {
     pub fn word(&mut self, address: u64) -> Option<u64> {
         let mut bytes = [0; 8];
-        let (page, offset) = (address & !(PAGE as u64 - 1), address as usize % PAGE);
-        let (first, rest) = bytes.split_at_mut(8.min(PAGE - offset));
-        first.copy_from_slice(&self.page(page)?[offset..][..first.len()]);
-        if !rest.is_empty() {
-            rest.copy_from_slice(&self.page(page.checked_add(PAGE as u64)?)?[..rest.len()]);
+        self.read(address, &mut bytes).map(|()| u64::from_ne_bytes(bytes))
+    }
+
+    pub fn read(&mut self, mut address: u64, mut bytes: &mut [u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let offset = address as usize % PAGE;
+            let part = bytes.split_off_mut(..bytes.len().min(PAGE - offset))?;
+            part.copy_from_slice(&self.page(address - offset as u64)?[offset..][..part.len()]);
+            address = address.wrapping_add(part.len() as u64);
         }
-        Some(u64::from_ne_bytes(bytes))
+        Some(())
     }
 
     fn page(&mut self, address: u64) -> Option<&[u8; PAGE]> {

@@ -43,13 +43,17 @@ pub struct KernelUnwinder {
     /// The most that the maps have taken at once.
     pub peak_map_bytes: u64,
     pub(super) config: Config,
-    ceiling: u64,
+    pub(super) ceiling: u64,
     pub(crate) maps: Maps,
     counts: Counts,
     files: FileIndex,
     specs: Specs,
     tables: TableStore,
     pub(super) programs: Vec<LoadedProgram>,
+    /// The programs of language runtimes, each with its runtime's number.
+    pub(super) runtime_programs: Vec<(u32, LoadedProgram)>,
+    /// This exists once a process has had Python.
+    pub(super) python: Option<super::python::PythonMap>,
     _hooks: Vec<OwnedFd>,
     map_hook: MapHook,
 }
@@ -88,6 +92,8 @@ impl KernelUnwinder {
             tables: TableStore::new(maps.memory(Map::Tables, &config)?, &config),
             peak_map_bytes: config.map_bytes(),
             _hooks: hooks.map(attach).collect::<Result<_>>()?,
+            runtime_programs: Vec::new(),
+            python: None,
             map_hook,
             config,
             ceiling: ceiling - for_chunks,
@@ -242,7 +248,8 @@ impl KernelUnwinder {
     }
 
     pub fn program_infos(&self) -> impl Iterator<Item = (&str, ProgramInfo)> {
-        self.programs.iter().chain(&self.map_hook.programs).filter_map(|program| {
+        let runtimes = self.runtime_programs.iter().map(|(_, program)| program);
+        self.programs.iter().chain(&self.map_hook.programs).chain(runtimes).filter_map(|program| {
             Some((&*program.name, program_info(program.descriptor.as_fd()).ok()?))
         })
     }

@@ -55,7 +55,9 @@ impl ProcessSymbolizer {
                 frames
             }
             StackFrame::Jit(address) => Vec::from_iter(self.jit_names().lookup(address, None)),
-            StackFrame::Kernel(_) | StackFrame::Unknown(_) => Vec::new(),
+            StackFrame::Interpreted(_) | StackFrame::Kernel(_) | StackFrame::Unknown(_) => {
+                Vec::new()
+            }
         }
     }
 

@@ -16,6 +16,7 @@ pub(super) enum FrameKind {
     User,
     Inlined,
     Jit,
+    Python,
     Kernel,
     /// The `[incomplete: REASON]` mark.
     Incomplete,
@@ -28,6 +29,7 @@ impl FrameKind {
             Self::User | Self::Incomplete => "",
             Self::Inlined => "_[i]",
             Self::Jit => "_[j]",
+            Self::Python => "_[p]",
             Self::Kernel => "_[k]",
         }
     }
@@ -56,6 +58,8 @@ impl FrameLabel {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum LabelKey {
     Named(TextId, FrameKind),
+    /// A Python function and its file.
+    InFile(TextId, TextId),
     Nameless(ModuleId, u64, FrameKind),
     /// The reason why a stack is incomplete.
     Mark(TextId),
@@ -68,19 +72,24 @@ impl LabelKey {
         let (outer, inner) = match profile[location.module].kind {
             ModuleKind::Kernel => (FrameKind::Kernel, FrameKind::Kernel),
             ModuleKind::Jit { .. } => (FrameKind::Jit, FrameKind::Jit),
+            ModuleKind::Python => (FrameKind::Python, FrameKind::Python),
             _ => (FrameKind::User, FrameKind::Inlined),
         };
         let address = names.function_start.unwrap_or(location.address);
         let nameless = Self::Nameless(location.module, address, outer);
         let kinds = std::iter::once(outer).chain(std::iter::repeat(inner));
         let frames = names.frames.iter().rev().zip(kinds);
-        let named = frames.map(|(frame, kind)| Self::Named(frame.function, kind));
+        let named = frames.map(|(frame, kind)| match (kind, frame.file) {
+            (FrameKind::Python, Some(file)) => Self::InFile(frame.function, file),
+            _ => Self::Named(frame.function, kind),
+        });
         named.chain(names.frames.is_empty().then_some(nameless))
     }
 
     pub fn kind(self) -> FrameKind {
         match self {
             Self::Named(_, kind) | Self::Nameless(_, _, kind) => kind,
+            Self::InFile(..) => FrameKind::Python,
             Self::Mark(_) => FrameKind::Incomplete,
         }
     }
@@ -88,12 +97,31 @@ impl LabelKey {
     pub fn label(self, profile: &Profile) -> FrameLabel {
         match self {
             Self::Named(function, kind) => FrameLabel::new(&profile[function], kind),
+            Self::InFile(function, file) => {
+                let name = format!("{} ({})", &profile[function], module_path(&profile[file]));
+                FrameLabel::new(&name, FrameKind::Python)
+            }
             Self::Nameless(module, address, kind) => {
                 FrameLabel::new(&placeholder(&profile[module], address), kind)
             }
             Self::Mark(reason) => FrameLabel::incomplete(&profile[reason]),
         }
     }
+}
+
+/// Shortens the absolute path of a Python file to its path from the root of its package, or else to its
+/// base name. So a function has the same label wherever it is installed.
+fn module_path(file: &str) -> &str {
+    let Some(mut rest) = file.strip_prefix('/') else { return file };
+    let (mut below_root, mut parent) = (None, "");
+    while let Some((directory, after)) = rest.split_once('/') {
+        let is_standard = ["lib", "lib64"].contains(&parent) && directory.starts_with("python3");
+        if is_standard || ["site-packages", "dist-packages"].contains(&directory) {
+            below_root = Some(after);
+        }
+        (parent, rest) = (directory, after);
+    }
+    below_root.unwrap_or(rest)
 }
 
 /// Returns the label of a function with no name, such as `[libfoo.so.1+0x1a2b]`.

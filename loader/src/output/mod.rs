@@ -6,7 +6,6 @@ mod focus;
 mod folded;
 mod format;
 mod label;
-mod name_tokens;
 pub mod otlp;
 pub mod pprof;
 pub(crate) mod render;

@@ -90,6 +90,10 @@ fn frames_at(profile: &Profile, location: LocationId) -> Vec<String> {
         let (frame, suffix) = (profile.names(location).frames.get(index), kind.suffix());
         match frame.map(|frame| (frame.file, frame.line)) {
             Some((Some(file), line @ 1..)) => {
+                let name = match key {
+                    LabelKey::InFile(function, _) => printable(&profile[function]),
+                    _ => name,
+                };
                 format!("{name} ({}:{line}){suffix}", printable(&profile[file]))
             }
             Some(_) if kind == FrameKind::User => format!("{name} ({module})"),

@@ -73,7 +73,11 @@ fn write_name(stacks: &NamedStacks, id: LabelId, out: &mut dyn Write) -> io::Res
     let label = &stacks.labels[id];
     write!(out, " {}{}", label.name, label.kind.suffix())?;
     match &*stacks.modules[id] {
-        module if module.is_empty() || label.kind == FrameKind::Kernel => writeln!(out),
+        module
+            if module.is_empty() || matches!(label.kind, FrameKind::Kernel | FrameKind::Python) =>
+        {
+            writeln!(out)
+        }
         module => writeln!(out, "  ({module})"),
     }
 }

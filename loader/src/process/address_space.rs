@@ -76,6 +76,8 @@ pub struct AddressSpace {
     extents: MappingList,
     /// This is replaced whenever a binary is mapped or mapped over.
     binaries_version: Arc<()>,
+    /// The first mapping of a language runtime. The dynamic loader binds every use to the first.
+    runtime: Option<CodeMapping>,
 }
 
 impl AddressSpace {
@@ -87,6 +89,14 @@ impl AddressSpace {
     /// of thousands of mappings, and yet only a few extents.
     pub fn extents(&self) -> &MappingList {
         &self.extents
+    }
+
+    /// Returns the binary that holds the process's language runtime, and its bias.
+    pub fn runtime(&self) -> Option<(&Lease, Bias)> {
+        match &self.runtime.as_ref()?.code {
+            MappedCode::Binary { binary, bias } => Some((binary, *bias)),
+            MappedCode::Jit => None,
+        }
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = &Lease> {
@@ -140,6 +150,15 @@ impl AddressSpace {
     pub fn insert(&mut self, new: CodeMapping) {
         if self.overlapping(&new.addresses).chain([&new]).any(|it| it.binary().is_some()) {
             self.binaries_version = Arc::default();
+        }
+        let overlaps = |old: &mut CodeMapping| {
+            old.addresses.start < new.addresses.end && new.addresses.start < old.addresses.end
+        };
+        if new.binary().is_some() {
+            self.runtime.take_if(overlaps);
+        }
+        if self.runtime.is_none() && new.binary().is_some_and(|binary| binary.is_runtime()) {
+            self.runtime = Some(new.clone());
         }
         self.extents.insert(new.clone(), MAX_GAP_IN_EXTENT);
         self.mappings.insert(new, 0);

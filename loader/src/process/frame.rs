@@ -15,6 +15,8 @@ pub enum StackFrame<'a> {
     },
     /// Code that the process has generated.
     Jit(RuntimeAddress),
+    /// A frame of an interpreter, which has no address.
+    Interpreted(&'a ehbpf_cpython::PythonFrame),
     Kernel(RuntimeAddress),
     /// An address in no known mapping.
     Unknown(RuntimeAddress),

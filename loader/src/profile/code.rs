@@ -39,6 +39,8 @@ pub enum ModuleKind {
     Kernel,
     /// A process's JIT code, whose locations have runtime addresses.
     Jit { pid: u32 },
+    /// Python's frames, of any process. Its locations have names and lines, and no addresses.
+    Python,
     /// Code whose addresses we can't look up. It comes from another tool's profile, or from a file
     /// that was overwritten by another with the same build ID.
     Foreign,
@@ -59,6 +61,10 @@ impl Module {
 
     pub fn jit(pid: u32) -> Self {
         Self::new(ModuleKind::Jit { pid }, "[jit]", &[])
+    }
+
+    pub fn python() -> Self {
+        Self::new(ModuleKind::Python, "[python]", &[])
     }
 
     pub fn new(kind: ModuleKind, path: impl Into<PathBuf>, build_id: &[u8]) -> Self {

@@ -170,6 +170,7 @@ impl Copier<'_> {
 /// build ID to show that. A module that is yet to be named stays apart from one that has been.
 fn identity(profile: &Profile, id: ModuleId) -> Option<(Module, bool)> {
     let module = &profile[id];
-    let is_known = !module.build_id.is_empty() || matches!(module.kind, ModuleKind::Jit { .. });
+    let is_known = !module.build_id.is_empty()
+        || matches!(module.kind, ModuleKind::Jit { .. } | ModuleKind::Python);
     is_known.then(|| (module.clone(), profile.has_names(id)))
 }

@@ -40,6 +40,7 @@ pub struct Unwinding {
     pub max_depth: u32,
     pub max_map_memory: u64,
     pub cross_check: bool,
+    pub reads_runtimes: bool,
     pub cache: Arc<ArtifactCache>,
 }
 

@@ -71,6 +71,9 @@ impl Session {
                 Some(since) if since.elapsed() > SAMPLING_TIME => break,
                 Some(_) => {}
                 None => {
+                    // A thread's first sample is its only one, so BPF must know its runtime by then.
+                    left.iter().for_each(|thread| _ = self.tracker.adopt(thread.pid));
+                    self.round();
                     self.tracker.unwinder.directory.set_sampling(true);
                     sampling_since = Some(Instant::now());
                 }

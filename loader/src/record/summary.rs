@@ -151,6 +151,12 @@ fn explanation(reason: Incomplete) -> &'static str {
         }
         Incomplete::NoSample => "a running thread was not sampled within a second; try again",
         Incomplete::ImpossibleCaller => "the outermost frame shown has wrong unwind information",
+        Incomplete::RuntimeChain => {
+            "Python's frames were half linked at that instant, or its memory is corrupt"
+        }
+        Incomplete::RuntimeNotReady => {
+            "a new Python was sampled before BPF could read its frames; start it directly, not by a script"
+        }
         _ => "see the manual",
     }
 }

@@ -60,6 +60,9 @@ impl Tracker {
                         &(RuntimeAddress(notice.start)..end),
                     );
                 }
+                RingInput::Message(Message::Code(piece, bytes)) => {
+                    self.runtimes.add_code(piece, bytes)
+                }
                 RingInput::Message(Message::Hotplug(notice)) => {
                     if hotplugged.insert(notice.subject) {
                         self.revive_cpu(notice.subject);

@@ -113,7 +113,7 @@ impl Tracker {
     /// Checks each step that `marks` shows to be a guess. One that has skipped a frame is mended if
     /// that is possible, and otherwise the stack is cut there.
     pub(super) fn check_guesses(&mut self, stack: &mut WalkedStack, marks: &[u64]) {
-        let WalkedStack { sample, space, user, incomplete, .. } = stack;
+        let WalkedStack { sample, space, user, stack_pointers, incomplete, .. } = stack;
         let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
         let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
         let amendments = &self.compiler.amendments;
@@ -170,6 +170,7 @@ impl Tracker {
         }
         if let Some(address) = skipped.filter(|&address| space.find(address).is_some()) {
             user.insert(1, address);
+            stack_pointers.splice(..0, stack_pointers.first().copied());
         }
         let max_depth = self.unwinder.config().max_depth as usize;
         if user.len() > max_depth {

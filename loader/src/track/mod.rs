@@ -42,6 +42,7 @@ use crate::maps::perf_events::PerfEvents;
 use crate::maps::ring::BpfRing;
 use crate::probe::Probes;
 use crate::process::Processes;
+use crate::runtimes::Runtimes;
 use cgroups::Cgroups;
 use inputs::RingInput;
 use jit::Jits;
@@ -74,6 +75,7 @@ pub struct Tracker {
     deferred: Vec<(u64, RingInput)>,
     snapshots: Snapshots,
     jits: Jits,
+    runtimes: Runtimes,
     cgroups: Cgroups,
     /// This is set only if stacks are taken at tracepoints.
     tracers: Option<TracerFrames>,
@@ -110,11 +112,13 @@ pub struct Cut {
 impl Tracker {
     pub fn new(
         preloader: Preloader,
-        unwinder: KernelUnwinder,
+        mut unwinder: KernelUnwinder,
         probes: Probes,
         warnings: &Warnings,
     ) -> Result<Self> {
-        let Preloader { files, compiler, load_policy, .. } = preloader;
+        let Preloader { leases, files, compiler, load_policy } = preloader;
+        let mut runtimes = Runtimes::new(&unwinder, warnings);
+        runtimes.preload(&mut unwinder, &leases);
         let config = unwinder.config();
         if load_policy == LoadPolicy::Continuous {
             unwinder.directory.silence_news();
@@ -131,6 +135,7 @@ impl Tracker {
             deferred: Vec::new(),
             snapshots: Snapshots::new(config.max_depth),
             jits: Jits::default(),
+            runtimes,
             cgroups: Cgroups::default(),
             tracers: TracerFrames::for_triggers(&config.triggers),
             target_cgroup: None,
@@ -154,6 +159,7 @@ impl Tracker {
         let is_sweep_due = self.until_sweep().is_zero();
         self.ring.has_news = false;
         self.read_inputs();
+        self.runtimes.limit_code(&self.unwinder);
         // Tables go in before the mappings that refer to them, or BPF would find them pending.
         self.load_tables();
         self.use_new_chunks();

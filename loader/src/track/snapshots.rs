@@ -75,6 +75,9 @@ impl Tracker {
             Outcome::Whole => None,
             Outcome::Incomplete(reason) => Some(reason),
         };
+        if stack.chains.is_some() {
+            stack.stack_pointers = walker.stack_pointers().to_vec();
+        }
         let last = stack.user.last().filter(|_| stack.incomplete == Some(Incomplete::NotReady))?;
         let StackFrame::Native { binary, address } = stack.space.frame(*last) else { return None };
         self.compiler.amendments.request_analysis(binary, [address].into_iter());
@@ -142,7 +145,9 @@ impl Tracker {
         }
     }
 
-    fn receive(&mut self, snapshot: Box<Snapshot>, stack: WalkedStack) -> Waiting {
+    fn receive(&mut self, mut snapshot: Box<Snapshot>, mut stack: WalkedStack) -> Waiting {
+        stack.chains =
+            self.chains(&snapshot.sample, &stack.space, &std::mem::take(&mut snapshot.links));
         let code = self.jits.judge_code(&snapshot, &stack.space);
         Waiting { snapshot, stack, code, stops: 0, depth: 0 }
     }
@@ -169,6 +174,7 @@ impl Tracker {
             .pages
             .get_or_insert_with(|| self.jits.keep_pages(snapshot, &stack.space, amendments));
         // Snapshots share most of their pages, so a tenth of each is charged.
+        self.snapshots.waiting_bytes += stack.chains.as_deref().map_or(0, size_of_val);
         self.snapshots.waiting_bytes +=
             snapshot.bytes() + size_of_val(&stack.kernel[..]) + code.len() * PAGE / 10;
         if is_new && !code.is_empty() {

@@ -10,6 +10,7 @@ use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
 use crate::maps::directory::MANY_MAPPINGS;
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
+use crate::runtimes::{Chains, MixedStack};
 
 impl Tracker {
     pub(super) fn apply_sample(&mut self, mut sampled: Sampled, command_line: Option<Arc<[u8]>>) {
@@ -26,7 +27,7 @@ impl Tracker {
             self.processes.set_command_line(sampled.sample().pid, text);
         }
         match sampled {
-            Sampled::Stack { sample, mut user, kernel } => {
+            Sampled::Stack { sample, mut user, runtime, kernel } => {
                 let mut incomplete = Incomplete::from_number(sample.status);
                 if space.is_none() && !user.is_empty() {
                     user.clear();
@@ -35,7 +36,10 @@ impl Tracker {
                 let stack = self.new_stack(StackOrigin::Bpf, sample, kernel);
                 self.new_stacks += 1;
                 let space = space.unwrap_or_default();
-                let mut stack = WalkedStack { user, space, incomplete, ..stack };
+                let (stack_pointers, chains) =
+                    (runtime.stack_pointers, self.chains(&sample, &space, &runtime.links));
+                let mut stack =
+                    WalkedStack { user, stack_pointers, chains, space, incomplete, ..stack };
                 if !marks.is_empty() {
                     self.check_guesses(&mut stack, &marks);
                 }
@@ -71,11 +75,36 @@ impl Tracker {
             command_line: known.and_then(|process| process.command_line.clone()),
             cgroup: self.cgroups.path(sample.cgroup),
         };
-        let (user, space) = (Vec::new(), AddressSpace::default());
-        WalkedStack { origin, sample, process, kernel, user, space, incomplete: None }
+        WalkedStack {
+            origin,
+            sample,
+            process,
+            kernel,
+            user: Vec::new(),
+            interpreted: Vec::new(),
+            stack_pointers: Vec::new(),
+            chains: None,
+            space: AddressSpace::default(),
+            incomplete: None,
+        }
     }
 
-    /// Proves a stack and queues its event. Warns if a fault in its last binary may have cut the
+    /// Returns the chains of a runtime's frames in a sample's `words`. If BPF has yet to learn of the
+    /// process's runtime, it is told in this round.
+    pub(super) fn chains(
+        &mut self,
+        sample: &SampleHeader,
+        space: &AddressSpace,
+        words: &[u64],
+    ) -> Option<Chains> {
+        let chains = self.runtimes.chains(sample, space, words);
+        if chains.is_none() && self.runtimes.is_wanted(space) {
+            self.changed.entry(sample.pid).or_insert(0);
+        }
+        chains
+    }
+
+    /// Proves a stack, adds a runtime's frames and queues its event. Warns if a fault in its last binary may have cut the
     /// stack short.
     pub(super) fn emit(&mut self, mut stack: WalkedStack) {
         super::proof::prove(&mut stack, &mut self.compiler.amendments);
@@ -89,6 +118,10 @@ impl Tracker {
                 stack.incomplete = Some(Incomplete::NoCfi);
             }
         }
+        let WalkedStack { space, user: natives, stack_pointers, chains, incomplete, .. } =
+            &mut stack;
+        let mixed = MixedStack { space, natives, stack_pointers, incomplete };
+        stack.interpreted = self.runtimes.place(mixed, chains.take());
         self.events.push(Event::Stack(stack.into()));
     }
 

@@ -1,7 +1,7 @@
 //! Takes the stack of a thread that is off its CPU, in user space and without stopping it.
 
 use anyhow::Result;
-use ehbpf_compiler::Incomplete;
+use ehbpf_compiler::{Arch, Incomplete};
 use ehbpf_runtime::layout::{SampleHeader, SavedState, Thread};
 use foldhash::HashSet;
 use zerocopy::FromZeros;
@@ -56,6 +56,10 @@ impl Tracker {
                 let returns =
                     ReplacedReturns { trampoline: saved.trampoline, pending: pending.collect() };
                 let context = ThreadContext::new(saved.registers, returns);
+                let pointer = saved.registers.cells[usize::from(Arch::HOST.thread_pointer_cell())];
+                let memory = |address, bytes: &mut [u8]| open.memory.read(address, bytes).is_some();
+                stack.chains =
+                    self.runtimes.read_thread(open.thread.pid, &stack.space, pointer, memory);
                 uncompiled = self.walk(&mut stack, &context, None, |it| open.memory.word(it));
             }
             _ => stack.incomplete = Some(Incomplete::ForeignProcess),

@@ -26,11 +26,14 @@ impl Tracker {
             self.changed.keys().copied().filter(|&pid| self.processes.is_tracked(pid)).collect();
         self.changed
             .retain(|_, &mut time| now.saturating_sub(time) < SETTLING_TIME.as_nanos() as u64);
+        for (pid, space) in pids.iter().filter_map(|&pid| Some((pid, self.processes.space(pid)?))) {
+            if self.load_policy == LoadPolicy::Eager {
+                self.unwinder.directory.follow(pid);
+            }
+            self.runtimes.attach(&mut self.unwinder, pid, space);
+        }
         let directory = &mut self.unwinder.directory;
         let unpublished = |pid| {
-            if self.load_policy == LoadPolicy::Eager {
-                directory.follow(pid);
-            }
             let generation = directory.generation(pid)?;
             let Some(published) = directory.published(generation) else {
                 return Some((pid, generation));
@@ -179,6 +182,7 @@ impl Tracker {
         let evicted =
             self.processes.files.sweep(if needs_room { 1 } else { self.load_policy.idle_sweeps() });
         self.compiler.forget(&evicted);
+        self.runtimes.forget(&mut self.unwinder, &evicted);
         self.unwinder.reclaim(&evicted);
         self.awaiting_room.retain(|binary| !evicted.contains(&binary.id));
         for binary in Vec::from_iter(self.awaiting_room.extract_if(.., |binary| binary.is_leased()))

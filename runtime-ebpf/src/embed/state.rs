@@ -12,7 +12,7 @@ use crate::kernel::current_task;
 use crate::layout::{Control, Spec};
 
 /// Increment this with any change to what `ehbpf.bpf.o` expects of the maps.
-pub const LAYOUT_VERSION: u64 = 3;
+pub const LAYOUT_VERSION: u64 = 4;
 
 /// The name of a raw tracepoint program that user space runs with `BPF_PROG_TEST_RUN`. An argument
 /// of 1 makes the calling thread the owner of the maps, and 0 marks them as unowned.

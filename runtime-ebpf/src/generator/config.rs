@@ -46,6 +46,8 @@ pub struct Config {
     pub cross_check: bool,
     /// Match returns to their calls, for a uretprobe.
     pub follows_calls: bool,
+    /// Hand a walk on to the program of its process's language runtime, once user space has loaded one.
+    pub reads_runtimes: bool,
 }
 
 /// The sampling clock of each CPU. Its intervals are averages.

@@ -5,8 +5,8 @@ use std::mem::size_of;
 use ehbpf_ir::{MapDef, MapType};
 
 use crate::layout::{
-    BlockKey, Blocked, FileCode, FileKey, HeapBlock, LayoutEntry, PAGE, PID_LIMIT, Route, RouteKey,
-    Space, Spec,
+    BlockKey, Blocked, FileCode, FileKey, HeapBlock, LayoutEntry, MAX_RUNTIMES, PAGE, PID_LIMIT,
+    Route, RouteKey, Space, Spec,
 };
 use crate::trigger::leaks::Call;
 use crate::trigger::returns::{CallKey, Entered};
@@ -36,9 +36,9 @@ pub enum Map {
     /// Holds two hash tables of stack counts. BPF fills one while user space empties the other.
     Counts,
     Ring,
-    /// The tail call array for the first trigger's walker and its chunks.
+    /// The tail call array for the first trigger's walker, its chunks and its runtimes' programs.
     Programs,
-    /// The tail call array for the second trigger's walker.
+    /// The tail call array for the second trigger's walker and its runtimes' programs.
     OtherPrograms,
     /// Maps a [`FileKey`] to its [`FileCode`].
     Files,
@@ -182,7 +182,6 @@ impl Map {
             | Self::AllocatorThreads
             | Self::Holds
             | Self::LeakControl => crate::trigger::leaks::map_definition(self, config),
-            Self::OtherPrograms => MapDef::new(name, MapType::ProgArray, 4, 4, 1),
             Self::Spaces => {
                 MapDef::new(name, MapType::Hash, 4, size_of::<Space>() as u32, sizes.processes)
             }
@@ -199,7 +198,10 @@ impl Map {
             Self::Counts => array(2 * config.counts_half_bytes() as u32),
             Self::JitRules => array(config.jit_rules_bytes() as u32),
             Self::Ring => MapDef::new(name, MapType::RingBuf, 0, 0, sizes.ring_bytes),
-            Self::Programs => MapDef::new(name, MapType::ProgArray, 4, 4, 1 + sizes.chunks),
+            Self::Programs | Self::OtherPrograms => {
+                let runtimes = if config.reads_runtimes { MAX_RUNTIMES } else { 0 };
+                MapDef::new(name, MapType::ProgArray, 4, 4, config.runtime_slot(runtimes))
+            }
             Self::Entered => {
                 let (key, value) = (size_of::<CallKey>() as u32, size_of::<Entered>() as u32);
                 MapDef::new(name, MapType::LruHash, key, value, config.max_entered())

@@ -12,6 +12,7 @@ use crate::layout::{
     SlotCounters, UserRegisters,
 };
 use crate::record::command_line::CommandLine;
+use crate::runtimes::RuntimeHandoff;
 use crate::trigger::clock::Ticks;
 use crate::walk::cache::RECENT_RULES;
 use crate::walk::chain::Chain;
@@ -64,6 +65,7 @@ pub struct Scratch {
     pub address_bits: u64,
     pub command_line: CommandLine,
     pub handoff: ChunkHandoff,
+    pub runtime: RuntimeHandoff,
     pub sample: SampleHeader,
     /// The frames continue past the end of the struct. The rule cache and the queue follow them.
     pub frames: [u64; 1],
@@ -81,6 +83,8 @@ pub struct CachedProcess {
     pub generation: u64,
     /// The process's `LayoutEntry` as one word, or 0 if it hasn't been found yet.
     pub layout: u64,
+    /// The process's `Space::runtime`, or else a guess at it.
+    pub runtime: u64,
 }
 
 /// The state of the fast path: the next frame's registers, and a summary of the frames so far.
@@ -210,8 +214,11 @@ impl Config {
     }
 
     /// Returns the most words that can precede a sample's kernel frames. They are either user
-    /// frames or a snapshot's registers.
+    /// frames, with any words of a runtime, or a snapshot's registers.
     pub(crate) fn user_words(&self) -> u32 {
-        self.max_depth.max(CELLS as u32)
+        // A native frame takes two words with its stack pointer. So may a runtime's frame, with a
+        // record of its own. The rest is for the innermost part of a stack that is too deep.
+        let with_runtime = 2 * self.max_depth + (2 * self.max_depth).min(1024) + 8;
+        (if self.reads_runtimes { with_runtime } else { self.max_depth }).max(CELLS as u32)
     }
 }

@@ -92,3 +92,11 @@ pub fn add_after_stores<'f>(g: &Generator<'_>, scratch: Ptr<'f>, counter: Field,
         scratch.store(counter, scratch.load(counter) + more);
     }
 }
+
+/// Gives up a sample whose tail call back to the walker has failed, and emits a return from the program.
+/// That happens only once the walker has been removed, as at the end of a recording.
+pub fn abandon(g: &Generator<'_>, scratch: Ptr<'_>) {
+    scratch.atomic_add(field!(Scratch, tally.lost), 1);
+    release(g, scratch);
+    scratch.builder().ret(g.trigger.map_or(0, crate::Trigger::result));
+}

@@ -4,7 +4,7 @@ pub mod abi;
 pub mod symbol;
 pub mod task;
 
-use ehbpf_ir::{Builder, Field, Helper, Int, IntoInt, Width, field};
+use ehbpf_ir::{Builder, Field, Helper, Int, IntoInt, Ptr, Width, field};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::generator::Generator;
@@ -92,6 +92,7 @@ kernel_layout! {
     task_signal_stack = task_struct "sas_ss_sp",
     task_signal_stack_size = task_struct "sas_ss_size",
     signal_live = signal_struct "live",
+    mm_start_code = mm_struct "start_code",
     mm_start_stack = mm_struct "start_stack",
     mm_arguments_start = mm_struct "arg_start",
     mm_arguments_end = mm_struct "arg_end",
@@ -174,6 +175,14 @@ impl Generator<'_> {
 
 pub fn current_task<'f>(b: &'f Builder<'f>) -> Int<'f> {
     b.call(Helper::GetCurrentTask, ())
+}
+
+/// Returns a pointer's address as a value that the verifier takes for a plain number.
+pub fn as_scalar(pointer: Ptr<'_>) -> Int<'_> {
+    let (b, copy) = (pointer.builder(), pointer.builder().slot(8));
+    b.temp_word().store64(0, pointer);
+    b.call(Helper::ProbeReadKernel, (copy, 8, b.temp_word()));
+    copy.load64(0)
 }
 
 /// Reads eight bytes of kernel memory at `address + offset`. Returns 0 on failure.

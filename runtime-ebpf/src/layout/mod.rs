@@ -4,6 +4,7 @@ mod jit;
 mod leaks;
 mod probes;
 mod ring;
+mod runtimes;
 mod threads;
 
 use std::mem::size_of;
@@ -14,6 +15,7 @@ pub use jit::*;
 pub use leaks::*;
 pub use probes::*;
 pub use ring::*;
+pub use runtimes::*;
 pub use threads::*;
 
 use crate::{Config, KernelLayout, Namespace};
@@ -41,6 +43,9 @@ pub struct Space {
     /// Nonzero if code has been mapped that replaced no file's code. The published mappings are
     /// then still correct, but incomplete.
     pub has_unpublished_code: u64,
+    /// The process's language runtime as a [`runtime_word`], or 0. User space sets it, a fork passes it
+    /// on, and an exec clears it.
+    pub runtime: u64,
 }
 
 impl Space {
@@ -150,6 +155,8 @@ pub struct Control {
     pub changes: u64,
     /// The byte offset of the half of `counts` that is in use.
     pub active_counts: u64,
+    /// Nonzero once any of `executables` has been filled in.
+    pub has_executables: u64,
     /// The random seed of each stack's hash, so that a target can't know which stacks collide.
     pub seed: u64,
     /// Every trigger but the clock runs only while this is set, so that all start and stop
@@ -184,6 +191,8 @@ pub struct Control {
     /// A bitmap, indexed by pid modulo its size, of the processes whose JIT logs when it moves
     /// code. A process that merely shares a bit has its stacks sent more often than necessary.
     pub timed_jits: [u64; TIMED_JIT_BITS / 64],
+    /// Indexed by [`KnownExecutable::index`].
+    pub executables: [KnownExecutable; KnownExecutable::COUNT],
 }
 
 impl Control {

@@ -70,6 +70,10 @@ pub mod kind {
     /// `address` is their length, and its `time` is their
     /// [`command_line`](super::SampleHeader::command_line) hash.
     pub const COMMAND_LINE: u32 = 11;
+    /// Like [`STACK`], with no kernel frames. It brings a runtime's words for the snapshot that follows.
+    pub const RUNTIME: u32 = 12;
+    /// A [`CodePiece`](super::CodePiece) and its bytes.
+    pub const CODE: u32 = 13;
 }
 
 /// The header of a sample's record. Each frame that follows is a lookup address: a pc, or a return
@@ -102,6 +106,11 @@ pub struct SampleHeader {
     /// If the first frame is [guessed](super::guessed), the word that is its return address in case it
     /// has no frame.
     pub link: u64,
+    /// The [`runtime_word`](super::runtime_word) by which a runtime's frames were read, or 0.
+    pub runtime: u64,
+    /// How many of `user_frames` are not native frames. Those words come last: the stack pointer of each
+    /// native frame, and then the runtime's own.
+    pub runtime_words: u64,
     pub comm: [u8; 16],
 }
 

@@ -98,7 +98,9 @@ fn exit<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
 fn exec<'f>(g: &Generator<'_>, b: &'f Builder<'f>) {
     let pid = g.current_pid(b);
     members::note_exec(g, pid);
-    g.start_generation(space_or_return(g, pid));
+    let space = space_or_return(g, pid);
+    space.store(field!(Space, runtime), 0);
+    g.start_generation(space);
     announce_records(g, pid);
 }
 
@@ -127,7 +129,12 @@ fn signal<'f>(g: &Generator<'_>, number: Int<'f>, task: Int<'f>) {
 fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
     let (b, space) = (parent.builder(), g.space(parent));
     b.block(|done| {
-        let (generation, has_unpublished_code) = (b.var(0), b.var(0));
+        let fields = [
+            field!(Space, generation),
+            field!(Space, has_unpublished_code),
+            field!(Space, runtime),
+        ];
+        let inherited @ [(_, generation), ..] = fields.map(|field| (field, b.var(0)));
         b.if_else(
             space.is_null(),
             || {
@@ -136,15 +143,14 @@ fn inherit_space<'f>(g: &Generator<'_>, parent: Int<'f>, child: Int<'f>) {
                 g.remove_space(child);
                 done.break_if(!g.is_launching(child).and(child.ne(0)));
             },
-            || {
-                generation.set(space.load(field!(Space, generation)));
-                has_unpublished_code.set(space.load(field!(Space, has_unpublished_code)));
-            },
+            || inherited.into_iter().for_each(|(field, value)| value.set(space.load(field))),
         );
         // An unpublished generation isn't shared with the child, because user space reads a
         // generation's mappings from a single process.
         b.if_(g.layout(generation.get()).eq(0), || generation.set(g.new_generation(b)));
-        g.insert_space(child, generation.get(), has_unpublished_code.get(), Insert::Always);
+        g.insert_space(child, Insert::Always, |space| {
+            inherited.into_iter().for_each(|(field, value)| space.store(field, value))
+        });
         announce_records(g, child);
     });
 }

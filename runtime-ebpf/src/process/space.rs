@@ -24,17 +24,12 @@ impl Generator<'_> {
         pid.builder().lookup(self.map(Map::Spaces), key(pid))
     }
 
-    pub fn insert_space<'f>(
-        &self,
-        pid: Int<'f>,
-        generation: Int<'f>,
-        has_unpublished_code: Int<'f>,
-        insert: Insert,
-    ) {
+    /// Adds a process's [`Space`], which `fill` writes over zeros.
+    pub fn insert_space<'f>(&self, pid: Int<'f>, insert: Insert, fill: impl FnOnce(Ptr<'f>)) {
         let b = pid.builder();
         let space = b.slot(size_of::<Space>());
-        space.store(field!(Space, generation), generation);
-        space.store(field!(Space, has_unpublished_code), has_unpublished_code);
+        space.zero(size_of::<Space>());
+        fill(space);
         b.call(Helper::MapUpdateElem, (self.map(Map::Spaces), key(pid), space, insert as u32));
         self.announce_change(b);
     }

@@ -36,10 +36,7 @@ pub fn thread_query_map() -> MapDef {
 pub fn iterated_task(context: Ptr<'_>) -> (Ptr<'_>, Int<'_>) {
     let (b, task) = (context.builder(), context.load64(TASK).as_ptr());
     b.ret_if(task.is_null(), 0);
-    let (pointer, number) = (b.slot(8), b.slot(8));
-    pointer.store64(0, task);
-    b.call(Helper::ProbeReadKernel, (number, 8, pointer));
-    (task, number.load64(0))
+    (task, crate::kernel::as_scalar(task))
 }
 
 pub fn define(g: &Generator<'_>) {

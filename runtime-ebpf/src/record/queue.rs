@@ -24,7 +24,9 @@ pub fn if_room(g: &Generator<'_>, scratch: Ptr<'_>, then: impl FnOnce()) {
         - scratch.load(field!(Scratch, tally.queue_read));
     let bytes = record_bytes(scratch);
     let fits = bytes.le(MAX_QUEUED_BYTES).and((unread + bytes).le(capacity));
-    scratch.builder().if_(fits.likely(), then);
+    // A runtime's frames refer to names that are in the ring buffer, and must not overtake them.
+    let is_native = scratch.load(field!(Scratch, sample.runtime_words)).eq(0);
+    scratch.builder().if_(fits.and(is_native).likely(), then);
 }
 
 /// Appends the sample and its frames. [`if_room`] must have found room for them.

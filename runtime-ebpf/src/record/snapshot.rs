@@ -13,6 +13,7 @@ use crate::kernel::abi::{RED_ZONE, SIGNAL_STACK, SIGNAL_STACK_SIZE};
 use crate::kernel::{read_kernel, read_user};
 use crate::layout::{MAX_SCANNED, PAGE, Piece, UserRegisters, kind};
 use crate::record::count::{FORCE_WAKEUP, NO_WAKEUP, output_sample};
+use crate::runtimes;
 use crate::sample::take_kernel_frames;
 use crate::trigger::clock;
 use crate::walk::memory::{StackReader, line_start};
@@ -46,6 +47,8 @@ pub fn define(g: &Generator<'_>, memory: StackReader) -> FuncId {
         );
         b.ret_if(unread.gt(room - MAX_SENT.min(room / 2)), 1);
         scratch.store(field!(Scratch, scan.budget), MAX_SENT.min(room / 2));
+
+        b.ret_if(runtimes::send_words(g, scratch).ne(0), 1);
 
         // Each piece is one page, so no read should go on to the top of the stack.
         let top = scratch.load(field!(Scratch, window.top));

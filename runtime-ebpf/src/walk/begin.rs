@@ -9,6 +9,7 @@ use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::member;
 use crate::layout::{Control, SampleHeader, Space};
 use crate::process::space::Insert;
+use crate::runtimes;
 use crate::trigger::returns;
 use crate::walk::short_cut::thread_pointer;
 use crate::walk::{cache, chain, uprobes};
@@ -27,6 +28,7 @@ pub fn begin<'f>(
         let pid = if g.trigger.is_some() { describe_thread(g, sample) } else { g.current_pid(b) };
         sample.store(field!(SampleHeader, pid), pid);
         sample.store(field!(SampleHeader, generation), 0);
+        runtimes::clear(g, scratch);
         // Only a clock prefetches the rule cache. A probe may fire so often that the cache is still
         // hot.
         if g.hits().is_sampled {
@@ -154,7 +156,9 @@ pub fn define_find_process(g: &Generator<'_>) -> FuncId {
             chain::forget_regions(scratch);
         }
         b.if_(g.space(pid).is_null(), || {
-            g.insert_space(pid, g.new_generation(b), b.int(0), Insert::IfAbsent)
+            g.insert_space(pid, Insert::IfAbsent, |space| {
+                space.store(field!(Space, generation), g.new_generation(b))
+            })
         });
         let (space, generation) = (g.space(pid), b.var(0));
         b.if_else(
@@ -168,6 +172,7 @@ pub fn define_find_process(g: &Generator<'_>) -> FuncId {
             || generation.set(space.load(field!(Space, generation))),
         );
         scratch.store(field!(Scratch, process.generation), generation);
+        runtimes::note_process(g, scratch, space);
         b.ret(0);
     })
 }

@@ -10,6 +10,7 @@ use ehbpf_compiler::arch::MAX_FRAME_POINTER_DISTANCE;
 use ehbpf_compiler::{Arch, ChainMap};
 use ehbpf_ir::{FuncId, Int, Label, Ptr, Var, field};
 
+use super::replay::store_frame;
 use crate::Config;
 use crate::generator::scratch::{Scratch, WINDOW_BYTES};
 use crate::generator::{Generator, ScratchSlot};
@@ -208,10 +209,10 @@ pub fn define_follow(g: &Generator<'_>, memory: StackReader) -> FuncId {
             let (cfa, pc) = (fp + 16, record.load64(8));
             ended.jump_if(cfa.le(sp).or(pc.eq(0)).unlikely());
 
+            store_frame(g, next.get(), frame.get(), sp.get());
             sp.set(cfa);
             fp.set(record.load64(0));
             address.set(pc - 1);
-            next.get().store64(0, frame);
             next.set(next.get() + 8);
             hash.set(mix(hash.get(), frame.get()));
             scratch.store(field!(Scratch, chain.guess.first_marks), 0);

@@ -21,8 +21,8 @@ use crate::walk::cache::{self, FROM_CHUNK};
 use crate::walk::short_cut::{next_pc, step_to, thread_pointer};
 use crate::{CHUNK, Map, WALKER_SLOT};
 
-/// The kernel allows 33 tail calls in a run. One reaches the walker, and each chunk takes two.
-const MAX_CHUNKS_PER_SAMPLE: u32 = 16;
+/// The kernel allows 33 tail calls in a run. One reaches the walker, and a runtime and each chunk take two.
+const MAX_CHUNKS_PER_SAMPLE: u32 = 15;
 
 const CHUNKS_LEFT: Field = field!(Scratch, handoff.chunks_left);
 const FRAMES: Field = field!(Scratch, handoff.frames);
@@ -165,11 +165,8 @@ pub fn define_driver(g: &Generator<'_>, chunk: &Imported, ticket: u32) {
         scratch.store(field!(Scratch, handoff.returning), context);
         b.tail_call(context, g.map(Map::Programs), WALKER_SLOT);
 
-        // The tail call failed because the walker has been removed, as at the end of a recording.
         scratch.store(field!(Scratch, handoff.returning), 0);
-        scratch.atomic_add(field!(Scratch, tally.lost), 1);
-        slot::release(g, scratch);
-        b.ret(trigger.result());
+        slot::abandon(g, scratch);
     });
 }
 

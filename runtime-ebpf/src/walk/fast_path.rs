@@ -14,7 +14,7 @@ use crate::record::count::mix;
 use crate::walk::cache::{self, CachedRule};
 use crate::walk::lookup::{IN_CHUNK, IN_NEW_REGION};
 use crate::walk::memory::{StackReader, window_word};
-use crate::walk::replay::push_frame;
+use crate::walk::replay::{push_frame, store_frame};
 use crate::walk::simple::{FrameRecord, is_in_link};
 use crate::walk::{chain, chunk, short_cut};
 
@@ -104,7 +104,12 @@ pub fn define(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Func
             b.if_(index.ge(g.config.max_depth).unlikely(), || {
                 state.stop(Incomplete::TooDeep as u32)
             });
-            scratch.element(field!(Scratch, frames[0]), index).store64(0, address);
+            store_frame(
+                g,
+                scratch.element(field!(Scratch, frames[0]), index),
+                address.get(),
+                sp.get(),
+            );
 
             let rule = cache::find(g, scratch, address.get(), || {
                 let progress = state
@@ -189,7 +194,8 @@ fn define_leaf(g: &Generator<'_>) -> FuncId {
         let pc = g.stripped(scratch.load(field!(Scratch, walk.link)));
         b.ret_if(scratch.load(field!(Scratch, walk.depth)).ne(0).or(pair.fp_depth.ne(0)), 1);
         b.ret_if(cfa.lt(scratch.load(field!(Scratch, walk.sp))).or(pc.eq(0)), 1);
-        push_frame(g, scratch, scratch.load(field!(Scratch, walk.address)));
+        let load = |field| scratch.load(field);
+        push_frame(g, scratch, load(field!(Scratch, walk.address)), load(field!(Scratch, walk.sp)));
         scratch.store(field!(Scratch, walk.address), pc - 1);
         scratch.store(field!(Scratch, walk.sp), cfa);
         b.ret(0);

@@ -31,12 +31,8 @@ fn with_area<'f>(
 ) {
     let b = address.builder();
     let callback = g.module.function(name, Linkage::Static, &[Param::Ptr; 3], |b| {
-        // Convert the BTF pointer to a scalar, so that it can be read at offsets that are known
-        // only at run time.
-        b.temp_word().store64(0, b.ptr_param(1));
-        let copy = b.slot(8);
-        b.call(Helper::ProbeReadKernel, (copy, 8, b.temp_word()));
-        found(b, copy.load64(0), b.ptr_param(2));
+        // A scalar can be read at offsets that are known only at run time, unlike a BTF pointer.
+        found(b, crate::kernel::as_scalar(b.ptr_param(1)), b.ptr_param(2));
         b.ret(0);
     });
     let task = b.call_ptr(Helper::GetCurrentTaskBtf, ());

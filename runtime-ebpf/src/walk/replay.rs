@@ -157,7 +157,7 @@ fn define_frame(g: &Generator<'_>, memory: StackReader, find_rule: FuncId) -> Fu
             kind.eq(NO_TABLE).and(operand.eq(Incomplete::UnknownMapping as u8)).and(exact.eq(0));
         b.ret_if(is_garbage, operand);
         b.if_(depth.eq(load(field!(Scratch, walk.depth))), || {
-            push_frame(g, scratch, address.get())
+            push_frame(g, scratch, address.get(), frame.get(arch.sp()))
         });
 
         let result = b.var(Incomplete::UnsupportedCfi as u32);
@@ -187,11 +187,20 @@ pub fn is_signal(g: &Generator<'_>, record: Int<'_>) -> Cond {
     g.tables(record).load(field!(Record, flags)).any_bits(SIGNAL)
 }
 
+/// Stores a frame at its place in `Scratch::frames`. A runtime's frames are paired with native ones by
+/// their stack pointers, which go `max_depth` words further on.
+pub fn store_frame<'f>(g: &Generator<'_>, place: Ptr<'f>, address: Int<'f>, sp: Int<'f>) {
+    place.store64(0, address);
+    if g.config.reads_runtimes {
+        place.store64(8 * g.config.max_depth, sp);
+    }
+}
+
 /// Appends a frame to the stack. Emits a return of `TooDeep` if the stack is full.
-pub fn push_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>) {
+pub fn push_frame<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>, sp: Int<'f>) {
     let (depth, hash) = (scratch.load(field!(Scratch, walk.depth)), field!(Scratch, walk.hash));
     scratch.builder().ret_if(depth.ge(g.config.max_depth).unlikely(), Incomplete::TooDeep as u32);
-    scratch.element(field!(Scratch, frames[0]), depth).store64(0, address);
+    store_frame(g, scratch.element(field!(Scratch, frames[0]), depth), address, sp);
     scratch.store(hash, mix(scratch.load(hash), address));
     scratch.store(field!(Scratch, walk.depth), depth + 1);
 }

@@ -49,7 +49,7 @@ pub fn step_to<'f>(g: &Generator<'_>, scratch: Ptr<'f>, caller: [Int<'f>; 3], is
     // to another function.
     let frame = b.var(scratch.load(field!(Scratch, walk.address)));
     b.if_(is_signal.ne(0), || frame.set(next_pc(scratch)));
-    push_frame(g, scratch, frame.get());
+    push_frame(g, scratch, frame.get(), scratch.load(field!(Scratch, walk.sp)));
     let depth = scratch.load(field!(Scratch, walk.depth));
     scratch.store(field!(Scratch, walk.interrupted), depth * is_signal);
     scratch.store(field!(Scratch, walk.address), pc - 1 + is_signal);

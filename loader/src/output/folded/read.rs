@@ -108,10 +108,10 @@ impl<'a> FoldedReader<'a> {
     /// inlined into it.
     fn add_locations(&mut self, group: &'a str, locations: &mut Vec<LocationId>) {
         let outermost = group.split(';').next().unwrap_or(group);
-        let mut kinds = [FrameKind::Kernel, FrameKind::Jit].into_iter();
+        let mut kinds = [FrameKind::Kernel, FrameKind::Jit, FrameKind::Python].into_iter();
         let kind = kinds.find(|kind| outermost.ends_with(kind.suffix()));
         if kind.is_some() && outermost != group {
-            // We never write `_[i]` after a kernel or JIT frame, so here it stays part of the name.
+            // We never write `_[i]` after such a frame, so here it stays part of the name.
             group.rsplit(';').for_each(|frame| self.add_locations(frame, locations));
         } else if let Some(&known) = self.locations.get(group) {
             locations.push(known);
@@ -126,6 +126,7 @@ impl<'a> FoldedReader<'a> {
             profile.add_module(match kind {
                 FrameKind::Kernel => Module::kernel(&[]),
                 FrameKind::Jit => Module::jit(0),
+                FrameKind::Python => Module::python(),
                 _ => Module::new(ModuleKind::Foreign, "", &[]),
             })
         });
@@ -138,7 +139,16 @@ impl<'a> FoldedReader<'a> {
             {
                 name = SOMEWHERE_IN_KERNEL;
             }
-            SourceFrame { function: profile.text(name), file: None, line: 0 }
+            // An absolute path would be shortened when it is written again.
+            let in_file = name.strip_suffix(')').and_then(|it| it.split_once(" ("));
+            match in_file.filter(|(_, file)| kind == FrameKind::Python && !file.starts_with('/')) {
+                Some((name, file)) => SourceFrame {
+                    function: profile.text(name),
+                    file: Some(profile.text(file)),
+                    line: 0,
+                },
+                None => SourceFrame { function: profile.text(name), file: None, line: 0 },
+            }
         });
         let mut names = SourceInfo { frames: frames.collect(), function_start: None };
         names.frames.reverse();

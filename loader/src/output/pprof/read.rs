@@ -10,8 +10,8 @@ use prost::Message;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::{
-    FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, TITLE_COMMENT, VERSION, VERSION_COMMENT, key,
-    message,
+    FOREIGN_COMMENT, JIT_MAPPING, KERNEL_MAPPING, PYTHON_MAPPING, TITLE_COMMENT, VERSION,
+    VERSION_COMMENT, key, message,
 };
 use crate::output::label::{incomplete_reason, placeholder_address};
 use crate::output::saved::MAX_FRAMES;
@@ -201,6 +201,8 @@ impl<'a> PprofDecoder<'a> {
             return Ok(Module::kernel(&build_id));
         } else if let Some(pid) = jit_pid() {
             return Ok(Module::jit(pid));
+        } else if path == PYTHON_MAPPING {
+            return Ok(Module::python());
         }
         let mut module = Module::vdso(&build_id);
         if !self.ours || self.foreign_mappings.contains(&mapping.id) {

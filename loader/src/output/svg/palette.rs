@@ -20,6 +20,8 @@ const INLINED: Family =
     Family { prefix: "i", legend: "inlined", shades: &["#fbe48a", "#f9dc74", "#fcea9f"] };
 const JIT: Family =
     Family { prefix: "j", legend: "JIT", shades: &["#7fcf84", "#68c47a", "#98d88b"] };
+const PYTHON: Family =
+    Family { prefix: "y", legend: "Python", shades: &["#c4a3ec", "#b690e6", "#d0b5f1"] };
 const KERNEL: Family =
     Family { prefix: "k", legend: "kernel", shades: &["#7db8ee", "#68a9e6", "#95c6f2", "#74b0f4"] };
 const INCOMPLETE: Family = Family { prefix: "x", legend: "incomplete", shades: &["#b3123c"] };
@@ -29,7 +31,7 @@ const SHRANK: Family =
     Family { prefix: "m", legend: "shrank", shades: &["#d3e4f6", "#aecdf0", "#88b5e8", "#629cdf"] };
 const NEUTRAL: Family = Family { prefix: "n", legend: "unchanged", shades: &["#dcdad5"] };
 
-pub(super) const KINDS: &[Family] = &[USER, INLINED, JIT, KERNEL, INCOMPLETE];
+pub(super) const KINDS: &[Family] = &[USER, INLINED, JIT, PYTHON, KERNEL, INCOMPLETE];
 pub(super) const CHANGES: &[Family] = &[SHRANK, NEUTRAL, GREW];
 
 /// The least `|new - old| / (new + old)` for each shade of [`GREW`] and [`SHRANK`].
@@ -55,6 +57,7 @@ pub(super) fn family(kind: FrameKind) -> Family {
         FrameKind::User => USER,
         FrameKind::Inlined => INLINED,
         FrameKind::Jit => JIT,
+        FrameKind::Python => PYTHON,
         FrameKind::Kernel => KERNEL,
         FrameKind::Incomplete => INCOMPLETE,
     }

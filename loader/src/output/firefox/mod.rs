@@ -1,5 +1,8 @@
 //! The Firefox Profiler's processed format.
 
+mod name_tokens;
+mod positions;
+
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -11,9 +14,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::label::{FrameKind, LabelKey, placeholder};
-use super::name_tokens::NameTokens;
 use crate::host::text::printable;
 use crate::profile::{LocationId, ModuleId, ModuleKind, Profile, SampleId, StackId, TextId};
+use name_tokens::NameTokens;
+use positions::Positions;
 
 /// The sampling interval that is reported for a profile with no period.
 const NOMINAL_INTERVAL: Duration = Duration::from_millis(1);
@@ -61,9 +65,14 @@ pub(super) fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
         builder.out.set_thread_name(thread, &name);
         builder.add_samples(thread, &parts);
     }
-    Ok(builder
-        .out
-        .serialize(&mut serde_json::Serializer::with_formatter(out, builder.name_tokens))?)
+    let FirefoxBuilder { out: built, name_tokens, positions, .. } = builder;
+    let mut json = serde_json::Serializer::with_formatter(out, name_tokens);
+    if positions.is_empty() {
+        return Ok(built.serialize(&mut json)?);
+    }
+    let mut value = serde_json::to_value(built)?;
+    positions.fill_in(&mut value);
+    Ok(value.serialize(&mut json)?)
 }
 
 /// Returns the thread's latest name, since `exec` and `prctl` change it.
@@ -76,7 +85,7 @@ fn thread_name(profile: &Profile, parts: &[SamplePart]) -> Option<TextId> {
 fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
     let (location, module) = (profile[id], &profile[profile[id].module]);
     let base = match (module.kind, module.code) {
-        (ModuleKind::Jit { .. } | ModuleKind::Foreign, _) => return None,
+        (ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Foreign, _) => return None,
         (ModuleKind::Kernel, _) => 0,
         (_, code) => code.map_or(0, |code| code.start.saturating_sub(code.file_offset)),
     };
@@ -91,6 +100,7 @@ fn text_bytes<'a>(profile: &Profile, threads: impl Iterator<Item = &'a Vec<Sampl
     let nameless = HashMap::from_iter(modules);
     let length = |key| match key {
         LabelKey::Named(text, _) | LabelKey::Mark(text) => profile[text].len(),
+        LabelKey::InFile(function, file) => profile[function].len() + 2 * profile[file].len(),
         LabelKey::Nameless(module, ..) => nameless[&module],
     };
     let symbols = |id| usize::from(offset_in_library(profile, id).is_some());
@@ -111,6 +121,7 @@ struct FirefoxBuilder<'a> {
     profile: &'a Profile,
     out: fx::Profile,
     name_tokens: NameTokens,
+    positions: Positions,
     categories: HashMap<FrameKind, fx::CategoryHandle>,
     /// The outermost frame of each location that lies in a library.
     in_library: SecondaryMap<LocationId, Option<fx::Frame>>,
@@ -133,6 +144,7 @@ impl<'a> FirefoxBuilder<'a> {
             (FrameKind::User, "User", fx::CategoryColor::Orange),
             (FrameKind::Inlined, "Inlined", fx::CategoryColor::Yellow),
             (FrameKind::Jit, "JIT", fx::CategoryColor::Green),
+            (FrameKind::Python, "Python", fx::CategoryColor::Purple),
             (FrameKind::Kernel, "Kernel", fx::CategoryColor::Blue),
             (FrameKind::Incomplete, "Incomplete", fx::CategoryColor::Red),
         ];
@@ -142,6 +154,7 @@ impl<'a> FirefoxBuilder<'a> {
             profile,
             out,
             name_tokens: NameTokens::new(),
+            positions: Positions::default(),
             categories: categories.into_iter().collect(),
             in_library: SecondaryMap::new(),
             names: HashMap::default(),
@@ -155,7 +168,8 @@ impl<'a> FirefoxBuilder<'a> {
 
     fn add_library(&mut self, id: ModuleId) {
         let (profile, module) = (self.profile, &self.profile[id]);
-        if matches!(module.kind, ModuleKind::Jit { .. } | ModuleKind::Foreign) {
+        if matches!(module.kind, ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Foreign)
+        {
             return;
         }
         let offset = |&id: &LocationId| Some((id, offset_in_library(profile, id)?));
@@ -224,7 +238,8 @@ impl<'a> FirefoxBuilder<'a> {
         });
         for &location in stack.locations.iter().rev() {
             if !self.frames.contains_key(&(thread, location)) {
-                let mut outermost = self.in_library[location].clone();
+                let mut outermost =
+                    self.in_library[location].clone().or_else(|| self.with_position(location));
                 let keys = LabelKey::all(profile, location);
                 let frames = keys.map(|key| self.frame(thread, key, outermost.take()));
                 let frames = frames.collect();
@@ -235,6 +250,17 @@ impl<'a> FirefoxBuilder<'a> {
             }
         }
         top
+    }
+
+    /// Returns the frame of a location that has a file and a line, and no address to find them by.
+    fn with_position(&mut self, location: LocationId) -> Option<fx::Frame> {
+        let key @ LabelKey::InFile(_, file) = LabelKey::all(self.profile, location).next()? else {
+            return None;
+        };
+        let [name, file] = [key.label(self.profile).name, printable(&self.profile[file])]
+            .map(|text| self.name_tokens.of(text));
+        let line = self.profile.names(location).frames.last()?.line;
+        Some(fx::Frame::Label(self.out.intern_string(&self.positions.label(name, file, line))))
     }
 
     fn frame(

@@ -1,0 +1,84 @@
+//! What BPF and user space share about language runtimes.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::Config;
+
+/// How many builds of runtimes can have their programs loaded at once.
+pub const MAX_RUNTIMES: u32 = 64;
+pub(crate) const RUNTIME_SHIFT: u32 = 56;
+
+/// Returns the word that stands for one process's runtime: the number of its program, and the address
+/// of the runtime's global state.
+pub fn runtime_word(number: u32, address: u64) -> u64 {
+    (u64::from(number) << RUNTIME_SHIFT).wrapping_add(address)
+}
+
+impl Config {
+    /// Returns the index of a runtime's program in [its tail call array](Self::programs_of).
+    pub fn runtime_slot(&self, number: u32) -> u32 {
+        1 + self.sizes.chunks + number
+    }
+}
+
+/// Lets BPF guess the runtime of a process that user space has yet to see, by its executable. User space
+/// checks the guess when a stack arrives.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct KnownExecutable {
+    /// The size of the file.
+    pub size: u64,
+    /// If the runtime is in a library, how far from the start of the executable's code there is a pointer
+    /// into that library. Otherwise 0.
+    pub pointer: u64,
+    /// The [`runtime_word`], less that pointer or else the start of the code.
+    pub runtime: u64,
+}
+
+impl KnownExecutable {
+    pub const COUNT: usize = 64;
+    /// Sizes are often multiples of 8, so the index is their remainder by a prime.
+    pub(crate) const MODULUS: u64 = 61;
+
+    pub fn index(&self) -> usize {
+        (self.size % Self::MODULUS) as usize
+    }
+}
+
+/// The words of a Python chain, each of which is one `Link`.
+pub mod link {
+    /// A word with this bit is a record, and the rest of it is the address.
+    pub const RECORD: u64 = 1 << 63;
+    /// In any other word, the bits from here up are the number of a frame's code. If they are 0, the word
+    /// is an `Ending`.
+    pub const CODE_SHIFT: u32 = 32;
+    pub const IS_IDLE: u64 = 1 << 31;
+    /// These bits are the index of the frame's instruction, plus one.
+    pub const POSITION_MASK: u64 = IS_IDLE - 1;
+}
+
+/// The start of the map that all of Python's programs share.
+#[repr(C)]
+pub struct PythonControl {
+    /// The last number that a code object was given.
+    pub numbers: u64,
+    /// User space changes this when it is about to forget the code that it has. BPF then sends each
+    /// again.
+    pub salt: u64,
+}
+
+/// The header of a piece of a code object's name, file or line table. The bytes follow.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct CodePiece {
+    pub kind: u32,
+    pub number: u32,
+    pub time: u64,
+    /// If BPF couldn't read the object, its address. BPF can't bring a page into memory.
+    pub unread: u64,
+    pub first_line: i32,
+    /// The `Part`.
+    pub part: u16,
+    pub width: u8,
+    pub is_cut: u8,
+}

@@ -1,0 +1,120 @@
+//! Finds the sampled thread's states in the interpreters' lists of threads.
+//!
+//! The lists are the same with any C library and on any architecture, unlike thread-local storage. They
+//! also have the state of a thread that has released the GIL, and each state of one in a subinterpreter.
+
+use ehbpf_compiler::Incomplete;
+use ehbpf_cpython::{CFRAME_FRAME, MAX_THREAD_DESCRIPTOR_BYTES, Records, ThreadState};
+use ehbpf_ir::{FuncId, Ptr, field};
+
+use super::state::{CACHED_THREADS, Reading, Shared, step};
+use super::{Python, code, frames};
+use crate::generator::ScratchSlot;
+use crate::generator::scratch::Scratch;
+use crate::layout::RUNTIME_SHIFT;
+use crate::walk::short_cut::thread_pointer;
+
+/// Returns the thread's entry of [`Shared::threads`].
+fn cached_state<'f>(p: &Python<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
+    let index = scratch.load(field!(Scratch, sample.tid)) & (CACHED_THREADS - 1);
+    p.shared(index).element(field!(Shared, threads[0]), index)
+}
+
+/// Defines `begin_python(slot, runtime)`, which sets a sample's first step.
+pub fn define_begin(p: &Python<'_>, open: FuncId) -> FuncId {
+    p.function("begin_python", 1, |ScratchSlot { slot, scratch }, reading| {
+        let (b, object) = (slot.builder(), reading.at(field!(Reading, object)));
+        reading.store(field!(Reading, step), step::DONE);
+        b.ret_if(p.read(object, 16, b.param(1) + p.layout.interpreters).ne(0), 0);
+        let (newest, main) = (object.load64(0), object.load64(8));
+        reading.store(field!(Reading, interpreter), newest);
+        reading.store(field!(Reading, has_one_interpreter), b.select(newest.eq(main), 1, 0));
+        reading.store(field!(Reading, searched), 0);
+        reading.store(field!(Reading, thread_pointer), p.g.untagged(thread_pointer(p.g, b)));
+        frames::begin(p, reading);
+        code::begin(p, scratch, reading);
+
+        b.if_(reading.load(field!(Reading, has_one_interpreter)).ne(0), || {
+            let cached = cached_state(p, scratch).load64(0);
+            b.if_(cached.ne(0), || b.ret_if(b.call(open, (slot, cached)).eq(0), 0));
+        });
+        reading.store(field!(Reading, thread), 0);
+        // A snapshot's native frames aren't known yet.
+        let is_snapshot =
+            scratch.load(field!(Scratch, sample.status)).eq(Incomplete::NotReady as u8);
+        reading.store(field!(Reading, step), b.select(is_snapshot, step::THREADS, step::NATIVES));
+        b.ret(0);
+    })
+}
+
+/// Defines `search_python(slot)`, which looks at one native frame, interpreter or thread state.
+pub fn define_search(p: &Python<'_>, open: FuncId) -> FuncId {
+    p.function("search_python", 0, |ScratchSlot { slot, scratch }, reading| {
+        let (b, searched) = (slot.builder(), reading.load(field!(Reading, searched)));
+        let stop_if = |condition| {
+            b.if_(condition, || {
+                reading.store(field!(Reading, step), step::DONE);
+                b.ret(0);
+            })
+        };
+        reading.store(field!(Reading, searched), searched + 1);
+
+        b.if_(reading.load(field!(Reading, step)).eq(step::NATIVES), || {
+            let depth = scratch.load(field!(Scratch, walk.depth));
+            stop_if(searched.ge(depth).or(searched.ge(p.g.config.max_depth)));
+            let runtime =
+                scratch.load(field!(Scratch, sample.runtime)) & ((1_u64 << RUNTIME_SHIFT) - 1);
+            let (text, frame) = (
+                &p.description.text,
+                scratch.element(field!(Scratch, frames[0]), searched).load64(0),
+            );
+            let within = frame - runtime + p.description.runtime.wrapping_sub(text.start);
+            b.if_(within.lt(text.end - text.start), || {
+                reading.store(field!(Reading, step), step::THREADS);
+                reading.store(field!(Reading, searched), 0);
+            });
+            b.ret(0);
+        });
+
+        stop_if(searched.ge(ThreadState::MAX_LISTED));
+        let state = reading.load(field!(Reading, thread));
+        b.if_(state.eq(0), || {
+            let (interpreter, links) =
+                (reading.load(field!(Reading, interpreter)), p.layout.interpreter);
+            stop_if(interpreter.eq(0));
+            reading.store(field!(Reading, thread), p.word(interpreter + links.threads));
+            reading.store(field!(Reading, interpreter), p.word(interpreter + links.next));
+            b.ret(0);
+        });
+        b.if_(b.call(open, (slot, state)).eq(0), || cached_state(p, scratch).store64(0, state));
+        b.ret(0);
+    })
+}
+
+/// Defines `open_state(slot, address)`. If the thread state there is this thread's and has frames, it
+/// starts on their chain and returns 0. A state that has been freed has none.
+pub fn define_open(p: &Python<'_>) -> FuncId {
+    p.function("open_state", 1, |ScratchSlot { slot, .. }, reading| {
+        let (b, fields, state) =
+            (slot.builder(), p.layout.thread, reading.at(field!(Reading, object)));
+        // A failed read leaves zeros, which end the list.
+        p.read(state, p.layout.thread_bytes(), b.param(1));
+        reading.store(field!(Reading, thread), state.load64(fields.next));
+        let distance =
+            reading.load(field!(Reading, thread_pointer)) - p.g.untagged(state.load64(fields.id));
+        b.ret_if(distance.ge(MAX_THREAD_DESCRIPTOR_BYTES), 1);
+
+        let first = state.load64(fields.frame);
+        let frame = match p.layout.minor {
+            11 => p.word(first + CFRAME_FRAME),
+            12 => p.word(first),
+            _ => first,
+        };
+        b.ret_if(frame.eq(fields.base_frame.map_or(b.int(0), |base| state.load64(base))), 1);
+        frames::start_chain(reading, frame);
+        if p.layout.records == Records::CFrames {
+            frames::enter_record(p, reading, state.load64(fields.frame));
+        }
+        b.ret(0);
+    })
+}
