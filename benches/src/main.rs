@@ -5,8 +5,10 @@ mod cost;
 mod coverage;
 mod hook;
 mod linear;
+mod python;
 mod recording;
 mod scale;
+mod series;
 mod soak;
 mod speed;
 mod symbols;
@@ -26,6 +28,7 @@ enum Bench {
     Hits(speed::hits::Args),
     Hook(hook::Args),
     Linear(linear::Args),
+    Python(python::Args),
     #[command(flatten)]
     Scale(scale::Bench),
     Soak(soak::Args),
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
         Bench::Hits(args) => speed::hits::run(&args),
         Bench::Hook(args) => hook::run(&args),
         Bench::Linear(args) => linear::run(&args),
+        Bench::Python(args) => python::run(&args),
         Bench::Scale(bench) => scale::run(bench),
         Bench::Soak(args) => soak::run(&args),
         Bench::Speed(args) => speed::run(&args),

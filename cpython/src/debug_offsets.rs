@@ -58,7 +58,11 @@ impl<'a> DebugOffsets<'a> {
             minor,
             records: Records::Shims,
             interpreters: in_state(24, 2)?,
-            interpreter: InterpreterLayout { next: in_state(48, 2)?, threads: in_state(48, 3)? },
+            interpreter: InterpreterLayout {
+                next: in_state(48, 2)?,
+                threads: in_state(48, 3)?,
+                freed_codes: if minor >= 14 { Some(in_state(48, 14)?) } else { None },
+            },
             thread: ThreadLayout {
                 next: pointer(thread, 2)?,
                 id: pointer(thread, if minor >= 15 { 8 } else { 5 })?,

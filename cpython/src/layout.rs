@@ -17,8 +17,9 @@ pub const REFERENCE_TAGS: u64 = 3;
 
 /// The offset of `current_frame` in the `_PyCFrame` of 3.11. In 3.12 it is 0.
 pub const CFRAME_FRAME: u32 = 8;
-/// The offset of `previous` in that structure.
+/// The offset of `previous` in that structure, in 3.11 and in 3.12.
 pub const CFRAME_PREVIOUS: u32 = 16;
+pub const CFRAME_PREVIOUS_3_12: u32 = 8;
 
 /// A thread's `pthread_t` is its thread pointer, or on aarch64 less than this far below it.
 pub const MAX_THREAD_DESCRIPTOR_BYTES: u64 = 4096;
@@ -52,6 +53,8 @@ pub struct Layout {
 pub struct InterpreterLayout {
     pub next: u32,
     pub threads: u32,
+    /// From 3.14, how many code objects have been freed.
+    pub freed_codes: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -133,7 +136,11 @@ impl Layout {
             minor,
             records: [Records::None, Records::None, Records::CFrames, Records::Shims][column],
             interpreters: pick([32, 32, 40, 40]),
-            interpreter: InterpreterLayout { next: 0, threads: pick([8, 8, 16, 72]) },
+            interpreter: InterpreterLayout {
+                next: 0,
+                threads: pick([8, 8, 16, 72]),
+                freed_codes: None,
+            },
             thread: ThreadLayout {
                 next: 8,
                 id: pick([176, 176, 152, 136]),

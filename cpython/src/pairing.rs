@@ -125,8 +125,7 @@ fn by_count<F>(links: Vec<Link<F>>, natives: &[NativeFrame], is_whole: bool) -> 
     let (mut frames, mut endings) = (Vec::new(), Vec::new());
     for link in links {
         match link {
-            // The innermost frame looks idle while it is being entered or left.
-            Link::Frame { frame, is_idle } => frames.push((frame, is_idle && !frames.is_empty())),
+            Link::Frame { frame, is_idle } => frames.push((frame, is_idle)),
             Link::End(ending) => endings.push(ending),
             Link::Record(_) => {}
         }
@@ -135,8 +134,12 @@ fn by_count<F>(links: Vec<Link<F>>, natives: &[NativeFrame], is_whole: bool) -> 
         _ if endings.len() > MAX_COUNTED_CHAINS => Ending::Broken,
         last => last.copied().unwrap_or(Ending::Whole),
     };
-    let running = frames.iter().filter(|(_, is_idle)| !is_idle).count();
     let mut evaluators = Vec::from_iter(with_role(natives, Role::Evaluator));
+    // The innermost frame looks idle while its evaluator enters or leaves it.
+    if let Some((_, is_idle)) = frames.first_mut().filter(|_| evaluators.first() == Some(&0)) {
+        *is_idle = false;
+    }
+    let running = frames.iter().filter(|(_, is_idle)| !is_idle).count();
     let last_running = running.checked_sub(1).and_then(|last| evaluators.get(last));
     let root =
         last_running.and_then(|&last| with_role(natives, Role::Greenlet).find(|&it| it > last));

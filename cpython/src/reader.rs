@@ -93,7 +93,7 @@ impl<'a, M: FnMut(u64, &mut [u8]) -> bool> Reader<'a, M> {
         links
     }
 
-    /// Returns a state's innermost frame, and in 3.11 its innermost record, unless it has no frames.
+    /// Returns a state's innermost frame, and in 3.11 and 3.12 its `_PyCFrame`, unless it has no frames.
     fn start(&mut self, state: u64) -> Option<(u64, u64)> {
         let first = self.word(state, self.layout.thread.frame)?;
         let frame = match self.layout.minor {
@@ -133,7 +133,15 @@ impl<'a, M: FnMut(u64, &mut [u8]) -> bool> Reader<'a, M> {
                 frame = self.word(own, layout.frame.previous)?;
                 let [state] = self.field(own, layout.frame.state)?;
                 match layout.records {
-                    Records::Shims if state >= OWNER_SHIM => record = Some(own),
+                    Records::Shims if state >= OWNER_SHIM => {
+                        // 3.12 links a `_PyCFrame` before it fills that in, and it may hold an old chain.
+                        if layout.minor == 12 && cframe != 0 {
+                            let outer =
+                                self.word(std::mem::take(&mut cframe), CFRAME_PREVIOUS_3_12)?;
+                            self.word(outer, 0).filter(|&caller| caller == frame)?;
+                        }
+                        record = Some(own);
+                    }
                     Records::None if room == 0 => break,
                     _ if room == 0 => {}
                     _ => {

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::call_tree::{self, TreeShape};
 use super::frame_pointer::{self, MAX_FRAMES};
-use super::series::Series;
 use super::{Args, FREQUENCY, programs};
 use crate::recording::{Stats, output};
+use crate::series::Series;
 
 /// The agent's frequency. The caches are coldest at this rate.
 const LOW_FREQUENCY: u64 = 19;

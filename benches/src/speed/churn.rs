@@ -7,9 +7,9 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use super::series::Series;
 use super::{Args, FREQUENCY};
 use crate::recording::{Stats, output};
+use crate::series::Series;
 
 /// The modes of `churn.c`, and what each does.
 const MODES: [(&str, &str); 6] = [

@@ -14,8 +14,8 @@ use ehbpf_ir::{MapDef, Module, ProgramType};
 
 use super::call_tree::{self, TreeShape};
 use super::frame_pointer::{self, Loaded};
-use super::series::Series;
 use crate::recording::{Stats, output};
+use crate::series::Series;
 
 /// The cost of a probe's hit
 #[derive(clap::Args)]

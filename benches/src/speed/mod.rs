@@ -7,7 +7,6 @@ mod churn;
 mod frame_pointer;
 pub mod hits;
 mod programs;
-mod series;
 mod whole_cost;
 
 use std::fs;
@@ -18,9 +17,9 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 
 use crate::recording::output;
+use crate::series::Series;
 #[cfg(target_arch = "x86_64")]
 use crate::walker;
-use series::Series;
 
 const FREQUENCY: u64 = 999;
 
@@ -97,7 +96,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Returns an `ehbpf record` command whose cache stays warm between runs. The caller adds the
 /// output and the target.
-fn record(engine: &str, frequency: u64, directory: &Path) -> Result<Command> {
+pub fn record(engine: &str, frequency: u64, directory: &Path) -> Result<Command> {
     let mut command = Command::new(crate::ehbpf()?.canonicalize()?);
     command.args("record --as-root --no-inlines --cache-dir cache --stats stats.json".split(' '));
     command.args(["--engine", engine, "-F", &frequency.to_string()]).current_dir(directory);

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::series::Series;
 use super::{Args, FREQUENCY};
 use crate::recording::Stats;
+use crate::series::Series;
 
 const TARGET_SECONDS: f64 = 10.0;
 const TICKS_PER_SECOND: f64 = 100.0;

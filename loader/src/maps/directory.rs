@@ -117,6 +117,11 @@ impl CodeDirectory {
         self.memory.word(offset_of!(Control, has_executables)).store(1, Ordering::SeqCst);
     }
 
+    /// Has BPF send each of a runtime's code objects again, under a new number.
+    pub fn resend_code(&self) {
+        self.memory.word(offset_of!(Control, code_salt)).fetch_add(1, Ordering::SeqCst);
+    }
+
     fn start_generation(&mut self, pid: u32, runtime: u64, condition: u64) {
         let generation =
             self.memory.word(offset_of!(Control, generations)).fetch_add(1, Ordering::SeqCst) + 1;

@@ -1,23 +1,13 @@
 //! Loads the program that reads one build of CPython's frames, and the map that all such programs share.
 
-use std::mem::offset_of;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::MapData;
 use ehbpf_cpython::Description;
-use ehbpf_runtime::layout::PythonControl;
 use ehbpf_runtime::python;
 
 use super::{KernelUnwinder, create_map, programs};
 use crate::host::sys::bpf::set_slot;
-use crate::host::sys::memory::SharedMemory;
-
-pub(super) struct PythonMap {
-    data: MapData,
-    memory: SharedMemory,
-}
 
 impl KernelUnwinder {
     /// Loads a build's program for each trigger, as the runtime with this number.
@@ -32,13 +22,12 @@ impl KernelUnwinder {
                     "its map finds no room; raise --max-map-memory"
                 );
                 let data = create_map(&definition)?;
-                let memory = SharedMemory::map(data.fd().as_fd(), size_of::<PythonControl>())?;
                 self.ceiling -= bytes;
                 self.peak_map_bytes = self.peak_map_bytes.max(used + bytes);
-                none.insert(PythonMap { data, memory })
+                none.insert(data)
             }
         };
-        let own = |name: &str| (name == definition.name).then(|| map.data.fd().as_fd());
+        let own = |name: &str| (name == definition.name).then(|| map.fd().as_fd());
         for &trigger in &self.config.triggers {
             let module = python::program(&self.config, trigger, description);
             let loaded =
@@ -63,12 +52,5 @@ impl KernelUnwinder {
             let _ = set_slot(array, self.config.runtime_slot(number), None);
         }
         self.runtime_programs.retain(|&(own, _)| own != number);
-    }
-
-    /// Has BPF send each code object again, under a new number.
-    pub fn resend_python_code(&self) {
-        if let Some(map) = &self.python {
-            map.memory.word(offset_of!(PythonControl, salt)).fetch_add(1, Ordering::SeqCst);
-        }
     }
 }

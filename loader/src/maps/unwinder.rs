@@ -52,8 +52,8 @@ pub struct KernelUnwinder {
     pub(super) programs: Vec<LoadedProgram>,
     /// The programs of language runtimes, each with its runtime's number.
     pub(super) runtime_programs: Vec<(u32, LoadedProgram)>,
-    /// This exists once a process has had Python.
-    pub(super) python: Option<super::python::PythonMap>,
+    /// The map of Python's programs. It exists once a process has had Python.
+    pub(super) python: Option<aya::maps::MapData>,
     _hooks: Vec<OwnedFd>,
     map_hook: MapHook,
 }

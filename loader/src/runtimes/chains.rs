@@ -55,7 +55,7 @@ impl Runtimes {
     /// Drops the older code objects if there are many. The ring must have been read since the last call.
     pub fn limit_code(&mut self, unwinder: &KernelUnwinder) {
         if self.codes.recent_bytes > MAX_RECENT_BYTES {
-            unwinder.resend_python_code();
+            unwinder.directory.resend_code();
             self.codes =
                 Codes { older: std::mem::take(&mut self.codes.recent), ..Codes::default() };
         }

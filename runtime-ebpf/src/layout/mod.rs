@@ -157,6 +157,9 @@ pub struct Control {
     pub active_counts: u64,
     /// Nonzero once any of `executables` has been filled in.
     pub has_executables: u64,
+    /// User space changes this when it is about to forget the runtimes' code that it has. BPF then sends
+    /// each again.
+    pub code_salt: u64,
     /// The random seed of each stack's hash, so that a target can't know which stacks collide.
     pub seed: u64,
     /// Every trigger but the clock runs only while this is set, so that all start and stop

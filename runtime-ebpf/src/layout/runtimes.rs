@@ -57,16 +57,6 @@ pub mod link {
     pub const POSITION_MASK: u64 = IS_IDLE - 1;
 }
 
-/// The start of the map that all of Python's programs share.
-#[repr(C)]
-pub struct PythonControl {
-    /// The last number that a code object was given.
-    pub numbers: u64,
-    /// User space changes this when it is about to forget the code that it has. BPF then sends each
-    /// again.
-    pub salt: u64,
-}
-
 /// The header of a piece of a code object's name, file or line table. The bytes follow.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

@@ -8,7 +8,9 @@ use ehbpf_cpython::{CodeVersion, Ending, MAX_OBJECT_BYTES, Part, REFERENCE_TAGS}
 use ehbpf_ir::{Cond, Field, FuncId, Helper, Int, Ptr, field};
 
 use super::Python;
-use super::state::{Entry, KNOWN_CODES, PIECE_BYTES, Reading, Shared, sent_entries};
+use super::state::{
+    Entry, LASTING_ENTRIES, PASSING_ENTRIES, PIECE_BYTES, Reading, Shared, sent_entries,
+};
 use crate::Map;
 use crate::generator::ScratchSlot;
 use crate::generator::scratch::Scratch;
@@ -43,17 +45,26 @@ pub fn begin<'f>(p: &Python<'_>, scratch: Ptr<'f>, reading: Ptr<'f>) {
         (mix(process, now >> EPOCH_SHIFT), mix(process, !reading.load(samples)));
     // Each subinterpreter has versions of its own.
     let has_one = reading.load(field!(Reading, has_one_interpreter)).ne(0);
-    reading.store(field!(Reading, lasting_key), b.select(has_one, lasting, passing));
+    reading.store(field!(Reading, version_key), b.select(has_one, lasting, passing));
     reading.store(field!(Reading, passing_key), passing);
+    if let Some(offset) = p.layout.interpreter.freed_codes {
+        let freed = p.word(reading.load(field!(Reading, interpreter)) + offset);
+        reading.store(
+            field!(Reading, unfreed_key),
+            mix(reading.load(field!(Reading, version_key)), !freed),
+        );
+    }
     reading.store(field!(Reading, last_code), -1);
-    reading.store(field!(Reading, last_file), -1);
     reading.store(field!(Reading, budget), BUDGET);
 }
 
 /// Returns the start of each hash. Python's versions have different line tables, so each has its own.
 fn seed<'f>(p: &Python<'_>, any: Int<'f>) -> Int<'f> {
-    let seed = p.g.control(any.builder()).load(field!(Control, seed)) + p.layout.minor;
-    mix(seed, p.shared(any).load(field!(Shared, control.salt)))
+    let control = p.g.control(any.builder());
+    mix(
+        control.load(field!(Control, seed)) + p.layout.minor,
+        control.load(field!(Control, code_salt)),
+    )
 }
 
 fn has_key<'f>(entry: Ptr<'f>, key: Int<'f>, value: Int<'f>) -> Cond {
@@ -63,6 +74,28 @@ fn has_key<'f>(entry: Ptr<'f>, key: Int<'f>, value: Int<'f>) -> Cond {
 fn fill<'f>(entry: Ptr<'f>, key: Int<'f>, value: Int<'f>) {
     entry.store(field!(Entry, check), key ^ value);
     entry.store(field!(Entry, value), value);
+}
+
+/// A table of [`Entry`]s in a [`Reading`], as its first entry and its length.
+type Memo = (Field, usize);
+const LASTING: Memo = (field!(Reading, lasting[0]), LASTING_ENTRIES);
+const PASSING: Memo = (field!(Reading, passing[0]), PASSING_ENTRIES);
+
+/// Returns the value that `memo` has for a key. If there is none, it is what `find` gives, and is kept
+/// unless that is 0.
+fn remembered<'f>(
+    reading: Ptr<'f>,
+    (first, length): Memo,
+    key: Int<'f>,
+    find: impl FnOnce() -> Int<'f>,
+) -> Int<'f> {
+    let (b, entry) = (key.builder(), || reading.element(first, key >> (64 - length.ilog2())));
+    let value = b.var(entry().load(field!(Entry, value)));
+    b.if_((!has_key(entry(), key, value.get())).unlikely(), || {
+        value.set(find());
+        b.if_(value.ne(0), || fill(entry(), key, value.get()));
+    });
+    value.get()
 }
 
 /// Returns the number of a frame's code, above its first traceable instruction. Returns 0 if that can't
@@ -79,27 +112,45 @@ pub fn look_up<'f>(
     let code = frame.load64(p.layout.frame.code) & !REFERENCE_TAGS;
     b.if_(code.ne(reading.load(last)), || {
         reading.store(last, code);
-        let version = match p.layout.code.version {
-            CodeVersion::None => b.int(0),
-            CodeVersion::InFunction(offset) => p.word(frame.load64(0) + offset).low32(),
-            CodeVersion::InCode(offset) => p.word(code + offset).low32(),
+        let key = |start: Int<'f>| mix(start, reading.load(last));
+        let by_contents = || b.call(identify, (slot, reading.load(last))).low32();
+        let by_contents = || {
+            let (number, object) = (by_contents(), reading.at(field!(Reading, object)));
+            let first = p.layout.code.first_traceable.map_or(b.int(0), |it| object.load32(it));
+            b.select(number.eq(0), 0, number << link::CODE_SHIFT | first)
         };
-        let start = b.var(reading.load(field!(Reading, passing_key)));
-        b.if_(version.ne(0), || start.set(reading.load(field!(Reading, lasting_key)) + version));
-        let key = mix(mix(start.get(), b.int(0)), reading.load(last));
-        let entry =
-            || reading.element(field!(Reading, known[0]), key >> (64 - KNOWN_CODES.ilog2()));
-        let value = b.var(entry().load(field!(Entry, value)));
-        b.if_((!has_key(entry(), key, value.get())).unlikely(), || {
-            value.set(b.call(identify, (slot, reading.load(last))).low32() << link::CODE_SHIFT);
-            b.if_(value.ne(0), || {
-                let object = reading.at(field!(Reading, object));
-                value.set(
-                    value | p.layout.code.first_traceable.map_or(b.int(0), |it| object.load32(it)),
-                );
-                fill(entry(), key, value.get());
-            });
-        });
+        let in_sample = || {
+            remembered(
+                reading,
+                PASSING,
+                key(reading.load(field!(Reading, passing_key))),
+                by_contents,
+            )
+        };
+        let by_version = || {
+            let version = match p.layout.code.version {
+                CodeVersion::None => return in_sample(),
+                CodeVersion::InFunction(offset) => p.word(frame.load64(0) + offset).low32(),
+                CodeVersion::InCode(offset) => p.word(reading.load(last) + offset).low32(),
+            };
+            let (start, value) =
+                (mix(reading.load(field!(Reading, version_key)), version), b.var(0));
+            b.if_else(
+                version.ne(0),
+                || value.set(remembered(reading, LASTING, key(start), by_contents)),
+                || value.set(in_sample()),
+            );
+            value.get()
+        };
+        let value = match p.layout.interpreter.freed_codes {
+            Some(_) => remembered(
+                reading,
+                LASTING,
+                key(reading.load(field!(Reading, unfreed_key))),
+                by_version,
+            ),
+            None => by_version(),
+        };
         reading.store(last_value, value);
     });
     reading.load(last_value)
@@ -147,30 +198,32 @@ pub fn define_identify(p: &Python<'_>) -> FuncId {
 
         reading.store(FAILURE, Ending::Whole as u8);
         reading.store(NUMBER, 0);
-        let (last_file, file_hash) = (field!(Reading, last_file), field!(Reading, last_file_hash));
-        b.if_(object(Part::File).ne(reading.load(last_file)), || {
-            reading.store(file_hash, visit(Part::File));
-            reading.store(last_file, object(Part::File));
-        });
-        let key = mix(reading.load(file_hash), code.load32(layout.code.first_line));
+        let file = mix(reading.load(field!(Reading, passing_key)), object(Part::File));
+        let key = remembered(reading, PASSING, !file, || visit(Part::File));
+        let key = mix(key, code.load32(layout.code.first_line));
         let key = mix(mix(key, visit(Part::Name)), visit(Part::LineTable));
 
-        let set = |way: usize| {
-            let index = (key >> (64 - sent_entries(p.g.config).ilog2())) & -2;
-            p.shared(key).element(field!(Shared, sent[way]), index)
-        };
-        for way in 0..2 {
-            let number = set(way).load(field!(Entry, value));
-            b.ret_if(has_key(set(way), key, number), number);
-        }
-        // An odd number is never 0, and one of 31 bits is not taken for a record.
-        let count = p.shared(key).fetch_add(field!(Shared, control.numbers), 2);
-        reading.store(NUMBER, count & i32::MAX | 1);
-        reading.store(field!(Reading, piece.first_line), code.load32(layout.code.first_line));
-        Part::ALL.into_iter().for_each(|part| _ = visit(part));
-        set(1).copy_from(set(0), size_of::<Entry>());
-        fill(set(0), key, reading.load(NUMBER));
-        b.ret(reading.load(NUMBER));
+        b.ret(remembered(reading, LASTING, key, || {
+            let set = |way: usize| {
+                let index = (key >> (64 - sent_entries(p.g.config).ilog2())) & -2;
+                p.shared(key).element(field!(Shared, sent[way]), index)
+            };
+            b.inline(|| {
+                for way in 0..2 {
+                    let number = set(way).load(field!(Entry, value));
+                    b.ret_if(has_key(set(way), key, number), number);
+                }
+                // An odd number is never 0, and one of 31 bits is not taken for a record.
+                let count = p.shared(key).fetch_add(field!(Shared, numbers), 2);
+                reading.store(NUMBER, count & i32::MAX | 1);
+                reading
+                    .store(field!(Reading, piece.first_line), code.load32(layout.code.first_line));
+                Part::ALL.into_iter().for_each(|part| _ = visit(part));
+                set(1).copy_from(set(0), size_of::<Entry>());
+                fill(set(0), key, reading.load(NUMBER));
+                b.ret(reading.load(NUMBER));
+            })
+        }));
     })
 }
 
@@ -250,7 +303,7 @@ fn define_visit(p: &Python<'_>) -> FuncId {
 
         // The page is a file's that was never touched, or is swapped out. User space can read it.
         unread.place();
-        reading.store(HASH, mix(reading.load(field!(Reading, lasting_key)), object));
+        reading.store(HASH, mix(reading.load(field!(Reading, version_key)), object));
         reading.store(field!(Reading, piece.unread), object);
         fail_if(reading, object.eq(0), Ending::Broken);
         b.if_(reading.load(NUMBER).ne(0), || _ = b.call(output, (slot, 0)));

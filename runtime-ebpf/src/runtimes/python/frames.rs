@@ -1,8 +1,8 @@
 //! Follows a chain of Python frames, and appends a word to the sample for each link.
 
 use ehbpf_cpython::{
-    CFRAME_FRAME, CFRAME_PREVIOUS, Ending, OWNER_GENERATOR, OWNER_SHIM, PythonFrame,
-    REFERENCE_TAGS, Records,
+    CFRAME_FRAME, CFRAME_PREVIOUS, CFRAME_PREVIOUS_3_12, Ending, OWNER_GENERATOR, OWNER_SHIM,
+    PythonFrame, REFERENCE_TAGS, Records,
 };
 use ehbpf_ir::{Cond, FuncId, Int, Ptr, field};
 
@@ -108,6 +108,9 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
         reading.store(field!(Reading, frame), frame.load64(layout.frame.previous));
         if layout.records == Records::Shims {
             b.if_(frame.load8(layout.frame.state).ge(OWNER_SHIM).unlikely(), || {
+                if layout.minor == 12 {
+                    end_if(is_stale(p, reading), Ending::Broken);
+                }
                 record.set(address);
                 has_record.jump();
             });
@@ -152,6 +155,20 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
         reading.store(field!(Reading, step), b.select(is_last, step::DONE, step::THREADS));
         b.ret(0);
     })
+}
+
+/// Tests whether a chain's first shim leads elsewhere than the `_PyCFrame` around its own does. 3.12 links
+/// a `_PyCFrame` before it fills that in, and it may hold an old chain.
+fn is_stale(p: &Python<'_>, reading: Ptr<'_>) -> Cond {
+    let (b, cframe) = (reading.builder(), reading.load(field!(Reading, record)));
+    let difference = b.var(0);
+    b.if_(cframe.ne(0), || {
+        reading.store(field!(Reading, record), 0);
+        difference.set(
+            p.word(p.word(cframe + CFRAME_PREVIOUS_3_12)) ^ reading.load(field!(Reading, frame)),
+        );
+    });
+    difference.ne(0)
 }
 
 /// Returns a copy of the frame at `address`. `end_if` is given the condition that it can't be read.

@@ -16,7 +16,7 @@ use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::{Config, Trigger};
 pub use state::map;
-use state::{Reading, Shared, step};
+use state::{Reading, step};
 
 /// The name of the program that [`program`] generates.
 pub const PROGRAM: &str = "ehbpf_python";
@@ -84,9 +84,8 @@ impl Python<'_> {
         b.map_value(self.map) + state::readings_offset(self.g.config) + offset
     }
 
-    /// Returns the map's [`Shared`] part.
+    /// Returns the map's [`Shared`](state::Shared) part.
     fn shared<'f>(&self, any: Int<'f>) -> Ptr<'f> {
-        const _: () = assert!(std::mem::offset_of!(Shared, control) == 0);
         any.builder().map_value(self.map)
     }
 

@@ -4,10 +4,11 @@ use ehbpf_cpython::{MAX_FRAME_BYTES, MAX_OBJECT_BYTES};
 use ehbpf_ir::MapDef;
 
 use crate::Config;
-use crate::layout::{CodePiece, PAGE, PythonControl};
+use crate::layout::{CodePiece, PAGE};
 
 pub const CACHED_THREADS: usize = 4096;
-pub const KNOWN_CODES: usize = 1024;
+pub const LASTING_ENTRIES: usize = 1024;
+pub const PASSING_ENTRIES: usize = 64;
 /// A larger part of a code object is read in several pieces.
 pub const PIECE_BYTES: usize = 1024;
 /// The offset in [`Reading::frames`] of a frame that is read on its own.
@@ -15,7 +16,8 @@ pub const LONE_FRAME: usize = PAGE + MAX_FRAME_BYTES as usize;
 
 #[repr(C)]
 pub struct Shared {
-    pub control: PythonControl,
+    /// The last number that a code object was given.
+    pub numbers: u64,
     /// The address of each thread's state, by its id modulo the size. It is checked at each use.
     pub threads: [u64; CACHED_THREADS],
     /// The code whose contents user space has, by their hash, in sets of two. It continues past the end
@@ -50,10 +52,14 @@ pub struct Reading {
     pub interpreter: u64,
     pub thread: u64,
     pub has_one_interpreter: u64,
+    /// The last thread that was found in [`Shared::threads`], and its entry there.
+    pub last_tid: u64,
+    pub last_state: u64,
 
     /// The next frame of the chain.
     pub frame: u64,
-    /// In 3.11: the record of that frame, the record after it, and that one's innermost frame.
+    /// In 3.11: the record of that frame, the record after it, and that one's innermost frame. In
+    /// 3.12, `record` is the innermost `_PyCFrame` until the first shim.
     pub record: u64,
     pub outer_record: u64,
     pub outer_frame: u64,
@@ -70,16 +76,14 @@ pub struct Reading {
     pub window_start: u64,
     pub window_last: u64,
 
-    /// The start of each key of [`Self::known`]: for code with a version, and for other code. The second
-    /// differs in every sample.
-    pub lasting_key: u64,
+    /// The start of each key of [`Self::lasting`] that is for code with a version, of each that holds while
+    /// no code is freed, and of each of [`Self::passing`].
+    pub version_key: u64,
+    pub unfreed_key: u64,
     pub passing_key: u64,
     pub samples: u64,
     /// The last types that were found to be right for each `Part`, and for code.
     pub classes: [u64; 4],
-    /// The last file name of this sample, and its hash.
-    pub last_file: u64,
-    pub last_file_hash: u64,
     /// How many more bytes of code objects this sample may read.
     pub budget: u64,
     /// The hash so far of the part that is being read, and the data that is left of it.
@@ -89,14 +93,16 @@ pub struct Reading {
     /// The `Ending` that reading a code object has led to.
     pub failure: u64,
 
+    /// What has been found in this sample, by its address. No object of a live frame can be freed.
+    pub passing: [Entry; PASSING_ENTRIES],
     /// A copy of a thread state or a code object.
     pub object: [u8; MAX_OBJECT_BYTES as usize],
     pub piece: CodePiece,
     pub bytes: [u8; PIECE_BYTES + 8],
     /// A copy of up to a page of frames, and then of one frame on its own.
     pub frames: [u8; LONE_FRAME + MAX_FRAME_BYTES as usize],
-    /// The number of each code object that was met lately, and below it its first traceable instruction.
-    pub known: [Entry; KNOWN_CODES],
+    /// What has been found lately, by keys that later samples may have too.
+    pub lasting: [Entry; LASTING_ENTRIES],
 }
 
 /// Returns how many entries [`Shared::sent`] has, which is a power of two.
@@ -111,5 +117,5 @@ pub fn readings_offset(config: &Config) -> usize {
 /// Defines the map that all of Python's programs share.
 pub fn map(config: &Config) -> MapDef {
     let bytes = readings_offset(config) + config.slots() as usize * size_of::<Reading>();
-    MapDef::array("ehbpf_py_state", bytes as u32, 1).with_flags(MapDef::MMAPABLE)
+    MapDef::array("ehbpf_py_state", bytes as u32, 1)
 }

@@ -4,7 +4,7 @@
 //! also have the state of a thread that has released the GIL, and each state of one in a subinterpreter.
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_cpython::{CFRAME_FRAME, MAX_THREAD_DESCRIPTOR_BYTES, Records, ThreadState};
+use ehbpf_cpython::{CFRAME_FRAME, MAX_THREAD_DESCRIPTOR_BYTES, ThreadState};
 use ehbpf_ir::{FuncId, Ptr, field};
 
 use super::state::{CACHED_THREADS, Reading, Shared, step};
@@ -35,7 +35,14 @@ pub fn define_begin(p: &Python<'_>, open: FuncId) -> FuncId {
         code::begin(p, scratch, reading);
 
         b.if_(reading.load(field!(Reading, has_one_interpreter)).ne(0), || {
-            let cached = cached_state(p, scratch).load64(0);
+            let (tid, last) =
+                (scratch.load(field!(Scratch, sample.tid)), field!(Reading, last_state));
+            // The shared table is on a page of its own, which is cold.
+            b.if_(tid.ne(reading.load(field!(Reading, last_tid))), || {
+                reading.store(field!(Reading, last_tid), tid);
+                reading.store(last, cached_state(p, scratch).load64(0));
+            });
+            let cached = reading.load(last);
             b.if_(cached.ne(0), || b.ret_if(b.call(open, (slot, cached)).eq(0), 0));
         });
         reading.store(field!(Reading, thread), 0);
@@ -86,7 +93,10 @@ pub fn define_search(p: &Python<'_>, open: FuncId) -> FuncId {
             reading.store(field!(Reading, interpreter), p.word(interpreter + links.next));
             b.ret(0);
         });
-        b.if_(b.call(open, (slot, state)).eq(0), || cached_state(p, scratch).store64(0, state));
+        b.if_(b.call(open, (slot, state)).eq(0), || {
+            cached_state(p, scratch).store64(0, state);
+            reading.store(field!(Reading, last_state), state);
+        });
         b.ret(0);
     })
 }
@@ -112,8 +122,10 @@ pub fn define_open(p: &Python<'_>) -> FuncId {
         };
         b.ret_if(frame.eq(fields.base_frame.map_or(b.int(0), |base| state.load64(base))), 1);
         frames::start_chain(reading, frame);
-        if p.layout.records == Records::CFrames {
-            frames::enter_record(p, reading, state.load64(fields.frame));
+        match p.layout.minor {
+            11 => frames::enter_record(p, reading, first),
+            12 => reading.store(field!(Reading, record), first),
+            _ => {}
         }
         b.ret(0);
     })
