@@ -21,6 +21,9 @@ pub const CFRAME_FRAME: u32 = 8;
 pub const CFRAME_PREVIOUS: u32 = 16;
 pub const CFRAME_PREVIOUS_3_12: u32 = 8;
 
+/// The offset of `is_entry` in a frame of 3.11. The outermost frame of each record has it set.
+pub const IS_ENTRY: u32 = 68;
+
 /// A thread's `pthread_t` is its thread pointer, or on aarch64 less than this far below it.
 pub const MAX_THREAD_DESCRIPTOR_BYTES: u64 = 4096;
 

@@ -113,7 +113,7 @@ impl<'a, M: FnMut(u64, &mut [u8]) -> bool> Reader<'a, M> {
         mut room: usize,
         links: &mut Vec<Link>,
     ) -> Option<Ending> {
-        let (layout, mut seen) = (self.layout, HashSet::new());
+        let (layout, mut seen, mut is_entry) = (self.layout, HashSet::new(), true);
         for _ in 0..2 * room + Ending::MAX_SKIPPED_FRAMES as usize {
             let mut record = None;
             if layout.records == Records::CFrames {
@@ -121,7 +121,7 @@ impl<'a, M: FnMut(u64, &mut [u8]) -> bool> Reader<'a, M> {
                 match self.word(cframe, CFRAME_PREVIOUS)? {
                     0 => return (frame == 0).then_some(Ending::Whole),
                     outer if self.word(outer, CFRAME_FRAME)? == frame => {
-                        record = Some(std::mem::replace(&mut cframe, outer))
+                        record = Some(is_entry.then_some(std::mem::replace(&mut cframe, outer))?)
                     }
                     _ => {}
                 }
@@ -132,6 +132,7 @@ impl<'a, M: FnMut(u64, &mut [u8]) -> bool> Reader<'a, M> {
                 let own = seen.insert(frame).then_some(frame)?;
                 frame = self.word(own, layout.frame.previous)?;
                 let [state] = self.field(own, layout.frame.state)?;
+                is_entry = layout.records != Records::CFrames || self.field(own, IS_ENTRY)? != [0];
                 match layout.records {
                     Records::Shims if state >= OWNER_SHIM => {
                         // 3.12 links a `_PyCFrame` before it fills that in, and it may hold an old chain.

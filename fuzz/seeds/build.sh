@@ -43,6 +43,8 @@ for machine in x86_64 aarch64; do
 done
 
 machine=$(uname -m)
+build python-old -shared -Wl,--hash-style=sysv "$seeds/python.c"
+build python-new -shared -DDESCRIBES_ITSELF "$seeds/python.c"
 build calls-catches -shared "$tracing/catches.cc"
 build debug-dwarf4 -shared -gdwarf-4 "$src/inlined.c"
 build debug-frame-plain -shared -g1 "${no_cfi[@]}" "$src/chain.c"

@@ -13,6 +13,7 @@ mod installing;
 mod manual;
 mod names;
 mod oracle;
+mod python;
 #[path = "../../ir/tests/random/mod.rs"]
 mod random;
 mod random_cfi;

@@ -6,6 +6,7 @@ mod names;
 mod options;
 mod process;
 mod profiles;
+mod python;
 mod unwinding;
 
 use std::fs::File;
@@ -22,6 +23,9 @@ pub const TARGETS: &[Target] = &[
     unwinding::PROOF,
     unwinding::AMEND,
     jit::JIT,
+    python::BINARY,
+    python::HEAP,
+    python::LINES,
     names::GOPCLNTAB,
     names::SYMBOLIZE,
     names::FUNCTIONS,

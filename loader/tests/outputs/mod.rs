@@ -6,6 +6,7 @@ mod folded;
 mod formats;
 mod kernel_addresses;
 mod late_names;
+mod python;
 mod report;
 
 use std::fs;

@@ -86,7 +86,8 @@ fn the_main_groups_on_6_12_without() {
 #[test]
 #[ignore = "takes minutes"]
 fn the_other_groups_on_6_12_with_16_kib_pages() {
-    let others = cases::aarch64().filter(|case| !CORE.contains(&case.group));
+    let others =
+        cases::aarch64().filter(|case| !CORE.contains(&case.group) && case.group != "python");
     check("6.12-16k", &[with(others, "auto", aarch64_protected)]);
 }
 

@@ -229,3 +229,26 @@ fn each_cgroup_is_a_resource_and_the_tables_are_shared() {
     assert_eq!(decoded.attributes(&stack[0].attribute_indices)["profile.frame.type"], "kernel");
     assert_eq!(decoded.mapping_attributes(stack[1])["process.executable.build_id.go"], go_id);
 }
+
+#[test]
+fn a_python_frame_has_its_type_its_file_and_its_line() {
+    let mut profile = profile::Profile::new(Unit::SAMPLES);
+    let module = profile.add_module(Module::python());
+    let (function, file) = (profile.text("Shop.open"), Some(profile.text("/srv/shop.py")));
+    let frames = Box::new([profile::SourceFrame { function, file, line: 7 }]);
+    let location =
+        profile.named_location(module, 0, profile::SourceInfo { frames, function_start: None });
+    let stack = profile.stack(&[location], None);
+    let sample = profile.sample(profile::Sample::of(stack));
+    profile.add(sample, 1);
+    let decoded = Decoded::new(&otlp::encode(&PprofTables::new(&profile), &[]));
+    let (tables, location) = (&decoded.tables, &decoded.tables.location_table[1]);
+    assert_eq!(decoded.attributes(&location.attribute_indices)["profile.frame.type"], "cpython");
+    let function = tables.function_table[location.lines[0].function_index as usize];
+    let texts = [function.name_strindex, function.filename_strindex]
+        .map(|it| &tables.string_table[it as usize]);
+    assert_eq!(
+        (texts.map(String::as_str), location.lines[0].line),
+        (["Shop.open", "/srv/shop.py"], 7)
+    );
+}

@@ -1,8 +1,8 @@
 //! Follows a chain of Python frames, and appends a word to the sample for each link.
 
 use ehbpf_cpython::{
-    CFRAME_FRAME, CFRAME_PREVIOUS, CFRAME_PREVIOUS_3_12, Ending, OWNER_GENERATOR, OWNER_SHIM,
-    PythonFrame, REFERENCE_TAGS, Records,
+    CFRAME_FRAME, CFRAME_PREVIOUS, CFRAME_PREVIOUS_3_12, Ending, IS_ENTRY, OWNER_GENERATOR,
+    OWNER_SHIM, PythonFrame, REFERENCE_TAGS, Records,
 };
 use ehbpf_ir::{Cond, FuncId, Int, Ptr, field};
 
@@ -34,6 +34,7 @@ pub fn start_chain<'f>(reading: Ptr<'f>, frame: Int<'f>) {
 /// Moves on to the frames of the `_PyCFrame` at this address.
 pub fn enter_record<'f>(p: &Python<'_>, reading: Ptr<'f>, record: Int<'f>) {
     reading.store(field!(Reading, record), record);
+    reading.store(field!(Reading, is_entry), 1);
     let outer = p.word(record + CFRAME_PREVIOUS);
     reading.store(field!(Reading, outer_record), outer);
     record.builder().if_(outer.ne(0), || {
@@ -89,6 +90,7 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
             end_if(outer.eq(0), Ending::Broken);
             // A record's frames end where those of the next one begin.
             b.if_(address.eq(reading.load(field!(Reading, outer_frame))).unlikely(), || {
+                end_if(reading.load(field!(Reading, is_entry)).eq(0), Ending::Broken);
                 record.set(reading.load(field!(Reading, record)));
                 enter_record(p, reading, outer);
                 has_record.jump();
@@ -106,7 +108,9 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
 
         let frame = copy_frame(p, reading, address, |failed| end_if(failed, Ending::Broken));
         reading.store(field!(Reading, frame), frame.load64(layout.frame.previous));
-        if layout.records == Records::Shims {
+        if layout.records == Records::CFrames {
+            reading.store(field!(Reading, is_entry), frame.load8(IS_ENTRY));
+        } else if layout.records == Records::Shims {
             b.if_(frame.load8(layout.frame.state).ge(OWNER_SHIM).unlikely(), || {
                 if layout.minor == 12 {
                     end_if(is_stale(p, reading), Ending::Broken);

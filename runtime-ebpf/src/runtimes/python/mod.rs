@@ -105,3 +105,34 @@ impl Python<'_> {
         crate::kernel::read_user(self.g.untagged(address))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ehbpf_compiler::Arch;
+
+    use super::*;
+
+    fn description(minor: u8) -> Description {
+        Description {
+            layout: Layout::of_version(minor).unwrap(),
+            is_free_threaded: false,
+            runtime: 0x90_0000,
+            text: 0x1000..0x40_0000,
+            evaluator: 0x2000..0xf000,
+            main: None,
+        }
+    }
+
+    /// The snapshots have the function that starts on a chain. The others are mostly offsets in our maps.
+    #[test]
+    fn each_way_to_link_frames_has_its_description_and_its_ir() {
+        for minor in [10, 11, 12].into_iter().filter(|_| Arch::HOST == Arch::X86_64) {
+            let (description, name) = (description(minor), format!("python-3-{minor}"));
+            let module = example_program(&description);
+            ehbpf_ir::bpf::object(&module).unwrap();
+            let functions = module.functions();
+            let open = functions.values().find(|function| function.name == "open_state").unwrap();
+            insta::assert_snapshot!(name, format!("{description}\n{open}"));
+        }
+    }
+}

@@ -63,6 +63,8 @@ pub struct Reading {
     pub record: u64,
     pub outer_record: u64,
     pub outer_frame: u64,
+    /// In 3.11, whether the record's frames may end after the last one.
+    pub is_entry: u64,
     /// How many steps the chain has taken, and where it was when that was last a power of two.
     pub steps: u64,
     pub landmark: u64,
