@@ -91,12 +91,12 @@ fn check_programs(version: &str, pythons: &[String]) {
 }
 
 #[test]
+#[ignore = "takes a minute"]
 fn each_program_on_6_12() {
     check_programs("6.12", &pythons());
 }
 
 #[test]
-#[ignore = "takes a minute"]
 fn each_program_on_6_1() {
     check_programs("6.1", &pythons());
 }
