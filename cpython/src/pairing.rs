@@ -151,6 +151,11 @@ fn by_count<F>(links: Vec<Link<F>>, natives: &[NativeFrame], is_whole: bool) -> 
         outcome: Outcome::Cut(ending),
     };
 
+    // During a switch, the C stack and the chain may be those of two different greenlets.
+    if with_role(natives, Role::Greenlet).next().is_some_and(|it| evaluators.first() > Some(&it)) {
+        return cut(Ending::Broken);
+    }
+
     // The innermost evaluator has no Python frame in its prologue and its epilogue.
     let is_all_known = ending == Ending::Whole && (is_whole || root.is_some());
     let (skipped, joins_idle) = if is_all_known {

@@ -78,6 +78,7 @@ fn by_count() {
         ("oEiEo", "aXb.", "oaEiXbEo", "a throw through a generator"),
         ("iiEo", "Xb.", "iiXbEo", "a throw that has reached no frame yet"),
         ("oEigiEo", "a.", "oaEig.", "a greenlet"),
+        ("ogEo", "a.", "og!", "a switch between greenlets"),
         ("oEiEiEo", "a.", "o!", "too few frames"),
         ("oEo", "ab.", "o!", "too many"),
         ("oEiEo", "a!", "o!", "a broken chain"),

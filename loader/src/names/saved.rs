@@ -46,6 +46,7 @@ impl ProfileSymbolizer {
                 _ => self.name_from_vmlinux(profile, id)?,
             }
         }
+        profile.drop_inlined_callers_of_python();
         Ok(())
     }
 

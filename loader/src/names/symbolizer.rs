@@ -80,7 +80,9 @@ impl ProfileSymbolizer {
 
     /// Names the rest of a profile, once the background thread has done its part.
     pub(crate) fn finish(&mut self, partly_named: PartlyNamed) -> Profile {
-        self.name(partly_named.wait())
+        let mut profile = self.name(partly_named.wait());
+        profile.drop_inlined_callers_of_python();
+        profile
     }
 
     /// Warns of each symbfile that has matched no module. Call it after the last profile.

@@ -80,6 +80,21 @@ impl Profile {
         }
     }
 
+    /// Does the same for each location that runs Python frames. What is inlined into the evaluator works for
+    /// those frames, and would be shown as their caller.
+    pub fn drop_inlined_callers_of_python(&mut self) {
+        let is_python = |module: &Module| module.kind == ModuleKind::Python;
+        if !self.modules.values().any(is_python) {
+            return;
+        }
+        for pair in self.stacks.iter().flat_map(|(_, stack)| stack.locations.windows(2)) {
+            let frames = &mut self.names[pair[1]].frames;
+            if frames.len() > 1 && is_python(&self.modules[self.locations[pair[0]].module]) {
+                *frames = frames[frames.len() - 1..].into();
+            }
+        }
+    }
+
     /// Extends this profile's time span to cover the other's. Returns how many nanoseconds after
     /// the new start the other began.
     fn extend_time(&mut self, other: &Self) -> u64 {

@@ -152,10 +152,10 @@ fn explanation(reason: Incomplete) -> &'static str {
         Incomplete::NoSample => "a running thread was not sampled within a second; try again",
         Incomplete::ImpossibleCaller => "the outermost frame shown has wrong unwind information",
         Incomplete::RuntimeChain => {
-            "Python's frames were half linked at that instant, or its memory is corrupt"
+            "Python was linking its frames or switching greenlets at that instant, or its memory is corrupt"
         }
         Incomplete::RuntimeNotReady => {
-            "a new Python was sampled before BPF could read its frames; start it directly, not by a script"
+            "a new Python process was sampled before BPF could read its frames; give Python itself as the command"
         }
         _ => "see the manual",
     }

@@ -1,6 +1,7 @@
 //! Loads a program for each build of a runtime that appears, and tells BPF which processes need it.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 
 use anyhow::Context;
 use ehbpf_cpython::{Description, launcher_slot};
@@ -106,15 +107,17 @@ impl Runtimes {
         };
 
         let mut add = |executable: &Lease| {
-            let input = executable.contents.as_ref()?.input();
+            let file = executable.contents.as_ref()?.file()?;
+            let key =
+                file.metadata().map(|it| it.size() + ((it.mtime_nsec() as u64) << 32)).ok()?;
             let (pointer, base) = if executable.id == binary.id {
                 (0, description.text.start)
             } else {
-                let slot = launchers.entry(executable.id).or_insert_with(|| launcher_slot(input));
+                let slot = launchers.entry(executable.id).or_insert_with(|| launcher_slot(file));
                 ((*slot)?, description.main?)
             };
             let runtime = runtime_word(number, description.runtime.wrapping_sub(base));
-            Some(KnownExecutable { size: input.size().ok()?, pointer, runtime })
+            Some(KnownExecutable { key, pointer, runtime })
         };
         if let Some(known) = executable.and_then(&mut add) {
             unwinder.directory.add_executable(&known);

@@ -159,6 +159,7 @@ impl Tracker {
         let is_sweep_due = self.until_sweep().is_zero();
         self.ring.has_news = false;
         self.read_inputs();
+        self.attach_runtimes();
         self.runtimes.limit_code(&self.unwinder);
         // Tables go in before the mappings that refer to them, or BPF would find them pending.
         self.load_tables();

@@ -7,6 +7,7 @@ use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use super::jit::take_marks;
 use super::{Event, ProcessLabels, StackOrigin, Tracker, WalkedStack};
+use crate::host::sys::clock::monotonic_ns;
 use crate::maps::directory::MANY_MAPPINGS;
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
@@ -90,7 +91,7 @@ impl Tracker {
     }
 
     /// Returns the chains of a runtime's frames in a sample's `words`. If BPF has yet to learn of the
-    /// process's runtime, it is told in this round.
+    /// process's runtime, it is soon told.
     pub(super) fn chains(
         &mut self,
         sample: &SampleHeader,
@@ -99,7 +100,7 @@ impl Tracker {
     ) -> Option<Chains> {
         let chains = self.runtimes.chains(sample, space, words);
         if chains.is_none() && self.runtimes.is_wanted(space) {
-            self.changed.entry(sample.pid).or_insert(0);
+            self.changed.insert(sample.pid, monotonic_ns());
         }
         chains
     }

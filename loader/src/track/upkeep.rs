@@ -17,6 +17,19 @@ const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 const SWEEPS_TO_EVICT: u32 = 6;
 
 impl Tracker {
+    /// Tells BPF the runtimes of the processes that have changed. The records must have just been read, or
+    /// a process that has since called exec would get its old runtime back.
+    pub(super) fn attach_runtimes(&mut self) {
+        for (pid, space) in
+            self.changed.keys().filter_map(|&pid| Some((pid, self.processes.space(pid)?)))
+        {
+            if self.load_policy == LoadPolicy::Eager && space.runtime().is_some() {
+                self.unwinder.directory.follow(pid);
+            }
+            self.runtimes.attach(&mut self.unwinder, pid, space);
+        }
+    }
+
     /// Gives BPF the new mappings before a sample needs them. If a process's generation is the same
     /// before and after a read, the model then holds exactly that generation's mappings.
     pub(super) fn publish_changes(&mut self) {
@@ -26,14 +39,11 @@ impl Tracker {
             self.changed.keys().copied().filter(|&pid| self.processes.is_tracked(pid)).collect();
         self.changed
             .retain(|_, &mut time| now.saturating_sub(time) < SETTLING_TIME.as_nanos() as u64);
-        for (pid, space) in pids.iter().filter_map(|&pid| Some((pid, self.processes.space(pid)?))) {
-            if self.load_policy == LoadPolicy::Eager {
-                self.unwinder.directory.follow(pid);
-            }
-            self.runtimes.attach(&mut self.unwinder, pid, space);
-        }
         let directory = &mut self.unwinder.directory;
         let unpublished = |pid| {
+            if self.load_policy == LoadPolicy::Eager {
+                directory.follow(pid);
+            }
             let generation = directory.generation(pid)?;
             let Some(published) = directory.published(generation) else {
                 return Some((pid, generation));

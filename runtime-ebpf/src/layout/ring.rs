@@ -72,7 +72,7 @@ pub mod kind {
     pub const COMMAND_LINE: u32 = 11;
     /// Like [`STACK`], with no kernel frames. It brings a runtime's words for the snapshot that follows.
     pub const RUNTIME: u32 = 12;
-    /// A [`CodePiece`](super::CodePiece) and its bytes.
+    /// A [`CodePiece`](crate::layout::CodePiece) and its bytes.
     pub const CODE: u32 = 13;
 }
 

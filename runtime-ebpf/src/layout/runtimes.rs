@@ -26,8 +26,8 @@ impl Config {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct KnownExecutable {
-    /// The size of the file.
-    pub size: u64,
+    /// The size of the file, plus the nanoseconds of its mtime in the upper half.
+    pub key: u64,
     /// If the runtime is in a library, how far from the start of the executable's code there is a pointer
     /// into that library. Otherwise 0.
     pub pointer: u64,
@@ -41,7 +41,7 @@ impl KnownExecutable {
     pub(crate) const MODULUS: u64 = 61;
 
     pub fn index(&self) -> usize {
-        (self.size % Self::MODULUS) as usize
+        (self.key % Self::MODULUS) as usize
     }
 }
 

@@ -38,11 +38,12 @@ pub fn note_process<'f>(g: &Generator<'_>, scratch: Ptr<'f>, space: Ptr<'f>) {
     let may_guess = g.control(b).load(field!(Control, has_executables)).ne(0);
     b.if_(may_guess.and(scratch.load(runtime).eq(0)), || {
         let memory = g.follow(current_task(b), [member!(task_mm)]);
-        let size =
-            g.follow(memory, [member!(mm_exe_file), member!(file_inode), member!(inode_size)]);
-        let index = (size % KnownExecutable::MODULUS) & (KnownExecutable::COUNT - 1);
+        let inode = g.follow(memory, [member!(mm_exe_file), member!(file_inode)]);
+        let key = g.follow(inode, [member!(inode_size)])
+            + (g.follow(inode, [member!(inode_modified)]) << 32);
+        let index = (key % KnownExecutable::MODULUS) & (KnownExecutable::COUNT - 1);
         let known = || g.control(b).element(field!(Control, executables[0]), index);
-        b.if_(size.ne(0).and(known().load(field!(KnownExecutable, size)).eq(size)), || {
+        b.if_(key.ne(0).and(known().load(field!(KnownExecutable, key)).eq(key)), || {
             let base = b.var(g.follow(memory, [member!(mm_start_code)]));
             let pointer = known().load(field!(KnownExecutable, pointer));
             b.if_(pointer.ne(0), || base.set(read_user(base + pointer)));

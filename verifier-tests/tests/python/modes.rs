@@ -96,3 +96,21 @@ fn no_runtimes_gives_the_same_native_frames_and_loads_nothing() {
         |recorded: &Recorded| !recorded.stats["verified_instructions"]["ehbpf_python"].is_null();
     assert!(loads(&with) && !loads(&without) && !loads(&recorder.record("-- sleep 0.05")));
 }
+
+/// conda-forge's builds have DWARF, so their evaluators have inlined frames.
+#[test]
+fn a_python_frame_follows_the_evaluator_and_nothing_inlined_into_that() {
+    let Some(recorder) = recorder() else { return };
+    let python = &pythons()[0];
+    let recorded = recorder.record(&format!("-- {python} scenes.py busy=0.3"));
+    recorder.succeed(&format!("$RECORD --no-symbols -o raw.pb.gz -- {python} scenes.py busy=0.3"));
+    let named_later = recorder.succeed("$EHBPF report raw.pb.gz -o -");
+    for stack in recorded.stacks.iter().map(|(stack, _)| &**stack).chain(named_later.lines()) {
+        let frames = Vec::from_iter(stack.split(';'));
+        let callers = frames.windows(2).filter(|pair| pair[1].contains("_[p]")).map(|pair| pair[0]);
+        callers.for_each(|it| {
+            assert!(it.ends_with("_[p]") || it == "_PyEval_EvalFrameDefault", "{stack}")
+        });
+    }
+    assert!(python == DEBIAN || recorded.count_with("_[i]") > 0 && named_later.contains("_[i]"));
+}

@@ -42,6 +42,15 @@ pub fn enter_record<'f>(p: &Python<'_>, reading: Ptr<'f>, record: Int<'f>) {
     });
 }
 
+/// In 3.12, moves on from a `_PyCFrame` that the evaluator's prologue has yet to fill in, and which so has
+/// no frames. Returns the innermost frame of the next one.
+pub fn leave_unfilled_record<'f>(p: &Python<'_>, reading: Ptr<'f>) -> Int<'f> {
+    let outer = reading.load(field!(Reading, outer_record));
+    reading.store(field!(Reading, record), outer);
+    reading.store(field!(Reading, outer_record), 0);
+    p.word(outer)
+}
+
 /// Appends a word to the sample, and mixes `hashed` into its hash.
 fn push<'f>(p: &Python<'_>, scratch: Ptr<'f>, word: Int<'f>, hashed: Int<'f>) {
     let (index, words, hash) =
@@ -153,6 +162,14 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
         ending.set(Ending::TooDeep as u8);
 
         ended.place();
+        if layout.minor == 12 {
+            let is_at_start =
+                ending.eq(Ending::Broken as u8).and(reading.load(field!(Reading, steps)).eq(1));
+            b.if_(is_at_start.and(reading.load(field!(Reading, outer_record)).ne(0)), || {
+                start_chain(reading, leave_unfilled_record(p, reading));
+                b.ret(0);
+            });
+        }
         push(p, scratch, ending.get(), ending.get());
         let is_last = ending.ne(Ending::Whole as u8).or(is_full(p, scratch, reading));
         let is_last = is_last.or(reading.load(field!(Reading, has_one_interpreter)).ne(0));

@@ -59,7 +59,8 @@ pub struct Reading {
     /// The next frame of the chain.
     pub frame: u64,
     /// In 3.11: the record of that frame, the record after it, and that one's innermost frame. In
-    /// 3.12, `record` is the innermost `_PyCFrame` until the first shim.
+    /// 3.12, `record` is the innermost `_PyCFrame` until the first shim, and `outer_record` is the one to
+    /// start again from if that proves not to be filled in.
     pub record: u64,
     pub outer_record: u64,
     pub outer_frame: u64,

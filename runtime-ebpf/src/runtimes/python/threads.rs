@@ -3,9 +3,11 @@
 //! The lists are the same with any C library and on any architecture, unlike thread-local storage. They
 //! also have the state of a thread that has released the GIL, and each state of one in a subinterpreter.
 
+use std::ops::Range;
+
 use ehbpf_compiler::Incomplete;
-use ehbpf_cpython::{CFRAME_FRAME, MAX_THREAD_DESCRIPTOR_BYTES, ThreadState};
-use ehbpf_ir::{FuncId, Ptr, field};
+use ehbpf_cpython::{CFRAME_FRAME, CFRAME_PREVIOUS_3_12, MAX_THREAD_DESCRIPTOR_BYTES, ThreadState};
+use ehbpf_ir::{Cond, FuncId, Int, Ptr, field};
 
 use super::state::{CACHED_THREADS, Reading, Shared, step};
 use super::{Python, code, frames};
@@ -18,6 +20,24 @@ use crate::walk::short_cut::thread_pointer;
 fn cached_state<'f>(p: &Python<'_>, scratch: Ptr<'f>) -> Ptr<'f> {
     let index = scratch.load(field!(Scratch, sample.tid)) & (CACHED_THREADS - 1);
     p.shared(index).element(field!(Shared, threads[0]), index)
+}
+
+/// Tests whether an address of the process is in this range of the interpreter's ELF addresses.
+fn is_within<'f>(p: &Python<'_>, scratch: Ptr<'f>, address: Int<'f>, code: &Range<u64>) -> Cond {
+    let runtime = scratch.load(field!(Scratch, sample.runtime)) & ((1_u64 << RUNTIME_SHIFT) - 1);
+    let offset = address - runtime + p.description.runtime.wrapping_sub(code.start);
+    offset.lt(code.end.saturating_sub(code.start))
+}
+
+/// Tests whether the sampled pc is near the start of the evaluator.
+fn is_in_prologue(p: &Python<'_>, scratch: Ptr<'_>) -> Cond {
+    const PROLOGUE_BYTES: u64 = 512;
+    let Range { start, end } = p.description.evaluator;
+    let (pc, prologue) = (
+        scratch.load(field!(Scratch, frames[0])),
+        start..end.min(start.saturating_add(PROLOGUE_BYTES)),
+    );
+    scratch.load(field!(Scratch, walk.depth)).ne(0).and(is_within(p, scratch, pc, &prologue))
 }
 
 /// Defines `begin_python(slot, runtime)`, which sets a sample's first step.
@@ -69,14 +89,8 @@ pub fn define_search(p: &Python<'_>, open: FuncId) -> FuncId {
         b.if_(reading.load(field!(Reading, step)).eq(step::NATIVES), || {
             let depth = scratch.load(field!(Scratch, walk.depth));
             stop_if(searched.ge(depth).or(searched.ge(p.g.config.max_depth)));
-            let runtime =
-                scratch.load(field!(Scratch, sample.runtime)) & ((1_u64 << RUNTIME_SHIFT) - 1);
-            let (text, frame) = (
-                &p.description.text,
-                scratch.element(field!(Scratch, frames[0]), searched).load64(0),
-            );
-            let within = frame - runtime + p.description.runtime.wrapping_sub(text.start);
-            b.if_(within.lt(text.end - text.start), || {
+            let frame = scratch.element(field!(Scratch, frames[0]), searched).load64(0);
+            b.if_(is_within(p, scratch, frame, &p.description.text), || {
                 reading.store(field!(Reading, step), step::THREADS);
                 reading.store(field!(Reading, searched), 0);
             });
@@ -104,7 +118,7 @@ pub fn define_search(p: &Python<'_>, open: FuncId) -> FuncId {
 /// Defines `open_state(slot, address)`. If the thread state there is this thread's and has frames, it
 /// starts on their chain and returns 0. A state that has been freed has none.
 pub fn define_open(p: &Python<'_>) -> FuncId {
-    p.function("open_state", 1, |ScratchSlot { slot, .. }, reading| {
+    p.function("open_state", 1, |ScratchSlot { slot, scratch }, reading| {
         let (b, fields, state) =
             (slot.builder(), p.layout.thread, reading.at(field!(Reading, object)));
         // A failed read leaves zeros, which end the list.
@@ -120,12 +134,19 @@ pub fn define_open(p: &Python<'_>) -> FuncId {
             12 => p.word(first),
             _ => first,
         };
+        let frame = b.var(frame);
+        if p.layout.minor == 12 {
+            reading.store(field!(Reading, record), first);
+            reading.store(field!(Reading, outer_record), 0);
+            b.if_(is_in_prologue(p, scratch).unlikely(), || {
+                reading.store(field!(Reading, outer_record), p.word(first + CFRAME_PREVIOUS_3_12));
+                b.if_(frame.eq(0), || frame.set(frames::leave_unfilled_record(p, reading)));
+            });
+        }
         b.ret_if(frame.eq(fields.base_frame.map_or(b.int(0), |base| state.load64(base))), 1);
-        frames::start_chain(reading, frame);
-        match p.layout.minor {
-            11 => frames::enter_record(p, reading, first),
-            12 => reading.store(field!(Reading, record), first),
-            _ => {}
+        frames::start_chain(reading, frame.get());
+        if p.layout.minor == 11 {
+            frames::enter_record(p, reading, first);
         }
         b.ret(0);
     })
