@@ -1,7 +1,7 @@
 //! Writes the final instructions: registers filled in, blocks laid out, jumps resolved.
 
 use cranelift_entity::EntityRef;
-use regalloc2::{Allocation, Block, Edit, InstOrEdit, Output};
+use regalloc2::{Allocation, Block, Edit, Function, InstOrEdit, Output};
 
 use super::allocate::{MachineOp, RegisterField, Selected};
 use super::insn::{
@@ -114,9 +114,19 @@ impl EmittedBlock {
         let successors =
             selected.blocks[block].successors.iter().map(|target| target.index()).collect();
         let mut emitted = Self { successors, ..Self::default() };
+        let last = selected.block_insns(Block::new(block)).last();
+        let is_branch = matches!(selected.insts[last.index()].0, MachineOp::Branch(..));
+        let compared = if is_branch { allocation.inst_allocs(last) } else { &[] };
         for step in allocation.block_insts_and_edits(selected, Block::new(block)) {
             match step {
-                InstOrEdit::Edit(&Edit::Move { from, to }) => emitted.copy(selected, from, to),
+                InstOrEdit::Edit(&Edit::Move { from, to }) => {
+                    // Before Linux 6.8, a comparison bounds a register's spilled copy only if a move has
+                    // given the register an id. The kernel's JIT drops a move to itself.
+                    if to.is_stack() && compared.contains(&from) {
+                        emitted.copy(selected, from, from);
+                    }
+                    emitted.copy(selected, from, to)
+                }
                 InstOrEdit::Inst(inst) => {
                     emitted.op(
                         selected,

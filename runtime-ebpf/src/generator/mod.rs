@@ -146,8 +146,8 @@ impl Generator<'_> {
     /// which never happens but which the verifier requires.
     pub fn slot_or_return<'f>(&self, slot: Int<'f>) -> ScratchSlot<'f> {
         let b = slot.builder();
-        // The checked offset is used only here. If it lived longer it might be spilled before the check,
-        // and Linux 6.1 would not know the bounds of the spilled copy.
+        // The checked offset is used only here. A copy of it that was spilled in an earlier block would
+        // have no bounds on Linux 6.1.
         let offset = slot & -(PAGE as i64);
         b.ret_if(offset.gt((self.config.slots() - 1) * self.config.scratch_bytes()).unlikely(), 0);
         ScratchSlot { slot, scratch: b.map_value(self.map(Map::Scratch)) + offset }
