@@ -68,7 +68,7 @@ pub fn define(g: &Generator<'_>, trigger: Trigger) {
         let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());
         unwind.run(g, Some(context), claimed, progress);
         scratch.store(field!(Scratch, sample.status), progress);
-        runtimes::enter(g, context, claimed);
+        runtimes::add_frames(g, context, scratch);
 
         unwound.place();
         let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot.get());

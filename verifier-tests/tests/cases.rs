@@ -55,7 +55,7 @@ macro_rules! groups {
     };
 }
 
-groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger, proof, python);
+groups!(basic, link, cfi, signal, no_cfi, go, process, jit, symbols, trigger, proof, python, java);
 
 #[test]
 #[ignore = "the other tests run these cases with `auto`"]

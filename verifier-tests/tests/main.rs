@@ -10,6 +10,7 @@ mod embedding;
 mod go_runtime;
 mod guests;
 mod installing;
+mod java;
 mod manual;
 mod names;
 mod oracle;

@@ -1,5 +1,6 @@
 //! Reads a process's code.
 
+use super::{JitFrame, RuntimeRule};
 use crate::Arch;
 use crate::proof::is_after_call;
 
@@ -14,6 +15,16 @@ pub trait CodeSource {
 
     /// Returns the line at the aligned `address`, or `None` if it isn't code or can't be read.
     fn line(&mut self, address: u64) -> Option<Line>;
+
+    /// Returns a frame's rule, if the process's language runtime gives one. A walk calls this once for each
+    /// JIT frame, and it may correct the frame's stack pointer.
+    fn runtime_rule(
+        &mut self,
+        _frame: &mut JitFrame,
+        _stack: &mut dyn FnMut(u64) -> Option<u64>,
+    ) -> Option<RuntimeRule> {
+        None
+    }
 }
 
 /// Two consecutive lines, so that an instruction that starts in the first is whole.
@@ -45,7 +56,7 @@ impl Window {
 }
 
 /// Returns whether a call instruction ends at `address`.
-pub(super) fn follows_call(code: &mut dyn CodeSource, arch: Arch, address: u64) -> bool {
+pub fn follows_call(code: &mut dyn CodeSource, arch: Arch, address: u64) -> bool {
     let mut window = Window::new();
     // The call may be among the first bytes of its mapping.
     (1..=8).rev().any(|len: usize| {

@@ -12,17 +12,18 @@ mod guess;
 mod paths;
 mod prologue;
 mod rule;
+mod runtime;
 mod state;
 mod statistics;
 mod x86_64;
 
 use foldhash::HashMap;
 
-pub use code::{CodeSource, LINE_BYTES, Line};
+pub use code::{CodeSource, LINE_BYTES, Line, follows_call};
 pub use guard::{Guard, MIX_FACTOR, MIX_SHIFT, OTHER_LINES, mix};
 pub use guess::{Guess, GuessOutcome};
-pub(crate) use rule::JitFrame;
-pub use rule::JitRule;
+pub use rule::{JitFrame, JitRule};
+pub use runtime::{RuntimeRule, rule_in_adapter, rule_in_epilogue, rule_in_prologue};
 
 use crate::{Arch, FrameAddress};
 use choice::{Choice, Chooser};
@@ -192,7 +193,7 @@ impl JitCode {
             Choice::Found { rule, lines, has_evidence } => (rule, lines, has_evidence),
             _ if self.budget.0 == 0 || !self.count_failure(address) => return None,
             Choice::Unconfirmed(rule, lines) if !frame.is_sp_exact => (rule, lines, true),
-            _ => (JitRule::with_flags(JitRule::MISSING), Vec::new(), false),
+            _ => (JitRule::MISSING_RULE, Vec::new(), false),
         };
         let guard = Guard::new(code, pc, &lines);
         let has_frame_pointer = by_frame_pointer.unwrap_or(rule).follows_frame_pointer(arch);

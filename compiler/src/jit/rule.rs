@@ -52,6 +52,8 @@ impl JitRule {
     pub const USES_SAVED_SP: u8 =
         Self::SP_FROM_SAVED_SP | Self::PC_FROM_SAVED_SP | Self::REGISTERS_FROM_SAVED_SP;
 
+    pub const MISSING_RULE: Self = Self::with_flags(Self::MISSING);
+
     pub(super) const fn with_flags(flags: u8) -> Self {
         Self {
             sp_offset: 0,
@@ -170,7 +172,7 @@ impl JitRule {
 
 /// A frame of JIT code that is to be unwound.
 #[derive(Clone, Copy)]
-pub(crate) struct JitFrame {
+pub struct JitFrame {
     pub registers: Registers,
     /// Whether the pc is that of the next instruction to run, and not a return address.
     pub is_pc_exact: bool,

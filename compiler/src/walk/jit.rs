@@ -1,7 +1,7 @@
 //! The step out of JIT code.
 
-use super::{Code, Incomplete, Registers, frame_pointer};
-use crate::jit::{CodeSource, JitCode, JitFrame, Line};
+use super::{Code, FrameAddress, Incomplete, Registers, frame_pointer};
+use crate::jit::{CodeSource, JitCode, JitFrame, Line, RuntimeRule};
 
 /// The source of one walk's JIT rules.
 pub(super) enum JitSteps<'a, 'c> {
@@ -32,7 +32,25 @@ impl<'a, 'c> JitSteps<'a, 'c> {
         let is_sp_exact = is_sp_exact && registers.get(registers.arch().sp()).is_some();
         let mut frame = JitFrame { registers: *registers, is_pc_exact, is_sp_exact };
         let rule = match self {
-            Self::Process(jit, code) => jit.rule(&frame, read, *code),
+            Self::Process(jit, code) => match code.runtime_rule(&mut frame, read) {
+                Some(RuntimeRule::ForThisWalk(rule)) => Some(rule),
+                Some(RuntimeRule::ForAddress(rule, lines)) => {
+                    jit.publish(
+                        FrameAddress::new(registers.pc(), is_pc_exact),
+                        rule,
+                        &lines,
+                        *code,
+                    );
+                    Some(rule)
+                }
+                Some(RuntimeRule::NotByFramePointer) => {
+                    let mut without = frame;
+                    without.registers.put(registers.arch().fp().0, None);
+                    jit.rule(&without, read, *code)
+                        .filter(|rule| rule.base != registers.arch().fp().0)
+                }
+                None => jit.rule(&frame, read, *code),
+            },
             Self::Own(jit) => {
                 let shared = std::cell::RefCell::new(&mut *read);
                 let mut stack = |address| shared.borrow_mut()(address);

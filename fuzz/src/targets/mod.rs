@@ -1,5 +1,6 @@
 //! The targets, each beside its seeds.
 
+mod hotspot;
 mod jit;
 mod kernel;
 mod names;
@@ -26,6 +27,7 @@ pub const TARGETS: &[Target] = &[
     python::BINARY,
     python::HEAP,
     python::LINES,
+    hotspot::MEMORY,
     names::GOPCLNTAB,
     names::SYMBOLIZE,
     names::FUNCTIONS,

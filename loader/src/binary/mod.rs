@@ -57,6 +57,8 @@ pub struct TargetBinary {
     machine_code: OnceLock<Option<MachineCode>>,
     /// What the binary is to Python's frames, if anything.
     pub python: Option<Recognized>,
+    /// Where the binary has HotSpot's tables, if it is a JVM whose frames we know.
+    pub hotspot: Option<Box<ehbpf_hotspot::Exports>>,
     leases: AtomicUsize,
 }
 
@@ -79,7 +81,8 @@ impl TargetBinary {
 
     /// Returns whether the binary holds a language runtime, even one whose frames can't be read.
     pub fn is_runtime(&self) -> bool {
-        matches!(self.python, Some(Recognized::Interpreter(_) | Recognized::Unconfirmed(_)))
+        self.hotspot.is_some()
+            || matches!(self.python, Some(Recognized::Interpreter(_) | Recognized::Unconfirmed(_)))
     }
 
     pub fn is_leased(&self) -> bool {
@@ -100,6 +103,10 @@ impl TargetBinary {
         Self {
             segments,
             python: usable.and_then(|contents| ehbpf_cpython::recognize(contents.input())),
+            hotspot: usable
+                .filter(|_| cfg!(target_arch = "x86_64"))
+                .and_then(|contents| ehbpf_hotspot::recognize(contents.input()))
+                .map(Box::new),
             id: BinaryId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             path,
             contents: contents.map(Arc::new),

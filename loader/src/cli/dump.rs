@@ -80,7 +80,7 @@ fn runtime(args: &Args) -> Result<String> {
             Ok(format!("{description}\n{}", ehbpf_runtime::python::example_program(&description)))
         }
         Some(Recognized::Unconfirmed(cause)) => bail!("its Python frames can't be read: {cause}"),
-        _ => bail!("it holds no language runtime; if it only starts Python, give its libpython"),
+        _ => bail!("it holds no Python interpreter; if it only starts Python, give its libpython"),
     }
 }
 

@@ -5,7 +5,7 @@ mod labels;
 mod last_stack;
 mod modules;
 mod progress;
-mod python;
+mod runtimes;
 mod totals;
 mod unnamed;
 

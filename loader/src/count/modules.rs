@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::python::PythonModule;
+use super::runtimes::RuntimeModules;
 use super::{NameSource, Retired};
 use crate::binary::{BinaryContents, BinaryId, FileVersion, TargetBinary};
 use crate::process::{JitFiles, RuntimeAddress, StackFrame};
@@ -35,7 +35,7 @@ pub struct Modules {
     jit_modules: HashMap<u32, KeyedModule<(RuntimeAddress, Option<u64>)>>,
     /// The start of the function around each JIT address, where that is known, by pid.
     jit_functions: HashMap<u32, HashMap<RuntimeAddress, RuntimeAddress>>,
-    python: Option<PythonModule>,
+    runtimes: RuntimeModules,
     kernel: Option<KeyedModule<RuntimeAddress>>,
     unknown: Option<ModuleId>,
 }
@@ -87,9 +87,7 @@ impl Modules {
                 }
                 location
             }
-            StackFrame::Interpreted(frame) => {
-                self.python.get_or_insert_with(|| PythonModule::new(profile)).locate(profile, frame)
-            }
+            StackFrame::Interpreted(frame) => self.runtimes.locate(profile, frame),
             StackFrame::Kernel(address) => {
                 let add = || KeyedModule::new(profile, Module::kernel(&[]));
                 self.kernel.get_or_insert_with(add).location(profile, address, NO_ADDRESS)

@@ -71,7 +71,7 @@ impl LabelKey {
         let (location, names) = (profile[id], profile.names(id));
         let (outer, inner) = match profile[location.module].kind {
             ModuleKind::Kernel => (FrameKind::Kernel, FrameKind::Kernel),
-            ModuleKind::Jit { .. } => (FrameKind::Jit, FrameKind::Jit),
+            ModuleKind::Jit { .. } | ModuleKind::Java => (FrameKind::Jit, FrameKind::Jit),
             ModuleKind::Python => (FrameKind::Python, FrameKind::Python),
             _ => (FrameKind::User, FrameKind::Inlined),
         };

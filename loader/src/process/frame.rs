@@ -15,9 +15,15 @@ pub enum StackFrame<'a> {
     },
     /// Code that the process has generated.
     Jit(RuntimeAddress),
-    /// A frame of an interpreter, which has no address.
-    Interpreted(&'a ehbpf_cpython::PythonFrame),
+    /// A frame of a language runtime, which has no address.
+    Interpreted(&'a RuntimeFrame),
     Kernel(RuntimeAddress),
     /// An address in no known mapping.
     Unknown(RuntimeAddress),
+}
+
+/// A frame that brings its names with it.
+pub enum RuntimeFrame {
+    Python(ehbpf_cpython::PythonFrame),
+    Java(ehbpf_hotspot::JavaFrame),
 }

@@ -26,7 +26,7 @@ use rustix::process::{Pid, test_kill_process};
 
 pub use address::{Bias, RuntimeAddress};
 pub use address_space::{AddressSpace, CodeMapping, MappedCode};
-pub use frame::StackFrame;
+pub use frame::{RuntimeFrame, StackFrame};
 pub use jit::{JitFiles, JitVersion};
 pub use mapped_files::MappedFiles;
 pub use mapping_list::{MappingList, SpaceId};

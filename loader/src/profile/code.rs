@@ -41,6 +41,8 @@ pub enum ModuleKind {
     Jit { pid: u32 },
     /// Python's frames, of any process. Its locations have names and lines, and no addresses.
     Python,
+    /// The same for Java's frames, with the JVM's stubs.
+    Java,
     /// Code whose addresses we can't look up. It comes from another tool's profile, or from a file
     /// that was overwritten by another with the same build ID.
     Foreign,
@@ -65,6 +67,10 @@ impl Module {
 
     pub fn python() -> Self {
         Self::new(ModuleKind::Python, "[python]", &[])
+    }
+
+    pub fn java() -> Self {
+        Self::new(ModuleKind::Java, "[java]", &[])
     }
 
     pub fn new(kind: ModuleKind, path: impl Into<PathBuf>, build_id: &[u8]) -> Self {

@@ -136,7 +136,7 @@ fn explanation(reason: Incomplete) -> &'static str {
             "an impossible caller frame; the stack or its unwind information is wrong"
         }
         Incomplete::NoFramePointer => {
-            "JIT code whose frame couldn't be worked out; turn on frame pointers, as with -XX:+PreserveFramePointer"
+            "JIT code whose frame couldn't be worked out; if there are many, have the JIT keep frame pointers"
         }
         Incomplete::NotReady => {
             "a table took too long to compile; run `ehbpf compile` on the binary first"
@@ -152,10 +152,10 @@ fn explanation(reason: Incomplete) -> &'static str {
         Incomplete::NoSample => "a running thread was not sampled within a second; try again",
         Incomplete::ImpossibleCaller => "the outermost frame shown has wrong unwind information",
         Incomplete::RuntimeChain => {
-            "Python was linking its frames or switching greenlets at that instant, or its memory is corrupt"
+            "Python or Java was making or leaving a frame, or switching greenlets, or its memory is corrupt"
         }
         Incomplete::RuntimeNotReady => {
-            "a new Python process was sampled before BPF could read its frames; give Python itself as the command"
+            "a new Python or JVM was sampled before BPF could read its frames; give Python itself as the command"
         }
         _ => "see the manual",
     }

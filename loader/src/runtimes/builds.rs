@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use ehbpf_cpython::{Description, launcher_slot};
+use ehbpf_hotspot::Layout;
 use ehbpf_runtime::layout::{KnownExecutable, MAX_RUNTIMES, runtime_word};
 use foldhash::HashMap;
 
@@ -17,7 +18,7 @@ use crate::process::AddressSpace;
 pub(super) struct Builds {
     /// The description that each runtime's number stands for. Binaries with equal ones share a program,
     /// since each container has its own copy of the same file.
-    loaded: HashMap<u32, Description>,
+    loaded: HashMap<u32, Build>,
     /// The number of each binary's program, or `None` if that couldn't be loaded.
     numbers: HashMap<BinaryId, Option<u32>>,
     /// The cold parts of each binary's evaluator.
@@ -26,7 +27,43 @@ pub(super) struct Builds {
     launchers: HashMap<BinaryId, Option<u64>>,
 }
 
+/// What a runtime's program is generated from.
+#[derive(PartialEq)]
+pub(super) enum Build {
+    Python(Box<Description>),
+    Hotspot(Box<Layout>),
+}
+
 impl Builds {
+    /// Returns the number of a binary's program, which is loaded if it is new. Only the first call for a
+    /// binary gives an error.
+    pub fn load(
+        &mut self,
+        unwinder: &mut KernelUnwinder,
+        binary: &Lease,
+        build: Build,
+    ) -> Result<Option<u32>> {
+        let known =
+            self.loaded.iter().find(|(_, known)| **known == build).map(|(&number, _)| number);
+        if let Some(&number) = self.numbers.get(&binary.id) {
+            return Ok(number.and(known));
+        }
+        self.numbers.insert(binary.id, known);
+        if known.is_some() {
+            return Ok(known);
+        }
+        let number = (0..MAX_RUNTIMES).find(|number| !self.loaded.contains_key(number));
+        let number = number.with_context(|| format!("{MAX_RUNTIMES} other builds are in use"))?;
+        match &build {
+            Build::Python(description) => unwinder.load_python(number, description),
+            Build::Hotspot(layout) => unwinder.load_hotspot(number, layout),
+        }
+        .inspect_err(|_| unwinder.unload_runtime(number))?;
+        self.loaded.insert(number, build);
+        self.numbers.insert(binary.id, Some(number));
+        Ok(Some(number))
+    }
+
     /// Returns whether a binary's program has failed to load.
     pub fn has_failed(&self, binary: &Lease) -> bool {
         self.numbers.get(&binary.id) == Some(&None)
@@ -61,12 +98,13 @@ impl Runtimes {
 
     /// Tells BPF of a process's runtime, if that has changed. `space` is the process's mappings.
     pub fn attach(&mut self, unwinder: &mut KernelUnwinder, pid: u32, space: &AddressSpace) {
-        let interpreter = self.interpreter(space);
+        let (interpreter, jvm) = (self.interpreter(space), self.attach_jvm(unwinder, pid, space));
         if interpreter.is_none() && self.builds.numbers.is_empty() {
             return;
         }
         let Some(old) = unwinder.directory.runtime(pid) else { return };
-        let word = |builds: &Builds| interpreter.and_then(|it| builds.word(it)).unwrap_or(0);
+        let word =
+            |builds: &Builds| interpreter.and_then(|it| builds.word(it)).or(jvm).unwrap_or(0);
         if let Some(Interpreter { binary, .. }) =
             interpreter.filter(|_| old == 0 || old != word(&self.builds))
         {
@@ -79,33 +117,14 @@ impl Runtimes {
 
     /// Loads an interpreter's program, and lets BPF find it for later processes of this executable.
     fn load(&mut self, unwinder: &mut KernelUnwinder, binary: &Lease, executable: Option<&Lease>) {
-        let (Some(description), Builds { loaded, numbers, launchers, .. }) =
-            (description(binary), &mut self.builds)
-        else {
-            return;
-        };
-        let mut load = || -> anyhow::Result<u32> {
-            if let Some((&number, _)) = loaded.iter().find(|(_, known)| *known == description) {
-                return Ok(number);
-            }
-            let number = (0..MAX_RUNTIMES).find(|number| !loaded.contains_key(number));
-            let number =
-                number.with_context(|| format!("{MAX_RUNTIMES} other builds are in use"))?;
-            unwinder
-                .load_python(number, description)
-                .inspect_err(|_| unwinder.unload_runtime(number))?;
-            loaded.insert(number, description.clone());
-            Ok(number)
-        };
+        let Some(description) = description(binary) else { return };
         let warn = |error: &anyhow::Error| {
             self.warnings.add(format!("no Python frames for {}: {error:#}", binary.path.display()))
         };
-        let Some(number) =
-            *numbers.entry(binary.id).or_insert_with(|| load().inspect_err(warn).ok())
-        else {
-            return;
-        };
+        let number = self.builds.load(unwinder, binary, Build::Python(description.clone().into()));
+        let Ok(Some(number)) = number.inspect_err(warn) else { return };
 
+        let launchers = &mut self.builds.launchers;
         let mut add = |executable: &Lease| {
             let file = executable.contents.as_ref()?.file()?;
             let key =

@@ -1,10 +1,12 @@
-//! The frames of language runtimes. So far the only one is CPython.
+//! The frames of language runtimes.
 //!
-//! `builds` gives BPF a program for each build that appears. `chains` turns what that program sends into
-//! frames with names, and `placing` puts those among a stack's native frames.
+//! `builds` gives BPF a program for each build that appears. For CPython, `chains` turns what that program
+//! sends into frames with names, and `placing` puts those among a stack's native frames. `java` does both
+//! for HotSpot.
 
 mod builds;
 mod chains;
+mod java;
 mod placing;
 
 use ehbpf_cpython::{Description, Reader, Recognized, ThreadState};
@@ -15,6 +17,8 @@ use crate::maps::KernelUnwinder;
 use crate::process::{AddressSpace, Bias};
 use builds::Builds;
 use chains::Codes;
+use java::Jvms;
+pub use java::{JavaCode, JavaStack};
 pub use placing::MixedStack;
 
 /// A thread's chains of Python frames.
@@ -26,6 +30,7 @@ pub struct Runtimes {
     warnings: Warnings,
     builds: Builds,
     codes: Codes,
+    pub jvms: Jvms,
     /// The thread states of the process whose threads were last read, and its pid.
     states: (u32, Vec<ThreadState>),
 }
@@ -65,6 +70,7 @@ impl Runtimes {
             warnings: warnings.clone(),
             builds: Builds::default(),
             codes: Codes::default(),
+            jvms: Jvms::default(),
             states: (0, Vec::new()),
         }
     }

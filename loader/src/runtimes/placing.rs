@@ -1,13 +1,14 @@
-//! Puts a thread's Python frames among its native ones, and marks a stack that lacks some.
+//! Puts a runtime's frames among a thread's native ones, and marks a stack that lacks some.
 
 use ehbpf_compiler::Incomplete;
 use ehbpf_cpython::{Ending, NativeFrame, Outcome, Paired, PythonFrame, Recognized, Role, pair};
 
-use super::{Chains, Interpreter, Runtimes};
-use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
+use super::{Chains, Interpreter, JavaStack, Runtimes};
+use crate::process::{AddressSpace, RuntimeAddress, RuntimeFrame, StackFrame};
 
 /// A stack's user frames of both kinds.
 pub struct MixedStack<'a> {
+    pub pid: u32,
     pub space: &'a AddressSpace,
     pub natives: &'a mut Vec<RuntimeAddress>,
     /// The stack pointer of each native frame. There may be more than there are frames.
@@ -16,21 +17,41 @@ pub struct MixedStack<'a> {
 }
 
 impl Runtimes {
-    /// Returns the Python frames, innermost first, each with the index of the native frame that runs it.
-    /// `chains` is `None` if they weren't read.
-    ///
-    /// Where Python frames are missing, the stack is cut and marked, since the native frames alone would
-    /// look like the whole of it.
+    /// Returns the runtime's frames, innermost first, each with the index of the next native frame outward.
+    /// `chains` is `None` if no Python frames were read.
     pub fn place(
         &mut self,
-        stack: MixedStack<'_>,
+        mut stack: MixedStack<'_>,
+        chains: Option<Chains>,
+        java: JavaStack,
+    ) -> Vec<(usize, RuntimeFrame)> {
+        let mut frames = self.name_java_frames(&mut stack, java);
+        let python = self.place_python(&mut stack, chains);
+        frames.extend(
+            python.into_iter().map(|(runner, frame)| (runner, RuntimeFrame::Python(frame))),
+        );
+        if stack.natives.len() + frames.len() > self.max_depth {
+            let kept =
+                (0..frames.len()).take_while(|&it| frames[it].0 + it < self.max_depth).count();
+            frames.truncate(kept);
+            stack.natives.truncate(self.max_depth - kept);
+            *stack.incomplete = Some(Incomplete::TooDeep);
+        }
+        frames
+    }
+
+    /// Where Python frames are missing, the stack is cut and marked, since the native frames alone would
+    /// look like the whole of it.
+    fn place_python(
+        &mut self,
+        stack: &mut MixedStack<'_>,
         chains: Option<Chains>,
     ) -> Vec<(usize, PythonFrame)> {
         let Some(interpreter) = self.interpreter(stack.space) else {
-            self.warn_of_unconfirmed(&stack);
+            self.warn_of_unconfirmed(stack);
             return Vec::new();
         };
-        let natives = self.describe(&stack, interpreter);
+        let natives = self.describe(stack, interpreter);
         let Some(chains) = chains else {
             let is_unnamed = interpreter.description.evaluator.is_empty();
             let role = if is_unnamed { Role::Interpreter } else { Role::Evaluator };
@@ -43,7 +64,7 @@ impl Runtimes {
         };
 
         let records = interpreter.description.layout.records;
-        let Paired { mut frames, natives, outcome } =
+        let Paired { frames, natives, outcome } =
             pair(records, chains, &natives, stack.incomplete.is_none());
         stack.natives.truncate(natives);
         *stack.incomplete = match outcome {
@@ -53,13 +74,6 @@ impl Runtimes {
             Outcome::Cut(Ending::NoRoom) => Some(Incomplete::NoRoom),
             Outcome::Cut(Ending::Whole | Ending::Broken) => Some(Incomplete::RuntimeChain),
         };
-        if natives + frames.len() > self.max_depth {
-            let kept =
-                (0..frames.len()).take_while(|&it| frames[it].0 + it < self.max_depth).count();
-            frames.truncate(kept);
-            stack.natives.truncate(self.max_depth - kept);
-            *stack.incomplete = Some(Incomplete::TooDeep);
-        }
         frames
     }
 

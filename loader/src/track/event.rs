@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use ehbpf_compiler::Incomplete;
-use ehbpf_cpython::PythonFrame;
 use ehbpf_runtime::layout::{SampleHeader, Sum};
 
 use crate::binary::{BinaryId, Lease};
 use crate::process::region::Region;
-use crate::process::{AddressSpace, RuntimeAddress, StackFrame};
-use crate::runtimes::Chains;
+use crate::process::{AddressSpace, RuntimeAddress, RuntimeFrame, StackFrame};
+use crate::runtimes::{Chains, JavaStack};
 
 pub enum Event {
     Stack(Box<WalkedStack>),
@@ -61,11 +60,12 @@ pub struct WalkedStack {
     pub kernel: Vec<RuntimeAddress>,
     /// The address to look up for each user frame, innermost first.
     pub user: Vec<RuntimeAddress>,
-    /// A runtime's frames, innermost first. Each has the index in `user` of the frame that runs it.
-    pub interpreted: Vec<(usize, PythonFrame)>,
+    /// A runtime's frames, innermost first. Each has the index in `user` of the next frame outward.
+    pub interpreted: Vec<(usize, RuntimeFrame)>,
     /// What `interpreted` is made from, once the native frames are final.
     pub(super) stack_pointers: Vec<u64>,
     pub(super) chains: Option<Chains>,
+    pub(super) java: JavaStack,
     /// The process's mappings at the sample's moment. [`AddressSpace::frame`] resolves a user
     /// frame's address in them.
     pub space: AddressSpace,

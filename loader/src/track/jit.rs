@@ -179,6 +179,21 @@ impl Tracker {
         }
     }
 
+    /// Cuts a stack whose running Java method was in its epilogue, where BPF took its frame to be whole.
+    pub(super) fn check_java_guess(&mut self, stack: &mut WalkedStack) {
+        let WalkedStack { sample, space, user, java, incomplete, .. } = stack;
+        let Some((pc, jvm)) = java.guess().zip(self.runtimes.jvms.of(sample.pid, space)) else {
+            return;
+        };
+        let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
+        let mut code = SampledCode { tid: sample.tid, space, pages, snapshot: None };
+        if let Some((rule, lines)) = jvm.refute_guess(pc, &mut code) {
+            rules.publish(FrameAddress::Pc(pc), rule, &lines, &mut code);
+            user.truncate(1);
+            *incomplete = Some(Incomplete::RuntimeChain);
+        }
+    }
+
     /// Reports the function of each JIT frame that is new.
     pub(super) fn find_jit_functions(&mut self, stack: &WalkedStack) {
         let WalkedStack { sample, space, .. } = stack;
@@ -212,6 +227,11 @@ impl Tracker {
 
     /// Forgets the JIT code of a program that has ended.
     pub(super) fn forget_jit(&mut self, pid: u32) {
+        self.runtimes.jvms.forget(pid);
+        self.forget_jit_rules(pid);
+    }
+
+    fn forget_jit_rules(&mut self, pid: u32) {
         if self.jits.by_pid.remove(&pid).is_some() {
             self.unwinder.jit_rules.set_guessing(pid, false);
         }
@@ -230,7 +250,7 @@ impl Tracker {
         if counts().map(|(count, _)| count).sum::<usize>() > MAX_RULES {
             idle.extend(counts().max().map(|(_, pid)| pid));
         }
-        idle.into_iter().for_each(|pid| self.forget_jit(pid));
+        idle.into_iter().for_each(|pid| self.forget_jit_rules(pid));
     }
 }
 

@@ -10,6 +10,7 @@ use super::{Event, StackOrigin, Tracker, WalkedStack};
 use crate::binary::Lease;
 use crate::maps::{Snapshot, ThreadContext};
 use crate::process::{AddressSpace, CodeMapping, MappedCode, RuntimeAddress, StackFrame};
+use crate::runtimes::JavaCode;
 
 /// The most memory for snapshots that wait for a table.
 const MAX_WAITING_BYTES: usize = 256 << 20;
@@ -67,7 +68,9 @@ impl Tracker {
         };
         let read = |address| Some(context.returns.undo(read(address)?, address));
         let JitProcess { rules, pages, .. } = self.jits.of(sample.pid);
-        let mut code = SampledCode { tid: sample.tid, space, pages, snapshot };
+        let code = SampledCode { tid: sample.tid, space, pages, snapshot };
+        let mut code =
+            JavaCode::new(code, self.runtimes.jvms.of(sample.pid, space), &mut stack.java);
         let walker = &mut self.snapshots.walker;
         let walked = walker.walk_with(&context.registers, read, code_at, Some((rules, &mut code)));
         stack.user = walked.frames.iter().map(|it| RuntimeAddress(it.lookup_address())).collect();
@@ -146,8 +149,10 @@ impl Tracker {
     }
 
     fn receive(&mut self, mut snapshot: Box<Snapshot>, mut stack: WalkedStack) -> Waiting {
-        stack.chains =
-            self.chains(&snapshot.sample, &stack.space, &std::mem::take(&mut snapshot.links));
+        let (sample, words) = (&snapshot.sample, std::mem::take(&mut snapshot.links));
+        stack.chains = self.chains(sample, &stack.space, &words);
+        self.attach_jvm(sample.pid, &stack.space);
+        stack.java = self.runtimes.jvms.stack(sample, &stack.space, &[], &[], &words);
         let code = self.jits.judge_code(&snapshot, &stack.space);
         Waiting { snapshot, stack, code, stops: 0, depth: 0 }
     }

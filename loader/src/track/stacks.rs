@@ -11,7 +11,7 @@ use crate::host::sys::clock::monotonic_ns;
 use crate::maps::directory::MANY_MAPPINGS;
 use crate::maps::ring::Sampled;
 use crate::process::{AddressSpace, RuntimeAddress};
-use crate::runtimes::{Chains, MixedStack};
+use crate::runtimes::{Chains, JavaStack, MixedStack};
 
 impl Tracker {
     pub(super) fn apply_sample(&mut self, mut sampled: Sampled, command_line: Option<Arc<[u8]>>) {
@@ -39,8 +39,16 @@ impl Tracker {
                 let space = space.unwrap_or_default();
                 let (stack_pointers, chains) =
                     (runtime.stack_pointers, self.chains(&sample, &space, &runtime.links));
+                let java = self.runtimes.jvms.stack(
+                    &sample,
+                    &space,
+                    &user,
+                    &stack_pointers,
+                    &runtime.links,
+                );
                 let mut stack =
-                    WalkedStack { user, stack_pointers, chains, space, incomplete, ..stack };
+                    WalkedStack { user, stack_pointers, chains, java, space, incomplete, ..stack };
+                self.check_java_guess(&mut stack);
                 if !marks.is_empty() {
                     self.check_guesses(&mut stack, &marks);
                 }
@@ -85,6 +93,7 @@ impl Tracker {
             interpreted: Vec::new(),
             stack_pointers: Vec::new(),
             chains: None,
+            java: JavaStack::default(),
             space: AddressSpace::default(),
             incomplete: None,
         }
@@ -119,10 +128,18 @@ impl Tracker {
                 stack.incomplete = Some(Incomplete::NoCfi);
             }
         }
-        let WalkedStack { space, user: natives, stack_pointers, chains, incomplete, .. } =
-            &mut stack;
-        let mixed = MixedStack { space, natives, stack_pointers, incomplete };
-        stack.interpreted = self.runtimes.place(mixed, chains.take());
+        let WalkedStack {
+            sample,
+            space,
+            user: natives,
+            stack_pointers,
+            chains,
+            java,
+            incomplete,
+            ..
+        } = &mut stack;
+        let mixed = MixedStack { pid: sample.pid, space, natives, stack_pointers, incomplete };
+        stack.interpreted = self.runtimes.place(mixed, chains.take(), std::mem::take(java));
         self.events.push(Event::Stack(stack.into()));
     }
 

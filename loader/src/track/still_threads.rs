@@ -60,6 +60,7 @@ impl Tracker {
                 let memory = |address, bytes: &mut [u8]| open.memory.read(address, bytes).is_some();
                 stack.chains =
                     self.runtimes.read_thread(open.thread.pid, &stack.space, pointer, memory);
+                self.attach_jvm(open.thread.pid, &stack.space);
                 uncompiled = self.walk(&mut stack, &context, None, |it| open.memory.word(it));
             }
             _ => stack.incomplete = Some(Incomplete::ForeignProcess),

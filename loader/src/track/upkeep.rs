@@ -10,6 +10,7 @@ use super::{Event, SETTLING_TIME, Tracker};
 use crate::binary::{Amendment, BinaryId, LoadPolicy, TargetBinary};
 use crate::host::sys::{monotonic_ns, wait};
 use crate::maps::directory::MANY_MAPPINGS;
+use crate::process::AddressSpace;
 
 /// The time between sweeps while a map is filling up.
 const HURRIED_SWEEP_INTERVAL: Duration = Duration::from_millis(20);
@@ -27,6 +28,14 @@ impl Tracker {
                 self.unwinder.directory.follow(pid);
             }
             self.runtimes.attach(&mut self.unwinder, pid, space);
+        }
+    }
+
+    /// Gets ready to walk a process's Java frames in user space, if it has a JVM. BPF is soon told.
+    pub(super) fn attach_jvm(&mut self, pid: u32, space: &AddressSpace) {
+        let is_new = self.runtimes.jvms.of(pid, space).is_none();
+        if is_new && self.runtimes.attach_jvm(&mut self.unwinder, pid, space).is_some() {
+            self.changed.insert(pid, monotonic_ns());
         }
     }
 

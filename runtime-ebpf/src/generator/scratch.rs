@@ -13,6 +13,7 @@ use crate::layout::{
 };
 use crate::record::command_line::CommandLine;
 use crate::runtimes::RuntimeHandoff;
+use crate::runtimes::hotspot::JvmState;
 use crate::trigger::clock::Ticks;
 use crate::walk::cache::RECENT_RULES;
 use crate::walk::chain::Chain;
@@ -36,6 +37,7 @@ pub struct Scratch {
     pub found: MappingEntry,
     pub replay: ReplayState,
     pub jit: JitState,
+    pub jvm: JvmState,
     pub interpreter: InterpreterState,
     pub scan: Scan,
     /// The thread's user-mode registers at the time of the sample.

@@ -7,6 +7,8 @@ use crate::Config;
 /// How many builds of runtimes can have their programs loaded at once.
 pub const MAX_RUNTIMES: u32 = 64;
 pub(crate) const RUNTIME_SHIFT: u32 = 56;
+/// This bit of a [`runtime_word`] says that the runtime's program steps out of its JIT code.
+pub const WALKS_ITSELF: u64 = 1 << (RUNTIME_SHIFT - 1);
 
 /// Returns the word that stands for one process's runtime: the number of its program, and the address
 /// of the runtime's global state.

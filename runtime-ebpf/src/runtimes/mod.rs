@@ -3,17 +3,20 @@
 //! When the walk of a process with a runtime has ended, the walker tail-calls that program. It appends
 //! the native frames' stack pointers and its own words to the frames, mixes its words into the hash, and
 //! tail-calls the walker again. User space pairs the two kinds of frame.
+//!
+//! A runtime that generates its own code is entered sooner, and its program finishes the walk.
 
+pub mod hotspot;
 pub mod python;
 
-use ehbpf_ir::{Helper, Int, Ptr, field};
+use ehbpf_ir::{Cond, Helper, Int, Ptr, field};
 
 use crate::generator::scratch::Scratch;
 use crate::generator::slot::{self, NO_SLOT};
 use crate::generator::{Generator, ScratchSlot};
 use crate::kernel::{current_task, member, read_user};
-use crate::layout::{Control, KnownExecutable, RUNTIME_SHIFT, Space, kind};
-use crate::record::count::{NO_WAKEUP, output_sample};
+use crate::layout::{Control, KnownExecutable, RUNTIME_SHIFT, Space, WALKS_ITSELF, kind};
+use crate::record::count::{NO_WAKEUP, mix, output_sample};
 use crate::{Trigger, WALKER_SLOT};
 
 /// A tail call passes on only the context, so that is how a program finds the sample's slot.
@@ -78,17 +81,54 @@ pub fn send_words<'f>(g: &Generator<'_>, scratch: Ptr<'f>) -> Int<'f> {
     error.get()
 }
 
-/// Tail-calls the program of the sampled process's runtime, if it has one and that is loaded.
-pub fn enter<'f>(
+/// Appends a word to the sample, and mixes `hashed` into its hash.
+fn push_word<'f>(g: &Generator<'_>, scratch: Ptr<'f>, word: Int<'f>, hashed: Int<'f>) {
+    let (index, words, hash) =
+        (user_words(scratch), field!(Scratch, sample.runtime_words), field!(Scratch, walk.hash));
+    word.builder().if_(index.lt(g.config.user_words()).likely(), || {
+        scratch.element(field!(Scratch, frames[0]), index).store64(0, word);
+        scratch.store(words, scratch.load(words) + 1);
+        scratch.store(hash, mix(scratch.load(hash), hashed));
+    });
+}
+
+/// Returns the address in the sampled process's `runtime_word`.
+fn runtime_address(scratch: Ptr<'_>) -> Int<'_> {
+    scratch.load(field!(Scratch, process.runtime)) & (WALKS_ITSELF - 1)
+}
+
+/// Tests whether the sampled process's runtime has a program that steps out of its JIT code.
+pub fn walks_itself(scratch: Ptr<'_>) -> Cond {
+    scratch.load(field!(Scratch, process.runtime)).any_bits(WALKS_ITSELF)
+}
+
+/// Tail-calls the program that is to finish the walk, if the process has one.
+pub fn hand_over_walk<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
+    enter_if(g, context, scratch, || walks_itself(scratch));
+}
+
+/// Tail-calls the program that is to add frames to the finished walk, if the process has one.
+pub fn add_frames<'f>(g: &Generator<'_>, context: Ptr<'f>, scratch: Ptr<'f>) {
+    enter_if(g, context, scratch, || {
+        // A sample with no user stack has no generation, and has not looked its process up.
+        let has_stack = scratch.load(field!(Scratch, sample.generation)).ne(0);
+        scratch
+            .load(field!(Scratch, process.runtime))
+            .ne(0)
+            .and(has_stack)
+            .and(!walks_itself(scratch))
+    });
+}
+
+fn enter_if<'f>(
     g: &Generator<'_>,
     context: Ptr<'f>,
-    ScratchSlot { scratch, .. }: ScratchSlot<'f>,
+    scratch: Ptr<'f>,
+    condition: impl FnOnce() -> Cond,
 ) {
     let Some(trigger) = g.trigger.filter(|_| g.config.reads_runtimes) else { return };
     let (b, runtime) = (context.builder(), field!(Scratch, process.runtime));
-    // A sample with no user stack has no generation, and has not looked its process up.
-    let has_stack = scratch.load(field!(Scratch, sample.generation)).ne(0);
-    b.if_(scratch.load(runtime).ne(0).and(has_stack).unlikely(), || {
+    b.if_(condition().unlikely(), || {
         scratch.store(field!(Scratch, runtime.context), context);
         count_away(g, context, 1);
         let index = (scratch.load(runtime) >> RUNTIME_SHIFT) + g.config.runtime_slot(0);
@@ -145,36 +185,41 @@ fn find_slot<'f>(g: &Generator<'_>, context: Ptr<'f>) -> Int<'f> {
     found.get()
 }
 
-/// Defines a runtime's program. `read` gets the address of the runtime's state, and appends its words.
+/// Defines a runtime's program, which runs `body` with its context and then returns to the walker.
 fn define_program(
     g: &Generator<'_>,
     name: &str,
     trigger: Trigger,
-    read: impl for<'f> FnOnce(ScratchSlot<'f>, Int<'f>),
+    body: impl for<'f> FnOnce(Ptr<'f>, ScratchSlot<'f>),
 ) {
     g.module.program(name, trigger.program_type(), |b, context| {
         let slot = find_slot(g, context);
         b.ret_if(slot.eq(NO_SLOT).unlikely(), trigger.result());
         let claimed @ ScratchSlot { scratch, .. } = g.slot_or_return(slot);
-        let (runtime, depth) = (
-            scratch.load(field!(Scratch, process.runtime)),
-            scratch.load(field!(Scratch, walk.depth)),
-        );
-        b.if_(depth.le(g.config.max_depth).likely(), || {
-            scratch.store(field!(Scratch, sample.runtime), runtime);
-            scratch.store(field!(Scratch, sample.runtime_words), depth);
-            // The stack pointers move down to follow the frames. The helper copies upward, so the two
-            // ranges may overlap.
-            let [to, from] = [depth, b.int(g.config.max_depth)]
-                .map(|index| scratch.element(field!(Scratch, frames[0]), index));
-            b.call(Helper::ProbeReadKernel, (to, depth * 8, from));
-            read(
-                claimed,
-                scratch.load(field!(Scratch, process.runtime)) & ((1_u64 << RUNTIME_SHIFT) - 1),
-            );
-        });
+        body(context, claimed);
         b.tail_call(context, g.map(g.config.programs_of(trigger)), WALKER_SLOT);
         take_back(g, context, scratch);
         slot::abandon(g, scratch);
+    });
+}
+
+/// Appends the frames' stack pointers to a finished walk. `read` then gets the address of the runtime's
+/// state, and appends its words.
+fn append_words<'f>(
+    g: &Generator<'_>,
+    ScratchSlot { scratch, .. }: ScratchSlot<'f>,
+    read: impl FnOnce(Int<'f>),
+) {
+    let (b, depth) = (scratch.builder(), scratch.load(field!(Scratch, walk.depth)));
+    b.if_(depth.le(g.config.max_depth).likely(), || {
+        scratch
+            .store(field!(Scratch, sample.runtime), scratch.load(field!(Scratch, process.runtime)));
+        scratch.store(field!(Scratch, sample.runtime_words), depth);
+        // The stack pointers move down to follow the frames. The helper copies upward, so the two
+        // ranges may overlap.
+        let [to, from] = [depth, b.int(g.config.max_depth)]
+            .map(|index| scratch.element(field!(Scratch, frames[0]), index));
+        b.call(Helper::ProbeReadKernel, (to, depth * 8, from));
+        read(runtime_address(scratch));
     });
 }

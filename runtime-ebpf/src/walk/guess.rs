@@ -8,13 +8,27 @@ use crate::generator::scratch::Scratch;
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::{JIT_FILTER_BITS, JitEntry, JitFilters, PAGE, guessed};
 use crate::record::count::mix;
+use crate::runtimes;
 use crate::walk::fast_path::FastState;
 use crate::walk::jit;
 use crate::walk::memory::{StackReader, window_word};
 
 /// Returns whether the sampled process is one in which BPF may guess.
 pub fn is_allowed(g: &Generator<'_>, scratch: Ptr<'_>) -> Cond {
-    has_bit(g, field!(JitFilters, guessing[0]), scratch.load(field!(Scratch, sample.pid)))
+    let has_bit =
+        has_bit(g, field!(JitFilters, guessing[0]), scratch.load(field!(Scratch, sample.pid)));
+    if g.config.reads_runtimes { has_bit.and(!runtimes::walks_itself(scratch)) } else { has_bit }
+}
+
+/// Runs `found` if user space has a rule for this address that overrides any guess.
+pub fn if_has_rule<'f>(g: &Generator<'_>, scratch: Ptr<'f>, address: Int<'f>, found: impl Fn()) {
+    let (b, hash) = (scratch.builder(), mix(scratch.load(field!(Scratch, sample.pid)), address));
+    b.if_(has_bit(g, field!(JitFilters, exceptions[0]), hash).unlikely(), || {
+        // Other addresses share the bit, and most stacks would meet one of them.
+        for way in jit::ways(g, hash) {
+            b.if_(way.load(field!(JitEntry, address)).eq(address), &found);
+        }
+    });
 }
 
 fn has_bit(g: &Generator<'_>, bitmap: Field, number: Int<'_>) -> Cond {
@@ -70,13 +84,7 @@ pub fn prepare(g: &Generator<'_>, memory: StackReader, claimed: ScratchSlot<'_>)
 pub fn marks<'f>(g: &Generator<'_>, state: FastState<'f>, refused: Label<'f>) -> Int<'f> {
     let FastState { scratch, address, sp, fp, .. } = state;
     let refuse_if = |condition: Cond| refused.jump_if(condition.unlikely());
-    let hash = mix(scratch.load(field!(Scratch, sample.pid)), address.get());
-    scratch.builder().if_(has_bit(g, field!(JitFilters, exceptions[0]), hash).unlikely(), || {
-        // Other addresses share the bit, and most stacks would meet one of them.
-        for way in jit::ways(g, hash) {
-            refused.jump_if(way.load(field!(JitEntry, address)).eq(address));
-        }
-    });
+    if_has_rule(g, scratch, address.get(), || refused.jump());
     refuse_if(((fp & 7) | address >> guessed::WORDS_SHIFT).ne(0));
     let distance = fp - sp;
     refuse_if(distance.ge(scratch.load(field!(Scratch, chain.guess.limit))));

@@ -28,6 +28,7 @@ use ehbpf_ir::{FuncId, Int, Ptr, Var, field};
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
 use crate::layout::Space;
+use crate::runtimes;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::ReplayFunctions;
 
@@ -36,6 +37,8 @@ const MAX_TURNS: u32 = 1 << 23;
 /// How many times the fast path is called directly. A stack that ends within these calls needs
 /// neither the other registers nor `bpf_loop`.
 const DIRECT_CALLS: u32 = 8;
+/// A runtime's step returns this to leave a frame to the replay.
+pub const DECLINED: u32 = 0x1ff;
 
 pub struct Unwind {
     pub memory: StackReader,
@@ -93,9 +96,26 @@ impl Unwind {
             progress.set(b.call(self.walk, (claimed.slot,)));
         });
         context.into_iter().for_each(|it| chunk::enter(g, it, claimed.scratch, progress));
+        self.finish(g, context, claimed, progress, None);
+    }
+
+    /// Does the part of [`Self::run`] that comes after the fast path's first stop. A runtime's program
+    /// has its own `runtime_step`, which is tried first at each frame of the replay.
+    pub fn finish<'f>(
+        &self,
+        g: &Generator<'_>,
+        context: Option<Ptr<'f>>,
+        claimed: ScratchSlot<'f>,
+        progress: Var<'f>,
+        runtime_step: Option<FuncId>,
+    ) {
+        let b = claimed.slot.builder();
         b.if_(progress.ge(progress::WALKING).unlikely(), || {
+            if let (Some(context), None) = (context, runtime_step) {
+                runtimes::hand_over_walk(g, context, claimed.scratch);
+            }
             self.save_registers(g, context, claimed);
-            progress.set(self.run_slow_loop(g, claimed));
+            progress.set(self.run_slow_loop(g, claimed, runtime_step));
         });
         b.if_(progress.eq(Incomplete::UnknownMapping as u32).unlikely(), || {
             ask_for_new_mappings(g, claimed.scratch, progress)
@@ -106,17 +126,23 @@ impl Unwind {
         claimed.scratch.store(field!(Scratch, walk.progress), progress);
     }
 
-    fn run_slow_loop<'f>(&self, g: &Generator<'_>, claimed: ScratchSlot<'f>) -> Int<'f> {
+    fn run_slow_loop<'f>(
+        &self,
+        g: &Generator<'_>,
+        claimed: ScratchSlot<'f>,
+        runtime_step: Option<FuncId>,
+    ) -> Int<'f> {
         g.repeat("walk_on", MAX_TURNS, claimed, |b, ScratchSlot { slot, scratch }| {
             let progress = b.var(0);
             b.switch(scratch.load(field!(Scratch, walk.progress)), |state| {
-                for (case, function) in [
-                    (progress::WALKING, self.walk),
-                    (progress::REPLAYING, self.replay.frame),
-                    (progress::EXTENDING, self.replay.step),
-                ] {
-                    state.case(case, || progress.set(b.call(function, (slot,))));
-                }
+                state.case(progress::WALKING, || progress.set(b.call(self.walk, (slot,))));
+                state.case(progress::REPLAYING, || {
+                    let replay = || progress.set(b.call(self.replay.frame, (slot,)));
+                    let Some(step) = runtime_step else { return replay() };
+                    progress.set(b.call(step, (slot,)));
+                    b.if_(progress.eq(DECLINED), replay);
+                });
+                state.case(progress::EXTENDING, || progress.set(b.call(self.replay.step, (slot,))));
                 progress.set(b.call(self.replay.instruction, (slot,)));
             });
             scratch.store(field!(Scratch, walk.progress), progress);

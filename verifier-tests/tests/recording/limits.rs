@@ -75,7 +75,8 @@ fn processes_that_find_no_room_are_followed_and_share_no_rule() {
     let crowd = "for i in $(seq 300); do sleep 60 & all=\"$all $!\"; done; sleep 0.5";
     let command = format!("-- sh -c '{crowd}; ./storm-a; ./storm-b; kill $all'");
     let probes = "-e uprobe:./storm-a:spin -e uprobe:./storm-b:spin";
-    for mode in [format!("$RECORD {SMALL_MAPS}"), format!("$TRACE {probes} --max-map-memory 7400K")] {
+    for mode in [format!("$RECORD {SMALL_MAPS}"), format!("$TRACE {probes} --max-map-memory 7400K")]
+    {
         let recorded = recorder.read(recorder.run(&format!("{mode} {command}")), 0);
         let chains = ["a", "b"].map(|twin| {
             ["", ";use_red;red", ";use_blue;blue"]

@@ -85,7 +85,10 @@ fn thread_name(profile: &Profile, parts: &[SamplePart]) -> Option<TextId> {
 fn offset_in_library(profile: &Profile, id: LocationId) -> Option<u32> {
     let (location, module) = (profile[id], &profile[profile[id].module]);
     let base = match (module.kind, module.code) {
-        (ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Foreign, _) => return None,
+        (
+            ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Java | ModuleKind::Foreign,
+            _,
+        ) => return None,
         (ModuleKind::Kernel, _) => 0,
         (_, code) => code.map_or(0, |code| code.start.saturating_sub(code.file_offset)),
     };
@@ -168,8 +171,10 @@ impl<'a> FirefoxBuilder<'a> {
 
     fn add_library(&mut self, id: ModuleId) {
         let (profile, module) = (self.profile, &self.profile[id]);
-        if matches!(module.kind, ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Foreign)
-        {
+        if matches!(
+            module.kind,
+            ModuleKind::Jit { .. } | ModuleKind::Python | ModuleKind::Java | ModuleKind::Foreign
+        ) {
             return;
         }
         let offset = |&id: &LocationId| Some((id, offset_in_library(profile, id)?));

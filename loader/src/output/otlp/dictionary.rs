@@ -7,7 +7,9 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use super::message::{self, AnyValue, Attribute, Function, Line, Location, Mapping, Stack, Value};
-use crate::output::pprof::{JIT_MAPPING, KERNEL_MAPPING, PYTHON_MAPPING, message as pprof};
+use crate::output::pprof::{
+    JAVA_MAPPING, JIT_MAPPING, KERNEL_MAPPING, PYTHON_MAPPING, message as pprof,
+};
 
 pub(super) struct DictionaryBuilder<'a> {
     pprof: &'a pprof::Profile,
@@ -110,6 +112,7 @@ impl<'a> DictionaryBuilder<'a> {
         let frame_type = match pprof.string(mapping.filename) {
             KERNEL_MAPPING => Some("kernel"),
             PYTHON_MAPPING => Some("cpython"),
+            JAVA_MAPPING => Some("jvm"),
             // The semantic conventions want the JIT's language here, which we don't know.
             name if name.starts_with(JIT_MAPPING) => None,
             _ => Some("native"),

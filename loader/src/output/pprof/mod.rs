@@ -23,6 +23,7 @@ pub(super) const KERNEL_MAPPING: &str = "[kernel.kallsyms]_text";
 /// The start of a JIT mapping's name. The pid and `]` follow.
 pub(super) const JIT_MAPPING: &str = "[jit:";
 
+pub(super) const JAVA_MAPPING: &str = "[java]";
 pub(super) const PYTHON_MAPPING: &str = "[python]";
 const NANOSECONDS: &str = "nanoseconds";
 

@@ -9,10 +9,8 @@ use ehbpf_ir::{Cond, FuncId, Int, Ptr, field};
 use super::state::{LONE_FRAME, Reading, step};
 use super::{Python, code};
 use crate::generator::ScratchSlot;
-use crate::generator::scratch::Scratch;
 use crate::layout::{PAGE, link};
-use crate::record::count::mix;
-use crate::runtimes::user_words;
+use crate::runtimes::{push_word, user_words};
 
 /// A frame that is no further than this below the last one is taken to be on the same data stack.
 const MAX_FRAME_DISTANCE: u32 = 1024;
@@ -51,17 +49,6 @@ pub fn leave_unfilled_record<'f>(p: &Python<'_>, reading: Ptr<'f>) -> Int<'f> {
     p.word(outer)
 }
 
-/// Appends a word to the sample, and mixes `hashed` into its hash.
-fn push<'f>(p: &Python<'_>, scratch: Ptr<'f>, word: Int<'f>, hashed: Int<'f>) {
-    let (index, words, hash) =
-        (user_words(scratch), field!(Scratch, sample.runtime_words), field!(Scratch, walk.hash));
-    word.builder().if_(index.lt(p.g.config.user_words()).likely(), || {
-        scratch.element(field!(Scratch, frames[0]), index).store64(0, word);
-        scratch.store(words, scratch.load(words) + 1);
-        scratch.store(hash, mix(scratch.load(hash), hashed));
-    });
-}
-
 /// Tests whether the sample has room only for a last record and an ending.
 fn is_full<'f>(p: &Python<'_>, scratch: Ptr<'f>, reading: Ptr<'f>) -> Cond {
     let has_few_words = user_words(scratch).gt(p.g.config.user_words() - 4);
@@ -73,7 +60,7 @@ pub fn define_finish(p: &Python<'_>) -> FuncId {
     p.function("finish_python", 0, |ScratchSlot { slot, scratch }, reading| {
         let (b, ending) = (slot.builder(), slot.builder().int(Ending::TooDeep as u8));
         b.if_(reading.load(field!(Reading, step)).eq(step::FRAMES), || {
-            push(p, scratch, ending, ending)
+            push_word(p.g, scratch, ending, ending)
         });
         b.ret(0);
     })
@@ -151,13 +138,13 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
                 b.ret_if(frame.load8(state).ne(OWNER_GENERATOR), 0)
             }),
         }
-        push(p, scratch, word.get(), word.get());
+        push_word(p.g, scratch, word.get(), word.get());
         reading.store(field!(Reading, room), reading.load(field!(Reading, room)) - 1);
         b.ret(0);
 
         has_record.place();
         // The address is left out of the hash, so that equal stacks of two threads are counted together.
-        push(p, scratch, p.g.untagged(record.get()) | link::RECORD, b.int(link::RECORD));
+        push_word(p.g, scratch, p.g.untagged(record.get()) | link::RECORD, b.int(link::RECORD));
         b.ret_if(!is_full(p, scratch, reading), 0);
         ending.set(Ending::TooDeep as u8);
 
@@ -170,7 +157,7 @@ pub fn define_step(p: &Python<'_>) -> FuncId {
                 b.ret(0);
             });
         }
-        push(p, scratch, ending.get(), ending.get());
+        push_word(p.g, scratch, ending.get(), ending.get());
         let is_last = ending.ne(Ending::Whole as u8).or(is_full(p, scratch, reading));
         let is_last = is_last.or(reading.load(field!(Reading, has_one_interpreter)).ne(0));
         reading.store(field!(Reading, step), b.select(is_last, step::DONE, step::THREADS));

@@ -29,21 +29,23 @@ pub fn program(config: &Config, trigger: Trigger, description: &Description) -> 
         let (open, frame) = (threads::define_open(p), frames::define_step(p));
         let (begin, search) = (threads::define_begin(p, open), threads::define_search(p, open));
         let turns = 3 * config.max_depth + ThreadState::MAX_LISTED + Ending::MAX_SKIPPED_FRAMES;
-        super::define_program(g, PROGRAM, trigger, |claimed, runtime| {
-            let (b, index) = (runtime.builder(), claimed.slot / config.scratch_bytes());
-            claimed.scratch.store(field!(Scratch, runtime.state), index * size_of::<Reading>());
-            b.call(begin, (claimed.slot, runtime));
-            g.repeat("read_python", turns, claimed, |b, claimed| {
-                let next = p.reading(claimed.scratch).load(field!(Reading, step));
-                b.ret_if(next.eq(step::DONE), 1);
-                b.if_else(
-                    next.eq(step::FRAMES).likely(),
-                    || _ = b.call(frame, (claimed.slot,)),
-                    || _ = b.call(search, (claimed.slot,)),
-                );
-                b.ret(0);
-            });
-            b.call(frames::define_finish(p), (claimed.slot,));
+        super::define_program(g, PROGRAM, trigger, |_, claimed| {
+            super::append_words(g, claimed, |runtime| {
+                let (b, index) = (runtime.builder(), claimed.slot / config.scratch_bytes());
+                claimed.scratch.store(field!(Scratch, runtime.state), index * size_of::<Reading>());
+                b.call(begin, (claimed.slot, runtime));
+                g.repeat("read_python", turns, claimed, |b, claimed| {
+                    let next = p.reading(claimed.scratch).load(field!(Reading, step));
+                    b.ret_if(next.eq(step::DONE), 1);
+                    b.if_else(
+                        next.eq(step::FRAMES).likely(),
+                        || _ = b.call(frame, (claimed.slot,)),
+                        || _ = b.call(search, (claimed.slot,)),
+                    );
+                    b.ret(0);
+                });
+                b.call(frames::define_finish(p), (claimed.slot,));
+            })
         });
     })
 }

@@ -1,0 +1,31 @@
+//! Java's frames: in every tier and every mode, and while classes come and go.
+
+mod oracle;
+mod scenes;
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use ehbpf_verifier_tests::machine::{profile_dir, skip};
+
+use crate::recording::recorder::{Recorder, build, files_in};
+
+const SYSTEM: &str = "/usr/bin/java";
+
+static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| build("java", None));
+
+fn recorder() -> Option<Recorder> {
+    if !PathBuf::from("/usr/bin/javac").exists() {
+        skip("there is no JDK; run scripts/test");
+        return None;
+    }
+    Recorder::with(&PROGRAMS)
+}
+
+/// Returns the system's Java, and each that is installed in `target/jdks`.
+fn javas() -> Vec<String> {
+    let directory = profile_dir().with_file_name("jdks");
+    let installed = directory.exists().then(|| files_in(&directory)).into_iter().flatten();
+    let installed = installed.map(|prefix| prefix.join("bin/java").display().to_string());
+    installed.chain([SYSTEM.to_owned()]).collect()
+}
