@@ -25,6 +25,9 @@ pub const RETURN_REGISTER: Register = RBX;
 pub const MAX_ADAPTER_BYTES: u64 = 24;
 /// A compiled callee returns with the stack pointer up to this far below [`CALL_SP`], which it aligned.
 pub const MAX_ALIGNMENT: u64 = 16;
+/// C1 pushes the arguments of one stub, and pops them after the call. Its frame's size leaves them out.
+pub const POP: u8 = 0x58;
+pub const POP_MASK: u8 = 0xf8;
 /// No method's bytecode is this long.
 pub const MAX_BYTECODE: u64 = 1 << 16;
 /// An interpreted frame may have this many bytes of locals, and as many of operands.

@@ -1,6 +1,6 @@
 //! The step out of a frame in the code cache, in user space. BPF takes the same steps.
 
-use ehbpf_compiler::jit::{self, CodeSource, JitFrame, JitRule, RuntimeRule};
+use ehbpf_compiler::jit::{self, CodeSource, JitFrame, JitRule, LINE_BYTES, RuntimeRule};
 use ehbpf_compiler::{Arch, FrameAddress};
 
 use crate::code_cache::{Blob, CodeCache};
@@ -140,6 +140,11 @@ impl Jvm {
         } else if blob.frame_bytes == 0 && !jit::follows_call(code, ARCH, pc) {
             // This is the barrier beyond which a virtual thread's frames are in the heap.
             return Some(RuntimeRule::ForAddress(JitRule::MISSING_RULE, Vec::new()));
+        } else if code
+            .line(pc & !(LINE_BYTES - 1))
+            .is_some_and(|line| line[(pc % LINE_BYTES) as usize] & POP_MASK == POP)
+        {
+            return None;
         }
         let size = Some(blob.frame_bytes).filter(|&size| size != 0 && frame.is_sp_exact)?;
         cache

@@ -10,6 +10,7 @@ use ehbpf_ir::{FuncId, Helper, Int, Ptr, field};
 use super::code_cache::{self, Header, contains};
 use crate::generator::scratch::{Scratch, progress};
 use crate::generator::{Generator, ScratchSlot};
+use crate::kernel::read_user;
 use crate::record::count::mix;
 use crate::walk::memory::StackReader;
 use crate::walk::replay::{FrameRegisters, UNREADABLE, advance_replay, push_frame};
@@ -141,6 +142,7 @@ fn define_compiled(
         let depth = || scratch.load(field!(Scratch, replay.depth));
         b.ret_if(b.call(find_blob, (slot, pc())).ne(0).unlikely(), DECLINED);
         let is_method = || header.get(fields.header_bytes).eq(fields.method_header_bytes);
+        let callee_distance = depth() - scratch.load(field!(Scratch, jvm.after_java));
         b.if_else(
             is_method().likely(),
             || scratch.store(field!(Scratch, jvm.after_java), depth() + 1),
@@ -186,6 +188,9 @@ fn define_compiled(
                     identity.set(identity | Identity::GUESSED);
                 },
                 || {
+                    b.if_(callee_distance.ne(0), || {
+                        judged.break_if((read_user(pc()) & POP_MASK).eq(POP))
+                    });
                     for &handler in &fields.deoptimized {
                         b.if_(pc().eq(header.address(handler)).and(is_method()).unlikely(), || {
                             let place = sp() + header.signed(fields.original_pc);
