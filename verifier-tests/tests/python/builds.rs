@@ -29,7 +29,7 @@ fn a_build_that_cant_be_confirmed_gets_native_frames_and_one_warning() {
         1,
         "no symbol that gives its version",
     );
-    recorder.assert_fails("$EHBPF dump --runtime embed-shared", 1, "it holds no language runtime");
+    recorder.assert_fails("$EHBPF dump --runtime embed-shared", 1, "it holds no Python");
     let dumped = recorder.succeed("$EHBPF dump --runtime embed-static");
     assert!(dumped.starts_with("CPython 3.11\n") && dumped.contains("python_frame"), "{dumped}");
 }
