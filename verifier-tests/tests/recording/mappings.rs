@@ -163,7 +163,15 @@ fn code_changes_are_seen_on_stock_kernels() {
                 './mappings replaced & ./mappings replaced & wait; ./mappings moved; ./mappings protected'
             for part in a.folded a.json a.stderr; do echo \"==== $part\"; cat $part; done",
         );
-        Recorded::from_guest(&printed, "a", Recorded::new).assert_whole(&[
+        let recorded = Recorded::from_guest(&printed, "a", Recorded::new);
+        // JIT code that a file has replaced before it could be read gives no rule.
+        let without_rule = recorded.count_with("[incomplete: no-frame-pointer]");
+        assert!(
+            without_rule < 15 && without_rule == recorded.count_with("[incomplete"),
+            "{}",
+            recorded.stderr
+        );
+        recorded.assert_no_wrong_frame(&[
             ("mappings;MAIN;replaced;use_red;red", 30),
             ("mappings;MAIN;replaced;use_blue;blue", 30),
             ("mappings;MAIN;replaced;use_generated;*", 30),
