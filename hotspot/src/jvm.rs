@@ -29,13 +29,13 @@ pub struct Named {
 
 pub struct Jvm {
     pub layout: Layout,
-    pub(crate) memory: Memory,
+    memory: Memory,
     bias: u64,
     cache: Option<Arc<CodeCache>>,
     /// The methods that have been read in the present period, by their addresses.
     methods: HashMap<u64, Arc<Method>>,
     /// The frames by their pc and the id of their compilation. A stub's id is `None`.
-    compiled: HashMap<(u64, Option<u32>), Named>,
+    compiled: HashMap<(FrameAddress, Option<u32>), Named>,
     kept_bytes: usize,
     period: Period,
     /// Whether the last attempt to bring the period up to date has succeeded.
@@ -82,6 +82,10 @@ impl Jvm {
 
     pub(crate) fn blob(&mut self, address: u64) -> Option<Blob> {
         self.cache()?.blob(&self.layout, &self.memory, address)
+    }
+
+    pub(crate) fn blob_name(&self, blob: &Blob) -> Option<String> {
+        self.memory.c_string(self.layout.blob.name.of(&blob.header))
     }
 
     /// Returns whether an address is in the code cache.
@@ -135,8 +139,7 @@ impl Jvm {
             Identity::Compiled { id, .. } => Some(id),
             Identity::Stub => None,
         };
-        let key =
-            (frame.lookup_address() << 1 | u64::from(matches!(frame, FrameAddress::Pc(_))), id);
+        let key = (frame, id);
         if let Some(known) = self.compiled.get(&key) {
             return Some(known.clone());
         }
@@ -155,7 +158,7 @@ impl Jvm {
     fn name_stub(&mut self, blob: &Blob, frame: FrameAddress) -> Option<Named> {
         let name = match frame == FrameAddress::Return(self.cache()?.call_stub_return) {
             true => "call_stub".into(),
-            false => self.memory.c_string(self.layout.blob.name.of(&blob.header))?,
+            false => self.blob_name(blob)?,
         };
         let method = Arc::new(Method::stub(name));
         Some(Named { frames: [JavaFrame { method, line: 0 }].into(), is_outside_call: false })

@@ -53,8 +53,8 @@ impl Jvm {
             if frame.is_pc_exact { FrameAddress::Pc(pc) } else { FrameAddress::Return(pc) };
         let step = |identity, rule| Some(Step { address, identity, rule });
         let by_frame = |identity| step(identity, Some(RuntimeRule::ForThisWalk(INTERPRETED)));
-        let outer = InterpretedFrame::read(frame, stack, &cache);
         if cache.interpreter.contains(&pc) {
+            let outer = InterpretedFrame::read(frame, stack, &cache);
             let has_java_callee = callee.is_some_and(|(_, identity)| identity != Identity::Stub);
             return match outer.filter(|outer| has_java_callee || outer.is_innermost(frame)) {
                 Some(own) => by_frame(own.identity(frame)),
@@ -71,8 +71,9 @@ impl Jvm {
             );
         }
         let Some(blob) = self.blob(pc) else { return step(Identity::Stub, None) };
-        if let Some(caller) =
-            outer.filter(|it| blob.compile_id.is_none() && it.has_called_adapter(frame))
+        if blob.compile_id.is_none()
+            && let Some(caller) = InterpretedFrame::read(frame, stack, &cache)
+            && caller.has_called_adapter(frame)
         {
             return by_frame(caller.identity(frame));
         }
@@ -104,10 +105,7 @@ impl Jvm {
         cache: &CodeCache,
     ) -> Option<RuntimeRule> {
         let (pc, sp) = (frame.registers.pc(), frame.registers.sp());
-        let name = blob
-            .compile_id
-            .is_none()
-            .then(|| self.memory.c_string(self.layout.blob.name.of(&blob.header)));
+        let name = blob.compile_id.is_none().then(|| self.blob_name(blob));
         let name = name.flatten().unwrap_or_default();
         if name.contains("adapters") {
             let analysed =

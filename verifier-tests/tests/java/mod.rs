@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use ehbpf_verifier_tests::machine::{profile_dir, skip};
 
-use crate::recording::recorder::{Recorder, build, files_in};
+use crate::recording::recorder::{Recorder, build, installed};
 
 const SYSTEM: &str = "/usr/bin/java";
 
@@ -24,8 +24,5 @@ fn recorder() -> Option<Recorder> {
 
 /// Returns the system's Java, and each that is installed in `target/jdks`.
 fn javas() -> Vec<String> {
-    let directory = profile_dir().with_file_name("jdks");
-    let installed = directory.exists().then(|| files_in(&directory)).into_iter().flatten();
-    let installed = installed.map(|prefix| prefix.join("bin/java").display().to_string());
-    installed.chain([SYSTEM.to_owned()]).collect()
+    installed(&profile_dir().with_file_name("jdks"), "bin/java", SYSTEM)
 }

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use ehbpf_verifier_tests::machine::{profile_dir, skip};
 
 use crate::recording::recorded::Recorded;
-use crate::recording::recorder::{Recorder, build, files_in};
+use crate::recording::recorder::{Recorder, build, installed};
 
 const DEBIAN: &str = "/usr/bin/python3";
 /// The oldest and the newest version, which `scripts/test` installs.
@@ -31,9 +31,7 @@ fn pythons() -> Vec<String> {
     for version in NEEDED.iter().filter(|version| !directory.join(version).exists()) {
         skip(format_args!("Python {version} is missing; install micromamba, and run scripts/test"));
     }
-    let installed = directory.exists().then(|| files_in(&directory)).into_iter().flatten();
-    let installed = installed.map(|prefix| prefix.join("bin/python3").display().to_string());
-    installed.chain([DEBIAN.to_owned()]).collect()
+    installed(&directory, "bin/python3", DEBIAN)
 }
 
 /// Counts the stacks at a command's calls of `getppid`.

@@ -42,6 +42,13 @@ pub fn files_in(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     entries.map(|entry| entry.unwrap().path())
 }
 
+/// Returns the path of `program` in each installation in `directory`, and then the system's.
+pub fn installed(directory: &Path, program: &str, system: &str) -> Vec<String> {
+    let prefixes = directory.exists().then(|| files_in(directory)).into_iter().flatten();
+    let programs = prefixes.map(|prefix| prefix.join(program).display().to_string());
+    programs.chain([system.to_owned()]).collect()
+}
+
 pub struct Recorder {
     directory: TempDir,
 }
