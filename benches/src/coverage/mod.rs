@@ -10,6 +10,10 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::recording::{self, Stats, output, share};
+use crate::series::Series;
+
+/// perf's share can be 0% in one run of a program and 95% in the next.
+const PERF_RUNS: usize = 5;
 
 /// Each program's name and command. They run in the directory that [`inputs::write`] fills.
 pub const PROGRAMS: [(&str, &str); 8] = [
@@ -48,7 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
     inputs::write(directory)?;
     unusual::write_sources(directory)?;
     println!(
-        "| program | samples | whole | in the kernel after 1 s | lost | incomplete | perf's DWARF mode |"
+        "| program | samples | whole | in the kernel after 1 s | lost | incomplete | perf's DWARF mode, % |"
     );
     println!("|---|--:|--:|--:|--:|---|--:|");
     let is_wanted = |name: &str| args.only.is_empty() || args.only.iter().any(|only| only == name);
@@ -66,9 +70,10 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn print_row(directory: &Path, name: &str, words: &[&str], args: &Args) -> Result<()> {
     let ours = measure(directory, words)?;
-    let theirs =
-        if args.no_perf { "–".to_owned() } else { perf::share_reaching_entry(directory, words)? };
-    println!("| {name} | {ours} | {theirs} |");
+    let runs = if args.no_perf { 0 } else { PERF_RUNS };
+    let theirs = (0..runs).map(|_| perf::share_reaching_entry(directory, words));
+    let theirs = Series(theirs.collect::<Result<_>>()?);
+    println!("| {name} | {ours} | {} |", theirs.show(100.0, 0));
     Ok(())
 }
 

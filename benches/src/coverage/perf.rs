@@ -5,20 +5,20 @@ use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use ehbpf_compiler::Artifact;
 use ehbpf_symbolize::Binary;
 
-use crate::recording::{output, share};
+use crate::recording::output;
 
 /// The frequency is low because `perf script` is slow, and a percentage needs few samples.
 const RECORD: &str = "record -q -N -o perf.data -e cpu-clock -F 199 --call-graph dwarf --";
 const SCRIPT: &str = "script -i perf.data --no-inline --max-stack 4096 -F comm,ip,dso";
 
-/// Returns the percentage of samples with user frames whose stack reaches an outermost frame.
+/// Returns the share of samples with user frames whose stack reaches an outermost frame.
 /// Judging by function names would be unfair to perf, since stripped files have none for `_start`
 /// or `clone3`.
-pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> {
+pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<f64> {
     let perf = |arguments: &str| {
         let mut perf = Command::new("perf");
         perf.args(arguments.split(' ')).current_dir(directory);
@@ -29,14 +29,14 @@ pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> 
     let script = output(&mut perf(SCRIPT))?;
 
     let mut files = HashMap::new();
-    let (mut reached, mut all) = (0, 0);
+    let (mut reached, mut all) = (0, 0_u32);
     for sample in script.split_terminator("\n\n") {
         let frames: Vec<_> = sample.lines().filter_map(parse_frame).collect();
         if !frames.is_empty() && frames.iter().all(|(_, path)| path.starts_with("[kernel")) {
             continue;
         }
         all += 1;
-        reached += u64::from(frames.iter().any(|&(offset, path)| {
+        reached += u32::from(frames.iter().any(|&(offset, path)| {
             let file = files.entry(path).or_insert_with(|| open(path));
             file.as_ref().is_some_and(|(binary, artifact)| {
                 let address = binary.address_of_offset(offset);
@@ -44,7 +44,8 @@ pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<String> 
             })
         }));
     }
-    Ok(share(reached, all))
+    ensure!(all > 0, "perf took no samples of {words:?}");
+    Ok(f64::from(reached) / f64::from(all))
 }
 
 /// Parses a line of `perf script` into a file offset and a path.
