@@ -28,7 +28,9 @@ impl Series {
         let number = |value: f64| format!("{:.decimals$}", value * scale);
         match (values.first(), values.last()) {
             (Some(&least), Some(&most)) => {
-                format!("{} ({}–{})", number(self.median()), number(least), number(most))
+                // A dash is hard to read beside a minus sign.
+                let to = if least < 0.0 { " to " } else { "–" };
+                format!("{} ({}{to}{})", number(self.median()), number(least), number(most))
             }
             _ => "–".to_owned(),
         }

@@ -28,7 +28,7 @@ struct Costs {
 pub fn table(args: &Args, bin: &Path, directory: &Path) -> Result<String> {
     let mut text =
         "| profiler | Hz | target's slowdown, % | profiler's CPU time, s | BPF time, s | \
-        ehbpf's sum to this |\n|---|--:|--:|--:|--:|--:|\n"
+        ehbpf's two times, as a ratio to this |\n|---|--:|--:|--:|--:|--:|\n"
             .to_owned();
     let ehbpf = crate::ehbpf()?.canonicalize()?;
     let (spy, at) = (bin.join("py-spy"), |name: &str| directory.join(name).display().to_string());
