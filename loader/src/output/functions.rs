@@ -112,7 +112,12 @@ pub(super) fn functions(
     }
     for (number, (_, sample, value)) in profile.samples().enumerate() {
         let locations = &profile[sample.stack].locations;
-        for &index in locations.iter().take(1).flat_map(|&id| &charges[id].own) {
+        // Python's frames lie inside the evaluator's, so the sample is at an instruction of that too.
+        let is_python = |id: LocationId| profile[profile[id].module].kind == ModuleKind::Python;
+        let evaluator = locations.iter().position(|&id| !is_python(id)).filter(|&depth| depth > 0);
+        let innermost =
+            locations.first().into_iter().chain(evaluator.map(|depth| &locations[depth]));
+        for &index in innermost.flat_map(|&id| &charges[id].own) {
             cells[index].cost.own = cells[index].cost.own.saturating_add(value);
         }
         for &index in locations.iter().flat_map(|&id| &charges[id].total) {

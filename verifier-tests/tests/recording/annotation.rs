@@ -55,6 +55,23 @@ fn the_hot_line_is_found_in_python() {
     assert_hot_line(&annotate(&recorder, "true", "/usr/bin/python3 hot.py"));
 }
 
+/// An instruction that calls nothing has all of its samples as its own, except those of interrupts.
+#[test]
+fn the_evaluators_instructions_keep_their_samples_under_pythons_frames() {
+    let Some(recorder) = Recorder::new() else { return };
+    let text = recorder.succeed(
+        "$EHBPF record -o a.pb.gz -- /usr/bin/python3 -c 'for i in range(10**7): pass'
+         $EHBPF report a.pb.gz --annotate _PyEval_EvalFrameDefault",
+    );
+    let (_, code) = text.split_once("\nMachine code\n").expect(&text);
+    let (mut own, mut total) = (0.0, 0.0);
+    for (share, row) in shares(code).into_iter().filter(|(_, row)| !row.contains(" call")) {
+        total += share;
+        own += row.get(..6).and_then(|it| it.trim().parse::<f64>().ok()).unwrap_or(0.0);
+    }
+    assert!(total > 5.0 && own > 0.8 * total, "{own} of {total}: {text}");
+}
+
 /// pprof's listing also charges inlined code to its caller's line, in its second column.
 #[test]
 fn a_real_programs_lines_agree_with_pprofs() {
