@@ -71,7 +71,8 @@ pub fn run(args: &Args) -> Result<()> {
 fn print_row(directory: &Path, name: &str, words: &[&str], args: &Args) -> Result<()> {
     let ours = measure(directory, words)?;
     let runs = if args.no_perf { 0 } else { PERF_RUNS };
-    let theirs = (0..runs).map(|_| perf::share_reaching_entry(directory, words));
+    let mut files = perf::Files::new();
+    let theirs = (0..runs).map(|_| perf::share_reaching_entry(directory, words, &mut files));
     let theirs = Series(theirs.collect::<Result<_>>()?);
     println!("| {name} | {ours} | {} |", theirs.show(100.0, 0));
     Ok(())

@@ -15,10 +15,13 @@ use crate::recording::output;
 const RECORD: &str = "record -q -N -o perf.data -e cpu-clock -F 199 --call-graph dwarf --";
 const SCRIPT: &str = "script -i perf.data --no-inline --max-stack 4096 -F comm,ip,dso";
 
+/// The binaries that have been compiled, by path. The runs of one program share them.
+pub type Files = HashMap<String, Option<(Binary, Artifact)>>;
+
 /// Returns the share of samples with user frames whose stack reaches an outermost frame.
 /// Judging by function names would be unfair to perf, since stripped files have none for `_start`
 /// or `clone3`.
-pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<f64> {
+pub fn share_reaching_entry(directory: &Path, words: &[&str], files: &mut Files) -> Result<f64> {
     let perf = |arguments: &str| {
         let mut perf = Command::new("perf");
         perf.args(arguments.split(' ')).current_dir(directory);
@@ -28,7 +31,6 @@ pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<f64> {
     output(perf(RECORD).args(words))?;
     let script = output(&mut perf(SCRIPT))?;
 
-    let mut files = HashMap::new();
     let (mut reached, mut all) = (0, 0_u32);
     for sample in script.split_terminator("\n\n") {
         let frames: Vec<_> = sample.lines().filter_map(parse_frame).collect();
@@ -37,7 +39,7 @@ pub fn share_reaching_entry(directory: &Path, words: &[&str]) -> Result<f64> {
         }
         all += 1;
         reached += u32::from(frames.iter().any(|&(offset, path)| {
-            let file = files.entry(path).or_insert_with(|| open(path));
+            let file = files.entry(path.to_owned()).or_insert_with(|| open(path));
             file.as_ref().is_some_and(|(binary, artifact)| {
                 let address = binary.address_of_offset(offset);
                 address.is_some_and(|address| is_outermost(artifact, address))
