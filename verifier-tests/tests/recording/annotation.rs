@@ -14,11 +14,15 @@ fn annotate(recorder: &Recorder, build: &str, program: &str) -> String {
     ))
 }
 
-/// Returns the total share of each row, which is 0 if it has none, with the row.
+/// Returns the share in the column that begins at `start`, which is 0 if the row has none.
+fn share_at(row: &str, start: usize) -> f64 {
+    let number = row.get(start..start + 7).and_then(|cell| cell.strip_suffix('%'));
+    number.and_then(|it| it.trim().parse().ok()).unwrap_or(0.0)
+}
+
+/// Returns the total share of each row, with the row.
 fn shares(text: &str) -> Vec<(f64, &str)> {
-    let share =
-        |row: &str| row.get(15..21)?.trim().parse().ok().filter(|_| row[21..].starts_with('%'));
-    text.lines().map(|row| (share(row).unwrap_or(0.0), row)).collect()
+    text.lines().map(|row| (share_at(row, 15), row)).collect()
 }
 
 #[track_caller]
@@ -67,7 +71,7 @@ fn the_evaluators_instructions_keep_their_samples_under_pythons_frames() {
     let (mut own, mut total) = (0.0, 0.0);
     for (share, row) in shares(code).into_iter().filter(|(_, row)| !row.contains(" call")) {
         total += share;
-        own += row.get(..6).and_then(|it| it.trim().parse::<f64>().ok()).unwrap_or(0.0);
+        own += share_at(row, 0);
     }
     assert!(total > 5.0 && own > 0.8 * total, "{own} of {total}: {text}");
 }
